@@ -1,0 +1,38 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+BIN := .venv/bin
+PEERS := .venv-peers/bin
+INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test bench
+
+demo: .venv/installed
+	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --ram 1GiB --max-tokens 96
+
+test: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q
+
+# ARGS chooses benchmarks and their options: make bench ARGS="decode --rounds 1"
+bench: .venv/installed .venv-peers/installed
+	$(BIN)/python -m bench $(ARGS)
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "potluck needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/python $(INSTALL) --editable '.[dev]'
+	touch $@
+
+# llama.cpp is compiled here, for this processor: a portable build would be slower.
+.venv-peers/installed: constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS)/python $(INSTALL) torch transformers accelerate gguf sentencepiece protobuf
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(PEERS)/python $(INSTALL) --no-binary llama-cpp-python llama-cpp-python
+	touch $@

@@ -1,0 +1,18 @@
+"""Run language models that do not fit in your computer's memory."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from potluck.errors import BudgetError, PotluckError, UnsupportedError, UsageError
+
+if TYPE_CHECKING:
+    from potluck.api import Completion, Model, Stream, load
+
+__all__ = ["BudgetError", "Completion", "Model", "PotluckError", "Stream", "UnsupportedError", "UsageError", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # The rest needs torch, which takes seconds to import.
+    if name in __all__:
+        return getattr(importlib.import_module("potluck.api"), name)
+    raise AttributeError(f"module 'potluck' has no attribute {name!r}")

@@ -1,0 +1,47 @@
+"""The cache folder, and small versioned records in it. Everything there can be made again."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+RECORD_VERSION = 1
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("POTLUCK_CACHE") or platformdirs.user_cache_dir("potluck")).expanduser()
+
+
+def remember(kind: str, key: str, compute: Callable[[], Any]) -> Any:
+    """What `compute` gave for `key` on an earlier run, or else what it gives now. The value must be plain data."""
+    path = cache_folder() / kind / f"{_digest(key)}.json"
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads(path.read_bytes())
+        if record["version"] == RECORD_VERSION and record["digest"] == _digest(json.dumps(record["value"])):
+            return record["value"]
+    value = compute()
+    # A cache that cannot be written costs time on the next run, and nothing else.
+    with contextlib.suppress(OSError):
+        _write(path, json.dumps({"version": RECORD_VERSION, "digest": _digest(json.dumps(value)), "value": value}))
+    return value
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with os.fdopen(descriptor, "w") as file:
+            file.write(text)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)

@@ -1,0 +1,120 @@
+"""Download from Hugging Face the files of a model that potluck needs, and no others."""
+
+import errno
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import tqdm
+
+from potluck.checkpoint.safetensors import INDEX_FILE, SINGLE_FILE, no_weights, shard_names
+from potluck.errors import PotluckError, UsageError, first_line
+from potluck.progress import Progress
+from potluck.units import format_size
+
+_SETTINGS = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+_OLDER_TOKENIZERS = ("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
+_TIMEOUT_S = 15
+
+
+class Repository:
+    """A model on the hub, at its newest commit. Without a network it is whatever the hub's cache holds."""
+
+    def __init__(self, name: str, with_code: bool, progress: Progress) -> None:
+        self._name, self._progress = name, progress
+        self._weights: list[str] = []
+        with self._explained():
+            try:
+                files = [file.rfilename for file in huggingface_hub.model_info(name, timeout=_TIMEOUT_S).siblings or ()]
+            except Exception:
+                # The HTTP library, and so the kind of error that a lost connection raises, varies with the hub's version.
+                cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+                if not isinstance(cached, str):
+                    raise
+                self.folder = Path(cached).parent
+                return
+            if SINGLE_FILE not in files and INDEX_FILE not in files:
+                raise no_weights(name, files)
+            self.folder = Path(huggingface_hub.hf_hub_download(name, "config.json", tqdm_class=self._bar())).parent
+            patterns = [*_SETTINGS, *_TEMPLATES, "tokenizer.json", INDEX_FILE]
+            patterns += _OLDER_TOKENIZERS if with_code or "tokenizer.json" not in files else ()
+            patterns += ["*.py"] if with_code else ()
+            for file in files:
+                if "/" not in file and any(fnmatch(file, pattern) for pattern in patterns):
+                    self._download(file, tqdm_class=self._bar())
+            self._weights = [SINGLE_FILE] if SINGLE_FILE in files else shard_names(self.folder / INDEX_FILE)
+
+    def download_weights(self) -> None:
+        with self._explained():
+            absent = [self._download(file, dry_run=True) for file in self._weights if not (self.folder / file).exists()]
+            sizes = {file.filename: (file.file_size or 0) * file.will_download for file in absent}
+            total, free = sum(sizes.values()), shutil.disk_usage(self.folder).free
+            if total > free:
+                raise PotluckError(
+                    f"{self._name} needs {format_size(total)} more on the disk of {self.folder.parents[2]}, which has "
+                    f"{format_size(free)} free. Free some space, or set HF_HOME to a folder on another disk."
+                )
+            done = 0
+            for file, size in sizes.items():
+                self._download(file, tqdm_class=self._bar(done, total))
+                done += size
+
+    def _download(self, file: str, **options: Any) -> Any:
+        return huggingface_hub.hf_hub_download(self._name, file, revision=self.folder.name, **options)
+
+    def _bar(self, before: int = 0, total: int = 0) -> Any:
+        """A stand-in for the hub's progress bars, which reports to `progress` if there is a total."""
+        progress, task = self._progress, f"Downloading {self._name}"
+        furthest = 0  # a file may have two bars, for bytes received and bytes written
+
+        class Bar(tqdm):
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"disable": True})
+
+            def update(self, n: int = 1) -> None:
+                nonlocal furthest
+                self.n += n
+                furthest = max(furthest, self.n)
+                if total:
+                    progress(task, min(before + furthest, total), total)
+
+        return Bar
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        name = self._name
+        try:
+            yield
+        except PotluckError:
+            raise
+        except errors.GatedRepoError as error:
+            raise UsageError(
+                f"{name} is gated. Ask for access at https://huggingface.co/{name}, then log in with `hf auth login`."
+            ) from error
+        except errors.RemoteEntryNotFoundError as error:
+            raise UsageError(f"{name} lacks a file that a transformers model has: {_file_of(error)}.") from error
+        except Exception as error:
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+                raise UsageError(
+                    f"there is no folder named {name}, and Hugging Face has no such model that you may read. "
+                    "Check the spelling; for a private model, log in with `hf auth login`."
+                ) from error
+            if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
+                raise PotluckError(
+                    f"the disk filled up while downloading {name}. "
+                    "Free some space, or set HF_HOME to a folder on another disk."
+                ) from error
+            raise PotluckError(
+                f"cannot download {name}: {first_line(error)}. Check the connection, or give the model's folder."
+            ) from error
+
+
+def _file_of(error: errors.RemoteEntryNotFoundError) -> str:
+    return str(error.response.url).rpartition("/")[2]

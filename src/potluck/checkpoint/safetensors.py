@@ -1,0 +1,128 @@
+"""Index the tensors of safetensors files. The `safetensors` package maps whole files and hides the offsets."""
+
+import json
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from potluck.checkpoint.tensors import StoredTensor
+from potluck.errors import UnsupportedError, UsageError
+from potluck.formats import BF16, F16, F32, Format
+from potluck.units import MIB, format_size
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+MAX_JSON_BYTES = 32 * MIB
+
+# Masks and counters are stored in the formats after the first three.
+_FORMATS = {
+    "F32": F32,
+    "F16": F16,
+    "BF16": BF16,
+    "F64": Format("float64", 8),
+    "I64": Format("int64", 8),
+    "I32": Format("int32", 4),
+    "I16": Format("int16", 2),
+    "I8": Format("int8", 1),
+    "U8": Format("uint8", 1),
+    "BOOL": Format("bool", 1),
+}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object from a model's folder, in any of the encodings that editors save."""
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise UsageError(f"{path} is larger than {format_size(MAX_JSON_BYTES)}, the limit for such a file.")
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON ({error}). Mend it, or download the model again.") from error
+    if not isinstance(value, dict):
+        raise UsageError(f"{path} should hold a JSON object. Mend it, or download the model again.")
+    return value
+
+
+def shard_names(index: Path) -> list[str]:
+    """The files that an index names."""
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not places or not all(isinstance(name, str) for name in places.values()):
+        raise UsageError(f"{index} has no usable weight_map. Download the model again.")
+    names = sorted(set(places.values()))
+    for name in names:
+        if name.startswith("/") or ".." in PurePosixPath(name).parts or any(mark in name for mark in "\\:\0"):
+            raise UsageError(f"{index} names the file {name!r}, which is outside its folder.")
+    return names
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / SINGLE_FILE).exists():
+        return [SINGLE_FILE]
+    if (folder / INDEX_FILE).exists():
+        return shard_names(folder / INDEX_FILE)
+    raise no_weights(str(folder), [path.name for path in folder.iterdir()])
+
+
+def no_weights(model: str, files: list[str]) -> UsageError:
+    other = next((name for name in sorted(files) if name.endswith((".gguf", "model.bin", ".bin.index.json"))), None)
+    hint = f"potluck cannot read {other}: use a safetensors copy of the model" if other else "Download the model again"
+    return UsageError(f"{model} has neither {SINGLE_FILE} nor {INDEX_FILE}. {hint}.")
+
+
+def index_folder(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor of the checkpoint in `folder`, by its name there."""
+    return {tensor.name: tensor for name in weight_files(folder) for tensor in index_file(folder / name)}
+
+
+def index_file(path: Path) -> list[StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            file_bytes = path.stat().st_size
+            start = file.read(8)
+            header_bytes = int.from_bytes(start, "little")
+            if start == b"version ":
+                raise UsageError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+            if header_bytes > MAX_JSON_BYTES:
+                raise _damaged(path, f"its header claims more than the limit of {format_size(MAX_JSON_BYTES)}")
+            if 8 + header_bytes > file_bytes:
+                raise _truncated(path, file_bytes, 8 + header_bytes)
+            header = json.loads(file.read(header_bytes))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Check that the whole model is there.") from error
+    except UsageError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, "its header is not JSON") from error
+    if not isinstance(header, dict):
+        raise _damaged(path, "its header is not a JSON object")
+    tensors = [_entry(path, name, entry, 8 + header_bytes) for name, entry in header.items() if name != "__metadata__"]
+    end = max((tensor.offset + tensor.size_bytes for tensor in tensors), default=0)
+    if end > file_bytes:
+        raise _truncated(path, file_bytes, end)
+    return tensors
+
+
+def _entry(path: Path, name: str, entry: Any, data_offset: int) -> StoredTensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, end]} if len(shape) <= 16 and all(
+            type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, end)
+        ):
+            if dtype not in _FORMATS:
+                raise UnsupportedError(
+                    f"{path} stores {name} as {dtype[:20]}. potluck reads float32, float16 and bfloat16 weights."
+                )
+            tensor = StoredTensor(name, tuple(shape), _FORMATS[dtype], path, data_offset + start)
+            if tensor.size_bytes == end - start:
+                return tensor
+    raise _damaged(path, f"its entry for {name[:200]!r} makes no sense")
+
+
+def _damaged(path: Path, reason: str) -> UsageError:
+    return UsageError(f"{path} is not a valid safetensors file: {reason}. Download it again.")
+
+
+def _truncated(path: Path, size_bytes: int, needed_bytes: int) -> UsageError:
+    return UsageError(
+        f"{path} is truncated: it has {size_bytes:,} bytes of at least {needed_bytes:,}. "
+        f"Delete {path.resolve() if path.is_symlink() else 'it'} and download it again."
+    )

@@ -1,0 +1,32 @@
+"""The `potluck` command. Nothing imported here may import torch, so that --help answers at once."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from potluck.cli.chat import chat
+from potluck.cli.run import run
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
+app.command()(run)
+app.command()(chat)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"potluck {version('potluck')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    _: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Run language models that do not fit in your computer's memory."""
+
+
+def main() -> None:
+    app(prog_name="potluck")

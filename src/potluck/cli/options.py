@@ -1,0 +1,54 @@
+"""The arguments that commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+_MEMORY, _ANSWER = "Memory and devices", "The answer"
+
+ModelName = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name, or a folder.", show_default=False)]
+Ram = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE",
+        help="Peak RAM of the whole process, such as 1GiB. Default: what is available.",
+        rich_help_panel=_MEMORY,
+    ),
+]
+Vram = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE[,SIZE]", help="The same for each accelerator. Default: what is free.", rich_help_panel=_MEMORY
+    ),
+]
+Device = Annotated[
+    str,
+    Option(
+        "--device", metavar="DEVICE", help="auto, cpu, mps, cuda, or a list: cuda:0,cuda:1.", rich_help_panel=_MEMORY
+    ),
+]
+Threads = Annotated[int | None, Option(metavar="N", help="CPU threads. Default: one a core.", rich_help_panel=_MEMORY)]
+System = Annotated[str | None, Option(metavar="TEXT", help="A system prompt.", rich_help_panel=_ANSWER)]
+MaxTokens = Annotated[
+    int | None,
+    Option(metavar="N", help="Stop after N tokens. Default: when the context is full.", rich_help_panel=_ANSWER),
+]
+IgnoreEos = Annotated[bool, Option("--ignore-eos", help="Go on past the model's end tokens.", rich_help_panel=_ANSWER)]
+Temperature = Annotated[
+    float | None,
+    Option(metavar="T", help="0 picks the likeliest token. Default: the model's own.", rich_help_panel=_ANSWER),
+]
+TopP = Annotated[
+    float | None,
+    Option(metavar="P", help="Sample from the likeliest tokens that add up to P.", rich_help_panel=_ANSWER),
+]
+TopK = Annotated[
+    int | None, Option(metavar="K", help="Sample from the K likeliest; 0 is all.", rich_help_panel=_ANSWER)
+]
+Stop = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="Stop before this text. Repeatable.", rich_help_panel=_ANSWER)
+]
+Seed = Annotated[int | None, Option(metavar="N", help="The same seed gives the same text.", rich_help_panel=_ANSWER)]
+Json = Annotated[bool, Option("--json", help="Print one JSON object for each answer.")]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Let the model run its own Python code.")]
+Debug = Annotated[bool, Option("--debug", help="Show tracebacks and other libraries' warnings.")]

@@ -1,0 +1,1 @@
+"""Users' text: prompts, chat templates and tokens."""

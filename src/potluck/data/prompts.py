@@ -1,0 +1,90 @@
+"""From what a user wrote to tokens: the tokenizer, the chat template and the limit of the context."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from potluck.errors import UsageError, first_line
+
+Prompt = str | Sequence[Mapping[str, str]]
+
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken", "tekken.json")
+_PIECE_CHARACTERS = 20_000
+
+
+class Prompter:
+    def __init__(self, folder: Path, name: str, context: int | None, trust_remote_code: bool) -> None:
+        self._name, self._context = name, context
+        # Without these files transformers makes an empty tokenizer, and says nothing.
+        if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+            raise UsageError(f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into its folder.")
+        try:
+            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust_remote_code
+            )
+        except Exception as error:
+            raise UsageError(f"cannot load the tokenizer of {name}: {first_line(error)}.") from error
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.tokenizer.chat_template)
+
+    def encode(self, prompt: Prompt, system: str | None = None, raw: bool = False) -> list[int]:
+        """A string is one user turn, unless `raw` is set or the model has no template; then it is text to continue."""
+        if isinstance(prompt, str) and system is None and (raw or not self.has_template):
+            tokens = self._tokenize(prompt, add_special_tokens=True)
+            if not tokens and self.tokenizer.bos_token_id is not None:
+                return [self.tokenizer.bos_token_id]
+        elif raw:
+            raise UsageError("a raw prompt skips the chat template, so it cannot have a system prompt or messages.")
+        else:
+            tokens = self._tokenize(self._render(prompt, system), add_special_tokens=False)
+        if not tokens:
+            raise UsageError("the prompt is empty.")
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _render(self, prompt: Prompt, system: str | None) -> str:
+        if not self.has_template:
+            raise UsageError(
+                f"{self._name} has no chat template, so it cannot take a system prompt or hold a conversation. "
+                "Give `potluck run` a plain text to continue, or use the model's instruct version."
+            )
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
+            raise UsageError('a prompt is a string, or a list of messages like {"role": "user", "content": "Hello"}.')
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        try:
+            return self.tokenizer.apply_chat_template(opening + messages, add_generation_prompt=True, tokenize=False)
+        except Exception as error:
+            raise UsageError(f"the chat template of {self._name} refused the prompt: {first_line(error)}.") from error
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError("the prompt is not valid UTF-8 text.") from error
+        if self._context and len(text) > _PIECE_CHARACTERS:
+            # Tokenising takes hundreds of bytes a character, so a text that is far too long is refused in pieces.
+            count = 0
+            for start in range(0, len(text), _PIECE_CHARACTERS):
+                count += len(self._tokens(text[start : start + _PIECE_CHARACTERS], False))
+                if count > 2 * self._context:
+                    raise self._too_long(f"more than {2 * self._context:,}")
+        tokens = self._tokens(text, add_special_tokens)
+        if self._context and len(tokens) >= self._context:
+            raise self._too_long(f"{len(tokens):,}")
+        return tokens
+
+    def _tokens(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+
+    def _too_long(self, count: str) -> UsageError:
+        return UsageError(
+            f"the prompt has {count} tokens, and the context of {self._name} holds {self._context:,}, "
+            "the answer included. Shorten the prompt."
+        )

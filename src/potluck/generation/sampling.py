@@ -1,0 +1,61 @@
+"""Choosing a token from logits. The noise depends on the seed and the position alone, so a seed gives one text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from potluck.errors import PotluckError, UsageError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is argmax
+    top_k: int = 0  # 0 is no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, valid, expected in (
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
+            ("top_k", self.top_k >= 0, "0 (no limit) or more"),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("min_p", 0 <= self.min_p <= 1, "between 0 and 1"),
+            ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0"),
+            ("seed", self.seed >= 0, "0 or more"),
+        ):
+            if not valid:
+                raise UsageError(f"{name.replace('_', '-')} must be {expected}, not {getattr(self, name)}.")
+
+
+def sample(logits: torch.Tensor, sampling: Sampling, history: Sequence[int]) -> int:
+    """The token that follows `history`. The filters apply in transformers' order."""
+    scores = logits.numpy().astype(np.float64)
+    if not math.isfinite(scores.max()):
+        raise PotluckError(
+            "the model's output is not a number. Its weights may be damaged; on a GPU, try --device cpu."
+        )
+    if sampling.repetition_penalty != 1:
+        seen = np.unique(history)
+        penalty = np.where(scores[seen] < 0, sampling.repetition_penalty, 1 / sampling.repetition_penalty)
+        scores[seen] *= penalty
+    if sampling.temperature == 0:
+        return int(scores.argmax())
+
+    with np.errstate(over="ignore"):
+        scores = (scores - scores.max()) / sampling.temperature
+    floor = math.log(sampling.min_p) if sampling.min_p else -math.inf
+    kept = np.partition(scores, -sampling.top_k)[-sampling.top_k :] if 0 < sampling.top_k < len(scores) else scores
+    if sampling.top_p < 1:
+        kept = np.sort(kept)[::-1]
+        mass = np.exp(kept).cumsum()
+        kept = kept[: np.searchsorted(mass, sampling.top_p * mass[-1]) + 1]
+    candidates = np.flatnonzero(scores >= max(floor, kept.min()))
+    # The largest of score plus Gumbel noise is a sample of the softmax. Each token's noise is fixed by its id.
+    uniform = np.random.default_rng([sampling.seed, len(history)]).random(len(scores))[candidates]
+    with np.errstate(divide="ignore"):
+        return int(candidates[(scores[candidates] - np.log(-np.log(uniform))).argmax()])

@@ -1,0 +1,1 @@
+"""Arithmetic on weights in the formats that they are stored in."""

@@ -1,0 +1,105 @@
+"""Products for many tokens, where arithmetic is the limit.
+
+A few rows of weights are widened into the first-level cache, and used there for whole panels of tokens. Unlike a
+library's GEMM this never copies a tile to memory, which is most of the cost for tens of tokens.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from potluck.formats import Format
+from potluck.kernels.jit import Kernel, floats, next_task, stack_floats
+from potluck.kernels.vectors import FLOAT, FLOATS, LANES, Value, Vectors, inline
+
+PANEL = 2 * LANES  # tokens
+_ROWS = 6  # with two vectors of tokens, 12 sums: what 16 registers hold
+_DEPTH = 256  # columns widened at a time
+_PITCH = _DEPTH + 16  # keeps the widened rows in different cache sets
+_GROUPS = 8  # of _ROWS rows in a task
+_PANELS = 8  # in a task
+_TASK_ROWS = _ROWS * _GROUPS
+_SUMS = _ROWS * PANEL
+_TASK_SUMS = _GROUPS * _PANELS * _SUMS
+_WIDENED = _ROWS * _PITCH
+
+
+def pack(x: torch.Tensor) -> torch.Tensor:
+    """(tokens, columns) to (panels, columns, PANEL), padded with zeros."""
+    tokens, columns = x.shape
+    whole, rest = divmod(tokens, PANEL)
+    packed = torch.empty(whole + bool(rest), columns, PANEL)
+    packed[:whole] = x[: whole * PANEL].view(whole, PANEL, columns).transpose(1, 2)
+    if rest:
+        packed[whole, :, :rest] = x[whole * PANEL :].T
+        packed[whole, :, rest:] = 0
+    return packed
+
+
+def _emit_widen(v: Vectors, format: Format, row: Value, first: Value, count: Value, out: Value, ahead: Value) -> None:
+    with v.loop(count, 4 * LANES) as start:
+        v.prefetch(v.at(ahead, v.at(first, start), format.item_bytes))
+        for lane in range(0, 4 * LANES, LANES):
+            offset = v.at(start, lane)
+            v.store(v.weights(format, row, v.at(first, offset)), v.at(out, offset, 4))
+
+
+def _emit_multiply(v: Vectors, format: Format, widened: Value, panel: Value, count: Value, sums: Value) -> None:
+    """sums[row, token] += widened[row, :count] @ panel[:count, token]"""
+    places = [[v.at(sums, row * PANEL + half * LANES, 4) for half in range(2)] for row in range(_ROWS)]
+    totals = [[v.variable(v.load(place)) for place in pair] for pair in places]
+    with v.loop(count, 4) as start:
+        for step in range(4):
+            column = v.at(start, step)
+            inputs = [v.load(v.at(v.at(panel, column, PANEL * 4), half, LANES * 4)) for half in range(2)]
+            for row in range(_ROWS):
+                weight = v.splat(v.load(v.at(widened, v.at(column, row * _PITCH), 4), FLOAT))
+                for half in range(2):
+                    v.accumulate(totals[row][half], weight, inputs[half])
+    for pair, variables in zip(places, totals, strict=True):
+        for place, variable in zip(pair, variables, strict=True):
+            v.store(v.b.load(variable), place)
+
+
+def _emit_clear(v: Vectors, format: Format, address: Value, count: Value) -> None:
+    with v.loop(count, LANES) as index:
+        v.store(FLOATS(None), v.at(address, index, 4))
+
+
+_widen, _multiply, _clear = inline(_emit_widen), inline(_emit_multiply), inline(_emit_clear)
+
+
+@cache
+def panel_kernel(name: str) -> Kernel:
+    """out = x @ weights.T, from `pack(x)`. Columns must be a multiple of 32."""
+
+    def panel(job: Any) -> None:
+        weights, rows, columns, row_bytes = job[1], job[2], job[3], job[4]
+        packed, tokens, out, out_stride = job[5], job[6], job[7], job[8]
+        widened, sums = stack_floats(_WIDENED), stack_floats(_TASK_SUMS)
+        row_tasks = (rows + _TASK_ROWS - 1) // _TASK_ROWS
+        while True:
+            task = next_task(job)
+            top, first_token = task % row_tasks * _TASK_ROWS, task // row_tasks * _PANELS * PANEL
+            if first_token >= tokens:
+                return
+            height, width = min(_TASK_ROWS, rows - top), min(_PANELS * PANEL, tokens - first_token)
+            groups, panels = (height + _ROWS - 1) // _ROWS, (width + PANEL - 1) // PANEL
+            _clear(name, (sums, groups * panels * _SUMS))
+            for first in range(0, columns, _DEPTH):
+                count = min(_DEPTH, columns - first)
+                for group in range(groups):
+                    for row in range(_ROWS):
+                        source = weights + min(top + group * _ROWS + row, rows - 1) * row_bytes
+                        _widen(name, (source, first, count, widened + row * _PITCH * 4, source + _ROWS * row_bytes))
+                    for index in range(panels):
+                        inputs = packed + ((first_token + index * PANEL) * columns + first * PANEL) * 4
+                        _multiply(name, (widened, inputs, count, sums + (group * panels + index) * _SUMS * 4))
+            for token in range(width):
+                target = floats(out + (first_token + token) * out_stride + top * 4)
+                totals = floats(sums + (token // PANEL * _SUMS + token % PANEL) * 4)
+                for row in range(height):
+                    target[row] = totals[row // _ROWS * panels * _SUMS + row % _ROWS * PANEL]
+
+    return Kernel(panel, name)

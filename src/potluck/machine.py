@@ -1,0 +1,131 @@
+"""This machine as potluck may use it: its budgets, checked against a model, and the seats that they allow."""
+
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from potluck.errors import BudgetError, UsageError
+from potluck.formats import BF16, Format
+from potluck.kernels.product import dtype_of
+from potluck.memory import process
+from potluck.memory.accelerator import Accelerator, find_accelerators
+from potluck.memory.device_pager import LANES
+from potluck.memory.tier import Tier
+from potluck.model.assemble import Seat
+from potluck.planner import budget
+from potluck.planner.measure import measure_card, measure_cpu
+from potluck.planner.placement import Span, Workload, place
+from potluck.planner.shape import ModelShape
+from potluck.resources import Resources
+from potluck.units import MIB, format_size, round_up
+
+_SHARE_OF_FREE = 0.92  # a default budget leaves the rest for other programs, and for fragmentation
+_NOISE_BYTES = 8 * MIB  # the process's size differs a little from run to run, and a quoted minimum must work
+_START_UP_BYTES = 4 * MIB  # what the peak may still gain before the first trimming
+
+
+@dataclass(frozen=True)
+class Plan:
+    seats: list[Seat]
+    ram: Tier
+    tile_bytes: int
+
+
+class Machine:
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._earlier_peak_bytes = process.peak_resident_bytes()
+        if resources.threads:
+            torch.set_num_threads(resources.threads)
+        elif hasattr(os, "sched_getaffinity"):
+            torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
+        self._cards = self._budget_cards(find_accelerators(resources.device))
+        available = process.resident_bytes() + int(process.available_bytes() * _SHARE_OF_FREE)
+        self.ram_bytes = available if resources.ram_bytes is None else resources.ram_bytes
+        if self.ram_bytes > available / _SHARE_OF_FREE + 256 * MIB:
+            message = f"--ram is {format_size(self.ram_bytes)}, and only {format_size(available)} is available."
+            warnings.warn(f"{message} Using that.", stacklevel=2)
+            self.ram_bytes = available
+
+    def check(self, shape: ModelShape) -> None:
+        """Refuse budgets that the model cannot run in."""
+        if self.room_bytes() < 2 * shape.paged_bytes + 1024 * MIB:
+            process.be_frugal()
+        needed = budget.least_ram_bytes(shape, self._used_bytes())
+        needed += len(self._cards) * budget.working_bytes(shape, budget.least_tile_bytes(shape))
+        if (peak := process.peak_resident_bytes()) > self._earlier_peak_bytes:
+            needed = max(needed, peak + _START_UP_BYTES)
+        if self.ram_bytes < needed:
+            needed = round_up(needed + _NOISE_BYTES, MIB)
+            given, advice = f"--ram is {format_size(self.ram_bytes)}", "Raise --ram"
+            if self.ram_bytes != self._resources.ram_bytes:
+                given, advice = f"only {format_size(self.ram_bytes)} is available", "Close other programs"
+            raise BudgetError(f"this model needs at least {format_size(needed)} of RAM, and {given}. {advice}.", needed)
+        for card, size_bytes in list(self._cards.items()):
+            needed = shape.fixed_bytes + budget.working_bytes(shape, budget.least_tile_bytes(shape))
+            if size_bytes < needed:
+                needed = round_up(needed + card.runtime_bytes, MIB)
+                message = f"this model needs at least {format_size(needed)} on {card.name}, which has less"
+                if self._resources.vram_bytes or self._resources.device != "auto":
+                    raise BudgetError(f"{message} free or allowed. Raise --vram, or pass --device cpu.", needed)
+                warnings.warn(f"{message} free. Going on without it.", stacklevel=2)
+                del self._cards[card]
+
+    def room_bytes(self) -> int:
+        """The RAM that is left for a model."""
+        return self.ram_bytes - budget.MARGIN_BYTES - self._used_bytes()
+
+    def plan(self, shape: ModelShape, format: Format, workload: Workload, try_disk: Callable[[int], float]) -> Plan:
+        """`try_disk(tile_bytes)` measures the disk. It is called only if weights may have to stream from there."""
+        rooms = [self.room_bytes() // (1 + len(self._cards)), *self._cards.values()]
+        tile_bytes = budget.choose_tile_bytes(shape, min(rooms) - shape.fixed_bytes, bool(self._cards))
+        working_bytes = budget.working_bytes(shape, tile_bytes)
+        room_bytes = self.room_bytes() - working_bytes
+        disk_rate = try_disk(tile_bytes) if shape.paged_bytes > room_bytes else float("inf")
+
+        cards, spans = list(self._cards), [Span(range(len(shape.layers)), None)]
+        if cards and cards[0].shares_ram:
+            spans = [Span(spans[0].layers, 0)]
+        elif cards:
+            rates = [
+                measure_card(card, format, _dtype(card, format), size - working_bytes - LANES * tile_bytes, room_bytes)
+                for card, size in self._cards.items()
+            ]
+            spans = place(shape, measure_cpu(format, room_bytes, disk_rate), rates, workload)
+
+        ram = Tier(self.ram_bytes - budget.MARGIN_BYTES, self._used_bytes)
+        seats = []
+        for span in spans:
+            card = None if span.card is None else cards[span.card]
+            seats.append(
+                Seat(span.layers, self._tier(card, ram), card, _dtype(card, format)) if card else Seat(span.layers, ram)
+            )
+        return Plan(seats, ram, tile_bytes)
+
+    def _tier(self, card: Accelerator, ram: Tier) -> Tier:
+        if card.shares_ram:
+            ram.capacity_bytes = min(ram.capacity_bytes, self._used_bytes() + self._cards[card])
+            return ram
+        card.limit(card.used_bytes() + self._cards[card])
+        return Tier(self._cards[card])
+
+    def _used_bytes(self) -> int:
+        return process.resident_bytes() + sum(card.used_bytes() for card in self._cards if card.shares_ram)
+
+    def _budget_cards(self, cards: list[Accelerator]) -> dict[Accelerator, int]:
+        """The bytes of tensors that each card may hold."""
+        sizes = self._resources.vram_bytes
+        if cards and len(sizes) not in (0, 1, len(cards)):
+            raise UsageError(f"--vram has {len(sizes)} sizes for {len(cards)} devices. Give one, or one for each.")
+        budgets = {card: int(card.free_bytes() * _SHARE_OF_FREE) for card in cards}
+        for card, size in zip(cards, sizes * len(cards), strict=False):
+            budgets[card] = min(card.free_bytes(), size - card.runtime_bytes)
+        return budgets
+
+
+def _dtype(card: Accelerator, format: Format) -> torch.dtype:
+    """Compute in the weights' own format. Without bf16 use float32: such models can overflow float16."""
+    return torch.float32 if format == BF16 and not card.has_bf16 else dtype_of(format)

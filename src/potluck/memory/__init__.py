@@ -1,0 +1,1 @@
+"""The budget, the tiers, the pager and spilling."""

@@ -1,0 +1,125 @@
+"""Growing blocks of bytes, each in the fastest tier that has room for it, or else on disk."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from potluck.memory.buffers import ALIGNMENT, allocate
+from potluck.memory.spill import SpillFile
+from potluck.memory.tier import Tier
+from potluck.units import round_up
+
+_GROWTH_STEPS = 32  # a block grows in this many steps: few enough to cost little copying, and to waste little room
+
+
+@dataclass(eq=False)
+class Block:
+    size_bytes: int = 0
+    level: int = 0  # the index of its tier, or one past the last for the disk
+    memory: torch.Tensor | None = None
+    extent: int | None = None
+    owners: int = 1
+
+
+class BlockStore:
+    """Blocks of up to `block_bytes`. Like weights they are read in a cycle, so those that came first stay in memory."""
+
+    def __init__(self, levels: Sequence[tuple[Tier, torch.device]], block_bytes: int) -> None:
+        self.block_bytes = block_bytes
+        self._levels = levels
+        self._blocks: dict[Block, None] = {}  # in order of age
+        self._held = [0] * len(levels)
+        self._spill: SpillFile | None = None
+        for tier, _ in levels:
+            tier.stores.append(self)
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(block.size_bytes for block in self._blocks if block.extent is not None)
+
+    def held_in(self, tier: Tier) -> int:
+        return sum(held for held, (other, _) in zip(self._held, self._levels, strict=True) if other is tier)
+
+    def shed(self, tier: Tier, size_bytes: int) -> None:
+        goal = self.held_in(tier) - size_bytes
+        for block in reversed(list(self._blocks)):
+            if self.held_in(tier) <= goal:
+                break
+            if block.memory is not None and self._levels[block.level][0] is tier:
+                self._move(block, len(block.memory), block.level + 1)
+
+    def new(self) -> Block:
+        block = Block()
+        self._blocks[block] = None
+        return block
+
+    def free(self, block: Block) -> None:
+        block.owners -= 1
+        if not block.owners:
+            self._vacate(block)
+            del self._blocks[block]
+
+    def read(self, block: Block) -> torch.Tensor:
+        """A block's bytes, wherever they are. They are valid until the next call on this store."""
+        if block.memory is not None:
+            return block.memory[: block.size_bytes]
+        assert self._spill and block.extent is not None
+        return self._spill.read(block.extent, block.size_bytes)
+
+    def write(self, block: Block, offset: int, data: torch.Tensor) -> Block:
+        """Replace everything from `offset` on with `data`. A shared block is copied first, and the copy returned."""
+        if block.owners > 1:
+            data, offset = torch.cat([self.read(block)[:offset].to(data.device), data]), 0
+            self.free(block)
+            block = self.new()
+        end = offset + len(data)
+        block.size_bytes = offset
+        if block.extent is None and (block.memory is None or len(block.memory) < end):
+            step = round_up(-(-self.block_bytes // _GROWTH_STEPS), ALIGNMENT)
+            self._move(block, round_up(end, step), block.level)
+        self._put(block, offset, data)
+        block.size_bytes = end
+        return block
+
+    def clear(self) -> None:
+        """Drop every block. This is safe after an exception at any point."""
+        self._blocks.clear()
+        self._held = [0] * len(self._levels)
+        if self._spill:
+            self._spill.close()
+            self._spill = None
+
+    def _put(self, block: Block, offset: int, data: torch.Tensor) -> None:
+        if block.memory is not None:
+            block.memory[offset : offset + len(data)] = data
+        else:
+            assert self._spill and block.extent is not None
+            self._spill.write(block.extent, offset, data)
+
+    def _move(self, block: Block, capacity_bytes: int, level: int) -> None:
+        """Rehouse a block that is in memory, in the first level from `level` down that has room."""
+        old = block.memory
+        self._vacate(block)
+        while level < len(self._levels) and not self._levels[level][0].make_room(capacity_bytes):
+            level += 1
+        block.level = level
+        if level < len(self._levels):
+            device = self._levels[level][1]
+            on_cpu = device.type == "cpu"
+            block.memory = (
+                allocate(capacity_bytes) if on_cpu else torch.empty(capacity_bytes, dtype=torch.uint8, device=device)
+            )
+            self._held[level] += capacity_bytes
+        else:
+            self._spill = self._spill or SpillFile(self.block_bytes)
+            block.extent = self._spill.new_extent()
+        if old is not None:
+            self._put(block, 0, old[: block.size_bytes])
+
+    def _vacate(self, block: Block) -> None:
+        if block.memory is not None:
+            self._held[block.level] -= len(block.memory)
+        if block.extent is not None and self._spill:
+            self._spill.free(block.extent)
+        block.memory = block.extent = None

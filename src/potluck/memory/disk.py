@@ -1,0 +1,144 @@
+"""Reading and writing files around the page cache, which would count against a container's limit."""
+
+import contextlib
+import errno
+import os
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+import torch
+
+from potluck.checkpoint.tensors import StoredTensor
+from potluck.errors import PotluckError
+from potluck.memory.buffers import ALIGNMENT, allocate, span_bytes
+
+
+class DiskFile:
+    """An unbuffered file that threads can share. While it is direct, buffers and offsets must be aligned."""
+
+    def __init__(self, file: IO[bytes], direct: bool) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+        self.direct = False
+        self.set_direct(direct)
+
+    def set_direct(self, direct: bool) -> None:
+        """Bypass the page cache, if the system and the file system can."""
+        if sys.platform == "win32":
+            return
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            if sys.platform == "darwin":
+                fcntl.fcntl(self._file, fcntl.F_NOCACHE, int(direct))
+            else:
+                flags = fcntl.fcntl(self._file, fcntl.F_GETFL) & ~os.O_DIRECT
+                fcntl.fcntl(self._file, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
+            self.direct = direct
+
+    def read(self, offset: int, into: torch.Tensor, needed_bytes: int) -> int:
+        """Read into a tensor of bytes until at least `needed_bytes` are there, or the file ends."""
+        view, done = into.numpy().data, 0
+        while done < needed_bytes and (count := self._transfer(view[done:], offset + done, write=False)):
+            done += count
+        return done
+
+    def write(self, offset: int, data: torch.Tensor) -> None:
+        view, done = data.numpy().data, 0
+        while done < len(view):
+            done += self._transfer(view[done:], offset + done, write=True)
+
+    def forget(self, offset: int, size_bytes: int) -> None:
+        """Drop a range from the page cache."""
+        if sys.platform == "linux":
+            os.posix_fadvise(self._file.fileno(), offset, size_bytes, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _transfer(self, view: memoryview, offset: int, write: bool) -> int:
+        if not hasattr(os, "preadv"):
+            with self._lock:
+                self._file.seek(offset)
+                return self._file.write(view) if write else self._file.readinto(view)  # type: ignore[attr-defined]
+        transfer, direct = os.pwritev if write else os.preadv, self.direct
+        try:
+            return transfer(self._file.fileno(), [view], offset)
+        except OSError as error:
+            if error.errno != errno.EINVAL or not direct:
+                raise
+        self.set_direct(False)  # some file systems accept the flag and then refuse the transfer
+        return transfer(self._file.fileno(), [view], offset)
+
+
+class Reader:
+    """Reads tensors in place from a checkpoint's files, and counts the bytes."""
+
+    def __init__(self) -> None:
+        self.bytes_read = 0
+        self.direct = True
+        self._files: dict[tuple[Path, bool], DiskFile] = {}
+        self._lock = threading.Lock()
+
+    def read_into(self, stored: StoredTensor, buffer: torch.Tensor) -> torch.Tensor:
+        """Read through an aligned buffer of at least `span_bytes`, and return the part of it that is the tensor."""
+        skip, size = stored.offset % ALIGNMENT, stored.size_bytes
+        span = buffer[: span_bytes(stored.offset, size)]
+        file = self._read(stored, self.direct, stored.offset - skip, span, skip + size)
+        if not file.direct:
+            file.forget(stored.offset - skip, len(span))
+        data = span[skip : skip + size]
+        # Writers pad a header to 8 bytes, but old ones did not, and torch cannot view a misaligned address.
+        if shift := skip % stored.format.item_bytes:
+            array = span.numpy()
+            array[skip - shift : skip - shift + size] = array[skip : skip + size]
+            data = span[skip - shift : skip - shift + size]
+        return data
+
+    def read_small(self, stored: StoredTensor) -> torch.Tensor:
+        """A tensor of a few KB, such as a norm or one row of an embedding. These go through the page cache."""
+        data = torch.empty(stored.size_bytes, dtype=torch.uint8)
+        self._read(stored, False, stored.offset, data, len(data))
+        return data.view(getattr(torch, stored.format.name)).view(stored.shape)
+
+    def choose_mode(self, samples: Sequence[StoredTensor]) -> float:
+        """Time direct against buffered reads, each on its own samples. Keep the better and return its bytes a second."""
+        buffer = allocate(max(span_bytes(sample.offset, sample.size_bytes) for sample in samples)).zero_()
+        rates: dict[bool, list[float]] = {True: [], False: []}
+        for index, sample in enumerate(samples):
+            self.direct = index % 2 == 0
+            self._open(sample.path, False).forget(sample.offset, sample.size_bytes)
+            start = time.perf_counter()
+            self.read_into(sample, buffer)
+            rates[self.direct].append(sample.size_bytes / (time.perf_counter() - start))
+        # Buffered reads also cost a core that the kernels could use, and disks are noisy: they must win every time.
+        self.direct = len(rates[False]) < 3 or min(rates[False]) < 1.25 * max(rates[True])
+        return statistics.median(rates[self.direct])
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+        self._files.clear()
+
+    def _open(self, path: Path, direct: bool) -> DiskFile:
+        with self._lock:
+            if (path, direct) not in self._files:
+                self._files[path, direct] = DiskFile(path.open("rb", buffering=0), direct)
+            return self._files[path, direct]
+
+    def _read(self, stored: StoredTensor, direct: bool, offset: int, into: torch.Tensor, needed_bytes: int) -> DiskFile:
+        try:
+            file = self._open(stored.path, direct)
+            count = file.read(offset, into, needed_bytes)
+        except OSError as error:
+            raise PotluckError(f"cannot read {stored.path}: {error.strerror}.") from error
+        if count < needed_bytes:
+            raise PotluckError(f"{stored.path} became shorter while it was in use. Restore it and start again.")
+        with self._lock:
+            self.bytes_read += count
+        return file

@@ -1,0 +1,180 @@
+"""Keeps a fixed set of tiles in RAM and streams the rest from disk.
+
+Dense weights are used in a cycle, where a cache of the most recently used never hits. So the resident set is a prefix
+of one fixed order, and it changes only when the tier gives the pager more or less room.
+"""
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from potluck.memory.buffers import allocate
+from potluck.memory.disk import Reader
+from potluck.memory.readahead import DEPTH, ReadAhead
+from potluck.memory.tier import Tier
+from potluck.memory.tiles import Matrix, Tile, residency_order
+
+
+@dataclass(eq=False)
+class _Slab:
+    """Tiles that come and go together, in one allocation."""
+
+    offsets: dict[Tile, int] = field(default_factory=dict)
+    size_bytes: int = 0
+    memory: torch.Tensor | None = None
+
+
+class Pager:
+    """Serves `matrices` inside the room that `tier` gives it. With no tier it streams everything."""
+
+    def __init__(self, matrices: Sequence[Matrix], reader: Reader, tier: Tier | None) -> None:
+        order = residency_order(matrices)
+        slot_bytes = max((tile.span_bytes for tile in order), default=0)
+        self._slabs = _fill_slabs(order, slot_bytes)
+        self._slab_of = {tile: index for index, slab in enumerate(self._slabs) for tile in slab.offsets}
+        self._ends = [0, *itertools.accumulate(slab.size_bytes for slab in self._slabs)]
+        self._first = self._last = 0  # the slabs in this range are resident, or will be once they are read
+        self._loaded: dict[Tile, torch.Tensor] = {}
+        self._slab_bytes = 0
+        self.above: Callable[[Tile], bool] = lambda tile: False  # whether a faster tier has a tile, so it is not needed
+
+        dense = [matrix for matrix in matrices if not matrix.sparse]
+        # The order of use starts as a guess, and is corrected by each pass.
+        self._after = dict(zip(dense, dense[1:] + dense[:1], strict=True))
+        self._previous: Matrix | None = None
+        self._cycle = ReadAhead(reader, slot_bytes, self._home)
+        self._on_demand = ReadAhead(reader, slot_bytes, self._home)
+        self._ring_bytes = DEPTH * slot_bytes * len({matrix.sparse for matrix in matrices})
+        self._tier = tier
+        if tier:
+            tier.caches.append(self)
+
+    @property
+    def full_bytes(self) -> int:
+        return self._ends[-1] - self._ends[self._first] + (self._ring_bytes if self._first else 0)
+
+    @property
+    def least_bytes(self) -> int:
+        return min(self._ring_bytes, self.full_bytes)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._slab_bytes + self._cycle.held_bytes + self._on_demand.held_bytes
+
+    def homes(self) -> dict[Tile, str]:
+        """Where each resident tile is."""
+        return {tile: "RAM" for slab in self._slabs[self._first : self._last] for tile in slab.offsets}
+
+    def resize(self, allowed_bytes: int) -> None:
+        if allowed_bytes >= self.full_bytes:
+            last = len(self._slabs)
+        else:
+            room = self._ends[self._first] + max(0, allowed_bytes - self._ring_bytes)
+            last = bisect.bisect_right(self._ends, room) - 1
+            if last == self._last + 1:  # not worth a read if noise in the gauge would take it back
+                last = self._last
+        if last == len(self._slabs) > self._last:
+            self.reset()  # the ring's memory is part of the room
+        self._evict(range(last, self._last))
+        self._last = last
+
+    def leave_above(self, count: int) -> None:
+        """Keep no room for the first `count` tiles of the residency order, which a faster tier will hold."""
+        sizes = itertools.accumulate(len(slab.offsets) for slab in self._slabs)
+        first = bisect.bisect_right(list(sizes), count)
+        if first != self._first:
+            self._evict(range(self._first, min(first, self._last)))
+            self._first, self._last = first, max(first, self._last)
+            if self._tier:
+                self._tier.rebalance()
+
+    def read(self, matrix: Matrix) -> Iterator[tuple[Tile, torch.Tensor]]:
+        """Each tile of a matrix with its bytes, which are valid until the next is asked for."""
+        ahead = self._on_demand if matrix.sparse else self._cycle
+        if not matrix.sparse:
+            if self._previous:
+                self._after[self._previous] = matrix
+            self._previous = matrix
+        for index, tile in enumerate(matrix.tiles):
+            if self.above(tile):
+                continue
+            if (data := self._loaded.get(tile)) is not None:
+                yield tile, data
+                continue
+            if tile not in ahead:
+                ahead.follow(self._absent(matrix.tiles[index:]) if matrix.sparse else self._laps(matrix, index))
+            data, at_home = ahead.take(tile)
+            if at_home:
+                self._loaded[tile] = data
+            yield tile, data
+            ahead.release()
+
+    def expect(self, matrices: Sequence[Matrix]) -> None:
+        """Start on the sparse matrices that will be read next, in this order."""
+        self._on_demand.follow(self._absent([tile for matrix in matrices for tile in matrix.tiles]))
+
+    def load(self) -> Iterator[int]:
+        """Read the resident set now, in file order, and yield the size of each tile."""
+        tiles = sorted(self._absent(list(self.homes())), key=lambda tile: (tile.stored.path, tile.stored.offset))
+        self._cycle.follow(iter(tiles))
+        for tile in tiles:
+            self._loaded[tile], _ = self._cycle.take(tile)
+            self._cycle.release()
+            yield tile.stored.size_bytes
+
+    def reset(self) -> None:
+        """Abandon the reads in flight."""
+        self._cycle.reset()
+        self._on_demand.reset()
+        self._previous = None
+
+    def close(self) -> None:
+        self.reset()
+        self._evict(range(len(self._slabs)))
+
+    def _absent(self, tiles: Sequence[Tile]) -> Iterator[Tile]:
+        return (tile for tile in tiles if tile not in self._loaded and not self.above(tile))
+
+    def _laps(self, matrix: Matrix, index: int) -> Iterator[Tile]:
+        """The tiles that will be needed, from this one on, until a whole pass needs none."""
+        idle = 0
+        while idle <= len(self._after):
+            idle += 1
+            for tile in self._absent(matrix.tiles[index:]):
+                idle = 0
+                yield tile
+            matrix, index = self._after[matrix], 0
+
+    def _home(self, tile: Tile) -> torch.Tensor | None:
+        index = self._slab_of[tile]
+        if not self._first <= index < self._last or tile in self._loaded:
+            return None
+        slab = self._slabs[index]
+        if slab.memory is None:
+            slab.memory = allocate(slab.size_bytes)
+            self._slab_bytes += slab.size_bytes
+        return slab.memory[slab.offsets[tile] : slab.offsets[tile] + tile.span_bytes]
+
+    def _evict(self, indices: range) -> None:
+        for slab in self._slabs[indices.start : indices.stop]:
+            for tile in slab.offsets:
+                self._loaded.pop(tile, None)
+                for ahead in (self._cycle, self._on_demand):
+                    if tile in ahead:
+                        ahead.drop()
+            if slab.memory is not None:
+                slab.memory = None
+                self._slab_bytes -= slab.size_bytes
+
+
+def _fill_slabs(tiles: Sequence[Tile], slab_bytes: int) -> list[_Slab]:
+    slabs: list[_Slab] = []
+    for tile in tiles:
+        if not slabs or slabs[-1].size_bytes + tile.span_bytes > slab_bytes:
+            slabs.append(_Slab())
+        slabs[-1].offsets[tile] = slabs[-1].size_bytes
+        slabs[-1].size_bytes += tile.span_bytes
+    return slabs

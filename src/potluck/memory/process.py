@@ -1,0 +1,97 @@
+"""This process's memory: what it uses, what it may use, and how to give some back."""
+
+import contextlib
+import ctypes
+import gc
+import mmap
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from potluck.units import KIB, MIB
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The limit, the usage, and the lines of memory.stat that count page cache, which the kernel can take back.
+_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
+_CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    if sys.platform == "linux":
+        # getrusage would report the parent's peak if that was higher.
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * KIB
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else KIB)
+
+
+def available_bytes() -> int:
+    """What this process could add to its resident size now, container limits included."""
+    return min([psutil.virtual_memory().available, *cgroup_room(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+
+
+def cgroup_room(membership: Path, mount: Path) -> list[int]:
+    """The bytes left under each memory limit of this process's control group and its ancestors."""
+    rooms = []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, (limit, usage, cached) = (mount / "memory", _CGROUP_V1) if controllers else (mount, _CGROUP_V2)
+        path = Path(group.lstrip("/"))
+        for folder in (root / part for part in (path, *path.parents)):
+            with contextlib.suppress(OSError, ValueError):  # not mounted here, or the limit is "max"
+                stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                used = int((folder / usage).read_text()) - sum(int(stat.get(key, 0)) for key in cached)
+                rooms.append(max(0, int((folder / limit).read_text()) - used))
+    return rooms
+
+
+@cache
+def _glibc() -> Any:
+    library = ctypes.CDLL(None) if sys.platform == "linux" else None
+    return library if hasattr(library, "malloc_trim") else None
+
+
+def trim_heap() -> None:
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
+
+
+def be_frugal() -> None:
+    """Make the resident size follow what is in use, at a small cost in speed."""
+    gc.collect()
+    if not (glibc := _glibc()):
+        return
+    # By default glibc keeps freed blocks of up to 32 MiB, in a heap that fragments.
+    glibc.mallopt(_M_MMAP_THRESHOLD, MIB)
+    glibc.mallopt(_M_TRIM_THRESHOLD, 4 * MIB)
+    trim_heap()
+    # Most of the resident library code, the compiler's above all, ran only at start-up. What is needed again comes back.
+    for start, end in _unmodified_library_pages():
+        glibc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+def _unmodified_library_pages() -> list[tuple[int, int]]:
+    ranges, candidate = [], None
+    with contextlib.suppress(OSError), open("/proc/self/smaps", errors="replace") as lines:
+        for fields in map(str.split, lines):
+            if not fields[0].endswith(":"):
+                library = fields[1] in ("r-xp", "r--p") and ".so" in fields[-1]
+                candidate = fields[0].split("-") if library else None
+            elif fields[0] in ("Anonymous:", "Swap:") and fields[1] != "0":
+                candidate = None
+            elif fields[0] == "VmFlags:" and candidate:
+                ranges.append((int(candidate[0], 16), int(candidate[1], 16)))
+    return ranges

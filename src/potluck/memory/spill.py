@@ -1,0 +1,83 @@
+"""A file for state that does not fit in memory. It has no name, so not even `kill -9` leaves it behind."""
+
+import errno
+import tempfile
+from pathlib import Path
+
+import psutil
+import torch
+
+from potluck.cache import cache_folder
+from potluck.errors import PotluckError
+from potluck.memory.buffers import ALIGNMENT, allocate
+from potluck.memory.disk import DiskFile
+from potluck.units import round_up
+
+_ADVICE = "set POTLUCK_CACHE to a folder on another disk, or raise --ram"
+
+
+class SpillFile:
+    """Numbered extents of equal size, which are read and written through one buffer."""
+
+    def __init__(self, extent_bytes: int) -> None:
+        self._extent_bytes = round_up(extent_bytes, ALIGNMENT)
+        self._folder = cache_folder() / "spill"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if _is_in_memory(self._folder):
+                raise PotluckError(f"cannot spill to {self._folder}, which is itself in memory (tmpfs): {_ADVICE}.")
+            self._file = DiskFile(tempfile.TemporaryFile(dir=self._folder, buffering=0), direct=True)  # noqa: SIM115
+        except OSError as error:
+            raise self._failure(error) from error
+        self._buffer = allocate(self._extent_bytes)
+        self._free: list[int] = []
+        self._count = 0
+
+    def new_extent(self) -> int:
+        if not self._free:
+            self._free.append(self._count)
+            self._count += 1
+        return self._free.pop()
+
+    def free(self, extent: int) -> None:
+        self._free.append(extent)
+
+    def read(self, extent: int, size_bytes: int) -> torch.Tensor:
+        """The start of an extent. It is valid until the next read or write."""
+        self._load(extent, 0, round_up(size_bytes, ALIGNMENT))
+        return self._buffer[:size_bytes]
+
+    def write(self, extent: int, offset: int, data: torch.Tensor) -> None:
+        """Write bytes from any device at `offset`. What follows them in the extent is lost."""
+        start, end = offset - offset % ALIGNMENT, offset + len(data)
+        if start < offset:
+            self._load(extent, start, start + ALIGNMENT)
+        self._buffer[offset:end] = data
+        try:
+            self._file.write(extent * self._extent_bytes + start, self._buffer[start : round_up(end, ALIGNMENT)])
+        except OSError as error:
+            raise self._failure(error) from error
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _load(self, extent: int, start: int, end: int) -> None:
+        try:
+            if self._file.read(extent * self._extent_bytes + start, self._buffer[start:end], end - start) < end - start:
+                raise OSError(errno.EIO, "the file is shorter than what was written")
+        except OSError as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: OSError) -> PotluckError:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return PotluckError(
+                f"the disk of {self._folder} is full, and the KV cache spills there. Free space, {_ADVICE}."
+            )
+        return PotluckError(f"cannot spill the KV cache to {self._folder} ({error.strerror}): {_ADVICE}.")
+
+
+def _is_in_memory(folder: Path) -> bool:
+    folder = folder.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return innermost is not None and innermost.fstype in ("tmpfs", "ramfs")

@@ -1,0 +1,86 @@
+"""One kind of memory, and who gets how much of it.
+
+A pass cannot run without its activations, so they come first. State (the KV cache) comes next: a byte of it saves a
+read in every pass just as a byte of weights does, and saves a write too. Weights get whatever is left.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+
+class Cache(Protocol):
+    """Holds copies of weights, which can be dropped at no cost."""
+
+    @property
+    def least_bytes(self) -> int: ...
+    @property
+    def full_bytes(self) -> int: ...
+    @property
+    def held_bytes(self) -> int: ...
+    def resize(self, allowed_bytes: int) -> None: ...
+
+
+class Store(Protocol):
+    """Holds state, which must be moved to a lower tier to make room."""
+
+    def held_in(self, tier: "Tier") -> int: ...
+    def shed(self, tier: "Tier", size_bytes: int) -> None: ...
+
+
+class Tier:
+    """A budget of bytes. `gauge`, if given, measures all that is really in use, whether the tier knows of it or not."""
+
+    def __init__(self, capacity_bytes: int, gauge: Callable[[], int] | None = None) -> None:
+        self.capacity_bytes = capacity_bytes
+        self.caches: list[Cache] = []
+        self.stores: list[Store] = []
+        self._gauge = gauge
+        self._reserved: dict[object, int] = {}
+        self._base_bytes = self._overhead_bytes = gauge() if gauge else 0
+
+    @property
+    def flexible_bytes(self) -> int:
+        """What activations, state and resident weights share."""
+        return self.capacity_bytes - self._overhead_bytes - sum(cache.least_bytes for cache in self.caches)
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(store.held_in(self) for store in self.stores)
+
+    @property
+    def idle_bytes(self) -> int:
+        """What is left with every weight resident. It is negative if they do not fit."""
+        return self._spare_bytes() - sum(cache.full_bytes - cache.least_bytes for cache in self.caches)
+
+    def observe(self) -> None:
+        """Notice memory that others took: the interpreter, libraries, the caller. Call it between passes."""
+        if self._gauge:
+            known = self.state_bytes + sum(cache.held_bytes for cache in self.caches)
+            self._overhead_bytes = max(self._base_bytes, self._gauge() - known)
+
+    def reserve(self, owner: object, size_bytes: int) -> None:
+        """Set aside `size_bytes` for `owner`, in place of what it had, whatever has to move out."""
+        self._reserved[owner] = size_bytes
+        self.rebalance()
+
+    def make_room(self, size_bytes: int) -> bool:
+        """Drop weights so that a store can take `size_bytes` more, if that is possible."""
+        spare = self._spare_bytes() - size_bytes
+        if spare >= 0:
+            self._share(spare)
+        return spare >= 0
+
+    def rebalance(self) -> None:
+        for store in self.stores:
+            if (spare := self._spare_bytes()) < 0:
+                store.shed(self, -spare)
+        self._share(max(0, self._spare_bytes()))
+
+    def _spare_bytes(self) -> int:
+        return self.flexible_bytes - sum(self._reserved.values()) - self.state_bytes
+
+    def _share(self, spare_bytes: int) -> None:
+        wants = [cache.full_bytes - cache.least_bytes for cache in self.caches]
+        total = max(sum(wants), 1)
+        for cache, want in zip(self.caches, wants, strict=True):
+            cache.resize(cache.least_bytes + min(want, spare_bytes * want // total))

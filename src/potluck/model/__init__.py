@@ -1,0 +1,1 @@
+"""A transformers model with paged weights, as a chain of stages."""

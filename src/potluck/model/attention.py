@@ -1,0 +1,139 @@
+"""Attention over the KV store, one block at a time, so that its memory does not grow with the context.
+
+Each block gives a weighted mean of its values and the logarithm of its weights' sum. Those merge exactly.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from potluck.model.kv import KVStore, Run
+
+_HIDDEN = -1e30  # finite, so that a token which sees nothing in one block gets a weight of zero there and not NaN
+_PIECE_TOKENS = 256
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # the only fused CPU kernel that returns the sum
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How a layer attends."""
+
+    scale: float
+    window: int | None = None  # a token sees this many positions, its own included
+    softcap: float | None = None
+    sinks: torch.Tensor | None = None  # (heads,): a logit for each head that takes weight and adds no value
+
+
+def attend(
+    store: KVStore, runs: Sequence[Run], layer: Hashable, rule: Rule,
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
+) -> torch.Tensor:  # fmt: skip
+    """Store a step's keys and values, and attend. Each tensor, and the result, is (tokens, heads, size)."""
+    rows = torch.cat([key.flatten(1), value.flatten(1)], dim=1).to(query.dtype)
+    outputs = []
+    for run in runs:
+        store.append(run, layer, rows[run.span])
+        outputs.append(_attend_run(store, run, layer, rule, query[run.span], key.shape[1]))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _attend_run(
+    store: KVStore, run: Run, layer: Hashable, rule: Rule, query: torch.Tensor, groups: int
+) -> torch.Tensor:
+    tokens, heads, size = query.shape
+    query = query.unflatten(1, (groups, -1)).permute(1, 2, 0, 3)  # (groups, heads in a group, tokens, size)
+    out = total = None
+    for base, data in store.read(run, layer, _first_visible(run, 0, rule.window)):
+        rows = data.to(query.device).view(query.dtype)
+        keys, values = (
+            part.unflatten(1, (groups, 1, -1)).permute(1, 2, 0, 3) for part in rows.tensor_split([groups * size], 1)
+        )
+        fused = rule.softcap is None and values.shape[-1] == size
+        # Without the CPU's fused kernel, the scores of a piece take as much memory as a block.
+        piece = _PIECE_TOKENS if fused and query.is_cpu else store.blocks.block_bytes // (4 * heads * len(rows))
+        piece = max(1, min(piece, store.blocks.block_bytes // (4 * len(rows))))
+        for top in range(0, tokens, piece):
+            span = slice(top, min(top + piece, tokens))
+            first, stop = _first_visible(run, top, rule.window), run.start + span.stop
+            slots = range(max(first, base), min(stop, base + len(rows)))
+            if not slots:
+                continue
+            part = slice(slots.start - base, slots.stop - base)
+            inputs = (
+                query[:, :, span],
+                keys[:, :, part],
+                values[:, :, part],
+                _mask(run, span, slots, rule.window, query),
+            )
+            if fused and rule.sinks is None and piece >= tokens and slots == range(first, stop):
+                return _whole(*inputs, rule.scale).permute(2, 0, 1, 3).flatten(1, 2)
+            if out is None or total is None:
+                out = query.new_zeros((*query.shape[:3], values.shape[-1]), dtype=torch.float32)
+                total = out.new_full(query.shape[:3], -torch.inf)
+                if rule.sinks is not None:
+                    total[:] = rule.sinks.view(groups, -1, 1)
+            mean, weight = _fused_part(*inputs, rule) if fused and query.is_cpu else _plain_part(*inputs, rule)
+            merged = torch.logaddexp(total[:, :, span], weight)
+            out[:, :, span].mul_((total[:, :, span] - merged).exp_()[..., None])
+            out[:, :, span].addcmul_(mean, (weight - merged).exp_()[..., None])
+            total[:, :, span] = merged
+    assert out is not None
+    return out.permute(2, 0, 1, 3).flatten(1, 2).to(query.dtype)
+
+
+def _first_visible(run: Run, token: int, window: int | None) -> int:
+    """No slot before this one is seen by the run's tokens from `token` on."""
+    if window is None:
+        return 0
+    position = int(run.ancestry[1][:, 0].min()) if run.ancestry else run.start + token
+    return max(0, position - window + 1)
+
+
+def _mask(run: Run, span: slice, slots: range, window: int | None, like: torch.Tensor) -> torch.Tensor | None:
+    """What to add to the scores, (tokens, slots), or None if every token sees every slot."""
+    if run.ancestry:
+        sees, distance = (table[span, slots.start : slots.stop].to(like.device) for table in run.ancestry)
+    else:
+        first, stop = run.start + span.start, run.start + span.stop
+        if slots[-1] <= first and (window is None or stop - 1 - slots[0] < window):
+            return None
+        distance = _numbers(first, stop, like)[:, None] - _numbers(slots.start, slots.stop, like)
+        sees = distance >= 0
+    return torch.where(sees if window is None else sees & (distance < window), 0.0, _HIDDEN)
+
+
+def _numbers(start: int, stop: int, like: torch.Tensor) -> torch.Tensor:
+    return torch.arange(start, stop, dtype=torch.int32, device=like.device)
+
+
+def _for_each_head(query: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
+    return shared.expand(-1, query.shape[1], -1, -1)
+
+
+def _whole(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, scale: float
+) -> torch.Tensor:
+    sees = None if mask is None else mask == 0
+    keys, values = _for_each_head(query, keys), _for_each_head(query, values)
+    return functional.scaled_dot_product_attention(query, keys, values, sees, scale=scale)
+
+
+def _fused_part(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, rule: Rule
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return _flash(query, _for_each_head(query, keys), _for_each_head(query, values), attn_mask=mask, scale=rule.scale)
+
+
+def _plain_part(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, rule: Rule
+) -> tuple[torch.Tensor, torch.Tensor]:
+    shape = query.shape[1:3]
+    scores = ((query * rule.scale).flatten(1, 2) @ keys[:, 0].mT).float().unflatten(1, shape)
+    if rule.softcap is not None:
+        scores.div_(rule.softcap).tanh_().mul_(rule.softcap)
+    if mask is not None:
+        scores += mask
+    mean = scores.softmax(-1).to(values.dtype).flatten(1, 2) @ values[:, 0]
+    return mean.unflatten(1, shape), scores.logsumexp(-1)

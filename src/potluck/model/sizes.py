@@ -1,0 +1,66 @@
+"""The sizes of a skeleton, for the planner. They are known before any weights are downloaded."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from potluck.formats import Format
+from potluck.model.paged import is_experts, paged_names
+from potluck.model.skeleton import Skeleton
+from potluck.planner.shape import LayerShape, ModelShape
+
+# Activations alive at once, in multiples of a layer's widest matrix and of the hidden size. Tests measure each family.
+_WIDE_COPIES, _RECURRENT_WIDE_COPIES, _HIDDEN_COPIES = 5, 18, 12
+
+
+def shape_of(skeleton: Skeleton, format: Format) -> ModelShape:
+    config = skeleton.config
+    inside = {module for layer in skeleton.layers for module in layer.modules()}
+    outside = [module for module in skeleton.model.modules() if module not in inside]
+    layers, widest, wide_values = [], config.hidden_size, 0
+    for layer, recurrent in zip(skeleton.layers, skeleton.recurrent, strict=True):
+        sides = [side for weight in layer.parameters() if weight.dim() > 1 for side in weight.shape[-2:]]
+        width = max([config.hidden_size, *sides])
+        widest = max(widest, width)
+        wide_values = max(wide_values, width * (_RECURRENT_WIDE_COPIES if recurrent else _WIDE_COPIES))
+        layers.append(_sum(layer.modules(), config, format, _state_bytes(config, width) if recurrent else 0))
+    heads = getattr(config, "num_attention_heads", None) or 1
+    groups = _first(config, "num_key_value_heads") or heads
+    head_size = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // heads
+    return ModelShape(
+        layers=tuple(layers),
+        head=_sum(outside, config, format, 0),
+        item_bytes=format.item_bytes,
+        row_bytes=format.size_bytes(widest),
+        token_bytes=4 * (wide_values + _HIDDEN_COPIES * config.hidden_size),
+        kv_bytes=2 * groups * head_size * 4,
+        vocabulary=config.vocab_size,
+    )
+
+
+def _sum(modules: Iterable[nn.Module], config: Any, format: Format, fixed_bytes: int) -> LayerShape:
+    paged_bytes = active_bytes = 0
+    for module in modules:
+        paged = paged_names(module)
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if name not in paged:
+                fixed_bytes += tensor.numel() * 4
+            elif not isinstance(module, nn.Embedding):
+                size = format.size_bytes(tensor.numel())
+                chosen = min(_first(config, "num_experts_per_tok") or 1, len(tensor) - 1)
+                paged_bytes += size
+                active_bytes += size * chosen // len(tensor) if is_experts(module) else size
+    return LayerShape(paged_bytes, active_bytes, fixed_bytes)
+
+
+def _state_bytes(config: Any, width: int) -> int:
+    """One sequence's state in a recurrent layer: a matrix for each head, and a few columns for the convolution."""
+    if heads := _first(config, "linear_num_value_heads"):
+        return 4 * (heads * config.linear_key_head_dim * config.linear_value_head_dim + 8 * width)
+    return 4 * width * ((_first(config, "mamba_d_state", "ssm_state_size", "state_size") or 0) + 8)
+
+
+def _first(config: Any, *names: str) -> int | None:
+    values = (getattr(config, name, None) for name in names)
+    return next((value for value in values if isinstance(value, int)), None)

@@ -1,0 +1,204 @@
+"""A stage: a range of a model's layers, with the state that they keep for each sequence."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from potluck.errors import BudgetError, StateLostError, UnsupportedError
+from potluck.memory.accelerator import Accelerator
+from potluck.memory.tier import Tier
+from potluck.model.attention import Rule, attend
+from potluck.model.gates import Call, Gates
+from potluck.model.hooks import NoCache, attention_in_use
+from potluck.model.kv import KVStore, Run
+from potluck.model.paged import Weights
+from potluck.model.recurrent import RecurrentState
+from potluck.model.skeleton import Skeleton
+from potluck.model.step import Step
+from potluck.planner import budget
+from potluck.planner.shape import ModelShape
+
+_SHRINK = 0.85  # of a card's budget, each time that it runs out
+
+
+class Stage(Protocol):
+    layers: range
+
+    def pass_tokens(self) -> int:
+        """The most tokens that `forward` takes at once."""
+
+    def forward(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
+        """Run the layers on (tokens, width)."""
+
+    def can_keep(self, sequence: int, length: int) -> bool: ...
+
+    def keep(self, sequence: int, slots: Sequence[int]) -> None:
+        """Forget all of a sequence but one path from its first token."""
+
+    def fork(self, source: int, target: int) -> None: ...
+
+    def free(self, sequence: int) -> None: ...
+
+    def reset(self, error: BaseException) -> None:
+        """Drop every sequence after a pass has failed. Raise StateLostError if trying again may work."""
+
+    def close(self) -> None: ...
+
+
+class LocalStage:
+    """Layers on one of this machine's processors, inside the budget of `tier`."""
+
+    def __init__(
+        self, skeleton: Skeleton, gates: Gates, shape: ModelShape, layers: range,
+        weights: Weights, store: KVStore, tier: Tier, accelerator: Accelerator | None,
+    ) -> None:  # fmt: skip
+        self.layers, self.weights, self.store, self.accelerator = layers, weights, store, accelerator
+        self._skeleton, self._gates, self._shape, self._tier = skeleton, gates, shape, tier
+        self._state_bytes = sum(shape.layers[index].fixed_bytes for index in layers if skeleton.recurrent[index])
+        self._states: dict[int, RecurrentState] = {}
+
+    def load(self) -> Iterator[int]:
+        """Read the resident weights, and yield the size of each tile."""
+        self._reserve(1)
+        while True:
+            try:
+                yield from self.weights.pager.load()
+                return
+            except RuntimeError as error:
+                if not self.accelerator or not self.accelerator.is_full(error):
+                    raise
+            self.weights.pager.reset()
+            self._shrink()
+
+    def placement(self) -> dict[str, int]:
+        """The bytes of weights in each place."""
+        homes = {tile: "disk" for matrix in self.weights.matrices for tile in matrix.tiles}
+        homes |= self.weights.pager.homes()
+        return {
+            place: sum(tile.stored.size_bytes for tile in homes if homes[tile] == place)
+            for place in set(homes.values())
+        }
+
+    def pass_tokens(self) -> int:
+        # A long prompt may take half of what is flexible, as resident weights are worth little while it runs.
+        room_bytes = max(self._tier.idle_bytes, self._tier.flexible_bytes // 2)
+        return budget.pass_tokens(self._shape, room_bytes, self.accelerator is not None)
+
+    def forward(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
+        runs = self.store.begin(step)
+        for run in runs if self._state_bytes else ():
+            if run.ancestry:
+                raise UnsupportedError("recurrent layers cannot check a tree of tokens, only a chain.")
+            if run.sequence not in self._states:
+                self._states[run.sequence] = RecurrentState(self._skeleton.new_cache())
+            self._states[run.sequence].advance(len(step[run.span]), step.tentative)
+        self._reserve(len(step))
+        hidden = hidden.to(self.weights.device, self.weights.dtype)
+        calls = self._calls(step)
+        alone = [calls] if len(runs) == 1 else [self._calls(step[run.span]) for run in runs if self._state_bytes]
+        for index in self.layers:
+            if self._skeleton.recurrent[index]:
+                # These layers would carry state from one sequence into the next, so each runs alone.
+                parts = zip(runs, alone, strict=True)
+                hidden = torch.cat(
+                    [self._recur(index, run.sequence, hidden[run.span], own[index]) for run, own in parts]
+                )
+            else:
+                hidden = self._attend(index, runs, hidden, calls[index])
+        return hidden
+
+    def can_keep(self, sequence: int, length: int) -> bool:
+        return sequence not in self._states or self._states[sequence].can_keep(length)
+
+    def keep(self, sequence: int, slots: Sequence[int]) -> None:
+        self.store.keep(sequence, slots)
+        if state := self._states.get(sequence):
+
+            def replay(index: int, start: int, hidden: torch.Tensor) -> None:
+                call = self._calls(Step.text(sequence, start, len(hidden)))[index]
+                self._gates.run_layer(index, hidden, call, state.cache)
+
+            state.keep(len(slots), replay)
+
+    def fork(self, source: int, target: int) -> None:
+        self.free(target)
+        self.store.fork(source, target)
+        if source in self._states:
+            self._states[target] = copy.deepcopy(self._states[source])
+            self._reserve(0)
+
+    def free(self, sequence: int) -> None:
+        self.store.free(sequence)
+        self._states.pop(sequence, None)
+
+    def reset(self, error: BaseException) -> None:
+        self.store.clear()
+        self._states.clear()
+        self.weights.pager.reset()
+        if self.accelerator and self.accelerator.is_full(error):
+            self._shrink()
+            raise StateLostError(f"{self.accelerator.name} ran out of memory.") from error
+
+    def close(self) -> None:
+        self.store.clear()
+        self._states.clear()
+        self.weights.pager.close()
+        if self.accelerator:
+            self.accelerator.release()
+            self.accelerator.limit(None)
+
+    def _shrink(self) -> None:
+        """Plan for less of the accelerator's memory than there seemed to be."""
+        assert self.accelerator
+        flexible = self._tier.flexible_bytes
+        if flexible < budget.pass_bytes(self._shape, self.store.blocks.block_bytes, budget.LEAST_PASS_TOKENS):
+            raise BudgetError(
+                f"{self.accelerator.name} keeps running out of memory. Close other programs that use it, "
+                "or pass --device cpu."
+            )
+        self._tier.capacity_bytes -= flexible - int(flexible * _SHRINK)
+        self._reserve(0)
+        self.accelerator.release()
+
+    def _reserve(self, tokens: int) -> None:
+        copies = sum(1 if state.snapshot is None else 2 for state in self._states.values())
+        states_bytes = max(0, copies - 1) * self._state_bytes  # the first is among the fixed bytes
+        self._tier.reserve(self, budget.pass_bytes(self._shape, self.store.blocks.block_bytes, tokens) + states_bytes)
+
+    def _calls(self, step: Step) -> dict[int, Call]:
+        calls = self._gates.calls(step, self.layers)
+        if not self.accelerator:
+            return calls
+        moved: dict[int, torch.Tensor] = {}  # layers share their rotary tables
+
+        def move(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(move, value))
+            if isinstance(value, dict):
+                return {name: move(item) for name, item in value.items()}
+            if isinstance(value, torch.Tensor) and id(value) not in moved:
+                dtype = self.weights.dtype if value.is_floating_point() else value.dtype
+                moved[id(value)] = value.to(self.weights.device, dtype)
+            return moved.get(id(value), value)
+
+        return {index: Call(move(call.positional), move(call.named)) for index, call in calls.items()}
+
+    def _attend(self, index: int, runs: list[Run], hidden: torch.Tensor, call: Call) -> torch.Tensor:
+        uses = itertools.count()  # some layers attend more than once
+
+        def attention(rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+            return attend(self.store, runs, (index, next(uses)), rule, query, key, value)
+
+        token = attention_in_use.set(attention)
+        try:
+            return self._gates.run_layer(index, hidden, call, NoCache())
+        finally:
+            attention_in_use.reset(token)
+
+    def _recur(self, index: int, sequence: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
+        state = self._states[sequence]
+        state.record(index, hidden)
+        return self._gates.run_layer(index, hidden, call, state.cache)

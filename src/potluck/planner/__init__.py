@@ -1,0 +1,1 @@
+"""Measuring a machine, and deciding where a model goes on it."""

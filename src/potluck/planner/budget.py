@@ -1,0 +1,48 @@
+"""How much memory a model needs to run at all, and how finely to cut its work to fit."""
+
+from potluck.memory.readahead import DEPTH
+from potluck.planner.shape import ModelShape
+from potluck.units import MIB
+
+MARGIN_BYTES = 48 * MIB  # for library code, threads' stacks and the heap, which grow during the first pass
+LEAST_PASS_TOKENS = 16
+_SMALLEST_TILE_BYTES = MIB
+_TILES_IN_BUDGET = 48  # so that the buffers, which hold nothing for long, take about a seventh of it
+
+
+def least_tile_bytes(shape: ModelShape) -> int:
+    return max(_SMALLEST_TILE_BYTES, shape.row_bytes, shape.kv_bytes)
+
+
+def choose_tile_bytes(shape: ModelShape, room_bytes: int, accelerated: bool) -> int:
+    """Larger tiles mean fewer reads and kernel calls, and larger buffers. A disk is at its best by 16 MiB."""
+    tile_bytes, largest = least_tile_bytes(shape), (128 if accelerated else 16) * MIB
+    while tile_bytes * 2 <= min(largest, room_bytes // _TILES_IN_BUDGET):
+        tile_bytes *= 2
+    return tile_bytes
+
+
+def pass_bytes(shape: ModelShape, tile_bytes: int, tokens: int) -> int:
+    """The working memory of a pass: activations, and a tile's worth for each of attention's temporaries."""
+    blocks = 1 if tokens == 1 else 4
+    return tokens * shape.token_bytes + blocks * tile_bytes
+
+
+def logits_bytes(shape: ModelShape, rows: int) -> int:
+    """Logits with the copies that soft-capping makes, and the sorted copies that sampling makes of one row."""
+    return (3 * rows + 12) * shape.vocabulary * 4
+
+
+def pass_tokens(shape: ModelShape, room_bytes: int, accelerated: bool) -> int:
+    """The most tokens for one pass. Past the cap, arithmetic hides the reading of weights on any likely machine."""
+    return max(LEAST_PASS_TOKENS, min(8192 if accelerated else 1024, room_bytes // shape.token_bytes))
+
+
+def working_bytes(shape: ModelShape, tile_bytes: int) -> int:
+    """The least that a tier needs beside the process itself and the weights that are never paged."""
+    buffers = DEPTH * (1 + shape.has_experts) + 1  # the rings of the pager, and the spill file's buffer
+    return buffers * tile_bytes + pass_bytes(shape, tile_bytes, LEAST_PASS_TOKENS) + logits_bytes(shape, 1)
+
+
+def least_ram_bytes(shape: ModelShape, process_bytes: int) -> int:
+    return process_bytes + MARGIN_BYTES + shape.fixed_bytes + working_bytes(shape, least_tile_bytes(shape))

@@ -1,0 +1,33 @@
+"""A model as the planner sees it: sizes, and nothing else."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    paged_bytes: int  # its matrices, as stored
+    active_bytes: int  # the part of them that one token uses
+    fixed_bytes: int  # norms, biases and recurrent state, which are never paged
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: tuple[LayerShape, ...]
+    head: LayerShape  # everything outside the layers but the embedding, whose rows are read on demand
+    item_bytes: int  # of one weight
+    row_bytes: int  # the longest row of any matrix, and so the smallest tile
+    token_bytes: int  # a bound on the activations alive at once, for each token of a pass
+    kv_bytes: int  # an estimate of the keys and values that one token adds to one layer, in float32
+    vocabulary: int
+
+    @property
+    def paged_bytes(self) -> int:
+        return self.head.paged_bytes + sum(layer.paged_bytes for layer in self.layers)
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.head.fixed_bytes + sum(layer.fixed_bytes for layer in self.layers)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.active_bytes < layer.paged_bytes for layer in self.layers)

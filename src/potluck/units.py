@@ -1,0 +1,42 @@
+"""Sizes, in and out of text."""
+
+import re
+from decimal import Decimal
+
+from potluck.errors import UsageError
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+_UNITS = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024), ("", 1024))
+}
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*([a-z]*)")
+
+
+def parse_size(text: str) -> int:
+    """Bytes in a size such as "1.5GB". MB and GB are decimal; MiB, GiB, m and g are binary."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    if match and not match[2]:
+        raise UsageError(f"the size {text!r} has no unit. Write it like {match[1]}GiB or {match[1]}MiB.")
+    if not match or match[2] not in _UNITS:
+        raise UsageError(f"cannot read the size {text!r}. Write it like 512MiB, 1.5GiB or 8GB.")
+    return int(Decimal(match[1]) * _UNITS[match[2]])
+
+
+def format_size(size_bytes: int) -> str:
+    """A size for people to read. Whole numbers of MiB are shown exactly, so a quoted budget can be typed back."""
+    if size_bytes < KIB:
+        return f"{size_bytes} B"
+    if size_bytes < MIB:
+        return f"{size_bytes / KIB:.0f} KiB"
+    if size_bytes % GIB == 0:
+        return f"{size_bytes // GIB} GiB"
+    if size_bytes < 10 * GIB or size_bytes % MIB == 0:
+        return f"{size_bytes / MIB:.0f} MiB"
+    return f"{size_bytes / GIB:.1f} GiB"
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,77 @@
+"""Chains with budgets of a few KiB, and an accelerator made of the CPU."""
+
+from contextlib import contextmanager
+
+import torch
+
+from potluck.checkpoint.safetensors import index_folder
+from potluck.formats import BF16
+from potluck.memory.accelerator import Accelerator
+from potluck.memory.disk import Reader
+from potluck.memory.tier import Tier
+from potluck.model.assemble import Seat, assemble
+from potluck.model.sizes import shape_of
+from potluck.model.skeleton import Skeleton, read_config
+from potluck.model.sources import find_sources
+from potluck.units import GIB, KIB
+
+TILE_BYTES = 4 * KIB  # 16 tokens of a tiny model's keys and values, and a fraction of most of its matrices
+
+
+class LazyCard(Accelerator):
+    """A card whose copies happen as late as the marks allow, and which notices a slot that is refilled too early."""
+
+    def __init__(self, name="card", size_bytes=GIB):
+        super().__init__(torch.device("cpu"))
+        self.name, self.size_bytes = name, size_bytes
+        self.queue, self.copies, self.clock, self.last_use = [], 0, 0, {}
+        self.failures = 0  # this many of the next copies run out of memory
+
+    def free_bytes(self):
+        return self.size_bytes
+
+    def copy(self, source, target, after):
+        if self.failures:
+            self.failures -= 1
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        assert after > self.last_use.get(target.data_ptr(), -1), "a slot is refilled while it may be in use"
+        self.last_use[target.data_ptr()] = self.clock
+        self.copies += 1
+        self.queue.append((self.copies, source, target))
+        return self.copies
+
+    def mark_compute(self):
+        self.clock += 1
+        return self.clock
+
+    def compute_waits(self, mark):
+        while self.queue and self.queue[0][0] <= mark:
+            _, source, target = self.queue.pop(0)
+            target.copy_(source)
+
+    host_waits = compute_waits
+
+    def synchronize(self):
+        self.compute_waits(self.copies)
+        self.last_use.clear()
+
+
+def open_skeleton(folder):
+    skeleton = Skeleton(read_config(folder, str(folder), False))
+    return skeleton, find_sources(skeleton, index_folder(folder)), shape_of(skeleton, BF16)
+
+
+@contextmanager
+def open_chain(folder, ram_bytes=GIB, cuts=(), cards=(), vram_bytes=GIB, dtype=torch.float32, tile_bytes=TILE_BYTES):
+    """`cuts` are the layers at which later stages start, and `cards` has an accelerator or None for each stage."""
+    skeleton, sources, shape = open_skeleton(folder)
+    edges = [0, *cuts, len(shape.layers)]
+    ram, seats = Tier(ram_bytes), []
+    for index in range(len(edges) - 1):
+        layers, card = range(edges[index], edges[index + 1]), cards[index] if cards else None
+        seats.append(Seat(layers, ram if card.shares_ram else Tier(vram_bytes), card, dtype) if card else Seat(layers, ram))
+    chain, _ = assemble(skeleton, sources, shape, seats, ram, Reader(), tile_bytes)
+    try:
+        yield chain
+    finally:
+        chain.close()

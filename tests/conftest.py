@@ -1,0 +1,40 @@
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from families import FAMILIES, load_stock, write_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache():
+    """Inside the checkout, as the system's temporary folder may be a tmpfs, where potluck will not spill."""
+    build = Path(__file__).parent.parent / "build"
+    build.mkdir(exist_ok=True)
+    os.environ["POTLUCK_CACHE"] = folder = tempfile.mkdtemp(dir=build)
+    yield Path(folder)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a family's tiny checkpoint."""
+    return functools.cache(lambda name: write_checkpoint(tmp_path_factory.mktemp(name), *FAMILIES[name]))
+
+
+@pytest.fixture(scope="session")
+def stock(tiny):
+    return functools.cache(lambda name: load_stock(tiny(name)))
+
+
+@pytest.fixture
+def llama_copy(tiny, tmp_path):
+    """A checkpoint that the test may damage."""
+    return shutil.copytree(tiny("llama"), tmp_path / "model")

@@ -1,0 +1,85 @@
+"""Every family, in every arrangement, against stock transformers in float32."""
+
+import itertools
+
+import pytest
+import torch
+
+from chains import LazyCard, open_chain
+from families import FAMILIES, LONGROPE_SWITCH, WINDOW, random_tokens, stock_greedy, stock_logits
+from potluck.generation.decoding import Context, decode
+from potluck.generation.sampling import Sampling
+from potluck.memory.accelerator import Cuda, Mps
+from potluck.model.selfcheck import TESTED_FAMILIES
+from potluck.model.step import Step
+from potluck.units import KIB, MIB
+
+LONG, SHORT = random_tokens(41, seed=1), random_tokens(11, seed=2)
+assert WINDOW < len(SHORT) < LONGROPE_SWITCH < len(LONG)
+
+# With no memory at all, every tile streams, every KV block spills, and a pass takes 16 tokens.
+ARRANGEMENTS = {
+    "resident": lambda: {"tile_bytes": MIB},
+    "resident, three stages": lambda: {"cuts": (1, 3)},
+    "partly paged": lambda: {"ram_bytes": 300 * KIB},
+    "paged": lambda: {"ram_bytes": 0},
+    "paged, three stages": lambda: {"ram_bytes": 0, "cuts": (1, 3)},
+    "CPU and two cards": lambda: {"cuts": (1, 3), "cards": (None, LazyCard(), LazyCard()), "vram_bytes": 90 * KIB},
+    "cuda": lambda: {"cards": (Cuda(0),), "tile_bytes": MIB},
+    "CPU and cuda, paged": lambda: {"cuts": (1,), "cards": (None, Cuda(0)), "vram_bytes": 90 * KIB, "ram_bytes": 0},
+    "mps": lambda: {"cards": (Mps(),), "tile_bytes": MIB},
+    "mps, paged": lambda: {"cards": (Mps(),), "ram_bytes": 0},
+}
+
+
+def needs(arrangement):
+    absent = "cuda" in arrangement and not torch.cuda.is_available()
+    absent |= "mps" in arrangement and not torch.backends.mps.is_available()
+    return pytest.param(arrangement, marks=pytest.mark.skipif(absent, reason="no such device here"))
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("arrangement", [needs(name) for name in ARRANGEMENTS])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_and_greedy_tokens_equal_stock(tiny, stock, family, arrangement):
+    long, short = stock_logits(stock(family), LONG), stock_logits(stock(family), SHORT)
+    with open_chain(tiny(family), **ARRANGEMENTS[arrangement]()) as chain:
+        assert_close(chain.forward(LONG, Step.text(10, 0, len(LONG)), range(len(LONG))), long)
+
+        whole = Step.text(11, 0, len(LONG))
+        spans = [slice(*edges) for edges in itertools.pairwise((0, 2, 3, 20, 21, len(LONG)))]
+        chunks = [chain.forward(LONG[span], whole[span], range(len(LONG[span]))) for span in spans]
+        assert_close(torch.cat(chunks), long)
+
+        one, other = Step.text(12, 0, len(LONG)), Step.text(13, 0, len(SHORT))
+        prompts = chain.forward(SHORT[:-1] + LONG[:-1], other[:-1] + one[:-1], range(len(SHORT + LONG) - 2))
+        assert_close(prompts, torch.cat([short[:-1], long[:-1]]))
+        assert_close(chain.forward([LONG[-1], SHORT[-1]], one[-1:] + other[-1:], [0, 1]), torch.stack([long[-1], short[-1]]))
+
+        # These cross longrope's switch.
+        tokens = list(itertools.islice(decode(Context(chain), SHORT, Sampling()), 10))
+        assert tokens == stock_greedy(stock(family), SHORT, 10)
+
+        if arrangement.startswith("paged"):
+            assert any(stage.store.blocks.spilled_bytes for stage in chain.stages)
+
+
+def test_only_the_families_tested_here_skip_the_self_check():
+    assert {model_type for model_type, _, _ in FAMILIES.values()} == TESTED_FAMILIES
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("card", [needs("lazy"), needs("cuda"), needs("mps")])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_half_precision_stays_near_stock(tiny, stock, family, card, dtype):
+    card = {"lazy": LazyCard, "cuda": lambda: Cuda(0), "mps": Mps}[card]()
+    if dtype == torch.bfloat16 and not card.has_bf16:
+        pytest.skip("this card has no bf16")
+    expected = stock_logits(stock(family), LONG)
+    with open_chain(tiny(family), cards=(card,), dtype=dtype) as chain:
+        logits = chain.forward(LONG, Step.text(0, 0, len(LONG)), range(len(LONG)))
+    # The median, as rounding sends a few tokens to other experts.
+    assert (logits - expected).abs().median() < 0.08 * expected.std()
