@@ -42,7 +42,6 @@ def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
     if (
         causal is None
         or config.is_encoder_decoder
-        or not getattr(config, "is_decoder", True)
         or (saved_as and saved_as != causal.__name__ and not saved_as.endswith(_CAUSAL_NAMES))
     ):
         raise UnsupportedError(
