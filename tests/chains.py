@@ -69,7 +69,9 @@ def open_chain(folder, ram_bytes=GIB, cuts=(), cards=(), vram_bytes=GIB, dtype=t
     ram, seats = Tier(ram_bytes), []
     for index in range(len(edges) - 1):
         layers, card = range(edges[index], edges[index + 1]), cards[index] if cards else None
-        seats.append(Seat(layers, ram if card.shares_ram else Tier(vram_bytes), card, dtype) if card else Seat(layers, ram))
+        seats.append(
+            Seat(layers, ram if card.shares_ram else Tier(vram_bytes), card, dtype) if card else Seat(layers, ram)
+        )
     chain, _ = assemble(skeleton, sources, shape, seats, ram, Reader(), tile_bytes)
     try:
         yield chain

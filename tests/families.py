@@ -48,7 +48,13 @@ FAMILIES = {
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": WINDOW}, torch.bfloat16),
     "gemma2": (
         "gemma2",
-        {"head_dim": 16, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 9, **_SLIDING},
+        {
+            "head_dim": 16,
+            "attn_logit_softcapping": 2.0,
+            "final_logit_softcapping": 3.0,
+            "query_pre_attn_scalar": 9,
+            **_SLIDING,
+        },
         torch.bfloat16,
     ),
     "gemma3": ("gemma3_text", {"head_dim": 16, "query_pre_attn_scalar": 9, **_SLIDING}, torch.bfloat16),
@@ -64,7 +70,11 @@ FAMILIES = {
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "num_key_value_heads": 4}, torch.float32),
     "gpt_neox": ("gpt_neox", {"num_key_value_heads": 4}, torch.float16),
     "olmo2": ("olmo2", {}, torch.bfloat16),
-    "gpt_oss": ("gpt_oss", {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, **_SLIDING}, torch.bfloat16),
+    "gpt_oss": (
+        "gpt_oss",
+        {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, **_SLIDING},
+        torch.bfloat16,
+    ),
     "qwen3_next": ("qwen3_next", {"shared_expert_intermediate_size": 32, **_EXPERTS, **_LINEAR}, torch.bfloat16),
     "qwen3_5": ("qwen3_5_text", _LINEAR, torch.bfloat16),
 }
@@ -93,7 +103,9 @@ def write_tokenizer(folder):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|start|>", "<|end|>"])
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<|start|>", eos_token="<|end|>")
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<|start|>", eos_token="<|end|>"
+    )
     wrapped.chat_template = TEMPLATE
     wrapped.save_pretrained(folder)
 

@@ -16,6 +16,7 @@ from potluck.generation.defaults import read_defaults
 from potluck.kernels.product import compile_kernels
 from potluck.machine import Machine
 from potluck.memory.disk import Reader
+from potluck.memory.process import drop_library_code
 from potluck.memory.tiles import cut
 from potluck.model.assemble import assemble
 from potluck.model.chain import Chain
@@ -82,6 +83,7 @@ class Loader:
         """Compile the kernels, whose compiler counts towards the budget, and check the budget."""
         modules = self._skeleton.model.modules()
         transposed = any(type(one).__name__ == "Conv1D" or getattr(one, "is_transposed", False) for one in modules)
+        drop_library_code()
         for format in formats:
             compile_kernels(format, transposed)
         shape = shape_of(self._skeleton, formats[0])

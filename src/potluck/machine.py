@@ -23,7 +23,7 @@ from potluck.resources import Resources
 from potluck.units import MIB, format_size, round_up
 
 _SHARE_OF_FREE = 0.92  # a default budget leaves the rest for other programs, and for fragmentation
-_NOISE_BYTES = 8 * MIB  # the process's size differs a little from run to run, and a quoted minimum must work
+_NOISE_BYTES = 24 * MIB  # the process's size differs a little from run to run, and a quoted minimum must work
 _START_UP_BYTES = 4 * MIB  # what the peak may still gain before the first trimming
 
 
@@ -38,6 +38,7 @@ class Machine:
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
         self._earlier_peak_bytes = process.peak_resident_bytes()
+        process.drop_library_code()  # so that starting up does not set the smallest budget
         if resources.threads:
             torch.set_num_threads(resources.threads)
         elif hasattr(os, "sched_getaffinity"):

@@ -57,7 +57,9 @@ def test_logits_and_greedy_tokens_equal_stock(tiny, stock, family, arrangement):
         one, other = Step.text(12, 0, len(LONG)), Step.text(13, 0, len(SHORT))
         prompts = chain.forward(SHORT[:-1] + LONG[:-1], other[:-1] + one[:-1], range(len(SHORT + LONG) - 2))
         assert_close(prompts, torch.cat([short[:-1], long[:-1]]))
-        assert_close(chain.forward([LONG[-1], SHORT[-1]], one[-1:] + other[-1:], [0, 1]), torch.stack([long[-1], short[-1]]))
+        assert_close(
+            chain.forward([LONG[-1], SHORT[-1]], one[-1:] + other[-1:], [0, 1]), torch.stack([long[-1], short[-1]])
+        )
 
         # These cross longrope's switch.
         tokens = list(itertools.islice(decode(Context(chain), SHORT, Sampling()), 10))

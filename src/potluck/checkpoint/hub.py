@@ -33,7 +33,7 @@ class Repository:
             try:
                 files = [file.rfilename for file in huggingface_hub.model_info(name, timeout=_TIMEOUT_S).siblings or ()]
             except Exception:
-                # The HTTP library, and so the kind of error that a lost connection raises, varies with the hub's version.
+                # The kind of error that a lost connection raises varies with the version of huggingface_hub.
                 cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
                 if not isinstance(cached, str):
                     raise

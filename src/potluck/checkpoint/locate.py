@@ -11,7 +11,7 @@ from potluck.progress import Progress, silent
 
 
 class Checkpoint:
-    """A model's files. Its config and tokenizer are in `folder` at once; its weights are fetched only when asked for."""
+    """A model's files. Its config and tokenizer are in `folder` at once; its weights are fetched when asked for."""
 
     def __init__(self, name: str, with_code: bool = False, progress: Progress = silent) -> None:
         self.name = name

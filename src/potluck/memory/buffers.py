@@ -13,7 +13,7 @@ _HUGE_PAGE = 2 * MIB
 
 
 def allocate(size_bytes: int) -> torch.Tensor:
-    """Bytes on huge pages where the system has them. A direct read into those is a few large requests, not thousands."""
+    """Bytes on huge pages if possible. A direct read into those is a few large requests, not many small ones."""
     if sys.platform == "win32":
         return torch.frombuffer(mmap.mmap(-1, size_bytes), dtype=torch.uint8)
     huge_bytes = size_bytes // _HUGE_PAGE * _HUGE_PAGE if sys.platform == "linux" else 0

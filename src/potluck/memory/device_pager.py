@@ -28,7 +28,7 @@ class DevicePager:
     """Serves `matrices` on an accelerator. It needs no thread: Python runs ahead of the device's two queues."""
 
     def __init__(self, matrices: Sequence[Matrix], below: Pager, accelerator: Accelerator, tier: Tier) -> None:
-        self._matrices, self._below, self._accelerator = matrices, below, accelerator
+        self._below, self._accelerator = below, accelerator
         self._order = residency_order(matrices)
         self._rank = {tile: index for index, tile in enumerate(self._order)}
         self._ends = [0, *itertools.accumulate(tile.stored.size_bytes for tile in self._order)]
@@ -66,13 +66,7 @@ class DevicePager:
             if (data := self._loaded.get(tile)) is not None:
                 yield tile, data
                 continue
-            lane = self._send(next(arriving)[1])
-            data = lane.slot[: tile.stored.size_bytes]
-            if self._rank[tile] < self._count:
-                data = self._loaded[tile] = data.clone()
-                self._loaded_bytes += len(data)
-            yield tile, data
-            lane.computed = self._accelerator.mark_compute()
+            yield from self._serve(*next(arriving))
         next(arriving, None)  # lets the pager below reuse its last buffer
 
     def expect(self, matrices: Sequence[Matrix]) -> None:
@@ -81,10 +75,11 @@ class DevicePager:
     def load(self) -> Iterator[int]:
         """Fill this tier and the one below, and yield the size of each tile."""
         yield from self._below.load()
-        for matrix in self._matrices:
-            wanted = {tile for tile in matrix.tiles if self._rank[tile] < self._count and tile not in self._loaded}
-            if wanted:
-                yield from (tile.stored.size_bytes for tile, _ in self.read(matrix) if tile in wanted)
+        for tile, data in self._below.read_once(
+            [tile for tile in self._order[: self._count] if tile not in self._loaded]
+        ):
+            for _ in self._serve(tile, data):
+                yield len(data)
 
     def reset(self) -> None:
         self._accelerator.synchronize()
@@ -95,6 +90,15 @@ class DevicePager:
         self.reset()
         self._loaded.clear()
         self._below.close()
+
+    def _serve(self, tile: Tile, in_ram: torch.Tensor) -> Iterator[tuple[Tile, torch.Tensor]]:
+        lane = self._send(in_ram)
+        data = lane.slot[: len(in_ram)]
+        if self._rank[tile] < self._count:
+            data = self._loaded[tile] = data.clone()
+            self._loaded_bytes += len(data)
+        yield tile, data
+        lane.computed = self._accelerator.mark_compute()
 
     def _send(self, data: torch.Tensor) -> _Lane:
         accelerator, size = self._accelerator, len(data)

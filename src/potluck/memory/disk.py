@@ -107,7 +107,7 @@ class Reader:
         return data.view(getattr(torch, stored.format.name)).view(stored.shape)
 
     def choose_mode(self, samples: Sequence[StoredTensor]) -> float:
-        """Time direct against buffered reads, each on its own samples. Keep the better and return its bytes a second."""
+        """Time direct against buffered reads, each on its own samples. Keep the better, and return its rate."""
         buffer = allocate(max(span_bytes(sample.offset, sample.size_bytes) for sample in samples)).zero_()
         rates: dict[bool, list[float]] = {True: [], False: []}
         for index, sample in enumerate(samples):

@@ -49,6 +49,7 @@ class Pager:
         self._on_demand = ReadAhead(reader, slot_bytes, self._home)
         self._ring_bytes = DEPTH * slot_bytes * len({matrix.sparse for matrix in matrices})
         self._tier = tier
+        self.resize(self.least_bytes)
         if tier:
             tier.caches.append(self)
 
@@ -101,29 +102,24 @@ class Pager:
         for index, tile in enumerate(matrix.tiles):
             if self.above(tile):
                 continue
-            if (data := self._loaded.get(tile)) is not None:
-                yield tile, data
-                continue
-            if tile not in ahead:
+            if tile not in self._loaded and tile not in ahead:
                 ahead.follow(self._absent(matrix.tiles[index:]) if matrix.sparse else self._laps(matrix, index))
-            data, at_home = ahead.take(tile)
-            if at_home:
-                self._loaded[tile] = data
-            yield tile, data
-            ahead.release()
+            yield from self._serve(tile, ahead)
 
     def expect(self, matrices: Sequence[Matrix]) -> None:
         """Start on the sparse matrices that will be read next, in this order."""
         self._on_demand.follow(self._absent([tile for matrix in matrices for tile in matrix.tiles]))
 
     def load(self) -> Iterator[int]:
-        """Read the resident set now, in file order, and yield the size of each tile."""
-        tiles = sorted(self._absent(list(self.homes())), key=lambda tile: (tile.stored.path, tile.stored.offset))
-        self._cycle.follow(iter(tiles))
+        """Read the resident set now, and yield the size of each tile."""
+        return (tile.stored.size_bytes for tile, _ in self.read_once(list(self._absent(list(self.homes())))))
+
+    def read_once(self, tiles: Sequence[Tile]) -> Iterator[tuple[Tile, torch.Tensor]]:
+        """Like `read`, for any tiles, outside a pass. They come in the order of their files."""
+        tiles = sorted(tiles, key=lambda tile: (tile.stored.path, tile.stored.offset))
+        self._cycle.follow(self._absent(tiles))
         for tile in tiles:
-            self._loaded[tile], _ = self._cycle.take(tile)
-            self._cycle.release()
-            yield tile.stored.size_bytes
+            yield from self._serve(tile, self._cycle)
 
     def reset(self) -> None:
         """Abandon the reads in flight."""
@@ -134,6 +130,16 @@ class Pager:
     def close(self) -> None:
         self.reset()
         self._evict(range(len(self._slabs)))
+
+    def _serve(self, tile: Tile, ahead: ReadAhead) -> Iterator[tuple[Tile, torch.Tensor]]:
+        if (data := self._loaded.get(tile)) is not None:
+            yield tile, data
+            return
+        data, at_home = ahead.take(tile)
+        if at_home:
+            self._loaded[tile] = data
+        yield tile, data
+        ahead.release()
 
     def _absent(self, tiles: Sequence[Tile]) -> Iterator[Tile]:
         return (tile for tile in tiles if tile not in self._loaded and not self.above(tile))

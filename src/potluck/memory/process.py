@@ -72,15 +72,19 @@ def trim_heap() -> None:
 def be_frugal() -> None:
     """Make the resident size follow what is in use, at a small cost in speed."""
     gc.collect()
-    if not (glibc := _glibc()):
-        return
-    # By default glibc keeps freed blocks of up to 32 MiB, in a heap that fragments.
-    glibc.mallopt(_M_MMAP_THRESHOLD, MIB)
-    glibc.mallopt(_M_TRIM_THRESHOLD, 4 * MIB)
+    if glibc := _glibc():
+        # By default glibc keeps freed blocks of up to 32 MiB, in a heap that fragments.
+        glibc.mallopt(_M_MMAP_THRESHOLD, MIB)
+        glibc.mallopt(_M_TRIM_THRESHOLD, 4 * MIB)
     trim_heap()
-    # Most of the resident library code, the compiler's above all, ran only at start-up. What is needed again comes back.
-    for start, end in _unmodified_library_pages():
-        glibc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+    drop_library_code()
+
+
+def drop_library_code() -> None:
+    """Most resident code, the compiler's above all, ran only at start-up. What is needed again comes back by itself."""
+    if glibc := _glibc():
+        for start, end in _unmodified_library_pages():
+            glibc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def _unmodified_library_pages() -> list[tuple[int, int]]:

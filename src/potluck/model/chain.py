@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -17,6 +18,7 @@ from potluck.model.stage import Stage
 from potluck.model.step import Step
 from potluck.planner import budget
 from potluck.planner.shape import ModelShape
+from potluck.planner.threads import ThreadChooser
 from potluck.progress import Progress, silent
 
 
@@ -33,6 +35,7 @@ class Chain:
         self._shape, self._ram, self._reader = shape, ram, reader
         self._numbers = itertools.count()
         self._lock = threading.RLock()
+        self._threads = ThreadChooser(torch.get_num_threads())
         self._closed = False
         self._last_tokens = 0
 
@@ -57,11 +60,12 @@ class Chain:
                 span = slice(start, start + size)
                 rows = [index - start for index in wanted if start <= index < start + size]
                 self._prepare(len(step[span]), len(wanted))
-                hidden = self.gates.embed(tokens[span], step[span])
-                for stage in self.stages:
-                    hidden = stage.forward(hidden, step[span])
-                if rows:
-                    logits.append(self.gates.head(hidden[rows].to("cpu", torch.float32)))
+                with self._best_threads(len(step)):
+                    hidden = self.gates.embed(tokens[span], step[span])
+                    for stage in self.stages:
+                        hidden = stage.forward(hidden, step[span])
+                    if rows:
+                        logits.append(self.gates.head(hidden[rows].to("cpu", torch.float32)))
                 self.passes += 1
             progress("Reading the prompt", len(step), len(step))
         return logits[-1] if len(logits) <= 2 else torch.cat(logits[1:])
@@ -106,6 +110,20 @@ class Chain:
         self._ram.observe()
         # The embedding and the rotary tables are made here, whichever device the layers are on.
         self._ram.reserve(self, 4 * tokens * self._width * 4 + budget.logits_bytes(self._shape, logit_rows))
+
+    @contextmanager
+    def _best_threads(self, tokens: int) -> Iterator[None]:
+        """A pass of one token over weights that stream may be faster on fewer threads."""
+        if tokens > 1 or self._ram.idle_bytes >= 0:
+            yield
+            return
+        usual, chosen, start = torch.get_num_threads(), self._threads.choose(), time.perf_counter()
+        torch.set_num_threads(chosen)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(usual)
+        self._threads.record(chosen, time.perf_counter() - start)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -23,7 +23,7 @@ def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
     family = str(settings.get("model_type", "unnamed"))
     if scheme := settings.get("quantization_config"):
         method = scheme.get("quant_method", "an unnamed scheme") if isinstance(scheme, dict) else scheme
-        raise UnsupportedError(f"{name} is quantised with {method}, which potluck cannot read. Use the original model.")
+        raise UnsupportedError(f"{name} is quantised with {method}, which potluck cannot read. Use the original.")
     own_code = "AutoModelForCausalLM" in (settings.get("auto_map") or ())
     if family not in transformers.CONFIG_MAPPING and not (own_code and trust_remote_code):
         if own_code:

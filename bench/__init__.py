@@ -1,0 +1,1 @@
+"""Benchmarks beside other tools. Run them with `make bench`."""

@@ -1,0 +1,24 @@
+"""Tables in Markdown, ready for the docs."""
+
+from collections.abc import Sequence
+
+
+def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(len(row[column]) for row in [header, *rows]) for column in range(len(header))]
+    print(f"\n{title}\n")
+    for row in [header, ["-" * width for width in widths], *rows]:
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |", flush=True)
+
+
+def cap_name(cap_mib: int | None) -> str:
+    return f"{cap_mib} MiB" if cap_mib else "no cap"
+
+
+def against(value: float, target: float, form: str) -> str:
+    """A figure beside the least that it should be."""
+    return f"{form.format(value)} (target {form.format(target)}{'' if value >= target else ', MISSED'})"
+
+
+def peak(runs: Sequence[dict], cap_mib: int | None) -> str:
+    size = max(run["peak_ram_bytes"] for run in runs)
+    return f"{size / 2**20:.0f} MiB" + (", OVER" if cap_mib and size > cap_mib << 20 else "")

@@ -1,0 +1,129 @@
+"""The command, in real processes, on a real model."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import transformers
+
+from families import load_stock, stock_greedy
+from potluck.checkpoint.locate import Checkpoint
+
+COMMAND = str(Path(sys.executable).with_name("potluck"))
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LONG_PROMPT = "Count on: " + " ".join(map(str, range(200)))  # its KV cache outgrows the smallest budget
+# A child inherits its parent's peak, so the kernel's figure is taken by a parent that is small.
+MEASURE = (
+    "import resource, subprocess, sys; code = subprocess.call(sys.argv[1:]); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == 'darwin' else 1024)); "
+    "sys.exit(code)"
+)
+
+
+def potluck(*arguments, stdin=b"", before=(), env=None):
+    command = [*before, COMMAND, *map(str, arguments)]
+    done = subprocess.run(command, input=stdin, capture_output=True, timeout=300, env=os.environ | (env or {}))
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+@pytest.fixture(scope="module")
+def folder():
+    checkpoint = Checkpoint(MODEL)
+    checkpoint.tensors()
+    return checkpoint.folder
+
+
+@pytest.fixture(scope="module")
+def least_mib(folder, own_cache):
+    code, out, err = potluck(
+        "run", MODEL, "Hi", "--ram", "100MiB", "--device", "cpu", env={"POTLUCK_CACHE": str(own_cache / "a")}
+    )
+    assert (code, out) == (2, "")
+    return int(
+        re.fullmatch(r"error: this model needs at least (\d+) MiB of RAM, and --ram is 100 MiB. Raise --ram.\n", err)[1]
+    )
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["chat", "--help"], ["--version"]], ids=" ".join)
+def test_help_does_not_import_torch(arguments):
+    code, out, imports = potluck(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert (code, "potluck" in out) == (0, True)
+    assert "typer" in imports
+    assert not re.search(r"\| +(torch|transformers|numba|numpy)$", imports, re.MULTILINE)
+
+
+def test_the_smallest_budget_works_on_a_first_run_and_is_exact(folder, least_mib, own_cache):
+    options = ["--ram", f"{least_mib}MiB", "--device", "cpu", "--max-tokens", 12, "--ignore-eos", "--json"]
+    measured, fresh = [sys.executable, "-c", MEASURE], {"POTLUCK_CACHE": str(own_cache / "b")}
+    code, out, err = potluck("run", folder, *options, stdin=LONG_PROMPT.encode("utf-16"), before=measured, env=fresh)
+    assert code == 0, err
+    result, peak_bytes = map(json.loads, out.splitlines())
+    assert peak_bytes - 2**22 <= result["peak_ram_bytes"] <= least_mib * 2**20
+    assert peak_bytes <= least_mib * 2**20
+    assert result["bytes_read"] > 12 * 100 * 2**20
+    assert set(result) == {
+        *("index", "text", "token_ids", "finish_reason", "prompt_tokens", "load_s", "first_token_s"),
+        *("decode_tokens_per_s", "passes", "bytes_read", "peak_ram_bytes"),
+    }
+    assert re.fullmatch(r"Weights: .* read from disk as needed.\n12 tokens at .* tokens/s.* Peak RAM: \d+ MiB.\n", err)
+    turn = [{"role": "user", "content": LONG_PROMPT}]
+    prompt = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(turn, add_generation_prompt=True)
+    assert result["token_ids"] == stock_greedy(load_stock(folder), prompt["input_ids"], 12)
+
+
+def test_chat_remembers_until_it_is_cleared(folder):
+    lines = b"My name is Zebedee. Say OK.\r\n\nWhat is my name?\n/clear\nWhat is my name?\n/exit\nNever read\n"
+    code, out, _ = potluck("chat", folder, "--max-tokens", 16, "--json", stdin=lines)
+    answers = [json.loads(line) for line in out.splitlines()]
+    assert (code, [answer["index"] for answer in answers]) == (0, [0, 1, 2])
+    assert ["Zebedee" in answer["text"] for answer in answers[1:]] == [True, False]
+
+
+def test_ctrl_c_exits_130_and_leaves_no_spill_file(folder, least_mib, own_cache):
+    command = [COMMAND, "run", folder, LONG_PROMPT * 3, "--ignore-eos", "--ram", f"{least_mib}MiB", "--device", "cpu"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.read(1)
+            if sys.platform == "linux":
+                assert any("/spill/" in os.readlink(link) for link in Path(f"/proc/{process.pid}/fd").iterdir())
+            children = psutil.Process(process.pid).children()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(timeout=60) == 130
+        finally:
+            process.kill()
+        assert b"Traceback" not in process.stderr.read()
+    assert (children, list((own_cache / "spill").iterdir())) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        (["Hi", "--ram", "[bold]lots"], b"", "--ram: cannot read the size '[bold]lots'"),
+        (["Hi", "--threads", "0"], b"", "--threads must be"),
+        ([], b" \n", "the prompt is empty"),
+        ([], b"caf\xe9", "not UTF-8"),
+        ([], b"x" * 9_000_000, "larger than the limit of 8 MiB"),
+        (["Hi"], b"", "is truncated"),
+    ],
+    ids=range(6),
+)
+def test_a_mistake_is_one_line_and_exit_2(llama_copy, arguments, stdin, message):
+    os.truncate(llama_copy / "model.safetensors", 100_000)
+    code, out, err = potluck("run", llama_copy, *arguments, stdin=stdin)
+    assert (code, out, err.count("\n"), err.startswith("error: ")) == (2, "", 1, True)
+    assert message in err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_under_the_output_is_one_line_and_exit_1(tiny):
+    code, _, err = potluck("run", tiny("llama"), "Hi", "--max-tokens", 3, before=["sh", "-c", '"$@" > /dev/full', "sh"])
+    assert (code, err.splitlines()[1:]) == (
+        1,
+        ["error: the disk is full, so the output could not be written. Free some space."],
+    )

@@ -1,0 +1,38 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import decoders
+
+from potluck.data.text import decode_text
+from potluck.data.textstream import TextStream
+from potluck.errors import UsageError
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_however_it_was_saved(encoding, newline):
+    assert decode_text(f"café{newline}naïve{newline}".encode(encoding), "it") == "café\nnaïve"
+
+
+@pytest.mark.parametrize(
+    ("data", "message"), [("a\ncafé".encode("cp1252"), "line 2"), ("ab".encode("utf-16-le"), "UTF-16")]
+)
+def test_text_that_would_have_to_be_guessed(data, message):
+    with pytest.raises(UsageError, match=message):
+        decode_text(data, "it")
+
+
+@given(st.text("ab é🍲", max_size=30), st.lists(st.text("ab é🍲", min_size=1, max_size=3), max_size=2))
+def test_a_stream_of_bytes_gives_the_text_up_to_the_first_stop(text, stops):
+    stream = TextStream(lambda tokens: bytes(tokens).decode(errors="replace"), stops)
+    pieces = [stream.push(byte) for byte in text.encode()] + [stream.finish()]
+    shortest = next((text[:end] for end in range(len(text) + 1) if any(stop in text[:end] for stop in stops)), None)
+    expected = text if shortest is None else text[: min(shortest.index(stop) for stop in stops if stop in shortest)]
+    assert ("".join(pieces), stream.stopped) == (expected, shortest is not None)
+
+
+@pytest.mark.parametrize(("before", "expected"), [((), "one two one"), ((1,), " one two one")])
+def test_spaces_survive_a_decoder_that_strips_the_first(before, expected):
+    words = ["▁one", "▁two", None]  # the last is a special token
+    stream = TextStream(lambda tokens: decoders.Metaspace().decode([words[t] for t in tokens if words[t]]), (), before)
+    assert "".join(stream.push(token) for token in [0, 1, 2, 0]) == expected

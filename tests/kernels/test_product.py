@@ -1,0 +1,85 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from potluck.formats import BF16, F16, WEIGHT_FORMATS
+from potluck.kernels import jit, product
+from potluck.kernels.product import CpuProduct, Product, dtype_of
+
+
+def multiply(kind, x, weights, format, transposed, tile_rows):
+    result = kind(x, *weights.shape, transposed)
+    for first in range(0, len(weights), tile_rows):
+        tile = weights[first : first + tile_rows]
+        result.add(tile.flatten().view(torch.uint8), format, first, len(tile))
+    return result.out
+
+
+def check(kind, format, transposed, tokens, rows, columns, tile_rows):
+    generator = torch.Generator().manual_seed(tokens + rows)
+    weights = torch.randn(rows, columns, generator=generator).to(dtype_of(format))
+    x = torch.randn(tokens, rows if transposed else columns, generator=generator)
+    expected = x @ (weights.float() if transposed else weights.float().T)
+    torch.testing.assert_close(
+        multiply(kind, x, weights, format, transposed, tile_rows), expected, atol=2e-4, rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("format", WEIGHT_FORMATS, ids=lambda format: format.name)
+@pytest.mark.parametrize("kind", [CpuProduct, Product])
+@given(
+    tokens=st.integers(1, 20) | st.integers(21, 200),
+    rows=st.integers(1, 200),
+    columns=st.sampled_from([32, 96, 288, 544, 50]),
+    tile_rows=st.integers(1, 200),
+)
+def test_equals_float32_torch(kind, format, transposed, tokens, rows, columns, tile_rows):
+    check(kind, format, transposed, tokens, rows, columns, tile_rows)
+
+
+@pytest.mark.parametrize("gemm", [False, True])
+def test_long_prompts_by_either_route(monkeypatch, gemm):
+    monkeypatch.setattr(product, "gemm_is_faster", lambda: gemm)
+    check(CpuProduct, BF16, False, 300, 700, 2048, 600)
+
+
+@pytest.mark.parametrize("format", [F16, BF16], ids=lambda format: format.name)
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_every_16_bit_value_is_widened_exactly(format, tokens):
+    weights = torch.zeros(2**16, 32, dtype=dtype_of(format))
+    weights[:, 5] = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(weights.dtype)
+    out = multiply(CpuProduct, torch.ones(tokens, 32), weights, format, False, 2**16)
+    torch.testing.assert_close(out[-1], weights[:, 5].float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_threads_of_our_own_where_torch_has_no_openmp(monkeypatch):
+    monkeypatch.setattr(jit, "_openmp", lambda: None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    for tokens, transposed in (2, False), (2, True), (40, False):
+        check(CpuProduct, BF16, transposed, tokens, 1000, 512, 1000)
+
+
+def test_on_a_processor_without_avx2_or_float16_instructions():
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "every_16_bit or (CpuProduct and float16)"]
+    done = subprocess.run(
+        command, env=os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}, capture_output=True
+    )
+    assert b"8 passed" in done.stdout, done.stdout.decode()
+
+
+def test_kernels_are_cached_and_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("POTLUCK_CACHE", str(tmp_path))
+
+    def cache_hits():
+        return product.dot_kernel.__wrapped__("bfloat16")._compiled.cache_hits
+
+    assert [cache_hits(), cache_hits()] == [0, 1]
+    for path in tmp_path.rglob("*.nb?"):
+        path.write_bytes(b"damaged")
+    assert [cache_hits(), cache_hits(), cache_hits()] == [0, 0, 1]

@@ -1,0 +1,151 @@
+"""Trees, taking tokens back, forks and failures."""
+
+import itertools
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from chains import LazyCard, open_chain, open_skeleton
+from families import FAMILIES, random_tokens, stock_greedy, stock_logits, write_checkpoint
+from potluck.errors import BudgetError, StateLostError, UnsupportedError
+from potluck.generation.decoding import Context, decode
+from potluck.generation.sampling import Sampling
+from potluck.memory.accelerator import Accelerator
+from potluck.model import stage
+from potluck.model.step import Step
+from potluck.planner.budget import pass_bytes
+from potluck.units import GIB, KIB
+
+TEXT = random_tokens(30, seed=3)
+BUDGETS = pytest.mark.parametrize("ram_bytes", [GIB, 0], ids=["resident", "spilled"])
+
+
+def feed(chain, sequence, start, tokens, tentative=False):
+    return chain.forward(tokens, Step.text(sequence, start, len(tokens), tentative), [len(tokens) - 1])[0]
+
+
+def assert_follows(logits, model, tokens):
+    torch.testing.assert_close(logits, stock_logits(model, tokens)[-1], atol=3e-4, rtol=0)
+
+
+@BUDGETS
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "gpt2"])
+def test_each_node_of_a_tree_sees_its_own_path_and_one_path_is_kept(tiny, stock, family, ram_bytes):
+    paths = [[1], [2], [1, 3], [2, 4], [2, 5], *([2, 5] + [6] * depth for depth in range(1, 7))]
+    slots = {(): 29} | {tuple(path): 30 + index for index, path in enumerate(paths)}
+    positions, parents = [29 + len(path) for path in paths], [slots[tuple(path[:-1])] for path in paths]
+    tree = Step((0,) * len(paths), tuple(positions), tuple(parents), (40,) * len(paths), tentative=True)
+    with open_chain(tiny(family), ram_bytes, cuts=(2,)) as chain:
+        feed(chain, 0, 0, TEXT)
+        tokens = [path[-1] for path in paths]
+        logits = torch.cat(
+            [chain.forward(tokens[:3], tree[:3], range(3)), chain.forward(tokens[3:], tree[3:], range(8))]
+        )
+        for path, row in zip(paths, logits, strict=True):
+            assert_follows(row, stock(family), TEXT + path)
+        assert chain.keep(0, [*range(30), slots[2,], slots[2, 5], slots[2, 5, 6]]) == 33
+        assert_follows(feed(chain, 0, 33, [9]), stock(family), [*TEXT, 2, 5, 6, 9])
+
+
+@BUDGETS
+@pytest.mark.parametrize("family", ["mistral", "qwen3_next", "qwen3_5"])
+def test_tentative_tokens_can_be_taken_back(tiny, stock, family, ram_bytes):
+    with open_chain(tiny(family), ram_bytes, cuts=(1, 2)) as chain:
+        feed(chain, 0, 0, TEXT[:10])
+        for start, kept in itertools.pairwise([10, 13, 13, 14, 19]):
+            feed(chain, 0, start, TEXT[start : start + 2], tentative=True)
+            feed(chain, 0, start + 2, TEXT[start + 2 : start + 5], tentative=True)
+            assert chain.keep(0, range(kept)) == kept
+        assert_follows(feed(chain, 0, 19, [7]), stock(family), [*TEXT[:19], 7])
+
+
+def test_recurrent_layers_refuse_what_they_cannot_do(tiny):
+    with open_chain(tiny("qwen3_5")) as chain:
+        feed(chain, 0, 0, TEXT)
+        assert chain.keep(0, range(10)) == 0
+        with pytest.raises(UnsupportedError, match="tree"):
+            chain.forward([1, 2, 3], Step((0, 0, 0), (0, 1, 1), (-1, 0, 0), (2, 2, 2)), [2])
+
+
+@BUDGETS
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_forks_go_their_own_ways(tiny, stock, family, ram_bytes):
+    with open_chain(tiny(family), ram_bytes) as chain:
+        source = chain.new_sequence()
+        feed(chain, source, 0, TEXT)
+        copy = chain.fork(source)
+        feed(chain, source, 30, [1])
+        feed(chain, copy, 30, [2])
+        assert_follows(feed(chain, source, 31, [3]), stock(family), [*TEXT, 1, 3])
+        chain.free(source)
+        feed(chain, chain.new_sequence(), 0, TEXT[::-1])
+        assert_follows(feed(chain, copy, 31, [3]), stock(family), [*TEXT, 2, 3])
+
+
+def test_a_step_that_follows_nothing_is_refused(tiny):
+    with open_chain(tiny("llama")) as chain, pytest.raises(StateLostError):
+        feed(chain, 0, 5, [1])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
+def test_a_card_that_runs_out_shrinks_and_gives_the_same_tokens(tiny, stock, family):
+    card = LazyCard()
+    with open_chain(tiny(family), cuts=(2,), cards=(None, card), vram_bytes=900 * KIB) as chain:
+        tier, tokens = chain.stages[1]._tier, decode(Context(chain), TEXT, Sampling())
+        card.failures = 1
+        list(chain.stages[1].load())
+        got = [next(tokens) for _ in range(3)]
+        assert 700 * KIB < tier.capacity_bytes < 800 * KIB
+        tier.reserve("another program", 690 * KIB)  # so that tiles stream
+        card.failures = 2
+        got += [next(tokens) for _ in range(3)]
+        assert tier.capacity_bytes < 600 * KIB
+        assert got == stock_greedy(stock(family), TEXT, 6)
+        card.failures = 1000
+        with pytest.raises(BudgetError, match="keeps running out of memory"):
+            next(tokens)
+
+
+def test_sequences_recover_from_an_interrupted_pass(tiny, stock, monkeypatch):
+    def interrupt(store, runs, layer, *rest, attend=stage.attend):
+        if layer[0] == 2:
+            raise KeyboardInterrupt
+        return attend(store, runs, layer, *rest)
+
+    with open_chain(tiny("llama"), ram_bytes=0) as chain:
+        one, other = Context(chain), Context(chain)
+        one.next_logits(TEXT[:10])
+        other.next_logits(TEXT[:20])
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(stage, "attend", interrupt)
+            one.next_logits(TEXT[:12])
+        assert_follows(one.next_logits(TEXT[:12]), stock("llama"), TEXT[:12])
+        assert_follows(other.next_logits(TEXT[:21]), stock("llama"), TEXT[:21])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3", "longrope", "gpt2", "qwen3_5"])
+def test_a_stage_on_another_device_never_mixes_in_the_cpu(tiny, family):
+    """The meta device has no values, but like a card it refuses operations with tensors from elsewhere."""
+    card = Accelerator(torch.device("meta"))
+    with open_chain(tiny(family), cuts=(1,), cards=(card, None), dtype=torch.bfloat16) as chain, torch.inference_mode():
+        first = chain.stages[0]
+        for step in Step.text(0, 0, 20) + Step.text(1, 0, 3), Step.text(0, 20, 1):
+            hidden = first.forward(torch.zeros(len(step), 64), step)
+            assert (hidden.device.type, hidden.dtype, len(hidden)) == ("meta", torch.bfloat16, len(step))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_activations_stay_below_the_planners_bound(tmp_path, family):
+    model_type, settings, dtype = FAMILIES[family]
+    proportions = {"intermediate_size": 256, "max_position_embeddings": 1024}
+    proportions |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64} if "linear_key_head_dim" in settings else {}
+    write_checkpoint(tmp_path, model_type, settings | proportions, dtype)
+    with open_chain(tmp_path, tile_bytes=64 * KIB) as chain:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+            feed(chain, 0, 0, random_tokens(512, seed=0))
+        assert chain.passes == 1
+    changes = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
+    peak = max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
+    bound = pass_bytes(open_skeleton(tmp_path)[2], 64 * KIB, 512)
+    assert bound / 5 < peak < bound

@@ -1,0 +1,49 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from potluck.planner.placement import Processor, Span, Workload, place
+from potluck.planner.shape import LayerShape, ModelShape
+
+GB = 10**9
+LAYER = LayerShape(GB, GB, 0)
+SHAPE = ModelShape((LAYER,) * 20, LAYER, item_bytes=2, row_bytes=1, token_bytes=1, kv_bytes=0, vocabulary=1)
+CPU = Processor(room_bytes=64 * GB, memory_rate=50 * GB, flops=5e11, link_rate=3 * GB)
+
+
+def card(gigabytes, memory_rate=500 * GB, link_rate=12 * GB):
+    return Processor(gigabytes * GB, memory_rate, 5e13, link_rate)
+
+
+def test_a_model_that_fits_goes_to_the_fastest_card_alone():
+    assert place(SHAPE, CPU, [card(24), card(24, 900 * GB)], Workload()) == [Span(range(20), 1)]
+
+
+def test_cards_form_a_chain_with_the_head_on_the_fastest():
+    assert place(SHAPE, CPU, [card(12, 900 * GB), card(12)], Workload()) == [Span(range(9), 1), Span(range(9, 20), 0)]
+
+
+def test_for_decoding_ram_beats_the_link():
+    assert place(SHAPE, CPU, [card(8)], Workload()) == [Span(range(13), None), Span(range(13, 20), 0)]
+
+
+def test_for_a_long_prompt_the_link_beats_the_cpu():
+    assert place(SHAPE, CPU, [card(8)], Workload(8000, 20)) == [Span(range(20), 0)]
+
+
+def test_when_the_disk_sets_the_pace_anyway_the_card_takes_everything():
+    assert place(SHAPE, Processor(2 * GB, 50 * GB, 5e11, 3 * GB), [card(8)], Workload()) == [Span(range(20), 0)]
+
+
+def test_the_card_with_the_better_link_streams():
+    cards = [card(4, 900 * GB, link_rate=GB), card(4)]
+    assert place(SHAPE, CPU, cards, Workload(8000, 1)) == [Span(range(17), 1), Span(range(17, 20), 0)]
+
+
+@given(
+    st.lists(st.builds(card, st.integers(0, 30), st.integers(GB, 1000 * GB), st.integers(GB, 90 * GB)), max_size=4),
+    st.builds(Workload, st.integers(1, 10**4), st.integers(1, 10**3)),
+)
+def test_every_layer_has_one_seat_and_every_processor_at_most_one(cards, workload):
+    spans = place(SHAPE, CPU, cards, workload)
+    assert [layer for span in spans for layer in span.layers] == list(range(20))
+    assert len({span.card for span in spans}) == len(spans)

@@ -1,0 +1,174 @@
+import json
+
+import pytest
+import transformers
+
+import potluck
+from chains import LazyCard
+from families import stock_greedy
+from potluck import machine
+from potluck.planner.placement import Processor
+from potluck.units import MIB
+
+GREEDY = {"max_tokens": 12, "ignore_eos": True, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    with potluck.load(tiny("mistral"), device="cpu") as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return transformers.AutoTokenizer.from_pretrained(tiny("llama"))
+
+
+def templated(tokenizer, *turns):
+    messages = [{"role": role, "content": content} for role, content in turns]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+def test_an_answer_is_that_of_stock_transformers(model, stock, tokenizer):
+    prompt = templated(tokenizer, ("system", "Be brief"), ("user", "Hi"))
+    expected = stock_greedy(stock("mistral"), prompt, 12)
+    stream = model.stream("Hi", system="Be brief", **GREEDY)
+    assert "".join(stream) == stream.completion.text == tokenizer.decode(expected, skip_special_tokens=True)
+    completion = stream.completion
+    assert (completion.token_ids, completion.prompt_tokens, completion.finish_reason) == (
+        expected,
+        len(prompt),
+        "length",
+    )
+    assert (completion.passes, completion.bytes_read < 10_000) == (12, True)
+
+
+def test_a_seed_gives_one_text(model):
+    texts = [model.generate("Hi", temperature=1, seed=seed, max_tokens=12).token_ids for seed in (1, 1, 2, None, None)]
+    assert texts[0] == texts[1]
+    assert len({tuple(text) for text in texts}) == 4
+
+
+def test_a_stop_string_ends_the_text_before_it(model):
+    whole = model.generate("Hi", temperature=1, seed=0, max_tokens=40, ignore_eos=True).text
+    stop = next(character for character in whole[8:] if character.isascii())
+    cut = model.generate("Hi", temperature=1, seed=0, max_tokens=40, ignore_eos=True, stop=[stop, "never"])
+    assert (cut.text, cut.finish_reason) == (whole[: whole.index(stop)], "stop")
+
+
+def test_any_of_the_models_end_tokens_ends_it(llama_copy):
+    with potluck.load(llama_copy) as model:
+        tokens = model.generate("Hi", temperature=2, seed=0, max_tokens=8, ignore_eos=True).token_ids
+    (llama_copy / "generation_config.json").write_text(json.dumps({"eos_token_id": [270, tokens[3]]}))
+    with potluck.load(llama_copy) as model:
+        ended = model.generate("Hi", temperature=2, seed=0)
+    assert (ended.token_ids, ended.finish_reason) == (tokens[:4], "stop")
+
+
+def test_generation_ends_at_a_full_context(model):
+    completion = model.generate("x" * 250, raw=True, ignore_eos=True)
+    assert (len(completion.token_ids), completion.finish_reason) == (6, "length")
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5"])
+def test_a_conversation_feeds_only_what_is_new(tiny, stock, tokenizer, family, monkeypatch):
+    turns = [("user", "A long first question, to be read once"), ("assistant", "Yes"), ("user", "And?")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    with potluck.load(tiny(family), device="cpu") as model:
+        first = model.generate(messages[:1], max_tokens=1)
+        chain, fed = model._loaded.chain, []
+        monkeypatch.setattr(
+            chain, "forward", lambda tokens, *rest, real=chain.forward: fed.extend(tokens) or real(tokens, *rest)
+        )
+        second = model.generate(messages, **GREEDY)
+        assert len(fed) == second.prompt_tokens - first.prompt_tokens + 11
+        assert second.token_ids == stock_greedy(stock(family), templated(tokenizer, *turns), 12)
+        assert model.generate("A long", **GREEDY).token_ids == stock_greedy(
+            stock(family), templated(tokenizer, ("user", "A long")), 12
+        )
+
+
+def test_streams_that_overlap_do_not_disturb_each_other(model):
+    alone = [model.generate(prompt, **GREEDY).token_ids for prompt in ("One", "Another")]
+    streams = [model.stream(prompt, **GREEDY) for prompt in ("One", "Another")]
+    while [piece for stream in streams if (piece := next(stream, None))]:
+        pass
+    assert [stream.completion.token_ids for stream in streams] == alone
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("x" * 256, {"raw": True}, "has 256 tokens, and the context .* holds 256"),
+        ("x" * 10**7, {}, "more than 512 tokens"),
+        ("\udc80", {}, "not valid UTF-8"),
+        (["Hi"], {}, "list of messages"),
+        ("Hi", {"raw": True, "system": "Be brief"}, "cannot have a system prompt"),
+        ("Hi", {"max_tokens": 0}, "1 or more"),
+        ("Hi", {"stop": ""}, "cannot be empty"),
+    ],
+    ids=range(7),
+)
+def test_bad_requests_are_refused_at_once(model, prompt, options, message):
+    with pytest.raises(potluck.UsageError, match=message):
+        model.stream(prompt, **options)
+
+
+def test_a_model_without_a_template_continues_text(llama_copy, stock, tokenizer):
+    (llama_copy / "chat_template.jinja").unlink()
+    with potluck.load(llama_copy, device="cpu") as model:
+        assert model.generate("Hi", **GREEDY).token_ids == stock_greedy(
+            stock("llama"), tokenizer("Hi")["input_ids"], 12
+        )
+        with pytest.raises(potluck.UsageError, match="no chat template"):
+            model.stream("Hi", system="Be brief")
+    with pytest.raises(potluck.UsageError, match="closed"):
+        model.generate("Hi")
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("config.json", None, "no config.json"),
+        ("config.json", "{", "not valid JSON"),
+        ("tokenizer.json", None, "no tokenizer"),
+        ("tokenizer.json", "{}", "cannot load the tokenizer"),
+        ("model.safetensors", None, "neither model.safetensors nor"),
+        ("generation_config.json", '{"top_p": "high"}', "cannot be used"),
+    ],
+)
+def test_missing_and_damaged_files(llama_copy, file, text, message):
+    (llama_copy / file).unlink()
+    if text:
+        (llama_copy / file).write_text(text)
+    with pytest.raises(potluck.UsageError, match=message):
+        potluck.load(llama_copy)
+
+
+def test_a_small_budget_is_refused_before_the_weights_are_looked_for(llama_copy):
+    (llama_copy / "model.safetensors").unlink()
+    with pytest.raises(potluck.BudgetError, match=r"needs at least .* and --ram is 100 MiB") as refusal:
+        potluck.load(llama_copy, ram="100MiB")
+    assert refusal.value.needed_bytes > 200 * MIB
+
+
+def test_cards_are_measured_planned_for_and_checked(tiny, stock, tokenizer, monkeypatch):
+    cards = [LazyCard("slow"), LazyCard("fast")]
+    measured, real = [], machine.measure_card
+
+    def measure_card(card, *rest):
+        measured.append(real(card, *rest))
+        return Processor(300_000, 1e13 if card.name == "fast" else 1e12, 1e15, 1e12)
+
+    monkeypatch.setattr(machine, "find_accelerators", lambda device: cards)
+    monkeypatch.setattr(machine, "measure_card", measure_card)
+    monkeypatch.setattr(machine.Workload, "__init__", lambda self: self.__dict__.update(prompt_tokens=1, new_tokens=1))
+    with potluck.load(tiny("qwen2"), vram="64MiB") as model:
+        assert list(model.placement) == ["slow", "fast"]
+        tokens = model.generate("Hi", **GREEDY).token_ids
+        assert tokens == stock_greedy(stock("qwen2"), model._loader.prompter.encode("Hi"), 12)
+    assert all(min(rates.memory_rate, rates.flops, rates.link_rate) > 0 for rates in measured)
+    with pytest.raises(potluck.BudgetError, match=r"at least .* on fast.*Raise --vram"):
+        potluck.load(tiny("qwen2"), vram=["64MiB", "1MiB"])
+    with pytest.raises(potluck.UsageError, match="3 sizes for 2 devices"):
+        potluck.load(tiny("qwen2"), vram="1g,1g,1g")

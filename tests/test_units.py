@@ -1,0 +1,52 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from potluck.errors import UsageError
+from potluck.resources import Resources
+from potluck.units import MIB, format_size, parse_size
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("1GiB", 2**30),
+        ("1GB", 10**9),
+        ("512MB", 512 * 10**6),
+        ("512m", 2**29),
+        ("2G", 2**31),
+        (" 1.5 gib ", 3 * 2**29),
+        (".5g", 2**29),
+        ("8.2GB", 8_200_000_000),
+    ],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["", "lots", "-1GiB", "1,5GiB", "1e9B", "1GiBs", "infGB", "1.2.3m", "9" * 5000 + "g"])
+def test_unreadable_sizes(text):
+    with pytest.raises(UsageError, match="cannot read the size"):
+        parse_size(text)
+
+
+def test_a_bare_number_is_refused_with_the_option():
+    with pytest.raises(UsageError, match=r"--ram: .* no unit.* 4GiB"):
+        Resources.parse("4", None, "auto", None)
+
+
+def test_vram_for_each_card():
+    assert Resources.parse(None, "1GiB, 2GB", "auto", None).vram_bytes == (2**30, 2 * 10**9)
+
+
+@given(st.integers(1, 10**7))
+def test_a_quoted_budget_reads_back_exactly(mib):
+    assert parse_size(format_size(mib * MIB)) == mib * MIB
+
+
+@given(st.text(alphabet="0123456789. gGmMiBb-e,", max_size=8) | st.text())
+def test_any_text_is_a_size_or_a_usage_error(text):
+    try:
+        assert parse_size(text) >= 0
+    except UsageError as error:
+        assert repr(text) in str(error)
