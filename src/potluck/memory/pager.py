@@ -6,7 +6,7 @@ of one fixed order, and it changes only when the tier gives the pager more or le
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -45,8 +45,8 @@ class Pager:
         # The order of use starts as a guess, and is corrected by each pass.
         self._after = dict(zip(dense, dense[1:] + dense[:1], strict=True))
         self._previous: Matrix | None = None
-        self._cycle = ReadAhead(reader, slot_bytes, self._home)
-        self._on_demand = ReadAhead(reader, slot_bytes, self._home)
+        self._cycle = ReadAhead(reader, slot_bytes, self._needed, self._home)
+        self._on_demand = ReadAhead(reader, slot_bytes, self._needed, self._home)
         self._ring_bytes = DEPTH * slot_bytes * len({matrix.sparse for matrix in matrices})
         self._tier = tier
         self.resize(self.least_bytes)
@@ -112,7 +112,7 @@ class Pager:
 
     def load(self) -> Iterator[int]:
         """Read the resident set now, and yield the size of each tile."""
-        return (tile.stored.size_bytes for tile, _ in self.read_once(list(self._absent(list(self.homes())))))
+        return (tile.stored.size_bytes for tile, _ in self.read_once(list(self._absent(self.homes()))))
 
     def read_once(self, tiles: Sequence[Tile]) -> Iterator[tuple[Tile, torch.Tensor]]:
         """Like `read`, for any tiles, outside a pass. They come in the order of their files."""
@@ -141,8 +141,11 @@ class Pager:
         yield tile, data
         ahead.release()
 
-    def _absent(self, tiles: Sequence[Tile]) -> Iterator[Tile]:
-        return (tile for tile in tiles if tile not in self._loaded and not self.above(tile))
+    def _needed(self, tile: Tile) -> bool:
+        return tile not in self._loaded and not self.above(tile)
+
+    def _absent(self, tiles: Iterable[Tile]) -> Iterator[Tile]:
+        return filter(self._needed, tiles)
 
     def _laps(self, matrix: Matrix, index: int) -> Iterator[Tile]:
         """The tiles that will be needed, from this one on, until a whole pass needs none."""
@@ -156,7 +159,7 @@ class Pager:
 
     def _home(self, tile: Tile) -> torch.Tensor | None:
         index = self._slab_of[tile]
-        if not self._first <= index < self._last or tile in self._loaded:
+        if not self._first <= index < self._last:
             return None
         slab = self._slabs[index]
         if slab.memory is None:

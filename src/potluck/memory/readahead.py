@@ -16,8 +16,14 @@ _THREADS = 2
 class ReadAhead:
     """Keeps up to DEPTH tiles read or being read. A tile goes to its `home`, if it has one, and else to the ring."""
 
-    def __init__(self, reader: Reader, slot_bytes: int, home: Callable[[Tile], torch.Tensor | None]) -> None:
-        self._reader, self._slot_bytes, self._home = reader, slot_bytes, home
+    def __init__(
+        self,
+        reader: Reader,
+        slot_bytes: int,
+        needed: Callable[[Tile], bool],
+        home: Callable[[Tile], torch.Tensor | None],
+    ) -> None:
+        self._reader, self._slot_bytes, self._needed, self._home = reader, slot_bytes, needed, home
         self._start()
 
     def _start(self) -> None:
@@ -74,6 +80,8 @@ class ReadAhead:
             if tile is None or tile in self._pending:  # a short cycle has caught up with itself
                 self._next = tile
                 return
+            if not self._needed(tile):  # it arrived while it waited its turn
+                continue
             buffer, slot = self._home(tile), None
             if buffer is None:
                 if not self._free:

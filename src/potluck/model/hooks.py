@@ -60,7 +60,8 @@ def _attention(
     if len(query) != 1 or query.shape[2] != key.shape[2]:
         raise UnsupportedError("its attention reshapes the sequence")
     rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, attention_mask.window, softcap, s_aux)
-    return attention_in_use.get()(rule, *(part[0].transpose(0, 1) for part in (query, key, value)))[None], None
+    output = attention_in_use.get()(rule, *(part[0].transpose(0, 1) for part in (query, key, value)))
+    return output[None].contiguous(), None
 
 
 class NoCache:

@@ -26,7 +26,9 @@ _TOLERANCE = 2e-3  # of the logits' spread
 def self_check(skeleton: Skeleton, sources: Mapping[str, Source], shape: ModelShape, ram_bytes: int) -> None:
     """Refuse the family unless it passes. This takes three passes, in float32 on the CPU, and uses the skeleton up."""
     ram = Tier(ram_bytes)
-    seats = [Seat(range(len(shape.layers)), ram)]
+    # The last layer is a stage of its own, to catch layers that hand each other more than the hidden state.
+    last = len(shape.layers) - 1
+    seats = [Seat(layers, ram) for layers in (range(last), range(last, last + 1)) if layers]
     chain, _ = assemble(skeleton, sources, shape, seats, ram, Reader(), least_tile_bytes(shape))
     try:
         error = _disagreement(chain, shape.vocabulary)

@@ -25,7 +25,7 @@ def shape_of(skeleton: Skeleton, format: Format) -> ModelShape:
         widest = max(widest, width)
         wide_values = max(wide_values, width * (_RECURRENT_WIDE_COPIES if recurrent else _WIDE_COPIES))
         layers.append(_sum(layer.modules(), config, format, _state_bytes(config, width) if recurrent else 0))
-    heads = getattr(config, "num_attention_heads", None) or 1
+    heads = _first(config, "num_attention_heads") or 1
     groups = _first(config, "num_key_value_heads") or heads
     head_size = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // heads
     return ModelShape(
@@ -62,5 +62,9 @@ def _state_bytes(config: Any, width: int) -> int:
 
 
 def _first(config: Any, *names: str) -> int | None:
-    values = (getattr(config, name, None) for name in names)
-    return next((value for value in values if isinstance(value, int)), None)
+    """The first of these settings that the config has. If it differs between layers, the largest."""
+    configs = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+    for name in names:
+        if values := [value for one in configs if isinstance(value := getattr(one, name, None), int)]:
+            return max(values)
+    return None
