@@ -145,6 +145,15 @@ def test_missing_and_damaged_files(llama_copy, file, text, message):
         potluck.load(llama_copy)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_settings_saved_by_a_windows_editor(llama_copy, stock, tokenizer, encoding):
+    for path in [*llama_copy.glob("*.json"), llama_copy / "chat_template.jinja"]:
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    with potluck.load(llama_copy, device="cpu") as model:
+        tokens = model.generate("Hi", **GREEDY).token_ids
+    assert tokens == stock_greedy(stock("llama"), templated(tokenizer, ("user", "Hi")), 12)
+
+
 def test_a_small_budget_is_refused_before_the_weights_are_looked_for(llama_copy):
     (llama_copy / "model.safetensors").unlink()
     with pytest.raises(potluck.BudgetError, match=r"needs at least .* and --ram is 100 MiB") as refusal:

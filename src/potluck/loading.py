@@ -49,12 +49,12 @@ class Loader:
         self._trusted, self._progress = trust_remote_code, progress
         self._machine = Machine(resources)
         self._checkpoint = Checkpoint(name, trust_remote_code, progress)
-        folder = self._checkpoint.folder
-        self._config = read_config(folder, name, trust_remote_code)
-        self._skeleton = skeleton = Skeleton(self._config, trust_remote_code)
-        self.prompter = Prompter(folder, name, skeleton.context, trust_remote_code)
+        with self._checkpoint.settings() as folder:
+            self._config = read_config(folder, name, trust_remote_code)
+            self._skeleton = skeleton = Skeleton(self._config, trust_remote_code)
+            self.prompter = Prompter(folder, name, skeleton.context, trust_remote_code)
         ends = [getattr(skeleton.config, "eos_token_id", None), self.prompter.tokenizer.eos_token_id]
-        self.defaults = read_defaults(folder, ends)
+        self.defaults = read_defaults(self._checkpoint.folder, ends)
         self._prepare([skeleton.stated_format])
 
     def load(self, workload: Workload) -> Loaded:

@@ -64,7 +64,7 @@ def test_bad_settings(settings):
 def test_the_models_defaults_give_way_to_the_users(tmp_path):
     path = tmp_path / "generation_config.json"
     path.write_text(
-        json.dumps({"do_sample": True, "temperature": 0.7, "repetition_penalty": 1.1, "eos_token_id": [4, 5]})
+        json.dumps({"do_sample": True, "temperature": 0.7, "repetition_penalty": 1.1, "eos_token_id": [4.0, "5"]})
     )
     defaults = read_defaults(tmp_path, [6, None])
     assert defaults.end_tokens == {4, 5, 6}

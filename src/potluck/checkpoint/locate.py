@@ -1,6 +1,11 @@
 """Turn what the user typed as MODEL into a folder of files."""
 
+import codecs
 import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from potluck.checkpoint.hub import Repository
@@ -8,6 +13,9 @@ from potluck.checkpoint.safetensors import index_folder
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UsageError
 from potluck.progress import Progress, silent
+
+_EDITED = (".json", ".jinja")
+_SETTINGS = (*_EDITED, ".txt", ".model", ".tiktoken", ".py")
 
 
 class Checkpoint:
@@ -31,7 +39,31 @@ class Checkpoint:
         if not (self.folder / "config.json").is_file():
             raise UsageError(f"{name} has no config.json, so it is not a transformers model.")
 
+    @contextmanager
+    def settings(self) -> Iterator[Path]:
+        """A folder with the config and the tokenizer as transformers needs them: without byte-order marks."""
+        files = [path for path in self.folder.iterdir() if path.suffix in _SETTINGS and path.is_file()]
+        marked = {path: encoding for path in files if (encoding := _marked_encoding(path))}
+        if not marked:
+            yield self.folder
+            return
+        with tempfile.TemporaryDirectory() as name:
+            for path in files:
+                if path in marked:
+                    Path(name, path.name).write_text(path.read_text(marked[path], "replace"), "utf-8")
+                else:
+                    shutil.copyfile(path, Path(name, path.name))
+            yield Path(name)
+
     def tensors(self) -> dict[str, StoredTensor]:
         if self._repository:
             self._repository.download_weights()
         return index_folder(self.folder)
+
+
+def _marked_encoding(path: Path) -> str | None:
+    if path.suffix not in _EDITED or not os.access(path, os.R_OK):
+        return None
+    with path.open("rb") as file:
+        start = file.read(3)
+    return "utf-8-sig" if start == codecs.BOM_UTF8 else "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else None

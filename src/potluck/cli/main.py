@@ -26,7 +26,3 @@ def _top(
     ] = False,
 ) -> None:
     """Run language models that do not fit in your computer's memory."""
-
-
-def main() -> None:
-    app(prog_name="potluck")

@@ -19,7 +19,7 @@ _MAX_PROMPT_BYTES = 8 * MIB
 def run(
     model: options.ModelName,
     prompt: Annotated[
-        str | None, Argument(metavar="[PROMPT]", help="Default: standard input.", show_default=False)
+        str | None, Argument(metavar="PROMPT", help="Default: standard input.", show_default=False)
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
     system: options.System = None,

@@ -37,6 +37,7 @@ def read_defaults(folder: Path, other_end_tokens: list[Any]) -> Defaults:
     ends = [token for item in listed for token in (item if isinstance(item, list) else [item])]
     samples = bool(settings.get("do_sample"))
     try:
+        end_tokens = frozenset(int(token) for token in ends if token is not None)
         sampling = Sampling(
             temperature=float(settings.get("temperature", 1)),
             top_k=max(0, int(settings.get("top_k", 50 if samples else 0))),
@@ -46,4 +47,4 @@ def read_defaults(folder: Path, other_end_tokens: list[Any]) -> Defaults:
         )
     except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(f"{path} has a setting that cannot be used: {error}") from error
-    return Defaults(sampling, samples, frozenset(token for token in ends if isinstance(token, int)))
+    return Defaults(sampling, samples, end_tokens)

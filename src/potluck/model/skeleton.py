@@ -27,7 +27,7 @@ def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
     own_code = "AutoModelForCausalLM" in (settings.get("auto_map") or ())
     if family not in transformers.CONFIG_MAPPING and not (own_code and trust_remote_code):
         if own_code:
-            raise UsageError(f"{name} needs its own code to run. If you trust its authors, pass --trust-remote-code.")
+            raise UsageError(f"{name} runs its own code. If you trust its authors, pass --trust-remote-code.")
         raise UnsupportedError(
             f"transformers {transformers.__version__} does not know {name}'s family, {family}. Try a newer transformers."
         )
