@@ -7,7 +7,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --constraint const
 .PHONY: demo test bench
 
 demo: .venv/installed
-	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --ram 1GiB --max-tokens 96
+	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --ram 1GiB --device cpu --max-tokens 96
 
 test: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -4,21 +4,29 @@ from pathlib import Path
 
 import torch
 
-from bench import decode, large, prompt, rates
+from bench import batch, decode, drafting, experts, large, perplexity, prompt, rates, resident
 
-BENCHMARKS = {"decode": decode, "prompt": prompt, "large": large}
+MODULES = (decode, prompt, large, drafting, resident, perplexity, batch, experts)
+BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
+CAPS = {"1024": 1024, "2560": 2560, "none": None}
+PEERS = ("llama.cpp", "accelerate")
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=", description="Measure potluck beside its peers.")
 parser.add_argument("names", nargs="*", metavar="BENCHMARK", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--caps", nargs="+", choices=CAPS, default=CAPS, help="in MiB, for decode and drafting")
+parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="for decode and drafting")
+parser.add_argument("--eval-tokens", type=int, default=8192, help="of the text, for perplexity")
 parser.add_argument("--rounds", type=int, default=3, help="turns that each tool gets")
 parser.add_argument("--tokens", type=int, default=48, help="tokens to decode")
 parser.add_argument(
     "--peer-tokens", type=int, default=12, help="tokens for a peer under a cap, where each takes seconds"
 )
-parser.add_argument("--text", type=Path, help="the long prompt's text (default: the licence, repeated)")
+parser.add_argument("--text", type=Path, help="the text for prompts and perplexity (default: the licence, repeated)")
 parser.add_argument("--prompt-tokens", type=int, default=4000)
 options = parser.parse_args()
+options.caps = [CAPS[cap] for cap in options.caps]
 if unknown := set(options.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark named {min(unknown)}")
 

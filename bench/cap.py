@@ -23,10 +23,13 @@ def drop_from_page_cache(files: Iterable[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def run_json(
-    command: Sequence[object], cap_mib: int | None = None, stdin: str = "", env: Mapping[str, str] | None = None
-) -> Any:
-    """The JSON on the last line of a command's output."""
+def run_json(command: Sequence[object], cap_mib: int | None = None, stdin: str = "") -> Any:
+    return run_json_lines(command, cap_mib, stdin)[-1]
+
+
+def run_json_lines(
+    command: Sequence[object], cap_mib: int | None, stdin: str, env: Mapping[str, str] | None = None
+) -> list[Any]:
     words = [str(word) for word in command]
     with _group(cap_mib) as members:
         if members:
@@ -34,7 +37,7 @@ def run_json(
         done = subprocess.run(words, input=stdin, capture_output=True, text=True, env=os.environ | dict(env or {}))
     if done.returncode:
         raise RunFailed("killed for memory" if done.returncode == -9 else done.stderr.strip()[-600:])
-    return json.loads(done.stdout.splitlines()[-1])
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 @contextmanager

@@ -16,13 +16,14 @@ def run(options: Namespace) -> None:
     tools = Tools(options.model)
     stock = tools.peer("transformers", PROMPT, options.tokens, None, {"dtype": "float32"})["token_ids"]
     speeds, details = [], []
-    for cap, (lead, share) in TARGETS.items():
+    for cap in options.caps:
+        lead, share = TARGETS[cap]
         log(f"Decoding, {report.cap_name(cap)}")
-        peers = {peer: tools.best_settings(peer, PROMPT, cap) for peer in ("llama.cpp", "accelerate")}
+        peers = {peer: tools.best_settings(peer, PROMPT, cap) for peer in options.peers}
         runs, links = defaultdict(list), []
         for _ in range(options.rounds):
-            links.append(rates.disk_rate(tools.files[0]) if cap else rates.ram_rate())
-            runs["potluck"].append(tools.potluck(PROMPT, options.tokens, cap))
+            links.append(rates.disk_rate(tools.files) if cap else rates.ram_rate())
+            runs["potluck"].append(tools.potluck(PROMPT, options.tokens, cap, first_run=True))
             for peer, settings in peers.items():
                 count = min(options.tokens, options.peer_tokens) if cap else options.tokens
                 runs[peer].append(tools.peer(peer, PROMPT, count, cap, settings))
@@ -45,7 +46,7 @@ def run(options: Namespace) -> None:
             report.peak(runs["potluck"], cap),
             *(", ".join(f"{key}={value}" for key, value in chosen.items()) or "defaults" for chosen in peers.values()),
         ])  # fmt: skip
-    header = ["Memory", "potluck", "llama.cpp", "accelerate", "Against the faster", "Limit", "Share of the limit"]
+    header = ["Memory", "potluck", *options.peers, "Against the faster", "Limit", "Share of the limit"]
     report.table(f"Decoding {tools.name}, tokens/s, medians of {options.rounds}", header, speeds)
-    header = ["Memory", "Greedy tokens against stock", "Peak RAM", "llama.cpp's settings", "accelerate's settings"]
+    header = ["Memory", "Greedy tokens against stock", "Peak RAM", *(f"{peer}'s settings" for peer in options.peers)]
     report.table("The same runs", header, details)

@@ -1,6 +1,7 @@
 """A long prompt, whose KV cache does not fit under the cap, against the same with no cap."""
 
 from argparse import Namespace
+from pathlib import Path
 from statistics import median
 
 from bench import report
@@ -10,16 +11,22 @@ CAP_MIB = 1024
 TARGET = 0.7
 
 
+def text_of(tools: Tools, path: Path | None, count: int) -> str:
+    """The first `count` tokens of a file, or of the licence repeated."""
+    text = path.read_text(encoding="utf-8") if path else (ROOT / "LICENSE").read_text() * 4
+    tokens = tools.tokenizer(text[: count * 20], verbose=False)["input_ids"][:count]
+    if len(tokens) < count:
+        raise SystemExit(f"the text has only {len(tokens)} tokens, and {count} are needed")
+    return tools.tokenizer.decode(tokens)
+
+
 def run(options: Namespace) -> None:
     tools = Tools(options.model)
-    text = options.text.read_text(encoding="utf-8") if options.text else (ROOT / "LICENSE").read_text() * 4
-    tokens = tools.tokenizer(text[: options.prompt_tokens * 20], verbose=False)["input_ids"][: options.prompt_tokens]
-    if len(tokens) < options.prompt_tokens:
-        raise SystemExit(f"the text has only {len(tokens)} tokens")
+    text = text_of(tools, options.text, options.prompt_tokens)
     runs: dict[int | None, list[dict]] = {None: [], CAP_MIB: []}
     for _ in range(options.rounds):
         for cap, done in runs.items():
-            done.append(tools.potluck(tools.tokenizer.decode(tokens), 4, cap, "--raw"))
+            done.append(tools.potluck(text, 4, cap, "--raw", first_run=True))
             log(f"Long prompt, {report.cap_name(cap)}: {done[-1]['first_token_s']:.1f} s")
     speed = {cap: median(one["prompt_tokens"] / one["first_token_s"] for one in done) for cap, done in runs.items()}
     first = runs[None][0]

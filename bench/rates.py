@@ -3,7 +3,7 @@
 import mmap
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -11,17 +11,16 @@ import torch
 _READ_BYTES = 16 << 20
 
 
-def disk_rate(path: Path) -> float:
-    """Bytes a second over a whole file, with nothing else running: direct reads of 16 MiB into huge pages."""
+def disk_rate(files: Sequence[Path]) -> float:
+    """Bytes a second over whole files, with nothing else running: direct reads of 16 MiB into huge pages."""
     buffer = mmap.mmap(-1, _READ_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     buffer.madvise(mmap.MADV_HUGEPAGE)
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
-    try:
-        start = time.perf_counter()
-        size = sum(os.preadv(descriptor, [buffer], offset) for offset in range(0, path.stat().st_size, _READ_BYTES))
-        return size / (time.perf_counter() - start)
-    finally:
+    size, start = 0, time.perf_counter()
+    for path in files:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+        size += sum(os.preadv(descriptor, [buffer], offset) for offset in range(0, path.stat().st_size, _READ_BYTES))
         os.close(descriptor)
+    return size / (time.perf_counter() - start)
 
 
 def ram_rate() -> float:

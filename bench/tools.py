@@ -6,14 +6,13 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from bench.cap import RunFailed, drop_from_page_cache, run_json
+from bench.cap import RunFailed, drop_from_page_cache, run_json, run_json_lines
 from potluck.checkpoint.locate import Checkpoint
 
 ROOT = Path(__file__).parent.parent
@@ -37,54 +36,83 @@ class Tools:
         self.size_bytes = sum(file.stat().st_size for file in self.files)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
 
-    def potluck(self, prompt: str, count: int, cap_mib: int | None, *options: str) -> Any:
-        """Every run is a first run: its cache is empty, so its peak memory includes compiling the kernels."""
-        command = [sys.executable, "-m", "potluck", "run", self.folder, "--json", "--device", "cpu", *options]
-        command += ["--temperature", 0, "--ignore-eos", "--max-tokens", count]
-        command += ["--ram", f"{cap_mib}MiB"] if cap_mib else []
-        drop_from_page_cache(self.files)
-        with tempfile.TemporaryDirectory(dir=WORK) as cache:
-            return run_json(command, cap_mib, prompt, {"POTLUCK_CACHE": cache})
+    def potluck(self, prompt: str, count: int, cap_mib: int | None, *options: object, **named: Any) -> Any:
+        return self.potluck_lines(prompt, count, cap_mib, *options, **named)[0]
 
-    def peer(self, peer: str, prompt: str, count: int, cap_mib: int | None, settings: Settings) -> Any:
-        llama = peer == "llama.cpp"
+    def potluck_lines(
+        self,
+        prompt: str,
+        count: int,
+        cap_mib: int | None,
+        *options: object,
+        draft: object = "none",
+        first_run: bool = False,
+    ) -> list[Any]:
+        """With `first_run` its cache is empty, so its peak memory includes compiling the kernels."""
+        command = [sys.executable, "-m", "potluck", "run", self.folder, "--json", "--device", "cpu", *options]
+        command += ["--temperature", 0, "--ignore-eos", "--max-tokens", count, "--draft", draft]
+        command += ["--ram", f"{cap_mib}MiB"] if cap_mib else []
+        drop_from_page_cache([*self.files, *(WORK / "cache").rglob("weights.bin")])
+        with tempfile.TemporaryDirectory(dir=WORK) as empty:
+            return run_json_lines(
+                command, cap_mib, prompt, {"POTLUCK_CACHE": empty if first_run else str(WORK / "cache")}
+            )
+
+    def peer(
+        self, peer: str, prompt: str, count: int, cap_mib: int | None, settings: Settings, format: str = "BF16"
+    ) -> Any:
+        llama, settings = peer == "llama.cpp", dict(settings)
         turn = [{"role": "user", "content": prompt}]
         job = {
-            "model": str(self.gguf if llama else self.folder),
+            "model": str(self.gguf(format) if llama else self.folder),
             "prompt": self.tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"],
             "count": count,
-            "threads": torch.get_num_threads(),
+            "threads": settings.pop("threads", torch.get_num_threads()),
             "scratch": str(WORK),
+            "settings": settings,
         }
-        settings = dict(settings)
-        job["threads"] = settings.pop("threads", job["threads"])
-        drop_from_page_cache([self.gguf] if llama else self.files)
+        drop_from_page_cache(WORK.glob("*.gguf") if llama else self.files)
         script = ROOT / "bench" / "peers" / ("run_llama.py" if llama else "run_transformers.py")
-        return run_json([PEER_PYTHON, script], cap_mib, json.dumps(job | {"settings": settings}))
+        return run_json([PEER_PYTHON, script], cap_mib, json.dumps(job))
 
-    def best_settings(self, peer: str, prompt: str, cap_mib: int | None) -> Settings:
-        """Try a peer's plausible settings on a few tokens each."""
+    def best_settings(
+        self, peer: str, prompt: str, cap_mib: int | None, format: str = "BF16", key: str = "decode_tokens_per_s"
+    ) -> Settings:
+        """Try a peer's plausible settings on a few tokens each. The choice is kept with the benchmarks' other files."""
+        path = WORK / "settings" / f"{self.name}-{peer}-{cap_mib}-{format}-{key}.json"
+        if path.exists():
+            return json.loads(path.read_text())
         rates = []
         for settings in _candidates(peer, cap_mib):
             try:
-                rate = self.peer(peer, prompt, 5 if cap_mib else 24, cap_mib, settings)["decode_tokens_per_s"]
-                rates.append((rate, settings))
-                log(f"  trying {peer} with {settings}: {rate:.2f} tokens/s")
+                rates.append((self.peer(peer, prompt, 5 if cap_mib else 24, cap_mib, settings, format)[key], settings))
+                log(f"  trying {peer} with {settings}: {rates[-1][0]:.2f} tokens/s")
             except RunFailed as failure:
                 log(f"  trying {peer} with {settings}: {failure}")
         if not rates:
             raise RunFailed(f"{peer} ran with none of its settings")
-        return max(rates, key=lambda pair: pair[0])[1]
+        best = max(rates, key=lambda pair: pair[0])[1]
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(best))
+        return best
 
-    @cached_property
-    def gguf(self) -> Path:
-        """The model in BF16, written by llama.cpp's own converter."""
-        path = WORK / f"{self.name}-BF16.gguf"
+    def with_draft(self, peer: str, settings: Settings, draft: "Tools") -> Settings:
+        if peer == "llama.cpp":
+            return settings | {"draft": str(draft.gguf("Q8_0"))}
+        room_mib = int(settings["max_memory"].removesuffix("MiB")) - (draft.size_bytes >> 20)
+        return settings | {"draft": str(draft.folder), "max_memory": f"{max(1, room_mib)}MiB"}
+
+    def gguf(self, format: str) -> Path:
+        """The model as llama.cpp's own converter and quantiser write it."""
+        path = WORK / f"{self.name}-{format}.gguf"
         if not path.exists():
-            log("Converting the model for llama.cpp")
+            log(f"Converting {self.name} to {format} for llama.cpp")
             partial = path.with_suffix(".partial")
-            command = [PEER_PYTHON, _converter(), self.folder, "--outtype", "bf16", "--outfile", partial]
-            subprocess.run(command, check=True, capture_output=True)
+            if format == "BF16":
+                command = [_converter(), self.folder, "--outtype", "bf16", "--outfile", partial]
+            else:
+                command = [ROOT / "bench" / "peers" / "quantise_gguf.py", self.gguf("BF16"), partial, format]
+            subprocess.run([PEER_PYTHON, *command], check=True, capture_output=True)
             partial.rename(path)
         return path
 

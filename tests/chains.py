@@ -6,6 +6,9 @@ import torch
 
 from potluck.checkpoint.safetensors import index_folder
 from potluck.formats import BF16
+from potluck.generation.context import Context
+from potluck.generation.decoding import Decoder, Text
+from potluck.generation.sampling import Sampling
 from potluck.memory.accelerator import Accelerator
 from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
@@ -54,6 +57,13 @@ class LazyCard(Accelerator):
     def synchronize(self):
         self.compute_waits(self.copies)
         self.last_use.clear()
+
+
+def greedy(chain, prompt):
+    text, decoder = Text(Context(chain), list(prompt), Sampling(), 256), Decoder(chain)
+    while True:
+        decoder.advance([text])
+        yield text.tokens[-1]
 
 
 def open_skeleton(folder):

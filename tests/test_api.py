@@ -6,7 +6,7 @@ import transformers
 import potluck
 from chains import LazyCard
 from families import stock_greedy
-from potluck import machine
+from potluck.loading import machine
 from potluck.planner.placement import Processor
 from potluck.units import MIB
 
@@ -15,7 +15,7 @@ GREEDY = {"max_tokens": 12, "ignore_eos": True, "temperature": 0}
 
 @pytest.fixture(scope="module")
 def model(tiny):
-    with potluck.load(tiny("mistral"), device="cpu") as model:
+    with potluck.load(tiny("mistral"), device="cpu", draft="none") as model:
         yield model
 
 
@@ -74,7 +74,7 @@ def test_generation_ends_at_a_full_context(model):
 def test_a_conversation_feeds_only_what_is_new(tiny, stock, tokenizer, family, monkeypatch):
     turns = [("user", "A long first question, to be read once"), ("assistant", "Yes"), ("user", "And?")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    with potluck.load(tiny(family), device="cpu") as model:
+    with potluck.load(tiny(family), device="cpu", draft="none") as model:
         first = model.generate(messages[:1], max_tokens=1)
         chain, fed = model._loaded.chain, []
         monkeypatch.setattr(
@@ -86,6 +86,26 @@ def test_a_conversation_feeds_only_what_is_new(tiny, stock, tokenizer, family, m
         assert model.generate("A long", **GREEDY).token_ids == stock_greedy(
             stock(family), templated(tokenizer, ("user", "A long")), 12
         )
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3_moe", "qwen3_5", "longrope"])
+def test_each_answer_of_a_batch_equals_its_answer_alone(tiny, family, monkeypatch):
+    monkeypatch.setattr("potluck.generation.answering._MOST_AT_ONCE", 3)
+    prompts = ["a", "A much longer prompt than the others", "bcd", "Another", "ef", "x" * 250]
+    options = {"raw": True, "max_tokens": 20, "temperature": 1, "seed": 5, "stop": list("aeiou")}
+    with potluck.load(tiny(family), device="cpu", draft="none") as model:
+        alone = [model.generate(prompt, **options) for prompt in prompts]
+        passes = model._loaded.chain.passes
+        together = model.generate(prompts, **options)
+        passes = model._loaded.chain.passes - passes
+        assert model.generate([]) == []
+    assert [(one.token_ids, one.text) for one in together] == [(one.token_ids, one.text) for one in alone]
+    lengths = [len(one.token_ids) for one in alone]
+    assert len(set(lengths)) > 1
+    slots = [0, 0, 0]  # each prompt takes the first place that comes free
+    for length in lengths:
+        slots[slots.index(min(slots))] += length
+    assert passes == max(slots)
 
 
 def test_streams_that_overlap_do_not_disturb_each_other(model):

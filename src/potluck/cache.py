@@ -12,6 +12,14 @@ from typing import Any
 import platformdirs
 
 RECORD_VERSION = 1
+QUANTISED, MANIFEST = "quantised", "manifest.json"
+KINDS = {  # its folders
+    QUANTISED: "quantised copies",
+    "kernels": "compiled kernels",
+    "rates": "measurements of this machine",
+    "checks": "families that passed their check",
+    "spill": "spill files",
+}
 
 
 def cache_folder() -> Path:
@@ -20,23 +28,24 @@ def cache_folder() -> Path:
 
 def remember(kind: str, key: str, compute: Callable[[], Any]) -> Any:
     """What `compute` gave for `key` on an earlier run, or else what it gives now. The value must be plain data."""
-    path = cache_folder() / kind / f"{_digest(key)}.json"
+    path = cache_folder() / kind / f"{digest(key)}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         record = json.loads(path.read_bytes())
-        if record["version"] == RECORD_VERSION and record["digest"] == _digest(json.dumps(record["value"])):
+        if record["version"] == RECORD_VERSION and record["digest"] == digest(json.dumps(record["value"])):
             return record["value"]
     value = compute()
     # A cache that cannot be written costs time on the next run, and nothing else.
     with contextlib.suppress(OSError):
-        _write(path, json.dumps({"version": RECORD_VERSION, "digest": _digest(json.dumps(value)), "value": value}))
+        write_whole(path, json.dumps({"version": RECORD_VERSION, "digest": digest(json.dumps(value)), "value": value}))
     return value
 
 
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
 
 
-def _write(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str) -> None:
+    """A kill at any moment leaves the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
     try:

@@ -15,14 +15,22 @@ class Resources:
     vram_bytes: tuple[int, ...] = ()  # none, one for all cards, or one for each
     device: str = "auto"
     threads: int | None = None
+    own_process: bool = False  # whether all that this process has ever held counts, as it does for a command
 
     @classmethod
-    def parse(cls, ram: Size | None, vram: Size | list[Size] | None, device: str, threads: int | None) -> "Resources":
+    def parse(
+        cls,
+        ram: Size | None,
+        vram: Size | list[Size] | None,
+        device: str,
+        threads: int | None,
+        own_process: bool = False,
+    ) -> "Resources":
         if threads is not None and not 1 <= threads <= _MAX_THREADS:
             raise UsageError(f"--threads must be between 1 and {_MAX_THREADS}, not {threads}.")
         cards = vram.split(",") if isinstance(vram, str) else [vram] if isinstance(vram, int) else vram or []
         ram_bytes = None if ram is None else _bytes("--ram", ram)
-        return cls(ram_bytes, tuple(_bytes("--vram", size) for size in cards), device, threads)
+        return cls(ram_bytes, tuple(_bytes("--vram", size) for size in cards), device, threads, own_process)
 
 
 def _bytes(option: str, size: Size) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 import transformers
 
 from families import load_stock, stock_greedy
@@ -66,7 +67,7 @@ def test_the_smallest_budget_works_on_a_first_run_and_is_exact(folder, least_mib
     result, peak_bytes = map(json.loads, out.splitlines())
     assert peak_bytes - 2**22 <= result["peak_ram_bytes"] <= least_mib * 2**20
     assert peak_bytes <= least_mib * 2**20
-    assert result["bytes_read"] > 12 * 100 * 2**20
+    assert result["bytes_read"] > result["passes"] * 100 * 2**20
     assert set(result) == {
         *("index", "text", "token_ids", "finish_reason", "prompt_tokens", "load_s", "first_token_s"),
         *("decode_tokens_per_s", "passes", "bytes_read", "peak_ram_bytes"),
@@ -75,6 +76,67 @@ def test_the_smallest_budget_works_on_a_first_run_and_is_exact(folder, least_mib
     turn = [{"role": "user", "content": LONG_PROMPT}]
     prompt = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(turn, add_generation_prompt=True)
     assert result["token_ids"] == stock_greedy(load_stock(folder), prompt["input_ids"], 12)
+
+
+def test_stand_ins_draft_inside_the_budget_and_change_nothing(folder, least_mib, own_cache):
+    ram_mib, fresh = least_mib + 170, {"POTLUCK_CACHE": str(own_cache / "c")}
+    prompt = "def fibonacci(n):"
+    code, out, err = potluck(
+        "run",
+        folder,
+        prompt,
+        "--raw",
+        "--ram",
+        f"{ram_mib}MiB",
+        "--max-tokens",
+        40,
+        "--json",
+        "--device",
+        "cpu",
+        env=fresh,
+    )
+    result = json.loads(out)
+    assert (code, "Drafts from a 4-bit copy" in err) == (0, True)
+    assert result["peak_ram_bytes"] <= ram_mib * 2**20
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(prompt)["input_ids"]
+    assert result["token_ids"] == stock_greedy(load_stock(folder), tokens, 40)
+
+    (own_cache / "c" / "not ours").touch()
+    assert f"{folder}, int4" in potluck("cache", env=fresh)[1]
+    assert potluck("cache", "clear", env=fresh)[0] == 0
+    assert [path.name for path in (own_cache / "c").iterdir()] == ["not ours"]
+
+
+def test_a_bad_line_of_a_batch_loses_no_other(tiny, tmp_path):
+    lines = [
+        '{"prompt": "One"}',
+        "",
+        '{"prompt": ',
+        json.dumps({"prompt": "x" * 999}),
+        '{"messages": [{"role": "user", "content": "One"}]}',
+    ]
+    (tmp_path / "prompts.txt").write_text("\n".join(lines))
+    code, out, err = potluck("run", tiny("llama"), "--prompts", tmp_path / "prompts.txt", "--max-tokens", 4, "--json")
+    results = {result["index"]: result for result in map(json.loads, out.splitlines())}
+    assert (code, results[0]["token_ids"]) == (2, results[3]["token_ids"])
+    assert [results[index]["error"][:7] for index in (1, 2)] == ["line 3 ", "line 4 "]
+    assert "2 of the 4 prompts" in err
+
+
+def test_eval_gives_the_loss_of_stock_transformers(folder):
+    text = Path(__file__).parents[2] / "LICENSE"
+    code, out, _ = potluck(
+        "eval", folder, "--data", text, "--seq-len", 400, "--max-tokens", 1100, "--json", "--device", "cpu"
+    )
+    tokens, stock = (
+        torch.tensor(transformers.AutoTokenizer.from_pretrained(folder)(text.read_text())["input_ids"][:1100]),
+        load_stock(folder),
+    )
+    with torch.no_grad():
+        total = sum(stock(window[None], labels=window[None]).loss * (len(window) - 1) for window in tokens.split(400))
+    result = json.loads(out)
+    assert (code, result["tokens"]) == (0, 1097)
+    assert result["loss"] == pytest.approx(float(total) / 1097, abs=1e-4)
 
 
 def test_chat_remembers_until_it_is_cleared(folder):

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders
 
-from potluck.data.text import decode_text
+from potluck.data import promptfile
+from potluck.data.text import decode_text, open_text
 from potluck.data.textstream import TextStream
 from potluck.errors import UsageError
 
@@ -20,6 +21,33 @@ def test_text_however_it_was_saved(encoding, newline):
 def test_text_that_would_have_to_be_guessed(data, message):
     with pytest.raises(UsageError, match=message):
         decode_text(data, "it")
+
+
+def prompts_in(path):
+    with open_text(path) as file:
+        return [
+            (number, str(one) if isinstance(one, UsageError) else one)
+            for number, one in promptfile.read_prompts(file, path)
+        ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "lines", ["café\n \n{braces}\n", '{"Prompt": "café"}\n\n{"prompt": "{braces}", "messages": null}']
+)
+def test_prompt_files_however_they_were_saved(tmp_path, encoding, lines):
+    (tmp_path / "prompts").write_text(lines, encoding, newline="\r\n")
+    assert prompts_in(tmp_path / "prompts") == [(1, "café"), (3, "{braces}")]
+
+
+def test_each_bad_line_is_its_own_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(promptfile, "MAX_LINE_CHARACTERS", 20)
+    (tmp_path / "p.jsonl").write_bytes(b'[1]\n{"prompt": "caf\xe9"}\n' + b"x" * 70 + b'\n{"prompt": 12}')
+    found = prompts_in(tmp_path / "p.jsonl")
+    assert [number for number, _ in found] == [1, 2, 3, 4]
+    assert all(
+        words in got for words, (_, got) in zip(["an object", "not UTF-8", "limit of 20", "12"], found, strict=True)
+    )
 
 
 @given(st.text("ab é🍲", max_size=30), st.lists(st.text("ab é🍲", min_size=1, max_size=3), max_size=2))

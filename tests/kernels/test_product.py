@@ -7,9 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from potluck.formats import BF16, F16, WEIGHT_FORMATS
+from potluck.formats import BF16, F16, F32
 from potluck.kernels import jit, product
-from potluck.kernels.product import CpuProduct, Product, dtype_of
+from potluck.kernels.product import CpuProduct, Product
+from potluck.kernels.quantise import dtype_of
 
 
 def multiply(kind, x, weights, format, transposed, tile_rows):
@@ -31,7 +32,7 @@ def check(kind, format, transposed, tokens, rows, columns, tile_rows):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("format", WEIGHT_FORMATS, ids=lambda format: format.name)
+@pytest.mark.parametrize("format", [F32, F16, BF16], ids=lambda format: format.name)
 @pytest.mark.parametrize("kind", [CpuProduct, Product])
 @given(
     tokens=st.integers(1, 20) | st.integers(21, 200),
@@ -66,11 +67,12 @@ def test_threads_of_our_own_where_torch_has_no_openmp(monkeypatch):
 
 
 def test_on_a_processor_without_avx2_or_float16_instructions():
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "every_16_bit or (CpuProduct and float16)"]
+    chosen = "every_16_bit or (CpuProduct and (float16 or q4_0 or q8_0))"
+    command = [sys.executable, "-m", "pytest", "-q", os.path.dirname(__file__), "-k", chosen]
     done = subprocess.run(
         command, env=os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}, capture_output=True
     )
-    assert b"8 passed" in done.stdout, done.stdout.decode()
+    assert b"12 passed" in done.stdout, done.stdout.decode()
 
 
 def test_kernels_are_cached_and_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):

@@ -6,13 +6,11 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from chains import LazyCard, open_chain, open_skeleton
+from chains import LazyCard, greedy, open_chain, open_skeleton
 from families import FAMILIES, random_tokens, stock_greedy, stock_logits, write_checkpoint
 from potluck.errors import BudgetError, StateLostError, UnsupportedError
-from potluck.generation.decoding import Context, decode
-from potluck.generation.sampling import Sampling
 from potluck.memory.accelerator import Accelerator
-from potluck.model import stage
+from potluck.model import fused, stage
 from potluck.model.step import Step
 from potluck.planner.budget import pass_bytes
 from potluck.units import GIB, KIB
@@ -92,7 +90,7 @@ def test_a_step_that_follows_nothing_is_refused(tiny):
 def test_a_card_that_runs_out_shrinks_and_gives_the_same_tokens(tiny, stock, family):
     card = LazyCard()
     with open_chain(tiny(family), cuts=(2,), cards=(None, card), vram_bytes=900 * KIB) as chain:
-        tier, tokens = chain.stages[1]._tier, decode(Context(chain), TEXT, Sampling())
+        tier, tokens = chain.stages[1]._tier, greedy(chain, TEXT)
         card.failures = 1
         list(chain.stages[1].load())
         got = [next(tokens) for _ in range(3)]
@@ -113,15 +111,42 @@ def test_sequences_recover_from_an_interrupted_pass(tiny, stock, monkeypatch):
             raise KeyboardInterrupt
         return attend(store, runs, layer, *rest)
 
-    with open_chain(tiny("llama"), ram_bytes=0) as chain:
-        one, other = Context(chain), Context(chain)
-        one.next_logits(TEXT[:10])
-        other.next_logits(TEXT[:20])
+    with open_chain(tiny("olmo2"), ram_bytes=0) as chain:
+        victim, one, other = greedy(chain, TEXT), greedy(chain, TEXT[:10]), greedy(chain, TEXT[:20])
+        pairs = [(next(one), next(other))]
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(stage, "attend", interrupt)
-            one.next_logits(TEXT[:12])
-        assert_follows(one.next_logits(TEXT[:12]), stock("llama"), TEXT[:12])
-        assert_follows(other.next_logits(TEXT[:21]), stock("llama"), TEXT[:21])
+            next(victim)
+        pairs += [(next(one), next(other)) for _ in range(3)]
+        assert chain.epoch == 1  # neither sequence's recovery disturbs the other
+    assert pairs == list(zip(*(stock_greedy(stock("olmo2"), TEXT[:length], 4) for length in (10, 20)), strict=True))
+
+
+def test_a_fused_layer_that_disagrees_with_stock_is_not_used(tiny, stock, monkeypatch):
+    monkeypatch.setattr(fused, "Rule", lambda scale, window, rule=fused.Rule: rule(scale * 1.01, window))
+    with open_chain(tiny("llama")) as chain:
+        assert not chain.stages[0].fused
+        assert_follows(feed(chain, 0, 0, TEXT), stock("llama"), TEXT)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_decoding_after_a_context_of_many_blocks(tiny, stock, family):
+    text = random_tokens(200, seed=5)
+    with open_chain(tiny(family), tile_bytes=20 * KIB) as chain:
+        feed(chain, 0, 0, text[:-1])
+        assert_follows(feed(chain, 0, 199, text[-1:]), stock(family), text)
+
+
+def test_a_token_reads_only_its_own_experts_and_a_few_guesses(tmp_path):
+    settings = {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+    write_checkpoint(tmp_path, "qwen3_moe", settings, torch.bfloat16)
+    with open_chain(tmp_path, ram_bytes=2000 * KIB, tile_bytes=64 * KIB) as chain:
+        list(chain.stages[0].load())
+        before = chain.bytes_read
+        for position, token in enumerate(TEXT):
+            feed(chain, 0, position, [token])
+        active_bytes = 4 * 4 * 3 * (256 * 64 * 2 + 4 * KIB)
+        assert 0.5 < (chain.bytes_read - before) / len(TEXT) / active_bytes < 1.2
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3", "longrope", "gpt2", "qwen3_5"])

@@ -5,10 +5,8 @@ import itertools
 import pytest
 import torch
 
-from chains import LazyCard, open_chain
+from chains import LazyCard, greedy, open_chain
 from families import FAMILIES, LONGROPE_SWITCH, WINDOW, random_tokens, stock_greedy, stock_logits
-from potluck.generation.decoding import Context, decode
-from potluck.generation.sampling import Sampling
 from potluck.memory.accelerator import Cuda, Mps
 from potluck.model.selfcheck import TESTED_FAMILIES
 from potluck.model.step import Step
@@ -62,9 +60,11 @@ def test_logits_and_greedy_tokens_equal_stock(tiny, stock, family, arrangement):
         )
 
         # These cross longrope's switch.
-        tokens = list(itertools.islice(decode(Context(chain), SHORT, Sampling()), 10))
+        tokens = list(itertools.islice(greedy(chain, SHORT), 10))
         assert tokens == stock_greedy(stock(family), SHORT, 10)
 
+        fusable = FAMILIES[family][0] in ("llama", "mistral", "qwen2", "qwen3")
+        assert all(bool(stage.fused) == (fusable and not stage.accelerator) for stage in chain.stages)
         if arrangement.startswith("paged"):
             assert any(stage.store.blocks.spilled_bytes for stage in chain.stages)
 

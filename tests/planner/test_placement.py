@@ -6,7 +6,7 @@ from potluck.planner.shape import LayerShape, ModelShape
 
 GB = 10**9
 LAYER = LayerShape(GB, GB, 0)
-SHAPE = ModelShape((LAYER,) * 20, LAYER, item_bytes=2, row_bytes=1, token_bytes=1, kv_bytes=0, vocabulary=1)
+SHAPE = ModelShape((LAYER,) * 20, LAYER, weight_bytes=2, row_bytes=1, token_bytes=1, kv_bytes=0, vocabulary=1)
 CPU = Processor(room_bytes=64 * GB, memory_rate=50 * GB, flops=5e11, link_rate=3 * GB)
 
 

@@ -25,6 +25,8 @@ def chat(
     top_k: options.TopK = None,
     stop: options.Stop = None,
     seed: options.Seed = None,
+    quant: options.Quant = None,
+    draft: options.Draft = "auto",
     ram: options.Ram = None,
     vram: options.Vram = None,
     device: options.Device = "auto",
@@ -35,7 +37,7 @@ def chat(
 ) -> None:
     """Hold a conversation, one line a turn."""
     with running(debug) as (progress, interrupts):
-        resources = Resources.parse(ram, vram, device, threads)
+        resources = Resources.parse(ram, vram, device, threads, own_process=True)
         settings: dict[str, Any] = {"system": system, "max_tokens": max_tokens, "ignore_eos": ignore_eos}
         settings |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "stop": stop or (), "seed": seed}
         interactive = sys.stdin.isatty()
@@ -43,10 +45,10 @@ def chat(
         progress("Starting", 0, 0)
         from potluck import api
 
-        loader = api.Loader(model, resources, trust_remote_code, progress)
+        loader = api.Loader(model, resources, quant, draft, trust_remote_code, progress)
         api.make_request(loader, [{"role": "user", "content": "Hello"}], **settings)  # fails before the download
         with api.Model(loader, api.Workload(), progress) as loaded:
-            show_placement(loaded.placement)
+            show_placement(loaded._loaded)
             if interactive:
                 note("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
             messages: list[dict[str, str]] = []

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from rich import progress as bars
@@ -13,19 +12,20 @@ from potluck.units import format_size
 
 if TYPE_CHECKING:
     from potluck.api import Completion, Stream
+    from potluck.loading.loader import Loaded
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 class ProgressBar:
-    """A `Progress` that draws one task at a time and leaves nothing behind. Off a terminal it names downloads only."""
+    """A `Progress` that draws one task at a time and leaves nothing behind. Off a terminal it names the slow ones."""
 
     def __init__(self) -> None:
-        self._task: str | None = None
+        self._task: tuple[str, int] | None = None
         self._bar: bars.Progress | None = None
 
     def __call__(self, task: str, done: int, total: int) -> None:
-        if task != self._task and (done < total or not total):
+        if (task, total) != self._task and (done < total or not total):
             self._start(task, total)
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done)
@@ -39,7 +39,7 @@ class ProgressBar:
 
     def _start(self, task: str, total: int) -> None:
         self.close()
-        self._task = task
+        self._task = task, total
         downloading = task.startswith("Downloading")
         if console.is_terminal:
             columns: list[bars.ProgressColumn] = [
@@ -53,7 +53,7 @@ class ProgressBar:
             )
             self._bar.add_task(task, total=total or None)
             self._bar.start()
-        elif downloading:
+        elif total > 1 and task.startswith(("Downloading", "Making")):
             note(f"{task} ({format_size(total)})")
 
 
@@ -65,13 +65,21 @@ def complain(kind: str, text: str) -> None:
     console.print(f"{kind}: {text}", style="red" if kind == "error" else "yellow")
 
 
-def show_placement(placement: Mapping[str, int]) -> None:
-    places = {"RAM": "in RAM", "disk": "read from disk as needed"}
-    note(
-        "Weights: "
-        + ", ".join(f"{format_size(size)} {places.get(place, f'on {place}')}" for place, size in placement.items())
-        + "."
-    )
+def show_placement(loaded: "Loaded") -> None:
+    words = {"RAM": "in RAM", "disk": "read from disk as needed"}
+    places = [f"{format_size(size)} {words.get(place, f'on {place}')}" for place, size in loaded.placement.items()]
+    note(f"Weights: {', '.join(places)}." + (f" Drafts from {loaded.drafts_from}." if loaded.drafts_from else ""))
+
+
+def show_result(index: int, result: "Completion | str", as_json: bool) -> None:
+    """One answer of a batch, or the reason that there is none."""
+    if isinstance(result, str):
+        complain("error", result)
+    if as_json:
+        fields = {"error": result} if isinstance(result, str) else dataclasses.asdict(result)
+        print(json.dumps({"index": index, **fields}), flush=True)
+    elif not isinstance(result, str):
+        print(f"[{index}] {_harmless(result.text)}\n", flush=True)
 
 
 def show_answer(stream: "Stream", index: int, as_json: bool) -> "Completion":
@@ -87,7 +95,7 @@ def show_answer(stream: "Stream", index: int, as_json: bool) -> "Completion":
     completion = stream.completion
     assert completion
     if as_json:
-        print(json.dumps({"index": index, **dataclasses.asdict(completion)}), flush=True)
+        show_result(index, completion, as_json)
     count, rate = len(completion.token_ids), completion.decode_tokens_per_s
     speed = f"{count} tokens at {rate:.3g} tokens/s, the first" if rate else "1 token"
     note(f"{speed} after {completion.first_token_s:.1f} s. Peak RAM: {format_size(completion.peak_ram_bytes)}.")

@@ -5,12 +5,16 @@ from typing import Annotated
 
 import typer
 
+from potluck.cli.cache import cache
 from potluck.cli.chat import chat
+from potluck.cli.eval import evaluate
 from potluck.cli.run import run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(run)
 app.command()(chat)
+app.command("eval")(evaluate)
+app.command()(cache)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,6 +1,6 @@
 """The arguments that commands share."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -28,6 +28,16 @@ Device = Annotated[
     ),
 ]
 Threads = Annotated[int | None, Option(metavar="N", help="CPU threads. Default: one a core.", rich_help_panel=_MEMORY)]
+Quant = Annotated[
+    Literal["int8", "int4"] | None,
+    Option(help="Use smaller weights, which changes the answers a little. Default: exact.", rich_help_panel=_MEMORY),
+]
+Draft = Annotated[
+    str,
+    Option(
+        metavar="auto|none|MODEL", help="Where guesses come from. They change only the speed.", rich_help_panel=_MEMORY
+    ),
+]
 System = Annotated[str | None, Option(metavar="TEXT", help="A system prompt.", rich_help_panel=_ANSWER)]
 MaxTokens = Annotated[
     int | None,

@@ -1,25 +1,32 @@
-"""`potluck run`: answer one prompt."""
+"""`potluck run`: answer a prompt, or a file of them."""
 
+import contextlib
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from potluck.cli import options
+from potluck.cli.batch import Batch
 from potluck.cli.display import show_answer, show_placement
 from potluck.cli.running import running
-from potluck.data.text import decode_text
+from potluck.data.text import decode_text, open_text
 from potluck.errors import UsageError
 from potluck.resources import Resources
 from potluck.units import MIB, format_size
 
 _MAX_PROMPT_BYTES = 8 * MIB
+_LONG_ANSWER_TOKENS = 1024  # --max-tokens is a ceiling, and few answers go past this
 
 
 def run(
     model: options.ModelName,
     prompt: Annotated[
         str | None, Argument(metavar="PROMPT", help="Default: standard input.", show_default=False)
+    ] = None,
+    prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="Many prompts, which share each pass: one a line, or JSON Lines.")
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
     system: options.System = None,
@@ -30,6 +37,8 @@ def run(
     top_k: options.TopK = None,
     stop: options.Stop = None,
     seed: options.Seed = None,
+    quant: options.Quant = None,
+    draft: options.Draft = "auto",
     ram: options.Ram = None,
     vram: options.Vram = None,
     device: options.Device = "auto",
@@ -38,10 +47,15 @@ def run(
     trust_remote_code: options.TrustRemoteCode = False,
     debug: options.Debug = False,
 ) -> None:
-    """Answer a prompt."""
-    with running(debug) as (progress, _):
-        resources = Resources.parse(ram, vram, device, threads)
-        text = _read_prompt() if prompt in (None, "-") else prompt
+    """Answer a prompt, or a file of them."""
+    with running(debug) as (progress, _), contextlib.ExitStack() as files:
+        resources = Resources.parse(ram, vram, device, threads, own_process=True)
+        if prompts and prompt is not None:
+            raise UsageError("give either a prompt or --prompts, not both.")
+        batch = Batch(files.enter_context(open_text(prompts)), prompts) if prompts else None
+        text = (
+            "Hello" if batch else _read_prompt() if prompt in (None, "-") else prompt
+        )  # for a batch, tries the options
         if not text or not (raw or text.strip()):
             raise UsageError("the prompt is empty. Give it after MODEL, or on standard input.")
         settings: dict[str, Any] = {"system": system, "raw": raw, "max_tokens": max_tokens, "ignore_eos": ignore_eos}
@@ -50,12 +64,16 @@ def run(
         progress("Starting", 0, 0)
         from potluck import api
 
-        loader = api.Loader(model, resources, trust_remote_code, progress)
+        draft = "none" if batch and batch.several and draft == "auto" else draft  # a batch makes better use of the room
+        loader = api.Loader(model, resources, quant, draft, trust_remote_code, progress)
         request = api.make_request(loader, text, **settings)  # a bad prompt is refused before the download
-        workload = api.Workload(len(request.tokens), max_tokens or api.Workload.new_tokens)
+        workload = api.Workload(len(request.tokens), min(max_tokens or api.Workload.new_tokens, _LONG_ANSWER_TOKENS))
         with api.Model(loader, workload, progress) as loaded:
-            show_placement(loaded.placement)
-            show_answer(loaded.stream(text, **settings), 0, as_json)
+            show_placement(loaded._loaded)
+            if batch:
+                batch.answer(loaded, lambda one: api.make_request(loader, one, **settings), as_json)
+            else:
+                show_answer(loaded.stream(text, **settings), 0, as_json)
 
 
 def _read_prompt() -> str:

@@ -1,6 +1,7 @@
 """From what a user wrote to tokens: the tokenizer, the chat template and the limit of the context."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ Prompt = str | Sequence[Mapping[str, str]]
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken", "tekken.json")
 _PIECE_CHARACTERS = 20_000
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
 
 
 class Prompter:
     def __init__(self, folder: Path, name: str, context: int | None, trust_remote_code: bool) -> None:
-        self._name, self._context = name, context
+        self._name, self.context = name, context
         # Without these files transformers makes an empty tokenizer, and says nothing.
         if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
             raise UsageError(f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into its folder.")
@@ -45,6 +47,34 @@ class Prompter:
             raise UsageError("the prompt is empty.")
         return tokens
 
+    @property
+    def opening(self) -> list[int]:
+        """The start token, if the tokenizer puts one before a text."""
+        return [token for token in self._tokens("a", True)[:1] if token == self.tokenizer.bos_token_id]
+
+    def encode_pieces(self, pieces: Iterable[str]) -> Iterator[int]:
+        """The tokens of a long text, without holding it all. It is cut where a word starts, so no token is split."""
+        before = text = ""
+        for piece in pieces:
+            text += piece
+            cuts = [match.start() for match in _BETWEEN_WORDS.finditer(text)]
+            if cut := cuts[-1] if cuts else len(text) * (len(text) > _PIECE_CHARACTERS):
+                yield from self._continuation(before, text[:cut])
+                before, text = "a" if cuts else "", text[cut:]
+        yield from self._continuation(before, text)
+
+    def differs_from(self, other: "Prompter") -> str | None:
+        """How two vocabularies differ, if they do in more than added tokens."""
+        size, other_size = self.tokenizer.vocab_size, other.tokenizer.vocab_size
+        if size != other_size:
+            return f"{other_size:,} tokens against {size:,}"
+        added = {*self.tokenizer.added_tokens_decoder, *other.tokenizer.added_tokens_decoder}
+        for index in range(size):
+            own, theirs = (one.tokenizer.convert_ids_to_tokens(index) for one in (self, other))
+            if own != theirs and index not in added:
+                return f"token {index} is {theirs!r} against {own!r}"
+        return None
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
@@ -68,23 +98,27 @@ class Prompter:
             text.encode()
         except UnicodeEncodeError as error:
             raise UsageError("the prompt is not valid UTF-8 text.") from error
-        if self._context and len(text) > _PIECE_CHARACTERS:
+        if self.context and len(text) > _PIECE_CHARACTERS:
             # Tokenising takes hundreds of bytes a character, so a text that is far too long is refused in pieces.
             count = 0
             for start in range(0, len(text), _PIECE_CHARACTERS):
                 count += len(self._tokens(text[start : start + _PIECE_CHARACTERS], False))
-                if count > 2 * self._context:
-                    raise self._too_long(f"more than {2 * self._context:,}")
+                if count > 2 * self.context:
+                    raise self._too_long(f"more than {2 * self.context:,}")
         tokens = self._tokens(text, add_special_tokens)
-        if self._context and len(tokens) >= self._context:
+        if self.context and len(tokens) >= self.context:
             raise self._too_long(f"{len(tokens):,}")
         return tokens
+
+    def _continuation(self, before: str, text: str) -> list[int]:
+        """Some tokenizers put a space before a text, which a word in front takes up."""
+        return self._tokens(before + text, False)[len(self._tokens(before, False)) :]
 
     def _tokens(self, text: str, add_special_tokens: bool) -> list[int]:
         return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
     def _too_long(self, count: str) -> UsageError:
         return UsageError(
-            f"the prompt has {count} tokens, and the context of {self._name} holds {self._context:,}, "
+            f"the prompt has {count} tokens, and the context of {self._name} holds {self.context:,}, "
             "the answer included. Shorten the prompt."
         )

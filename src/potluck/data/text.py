@@ -1,6 +1,10 @@
-"""Reading text that users saved."""
+"""Reading text that users saved: UTF-8, or marked UTF-16 or UTF-32, with any line endings."""
 
 import codecs
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from potluck.errors import UsageError
 
@@ -13,15 +17,40 @@ _MARKS = (
 
 
 def decode_text(data: bytes, source: str, first_line: int = 1) -> str:
-    """Text as any editor saves it: UTF-8, or marked UTF-16 or UTF-32, with any line endings. Final ones are dropped."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    """Final line endings are dropped."""
+    with _as_text(io.BufferedReader(io.BytesIO(data)), source) as file:
+        return checked(file.read(), source, first_line).rstrip("\n")
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+    """Pass what is read through `checked`, so that one bad line can be told from a bad file."""
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + first_line
-        raise UsageError(f"{source} is not UTF-8 text (see line {line}). Save it as UTF-8.") from error
+        file = path.open("rb")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from error
+    with file, _as_text(file, str(path)) as text:
+        yield text
+
+
+def checked(text: str, source: str, first_line: int = 1) -> str:
     if "\0" in text:
         raise UsageError(
             f"{source} holds zero bytes, so it is not text, or is UTF-16 without a mark. Save it as UTF-8."
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        line = first_line + text.count("\n", 0, error.start)
+        raise UsageError(f"{source} is not UTF-8 text (see line {line}). Save it as UTF-8.") from error
+    return text
+
+
+@contextmanager
+def _as_text(file: io.BufferedReader, source: str) -> Iterator[io.TextIOWrapper]:
+    start = file.peek(4)
+    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+    try:
+        yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{source} is not valid {encoding.upper()} text. Save it as UTF-8.") from error

@@ -1,56 +1,94 @@
-"""The decoding loop, and the reuse of a prefix that the chain already holds."""
+"""One pass of decoding, for one text with a draft or for many without."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
 from potluck.errors import StateLostError
+from potluck.generation.context import Context
+from potluck.generation.drafters import Brief, Drafter
+from potluck.generation.economy import Economy
 from potluck.generation.sampling import Sampling, sample
+from potluck.generation.tree import ROOT, Tree
 from potluck.model.chain import Chain
 from potluck.model.step import Step
 from potluck.progress import Progress, silent
 
 
-class Context:
-    """One sequence in a chain, and the tokens that it holds."""
+@dataclass(eq=False)
+class Text:
+    """A text being continued."""
 
-    def __init__(self, chain: Chain) -> None:
-        self._chain = chain
-        self._sequence = chain.new_sequence()
-        self._held: list[int] = []
+    context: Context
+    tokens: list[int]
+    sampling: Sampling
+    limit: int  # the most tokens that it may come to
 
-    def next_logits(self, tokens: Sequence[int], progress: Progress = silent) -> torch.Tensor:
-        """The logits after `tokens`, feeding only those that are not held yet."""
+
+class Decoder:
+    def __init__(self, chain: Chain, drafter: Drafter | None = None) -> None:
+        self.chain, self._drafter = chain, drafter
+        self._economy = Economy(chain.most_rows())
+
+    def advance(self, texts: Sequence[Text], progress: Progress = silent) -> None:
+        """Add at least one token to each text."""
         while True:
-            start, held, self._held = self._reusable(tokens), self._held, []
             try:
-                if start < len(held) or not start:
-                    start = self._chain.keep(self._sequence, range(start))
-                step = Step.text(self._sequence, start, len(tokens) - start)
-                logits = self._chain.forward(tokens[start:], step, [len(step) - 1], progress)
+                return self._advance_one(texts[0], progress) if len(texts) == 1 else self._advance_all(texts, progress)
             except StateLostError:
-                continue
-            self._held = list(tokens)
-            return logits[0]
+                for text in texts:
+                    text.context.free()
 
-    def free(self) -> None:
-        self._held = []
-        self._chain.free(self._sequence)
+    def _advance_all(self, texts: Sequence[Text], progress: Progress) -> None:
+        tokens: list[int] = []
+        step, wanted = Step(), []
+        for text in texts:
+            fresh, own = text.context.catch_up(text.tokens)
+            tokens, step = tokens + fresh, step + own
+            wanted.append(len(tokens) - 1)
+        for text, logits in zip(texts, self.chain.forward(tokens, step, wanted, progress), strict=True):
+            text.context.holds(text.tokens)
+            text.tokens.append(sample(logits, text.sampling, text.tokens))
 
-    def _reusable(self, tokens: Sequence[int]) -> int:
-        held, switch = self._held, self._chain.rope_switch
-        if switch and (len(held) > switch) != (len(tokens) > switch):
-            return 0  # every position's frequencies change
-        limit = min(len(held), len(tokens) - 1)
-        if held[:limit] == tokens[:limit]:
-            return limit
-        return next(index for index in range(limit) if held[index] != tokens[index])
+    def _advance_one(self, text: Text, progress: Progress) -> None:
+        chain, context, length = self.chain, text.context, len(text.tokens)
+        fresh, step = context.catch_up(text.tokens)
+        tree = self._draft(text) if len(fresh) == 1 < length else Tree()
 
+        start, slots = time.perf_counter(), {ROOT: length - 1}
+        step += tree.step(context.sequence, length, range(len(tree.nodes)), slots)
+        tokens = fresh + [node.token for node in tree.nodes]
+        logits = chain.forward(tokens, step, range(len(fresh) - 1, len(tokens)), progress)
+        path, new = self._accept(text, tree, logits)
+        if tree.nodes:
+            chain.keep(context.sequence, [*range(length), *(slots[node] for node in path)])
+        record = self._economy.record_pass if len(fresh) == 1 else self._economy.record_prompt
+        record(len(tokens), time.perf_counter() - start)
+        text.tokens += new
+        context.holds(text.tokens[:-1])
 
-def decode(context: Context, prompt: Sequence[int], sampling: Sampling, progress: Progress = silent) -> Iterator[int]:
-    """The tokens that follow a prompt, for as long as the caller asks."""
-    tokens = list(prompt)
-    while True:
-        tokens.append(sample(context.next_logits(tokens, progress), sampling, tokens))
-        progress = silent
-        yield tokens[-1]
+    def _draft(self, text: Text) -> Tree:
+        economy, length = self._economy, len(text.tokens)
+        depth = min(text.limit - length - 1, self.chain.room_after(length))
+        if not self._drafter or not economy.known or depth < 1 or not economy.most_nodes:
+            return Tree()
+        start = time.perf_counter()
+        tree = self._drafter.propose(Brief(text.context, text.tokens, text.sampling, depth, economy))
+        # A first draft may have had to read the prompt, which says nothing about the next ones.
+        spent_s = min(time.perf_counter() - start, 2 * economy.seconds(1))
+        return tree.best(economy.choose([tree.nodes[index].chance for index in tree.ranked()], spent_s)[0])
+
+    def _accept(self, text: Text, tree: Tree, logits: torch.Tensor) -> tuple[list[int], list[int]]:
+        """Sample as if there were no draft, for as long as the tree has the logits. Return its nodes and the tokens."""
+        path: list[int] = []
+        history, node, claimed = list(text.tokens), ROOT, 0.0
+        while True:
+            history.append(sample(logits[node + 1], text.sampling, history))
+            children = tree.children(node)
+            claimed += sum(tree.nodes[child].claim for child in children.values())
+            if history[-1] not in children:
+                self._economy.record_claims(claimed, len(path))
+                return path, history[len(text.tokens) :]
+            path.append(node := children[history[-1]])

@@ -33,7 +33,12 @@ class Sampling:
 
 
 def sample(logits: torch.Tensor, sampling: Sampling, history: Sequence[int]) -> int:
-    """The token that follows `history`. The filters apply in transformers' order."""
+    """The token that follows `history`."""
+    return int(noisy_scores(logits, sampling, history).argmax())
+
+
+def noisy_scores(logits: torch.Tensor, sampling: Sampling, history: Sequence[int]) -> np.ndarray:
+    """Scores whose largest is the sample. The filters apply in transformers' order."""
     scores = logits.numpy().astype(np.float64)
     if not math.isfinite(scores.max()):
         raise PotluckError(
@@ -44,7 +49,7 @@ def sample(logits: torch.Tensor, sampling: Sampling, history: Sequence[int]) -> 
         penalty = np.where(scores[seen] < 0, sampling.repetition_penalty, 1 / sampling.repetition_penalty)
         scores[seen] *= penalty
     if sampling.temperature == 0:
-        return int(scores.argmax())
+        return scores
 
     with np.errstate(over="ignore"):
         scores = (scores - scores.max()) / sampling.temperature
@@ -57,5 +62,7 @@ def sample(logits: torch.Tensor, sampling: Sampling, history: Sequence[int]) -> 
     candidates = np.flatnonzero(scores >= max(floor, kept.min()))
     # The largest of score plus Gumbel noise is a sample of the softmax. Each token's noise is fixed by its id.
     uniform = np.random.default_rng([sampling.seed, len(history)]).random(len(scores))[candidates]
+    noisy = np.full_like(scores, -np.inf)
     with np.errstate(divide="ignore"):
-        return int(candidates[(scores[candidates] - np.log(-np.log(uniform))).argmax()])
+        noisy[candidates] = scores[candidates] - np.log(-np.log(uniform))
+    return noisy

@@ -4,34 +4,67 @@ from functools import cache
 from typing import Any
 
 from potluck.formats import Format
+from potluck.kernels import integer
 from potluck.kernels.jit import Kernel, next_task
-from potluck.kernels.vectors import FLOATS, LANES, Value, Vectors, inline
+from potluck.kernels.vectors import BLOCK, FLOAT, FLOATS, LANES, Value, Vectors, inline
 
-COLUMN_STEP = 32  # a row's length must be a multiple of this
 _TASK_ROWS = 64
 _AHEAD_BYTES = 512
 
 
 def _dot(
     v: Vectors, format: Format, rows: int, tokens: int,
-    weights: Value, row_bytes: Value, gap: Value, x: Value, columns: Value, out: Value, out_stride: Value,
+    weights: Value, row_bytes: Value, gap: Value, x: Value, first_token: Value, columns: Value,
+    out: Value, out_stride: Value,
 ) -> None:  # fmt: skip
     """out[token, row] = x[token] . weights[row], for `rows` rows that are `gap` apart. All sums stay in registers."""
+    if format.quantised and rows * tokens > 8:  # unpacking needs registers too
+        for row in (0, rows // 2):
+            half, target = v.at(weights, row, v.b.mul(gap, row_bytes)), v.at(out, gap, row * 4)
+            _dot(v, format, rows // 2, tokens, half, row_bytes, gap, x, first_token, columns, target, out_stride)
+        return
     starts = [v.at(weights, row, v.b.mul(gap, row_bytes)) for row in range(rows)]
     sums = [[v.variable(FLOATS(None)) for _ in range(tokens)] for _ in range(rows)]
-    with v.loop(columns, COLUMN_STEP) as first:
-        for start in starts:
-            v.prefetch(v.at(v.at(start, first, format.item_bytes), _AHEAD_BYTES))
-        for lane in range(0, COLUMN_STEP, LANES):
-            column = v.at(first, lane)
-            inputs = [v.load(v.at(x, v.at(column, token, columns), 4)) for token in range(tokens)]
-            for row in range(rows):
-                values = v.weights(format, starts[row], column)
-                for token in range(tokens):
-                    v.accumulate(sums[row][token], values, inputs[token])
+    with v.loop(columns, BLOCK) as first:
+        blocks = [v.block(format, start, first) for start in starts]
+        for block in blocks:
+            v.prefetch(v.at(block, _AHEAD_BYTES))
+        places = [v.at(first, v.at(first_token, token), columns) for token in range(tokens)]
+        (_add_rounded if integer.rounds_activations(format) else _add_exact)(v, format, blocks, x, places, sums)
     for row in range(rows):
         for token in range(tokens):
             v.store(v.total(v.b.load(sums[row][token])), v.at(v.at(out, token, out_stride), gap, row * 4))
+
+
+def _add_exact(
+    v: Vectors, format: Format, blocks: list[Value], x: Value, places: list[Value], sums: list[list[Value]]
+) -> None:
+    if format.quantised and len(places) == 1:  # scale each block's sum, rather than its weights
+        inputs = {lane: v.load(v.at(x, v.at(places[0], lane), 4)) for lane in range(0, BLOCK, LANES)}
+        for block, (total,) in zip(blocks, sums, strict=True):
+            part = FLOATS(-0.0)
+            for lane, input in inputs.items():
+                part = v.multiply_add(v.weights(format, block, lane, scaled=False), input, part)
+            v.accumulate(total, part, v.scale(block))
+        return
+    for lane in range(0, BLOCK, LANES):
+        activations = [v.load(v.at(x, v.at(place, lane), 4)) for place in places]
+        for block, totals in zip(blocks, sums, strict=True):
+            values = v.weights(format, block, lane)
+            for total, input in zip(totals, activations, strict=True):
+                v.accumulate(total, values, input)
+
+
+def _add_rounded(
+    v: Vectors, format: Format, blocks: list[Value], x: Value, places: list[Value], sums: list[list[Value]]
+) -> None:
+    inputs = [v.at(x, v.b.lshr(place, place.type(5)), integer.ROW_BLOCK_BYTES) for place in places]
+    for block, totals in zip(blocks, sums, strict=True):
+        levels, scale = integer.levels(v, block), v.scale(block)
+        for total, input in zip(totals, inputs, strict=True):
+            products = integer.add_pairs(v, integer.multiply_pairs(v, levels, v.load(input, integer.BYTES)))
+            factor, offset = (v.splat(v.load(v.at(input, place), FLOAT)) for place in (32, 36))
+            v.accumulate(total, v.multiply_add(products, factor, offset), scale)
 
 
 _dot_1x1, _dot_4x1, _dot_4x2, _dot_4x3 = (inline(_dot, *block) for block in ((1, 1), (4, 1), (4, 2), (4, 3)))
@@ -39,7 +72,7 @@ _dot_1x1, _dot_4x1, _dot_4x2, _dot_4x3 = (inline(_dot, *block) for block in ((1,
 
 @cache
 def dot_kernel(name: str) -> Kernel:
-    """out = x @ weights.T, for contiguous x."""
+    """out = x @ weights.T, for x that is contiguous, and rounded if the format takes it so."""
 
     def dot(job: Any) -> None:
         weights, rows, columns, row_bytes = job[1], job[2], job[3], job[4]
@@ -58,7 +91,7 @@ def dot_kernel(name: str) -> Kernel:
                 while token < tokens:
                     width = min(tokens - token, 3) if whole else 1
                     block = (
-                        weights + row * row_bytes, row_bytes, gap, x + token * columns * 4, columns,
+                        weights + row * row_bytes, row_bytes, gap, x, token, columns,
                         out + token * out_stride + row * 4, out_stride,
                     )  # fmt: skip
                     if not whole:
@@ -79,13 +112,15 @@ def _add_rows(
     weights: Value, row_bytes: Value, x: Value, first: Value, count: Value, out: Value,
 ) -> None:  # fmt: skip
     """out[first : first + count] += x[:rows] @ weights[:rows, first : first + count]"""
-    factors = [v.splat(v.load(v.at(x, row, 4), FLOATS.element)) for row in range(rows)]
-    with v.loop(count, LANES) as offset:
+    factors = [v.splat(v.load(v.at(x, row, 4), FLOAT)) for row in range(rows)]
+    with v.loop(count, BLOCK) as offset:
         column = v.at(first, offset)
-        total = v.load(v.at(out, column, 4))
-        for row in range(rows):
-            total = v.multiply_add(v.weights(format, v.at(weights, row, row_bytes), column), factors[row], total)
-        v.store(total, v.at(out, column, 4))
+        for lane in range(0, BLOCK, LANES):
+            total = v.load(place := v.at(out, v.at(column, lane), 4))
+            for row in range(rows):
+                block = v.block(format, v.at(weights, row, row_bytes), column)
+                total = v.multiply_add(v.weights(format, block, lane), factors[row], total)
+            v.store(total, place)
 
 
 _add_1_row, _add_8_rows = inline(_add_rows, 1), inline(_add_rows, 8)

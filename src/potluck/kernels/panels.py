@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from potluck.formats import Format
+from potluck.formats import Q4_0, Format
+from potluck.kernels import integer
+from potluck.kernels.integer import PANEL
 from potluck.kernels.jit import Kernel, floats, next_task, stack_floats
-from potluck.kernels.vectors import FLOAT, FLOATS, LANES, Value, Vectors, inline
+from potluck.kernels.vectors import BLOCK, FLOAT, FLOATS, I32, I64, LANES, Value, Vectors, inline
 
-PANEL = 2 * LANES  # tokens
 _ROWS = 6  # with two vectors of tokens, 12 sums: what 16 registers hold
 _DEPTH = 256  # columns widened at a time
 _PITCH = _DEPTH + 16  # keeps the widened rows in different cache sets
@@ -38,16 +39,23 @@ def pack(x: torch.Tensor) -> torch.Tensor:
 
 
 def _emit_widen(v: Vectors, format: Format, row: Value, first: Value, count: Value, out: Value, ahead: Value) -> None:
-    with v.loop(count, 4 * LANES) as start:
-        v.prefetch(v.at(ahead, v.at(first, start), format.item_bytes))
-        for lane in range(0, 4 * LANES, LANES):
-            offset = v.at(start, lane)
-            v.store(v.weights(format, row, v.at(first, offset)), v.at(out, offset, 4))
+    with v.loop(count, BLOCK) as start:
+        block, target = v.block(format, row, v.at(first, start)), v.at(out, start, 4)
+        v.prefetch(v.block(format, ahead, v.at(first, start)))
+        if integer.rounds_activations(format):
+            v.store(integer.levels(v, block), target)
+            v.store(v.scale(block), v.at(target, BLOCK))
+        else:
+            for lane in range(0, BLOCK, LANES):
+                v.store(v.weights(format, block, lane), v.at(target, lane, 4))
 
 
 def _emit_multiply(v: Vectors, format: Format, widened: Value, panel: Value, count: Value, sums: Value) -> None:
     """sums[row, token] += widened[row, :count] @ panel[:count, token]"""
     places = [[v.at(sums, row * PANEL + half * LANES, 4) for half in range(2)] for row in range(_ROWS)]
+    if integer.rounds_activations(format):
+        _multiply_rounded(v, widened, panel, count, places)
+        return
     totals = [[v.variable(v.load(place)) for place in pair] for pair in places]
     with v.loop(count, 4) as start:
         for step in range(4):
@@ -62,6 +70,31 @@ def _emit_multiply(v: Vectors, format: Format, widened: Value, panel: Value, cou
             v.store(v.b.load(variable), place)
 
 
+def _multiply_rounded(v: Vectors, widened: Value, panel: Value, count: Value, places: list[list[Value]]) -> None:
+    """A block's products are summed in 16 bits, which 16 of them cannot overflow, and only then scaled."""
+    b = v.b
+    with v.loop(count, BLOCK) as start:
+        inputs = v.at(panel, start, integer.PANEL_BLOCK_BYTES // BLOCK)
+        rows = [v.at(widened, v.at(start, row * _PITCH), 4) for row in range(_ROWS)]
+
+        def part(group: Value | int, half: int, kind: Any) -> Value:
+            return v.load(v.at(v.at(inputs, group, PANEL * 4), half, LANES * 4), kind)
+
+        totals = [[v.variable(part(8, half, integer.WORDS)) for half in range(2)] for _ in rows]
+        # LLVM would unroll a loop of known length, and reorder the sums until they no longer fit in registers.
+        with v.loop(b.add(I64(8), b.lshr(count, I64(40)))) as group:
+            values = [part(group, half, integer.BYTES) for half in range(2)]
+            for row, pair in zip(rows, totals, strict=True):
+                levels = b.bitcast(v.splat(v.load(v.at(row, group, 4), I32)), integer.BYTES)
+                for total, value in zip(pair, values, strict=True):
+                    b.store(b.add(b.load(total), integer.multiply_pairs(v, levels, value)), total)
+        for row, pair, targets in zip(rows, totals, places, strict=True):
+            for half in range(2):
+                scale = b.fmul(v.load(v.at(row, BLOCK)), part(9, half, FLOATS))
+                total = v.multiply_add(integer.add_pairs(v, b.load(pair[half])), scale, v.load(targets[half]))
+                v.store(total, targets[half])
+
+
 def _emit_clear(v: Vectors, format: Format, address: Value, count: Value) -> None:
     with v.loop(count, LANES) as index:
         v.store(FLOATS(None), v.at(address, index, 4))
@@ -72,7 +105,9 @@ _widen, _multiply, _clear = inline(_emit_widen), inline(_emit_multiply), inline(
 
 @cache
 def panel_kernel(name: str) -> Kernel:
-    """out = x @ weights.T, from `pack(x)`. Columns must be a multiple of 32."""
+    """out = x @ weights.T, from x in panels: packed, or rounded if the format takes it so."""
+    rounded = name == Q4_0.name and integer.rounds_activations(Q4_0)
+    column_bytes = integer.PANEL_BLOCK_BYTES // BLOCK if rounded else PANEL * 4
 
     def panel(job: Any) -> None:
         weights, rows, columns, row_bytes = job[1], job[2], job[3], job[4]
@@ -94,7 +129,7 @@ def panel_kernel(name: str) -> Kernel:
                         source = weights + min(top + group * _ROWS + row, rows - 1) * row_bytes
                         _widen(name, (source, first, count, widened + row * _PITCH * 4, source + _ROWS * row_bytes))
                     for index in range(panels):
-                        inputs = packed + ((first_token + index * PANEL) * columns + first * PANEL) * 4
+                        inputs = packed + ((first_token // PANEL + index) * columns + first) * column_bytes
                         _multiply(name, (widened, inputs, count, sums + (group * panels + index) * _SUMS * 4))
             for token in range(width):
                 target = floats(out + (first_token + token) * out_stride + top * 4)

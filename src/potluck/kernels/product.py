@@ -8,21 +8,22 @@ import torch
 
 from potluck.cache import remember
 from potluck.formats import BF16, Format
-from potluck.kernels.dot import COLUMN_STEP, dot_kernel, transposed_dot_kernel
+from potluck.kernels.dot import dot_kernel, transposed_dot_kernel
+from potluck.kernels.integer import PANEL, PANEL_BLOCK_BYTES, ROW_BLOCK_BYTES, rounding_kernel, rounds_activations
 from potluck.kernels.panels import pack, panel_kernel
+from potluck.kernels.quantise import dtype_of, widen
+from potluck.kernels.vectors import BLOCK
 from potluck.units import MIB, round_up
 
 _DOT_TOKENS = 12  # above this a panel of 16 tokens wastes little
-_PANEL_TOKENS = 64  # above this a library's GEMM has enough work to pay for widening a tile, and may be faster
-_WIDENED_BYTES = 4 * MIB
-
-
-def dtype_of(format: Format) -> torch.dtype:
-    return getattr(torch, format.name)
+_ROUNDED_DOT_TOKENS = 5
+PANEL_TOKENS = 64  # above this a library's GEMM has enough work to pay for widening a tile, and may be faster
 
 
 class Product:
     """A product in torch alone, on any device and in x's dtype. With `transposed`, it is `x @ W`."""
+
+    _widened_bytes = 32 * MIB  # at a time
 
     def __init__(self, x: torch.Tensor, rows: int, columns: int, transposed: bool = False) -> None:
         self._x, self._columns, self._transposed = x.contiguous(), columns, transposed
@@ -30,53 +31,71 @@ class Product:
 
     def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
         """Take in rows `first` to `first + rows` of W, given as bytes."""
-        self._add_values(data.view(dtype_of(format)).view(rows, self._columns).to(self._x.dtype), first)
+        x = self._x
+        as_stored = not format.quantised and dtype_of(format) == x.dtype
+        step = rows if as_stored else max(1, self._widened_bytes // (self._columns * x.itemsize))
+        for top, part in zip(range(first, first + rows, step), data.view(rows, -1).split(step), strict=True):
+            values, span = widen(part.flatten(), format, x.dtype).view(len(part), -1), slice(top, top + len(part))
+            if self._transposed:
+                self.out.addmm_(x[:, span], values)
+            else:
+                self.out[:, span] = x @ values.T
 
-    def _add_values(self, values: torch.Tensor, first: int) -> None:
-        span = slice(first, first + len(values))
-        if self._transposed:
-            self.out.addmm_(self._x[:, span], values)
+
+class Operand:
+    """Contiguous float32 activations, whose width is a multiple of BLOCK, and the forms in which kernels take them."""
+
+    def __init__(self, x: torch.Tensor) -> None:
+        self._x = x
+        self._tokens, self._columns = x.shape
+        self._forms: dict[bool, torch.Tensor] = {}
+
+    def multiply(self, weights: int, format: Format, rows: int, out: int, out_stride: int) -> None:
+        """Write x @ W.T at the address `out`, for the rows at the address `weights`."""
+        rounded = rounds_activations(format)
+        as_panels = self._tokens > (_ROUNDED_DOT_TOKENS if rounded else _DOT_TOKENS)
+        if rounded not in self._forms:
+            self._forms[rounded] = self._round(as_panels) if rounded else pack(self._x) if as_panels else self._x
+        tile = (weights, rows, self._columns, format.size_bytes(self._columns))
+        kernel = panel_kernel(format.name) if as_panels else dot_kernel(format.name)
+        kernel.run(*tile, self._forms[rounded].data_ptr(), self._tokens, out, out_stride)
+
+    def _round(self, as_panels: bool) -> torch.Tensor:
+        blocks = self._columns // BLOCK
+        if as_panels:
+            rounded = torch.zeros(-(-self._tokens // PANEL) * blocks * PANEL_BLOCK_BYTES, dtype=torch.uint8)
         else:
-            self.out[:, span] = self._x @ values.T
+            rounded = torch.empty(self._tokens * blocks * ROW_BLOCK_BYTES, dtype=torch.uint8)
+        run = rounding_kernel().run if self._tokens > PANEL else rounding_kernel().run_alone
+        run(self._x.data_ptr(), self._tokens, blocks, rounded.data_ptr(), as_panels)
+        return rounded
 
 
 class CpuProduct(Product):
     """A product of float32 activations on the CPU, which never holds more than a few MiB of widened weights."""
 
-    _packed: torch.Tensor | None = None
+    _widened_bytes = 4 * MIB
+    _operand: Operand | None = None
 
     def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
         x, columns, tokens = self._x, self._columns, len(self._x)
-        tile = (data.data_ptr(), rows, columns, format.size_bytes(columns))
-        if columns % COLUMN_STEP or (self._transposed and tokens > _DOT_TOKENS):
+        if columns % BLOCK or (self._transposed and tokens > _DOT_TOKENS):
             self._add_by_gemm(data, format, first, rows)
         elif self._transposed:
-            strip = round_up(-(-columns // torch.get_num_threads()), COLUMN_STEP)
+            tile = (data.data_ptr(), rows, columns, format.size_bytes(columns))
+            strip = round_up(-(-columns // torch.get_num_threads()), BLOCK)
             inputs = (x.data_ptr() + first * 4, x.shape[1] * 4, tokens)
             transposed_dot_kernel(format.name).run(*tile, *inputs, self.out.data_ptr(), strip)
-        elif tokens <= _DOT_TOKENS:
-            dot_kernel(format.name).run(*tile, x.data_ptr(), tokens, *self._target(first))
-        elif tokens <= _PANEL_TOKENS or not gemm_is_faster():
-            self._add_by_panels(data, format, first, rows)
-        else:
+        elif tokens > PANEL_TOKENS and not format.quantised and gemm_is_faster():
             self._add_by_gemm(data, format, first, rows)
+        else:
+            self._add_by_kernel(data, format, first, rows)
 
-    def _target(self, first: int) -> tuple[int, int]:
-        return self.out.data_ptr() + first * 4, self.out.shape[1] * 4
+    def _add_by_kernel(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
+        self._operand = self._operand or Operand(self._x)
+        self._operand.multiply(data.data_ptr(), format, rows, self.out.data_ptr() + first * 4, self.out.shape[1] * 4)
 
-    def _add_by_panels(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
-        if self._packed is None:
-            self._packed = pack(self._x)
-        tile = (data.data_ptr(), rows, self._columns, format.size_bytes(self._columns))
-        panel_kernel(format.name).run(*tile, self._packed.data_ptr(), len(self._x), *self._target(first))
-
-    def _add_by_gemm(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
-        stored = data.view(dtype_of(format)).view(rows, self._columns)
-        step = min(rows, max(1, _WIDENED_BYTES // (self._columns * 4)))
-        widened = torch.empty(step, self._columns)
-        for top in range(0, rows, step):
-            part = stored[top : top + step]
-            self._add_values(widened[: len(part)].copy_(part), first + top)
+    _add_by_gemm = Product.add
 
 
 def compile_kernels(format: Format, transposed: bool) -> None:
@@ -85,6 +104,8 @@ def compile_kernels(format: Format, transposed: bool) -> None:
     panel_kernel(format.name)
     if transposed:
         transposed_dot_kernel(format.name)
+    if rounds_activations(format):
+        rounding_kernel()
     gemm_is_faster()
 
 
@@ -98,10 +119,10 @@ def gemm_is_faster() -> bool:
 def _race() -> bool:
     size = 1024
     x, data = torch.ones(256, size), torch.ones(size * size, dtype=torch.bfloat16).view(torch.uint8)
-    best = {CpuProduct._add_by_gemm: float("inf"), CpuProduct._add_by_panels: float("inf")}
+    best = {CpuProduct._add_by_gemm: float("inf"), CpuProduct._add_by_kernel: float("inf")}
     for _ in range(7):
         for method in best:
             start = time.perf_counter()
             method(CpuProduct(x, size, size), data, BF16, 0, size)
             best[method] = min(best[method], time.perf_counter() - start)
-    return best[CpuProduct._add_by_gemm] * 1.1 < best[CpuProduct._add_by_panels]
+    return best[CpuProduct._add_by_gemm] * 1.1 < best[CpuProduct._add_by_kernel]

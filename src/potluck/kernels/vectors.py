@@ -3,30 +3,41 @@
 The vectors are LLVM's generic ones, so the same code becomes AVX2, SSE2 or NEON instructions.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from potluck.formats import BF16, F32, WEIGHT_FORMATS, Format
+from potluck.formats import BF16, F16, F32, Q8_0, WEIGHT_FORMATS, Format
 
 Value = Any  # an llvmlite value
+_HALVES = "potluck.halves"
 LANES = 8
+BLOCK = 32  # kernels take this many columns at a time, which is also a block of quantised values
 FLOAT, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS, SHORTS = (ir.VectorType(element, LANES) for element in (FLOAT, I32, I16))
+
+
+@cache
+def has_feature(name: str) -> bool:
+    """Whether the processor that numba compiles for has a feature, or is of an architecture."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return f"+{name}" in features.split(",") or triple.startswith(name)
 
 
 class Vectors:
     """An IR builder with vector operations. Addresses are plain 64-bit integers."""
 
-    def __init__(self, context: Any, builder: Any) -> None:
+    def __init__(self, builder: Any) -> None:
         self.b = builder
-        triple, _, features = context.codegen().magic_tuple()
-        self._converts_half = triple.startswith(("aarch64", "arm64")) or "+f16c" in features.split(",")
 
     def at(self, address: Value, index: Value | int, stride_bytes: Value | int = 1) -> Value:
         """address + index * stride_bytes"""
@@ -70,17 +81,56 @@ class Vectors:
         with cgutils.for_range_slice(self.b, I64(0), stop, I64(step)) as (index, _):
             yield index
 
-    def weights(self, format: Format, row: Value, column: Value) -> Value:
-        """LANES weights of the row at address `row`, from `column` on, as float32."""
+    def maximum(self, a: Value, b: Value) -> Value:
+        return self.b.select(self.b.fcmp_ordered(">", a, b), a, b)
+
+    def exp(self, x: Value) -> Value:
+        """To about one unit in the last place, as 2**n * exp(rest). Arguments are clamped to 87 either way."""
         b = self.b
-        address = self.at(row, column, format.item_bytes)
+        x = b.fneg(self.maximum(FLOATS(-87.0), b.fneg(self.maximum(FLOATS(-87.0), x))))
+        n = b.sub(b.fptosi(self.multiply_add(x, FLOATS(1 / math.log(2)), FLOATS(128.5)), INTS), INTS(128))
+        high = 0.693359375  # log(2) in few enough bits that n * high is exact
+        for part in (high, math.log(2) - high):
+            x = self.multiply_add(b.sitofp(n, FLOATS), FLOATS(-part), x)
+        series = FLOATS(1 / math.factorial(7))
+        for power in reversed(range(7)):
+            series = self.multiply_add(series, x, FLOATS(1 / math.factorial(power)))
+        return b.fmul(series, b.bitcast(b.shl(b.add(n, INTS(127)), INTS(23)), FLOATS))
+
+    def block(self, format: Format, row: Value, first: Value) -> Value:
+        """The address of the BLOCK weights from column `first` of a row."""
+        return self.at(row, self.b.lshr(first, I64(5)), format.size_bytes(BLOCK))
+
+    def weights(self, format: Format, block: Value, lane: int, scaled: bool = True) -> Value:
+        """LANES of a block's weights, from `lane` on, as float32."""
+        b, narrow = self.b, ir.VectorType(I8, LANES)
         if format == F32:
-            return self.load(address)
+            return self.load(self.at(block, lane, 4))
         if format == BF16:
-            return b.bitcast(b.shl(b.zext(self.load(address, SHORTS), INTS), INTS(16)), FLOATS)
-        if self._converts_half:
-            return b.fpext(self.load(address, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
-        return self._widen_half(b.zext(self.load(address, SHORTS), INTS))
+            return b.bitcast(b.shl(b.zext(self.load(self.at(block, lane, 2), SHORTS), INTS), INTS(16)), FLOATS)
+        if format == F16:
+            return self._from_half(self.load(self.at(block, lane, 2), SHORTS))
+        if format == Q8_0:
+            levels = b.sext(self.load(self.at(block, 2 + lane), narrow), INTS)
+        else:
+            both = b.zext(self.load(self.at(block, 2 + lane % 16), narrow), INTS)
+            levels = b.sub(b.and_(both, INTS(15)) if lane < 16 else b.lshr(both, INTS(4)), INTS(8))
+        values = b.sitofp(levels, FLOATS)
+        return b.fmul(values, self.scale(block)) if scaled else values
+
+    def scale(self, block: Value) -> Value:
+        """A quantised block's scale, in every lane. A table needs no vector unit, and those are what is scarce."""
+        b = self.b
+        if _HALVES not in b.module.globals:
+            values = bytearray(np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32).tobytes())
+            cgutils.global_constant(b, _HALVES, cgutils.make_bytearray(values))
+        table = b.ptrtoint(b.module.globals[_HALVES], I64)
+        return self.splat(self.load(self.at(table, b.zext(self.load(block, I16), I64), 4), FLOAT))
+
+    def _from_half(self, bits: Value) -> Value:
+        if any(map(has_feature, ("f16c", "aarch64", "arm64"))):
+            return self.b.fpext(self.b.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+        return self._widen_half(self.b.zext(bits, INTS))
 
     def _widen_half(self, bits: Value) -> Value:
         """float16 to float32 in integer arithmetic. Without it LLVM would call a library that numba does not link."""
@@ -102,7 +152,7 @@ def inline(emit: Callable[..., None], *constants: Any) -> Any:
     def typer(typing_context: Any, name: Any, integers: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
             format = next(format for format in WEIGHT_FORMATS if format.name == name.literal_value)
-            emit(Vectors(context, builder), format, *constants, *cgutils.unpack_tuple(builder, arguments[1]))
+            emit(Vectors(builder), format, *constants, *cgutils.unpack_tuple(builder, arguments[1]))
             return context.get_dummy_value()
 
         return types.void(name, types.UniTuple(types.int64, len(integers))), generate

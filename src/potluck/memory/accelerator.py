@@ -20,6 +20,7 @@ class Accelerator:
 
     shares_ram = False
     runtime_bytes = 0  # of its memory that a process takes before its first tensor
+    slack_bytes = 0  # that its allocator and libraries take beyond what tensors add up to
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -42,7 +43,12 @@ class Accelerator:
         """Wait for both queues."""
 
     def is_full(self, error: BaseException) -> bool:
-        return isinstance(error, RuntimeError) and "out of memory" in str(error)
+        return isinstance(error, RuntimeError) and any(sign in str(error) for sign in ("out of memory", "ALLOC_FAILED"))
+
+    def warm_up(self) -> None:
+        """Load the device's libraries, so that their RAM counts before the budget is spent. Fails on a bad one."""
+        x = torch.ones(1, 1, 64, 64, device=self.device, dtype=torch.bfloat16 if self.has_bf16 else torch.float16)
+        torch.nn.functional.scaled_dot_product_attention(x @ x, x, x).sum().item()
 
     def staging(self, size_bytes: int) -> torch.Tensor:
         """RAM that the copy queue can read by itself."""
@@ -64,12 +70,13 @@ class Accelerator:
 
 class Cuda(Accelerator):
     runtime_bytes = 400 * MIB  # an allowance for the CUDA context, which the driver does not report by process
+    slack_bytes = 160 * MIB
 
     def __init__(self, index: int) -> None:
         super().__init__(torch.device("cuda", index))
-        (torch.ones(1, device=self.device) + 1).item()  # fails if torch has no code for this card
         self.name = f"{self.device} ({torch.cuda.get_device_name(index)})"
         self.has_bf16 = bool(torch.version.hip) or torch.cuda.get_device_capability(index) >= (8, 0)
+        self.warm_up()
         self._copies = torch.cuda.Stream(self.device)
 
     def free_bytes(self) -> int:
@@ -109,16 +116,18 @@ class Cuda(Accelerator):
 
 class Mps(Accelerator):
     shares_ram = True
+    slack_bytes = 256 * MIB
 
     def __init__(self) -> None:
         super().__init__(torch.device("mps"))
         self.has_bf16 = torch.backends.mps.is_macos_or_newer(14, 0)
+        self.warm_up()
 
     def free_bytes(self) -> int:
         return torch.mps.recommended_max_memory() - self.used_bytes()
 
     def used_bytes(self) -> int:
-        return torch.mps.driver_allocated_memory()
+        return torch.mps.current_allocated_memory()  # the driver's figure does not fall when weights are evicted
 
     def release(self) -> None:
         torch.mps.empty_cache()

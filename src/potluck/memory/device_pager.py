@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -69,8 +69,8 @@ class DevicePager:
             yield from self._serve(*next(arriving))
         next(arriving, None)  # lets the pager below reuse its last buffer
 
-    def expect(self, matrices: Sequence[Matrix]) -> None:
-        self._below.expect(matrices)
+    def expect(self, shares: Mapping[Matrix, float]) -> None:
+        self._below.expect(shares)
 
     def load(self) -> Iterator[int]:
         """Fill this tier and the one below, and yield the size of each tile."""

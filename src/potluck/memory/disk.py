@@ -94,7 +94,7 @@ class Reader:
             file.forget(stored.offset - skip, len(span))
         data = span[skip : skip + size]
         # Writers pad a header to 8 bytes, but old ones did not, and torch cannot view a misaligned address.
-        if shift := skip % stored.format.item_bytes:
+        if shift := skip % stored.format.alignment:
             array = span.numpy()
             array[skip - shift : skip - shift + size] = array[skip : skip + size]
             data = span[skip - shift : skip - shift + size]

@@ -1,18 +1,20 @@
 """Keeps a fixed set of tiles in RAM and streams the rest from disk.
 
 Dense weights are used in a cycle, where a cache of the most recently used never hits. So the resident set is a prefix
-of one fixed order, and it changes only when the tier gives the pager more or less room.
+of one fixed order, and it changes only when the tier gives the pager more or less room. Experts come last in
+that order, and trade places there as they are used.
 """
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from potluck.memory.buffers import allocate
+from potluck.memory.buffers import ALIGNMENT, allocate, span_bytes
 from potluck.memory.disk import Reader
+from potluck.memory.popularity import Popularity
 from potluck.memory.readahead import DEPTH, ReadAhead
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile, residency_order
@@ -28,12 +30,18 @@ class _Slab:
 
 
 class Pager:
-    """Serves `matrices` inside the room that `tier` gives it. With no tier it streams everything."""
+    """Serves `matrices` inside the room that `tier` gives it. With no tier it streams everything.
 
-    def __init__(self, matrices: Sequence[Matrix], reader: Reader, tier: Tier | None) -> None:
+    A `pinned` pager never streams: the tier must take its room from others.
+    """
+
+    def __init__(self, matrices: Sequence[Matrix], reader: Reader, tier: Tier | None, pinned: bool = False) -> None:
+        self._pinned = pinned
         order = residency_order(matrices)
         slot_bytes = max((tile.span_bytes for tile in order), default=0)
-        self._slabs = _fill_slabs(order, slot_bytes)
+        self._sparse = {tile for matrix in matrices if matrix.sparse for tile in matrix.tiles}
+        self._slabs = _fill_slabs(order, slot_bytes, self._sparse)
+        self._popularity = Popularity(lambda: self._sparse.intersection(self.homes()))
         self._slab_of = {tile: index for index, slab in enumerate(self._slabs) for tile in slab.offsets}
         self._ends = [0, *itertools.accumulate(slab.size_bytes for slab in self._slabs)]
         self._first = self._last = 0  # the slabs in this range are resident, or will be once they are read
@@ -59,7 +67,7 @@ class Pager:
 
     @property
     def least_bytes(self) -> int:
-        return min(self._ring_bytes, self.full_bytes)
+        return self.full_bytes if self._pinned else min(self._ring_bytes, self.full_bytes)
 
     @property
     def held_bytes(self) -> int:
@@ -79,6 +87,8 @@ class Pager:
                 last = self._last
         if last == len(self._slabs) > self._last:
             self.reset()  # the ring's memory is part of the room
+        if last != self._last:
+            self._popularity.residents_changed()
         self._evict(range(last, self._last))
         self._last = last
 
@@ -88,6 +98,7 @@ class Pager:
         first = bisect.bisect_right(list(sizes), count)
         if first != self._first:
             self._evict(range(self._first, min(first, self._last)))
+            self._popularity.residents_changed()
             self._first, self._last = first, max(first, self._last)
             if self._tier:
                 self._tier.rebalance()
@@ -106,9 +117,20 @@ class Pager:
                 ahead.follow(self._absent(matrix.tiles[index:]) if matrix.sparse else self._laps(matrix, index))
             yield from self._serve(tile, ahead)
 
-    def expect(self, matrices: Sequence[Matrix]) -> None:
-        """Start on the sparse matrices that will be read next, in this order."""
-        self._on_demand.follow(self._absent([tile for matrix in matrices for tile in matrix.tiles]))
+    def expect(self, shares: Mapping[Matrix, float]) -> None:
+        """Start on the sparse matrices that will be read next, in this order.
+
+        Each comes with the share of the pass's tokens that use it, which is 0 for a guess.
+        """
+        tiles = {tile: share for matrix, share in shares.items() for tile in matrix.tiles}
+        self._popularity.record(tiles.items())
+        ahead = self._on_demand
+        for tile in self._absent(tiles):
+            if tiles[tile] and self._slab_of[tile] >= self._last and tile not in ahead:
+                resident = self._popularity.displaced_by(tile, lambda other: other in tiles or other in ahead)
+                if resident:
+                    self._swap(resident, tile)
+        ahead.redirect(list(self._absent(tiles)))
 
     def load(self) -> Iterator[int]:
         """Read the resident set now, and yield the size of each tile."""
@@ -117,6 +139,7 @@ class Pager:
     def read_once(self, tiles: Sequence[Tile]) -> Iterator[tuple[Tile, torch.Tensor]]:
         """Like `read`, for any tiles, outside a pass. They come in the order of their files."""
         tiles = sorted(tiles, key=lambda tile: (tile.stored.path, tile.stored.offset))
+        self._on_demand.drop()  # two reads into one home would disturb each other
         self._cycle.follow(self._absent(tiles))
         for tile in tiles:
             yield from self._serve(tile, self._cycle)
@@ -167,6 +190,13 @@ class Pager:
             self._slab_bytes += slab.size_bytes
         return slab.memory[slab.offsets[tile] : slab.offsets[tile] + tile.span_bytes]
 
+    def _swap(self, resident: Tile, tile: Tile) -> None:
+        """Exchange two tiles' places in the order. The newcomer is then read straight into its home."""
+        self._loaded.pop(resident, None)
+        here, there = self._slabs[self._slab_of[resident]], self._slabs[self._slab_of[tile]]
+        here.offsets[tile], there.offsets[resident] = here.offsets.pop(resident), there.offsets.pop(tile)
+        self._slab_of[tile], self._slab_of[resident] = self._slab_of[resident], self._slab_of[tile]
+
     def _evict(self, indices: range) -> None:
         for slab in self._slabs[indices.start : indices.stop]:
             for tile in slab.offsets:
@@ -179,11 +209,13 @@ class Pager:
                 self._slab_bytes -= slab.size_bytes
 
 
-def _fill_slabs(tiles: Sequence[Tile], slab_bytes: int) -> list[_Slab]:
+def _fill_slabs(tiles: Sequence[Tile], slab_bytes: int, sparse: set[Tile]) -> list[_Slab]:
     slabs: list[_Slab] = []
     for tile in tiles:
-        if not slabs or slabs[-1].size_bytes + tile.span_bytes > slab_bytes:
+        # A sparse tile's place must suit any other of its size, however that lies in its file.
+        size_bytes = span_bytes(ALIGNMENT - 1, tile.stored.size_bytes) if tile in sparse else tile.span_bytes
+        if not slabs or slabs[-1].size_bytes + size_bytes > slab_bytes:
             slabs.append(_Slab())
         slabs[-1].offsets[tile] = slabs[-1].size_bytes
-        slabs[-1].size_bytes += tile.span_bytes
+        slabs[-1].size_bytes += size_bytes
     return slabs

@@ -3,12 +3,14 @@
 Each block gives a weighted mean of its values and the logarithm of its weights' sum. Those merge exactly.
 """
 
+import ctypes
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch.nn import functional
 
+from potluck.kernels.layer import attention_kernel
 from potluck.model.kv import KVStore, Run
 
 _HIDDEN = -1e30  # finite, so that a token which sees nothing in one block gets a weight of zero there and not NaN
@@ -32,11 +34,46 @@ def attend(
 ) -> torch.Tensor:  # fmt: skip
     """Store a step's keys and values, and attend. Each tensor, and the result, is (tokens, heads, size)."""
     rows = torch.cat([key.flatten(1), value.flatten(1)], dim=1).to(query.dtype)
+    return attend_rows(store, runs, layer, rule, query, rows, key.shape[1])
+
+
+def attend_rows(
+    store: KVStore,
+    runs: Sequence[Run],
+    layer: Hashable,
+    rule: Rule,
+    query: torch.Tensor,
+    rows: torch.Tensor,
+    groups: int,
+) -> torch.Tensor:
+    """The same, with each token's keys and then its values in one row."""
+    size = query.shape[2]
+    native = query.is_cpu and query.dtype == torch.float32 and not size % 16 and rows.shape[1] == 2 * groups * size
+    native = native and rule.softcap is None and rule.sinks is None
     outputs = []
     for run in runs:
-        store.append(run, layer, rows[run.span])
-        outputs.append(_attend_run(store, run, layer, rule, query[run.span], key.shape[1]))
+        own, new = (query, rows) if len(runs) == 1 else (query[run.span], rows[run.span])
+        store.append(run, layer, new)
+        one = native and run.span.stop - run.span.start == 1 and not run.ancestry
+        outputs.append((_attend_token if one else _attend_run)(store, run, layer, rule, own, groups))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _attend_token(
+    store: KVStore, run: Run, layer: Hashable, rule: Rule, query: torch.Tensor, groups: int
+) -> torch.Tensor:
+    """Plain decoding, in a kernel that reads the rows in the order in which they lie."""
+    query, (_, heads, size) = query.contiguous(), query.shape
+    out, state, scale = torch.empty(1, heads, size), torch.empty(2, heads), ctypes.c_float(rule.scale)
+    inputs = (query.data_ptr(), heads, groups, size, ctypes.addressof(scale))
+    first = _first_visible(run, 0, rule.window)
+    for base, data in store.read(run, layer, first):
+        (count, row_bytes), skip, data = data.shape, max(0, first - base), data.cpu()
+        rows = (data.data_ptr() + skip * row_bytes, count - skip, row_bytes)
+        attention_kernel().run(
+            *inputs, *rows, out.data_ptr(), state.data_ptr(), base <= first, base + count > run.start
+        )
+    return out
 
 
 def _attend_run(

@@ -1,6 +1,7 @@
 """A chain: the embedding, stages that together hold every layer, and the head."""
 
 import itertools
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-from potluck.errors import PotluckError, UsageError
+from potluck.errors import UsageError
 from potluck.memory.disk import Reader
 from potluck.memory.process import trim_heap
 from potluck.memory.tier import Tier
@@ -16,6 +17,7 @@ from potluck.model.gates import Gates
 from potluck.model.skeleton import Skeleton
 from potluck.model.stage import Stage
 from potluck.model.step import Step
+from potluck.model.weights import stand_ins_in_use
 from potluck.planner import budget
 from potluck.planner.shape import ModelShape
 from potluck.planner.threads import ThreadChooser
@@ -30,7 +32,12 @@ class Chain:
     ) -> None:
         self.stages, self.gates = stages, gates
         self.context, self.rope_switch = skeleton.context, skeleton.rope_switch
-        self.passes = 0
+        self.vocabulary, self.takes_trees = shape.vocabulary, not any(skeleton.recurrent)
+        self.passes = 0  # over the real weights
+        self.epoch = 0  # counts the times that every sequence was dropped
+        layers = zip(shape.layers, skeleton.recurrent, strict=True)
+        self._state_bytes = sum(layer.fixed_bytes for layer, recurrent in layers if recurrent)
+        self._running: Stage | None = None
         self._width: int = skeleton.config.hidden_size
         self._shape, self._ram, self._reader = shape, ram, reader
         self._numbers = itertools.count()
@@ -47,28 +54,39 @@ class Chain:
     def new_sequence(self) -> int:
         return next(self._numbers)
 
+    def most_rows(self) -> int:
+        """The most logits to ask one pass for."""
+        return budget.most_rows(self._shape, self._ram.flexible_bytes, self._state_bytes)
+
+    def room_after(self, length: int) -> int:
+        """How many tokens can follow `length` others in the same step."""
+        limits = (self.context, self.rope_switch if self.rope_switch and length <= self.rope_switch else None)
+        return min((limit for limit in limits if limit), default=sys.maxsize) - length
+
     def forward(
         self, tokens: Sequence[int], step: Step, wanted: Sequence[int], progress: Progress = silent
     ) -> torch.Tensor:
         """Feed a step, in as few passes as the budget allows. Return logits for the ascending indices `wanted`."""
-        logits = [torch.empty(0, self._shape.vocabulary)]
-        with self._guarded():
-            passes = -(-len(step) // min(stage.pass_tokens() for stage in self.stages))
-            size = -(-len(step) // passes)
-            for start in range(0, len(step), size):
-                progress("Reading the prompt", start, len(step))
-                span = slice(start, start + size)
-                rows = [index - start for index in wanted if start <= index < start + size]
-                self._prepare(len(step[span]), len(wanted))
-                with self._best_threads(len(step)):
-                    hidden = self.gates.embed(tokens[span], step[span])
-                    for stage in self.stages:
-                        hidden = stage.forward(hidden, step[span])
-                    if rows:
-                        logits.append(self.gates.head(hidden[rows].to("cpu", torch.float32)))
-                self.passes += 1
+        logits = []
+        with self._guarded(step.stand_in), self._best_threads(step):
+            for span in self._spans(len(step)):
+                progress("Reading the prompt", span.start, len(step))
+                hidden = self._pass(tokens[span], step[span], len(wanted))
+                if rows := [index - span.start for index in wanted if span.start <= index < span.stop]:
+                    logits.append(self._head(hidden if len(rows) == len(hidden) else hidden[rows]))
+                del hidden
             progress("Reading the prompt", len(step), len(step))
-        return logits[-1] if len(logits) <= 2 else torch.cat(logits[1:])
+        return logits[0] if len(logits) == 1 else torch.cat([torch.empty(0, self.vocabulary), *logits])
+
+    def log_probabilities(self, tokens: Sequence[int], step: Step, targets: Sequence[int]) -> torch.Tensor:
+        """Feed a step, and return how likely each token's target was."""
+        results, rows = [], self.most_rows()
+        with self._guarded():
+            for span in self._spans(len(step)):
+                hidden, wanted = self._pass(tokens[span], step[span], rows), torch.tensor(targets[span])
+                for part, own in zip(hidden.split(rows), wanted.split(rows), strict=True):
+                    results.append(self._head(part).log_softmax(1).gather(1, own[:, None])[:, 0])
+        return torch.cat(results)
 
     def keep(self, sequence: int, slots: Sequence[int]) -> int:
         """Keep one path of a sequence, and return how many of its tokens are now held.
@@ -80,6 +98,7 @@ class Chain:
                 self.free(sequence)
                 return 0
             for stage in self.stages:
+                self._running = stage
                 stage.keep(sequence, slots)
         return len(slots)
 
@@ -103,6 +122,25 @@ class Chain:
                 stage.close()
             self._reader.close()
 
+    def _spans(self, tokens: int) -> list[slice]:
+        """Equal chunks. The embedding needs RAM for each, even if every stage is on a card."""
+        most = max(budget.LEAST_PASS_TOKENS, self._ram.flexible_bytes // (32 * self._width))
+        passes = -(-tokens // min(most, *(stage.pass_tokens() for stage in self.stages)))
+        size = -(-tokens // passes)
+        return [slice(start, start + size) for start in range(0, tokens, size)]
+
+    def _pass(self, tokens: Sequence[int], step: Step, logit_rows: int) -> torch.Tensor:
+        self._prepare(len(step), logit_rows)
+        hidden = self.gates.embed(tokens, step)
+        for stage in self.stages:
+            self._running = stage  # the last one stays so, as it multiplies for the head
+            hidden = stage.forward(hidden, step)
+        self.passes += not step.stand_in
+        return hidden
+
+    def _head(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.gates.head(hidden.to("cpu", torch.float32))
+
     def _prepare(self, tokens: int, logit_rows: int) -> None:
         if self._last_tokens > budget.LEAST_PASS_TOKENS:
             trim_heap()
@@ -112,9 +150,9 @@ class Chain:
         self._ram.reserve(self, 4 * tokens * self._width * 4 + budget.logits_bytes(self._shape, logit_rows))
 
     @contextmanager
-    def _best_threads(self, tokens: int) -> Iterator[None]:
+    def _best_threads(self, step: Step) -> Iterator[None]:
         """A pass of one token over weights that stream may be faster on fewer threads."""
-        if tokens > 1 or self._ram.idle_bytes >= 0:
+        if len(step) > 1 or step.stand_in or self._ram.idle_bytes >= 0:
             yield
             return
         usual, chosen, start = torch.get_num_threads(), self._threads.choose(), time.perf_counter()
@@ -126,20 +164,22 @@ class Chain:
         self._threads.record(chosen, time.perf_counter() - start)
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _guarded(self, stand_in: bool = False) -> Iterator[None]:
         """A pass that stops halfway, for Ctrl-C or any other reason, leaves layers that disagree. Start afresh."""
         with self._lock, torch.inference_mode():
             if self._closed:
                 raise UsageError("this model has been closed. Load it again.")
+            stand_ins_in_use.set(stand_in)
+            self._running = None
             try:
                 yield
             except BaseException as error:
-                verdict: BaseException | None = None
+                self.epoch += 1
                 for stage in self.stages:
-                    try:
-                        stage.reset(error)
-                    except PotluckError as explained:
-                        verdict = explained
-                if verdict:
-                    raise verdict from error
+                    if stage is not self._running:
+                        stage.reset(None)
+                if self._running:
+                    self._running.reset(error)
                 raise
+            finally:
+                stand_ins_in_use.set(False)

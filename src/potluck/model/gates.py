@@ -38,6 +38,7 @@ class Gates:
         self._visit: Callable[[int, torch.Tensor, Call], torch.Tensor] | None = None
         self._extra_outputs: int | None = None  # how many follow the hidden state, for layers that return tuples
         self._lengths: Sequence[int] = ()
+        self._embedded: tuple[Step, Call] | None = None
         for index, layer in enumerate(skeleton.layers):
             layer.forward = partial(self._gate, index)
         if switch := skeleton.rope_switch:
@@ -52,6 +53,7 @@ class Gates:
 
         def visit(index: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
             found.append(hidden[0])
+            self._embedded = step, call
             raise _Enough
 
         with contextlib.suppress(_Enough):
@@ -71,6 +73,10 @@ class Gates:
         with contextlib.suppress(_Enough):
             self._forward(visit, step)
         return calls
+
+    def first_call(self, step: Step) -> Call:
+        """The first layer's arguments, which embedding the step has usually made already."""
+        return self._embedded[1] if self._embedded and self._embedded[0] is step else self.calls(step, range(1))[0]
 
     def run_layer(self, index: int, hidden: torch.Tensor, call: Call, cache: Any) -> torch.Tensor:
         named = call.named | {name: cache for name in _CACHE_NAMES if name in call.named}

@@ -3,18 +3,38 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
-from potluck.formats import Format
-from potluck.model.paged import is_experts, paged_names
+from potluck.formats import Q8_0, Format
+from potluck.model.experts import is_experts
+from potluck.model.paged import paged_names
 from potluck.model.skeleton import Skeleton
 from potluck.planner.shape import LayerShape, ModelShape
 
 # Activations alive at once, in multiples of a layer's widest matrix and of the hidden size. Tests measure each family.
 _WIDE_COPIES, _RECURRENT_WIDE_COPIES, _HIDDEN_COPIES = 5, 18, 12
+_LEAST_QUANTISED_ROWS = 32
 
 
-def shape_of(skeleton: Skeleton, format: Format) -> ModelShape:
+def quantised_formats(skeleton: Skeleton, quant: Format) -> dict[str, Format]:
+    """The parameters that `--quant` changes, and to what. The head, where errors cost most, never goes below 8 bits."""
+    inside = {module for layer in skeleton.layers for module in layer.modules()}
+    formats = {
+        f"{prefix}.{name}": _quantised(module, getattr(module, name), quant if module in inside else Q8_0)
+        for prefix, module in skeleton.model.named_modules()
+        for name in paged_names(module)
+    }
+    return {name: format for name, format in formats.items() if format}
+
+
+def _quantised(module: nn.Module, weight: torch.Tensor, quant: Format | None) -> Format | None:
+    """Embedding rows are read one at a time, so their size does not matter. Routers are small, and sensitive."""
+    suits = quant and not isinstance(module, nn.Embedding) and not weight.shape[-1] % quant.block
+    return quant if suits and weight.shape[-2] >= _LEAST_QUANTISED_ROWS else None
+
+
+def shape_of(skeleton: Skeleton, format: Format, quant: Format | None = None) -> ModelShape:
     config = skeleton.config
     inside = {module for layer in skeleton.layers for module in layer.modules()}
     outside = [module for module in skeleton.model.modules() if module not in inside]
@@ -24,14 +44,14 @@ def shape_of(skeleton: Skeleton, format: Format) -> ModelShape:
         width = max([config.hidden_size, *sides])
         widest = max(widest, width)
         wide_values = max(wide_values, width * (_RECURRENT_WIDE_COPIES if recurrent else _WIDE_COPIES))
-        layers.append(_sum(layer.modules(), config, format, _state_bytes(config, width) if recurrent else 0))
+        layers.append(_sum(layer.modules(), config, format, quant, _state_bytes(config, width) if recurrent else 0))
     heads = _first(config, "num_attention_heads") or 1
     groups = _first(config, "num_key_value_heads") or heads
     head_size = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // heads
     return ModelShape(
         layers=tuple(layers),
-        head=_sum(outside, config, format, 0),
-        item_bytes=format.item_bytes,
+        head=_sum(outside, config, format, quant and Q8_0, 0),
+        weight_bytes=(quant or format).size_bytes(32) / 32,
         row_bytes=format.size_bytes(widest),
         token_bytes=4 * (wide_values + _HIDDEN_COPIES * config.hidden_size),
         kv_bytes=2 * groups * head_size * 4,
@@ -39,7 +59,9 @@ def shape_of(skeleton: Skeleton, format: Format) -> ModelShape:
     )
 
 
-def _sum(modules: Iterable[nn.Module], config: Any, format: Format, fixed_bytes: int) -> LayerShape:
+def _sum(
+    modules: Iterable[nn.Module], config: Any, format: Format, quant: Format | None, fixed_bytes: int
+) -> LayerShape:
     paged_bytes = active_bytes = 0
     for module in modules:
         paged = paged_names(module)
@@ -47,7 +69,7 @@ def _sum(modules: Iterable[nn.Module], config: Any, format: Format, fixed_bytes:
             if name not in paged:
                 fixed_bytes += tensor.numel() * 4
             elif not isinstance(module, nn.Embedding):
-                size = format.size_bytes(tensor.numel())
+                size = (_quantised(module, tensor, quant) or format).size_bytes(tensor.numel())
                 chosen = min(_first(config, "num_experts_per_tok") or 1, len(tensor) - 1)
                 paged_bytes += size
                 active_bytes += size * chosen // len(tensor) if is_experts(module) else size

@@ -29,7 +29,7 @@ def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
         if own_code:
             raise UsageError(f"{name} runs its own code. If you trust its authors, pass --trust-remote-code.")
         raise UnsupportedError(
-            f"transformers {transformers.__version__} does not know {name}'s family, {family}. Try a newer transformers."
+            f"transformers {transformers.__version__} does not know {name}'s family, {family}. Try a newer one."
         )
     try:
         if own_code and trust_remote_code:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -10,18 +11,20 @@ import torch
 from potluck.errors import BudgetError, StateLostError, UnsupportedError
 from potluck.memory.accelerator import Accelerator
 from potluck.memory.tier import Tier
+from potluck.model import fused
 from potluck.model.attention import Rule, attend
 from potluck.model.gates import Call, Gates
 from potluck.model.hooks import NoCache, attention_in_use
 from potluck.model.kv import KVStore, Run
-from potluck.model.paged import Weights
 from potluck.model.recurrent import RecurrentState
 from potluck.model.skeleton import Skeleton
 from potluck.model.step import Step
+from potluck.model.weights import Weights
 from potluck.planner import budget
 from potluck.planner.shape import ModelShape
 
 _SHRINK = 0.85  # of a card's budget, each time that it runs out
+_TRIAL = -1  # the sequence on which the fused layers are checked
 
 
 class Stage(Protocol):
@@ -42,8 +45,8 @@ class Stage(Protocol):
 
     def free(self, sequence: int) -> None: ...
 
-    def reset(self, error: BaseException) -> None:
-        """Drop every sequence after a pass has failed. Raise StateLostError if trying again may work."""
+    def reset(self, error: BaseException | None) -> None:
+        """Drop every sequence after a failed pass. If `error` arose here and a retry may work, raise StateLostError."""
 
     def close(self) -> None: ...
 
@@ -59,19 +62,24 @@ class LocalStage:
         self._skeleton, self._gates, self._shape, self._tier = skeleton, gates, shape, tier
         self._state_bytes = sum(shape.layers[index].fixed_bytes for index in layers if skeleton.recurrent[index])
         self._states: dict[int, RecurrentState] = {}
+        self.fused = self._fuse() if not accelerator and fused.can_fuse(skeleton) else None
 
     def load(self) -> Iterator[int]:
         """Read the resident weights, and yield the size of each tile."""
         self._reserve(1)
         while True:
             try:
-                yield from self.weights.pager.load()
+                for pager in self.weights.pagers:
+                    yield from pager.load()
                 return
             except RuntimeError as error:
                 if not self.accelerator or not self.accelerator.is_full(error):
                     raise
             self.weights.pager.reset()
             self._shrink()
+
+    def resident_bytes(self) -> int:
+        return sum(tile.stored.size_bytes for pager in self.weights.pagers for tile in pager.homes())
 
     def placement(self) -> dict[str, int]:
         """The bytes of weights in each place."""
@@ -97,6 +105,8 @@ class LocalStage:
             self._states[run.sequence].advance(len(step[run.span]), step.tentative)
         self._reserve(len(step))
         hidden = hidden.to(self.weights.device, self.weights.dtype)
+        if self.fused and len(step) <= fused.MAX_TOKENS:
+            return self.fused.forward(self.layers, runs, hidden, self._gates.first_call(step))
         calls = self._calls(step)
         alone = [calls] if len(runs) == 1 else [self._calls(step[run.span]) for run in runs if self._state_bytes]
         for index in self.layers:
@@ -134,21 +144,39 @@ class LocalStage:
         self.store.free(sequence)
         self._states.pop(sequence, None)
 
-    def reset(self, error: BaseException) -> None:
+    def reset(self, error: BaseException | None) -> None:
         self.store.clear()
         self._states.clear()
-        self.weights.pager.reset()
-        if self.accelerator and self.accelerator.is_full(error):
+        for pager in self.weights.pagers:
+            pager.reset()
+        if error and self.accelerator and self.accelerator.is_full(error):
+            traceback.clear_frames(error.__traceback__)  # which hold the failed pass's tensors
             self._shrink()
             raise StateLostError(f"{self.accelerator.name} ran out of memory.") from error
 
     def close(self) -> None:
         self.store.clear()
         self._states.clear()
-        self.weights.pager.close()
+        for pager in self.weights.pagers:
+            pager.close()
         if self.accelerator:
             self.accelerator.release()
             self.accelerator.limit(None)
+
+    @torch.inference_mode()
+    def _fuse(self) -> fused.FusedLayers | None:
+        """The fused layers, if the first of them agrees with the stock one."""
+        step, first = Step.text(_TRIAL, 0, 3), self.layers[0]
+        calls = self._calls(step)
+        hidden = torch.randn(len(step), self._skeleton.config.hidden_size, generator=torch.Generator().manual_seed(0))
+        layers = fused.FusedLayers(self._skeleton, calls, self.weights, self.store)
+        expected = self._attend(first, self.store.begin(step), hidden, calls[first])
+        self.store.free(_TRIAL)
+        actual = layers.forward(self.layers[:1], self.store.begin(step), hidden, calls[first])
+        self.store.clear()
+        # Rounding activations to 8 bits magnifies the smallest difference.
+        tolerance = 2e-2 if self._shape.weight_bytes < 1 else 1e-4
+        return layers if (actual - expected).norm() <= tolerance * (expected - hidden).norm() else None
 
     def _shrink(self) -> None:
         """Plan for less of the accelerator's memory than there seemed to be."""

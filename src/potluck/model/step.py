@@ -17,6 +17,7 @@ class Step:
     parents: tuple[int, ...] = ()  # slots; -1 for a sequence's first token
     lengths: tuple[int, ...] = ()  # of the whole text that the token is part of, which picks longrope's frequencies
     tentative: bool = False  # whether `keep` may take these tokens back, which costs recurrent layers a snapshot
+    stand_in: bool = False  # whether to use the small copies of the weights that are kept for drafting
 
     @classmethod
     def text(cls, sequence: int, start: int, count: int, tentative: bool = False) -> "Step":
@@ -35,6 +36,7 @@ class Step:
             self.parents + other.parents,
             self.lengths + other.lengths,
             self.tentative or other.tentative,
+            self.stand_in or other.stand_in,
         )
 
     def __getitem__(self, span: slice) -> "Step":

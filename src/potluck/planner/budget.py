@@ -5,6 +5,7 @@ from potluck.planner.shape import ModelShape
 from potluck.units import MIB
 
 MARGIN_BYTES = 48 * MIB  # for library code, threads' stacks and the heap, which grow during the first pass
+NOISE_BYTES = 24 * MIB  # the process's size differs a little from run to run, and a quoted minimum must work
 LEAST_PASS_TOKENS = 16
 _SMALLEST_TILE_BYTES = MIB
 _TILES_IN_BUDGET = 48  # so that the buffers, which hold nothing for long, take about a seventh of it
@@ -36,6 +37,12 @@ def logits_bytes(shape: ModelShape, rows: int) -> int:
 def pass_tokens(shape: ModelShape, room_bytes: int, accelerated: bool) -> int:
     """The most tokens for one pass. Past the cap, arithmetic hides the reading of weights on any likely machine."""
     return max(LEAST_PASS_TOKENS, min(8192 if accelerated else 1024, room_bytes // shape.token_bytes))
+
+
+def most_rows(shape: ModelShape, room_bytes: int, state_bytes: int) -> int:
+    """The most tokens whose logits a pass should give: a tree's nodes, or a batch's sequences."""
+    rows = max(4, min(64, room_bytes // 4 // (shape.token_bytes + logits_bytes(shape, 1) - logits_bytes(shape, 0))))
+    return max(1, min(rows, room_bytes // 2 // state_bytes)) if state_bytes else rows
 
 
 def working_bytes(shape: ModelShape, tile_bytes: int) -> int:

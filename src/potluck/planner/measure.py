@@ -8,7 +8,8 @@ import torch
 
 from potluck.cache import remember
 from potluck.formats import Format
-from potluck.kernels.product import CpuProduct, Product, dtype_of
+from potluck.kernels.product import CpuProduct, Product
+from potluck.kernels.quantise import dtype_of
 from potluck.memory.accelerator import Accelerator
 from potluck.planner.placement import Processor
 from potluck.units import MIB, round_up
@@ -45,7 +46,7 @@ def _sample_bytes(room_bytes: int) -> int:
 
 
 def _sample(format: Format, room_bytes: int, device: torch.device) -> torch.Tensor:
-    count = _sample_bytes(room_bytes) // format.item_bytes
+    count = _sample_bytes(room_bytes) // format.block_bytes
     return torch.full((count,), 0.01, dtype=dtype_of(format), device=device).view(torch.uint8)
 
 

@@ -74,7 +74,7 @@ def _seconds(
             moved * from_disk / cpu.link_rate,
             moved / card.link_rate if card else 0,
             moved / processor.memory_rate,
-            2 * tokens * active / shape.item_bytes / processor.flops,
+            2 * tokens * active / shape.weight_bytes / processor.flops,
         )
 
     return one_pass(workload.prompt_tokens) + workload.new_tokens * one_pass(1)

@@ -14,7 +14,7 @@ class LayerShape:
 class ModelShape:
     layers: tuple[LayerShape, ...]
     head: LayerShape  # everything outside the layers but the embedding, whose rows are read on demand
-    item_bytes: int  # of one weight
+    weight_bytes: float  # of one weight
     row_bytes: int  # the longest row of any matrix, and so the smallest tile
     token_bytes: int  # a bound on the activations alive at once, for each token of a pass
     kv_bytes: int  # an estimate of the keys and values that one token adds to one layer, in float32

@@ -1,6 +1,5 @@
 """This machine as potluck may use it: its budgets, checked against a model, and the seats that they allow."""
 
-import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ import torch
 
 from potluck.errors import BudgetError, UsageError
 from potluck.formats import BF16, Format
-from potluck.kernels.product import dtype_of
+from potluck.kernels.quantise import dtype_of
 from potluck.memory import process
 from potluck.memory.accelerator import Accelerator, find_accelerators
 from potluck.memory.device_pager import LANES
@@ -23,7 +22,6 @@ from potluck.resources import Resources
 from potluck.units import MIB, format_size, round_up
 
 _SHARE_OF_FREE = 0.92  # a default budget leaves the rest for other programs, and for fragmentation
-_NOISE_BYTES = 24 * MIB  # the process's size differs a little from run to run, and a quoted minimum must work
 _START_UP_BYTES = 4 * MIB  # what the peak may still gain before the first trimming
 
 
@@ -37,12 +35,10 @@ class Plan:
 class Machine:
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
-        self._earlier_peak_bytes = process.peak_resident_bytes()
+        self._earlier_peak_bytes = 0 if resources.own_process else process.peak_resident_bytes()
         process.drop_library_code()  # so that starting up does not set the smallest budget
         if resources.threads:
             torch.set_num_threads(resources.threads)
-        elif hasattr(os, "sched_getaffinity"):
-            torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
         self._cards = self._budget_cards(find_accelerators(resources.device))
         available = process.resident_bytes() + int(process.available_bytes() * _SHARE_OF_FREE)
         self.ram_bytes = available if resources.ram_bytes is None else resources.ram_bytes
@@ -53,38 +49,60 @@ class Machine:
 
     def check(self, shape: ModelShape) -> None:
         """Refuse budgets that the model cannot run in."""
-        if self.room_bytes() < 2 * shape.paged_bytes + 1024 * MIB:
-            process.be_frugal()
-        needed = budget.least_ram_bytes(shape, self._used_bytes())
-        needed += len(self._cards) * budget.working_bytes(shape, budget.least_tile_bytes(shape))
+        self.settle(shape)
+        needed = self.ram_bytes - self.spare_bytes(shape)
         if (peak := process.peak_resident_bytes()) > self._earlier_peak_bytes:
             needed = max(needed, peak + _START_UP_BYTES)
         if self.ram_bytes < needed:
-            needed = round_up(needed + _NOISE_BYTES, MIB)
+            needed = round_up(needed + budget.NOISE_BYTES, MIB)
             given, advice = f"--ram is {format_size(self.ram_bytes)}", "Raise --ram"
             if self.ram_bytes != self._resources.ram_bytes:
                 given, advice = f"only {format_size(self.ram_bytes)} is available", "Close other programs"
+            advice += ", or pass --device cpu, which needs less" if self._cards else ""
             raise BudgetError(f"this model needs at least {format_size(needed)} of RAM, and {given}. {advice}.", needed)
         for card, size_bytes in list(self._cards.items()):
             needed = shape.fixed_bytes + budget.working_bytes(shape, budget.least_tile_bytes(shape))
             if size_bytes < needed:
-                needed = round_up(needed + card.runtime_bytes, MIB)
+                needed = round_up(needed + card.runtime_bytes + card.slack_bytes, MIB)
                 message = f"this model needs at least {format_size(needed)} on {card.name}, which has less"
                 if self._resources.vram_bytes or self._resources.device != "auto":
                     raise BudgetError(f"{message} free or allowed. Raise --vram, or pass --device cpu.", needed)
                 warnings.warn(f"{message} free. Going on without it.", stacklevel=2)
                 del self._cards[card]
 
+    def settle(self, shape: ModelShape) -> None:
+        """Give back what starting up took, if the model could use it."""
+        if self.room_bytes() < 2 * shape.paged_bytes + 1024 * MIB:
+            process.be_frugal()
+
+    @property
+    def has_cards(self) -> bool:
+        return bool(self._cards)
+
+    def spare_bytes(self, shape: ModelShape) -> int:
+        """The RAM beyond the least that the model needs."""
+        for_cards = len(self._cards) * budget.working_bytes(shape, budget.least_tile_bytes(shape))
+        return self.ram_bytes - budget.least_ram_bytes(shape, self._used_bytes()) - for_cards
+
+    def holds(self, shape: ModelShape) -> bool:
+        """Whether the weights nearly all fit where they are computed: on the cards if there are any, or else in RAM."""
+        sizes = [size for card, size in self._cards.items() if not card.shares_ram]
+        return 0.9 * shape.paged_bytes <= (sum(sizes) or self.spare_bytes(shape))
+
     def room_bytes(self) -> int:
         """The RAM that is left for a model."""
         return self.ram_bytes - budget.MARGIN_BYTES - self._used_bytes()
 
-    def plan(self, shape: ModelShape, format: Format, workload: Workload, try_disk: Callable[[int], float]) -> Plan:
+    def plan(
+        self, shape: ModelShape, format: Format, workload: Workload, draft_bytes: int, try_disk: Callable[[int], float]
+    ) -> Plan:
         """`try_disk(tile_bytes)` measures the disk. It is called only if weights may have to stream from there."""
-        rooms = [self.room_bytes() // (1 + len(self._cards)), *self._cards.values()]
+        rooms = [(self.room_bytes() - draft_bytes) // (1 + len(self._cards)), *self._cards.values()]
         tile_bytes = budget.choose_tile_bytes(shape, min(rooms) - shape.fixed_bytes, bool(self._cards))
+        if any(card.shares_ram for card in self._cards):  # Metal's allocator takes 1 GiB at a time for larger ones
+            tile_bytes = min(tile_bytes, max(8 * MIB, budget.least_tile_bytes(shape)))
         working_bytes = budget.working_bytes(shape, tile_bytes)
-        room_bytes = self.room_bytes() - working_bytes
+        room_bytes = self.room_bytes() - draft_bytes - working_bytes
         disk_rate = try_disk(tile_bytes) if shape.paged_bytes > room_bytes else float("inf")
 
         cards, spans = list(self._cards), [Span(range(len(shape.layers)), None)]
@@ -110,11 +128,14 @@ class Machine:
         if card.shares_ram:
             ram.capacity_bytes = min(ram.capacity_bytes, self._used_bytes() + self._cards[card])
             return ram
-        card.limit(card.used_bytes() + self._cards[card])
+        if self._resources.vram_bytes:
+            card.limit(self._cards[card] + card.slack_bytes)
         return Tier(self._cards[card])
 
     def _used_bytes(self) -> int:
-        return process.resident_bytes() + sum(card.used_bytes() for card in self._cards if card.shares_ram)
+        return process.resident_bytes() + sum(
+            card.used_bytes() + card.slack_bytes for card in self._cards if card.shares_ram
+        )
 
     def _budget_cards(self, cards: list[Accelerator]) -> dict[Accelerator, int]:
         """The bytes of tensors that each card may hold."""
@@ -123,8 +144,8 @@ class Machine:
             raise UsageError(f"--vram has {len(sizes)} sizes for {len(cards)} devices. Give one, or one for each.")
         budgets = {card: int(card.free_bytes() * _SHARE_OF_FREE) for card in cards}
         for card, size in zip(cards, sizes * len(cards), strict=False):
-            budgets[card] = min(card.free_bytes(), size - card.runtime_bytes)
-        return budgets
+            budgets[card] = min(budgets[card], size - card.runtime_bytes)
+        return {card: size - card.slack_bytes for card, size in budgets.items()}
 
 
 def _dtype(card: Accelerator, format: Format) -> torch.dtype:

@@ -1,0 +1,50 @@
+"""`potluck cache`: list or remove what potluck has cached."""
+
+import contextlib
+import json
+import shutil
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument
+
+from potluck.cache import KINDS, MANIFEST, QUANTISED, cache_folder
+from potluck.cli import options
+from potluck.cli.running import running
+from potluck.errors import PotluckError
+from potluck.units import format_size
+
+
+def cache(
+    action: Annotated[Literal["clear"] | None, Argument(help="Remove it all.", show_default=False)] = None,
+    debug: options.Debug = False,
+) -> None:
+    """List what is cached, or remove it. Downloaded models are in Hugging Face's cache, which this leaves alone."""
+    with running(debug):
+        # Only potluck's own folders, as POTLUCK_CACHE may name one that holds other things too.
+        folders = {cache_folder() / kind: label for kind, label in KINDS.items() if (cache_folder() / kind).is_dir()}
+        total = format_size(sum(map(_size_bytes, folders)))
+        if action:
+            for folder in folders:
+                try:
+                    shutil.rmtree(folder)
+                except OSError as error:
+                    raise PotluckError(f"cannot remove {error.filename}: {error.strerror}.") from error
+            print(f"Removed {total} from {cache_folder()}.")
+            return
+        for folder, label in folders.items():
+            for entry in sorted(folder.iterdir()) if folder.name == QUANTISED else [folder]:
+                if size_bytes := _size_bytes(entry):
+                    print(f"{format_size(size_bytes):>10}  {label if entry is folder else _describe(entry)}")
+        print(f"{total:>10}  in {cache_folder()}")
+
+
+def _size_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _describe(entry: Path) -> str:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((entry / MANIFEST).read_bytes())
+        return f"{manifest['model']}, {manifest['quant']}{'' if manifest['stamp'] else ' (unfinished)'}"
+    return f"{entry.name} (unfinished)"

@@ -1,0 +1,77 @@
+"""`potluck eval`: the loss and perplexity of a text."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, TextIO
+
+from typer import Option
+
+from potluck.cli import options
+from potluck.cli.display import show_placement
+from potluck.cli.running import running
+from potluck.data.text import checked, open_text
+from potluck.errors import UsageError
+from potluck.progress import Progress
+from potluck.resources import Resources
+
+_USUAL_SEQ_LEN = 1024
+_PIECE_CHARACTERS = 4096
+
+
+def evaluate(
+    model: options.ModelName,
+    data: Annotated[Path, Option(metavar="FILE", help="A text file.", show_default=False)],
+    seq_len: Annotated[int | None, Option(metavar="N", min=2, help="Tokens in a window. Default: 1024.")] = None,
+    max_tokens: Annotated[int | None, Option(metavar="N", min=2, help="Use only the first N tokens.")] = None,
+    quant: options.Quant = None,
+    ram: options.Ram = None,
+    vram: options.Vram = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+    trust_remote_code: options.TrustRemoteCode = False,
+    debug: options.Debug = False,
+) -> None:
+    """Measure the loss and perplexity of a text, for instance to see what --quant costs."""
+    with running(debug) as (progress, _), open_text(data) as file:
+        resources = Resources.parse(ram, vram, device, threads, own_process=True)
+        progress("Starting", 0, 0)
+        from potluck.generation.scoring import score
+        from potluck.loading.loader import Loader, Workload
+        from potluck.memory.process import peak_resident_bytes
+
+        loader = Loader(model, resources, quant, "none", trust_remote_code, progress)
+        context = loader.prompter.context
+        if seq_len and context and seq_len > context:
+            raise UsageError(f"--seq-len is {seq_len:,}, and the context of {model} holds {context:,}. Lower it.")
+        seq_len = seq_len or min(_USUAL_SEQ_LEN, context or _USUAL_SEQ_LEN)
+        with loader.load(Workload(seq_len, 0)) as loaded:
+            show_placement(loaded)
+            tokens = loader.prompter.encode_pieces(_pieces(file, data, progress if not max_tokens else None))
+            tokens = _counted(tokens, max_tokens, progress) if max_tokens else tokens
+            result = score(loaded.chain, tokens, seq_len, loader.prompter.opening)
+        progress.close()
+        if as_json:
+            print(json.dumps(dataclasses.asdict(result) | {"peak_ram_bytes": peak_resident_bytes()}), flush=True)
+        else:
+            print(
+                f"loss {result.loss:.4f}, perplexity {result.perplexity:.3f}, over {result.tokens:,} tokens", flush=True
+            )
+
+
+def _pieces(file: TextIO, path: Path, progress: Progress | None) -> Iterator[str]:
+    line, done, total = 1, 0, path.stat().st_size
+    while piece := file.read(_PIECE_CHARACTERS):
+        if progress:
+            progress("Scoring", min(done, total - 1), total)
+        yield checked(piece, str(path), line)
+        line, done = line + piece.count("\n"), done + len(piece)
+
+
+def _counted(tokens: Iterator[int], limit: int, progress: Progress) -> Iterator[int]:
+    for count, token in enumerate(itertools.islice(tokens, limit)):
+        progress("Scoring", count, limit)
+        yield token

@@ -1,0 +1,54 @@
+"""A file of prompts: one a line, or JSON Lines with `prompt` or `messages`."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from potluck.data.text import checked
+from potluck.errors import UsageError
+
+MAX_LINE_CHARACTERS = 2_000_000
+_JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+
+
+def read_prompts(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
+    """For each line that is not blank, its number and its prompt, or the UsageError that says what is wrong with it."""
+    is_json = None
+    for number in itertools.count(1):
+        line = rest = file.readline(MAX_LINE_CHARACTERS + 1)
+        if not line:
+            return
+        if len(line.rstrip("\n")) > MAX_LINE_CHARACTERS:
+            while rest and not rest.endswith("\n"):
+                rest = file.readline(MAX_LINE_CHARACTERS)
+            yield number, UsageError(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
+        elif line.strip():
+            if is_json is None:
+                is_json = path.suffix.lower() in _JSON_SUFFIXES or line.lstrip().replace(" ", "").startswith('{"')
+            try:
+                line = checked(line.rstrip("\n"), "it", number)
+                yield number, _from_json(line) if is_json else line
+            except UsageError as error:
+                yield number, error
+
+
+def _from_json(line: str) -> Any:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"it is not valid JSON ({getattr(error, 'msg', 'too large')}). Put one object on each line."
+        ) from error
+    fields = (
+        {key.strip().lower(): value for key, value in record.items() if value is not None}
+        if isinstance(record, dict)
+        else {}
+    )
+    match fields.get("prompt"), fields.get("messages"):
+        case (str() | int() | float()) as prompt, None if str(prompt).strip() and not isinstance(prompt, bool):
+            return str(prompt)
+        case None, list(messages):
+            return messages
+    raise UsageError('it should be an object with either a "prompt" that is text or a list of "messages".')

@@ -1,0 +1,76 @@
+"""How much drafting pays: pure arithmetic on measured times and on how drafts have fared."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Sequence
+
+# Rows in a pass. Kernels work on 3 or 16 tokens at a time, so sizes between these cost as much as the next one.
+_SIZES = (1, 2, 3, 6, 9, 12, 16, 32, 48, 64)
+_REMEMBERED_PASSES = 24
+_FADE = 0.95  # of the record of claims, in each pass
+_PRIOR_CLAIMS = 3.0
+
+
+class Timing:
+    """A pass of n rows is taken to last hypot(reading, n * arithmetic) seconds, as the two partly overlap."""
+
+    def __init__(self) -> None:
+        self._passes: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_PASSES)
+        self._prompt: tuple[int, float] | None = None
+        self._reading_s = self._row_s = 0.0
+
+    @property
+    def known(self) -> bool:
+        return bool(self._passes)
+
+    def seconds(self, rows: int) -> float:
+        return math.hypot(self._reading_s, rows * self._row_s)
+
+    def record_prompt(self, rows: int, seconds: float) -> None:
+        """A prompt is the first evidence of what many rows cost."""
+        if rows >= 8:
+            self._prompt = rows, seconds
+
+    def record_pass(self, rows: int, seconds: float) -> None:
+        self._passes.append((rows, seconds))
+        self._fit()
+
+    def _fit(self) -> None:
+        """Least squares on relative errors, for seconds squared against rows squared."""
+        fastest = min(seconds for _, seconds in self._passes)
+        hint = self._prompt or (16, 4 * fastest)
+        points = [(rows**2, seconds**2, seconds**-4) for rows, seconds in self._passes]
+        points.append((hint[0] ** 2, hint[1] ** 2, 0.2 * hint[1] ** -4))
+        points.append((1, fastest**2, 0.05 * fastest**-4))  # keeps the fit sane when all passes are of one size
+        total = sum(weight for _, _, weight in points)
+        mean_x, mean_y = (sum(point[axis] * point[2] for point in points) / total for axis in (0, 1))
+        spread = sum(weight * (x - mean_x) ** 2 for x, _, weight in points)
+        slope = sum(weight * (x - mean_x) * (y - mean_y) for x, y, weight in points) / spread
+        slope = max(slope, mean_y / 200**2)
+        self._row_s, self._reading_s = math.sqrt(slope), math.sqrt(max(mean_y - slope * mean_x, mean_y / 100))
+
+
+class Economy(Timing):
+    """The cost of the real model's passes, and the record of the drafts that they have checked."""
+
+    def __init__(self, most_rows: int) -> None:
+        super().__init__()
+        self._sizes = [size for size in _SIZES if size <= most_rows]
+        self.most_nodes = self._sizes[-1] - 1
+        self._claimed = self._confirmed = 0.0
+
+    @property
+    def trust(self) -> float:
+        return (self._confirmed + _PRIOR_CLAIMS) / (self._claimed + _PRIOR_CLAIMS)
+
+    def choose(self, chances: Sequence[float], spent_s: float) -> tuple[int, float]:
+        """How many of a tree's nodes to check, likeliest first, and the tokens a second to expect."""
+        tokens = list(itertools.accumulate(chances, initial=1.0))
+        sizes = {min(size, len(tokens)) for size in self._sizes}
+        rate, size = max((tokens[size - 1] / (self.seconds(size) + spent_s), size) for size in sizes)
+        return size - 1, rate
+
+    def record_claims(self, claimed: float, confirmed: int) -> None:
+        self._claimed = self._claimed * _FADE + claimed
+        self._confirmed = self._confirmed * _FADE + confirmed

@@ -1,0 +1,1 @@
+"""From a name and budgets to a chain that is ready to run."""

@@ -1,0 +1,181 @@
+"""Loading in two parts: first everything that can be refused from a model's small files, then its weights."""
+
+import contextlib
+import time
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from potluck.errors import PotluckError, UsageError
+from potluck.formats import QUANT_FORMATS
+from potluck.generation.defaults import read_defaults
+from potluck.generation.drafters import Drafter, ModelDrafter, NgramDrafter, StandInDrafter
+from potluck.loading import drafts
+from potluck.loading.files import ModelFiles
+from potluck.loading.machine import Machine, Plan
+from potluck.memory.disk import Reader
+from potluck.memory.tiles import cut
+from potluck.model.assemble import Seat, assemble
+from potluck.model.chain import Chain
+from potluck.model.sources import Source
+from potluck.model.stage import LocalStage
+from potluck.planner.placement import Workload
+from potluck.planner.shape import ModelShape
+from potluck.progress import Progress
+from potluck.resources import Resources
+
+_DISK_SAMPLES = 6
+
+
+@dataclass(frozen=True)
+class Loaded:
+    chain: Chain
+    drafter: Drafter | None
+    drafts_from: str | None  # in words
+    placement: dict[str, int]  # bytes of weights in each place
+    load_s: float
+    resources: contextlib.ExitStack
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.resources.close()
+
+
+class Loader:
+    """Making one reads the config and the tokenizer and checks the budget. It fetches no weights."""
+
+    def __init__(
+        self,
+        name: str,
+        resources: Resources,
+        quant: str | None,
+        draft: str,
+        trust_remote_code: bool,
+        progress: Progress,
+    ) -> None:
+        if quant is not None and quant not in QUANT_FORMATS:
+            raise UsageError(f"--quant must be int8 or int4, not {quant!r}.")
+        self._started = time.perf_counter()
+        self._quant, self._draft_option, self._progress = quant, draft, progress
+        self._machine = Machine(resources)
+        self._files = files = ModelFiles(name, trust_remote_code, progress)
+        self.prompter = files.prompter
+        ends = [getattr(files.skeleton.config, "eos_token_id", None), self.prompter.tokenizer.eos_token_id]
+        self.defaults = read_defaults(files.folder, ends)
+        self._draft = (
+            None if draft in ("auto", "none") else drafts.open_draft(draft, files, trust_remote_code, progress)
+        )
+        self._check_budget()
+
+    def load(self, workload: Workload) -> Loaded:
+        files = self._files
+        files.fetch()
+        shape = self._check_budget()
+        files.check_family(self._machine.room_bytes())
+        sources = files.sources(self._quant)
+        stand_ins, draft_sources = self._prepare_drafts(shape, workload)
+        draft = self._draft
+
+        draft_shape = (
+            draft.shape(drafts.DRAFT_QUANT) if draft else files.shape(drafts.STAND_IN_QUANT) if stand_ins else None
+        )
+        with contextlib.ExitStack() as resources:
+            reader = resources.enter_context(contextlib.closing(Reader()))
+            self._machine.settle(shape)
+            plan = self._machine.plan(
+                shape, files.formats[0], workload, drafts.resident_bytes(draft_shape) if draft_shape else 0,
+                lambda tile_bytes: _try_disk(reader, sources, tile_bytes),
+            )  # fmt: skip
+            chain, stages = assemble(
+                files.skeleton, sources, shape, plan.seats, plan.ram, reader, plan.tile_bytes, stand_ins
+            )
+            resources.callback(chain.close)
+
+            drafter: Drafter | None = None
+            drafts_from: str | None = None
+            draft_stages: list[LocalStage] = []
+            if draft and draft_sources and draft_shape:
+                small, draft_stages = _assemble_draft(draft, draft_sources, draft_shape, plan)
+                resources.callback(small.close)
+                drafter, drafts_from = ModelDrafter(small), draft.name
+            elif stand_ins:
+                drafter, drafts_from = StandInDrafter(), "a 4-bit copy in RAM"
+            elif self._draft_option != "none":
+                drafter = NgramDrafter()
+            self._fill([*draft_stages, *stages])
+            load_s = time.perf_counter() - self._started
+            return Loaded(chain, drafter, drafts_from, _placement(stages), load_s, resources.pop_all())
+
+    def _check_budget(self) -> ModelShape:
+        self._files.compile(self._quant)
+        shape = self._files.shape(self._quant)
+        self._machine.check(shape)
+        if self._draft:
+            drafts.check_fit(self._draft, self._machine.spare_bytes(shape), self._machine.ram_bytes)
+        return shape
+
+    def _prepare_drafts(
+        self, shape: ModelShape, workload: Workload
+    ) -> tuple[Mapping[str, Source] | None, Mapping[str, Source] | None]:
+        """The stand-ins' sources, or a draft model's, or neither."""
+        if self._draft:
+            return None, self._draft_sources(self._draft)
+        files, machine = self._files, self._machine
+        # With resident weights a pass is cheap, and so is a short answer: there, n-grams are all that pays.
+        if self._draft_option == "none" or machine.holds(shape) or workload.new_tokens < drafts.LEAST_NEW_TOKENS:
+            return None, None
+        spare_bytes = machine.spare_bytes(shape)
+        try:
+            if (
+                self._quant != drafts.STAND_IN_QUANT
+                and not machine.has_cards
+                and drafts.stand_ins_fit(files, spare_bytes)
+            ):
+                files.compile(drafts.STAND_IN_QUANT)
+                return files.sources(drafts.STAND_IN_QUANT), None
+            if sibling := drafts.find_sibling(files, shape, spare_bytes, self._progress):
+                sources, self._draft = self._draft_sources(sibling), sibling
+                return None, sources
+        except PotluckError as error:
+            warnings.warn(f"{error} Going on with simpler drafts.", stacklevel=2)
+        return None, None
+
+    def _draft_sources(self, draft: ModelFiles) -> Mapping[str, Source]:
+        draft.fetch()
+        draft.compile(drafts.DRAFT_QUANT)
+        draft.check_family(self._machine.room_bytes())
+        return draft.sources(drafts.DRAFT_QUANT)
+
+    def _fill(self, stages: Sequence[LocalStage]) -> None:
+        done, total = 0, sum(stage.resident_bytes() for stage in stages)
+        for stage in stages:
+            for size in stage.load():
+                done += size
+                self._progress("Loading", min(done, total - 1), total)
+        self._progress("Loading", 1, 1)
+
+
+def _assemble_draft(
+    draft: ModelFiles, sources: Mapping[str, Source], shape: ModelShape, plan: Plan
+) -> tuple[Chain, list[LocalStage]]:
+    seats = [Seat(range(len(shape.layers)), plan.ram, pinned=True)]
+    return assemble(draft.skeleton, sources, shape, seats, plan.ram, Reader(), plan.tile_bytes)
+
+
+def _try_disk(reader: Reader, sources: Mapping[str, Source], tile_bytes: int) -> float:
+    """Let the reader choose how to read, on tiles from all over the checkpoint. Return the disk's rate."""
+    parts = {part: None for source in sources.values() if len(source.shape) > 1 for part in source.parts}
+    large = sorted(parts, key=lambda part: -part.size_bytes)[:_DISK_SAMPLES]
+    return reader.choose_mode([cut([part], tile_bytes).tiles[0].stored for part in large])
+
+
+def _placement(stages: Sequence[LocalStage]) -> dict[str, int]:
+    places: Counter[str] = Counter()
+    for stage in stages:
+        places.update(stage.placement())
+    order = sorted(places, key=lambda place: (place == "disk", place == "RAM"))
+    return {place: places[place] for place in order if places[place]}

@@ -1,0 +1,95 @@
+"""A layer's experts: only those that tokens are routed to are read, and the next layer's are guessed and read early."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from potluck.memory.tiles import Matrix
+from potluck.model.weights import Weights
+
+_GUESSED = 2  # experts: about what the ring of buffers holds
+_GUESSING_TOKENS = 4  # with more in a pass, there is plenty to read without guessing
+_WORTH_READING = 0.6  # the share of guesses that must be right
+_FADE = 0.9
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether a module follows transformers' interface for fused experts, in a form that `PagedExperts` computes."""
+    flags = all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed", "down_proj"))
+    return flags and not getattr(module, "has_post_expert_norm", False)
+
+
+def expert_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+class PagedExperts:
+    """Stands in for a stock experts module's `forward`."""
+
+    def __init__(self, stock: Any, weights: Weights, ups: list[Matrix], downs: list[Matrix]) -> None:
+        self.matrices = list(zip(ups, downs, strict=True))
+        self._stock, self._weights = stock, weights
+        self._router: Any = None
+        self._following: PagedExperts | None = None
+        self._guess: list[int] = []
+        self._accuracy = _WORTH_READING
+
+    def __call__(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        """Run each expert that any token chose, once, on all of its tokens."""
+        choices, order = top_k_index.flatten().sort(stable=True)
+        experts, counts = (part.tolist() for part in choices.cpu().unique_consecutive(return_counts=True))
+        picks = dict(zip(experts, order.split(counts), strict=True))
+        guessed = [expert for expert in self._guess if expert in picks]
+        if self._guess:
+            self._accuracy = _FADE * self._accuracy + (1 - _FADE) * len(guessed) / len(self._guess)
+            self._guess = []
+        experts = guessed + [expert for expert in experts if expert not in guessed]  # as they will arrive
+        shares = {
+            matrix: len(picks[expert]) / len(hidden_states) for expert in experts for matrix in self.matrices[expert]
+        }
+        self._weights.expect(shares | (self._following.guess(hidden_states) if self._following else {}))
+
+        out = torch.zeros_like(hidden_states)
+        for expert in experts:
+            tokens = picks[expert] // top_k_index.shape[1]
+            x = self._run(expert, hidden_states[tokens])
+            out.index_add_(0, tokens, (x * top_k_weights.flatten()[picks[expert], None]).to(out.dtype))
+        return out
+
+    def guess(self, earlier: torch.Tensor) -> dict[Matrix, float]:
+        """Run this layer's router on the layer before's input, which differs little. Return what is worth reading."""
+        if self._router is None or len(earlier) > _GUESSING_TOKENS:
+            return {}
+        logits = nn.functional.linear(
+            earlier.to(self._router.weight), self._router.weight, getattr(self._router, "bias", None)
+        )
+        self._guess = logits.amax(0).topk(min(_GUESSED, len(self.matrices))).indices.tolist()
+        worth_reading = self._guess if self._accuracy >= _WORTH_READING else []
+        return {matrix: 0.0 for expert in worth_reading for matrix in self.matrices[expert]}
+
+    def _run(self, expert: int, x: torch.Tensor) -> torch.Tensor:
+        stock, (up, down) = self._stock, self.matrices[expert]
+        x = self._weights.multiply(x, up, stock.is_transposed)
+        if stock.has_bias:
+            x += getattr(stock, f"{expert_names(stock)[0]}_bias")[expert]
+        x = self._weights.multiply(
+            stock._apply_gate(x) if stock.has_gate else stock.act_fn(x), down, stock.is_transposed
+        )
+        return x + stock.down_proj_bias[expert] if stock.has_bias else x
+
+
+def link_experts(layers: list[nn.Module], width: int) -> None:
+    """Tell the experts of a stage's layers about their router, and about those that follow them."""
+    previous = None
+    for block in (module for layer in layers for module in layer.modules()):
+        for paged in (child.forward for child in block.children() if isinstance(child.forward, PagedExperts)):
+            for sibling in block.children():
+                weight = sibling._parameters.get("weight")
+                if weight is not None and weight.shape == (len(paged.matrices), width):
+                    paged._router = sibling
+            if previous:
+                previous._following = paged
+            previous = paged

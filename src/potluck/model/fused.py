@@ -1,0 +1,102 @@
+"""A llama-shaped layer for a few tokens on the CPU, in a dozen kernel calls and few of torch's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from potluck.kernels.layer import norm_kernel, rotary_kernel, swiglu_kernel
+from potluck.kernels.product import PANEL_TOKENS, Operand
+from potluck.kernels.vectors import BLOCK, LANES
+from potluck.model.attention import Rule, attend_rows
+from potluck.model.gates import Call
+from potluck.model.kv import KVStore, Run
+from potluck.model.paged import PagedLinear
+from potluck.model.skeleton import Skeleton
+from potluck.model.weights import Weights
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # whose layers differ from each other in nothing but their window
+MAX_TOKENS = PANEL_TOKENS
+
+
+def can_fuse(skeleton: Skeleton) -> bool:
+    if skeleton.family not in _FAMILIES or skeleton.model.is_custom_code():
+        return False
+    config, size = skeleton.config, _head_size(skeleton.layers[0])
+    widths = (config.hidden_size, config.intermediate_size, config.num_attention_heads * size)
+    return config.hidden_act == "silu" and not size % (2 * LANES) and not any(width % BLOCK for width in widths)
+
+
+def _head_size(layer: Any) -> int:
+    return layer.self_attn.head_dim
+
+
+class _Layer:
+    def __init__(self, stock: Any, window: int | None) -> None:
+        attention, mlp = stock.self_attn, stock.mlp
+        self.rule = Rule(attention.scaling, window)
+        self.qkv, self.o = (attention.q_proj, attention.k_proj, attention.v_proj), (attention.o_proj,)
+        self.gate_up, self.down = (mlp.gate_proj, mlp.up_proj), (mlp.down_proj,)
+        self.norms = stock.input_layernorm.weight.data_ptr(), stock.post_attention_layernorm.weight.data_ptr()
+        has_norms = hasattr(attention, "q_norm")
+        self.head_norms = (
+            (attention.q_norm.weight.data_ptr(), attention.k_norm.weight.data_ptr()) if has_norms else (0, 0)
+        )
+        groups = (self.qkv, self.o, self.gate_up, self.down)
+        self.biases = {group: torch.cat([one.bias for one in group]) for group in groups if group[0].bias is not None}
+
+
+class FusedLayers:
+    def __init__(self, skeleton: Skeleton, calls: dict[int, Call], weights: Weights, store: KVStore) -> None:
+        self._layers = {
+            index: _Layer(skeleton.layers[index], call.named["attention_mask"].window) for index, call in calls.items()
+        }
+        self._weights, self._store = weights, store
+        config = skeleton.config
+        self._heads, self._groups, self._inner = (
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            config.intermediate_size,
+        )
+        self._size: int = _head_size(skeleton.layers[0])
+        self._epsilon = torch.tensor(config.rms_norm_eps, dtype=torch.float32)
+
+    def forward(self, layers: range, runs: Sequence[Run], hidden: torch.Tensor, call: Call) -> torch.Tensor:
+        """`call` is any layer's: they share their rotary tables."""
+        (tokens, width), heads, groups, size = hidden.shape, self._heads, self._groups, self._size
+        cos, sin = (table.contiguous() for table in call.named["position_embeddings"])
+        hidden = hidden.clone(memory_format=torch.contiguous_format)
+        normed, change = torch.empty(tokens, width), torch.zeros(tokens, width)
+        qkv = torch.empty(tokens, (heads + 2 * groups) * size)
+        query, rows = qkv[:, : heads * size].unflatten(1, (heads, size)), qkv[:, heads * size :]
+        gate_up, gated = torch.empty(tokens, 2 * self._inner), torch.empty(tokens, self._inner)
+
+        norm, rotary, swiglu = norm_kernel().run_alone, rotary_kernel().run_alone, swiglu_kernel().run_alone
+        epsilon = self._epsilon.data_ptr()
+        residual, into = (hidden.data_ptr(), change.data_ptr()), (epsilon, normed.data_ptr(), tokens, width)
+        rotated = (qkv.data_ptr(), qkv.shape[1] * 4, tokens, heads, groups, size, cos.data_ptr(), sin.data_ptr())
+        gating = (gate_up.data_ptr(), gated.data_ptr(), tokens, self._inner)
+        for index in layers:
+            layer = self._layers[index]
+            norm(*residual, layer.norms[0], *into)
+            self._project(normed, layer, layer.qkv, qkv)
+            rotary(*rotated, *layer.head_norms, epsilon)
+            attended = attend_rows(self._store, runs, (index, 0), layer.rule, query, rows, groups)
+            self._project(attended.reshape(tokens, -1).contiguous(), layer, layer.o, change)
+            norm(*residual, layer.norms[1], *into)
+            self._project(normed, layer, layer.gate_up, gate_up)
+            swiglu(*gating)
+            self._project(gated, layer, layer.down, change)
+        return hidden.add_(change)
+
+    def _project(self, x: torch.Tensor, layer: _Layer, linears: tuple[PagedLinear, ...], out: torch.Tensor) -> None:
+        """Write the linear layers' outputs side by side."""
+        operand, address, stride = Operand(x), out.data_ptr(), out.shape[1] * 4
+        for linear in linears:
+            for tile, data in self._weights.read(linear.matrix):
+                operand.multiply(
+                    data.data_ptr(), tile.stored.format, tile.stored.shape[0], address + tile.first * 4, stride
+                )
+            address += linear.out_features * 4
+        if linears in layer.biases:
+            out += layer.biases[linears]

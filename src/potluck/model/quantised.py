@@ -1,0 +1,136 @@
+"""A quantised copy of a model's matrices, made once in the cache.
+
+An entry is a folder with `weights.bin`, the matrices in a fixed order, and `manifest.json`, which has a checksum for
+each one that is finished. The checksums are verified whenever the file is not as the manifest last saw it. That one
+rule resumes an interrupted run and mends a damaged file.
+"""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from potluck.cache import MANIFEST, QUANTISED, cache_folder, digest, write_whole
+from potluck.checkpoint.tensors import StoredTensor
+from potluck.errors import PotluckError
+from potluck.formats import Format
+from potluck.kernels.quantise import quantise, widen
+from potluck.memory.buffers import ALIGNMENT, allocate
+from potluck.memory.disk import DiskFile, Reader
+from potluck.memory.tiles import cut
+from potluck.model.sources import Source
+from potluck.model.weights import floating_parts
+from potluck.progress import Progress
+from potluck.units import MIB, format_size, round_up
+
+VERSION = 1
+_PIECE_BYTES = MIB
+_COMMIT_BYTES = 64 * MIB
+
+
+def quantised_sources(
+    sources: Mapping[str, Source], formats: Mapping[str, Format], model: str, label: str, progress: Progress
+) -> dict[str, Source]:
+    """`sources`, with those named in `formats` replaced by their copies."""
+    originals = {part: formats[name] for name in sorted(formats) for part in floating_parts(sources[name])}
+    if not originals:
+        return dict(sources)
+    files = sorted({part.path.resolve() for part in originals})
+    folder = cache_folder() / QUANTISED / f"{label}-{digest(repr(files))}"
+    copies, offset = {}, 0
+    for part, format in originals.items():
+        copies[part] = replace(part, format=format, path=folder / "weights.bin", offset=offset)
+        offset = round_up(offset + copies[part].size_bytes, ALIGNMENT)
+    recipe = [(part.name, part.shape, part.offset, format.name) for part, format in originals.items()]
+    identity = {
+        "version": VERSION,
+        "model": model,
+        "quant": label,
+        "source": digest(repr((recipe, [*map(_stamp, files)]))),
+    }
+    task = f"Making an {label} copy of {model}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        progress(task, 0, 0)
+        with filelock.FileLock(folder / "lock"):
+            for done in _complete(folder, identity, copies):
+                progress(task, done, offset)
+    except OSError as error:
+        cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
+        raise PotluckError(
+            f"cannot write the {format_size(offset)} {label} copy of {model} to {folder.parent}: {cause}. "
+            "Free some space, or set POTLUCK_CACHE to a folder on another disk."
+        ) from error
+    finally:
+        progress(task, 1, 1)
+    copied = {
+        name: replace(sources[name], parts=tuple(copies[part] for part in sources[name].parts)) for name in formats
+    }
+    return {**sources, **copied}
+
+
+def _complete(folder: Path, identity: dict[str, Any], copies: Mapping[StoredTensor, StoredTensor]) -> Iterator[int]:
+    """Bring an entry up to date, and yield how far into its file the work is."""
+    path, checksums = folder / "weights.bin", []
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if all(manifest[key] == value for key, value in identity.items()):
+            stamp, checksums = _stamp(path), list(manifest["checksums"])
+            if manifest["stamp"] == stamp and len(checksums) == len(copies):
+                return
+    if not checksums:
+        path.unlink(missing_ok=True)  # not overwritten, as a running process may be reading an older copy
+    path.touch()
+    last = list(copies.values())[-1]
+    if last.offset + last.size_bytes - path.stat().st_size > shutil.disk_usage(folder).free:
+        raise OSError(errno.ENOSPC, "no space")
+
+    def commit(stamp: list[int] | None) -> None:
+        write_whole(folder / MANIFEST, json.dumps(identity | {"checksums": checksums, "stamp": stamp}))
+
+    committed = 0
+    with contextlib.closing(Reader()) as reader, path.open("r+b", buffering=0) as raw:
+        file = DiskFile(raw, direct=False)
+        for index, (original, copy) in enumerate(copies.items()):
+            if checksums[index : index + 1] != [_checksum(file, copy) if index < len(checksums) else None]:
+                checksums[index : index + 1] = [_write(file, reader, original, copy)]
+            if copy.offset + copy.size_bytes - committed >= _COMMIT_BYTES or copy is last:
+                os.fsync(raw.fileno())
+                file.forget(0, 0)
+                committed = copy.offset + copy.size_bytes
+                commit(None)
+            yield copy.offset
+    commit(_stamp(path))
+
+
+def _write(file: DiskFile, reader: Reader, original: StoredTensor, copy: StoredTensor) -> int:
+    tiles = cut([original], _PIECE_BYTES).tiles
+    buffer, checksum = allocate(max(tile.span_bytes for tile in tiles)), 0
+    for tile in tiles:
+        data = quantise(widen(reader.read_into(tile.stored, buffer), original.format, torch.float32), copy.format)
+        file.write(copy.rows(tile.first, 1).offset, data)
+        checksum = zlib.crc32(data.numpy().data, checksum)
+    return checksum
+
+
+def _checksum(file: DiskFile, copy: StoredTensor) -> int:
+    checksum = 0
+    for start in range(0, copy.size_bytes, _PIECE_BYTES):
+        piece = torch.empty(min(_PIECE_BYTES, copy.size_bytes - start), dtype=torch.uint8)
+        count = file.read(copy.offset + start, piece, len(piece))
+        checksum = zlib.crc32(piece[:count].numpy().data, checksum)
+    return checksum
+
+
+def _stamp(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]

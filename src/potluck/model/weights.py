@@ -1,0 +1,87 @@
+"""The matrices of one stage, and products with them."""
+
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Protocol
+
+import torch
+
+from potluck.checkpoint.tensors import StoredTensor
+from potluck.errors import UnsupportedError
+from potluck.formats import WEIGHT_FORMATS
+from potluck.kernels.product import Product
+from potluck.memory.tiles import Matrix, Tile, cut
+from potluck.model.sources import Source
+
+stand_ins_in_use = ContextVar("stand_ins_in_use", default=False)  # set by the chain, from the step
+
+
+class TileSource(Protocol):
+    """A pager, in RAM or on an accelerator."""
+
+    def read(self, matrix: Matrix) -> Iterator[tuple[Tile, torch.Tensor]]: ...
+    def expect(self, shares: Mapping[Matrix, float]) -> None: ...
+    def load(self) -> Iterator[int]: ...
+    def homes(self) -> dict[Tile, str]: ...
+    def reset(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Weights:
+    """Modules add their matrices, and then the stage's pagers are made for the whole list."""
+
+    pager: TileSource
+    stand_in_pager: TileSource | None = None
+
+    def __init__(
+        self, product: type[Product], device: torch.device, dtype: torch.dtype, tile_bytes: int,
+        stand_in_sources: Mapping[str, Source] | None,
+    ) -> None:  # fmt: skip
+        self.device, self.dtype = device, dtype
+        self.matrices: list[Matrix] = []
+        self.stand_ins: dict[Matrix, Matrix] = {}
+        self._product, self._tile_bytes, self._stand_in_sources = product, tile_bytes, stand_in_sources
+
+    @property
+    def pagers(self) -> list[TileSource]:
+        return [self.stand_in_pager, self.pager] if self.stand_in_pager else [self.pager]
+
+    def add(self, name: str, source: Source) -> list[Matrix]:
+        """A parameter's matrix, or if it has three dimensions, one for each expert."""
+        matrices = self._cut(source)
+        self.matrices += matrices
+        if self._stand_in_sources:
+            self.stand_ins.update(zip(matrices, self._cut(self._stand_in_sources[name]), strict=True))
+        return matrices
+
+    def read(self, matrix: Matrix) -> Iterator[tuple[Tile, torch.Tensor]]:
+        if self.stand_in_pager and stand_ins_in_use.get():
+            return self.stand_in_pager.read(self.stand_ins[matrix])
+        return self.pager.read(matrix)
+
+    def expect(self, shares: Mapping[Matrix, float]) -> None:
+        if not (self.stand_in_pager and stand_ins_in_use.get()):
+            self.pager.expect(shares)
+
+    def multiply(self, x: torch.Tensor, matrix: Matrix, transposed: bool = False) -> torch.Tensor:
+        """x @ matrix.T, or x @ matrix, for x as (tokens, width). The result is on x's device, in x's dtype."""
+        if x.shape[1] != (matrix.rows if transposed else matrix.columns):
+            raise ValueError(f"cannot multiply {tuple(x.shape)} with a matrix of {matrix.rows} by {matrix.columns}")
+        product = self._product(x.to(self.device, self.dtype), matrix.rows, matrix.columns, transposed)
+        for tile, data in self.read(matrix):
+            product.add(data, tile.stored.format, tile.first, tile.stored.shape[0])
+        return product.out.to(x)
+
+    def _cut(self, source: Source) -> list[Matrix]:
+        sparse = len(source.shape) == 3
+        pieces = source.split(source.shape[0]) if sparse else [source]
+        return [cut(floating_parts(piece), self._tile_bytes, sparse) for piece in pieces]
+
+
+def floating_parts(source: Source) -> tuple[StoredTensor, ...]:
+    for part in source.parts:
+        if part.format not in WEIGHT_FORMATS:
+            raise UnsupportedError(
+                f"{part.name} is stored as {part.format.name}. potluck reads float32, float16 and bfloat16 weights."
+            )
+    return source.parts
