@@ -71,7 +71,7 @@ class _Grower:
 
     def grow(self, brief: Brief, context: Context, fresh: Sequence[int], step: Step) -> Tree:
         """`fresh` and `step` bring `context` up to the end of the text."""
-        chain, economy, tree = context.chain, brief.economy, Tree(brief.economy.trust)
+        chain, tree = context.chain, Tree(brief.economy.trust)
         branches = chain.takes_trees and brief.context.chain.takes_trees
         vocabulary = min(chain.vocabulary, brief.context.chain.vocabulary)
         leaves, slots, spent_s = [ROOT], {ROOT: len(brief.tokens) - 1}, 0.0
