@@ -9,12 +9,13 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --constraint const
 demo: .venv/installed
 	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --ram 1GiB --device cpu --max-tokens 96
 
+# Two test processes share the cores, so their idle threads must not spin.
 test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 
 # ARGS chooses benchmarks and their options: make bench ARGS="decode --rounds 1"
 bench: .venv/installed .venv-peers/installed

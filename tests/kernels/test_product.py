@@ -11,6 +11,7 @@ from potluck.formats import BF16, F16, F32
 from potluck.kernels import jit, product
 from potluck.kernels.product import CpuProduct, Product
 from potluck.kernels.quantise import dtype_of
+from potluck.kernels.vectors import has_feature
 
 
 def multiply(kind, x, weights, format, transposed, tile_rows):
@@ -66,11 +67,16 @@ def test_threads_of_our_own_where_torch_has_no_openmp(monkeypatch):
         check(CpuProduct, BF16, transposed, tokens, 1000, 512, 1000)
 
 
-def test_on_a_processor_without_avx2_or_float16_instructions():
+@pytest.mark.parametrize(
+    ("name", "features", "needed"), [("generic", "", None), ("haswell", "+avx2,+fma,+f16c", "avx512bw")]
+)
+def test_on_a_lesser_processor(name, features, needed):
+    if needed and not has_feature(needed):
+        pytest.skip("the other tests run this code here")
     chosen = "every_16_bit or (CpuProduct and (float16 or q4_0 or q8_0))"
     command = [sys.executable, "-m", "pytest", "-q", os.path.dirname(__file__), "-k", chosen]
     done = subprocess.run(
-        command, env=os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}, capture_output=True
+        command, env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}, capture_output=True
     )
     assert b"12 passed" in done.stdout, done.stdout.decode()
 

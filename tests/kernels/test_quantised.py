@@ -36,7 +36,9 @@ def rounded(x):
 @FORMATS
 @pytest.mark.parametrize("kind", [CpuProduct, Product])
 @given(
-    tokens=st.integers(1, 20) | st.integers(21, 150), rows=st.integers(1, 150), columns=st.sampled_from([32, 288, 544])
+    tokens=st.integers(1, 20) | st.integers(21, 150),
+    rows=st.integers(1, 150),
+    columns=st.sampled_from([32, 96, 256, 576]),
 )
 def test_products_equal_float32_torch(kind, format, transposed, tokens, rows, columns):
     generator = torch.Generator().manual_seed(tokens + rows)

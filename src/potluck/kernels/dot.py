@@ -1,12 +1,13 @@
 """Products for a few tokens, where reading the weights is the limit: each weight is widened in a register and used."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from potluck.formats import Format
 from potluck.kernels import integer
 from potluck.kernels.jit import Kernel, next_task
-from potluck.kernels.vectors import BLOCK, FLOAT, FLOATS, LANES, Value, Vectors, inline
+from potluck.kernels.vectors import BLOCK, FLOAT, I64, WIDE_LANES, Value, Vectors, inline
 
 _TASK_ROWS = 64
 _AHEAD_BYTES = 512
@@ -18,19 +19,22 @@ def _dot(
     out: Value, out_stride: Value,
 ) -> None:  # fmt: skip
     """out[token, row] = x[token] . weights[row], for `rows` rows that are `gap` apart. All sums stay in registers."""
-    if format.quantised and rows * tokens > 8:  # unpacking needs registers too
+    if format.quantised and rows * tokens > v.lanes:  # unpacking needs registers too
         for row in (0, rows // 2):
             half, target = v.at(weights, row, v.b.mul(gap, row_bytes)), v.at(out, gap, row * 4)
             _dot(v, format, rows // 2, tokens, half, row_bytes, gap, x, first_token, columns, target, out_stride)
         return
     starts = [v.at(weights, row, v.b.mul(gap, row_bytes)) for row in range(rows)]
-    sums = [[v.variable(FLOATS(None)) for _ in range(tokens)] for _ in range(rows)]
-    with v.loop(columns, BLOCK) as first:
-        blocks = [v.block(format, start, first) for start in starts]
-        for block in blocks:
-            v.prefetch(v.at(block, _AHEAD_BYTES))
-        places = [v.at(first, v.at(first_token, token), columns) for token in range(tokens)]
-        (_add_rounded if integer.rounds_activations(format) else _add_exact)(v, format, blocks, x, places, sums)
+    sums = [[v.variable(v.floats(None)) for _ in range(tokens)] for _ in range(rows)]
+    if integer.rounds_activations(format):
+        _add_rounded(v, format, starts, x, first_token, columns, sums)
+    else:
+        with v.loop(columns, BLOCK) as first:
+            blocks = [v.block(format, start, first) for start in starts]
+            for block in blocks:
+                v.prefetch(v.at(block, _AHEAD_BYTES))
+            places = [v.at(first, v.at(first_token, token), columns) for token in range(tokens)]
+            _add_exact(v, format, blocks, x, places, sums)
     for row in range(rows):
         for token in range(tokens):
             v.store(v.total(v.b.load(sums[row][token])), v.at(v.at(out, token, out_stride), gap, row * 4))
@@ -40,14 +44,14 @@ def _add_exact(
     v: Vectors, format: Format, blocks: list[Value], x: Value, places: list[Value], sums: list[list[Value]]
 ) -> None:
     if format.quantised and len(places) == 1:  # scale each block's sum, rather than its weights
-        inputs = {lane: v.load(v.at(x, v.at(places[0], lane), 4)) for lane in range(0, BLOCK, LANES)}
+        inputs = {lane: v.load(v.at(x, v.at(places[0], lane), 4)) for lane in range(0, BLOCK, v.lanes)}
         for block, (total,) in zip(blocks, sums, strict=True):
-            part = FLOATS(-0.0)
+            part = v.floats(-0.0)
             for lane, input in inputs.items():
                 part = v.multiply_add(v.weights(format, block, lane, scaled=False), input, part)
             v.accumulate(total, part, v.scale(block))
         return
-    for lane in range(0, BLOCK, LANES):
+    for lane in range(0, BLOCK, v.lanes):
         activations = [v.load(v.at(x, v.at(place, lane), 4)) for place in places]
         for block, totals in zip(blocks, sums, strict=True):
             values = v.weights(format, block, lane)
@@ -56,18 +60,30 @@ def _add_exact(
 
 
 def _add_rounded(
-    v: Vectors, format: Format, blocks: list[Value], x: Value, places: list[Value], sums: list[list[Value]]
-) -> None:
-    inputs = [v.at(x, v.b.lshr(place, place.type(5)), integer.ROW_BLOCK_BYTES) for place in places]
-    for block, totals in zip(blocks, sums, strict=True):
-        levels, scale = integer.levels(v, block), v.scale(block)
-        for total, input in zip(totals, inputs, strict=True):
-            products = integer.add_pairs(v, integer.multiply_pairs(v, levels, v.load(input, integer.BYTES)))
-            factor, offset = (v.splat(v.load(v.at(input, place), FLOAT)) for place in (32, 36))
-            v.accumulate(total, v.multiply_add(products, factor, offset), scale)
+    v: Vectors, format: Format, starts: list[Value], x: Value, first_token: Value, columns: Value,
+    sums: list[list[Value]],
+) -> None:  # fmt: skip
+    b, size = v.b, I64(integer.SPAN_BLOCKS)
+    blocks = b.udiv(columns, I64(BLOCK))
+    whole, spans = b.udiv(blocks, size), b.udiv(v.at(blocks, integer.SPAN_BLOCKS - 1), size)
+
+    def add(span: Value, place: Callable[[Value], Value]) -> None:
+        indices = [place(v.at(b.mul(span, size), index)) for index in range(integer.SPAN_BLOCKS)]
+        rows = [[v.at(start, index, format.block_bytes) for index in indices] for start in starts]
+        for row in rows:
+            v.prefetch(v.at(row[0], _AHEAD_BYTES))
+        places = [v.at(span, v.at(first_token, token), spans) for token in range(len(sums[0]))]
+        integer.add_span(v, rows, [v.at(x, place, integer.SPAN_BYTES) for place in places], sums)
+
+    with v.loop(whole) as span:
+        add(span, lambda index: index)
+    with b.if_then(b.icmp_unsigned("<", whole, spans)):  # past a row's end x is zero, so any of its blocks will do
+        add(whole, lambda index: b.select(b.icmp_unsigned("<", index, blocks), index, I64(0)))
 
 
-_dot_1x1, _dot_4x1, _dot_4x2, _dot_4x3 = (inline(_dot, *block) for block in ((1, 1), (4, 1), (4, 2), (4, 3)))
+_dot_1x1, _dot_4x1, _dot_4x2, _dot_4x3 = (
+    inline(_dot, *block, lanes=WIDE_LANES) for block in ((1, 1), (4, 1), (4, 2), (4, 3))
+)
 
 
 @cache
@@ -115,7 +131,7 @@ def _add_rows(
     factors = [v.splat(v.load(v.at(x, row, 4), FLOAT)) for row in range(rows)]
     with v.loop(count, BLOCK) as offset:
         column = v.at(first, offset)
-        for lane in range(0, BLOCK, LANES):
+        for lane in range(0, BLOCK, v.lanes):
             total = v.load(place := v.at(out, v.at(column, lane), 4))
             for row in range(rows):
                 block = v.block(format, v.at(weights, row, row_bytes), column)

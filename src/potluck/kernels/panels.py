@@ -4,21 +4,25 @@ A few rows of weights are widened into the first-level cache, and used there for
 library's GEMM this never copies a tile to memory, which is most of the cost for tens of tokens.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
+from llvmlite import ir
 
 from potluck.formats import Q4_0, Format
 from potluck.kernels import integer
 from potluck.kernels.integer import PANEL
 from potluck.kernels.jit import Kernel, floats, next_task, stack_floats
-from potluck.kernels.vectors import BLOCK, FLOAT, FLOATS, I32, I64, LANES, Value, Vectors, inline
+from potluck.kernels.vectors import BLOCK, FLOAT, I8, I16, I32, I64, WIDE_LANES, Value, Vectors, inline
 
-_ROWS = 6  # with two vectors of tokens, 12 sums: what 16 registers hold
+_VECTORS = PANEL // WIDE_LANES  # of tokens in a panel
+_ROWS = 12 // _VECTORS  # 12 sums are what 16 registers hold
 _DEPTH = 256  # columns widened at a time
+_UNROLLED = 4  # columns
 _PITCH = _DEPTH + 16  # keeps the widened rows in different cache sets
-_GROUPS = 8  # of _ROWS rows in a task
+_GROUPS = 48 // _ROWS  # of _ROWS rows in a task
 _PANELS = 8  # in a task
 _TASK_ROWS = _ROWS * _GROUPS
 _SUMS = _ROWS * PANEL
@@ -38,69 +42,89 @@ def pack(x: torch.Tensor) -> torch.Tensor:
     return packed
 
 
-def _emit_widen(v: Vectors, format: Format, row: Value, first: Value, count: Value, out: Value, ahead: Value) -> None:
+def _emit_widen(v: Vectors, format: Format, row: Value, first: Value, count: Value, out: Value) -> None:
     with v.loop(count, BLOCK) as start:
         block, target = v.block(format, row, v.at(first, start)), v.at(out, start, 4)
-        v.prefetch(v.block(format, ahead, v.at(first, start)))
         if integer.rounds_activations(format):
             v.store(integer.levels(v, block), target)
             v.store(v.scale(block), v.at(target, BLOCK))
         else:
-            for lane in range(0, BLOCK, LANES):
+            for lane in range(0, BLOCK, v.lanes):
                 v.store(v.weights(format, block, lane), v.at(target, lane, 4))
 
 
-def _emit_multiply(v: Vectors, format: Format, widened: Value, panel: Value, count: Value, sums: Value) -> None:
-    """sums[row, token] += widened[row, :count] @ panel[:count, token]"""
-    places = [[v.at(sums, row * PANEL + half * LANES, 4) for half in range(2)] for row in range(_ROWS)]
+def _emit_multiply(
+    v: Vectors, format: Format, widened: Value, panel: Value, count: Value, sums: Value,
+    next_rows: Value, row_bytes: Value, next_first: Value,
+) -> None:  # fmt: skip
+    """sums[row, token] += widened[row, :count] @ panel[:count, token], while the next weights come from RAM."""
+
+    def fetch(row: Value | int, start: Value) -> None:
+        v.prefetch(v.block(format, v.at(next_rows, row, row_bytes), v.at(next_first, start)))
+
+    places = [[v.at(sums, row * PANEL + vector * v.lanes, 4) for vector in range(_VECTORS)] for row in range(_ROWS)]
     if integer.rounds_activations(format):
-        _multiply_rounded(v, widened, panel, count, places)
+        _multiply_rounded(v, widened, panel, count, places, fetch)
         return
-    totals = [[v.variable(v.load(place)) for place in pair] for pair in places]
-    with v.loop(count, 4) as start:
-        for step in range(4):
-            column = v.at(start, step)
-            inputs = [v.load(v.at(v.at(panel, column, PANEL * 4), half, LANES * 4)) for half in range(2)]
+    totals = [[v.variable(v.load(place)) for place in own] for own in places]
+    steps = BLOCK // _UNROLLED  # in a block
+    fetched = -(-_ROWS // steps)
+    with v.loop(count, _UNROLLED) as start:
+        turn = v.b.urem(v.b.udiv(start, I64(_UNROLLED)), I64(steps))
+        for row in range(fetched):
+            fetch(v.at(I64(row), turn, fetched), start)
+        # An address with an index costs x86 an extra operation in each multiply-add.
+        weights, tokens = v.opaque(v.at(widened, start, 4)), v.opaque(v.at(panel, start, PANEL * 4))
+        for step in range(_UNROLLED):
+            inputs = [v.load(v.at(tokens, step * PANEL + vector * v.lanes, 4)) for vector in range(_VECTORS)]
             for row in range(_ROWS):
-                weight = v.splat(v.load(v.at(widened, v.at(column, row * _PITCH), 4), FLOAT))
-                for half in range(2):
-                    v.accumulate(totals[row][half], weight, inputs[half])
-    for pair, variables in zip(places, totals, strict=True):
-        for place, variable in zip(pair, variables, strict=True):
+                weight = v.splat(v.load(v.at(weights, step + row * _PITCH, 4), FLOAT))
+                for vector in range(_VECTORS):
+                    v.accumulate(totals[row][vector], weight, inputs[vector])
+    for own, variables in zip(places, totals, strict=True):
+        for place, variable in zip(own, variables, strict=True):
             v.store(v.b.load(variable), place)
 
 
-def _multiply_rounded(v: Vectors, widened: Value, panel: Value, count: Value, places: list[list[Value]]) -> None:
+def _multiply_rounded(
+    v: Vectors,
+    widened: Value,
+    panel: Value,
+    count: Value,
+    places: list[list[Value]],
+    fetch: Callable[[int, Value], None],
+) -> None:
     """A block's products are summed in 16 bits, which 16 of them cannot overflow, and only then scaled."""
-    b = v.b
+    b, bytes_, words = v.b, ir.VectorType(I8, 4 * v.lanes), ir.VectorType(I16, 2 * v.lanes)
     with v.loop(count, BLOCK) as start:
         inputs = v.at(panel, start, integer.PANEL_BLOCK_BYTES // BLOCK)
         rows = [v.at(widened, v.at(start, row * _PITCH), 4) for row in range(_ROWS)]
 
-        def part(group: Value | int, half: int, kind: Any) -> Value:
-            return v.load(v.at(v.at(inputs, group, PANEL * 4), half, LANES * 4), kind)
+        def part(group: Value | int, vector: int, kind: Any) -> Value:
+            return v.load(v.at(v.at(inputs, group, PANEL * 4), vector, v.lanes * 4), kind)
 
-        totals = [[v.variable(part(8, half, integer.WORDS)) for half in range(2)] for _ in rows]
+        totals = [[v.variable(part(8, vector, words)) for vector in range(_VECTORS)] for _ in rows]
         # LLVM would unroll a loop of known length, and reorder the sums until they no longer fit in registers.
-        with v.loop(b.add(I64(8), b.lshr(count, I64(40)))) as group:
-            values = [part(group, half, integer.BYTES) for half in range(2)]
-            for row, pair in zip(rows, totals, strict=True):
-                levels = b.bitcast(v.splat(v.load(v.at(row, group, 4), I32)), integer.BYTES)
-                for total, value in zip(pair, values, strict=True):
+        with v.loop(v.opaque(I64(8))) as group:
+            values = [part(group, vector, bytes_) for vector in range(_VECTORS)]
+            for row, own in zip(rows, totals, strict=True):
+                levels = b.bitcast(v.splat(v.load(v.at(row, group, 4), I32)), bytes_)
+                for total, value in zip(own, values, strict=True):
                     b.store(b.add(b.load(total), integer.multiply_pairs(v, levels, value)), total)
-        for row, pair, targets in zip(rows, totals, places, strict=True):
-            for half in range(2):
-                scale = b.fmul(v.load(v.at(row, BLOCK)), part(9, half, FLOATS))
-                total = v.multiply_add(integer.add_pairs(v, b.load(pair[half])), scale, v.load(targets[half]))
-                v.store(total, targets[half])
+        for index, (row, own, targets) in enumerate(zip(rows, totals, places, strict=True)):
+            fetch(index, start)
+            for vector in range(_VECTORS):
+                scale = b.fmul(v.load(v.at(row, BLOCK)), part(9, vector, v.floats))
+                total = v.multiply_add(integer.add_pairs(v, b.load(own[vector])), scale, v.load(targets[vector]))
+                v.store(total, targets[vector])
 
 
 def _emit_clear(v: Vectors, format: Format, address: Value, count: Value) -> None:
-    with v.loop(count, LANES) as index:
-        v.store(FLOATS(None), v.at(address, index, 4))
+    with v.loop(count, v.lanes) as index:
+        v.store(v.floats(None), v.at(address, index, 4))
 
 
-_widen, _multiply, _clear = inline(_emit_widen), inline(_emit_multiply), inline(_emit_clear)
+_widen, _multiply, _clear = (inline(emit, lanes=WIDE_LANES) for emit in (_emit_widen, _emit_multiply, _emit_clear))
 
 
 @cache
@@ -127,10 +151,12 @@ def panel_kernel(name: str) -> Kernel:
                 for group in range(groups):
                     for row in range(_ROWS):
                         source = weights + min(top + group * _ROWS + row, rows - 1) * row_bytes
-                        _widen(name, (source, first, count, widened + row * _PITCH * 4, source + _ROWS * row_bytes))
+                        _widen(name, (source, first, count, widened + row * _PITCH * 4))
+                    following, next_first = (group + 1, first) if group + 1 < groups else (0, first + _DEPTH)
+                    ahead = (weights + (top + following * _ROWS) * row_bytes, row_bytes, next_first)
                     for index in range(panels):
                         inputs = packed + ((first_token // PANEL + index) * columns + first) * column_bytes
-                        _multiply(name, (widened, inputs, count, sums + (group * panels + index) * _SUMS * 4))
+                        _multiply(name, (widened, inputs, count, sums + (group * panels + index) * _SUMS * 4, *ahead))
             for token in range(width):
                 target = floats(out + (first_token + token) * out_stride + top * 4)
                 totals = floats(sums + (token // PANEL * _SUMS + token % PANEL) * 4)

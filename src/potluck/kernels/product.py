@@ -9,14 +9,21 @@ import torch
 from potluck.cache import remember
 from potluck.formats import BF16, Format
 from potluck.kernels.dot import dot_kernel, transposed_dot_kernel
-from potluck.kernels.integer import PANEL, PANEL_BLOCK_BYTES, ROW_BLOCK_BYTES, rounding_kernel, rounds_activations
+from potluck.kernels.integer import (
+    PANEL,
+    PANEL_BLOCK_BYTES,
+    SPAN_BLOCKS,
+    SPAN_BYTES,
+    rounding_kernel,
+    rounds_activations,
+)
 from potluck.kernels.panels import pack, panel_kernel
 from potluck.kernels.quantise import dtype_of, widen
 from potluck.kernels.vectors import BLOCK
 from potluck.units import MIB, round_up
 
 _DOT_TOKENS = 12  # above this a panel of 16 tokens wastes little
-_ROUNDED_DOT_TOKENS = 5
+_ROUNDED_DOT_TOKENS = 9
 PANEL_TOKENS = 64  # above this a library's GEMM has enough work to pay for widening a tile, and may be faster
 
 
@@ -63,9 +70,10 @@ class Operand:
     def _round(self, as_panels: bool) -> torch.Tensor:
         blocks = self._columns // BLOCK
         if as_panels:
-            rounded = torch.zeros(-(-self._tokens // PANEL) * blocks * PANEL_BLOCK_BYTES, dtype=torch.uint8)
+            size_bytes = -(-self._tokens // PANEL) * blocks * PANEL_BLOCK_BYTES
         else:
-            rounded = torch.empty(self._tokens * blocks * ROW_BLOCK_BYTES, dtype=torch.uint8)
+            size_bytes = self._tokens * -(-blocks // SPAN_BLOCKS) * SPAN_BYTES
+        rounded = torch.zeros(size_bytes, dtype=torch.uint8)
         run = rounding_kernel().run if self._tokens > PANEL else rounding_kernel().run_alone
         run(self._x.data_ptr(), self._tokens, blocks, rounded.data_ptr(), as_panels)
         return rounded

@@ -1,6 +1,6 @@
 """Writing vector code in LLVM's IR, for numba intrinsics.
 
-The vectors are LLVM's generic ones, so the same code becomes AVX2, SSE2 or NEON instructions.
+The vectors are LLVM's generic ones, so the same code becomes AVX-512, AVX2, SSE2 or NEON instructions.
 """
 
 import math
@@ -23,7 +23,7 @@ _HALVES = "potluck.halves"
 LANES = 8
 BLOCK = 32  # kernels take this many columns at a time, which is also a block of quantised values
 FLOAT, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
-FLOATS, INTS, SHORTS = (ir.VectorType(element, LANES) for element in (FLOAT, I32, I16))
+FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
 
 
 @cache
@@ -33,19 +33,30 @@ def has_feature(name: str) -> bool:
     return f"+{name}" in features.split(",") or triple.startswith(name)
 
 
+WIDE_LANES = 16 if has_feature("avx512bw") else LANES  # for the kernels that arithmetic limits
+
+
 class Vectors:
     """An IR builder with vector operations. Addresses are plain 64-bit integers."""
 
-    def __init__(self, builder: Any) -> None:
-        self.b = builder
+    def __init__(self, builder: Any, lanes: int) -> None:
+        self.b, self.lanes = builder, lanes
+        self.floats, self.ints = self.vector(FLOAT), self.vector(I32)
+
+    def vector(self, element: Any) -> Any:
+        return ir.VectorType(element, self.lanes)
 
     def at(self, address: Value, index: Value | int, stride_bytes: Value | int = 1) -> Value:
         """address + index * stride_bytes"""
         index, stride_bytes = (I64(n) if isinstance(n, int) else n for n in (index, stride_bytes))
         return self.b.add(address, self.b.mul(index, stride_bytes))
 
-    def load(self, address: Value, kind: Any = FLOATS) -> Value:
-        return self.b.load(self.b.inttoptr(address, kind.as_pointer()), align=1)
+    def opaque(self, value: Value) -> Value:
+        """The same integer, with its origin hidden: LLVM can neither unroll on it nor fold it into an address."""
+        return self.b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False)
+
+    def load(self, address: Value, kind: Any = None) -> Value:
+        return self.b.load(self.b.inttoptr(address, (kind or self.floats).as_pointer()), align=1)
 
     def store(self, value: Value, address: Value) -> None:
         self.b.store(value, self.b.inttoptr(address, value.type.as_pointer()), align=1)
@@ -59,15 +70,23 @@ class Vectors:
         self.call("llvm.prefetch.p0", ir.VoidType(), self.b.inttoptr(address, I8.as_pointer()), I32(0), I32(3), I32(1))
 
     def splat(self, scalar: Value) -> Value:
-        kind = ir.VectorType(scalar.type, LANES)
+        kind = self.vector(scalar.type)
         first = self.b.insert_element(kind(ir.Undefined), scalar, I32(0))
-        return self.b.shuffle_vector(first, first, INTS(None))
+        return self.b.shuffle_vector(first, first, self.ints(None))
+
+    def join(self, parts: list[Value]) -> Value:
+        """Vectors of one type end to end. Their number is a power of two."""
+        while len(parts) > 1:
+            order = list(range(2 * parts[0].type.count))
+            mask = ir.VectorType(I32, len(order))(order)
+            parts = [self.b.shuffle_vector(*parts[index : index + 2], mask) for index in range(0, len(parts), 2)]
+        return parts[0]
 
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
-        return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+        return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, a, b, c)
 
     def total(self, vector: Value) -> Value:
-        return self.call(f"llvm.vector.reduce.fadd.v{LANES}f32", FLOAT, FLOAT(-0.0), vector, fast=True)
+        return self.call(f"llvm.vector.reduce.fadd.v{self.lanes}f32", FLOAT, FLOAT(-0.0), vector, fast=True)
 
     def variable(self, value: Value) -> Value:
         """A slot that LLVM will keep in a register."""
@@ -87,35 +106,40 @@ class Vectors:
     def exp(self, x: Value) -> Value:
         """To about one unit in the last place, as 2**n * exp(rest). Arguments are clamped to 87 either way."""
         b = self.b
-        x = b.fneg(self.maximum(FLOATS(-87.0), b.fneg(self.maximum(FLOATS(-87.0), x))))
-        n = b.sub(b.fptosi(self.multiply_add(x, FLOATS(1 / math.log(2)), FLOATS(128.5)), INTS), INTS(128))
+        x = b.fneg(self.maximum(self.floats(-87.0), b.fneg(self.maximum(self.floats(-87.0), x))))
+        n = b.sub(
+            b.fptosi(self.multiply_add(x, self.floats(1 / math.log(2)), self.floats(128.5)), self.ints), self.ints(128)
+        )
         high = 0.693359375  # log(2) in few enough bits that n * high is exact
         for part in (high, math.log(2) - high):
-            x = self.multiply_add(b.sitofp(n, FLOATS), FLOATS(-part), x)
-        series = FLOATS(1 / math.factorial(7))
+            x = self.multiply_add(b.sitofp(n, self.floats), self.floats(-part), x)
+        series = self.floats(1 / math.factorial(7))
         for power in reversed(range(7)):
-            series = self.multiply_add(series, x, FLOATS(1 / math.factorial(power)))
-        return b.fmul(series, b.bitcast(b.shl(b.add(n, INTS(127)), INTS(23)), FLOATS))
+            series = self.multiply_add(series, x, self.floats(1 / math.factorial(power)))
+        return b.fmul(series, b.bitcast(b.shl(b.add(n, self.ints(127)), self.ints(23)), self.floats))
 
     def block(self, format: Format, row: Value, first: Value) -> Value:
         """The address of the BLOCK weights from column `first` of a row."""
         return self.at(row, self.b.lshr(first, I64(5)), format.size_bytes(BLOCK))
 
     def weights(self, format: Format, block: Value, lane: int, scaled: bool = True) -> Value:
-        """LANES of a block's weights, from `lane` on, as float32."""
-        b, narrow = self.b, ir.VectorType(I8, LANES)
+        """A vector of a block's weights, from `lane` on, as float32."""
+        b, narrow = self.b, self.vector(I8)
         if format == F32:
             return self.load(self.at(block, lane, 4))
         if format == BF16:
-            return b.bitcast(b.shl(b.zext(self.load(self.at(block, lane, 2), SHORTS), INTS), INTS(16)), FLOATS)
+            return b.bitcast(
+                b.shl(b.zext(self.load(self.at(block, lane, 2), self.vector(I16)), self.ints), self.ints(16)),
+                self.floats,
+            )
         if format == F16:
-            return self._from_half(self.load(self.at(block, lane, 2), SHORTS))
+            return self._from_half(self.load(self.at(block, lane, 2), self.vector(I16)))
         if format == Q8_0:
-            levels = b.sext(self.load(self.at(block, 2 + lane), narrow), INTS)
+            levels = b.sext(self.load(self.at(block, 2 + lane), narrow), self.ints)
         else:
-            both = b.zext(self.load(self.at(block, 2 + lane % 16), narrow), INTS)
-            levels = b.sub(b.and_(both, INTS(15)) if lane < 16 else b.lshr(both, INTS(4)), INTS(8))
-        values = b.sitofp(levels, FLOATS)
+            both = b.zext(self.load(self.at(block, 2 + lane % 16), narrow), self.ints)
+            levels = b.sub(b.and_(both, self.ints(15)) if lane < 16 else b.lshr(both, self.ints(4)), self.ints(8))
+        values = b.sitofp(levels, self.floats)
         return b.fmul(values, self.scale(block)) if scaled else values
 
     def scale(self, block: Value) -> Value:
@@ -129,21 +153,21 @@ class Vectors:
 
     def _from_half(self, bits: Value) -> Value:
         if any(map(has_feature, ("f16c", "aarch64", "arm64"))):
-            return self.b.fpext(self.b.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
-        return self._widen_half(self.b.zext(bits, INTS))
+            return self.b.fpext(self.b.bitcast(bits, self.vector(ir.HalfType())), self.floats)
+        return self._widen_half(self.b.zext(bits, self.ints))
 
     def _widen_half(self, bits: Value) -> Value:
         """float16 to float32 in integer arithmetic. Without it LLVM would call a library that numba does not link."""
         b = self.b
-        magnitude = b.and_(bits, INTS(0x7FFF))
-        special = b.icmp_unsigned(">=", magnitude, INTS(0x7C00))  # infinity and NaN
-        normal = b.add(b.shl(magnitude, INTS(13)), b.select(special, INTS(224 << 23), INTS(112 << 23)))
-        subnormal = b.bitcast(b.fmul(b.sitofp(magnitude, FLOATS), FLOATS(2.0**-24)), INTS)
-        result = b.select(b.icmp_unsigned("<", magnitude, INTS(0x400)), subnormal, normal)
-        return b.bitcast(b.or_(result, b.shl(b.and_(bits, INTS(0x8000)), INTS(16))), FLOATS)
+        magnitude = b.and_(bits, self.ints(0x7FFF))
+        special = b.icmp_unsigned(">=", magnitude, self.ints(0x7C00))  # infinity and NaN
+        normal = b.add(b.shl(magnitude, self.ints(13)), b.select(special, self.ints(224 << 23), self.ints(112 << 23)))
+        subnormal = b.bitcast(b.fmul(b.sitofp(magnitude, self.floats), self.floats(2.0**-24)), self.ints)
+        result = b.select(b.icmp_unsigned("<", magnitude, self.ints(0x400)), subnormal, normal)
+        return b.bitcast(b.or_(result, b.shl(b.and_(bits, self.ints(0x8000)), self.ints(16))), self.floats)
 
 
-def inline(emit: Callable[..., None], *constants: Any) -> Any:
+def inline(emit: Callable[..., None], *constants: Any, lanes: int = LANES) -> Any:
     """Make `emit(vectors, format, *constants, *integers)` callable from a kernel, as `f(format_name, (integer, ...))`.
 
     The format goes by name because numba keys its cache on a kernel's pickled closure, which must be plain data.
@@ -152,7 +176,7 @@ def inline(emit: Callable[..., None], *constants: Any) -> Any:
     def typer(typing_context: Any, name: Any, integers: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
             format = next(format for format in WEIGHT_FORMATS if format.name == name.literal_value)
-            emit(Vectors(builder), format, *constants, *cgutils.unpack_tuple(builder, arguments[1]))
+            emit(Vectors(builder, lanes), format, *constants, *cgutils.unpack_tuple(builder, arguments[1]))
             return context.get_dummy_value()
 
         return types.void(name, types.UniTuple(types.int64, len(integers))), generate
