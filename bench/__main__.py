@@ -23,6 +23,7 @@ parser.add_argument("--tokens", type=int, default=48, help="tokens to decode")
 parser.add_argument(
     "--peer-tokens", type=int, default=12, help="tokens for a peer under a cap, where each takes seconds"
 )
+parser.add_argument("--peer-draft-tokens", type=int, default=drafting.TOKENS, help="tokens for a peer with a draft")
 parser.add_argument("--text", type=Path, help="the text for prompts and perplexity (default: the licence, repeated)")
 parser.add_argument("--prompt-tokens", type=int, default=4000)
 options = parser.parse_args()

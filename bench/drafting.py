@@ -20,26 +20,29 @@ NEVER_BELOW = 0.95  # times --draft none, on any one prompt
 
 
 def run(options: Namespace) -> None:
-    """Under a cap and without a draft, every token reads the same bytes, so a few tokens of one prompt suffice."""
+    """Under a cap and without a draft, every token reads the same bytes, so a few tokens of two prompts suffice."""
     tools, small = Tools(options.model), Tools(options.draft)
     for cap in options.caps:
-        ours = {"potluck --draft auto": "auto"} | (
-            {f"potluck --draft {small.name}": small.folder} if cap == 1024 else {}
-        )
+        ours = {f"potluck --draft {small.name}": small.folder} if cap == 1024 else {}
+        ours |= {"potluck --draft auto": "auto"}
         peers = {peer: tools.best_settings(peer, PROMPTS["story"], cap) for peer in options.peers} if cap else {}
         runs: dict[str, dict[str, list]] = defaultdict(lambda: defaultdict(list))
         for _ in range(options.rounds):
             for index, (kind, prompt) in enumerate(PROMPTS.items()):
                 for name, draft in ours.items():
-                    runs[name][kind].append(tools.potluck(prompt, TOKENS, cap, draft=draft))
-                if not cap or not index:
-                    runs["potluck --draft none"][kind].append(tools.potluck(prompt, 24 if cap else TOKENS, cap))
+                    if len(ours) == 1 or draft != "auto" or kind == "story":  # here auto picks the same small model
+                        runs[name][kind].append(tools.potluck(prompt, TOKENS, cap, draft=draft))
+                plain = not cap or index % 2 == 0
+                if plain:
+                    count = options.peer_tokens if cap else TOKENS
+                    runs["potluck --draft none"][kind].append(tools.potluck(prompt, count, cap))
                 for peer, settings in peers.items():
-                    if not index:
+                    if plain:
                         runs[peer][kind].append(tools.peer(peer, prompt, options.peer_tokens, cap, settings))
                     try:
                         drafting = tools.with_draft(peer, settings, small)
-                        runs[f"{peer} with {small.name}"][kind].append(tools.peer(peer, prompt, TOKENS, cap, drafting))
+                        result = tools.peer(peer, prompt, options.peer_draft_tokens, cap, drafting)
+                        runs[f"{peer} with {small.name}"][kind].append(result)
                     except RunFailed as failure:
                         log(f"  {peer} with a draft: {failure}")
                 latest = {name: done[kind][-1] for name, done in runs.items() if kind in done}
@@ -61,15 +64,19 @@ def _show(runs: dict[str, dict[str, list]], ours: list[str], peers: list[str], c
     for name, kinds in speeds.items():
         verdicts = []
         if name in ours:
-            if peers:
+            if peers and len(kinds) == len(PROMPTS):
                 lead = means[name] / max(means[peer] for peer in peers)
                 verdicts.append(report.against(lead, TARGETS[cap], "{:.1f}x") + " the peer")
+                others = [mean for other, mean in means.items() if other.startswith(tuple(peers))]
+                verdicts.append(report.against(means[name] / max(others), 1, "{:.1f}x") + " any peer's best")
             none = speeds["potluck --draft none"]
             worst = min(speed / none.get(kind, means["potluck --draft none"]) for kind, speed in kinds.items())
             verdicts.append("at worst " + report.against(worst, NEVER_BELOW, "{:.2f}x") + " no draft")
             references = {kind: done[0]["token_ids"] for kind, done in plain.items()}
             same = all(
-                one["token_ids"][: len(ids)] == ids for kind, ids in references.items() for one in runs[name][kind]
+                one["token_ids"][: len(ids)] == ids
+                for kind, ids in references.items()
+                for one in runs[name].get(kind, ())
             )
             verdicts += [] if same else ["DIFFERENT TOKENS"]
             verdicts.append("peak " + report.peak([one for done in runs[name].values() for one in done], cap))

@@ -6,9 +6,12 @@ thread runs the kernel and takes tasks until none is left, so a thread that was 
 
 import ctypes
 import hashlib
+import os
 import struct
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -65,6 +68,19 @@ def _openmp() -> Any:
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     parallel.restype = None
     return parallel
+
+
+@contextmanager
+def sleeping_when_idle() -> Iterator[None]:
+    """Idle OpenMP threads spin for milliseconds, on cores that reading the disk could use.
+
+    GNU OpenMP fixes that time at start-up, but all but stops spinning while it has more threads than the machine has
+    processors. So a passing thread keeps a team of them, asleep after running `free(NULL)`.
+    """
+    with ThreadPoolExecutor(1, "potluck-idle") as owner:
+        if sys.platform == "linux" and (parallel := _openmp()):
+            owner.submit(parallel, ctypes.CDLL(None).free, None, len(os.sched_getaffinity(0)) + 1, 0).result()
+        yield
 
 
 @cache

@@ -117,6 +117,10 @@ class Pager:
                 ahead.follow(self._absent(matrix.tiles[index:]) if matrix.sparse else self._laps(matrix, index))
             yield from self._serve(tile, ahead)
 
+    def read_further(self, size_bytes: int) -> None:
+        """Read this much further ahead than usual. The caller must have reserved it in the tier."""
+        self._cycle.extend(size_bytes)
+
     def expect(self, shares: Mapping[Matrix, float]) -> None:
         """Start on the sparse matrices that will be read next, in this order.
 

@@ -15,7 +15,7 @@ _THREADS = 2
 
 
 class ReadAhead:
-    """Keeps up to DEPTH tiles read or being read. A tile goes to its `home`, if it has one, and else to the ring."""
+    """Keeps up to DEPTH tiles, or more, read or being read. A tile goes to its `home`, if it has one, and else to the ring."""
 
     def __init__(
         self,
@@ -25,6 +25,7 @@ class ReadAhead:
         home: Callable[[Tile], torch.Tensor | None],
     ) -> None:
         self._reader, self._slot_bytes, self._needed, self._home = reader, slot_bytes, needed, home
+        self._depth = DEPTH
         self._start()
 
     def _start(self) -> None:
@@ -38,6 +39,13 @@ class ReadAhead:
 
     def __contains__(self, tile: Tile) -> bool:
         return tile in self._pending
+
+    def extend(self, size_bytes: int) -> None:
+        """Let the ring take this much beyond its DEPTH buffers, in place of what it was allowed before."""
+        depth = DEPTH + size_bytes // max(1, self._slot_bytes)
+        if depth < self._depth:
+            self.reset()
+        self._depth = depth
 
     def follow(self, tiles: Iterator[Tile]) -> None:
         """Forget what was expected, and expect these."""
@@ -86,7 +94,7 @@ class ReadAhead:
             self._free.append(slot)
 
     def _top_up(self) -> None:
-        while len(self._pending) < DEPTH:
+        while len(self._pending) < self._depth:
             tile, self._next = self._next or next(self._upcoming, None), None
             if tile is None or tile in self._pending:  # a short cycle has caught up with itself
                 self._next = tile

@@ -5,11 +5,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from potluck.errors import UsageError
+from potluck.kernels.jit import sleeping_when_idle
 from potluck.memory.disk import Reader
 from potluck.memory.process import trim_heap
 from potluck.memory.tier import Tier
@@ -22,6 +23,8 @@ from potluck.planner import budget
 from potluck.planner.shape import ModelShape
 from potluck.planner.threads import ThreadChooser
 from potluck.progress import Progress, silent
+
+_STREAMING_SHARE = 0.02  # of the weights: a pass that reads less hardly waits for the disk
 
 
 class Chain:
@@ -43,7 +46,7 @@ class Chain:
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._threads = ThreadChooser(torch.get_num_threads())
-        self._closed = False
+        self._closed = self._streams = False
         self._last_tokens = 0
 
     @property
@@ -68,7 +71,7 @@ class Chain:
     ) -> torch.Tensor:
         """Feed a step, in as few passes as the budget allows. Return logits for the ascending indices `wanted`."""
         logits = []
-        with self._guarded(step.stand_in), self._best_threads(step):
+        with self._guarded(step.stand_in), self._sharing_cores(step):
             for span in self._spans(len(step)):
                 progress("Reading the prompt", span.start, len(step))
                 hidden = self._pass(tokens[span], step[span], len(wanted))
@@ -150,11 +153,20 @@ class Chain:
         self._ram.reserve(self, 4 * tokens * self._width * 4 + budget.logits_bytes(self._shape, logit_rows))
 
     @contextmanager
-    def _best_threads(self, step: Step) -> Iterator[None]:
-        """A pass of one token over weights that stream may be faster on fewer threads."""
-        if len(step) > 1 or step.stand_in or self._ram.idle_bytes >= 0:
+    def _sharing_cores(self, step: Step) -> Iterator[None]:
+        """While weights stream, reading needs the cores too."""
+        before = self.bytes_read
+        with ExitStack() as measures:
+            if self._streams and not step.stand_in:
+                measures.enter_context(sleeping_when_idle())
+                if len(step) == 1:
+                    measures.enter_context(self._best_threads())
             yield
-            return
+        if not step.stand_in:
+            self._streams = self.bytes_read - before > self._shape.paged_bytes * _STREAMING_SHARE
+
+    @contextmanager
+    def _best_threads(self) -> Iterator[None]:
         usual, chosen, start = torch.get_num_threads(), self._threads.choose(), time.perf_counter()
         torch.set_num_threads(chosen)
         try:

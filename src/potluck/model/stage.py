@@ -10,6 +10,7 @@ import torch
 
 from potluck.errors import BudgetError, StateLostError, UnsupportedError
 from potluck.memory.accelerator import Accelerator
+from potluck.memory.pager import Pager
 from potluck.memory.tier import Tier
 from potluck.model import fused
 from potluck.model.attention import Rule, attend
@@ -24,6 +25,7 @@ from potluck.planner import budget
 from potluck.planner.shape import ModelShape
 
 _SHRINK = 0.85  # of a card's budget, each time that it runs out
+_BATCH_SEQUENCES = 4
 _TRIAL = -1  # the sequence on which the fused layers are checked
 
 
@@ -62,6 +64,7 @@ class LocalStage:
         self._skeleton, self._gates, self._shape, self._tier = skeleton, gates, shape, tier
         self._state_bytes = sum(shape.layers[index].fixed_bytes for index in layers if skeleton.recurrent[index])
         self._states: dict[int, RecurrentState] = {}
+        self._reads_further = False
         self.fused = self._fuse() if not accelerator and fused.can_fuse(skeleton) else None
 
     def load(self) -> Iterator[int]:
@@ -103,6 +106,7 @@ class LocalStage:
             if run.sequence not in self._states:
                 self._states[run.sequence] = RecurrentState(self._skeleton.new_cache())
             self._states[run.sequence].advance(len(step[run.span]), step.tentative)
+        self._read_further(len(runs) >= _BATCH_SEQUENCES and self._tier.idle_bytes < 0)
         self._reserve(len(step))
         hidden = hidden.to(self.weights.device, self.weights.dtype)
         if self.fused and len(step) <= fused.MAX_TOKENS:
@@ -190,6 +194,14 @@ class LocalStage:
         self._tier.capacity_bytes -= flexible - int(flexible * _SHRINK)
         self._reserve(0)
         self.accelerator.release()
+
+    def _read_further(self, wanted: bool) -> None:
+        """A batch's attention uses no weights for a long stretch, in which the disk should go on reading."""
+        if wanted != self._reads_further and isinstance(self.weights.pager, Pager):
+            size_bytes = budget.further_bytes(self._shape, self._tier.flexible_bytes) if wanted else 0
+            self.weights.pager.read_further(size_bytes)
+            self._tier.reserve((self, "further"), size_bytes)
+            self._reads_further = wanted
 
     def _reserve(self, tokens: int) -> None:
         copies = sum(1 if state.snapshot is None else 2 for state in self._states.values())

@@ -45,6 +45,11 @@ def most_rows(shape: ModelShape, room_bytes: int, state_bytes: int) -> int:
     return max(1, min(rows, room_bytes // 2 // state_bytes)) if state_bytes else rows
 
 
+def further_bytes(shape: ModelShape, room_bytes: int) -> int:
+    """Extra room for reading ahead, in passes that leave the weights alone for a while."""
+    return min(shape.layers[0].active_bytes // 4, room_bytes // 8)
+
+
 def working_bytes(shape: ModelShape, tile_bytes: int) -> int:
     """The least that a tier needs beside the process itself and the weights that are never paged."""
     buffers = DEPTH * (1 + shape.has_experts) + 1  # the rings of the pager, and the spill file's buffer
