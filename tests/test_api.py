@@ -108,6 +108,31 @@ def test_each_answer_of_a_batch_equals_its_answer_alone(tiny, family, monkeypatc
     assert passes == max(slots)
 
 
+def test_long_prompts_wait_for_room(model, monkeypatch):
+    chain = model._loaded.chain
+    monkeypatch.setattr(chain, "most_held_tokens", lambda: 50)
+    before = chain.passes
+    model.generate([letter * 30 for letter in "abcd"], raw=True, max_tokens=5, ignore_eos=True)
+    assert chain.passes - before == 10  # two at a time
+
+
+def test_weights_make_room_while_a_long_prompt_is_tokenised(model, monkeypatch):
+    prompter, idle = model._loader.prompter, []
+    monkeypatch.setattr(prompter, "context", None)
+    monkeypatch.setattr(prompter, "_tokens", lambda *_: idle.append(model._loaded.chain._ram.idle_bytes) or [1])
+    for length in (1, 100_000, 1):
+        prompter.encode("x" * length, raw=True)
+    assert idle[0] == idle[2] > idle[1] + 10**7
+
+
+def test_a_token_with_no_embedding_is_refused_before_any_pass(llama_copy):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama_copy)
+    tokenizer.add_tokens([f"<extra{index}>" for index in range(40)])
+    tokenizer.save_pretrained(llama_copy)
+    with potluck.load(llama_copy, device="cpu") as model, pytest.raises(potluck.UsageError, match="'<extra39>'"):
+        model.stream("a<extra39>")
+
+
 def test_streams_that_overlap_do_not_disturb_each_other(model):
     alone = [model.generate(prompt, **GREEDY).token_ids for prompt in ("One", "Another")]
     streams = [model.stream(prompt, **GREEDY) for prompt in ("One", "Another")]

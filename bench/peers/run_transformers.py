@@ -28,6 +28,10 @@ with tempfile.TemporaryDirectory(dir=job["scratch"]) as scratch:
     if "max_memory" in settings:
         settings |= {"device_map": "auto", "max_memory": {"cpu": settings["max_memory"]}, "offload_folder": scratch}
     model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], **settings)
+    if draft and model.device.type == "meta":  # assisted decoding fails unless the embedding is in memory
+        places = {"model.layers": "disk"} | dict.fromkeys(["model.embed_tokens", "model.norm", "lm_head"], "cpu")
+        settings["device_map"] = places | {"model.rotary_emb": "cpu"}
+        model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], **settings)
     model.generation_config.eos_token_id = None
     prompt, clock = torch.tensor([job["prompt"]]), Clock()
     assistant = draft and transformers.AutoModelForCausalLM.from_pretrained(draft, dtype=settings["dtype"])

@@ -40,6 +40,19 @@ def test_prompt_files_however_they_were_saved(tmp_path, encoding, lines):
     assert prompts_in(tmp_path / "prompts") == [(1, "café"), (3, "{braces}")]
 
 
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"{'prompt': 'a'}\n{\"prompt\": \"b\"}", "not valid JSON"),
+        ("a\ud800a\nb".encode("utf-16", "surrogatepass"), "damaged"),
+    ],
+)
+def test_a_bad_first_line_leaves_the_next_as_it_was_meant(tmp_path, data, message):
+    (tmp_path / "prompts").write_bytes(data)
+    (_, first), second = prompts_in(tmp_path / "prompts")
+    assert (message in first, second) == (True, (2, "b"))
+
+
 def test_each_bad_line_is_its_own_error(tmp_path, monkeypatch):
     monkeypatch.setattr(promptfile, "MAX_LINE_CHARACTERS", 20)
     (tmp_path / "p.jsonl").write_bytes(b'[1]\n{"prompt": "caf\xe9"}\n' + b"x" * 70 + b'\n{"prompt": 12}')

@@ -1,7 +1,9 @@
 import os
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -65,6 +67,22 @@ def test_threads_of_our_own_where_torch_has_no_openmp(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     for tokens, transposed in (2, False), (2, True), (40, False):
         check(CpuProduct, BF16, transposed, tokens, 1000, 512, 1000)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
+def test_the_team_that_stops_the_spinning_outnumbers_the_processors_and_then_leaves():
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    before = threads()
+    with jit.sleeping_when_idle():
+        team = threads() - before
+        check(CpuProduct, BF16, False, 2, 1000, 512, 1000)
+    assert len(team) > len(os.sched_getaffinity(0))
+    deadline = time.monotonic() + 60
+    while team & threads():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,16 @@ def test_a_pass_reads_only_what_does_not_fit_even_in_an_unexpected_order(path, c
     assert (counts[11] - counts[1]) / 10 / KIB == pytest.approx(missing_kib, abs=ring_kib / 9)
 
 
+def test_the_ring_grows_when_it_is_given_room_and_gives_it_back(path):
+    matrices = make_matrices(path, [80] * 5)
+    pager = Pager(matrices, Reader(), None)
+    for size_kib, buffers in (0, DEPTH), (50, DEPTH + 3), (0, DEPTH):
+        pager.read_further(size_kib * KIB)
+        for matrix in matrices:
+            read(pager, matrix)
+        assert pager.held_bytes == buffers * 16 * KIB
+
+
 def use(pager, matrices, share):
     pager.expect(dict.fromkeys(matrices, share))
     for matrix in matrices:

@@ -10,11 +10,15 @@ from types import SimpleNamespace
 import gguf
 import pytest
 import torch
+import transformers
 
 import potluck
 from families import load_stock, random_tokens, stock_logits
+from potluck.formats import Q4_0
 from potluck.loading.files import ModelFiles
 from potluck.model import quantised
+from potluck.model.sizes import quantised_formats
+from potluck.model.skeleton import Skeleton
 from potluck.model.step import Step
 from potluck.progress import silent
 
@@ -26,11 +30,11 @@ def entry(llama_copy, own_cache, monkeypatch):
     """Makes the int4 copy, and returns its file and how many matrices had to be written."""
     monkeypatch.setattr(quantised, "_COMMIT_BYTES", 1)
 
-    def make(progress=silent):
+    def make(progress=silent, name=str(llama_copy)):
         written = []
         with monkeypatch.context() as patch:
             patch.setattr(quantised, "_write", lambda *all, write=quantised._write: written.append(1) or write(*all))
-            sources = ModelFiles(str(llama_copy), False, progress).sources("int4")
+            sources = ModelFiles(name, False, progress).sources("int4")
         return sources["lm_head.weight"].parts[0].path, len(written)
 
     return make
@@ -55,10 +59,21 @@ def test_logits_are_those_of_stock_with_weights_rounded_by_gguf(tiny, family, qu
     assert (logits - stock_logits(stock, TOKENS)).abs().amax(1).median() < tolerance
 
 
-def test_it_is_made_once_and_only_damage_is_mended(entry):
+def test_a_router_that_is_a_plain_linear_layer_is_left_alone():
+    skeleton = Skeleton(
+        transformers.AutoConfig.for_model("hunyuan_v1_moe", num_hidden_layers=1, num_experts=64, head_dim=128)
+    )
+    left = {name for name, weight in skeleton.model.named_parameters() if weight.dim() > 1}
+    assert left - set(quantised_formats(skeleton, Q4_0)) == {
+        "model.embed_tokens.weight",
+        "model.layers.0.mlp.gate.wg.weight",
+    }
+
+
+def test_it_is_made_once_and_only_damage_is_mended(entry, llama_copy):
     path, count = entry()
     whole = path.read_bytes()
-    assert (count, entry()[1]) == (29, 0)
+    assert (count, entry(name=f"{llama_copy}/.")[1]) == (29, 0)
     path.write_bytes(whole[:50_000] + bytes(byte ^ 1 for byte in whole[50_000:54_096]) + whole[54_096:])
     assert 1 <= entry()[1] <= 2
     os.truncate(path, len(whole) - 10)

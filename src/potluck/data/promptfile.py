@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -11,6 +12,7 @@ from potluck.errors import UsageError
 
 MAX_LINE_CHARACTERS = 2_000_000
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+_MEANT_AS_JSON = re.compile(r"""\s*\{\s*("|'?(prompt|messages)'?\s*:)""", re.IGNORECASE)
 
 
 def read_prompts(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
@@ -26,7 +28,7 @@ def read_prompts(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
             yield number, UsageError(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
         elif line.strip():
             if is_json is None:
-                is_json = path.suffix.lower() in _JSON_SUFFIXES or line.lstrip().replace(" ", "").startswith('{"')
+                is_json = path.suffix.lower() in _JSON_SUFFIXES or bool(_MEANT_AS_JSON.match(line))
             try:
                 line = checked(line.rstrip("\n"), "it", number)
                 yield number, _from_json(line) if is_json else line

@@ -1,7 +1,8 @@
 """From what a user wrote to tokens: the tokenizer, the chat template and the limit of the context."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ Prompt = str | Sequence[Mapping[str, str]]
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken", "tekken.json")
 _PIECE_CHARACTERS = 20_000
+_BYTES_A_CHARACTER = 300  # an allowance for what tokenising takes
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
 
 
 class Prompter:
-    def __init__(self, folder: Path, name: str, context: int | None, trust_remote_code: bool) -> None:
-        self._name, self.context = name, context
+    def __init__(self, folder: Path, name: str, context: int | None, vocabulary: int, trust_remote_code: bool) -> None:
+        self._name, self.context, self._vocabulary = name, context, vocabulary
+        self.borrow: Callable[[int], AbstractContextManager[object]] = nullcontext  # makes room for so many bytes
         # Without these files transformers makes an empty tokenizer, and says nothing.
         if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
             raise UsageError(f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into its folder.")
@@ -45,6 +48,9 @@ class Prompter:
             tokens = self._tokenize(self._render(prompt, system), add_special_tokens=False)
         if not tokens:
             raise UsageError("the prompt is empty.")
+        if max(tokens) >= self._vocabulary:
+            word = self.tokenizer.convert_ids_to_tokens(max(tokens))
+            raise UsageError(f"the prompt holds the token {word!r}, which {self._name} has no embedding for.")
         return tokens
 
     @property
@@ -98,14 +104,15 @@ class Prompter:
             text.encode()
         except UnicodeEncodeError as error:
             raise UsageError("the prompt is not valid UTF-8 text.") from error
-        if self.context and len(text) > _PIECE_CHARACTERS:
-            # Tokenising takes hundreds of bytes a character, so a text that is far too long is refused in pieces.
+        long = len(text) > _PIECE_CHARACTERS
+        if self.context and long:  # a text that is far too long is refused in pieces, which take little memory
             count = 0
             for start in range(0, len(text), _PIECE_CHARACTERS):
                 count += len(self._tokens(text[start : start + _PIECE_CHARACTERS], False))
                 if count > 2 * self.context:
                     raise self._too_long(f"more than {2 * self.context:,}")
-        tokens = self._tokens(text, add_special_tokens)
+        with self.borrow(len(text) * _BYTES_A_CHARACTER) if long else nullcontext():
+            tokens = self._tokens(text, add_special_tokens)
         if self.context and len(tokens) >= self.context:
             raise self._too_long(f"{len(tokens):,}")
         return tokens

@@ -14,11 +14,13 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_KEEP_FOR_CHECK = "potluck.keep"  # bytes that cannot be decoded become a lone surrogate, which `checked` finds
+codecs.register_error(_KEEP_FOR_CHECK, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
 
 
 def decode_text(data: bytes, source: str, first_line: int = 1) -> str:
     """Final line endings are dropped."""
-    with _as_text(io.BufferedReader(io.BytesIO(data)), source) as file:
+    with _as_text(io.BufferedReader(io.BytesIO(data))) as file:
         return checked(file.read(), source, first_line).rstrip("\n")
 
 
@@ -29,7 +31,7 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
         file = path.open("rb")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from error
-    with file, _as_text(file, str(path)) as text:
+    with file, _as_text(file) as text:
         yield text
 
 
@@ -42,15 +44,11 @@ def checked(text: str, source: str, first_line: int = 1) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         line = first_line + text.count("\n", 0, error.start)
-        raise UsageError(f"{source} is not UTF-8 text (see line {line}). Save it as UTF-8.") from error
+        raise UsageError(f"{source} is not UTF-8 text, or is damaged (see line {line}). Save it as UTF-8.") from error
     return text
 
 
-@contextmanager
-def _as_text(file: io.BufferedReader, source: str) -> Iterator[io.TextIOWrapper]:
+def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
     start = file.peek(4)
     encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
-    try:
-        yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{source} is not valid {encoding.upper()} text. Save it as UTF-8.") from error
+    return io.TextIOWrapper(file, encoding, errors=_KEEP_FOR_CHECK)

@@ -1,6 +1,5 @@
 """From requests to answers: admitting them to the batch, turning their tokens into text, and ending them."""
 
-import itertools
 import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -101,13 +100,13 @@ class Answerer:
 
     def answer(self, requests: Iterable[tuple[int, Request]]) -> Generator[tuple[int, str | Completion], None, None]:
         """For each numbered request, pieces of text and then its completion. A request is taken when there is room."""
-        waiting, room = iter(requests), min(_MOST_AT_ONCE, self._decoder.chain.most_rows())
+        waiting = iter(requests)
         active: list[_Answer] = []
         progress = self._progress
         try:
             while True:
-                for index, request in itertools.islice(waiting, room - len(active)):
-                    active.append(_Answer(index, request, self._take_context(), self._spell))
+                while self._has_room(active) and (entry := next(waiting, None)):
+                    active.append(_Answer(*entry, self._take_context(), self._spell))
                 if not active:
                     return
                 self._decoder.advance([answer.text for answer in active], progress)
@@ -122,6 +121,10 @@ class Answerer:
         finally:
             for answer in active:
                 self._retire(answer.text.context)
+
+    def _has_room(self, active: Sequence[_Answer]) -> bool:
+        chain, held = self._decoder.chain, sum(len(answer.text.tokens) for answer in active)
+        return not active or (len(active) < min(_MOST_AT_ONCE, chain.most_rows()) and held < chain.most_held_tokens())
 
     def _take_context(self) -> Context:
         try:

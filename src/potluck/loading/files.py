@@ -34,7 +34,9 @@ class ModelFiles:
         with self._checkpoint.settings() as folder:
             self._config = read_config(folder, name, trust_remote_code)
             self.skeleton = Skeleton(self._config, trust_remote_code)
-            self.prompter = Prompter(folder, name, self.skeleton.context, trust_remote_code)
+            self.prompter = Prompter(
+                folder, name, self.skeleton.context, self.skeleton.config.vocab_size, trust_remote_code
+            )
         self.formats = [self.skeleton.stated_format]  # of its matrices, the commonest first; a guess until `fetch`
 
     def shape(self, quant: str | None) -> ModelShape:

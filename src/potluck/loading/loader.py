@@ -94,6 +94,7 @@ class Loader:
                 files.skeleton, sources, shape, plan.seats, plan.ram, reader, plan.tile_bytes, stand_ins
             )
             resources.callback(chain.close)
+            self.prompter.borrow = chain.lend
 
             drafter: Drafter | None = None
             drafts_from: str | None = None

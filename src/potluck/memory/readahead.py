@@ -15,7 +15,7 @@ _THREADS = 2
 
 
 class ReadAhead:
-    """Keeps up to DEPTH tiles, or more, read or being read. A tile goes to its `home`, if it has one, and else to the ring."""
+    """Keeps a few tiles read or being read. A tile goes to its `home`, if it has one, and else to the ring."""
 
     def __init__(
         self,

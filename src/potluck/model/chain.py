@@ -61,6 +61,22 @@ class Chain:
         """The most logits to ask one pass for."""
         return budget.most_rows(self._shape, self._ram.flexible_bytes, self._state_bytes)
 
+    def most_held_tokens(self) -> int:
+        """The tokens that a batch should hold. Past this, a pass reads more KV cache from disk than weights."""
+        shape = self._shape
+        return (max(0, self._ram.flexible_bytes) + shape.paged_bytes) // (shape.kv_bytes * len(shape.layers))
+
+    @contextmanager
+    def lend(self, size_bytes: int) -> Iterator[None]:
+        """Make room in RAM for other work, between passes."""
+        with self._lock:
+            self._ram.reserve("lent", size_bytes)
+            try:
+                yield
+            finally:
+                trim_heap()
+                self._ram.reserve("lent", 0)
+
     def room_after(self, length: int) -> int:
         """How many tokens can follow `length` others in the same step."""
         limits = (self.context, self.rope_switch if self.rope_switch and length <= self.rope_switch else None)

@@ -83,7 +83,7 @@ def _complete(folder: Path, identity: dict[str, Any], copies: Mapping[StoredTens
     path, checksums = folder / "weights.bin", []
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if all(manifest[key] == value for key, value in identity.items()):
+        if all(manifest[key] == value for key, value in identity.items() if key != "model"):  # names vary
             stamp, checksums = _stamp(path), list(manifest["checksums"])
             if manifest["stamp"] == stamp and len(checksums) == len(copies):
                 return

@@ -21,17 +21,23 @@ def quantised_formats(skeleton: Skeleton, quant: Format) -> dict[str, Format]:
     """The parameters that `--quant` changes, and to what. The head, where errors cost most, never goes below 8 bits."""
     inside = {module for layer in skeleton.layers for module in layer.modules()}
     formats = {
-        f"{prefix}.{name}": _quantised(module, getattr(module, name), quant if module in inside else Q8_0)
+        f"{prefix}.{name}": _quantised(
+            module, getattr(module, name), skeleton.config, quant if module in inside else Q8_0
+        )
         for prefix, module in skeleton.model.named_modules()
         for name in paged_names(module)
     }
     return {name: format for name, format in formats.items() if format}
 
 
-def _quantised(module: nn.Module, weight: torch.Tensor, quant: Format | None) -> Format | None:
+def _quantised(module: nn.Module, weight: torch.Tensor, config: Any, quant: Format | None) -> Format | None:
     """Embedding rows are read one at a time, so their size does not matter. Routers are small, and sensitive."""
     suits = quant and not isinstance(module, nn.Embedding) and not weight.shape[-1] % quant.block
-    return quant if suits and weight.shape[-2] >= _LEAST_QUANTISED_ROWS else None
+    router = weight.shape == (
+        _first(config, "num_experts", "num_local_experts", "n_routed_experts"),
+        config.hidden_size,
+    )
+    return quant if suits and not router and weight.shape[-2] >= _LEAST_QUANTISED_ROWS else None
 
 
 def shape_of(skeleton: Skeleton, format: Format, quant: Format | None = None) -> ModelShape:
@@ -69,7 +75,7 @@ def _sum(
             if name not in paged:
                 fixed_bytes += tensor.numel() * 4
             elif not isinstance(module, nn.Embedding):
-                size = (_quantised(module, tensor, quant) or format).size_bytes(tensor.numel())
+                size = (_quantised(module, tensor, config, quant) or format).size_bytes(tensor.numel())
                 chosen = min(_first(config, "num_experts_per_tok") or 1, len(tensor) - 1)
                 paged_bytes += size
                 active_bytes += size * chosen // len(tensor) if is_experts(module) else size
