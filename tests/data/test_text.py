@@ -77,3 +77,8 @@ def test_spaces_survive_a_decoder_that_strips_the_first(before, expected):
     words = ["▁one", "▁two", None]  # the last is a special token
     stream = TextStream(lambda tokens: decoders.Metaspace().decode([words[t] for t in tokens if words[t]]), (), before)
     assert "".join(stream.push(token) for token in [0, 1, 2, 0]) == expected
+
+
+def test_roles_however_they_were_typed(tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"messages": [{"role": " User.", "content": "Hi"}]}')
+    assert prompts_in(tmp_path / "p.jsonl") == [(1, [{"role": "user", "content": "Hi"}])]

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -36,6 +37,13 @@ def read_prompts(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
                 yield number, error
 
 
+def _with_plain_role(message: Any) -> Any:
+    """A template takes "User" for a role that it has never seen, and says nothing."""
+    if isinstance(message, dict) and isinstance(role := message.get("role"), str):
+        return message | {"role": unicodedata.normalize("NFKC", role).strip(" .").lower()}
+    return message
+
+
 def _from_json(line: str) -> Any:
     try:
         record = json.loads(line)
@@ -52,5 +60,5 @@ def _from_json(line: str) -> Any:
         case (str() | int() | float()) as prompt, None if str(prompt).strip() and not isinstance(prompt, bool):
             return str(prompt)
         case None, list(messages):
-            return messages
+            return [_with_plain_role(message) for message in messages]
     raise UsageError('it should be an object with either a "prompt" that is text or a list of "messages".')

@@ -15,7 +15,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _KEEP_FOR_CHECK = "potluck.keep"  # bytes that cannot be decoded become a lone surrogate, which `checked` finds
-codecs.register_error(_KEEP_FOR_CHECK, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_KEEP_FOR_CHECK, lambda error: ("\udcff", error.end))
 
 
 def decode_text(data: bytes, source: str, first_line: int = 1) -> str:
