@@ -39,6 +39,7 @@ def test_greedy_and_seeded_tokens_do_not_change(tiny, stock, slow_passes, monkey
     with potluck.load(tiny(family), device="cpu", draft=tiny(family) if source == "model" else "auto") as model:
         assert type(model._loaded.drafter).__name__.lower().startswith(source[:1])
         greedy, seeded = model.generate(PROMPT, **options), model.generate(PROMPT, **sampled)
+        assert model._loaded.chain.epoch == 0  # starting afresh after a fault would give the right tokens too
     assert greedy.token_ids == stock_greedy(stock(family), prompt, 30)
     assert seeded.token_ids == expected
     assert source == "n-grams" or max(greedy.passes, seeded.passes) < 26
