@@ -68,7 +68,7 @@ class Model:
         Options: `system`, `raw`, `max_tokens`, `ignore_eos`, `temperature`, `top_p`, `top_k`, `stop` and `seed`.
         What a prompt shares with the previous one and its answer is not computed again.
         """
-        return Stream(self._answerer.answer([(0, make_request(self._loader, prompt, **options))]))
+        return self._stream(make_request(self._loader, prompt, **options))
 
     @overload
     def generate(self, prompt: Prompt, **options: Any) -> Completion: ...
@@ -89,6 +89,9 @@ class Model:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
+
+    def _stream(self, request: Request) -> Stream:
+        return Stream(self._answerer.answer([(0, request)]))
 
     def _completions(self, requests: Iterable[tuple[int, Request]]) -> Iterator[tuple[int, Completion]]:
         """In the order in which they finish."""

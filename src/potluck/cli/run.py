@@ -73,7 +73,7 @@ def run(
             if batch:
                 batch.answer(loaded, lambda one: api.make_request(loader, one, **settings), as_json)
             else:
-                show_answer(loaded.stream(text, **settings), 0, as_json)
+                show_answer(loaded._stream(request), 0, as_json)
 
 
 def _read_prompt() -> str:

@@ -1,7 +1,7 @@
 """How many threads to compute with while weights stream from the disk.
 
-Reading takes processor time too (in the kernel, in a hypervisor, for an encrypted disk), and threads that wait for a
-tile spin. So fewer can be faster, by an amount that only trying shows. Results do not depend on the number.
+Reading takes processor time too (in the kernel, in a hypervisor, for an encrypted disk). So fewer threads can be
+faster, by an amount that only trying shows. Results do not depend on the number.
 """
 
 from collections import deque
