@@ -1,4 +1,4 @@
-"""Run language models that do not fit in your computer's memory."""
+"""Run and train language models that do not fit in your computer's memory."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,9 +6,20 @@ from typing import TYPE_CHECKING, Any
 from potluck.errors import BudgetError, PotluckError, UnsupportedError, UsageError
 
 if TYPE_CHECKING:
-    from potluck.api import Completion, Model, Stream, load
+    from potluck.api import Completion, Model, Stream, Trained, load, train
 
-__all__ = ["BudgetError", "Completion", "Model", "PotluckError", "Stream", "UnsupportedError", "UsageError", "load"]
+__all__ = [
+    "BudgetError",
+    "Completion",
+    "Model",
+    "PotluckError",
+    "Stream",
+    "Trained",
+    "UnsupportedError",
+    "UsageError",
+    "load",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

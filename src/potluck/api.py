@@ -1,7 +1,8 @@
 """The public Python interface."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import MappingProxyType, TracebackType
 from typing import Any, Self, overload
 
@@ -10,9 +11,12 @@ from potluck.errors import UsageError
 from potluck.generation.answering import Answerer, Completion, Request
 from potluck.generation.decoding import Decoder
 from potluck.loading.loader import Loader
+from potluck.loading.trainer import Trained, Trainer
 from potluck.planner.placement import Workload
 from potluck.progress import Progress, silent
 from potluck.resources import Resources, Size
+from potluck.training.options import Options
+from potluck.training.watcher import Watcher
 
 
 def make_request(
@@ -101,9 +105,25 @@ class Model:
 def load(
     model: str | os.PathLike[str], *, ram: Size | None = None, vram: Size | list[Size] | None = None,
     device: str = "auto", threads: int | None = None, quant: str | None = None,
-    draft: str | os.PathLike[str] = "auto", trust_remote_code: bool = False,
+    draft: str | os.PathLike[str] = "auto", adapter: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
 ) -> Model:  # fmt: skip
     """Load a model by its Hugging Face name or folder. `ram` limits the peak resident size of this whole process."""
     resources = Resources.parse(ram, vram, device, threads)
-    loader = Loader(os.fspath(model), resources, quant, os.fspath(draft), trust_remote_code, silent)
+    folder = None if adapter is None else os.fspath(adapter)
+    loader = Loader(os.fspath(model), resources, quant, os.fspath(draft), trust_remote_code, silent, folder)
     return Model(loader, Workload(), silent)
+
+
+def train(
+    model: str | os.PathLike[str], data: str | os.PathLike[str], out: str | os.PathLike[str], *,
+    ram: Size | None = None, vram: Size | list[Size] | None = None, device: str = "auto", threads: int | None = None,
+    trust_remote_code: bool = False, on_step: Callable[[Mapping[str, Any]], None] | None = None, **options: Any,
+) -> Trained:  # fmt: skip
+    """Train into the folder `out`, or go on with the run that is there.
+
+    The options are those of `potluck train`, such as `method="full"`, `batch_size=4` or `shuffle=False`.
+    `on_step` gets each step's line of `metrics.jsonl`.
+    """
+    resources, paths = Resources.parse(ram, vram, device, threads), (Path(data).expanduser(), Path(out).expanduser())
+    return Trainer(os.fspath(model), *paths, Options(**options), resources, trust_remote_code, Watcher(on_step)).train()

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
-import tempfile
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import platformdirs
 
 RECORD_VERSION = 1
+PARTIAL = ".partial"
 QUANTISED, MANIFEST = "quantised", "manifest.json"
 KINDS = {  # its folders
     QUANTISED: "quantised copies",
@@ -44,13 +45,27 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
 
 
-def write_whole(path: Path, text: str) -> None:
-    """A kill at any moment leaves the old file or the new one."""
+def write_whole(path: Path, text: str, durable: bool = False) -> None:
+    """A kill at any moment leaves the old file or the new one. If it is `durable`, so does a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    partial = path.with_name(f"{secrets.token_hex(8)}{PARTIAL}")
     try:
-        with os.fdopen(descriptor, "w") as file:
+        with partial.open("x", encoding="utf-8") as file:
             file.write(text)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         os.replace(partial, path)
     finally:
-        Path(partial).unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
+    if durable:
+        sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows cannot open a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from potluck.errors import UsageError
+from potluck.formats import QUANT_FORMATS
 from potluck.units import parse_size
 
 Size = str | int  # an integer is a number of bytes
@@ -31,6 +32,11 @@ class Resources:
         cards = vram.split(",") if isinstance(vram, str) else [vram] if isinstance(vram, int) else vram or []
         ram_bytes = None if ram is None else _bytes("--ram", ram)
         return cls(ram_bytes, tuple(_bytes("--vram", size) for size in cards), device, threads, own_process)
+
+
+def check_quant(quant: str | None) -> None:
+    if quant is not None and quant not in QUANT_FORMATS:
+        raise UsageError(f"--quant must be int8 or int4, not {quant!r}.")
 
 
 def _bytes(option: str, size: Size) -> int:

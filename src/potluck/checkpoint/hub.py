@@ -34,10 +34,9 @@ class Repository:
                 files = [file.rfilename for file in huggingface_hub.model_info(name, timeout=_TIMEOUT_S).siblings or ()]
             except Exception:
                 # The kind of error that a lost connection raises varies with the version of huggingface_hub.
-                cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
-                if not isinstance(cached, str):
+                if not (folder := cached_folder(name)):
                     raise
-                self.folder = Path(cached).parent
+                self.folder = folder
                 return
             if SINGLE_FILE not in files and INDEX_FILE not in files:
                 raise no_weights(name, files)
@@ -114,6 +113,14 @@ class Repository:
             raise PotluckError(
                 f"cannot download {name}: {first_line(error)}. Check the connection, or give the model's folder."
             ) from error
+
+
+def cached_folder(name: str) -> Path | None:
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    except errors.HFValidationError:
+        return None
+    return Path(cached).parent if isinstance(cached, str) else None
 
 
 def _file_of(error: errors.RemoteEntryNotFoundError) -> str:

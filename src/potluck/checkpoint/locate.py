@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from potluck.checkpoint.hub import Repository
+from potluck.checkpoint.adapter import CONFIG_FILE
+from potluck.checkpoint.hub import Repository, cached_folder
 from potluck.checkpoint.safetensors import index_folder
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UsageError
 from potluck.progress import Progress, silent
 
+GENERATION_FILE, TEMPLATE_FILE = "generation_config.json", "chat_template.jinja"
 _EDITED = (".json", ".jinja")
 _SETTINGS = (*_EDITED, ".txt", ".model", ".tiktoken", ".py")
 
@@ -37,6 +39,11 @@ class Checkpoint:
             self._repository = Repository(name, with_code, progress)
             self.folder = self._repository.folder
         if not (self.folder / "config.json").is_file():
+            if (self.folder / CONFIG_FILE).is_file():
+                raise UsageError(
+                    f"{name} is an adapter. Give its base as MODEL and this with --adapter, or fold the two into one "
+                    "model with `potluck export`."
+                )
             raise UsageError(f"{name} has no config.json, so it is not a transformers model.")
 
     @contextmanager
@@ -59,6 +66,11 @@ class Checkpoint:
         if self._repository:
             self._repository.download_weights()
         return index_folder(self.folder)
+
+
+def local_copy(name: str) -> Path | None:
+    """The folder of a model that is already on this machine."""
+    return Path(name) if name and os.path.isdir(name) else cached_folder(name)
 
 
 def _marked_encoding(path: Path) -> str | None:

@@ -14,7 +14,7 @@ INDEX_FILE = "model.safetensors.index.json"
 MAX_JSON_BYTES = 32 * MIB
 
 # Masks and counters are stored in the formats after the first three.
-_FORMATS = {
+DTYPES = {
     "F32": F32,
     "F16": F16,
     "BF16": BF16,
@@ -107,11 +107,11 @@ def _entry(path: Path, name: str, entry: Any, data_offset: int) -> StoredTensor:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, end]} if len(shape) <= 16 and all(
             type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, end)
         ):
-            if dtype not in _FORMATS:
+            if dtype not in DTYPES:
                 raise UnsupportedError(
                     f"{path} stores {name} as {dtype[:20]}. potluck reads float32, float16 and bfloat16 weights."
                 )
-            tensor = StoredTensor(name, tuple(shape), _FORMATS[dtype], path, data_offset + start)
+            tensor = StoredTensor(name, tuple(shape), DTYPES[dtype], path, data_offset + start)
             if tensor.size_bytes == end - start:
                 return tensor
     raise _damaged(path, f"its entry for {name[:200]!r} makes no sense")

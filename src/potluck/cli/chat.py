@@ -25,6 +25,7 @@ def chat(
     top_k: options.TopK = None,
     stop: options.Stop = None,
     seed: options.Seed = None,
+    adapter: options.Adapter = None,
     quant: options.Quant = None,
     draft: options.Draft = "auto",
     ram: options.Ram = None,
@@ -45,7 +46,7 @@ def chat(
         progress("Starting", 0, 0)
         from potluck import api
 
-        loader = api.Loader(model, resources, quant, draft, trust_remote_code, progress)
+        loader = api.Loader(model, resources, quant, draft, trust_remote_code, progress, adapter)
         api.make_request(loader, [{"role": "user", "content": "Hello"}], **settings)  # fails before the download
         with api.Model(loader, api.Workload(), progress) as loaded:
             show_placement(loaded._loaded)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import shlex
+import subprocess
 import sys
 from typing import TYPE_CHECKING
 
@@ -61,6 +63,11 @@ def note(text: str) -> None:
     console.print(text, style="dim")
 
 
+def command(*words: str) -> str:
+    """As this system's shell takes it."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
 def complain(kind: str, text: str) -> None:
     console.print(f"{kind}: {text}", style="red" if kind == "error" else "yellow")
 
@@ -79,7 +86,7 @@ def show_result(index: int, result: "Completion | str", as_json: bool) -> None:
         fields = {"error": result} if isinstance(result, str) else dataclasses.asdict(result)
         print(json.dumps({"index": index, **fields}), flush=True)
     elif not isinstance(result, str):
-        print(f"[{index}] {_harmless(result.text)}\n", flush=True)
+        print(f"[{index}] {harmless(result.text)}\n", flush=True)
 
 
 def show_answer(stream: "Stream", index: int, as_json: bool) -> "Completion":
@@ -87,7 +94,7 @@ def show_answer(stream: "Stream", index: int, as_json: bool) -> "Completion":
     try:
         for piece in stream:
             if not as_json:
-                print(_harmless(last := piece), end="", flush=True)
+                print(harmless(last := piece), end="", flush=True)
     finally:
         stream.close()
         if not as_json and not last.endswith("\n") and (last or stream.completion):
@@ -102,7 +109,7 @@ def show_answer(stream: "Stream", index: int, as_json: bool) -> "Completion":
     return completion
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     """A model's text must not be able to send commands to a terminal."""
     if not sys.stdout.isatty():
         return text

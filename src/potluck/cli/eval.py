@@ -12,13 +12,12 @@ from typer import Option
 from potluck.cli import options
 from potluck.cli.display import show_placement
 from potluck.cli.running import running
-from potluck.data.text import checked, open_text
+from potluck.data.text import open_text, pieces
 from potluck.errors import UsageError
 from potluck.progress import Progress
 from potluck.resources import Resources
 
 _USUAL_SEQ_LEN = 1024
-_PIECE_CHARACTERS = 4096
 
 
 def evaluate(
@@ -26,6 +25,7 @@ def evaluate(
     data: Annotated[Path, Option(metavar="FILE", help="A text file.", show_default=False)],
     seq_len: Annotated[int | None, Option(metavar="N", min=2, help="Tokens in a window. Default: 1024.")] = None,
     max_tokens: Annotated[int | None, Option(metavar="N", min=2, help="Use only the first N tokens.")] = None,
+    adapter: options.Adapter = None,
     quant: options.Quant = None,
     ram: options.Ram = None,
     vram: options.Vram = None,
@@ -43,7 +43,7 @@ def evaluate(
         from potluck.loading.loader import Loader, Workload
         from potluck.memory.process import peak_resident_bytes
 
-        loader = Loader(model, resources, quant, "none", trust_remote_code, progress)
+        loader = Loader(model, resources, quant, "none", trust_remote_code, progress, adapter)
         context = loader.prompter.context
         if seq_len and context and seq_len > context:
             raise UsageError(f"--seq-len is {seq_len:,}, and the context of {model} holds {context:,}. Lower it.")
@@ -63,12 +63,12 @@ def evaluate(
 
 
 def _pieces(file: TextIO, path: Path, progress: Progress | None) -> Iterator[str]:
-    line, done, total = 1, 0, path.stat().st_size
-    while piece := file.read(_PIECE_CHARACTERS):
+    done, total = 0, path.stat().st_size
+    for piece in pieces(file, str(path)):
         if progress:
             progress("Scoring", min(done, total - 1), total)
-        yield checked(piece, str(path), line)
-        line, done = line + piece.count("\n"), done + len(piece)
+        yield piece
+        done += len(piece)
 
 
 def _counted(tokens: Iterator[int], limit: int, progress: Progress) -> Iterator[int]:

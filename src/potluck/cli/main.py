@@ -8,12 +8,16 @@ import typer
 from potluck.cli.cache import cache
 from potluck.cli.chat import chat
 from potluck.cli.eval import evaluate
+from potluck.cli.export import export
 from potluck.cli.run import run
+from potluck.cli.train import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(run)
 app.command()(chat)
+app.command()(train)
 app.command("eval")(evaluate)
+app.command()(export)
 app.command()(cache)
 
 
@@ -29,4 +33,4 @@ def _top(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Run language models that do not fit in your computer's memory."""
+    """Run and train language models that do not fit in your computer's memory."""

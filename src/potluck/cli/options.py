@@ -7,6 +7,9 @@ from typer import Argument, Option
 _MEMORY, _ANSWER = "Memory and devices", "The answer"
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name, or a folder.", show_default=False)]
+Adapter = Annotated[
+    str | None, Option(metavar="DIR", help="A LoRA adapter for MODEL, from `potluck train` or from peft.")
+]
 Ram = Annotated[
     str | None,
     Option(
@@ -59,6 +62,9 @@ Stop = Annotated[
     list[str] | None, Option(metavar="TEXT", help="Stop before this text. Repeatable.", rich_help_panel=_ANSWER)
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="The same seed gives the same text.", rich_help_panel=_ANSWER)]
-Json = Annotated[bool, Option("--json", help="Print one JSON object for each answer.")]
+Dtype = Annotated[
+    Literal["float32", "bfloat16", "float16"], Option(help="Of the result. The smaller ones round small changes away.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object for each result.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Let the model run its own Python code.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks and other libraries' warnings.")]

@@ -37,6 +37,7 @@ def run(
     top_k: options.TopK = None,
     stop: options.Stop = None,
     seed: options.Seed = None,
+    adapter: options.Adapter = None,
     quant: options.Quant = None,
     draft: options.Draft = "auto",
     ram: options.Ram = None,
@@ -65,7 +66,7 @@ def run(
         from potluck import api
 
         draft = "none" if batch and batch.several and draft == "auto" else draft  # a batch makes better use of the room
-        loader = api.Loader(model, resources, quant, draft, trust_remote_code, progress)
+        loader = api.Loader(model, resources, quant, draft, trust_remote_code, progress, adapter)
         request = api.make_request(loader, text, **settings)  # a bad prompt is refused before the download
         workload = api.Workload(len(request.tokens), min(max_tokens or api.Workload.new_tokens, _LONG_ANSWER_TOKENS))
         with api.Model(loader, workload, progress) as loaded:

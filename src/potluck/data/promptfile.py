@@ -1,6 +1,5 @@
 """A file of prompts: one a line, or JSON Lines with `prompt` or `messages`."""
 
-import itertools
 import json
 import re
 import unicodedata
@@ -8,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from potluck.data.text import checked
+from potluck.data.text import lines
 from potluck.errors import UsageError
 
 MAX_LINE_CHARACTERS = 2_000_000
@@ -19,22 +18,16 @@ _MEANT_AS_JSON = re.compile(r"""\s*\{\s*("|'?(prompt|messages)'?\s*:)""", re.IGN
 def read_prompts(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
     """For each line that is not blank, its number and its prompt, or the UsageError that says what is wrong with it."""
     is_json = None
-    for number in itertools.count(1):
-        line = rest = file.readline(MAX_LINE_CHARACTERS + 1)
-        if not line:
-            return
-        if len(line.rstrip("\n")) > MAX_LINE_CHARACTERS:
-            while rest and not rest.endswith("\n"):
-                rest = file.readline(MAX_LINE_CHARACTERS)
-            yield number, UsageError(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
-        elif line.strip():
-            if is_json is None:
-                is_json = path.suffix.lower() in _JSON_SUFFIXES or bool(_MEANT_AS_JSON.match(line))
-            try:
-                line = checked(line.rstrip("\n"), "it", number)
-                yield number, _from_json(line) if is_json else line
-            except UsageError as error:
-                yield number, error
+    for number, line in lines(file, MAX_LINE_CHARACTERS):
+        if isinstance(line, UsageError):
+            yield number, line
+            continue
+        if is_json is None:
+            is_json = path.suffix.lower() in _JSON_SUFFIXES or bool(_MEANT_AS_JSON.match(line))
+        try:
+            yield number, _from_json(line) if is_json else line
+        except UsageError as error:
+            yield number, error
 
 
 def _with_plain_role(message: Any) -> Any:

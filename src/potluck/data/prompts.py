@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,11 @@ Prompt = str | Sequence[Mapping[str, str]]
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken", "tekken.json")
 _PIECE_CHARACTERS = 20_000
 _BYTES_A_CHARACTER = 300  # an allowance for what tokenising takes
+_PLAIN_TEMPLATE = (
+    r"{% for message in messages %}{{ '### ' + message.role | capitalize + ':\n' + message.content }}"
+    r"{{ eos_token if message.role == 'assistant' }}{{ '\n' }}{% endfor %}"
+    r"{% if add_generation_prompt %}{{ '### Assistant:\n' }}{% endif %}"
+)
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
 
 
@@ -48,12 +54,40 @@ class Prompter:
             tokens = self._tokenize(self._render(prompt, system), add_special_tokens=False)
         if not tokens:
             raise UsageError("the prompt is empty.")
-        if max(tokens) >= self._vocabulary:
-            word = self.tokenizer.convert_ids_to_tokens(max(tokens))
-            raise UsageError(f"the prompt holds the token {word!r}, which {self._name} has no embedding for.")
+        self.check_known(max(tokens), "the prompt")
         return tokens
 
+    def check_known(self, token: int, source: str) -> None:
+        if token >= self._vocabulary:
+            word = self.tokenizer.convert_ids_to_tokens(token)
+            raise UsageError(f"{source} holds the token {word!r}, which {self._name} has no embedding for.")
+
+    def ensure_template(self) -> None:
+        """Give a model that has no template a plain one, which needs no token that it does not know."""
+        if not self.has_template:
+            if self.end_token is None:
+                raise UsageError(
+                    f"{self._name} has neither a chat template nor an end token, so it cannot learn chats."
+                )
+            self.tokenizer.chat_template = "{{ bos_token }}" * len(self.opening) + _PLAIN_TEMPLATE
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The tokens of a rendered chat, and the characters that each stands for."""
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        if "offset_mapping" not in encoded:
+            raise UsageError(f"training on chats needs a tokenizer.json, and {self._name} has none.")
+        return encoded["input_ids"], encoded["offset_mapping"]
+
     @property
+    def end_token(self) -> int | None:
+        return self.tokenizer.eos_token_id
+
+    @cached_property
+    def marks(self) -> frozenset[int]:
+        """The tokens that stand for no text, such as those that end a turn."""
+        return frozenset(index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special)
+
+    @cached_property
     def opening(self) -> list[int]:
         """The start token, if the tokenizer puts one before a text."""
         return [token for token in self._tokens("a", True)[:1] if token == self.tokenizer.bos_token_id]
@@ -84,6 +118,14 @@ class Prompter:
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
+    def render(self, messages: Sequence[Mapping[str, Any]], cue: bool = False) -> str:
+        """With `cue`, the text ends with what asks for the assistant's turn."""
+        try:
+            return self.tokenizer.apply_chat_template(messages, add_generation_prompt=cue, tokenize=False)
+        except Exception as error:
+            what = "prompt" if cue else "chat"
+            raise UsageError(f"the chat template of {self._name} refused the {what}: {first_line(error)}.") from error
+
     def _render(self, prompt: Prompt, system: str | None) -> str:
         if not self.has_template:
             raise UsageError(
@@ -94,10 +136,7 @@ class Prompter:
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise UsageError('a prompt is a string, or a list of messages like {"role": "user", "content": "Hello"}.')
         opening = [] if system is None else [{"role": "system", "content": system}]
-        try:
-            return self.tokenizer.apply_chat_template(opening + messages, add_generation_prompt=True, tokenize=False)
-        except Exception as error:
-            raise UsageError(f"the chat template of {self._name} refused the prompt: {first_line(error)}.") from error
+        return self.render(opening + messages, cue=True)
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         try:

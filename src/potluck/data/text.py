@@ -2,12 +2,15 @@
 
 import codecs
 import io
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from potluck.errors import UsageError
 
+PIECE_CHARACTERS = 4096
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -33,6 +36,30 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from error
     with file, _as_text(file) as text:
         yield text
+
+
+def pieces(file: TextIO, source: str) -> Iterator[str]:
+    line = 1
+    while piece := file.read(PIECE_CHARACTERS):
+        yield checked(piece, source, line)
+        line += piece.count("\n")
+
+
+def lines(file: TextIO, most_characters: int) -> Iterator[tuple[int, str | UsageError]]:
+    """Each line that is not blank, with its number. In place of a bad one comes the error that says why."""
+    for number in itertools.count(1):
+        line = rest = file.readline(most_characters + 1)
+        if not line:
+            return
+        if len(line.rstrip("\n")) > most_characters:
+            while rest and not rest.endswith("\n"):
+                rest = file.readline(most_characters)
+            yield number, UsageError(f"it is longer than the limit of {most_characters:,} characters.")
+        elif line.strip():
+            try:
+                yield number, checked(line.rstrip("\n"), "it", number)
+            except UsageError as error:
+                yield number, error
 
 
 def checked(text: str, source: str, first_line: int = 1) -> str:

@@ -2,6 +2,7 @@
 
 import platform
 import time
+from collections.abc import Iterator
 from functools import cache
 
 import torch
@@ -30,23 +31,33 @@ PANEL_TOKENS = 64  # above this a library's GEMM has enough work to pay for wide
 class Product:
     """A product in torch alone, on any device and in x's dtype. With `transposed`, it is `x @ W`."""
 
-    _widened_bytes = 32 * MIB  # at a time
-
     def __init__(self, x: torch.Tensor, rows: int, columns: int, transposed: bool = False) -> None:
         self._x, self._columns, self._transposed = x.contiguous(), columns, transposed
         self.out = x.new_zeros(len(x), columns) if transposed else x.new_empty(len(x), rows)
 
     def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
         """Take in rows `first` to `first + rows` of W, given as bytes."""
-        x = self._x
-        as_stored = not format.quantised and dtype_of(format) == x.dtype
-        step = rows if as_stored else max(1, self._widened_bytes // (self._columns * x.itemsize))
-        for top, part in zip(range(first, first + rows, step), data.view(rows, -1).split(step), strict=True):
-            values, span = widen(part.flatten(), format, x.dtype).view(len(part), -1), slice(top, top + len(part))
+        for top, values in widened(data, format, rows, self._x.dtype):
+            span = slice(first + top, first + top + len(values))
             if self._transposed:
-                self.out.addmm_(x[:, span], values)
+                self.out.addmm_(self._x[:, span], values)
+            elif self.out.is_cpu:
+                torch.mm(self._x, values.T, out=self.out[:, span])
             else:
-                self.out[:, span] = x @ values.T
+                self.out[:, span] = self._x @ values.T
+
+
+def widened(
+    data: torch.Tensor, format: Format, rows: int, dtype: torch.dtype, most_rows: int | None = None
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """A tile's values, a few rows at a time, each with the number of its first row."""
+    data, step = data.view(rows, -1), most_rows or rows
+    if format.quantised or dtype_of(format) != dtype:
+        row_bytes = data.shape[1] // format.block_bytes * format.block * dtype.itemsize
+        step = min(step, max(1, (4 if data.is_cpu else 32) * MIB // row_bytes))
+    for top in range(0, rows, step):
+        part = data[top : top + step]
+        yield top, widen(part.flatten(), format, dtype).view(len(part), -1)
 
 
 class Operand:
@@ -82,7 +93,6 @@ class Operand:
 class CpuProduct(Product):
     """A product of float32 activations on the CPU, which never holds more than a few MiB of widened weights."""
 
-    _widened_bytes = 4 * MIB
     _operand: Operand | None = None
 
     def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
@@ -104,6 +114,13 @@ class CpuProduct(Product):
         self._operand.multiply(data.data_ptr(), format, rows, self.out.data_ptr() + first * 4, self.out.shape[1] * 4)
 
     _add_by_gemm = Product.add
+
+
+ExactCpuProduct = Product
+
+
+def compile_exact_kernels(format: Format) -> None:
+    pass
 
 
 def compile_kernels(format: Format, transposed: bool) -> None:

@@ -1,25 +1,35 @@
 """One model's files: its settings at once, and its weights' places when they are asked for."""
 
+import contextlib
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
 from potluck.cache import remember
-from potluck.checkpoint.locate import Checkpoint
+from potluck.checkpoint.adapter import Adapter
+from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE, Checkpoint, local_copy
+from potluck.checkpoint.safetensors import MAX_JSON_BYTES, index_folder
 from potluck.data.prompts import Prompter
+from potluck.data.text import checked, open_text
+from potluck.errors import UsageError
 from potluck.formats import QUANT_FORMATS, WEIGHT_FORMATS, Format
 from potluck.kernels.layer import attention_kernel, compile_layer_kernels
 from potluck.kernels.product import compile_kernels
 from potluck.memory.process import drop_library_code
+from potluck.model.adapted import fit_adapter
 from potluck.model.fused import can_fuse
+from potluck.model.lora import is_factor, is_transposed
 from potluck.model.quantised import quantised_sources
 from potluck.model.selfcheck import TESTED_FAMILIES, self_check
 from potluck.model.sizes import quantised_formats, shape_of
 from potluck.model.skeleton import Skeleton, read_config
 from potluck.model.sources import Source, find_sources
+from potluck.model.values import fingerprint
 from potluck.planner.shape import ModelShape
 from potluck.progress import Progress
 
@@ -27,39 +37,64 @@ from potluck.progress import Progress
 class ModelFiles:
     """Ask for shapes and sources before assembling `skeleton`, which changes its modules."""
 
-    def __init__(self, name: str, trust_remote_code: bool, progress: Progress) -> None:
+    def __init__(self, name: str, trust_remote_code: bool, progress: Progress, adapter: Adapter | None = None) -> None:
         self.name, self._trusted, self._progress = name, trust_remote_code, progress
-        self._checkpoint = Checkpoint(name, trust_remote_code, progress)
-        self.folder = self._checkpoint.folder
-        with self._checkpoint.settings() as folder:
+        self.checkpoint = Checkpoint(name, trust_remote_code, progress)
+        self.folder = self.checkpoint.folder
+        with self.checkpoint.settings() as folder:
             self._config = read_config(folder, name, trust_remote_code)
             self.skeleton = Skeleton(self._config, trust_remote_code)
             self.prompter = Prompter(
                 folder, name, self.skeleton.context, self.skeleton.config.vocab_size, trust_remote_code
             )
+        self.adapter = adapter
+        self._adapted = fit_adapter(self.skeleton, adapter, name) if adapter else {}
+        if adapter and (template := adapter.folder / TEMPLATE_FILE).is_file():
+            with open_text(template) as file:
+                self.prompter.tokenizer.chat_template = checked(file.read(MAX_JSON_BYTES), str(template))
         self.formats = [self.skeleton.stated_format]  # of its matrices, the commonest first; a guess until `fetch`
 
     def shape(self, quant: str | None) -> ModelShape:
         return shape_of(self.skeleton, self.formats[0], QUANT_FORMATS[quant] if quant else None)
 
+    def formats_in_use(self, quant: str | None) -> set[Format]:
+        return {*self.formats, *self._quantised(quant).values()}
+
     def compile(self, quant: str | None) -> None:
         """The compiler's memory counts towards the budget, so it must be spent before the budget is checked."""
-        modules = self.skeleton.model.modules()
-        transposed = any(type(one).__name__ == "Conv1D" or getattr(one, "is_transposed", False) for one in modules)
+        transposed = any(map(is_transposed, self.skeleton.model.modules()))
         drop_library_code()
-        for format in {*self.formats, *self._quantised(quant).values()}:
+        for format in self.formats_in_use(quant):
             compile_kernels(format, transposed)
         attention_kernel()
         if can_fuse(self.skeleton):
             compile_layer_kernels()
 
-    def fetch(self) -> None:
-        self.formats = _formats_by_size(self._stored.values()) or self.formats
+    @property
+    def settings_folder(self) -> Path:
+        """Where the generation config is: an adapter may bring its own."""
+        own = self.adapter and (self.adapter.folder / GENERATION_FILE).is_file()
+        return self.adapter.folder if self.adapter and own else self.folder
 
-    def check_family(self, room_bytes: int) -> None:
+    def new_skeleton(self) -> Skeleton:
+        """One that has no adapter and is not paged."""
+        return Skeleton(self._config, self._trusted)
+
+    def fetch(self) -> None:
+        whole = [source for name, source in self._adapted.items() if not is_factor(name)]
+        self.formats = _formats_by_size([*self._stored.values(), *whole]) or self.formats
+        if self.adapter:
+            self._check_base(self.adapter)
+
+    def fingerprint(self) -> str:
+        return fingerprint(self._stored)
+
+    def check_family(self, room_bytes: int, sources: Mapping[str, Source] | None = None) -> None:
+        """`sources` stand in for a checkpoint that is not used."""
+
         def check() -> bool:
             self._progress(task := f"Checking the {self.skeleton.family} family against transformers", 0, 1)
-            self_check(Skeleton(self._config, self._trusted), self._stored, self.shape(None), room_bytes)
+            self_check(self.new_skeleton(), sources or self._stored, self.shape(None), room_bytes)
             self._progress(task, 1, 1)
             return True
 
@@ -70,13 +105,33 @@ class ModelFiles:
             remember("checks", repr((versions, str(self.folder), self._config.to_json_string())), check)
 
     def sources(self, quant: str | None) -> Mapping[str, Source]:
+        sources = self._stored | self._adapted
         if not quant:
-            return self._stored
-        return quantised_sources(self._stored, self._quantised(quant), self.name, quant, self._progress)
+            return sources
+        return quantised_sources(sources, self._quantised(quant), self.name, quant, self._progress)
 
     @cached_property
     def _stored(self) -> dict[str, Source]:
-        return find_sources(self.skeleton, self._checkpoint.tensors())
+        return find_sources(self.skeleton, self.checkpoint.tensors())
+
+    def _check_base(self, adapter: Adapter) -> None:
+        """Shapes cannot tell a model from its fine-tuned relatives. Weights can, if the adapter's own base is known."""
+        expected, folder = adapter.base_fingerprint, local_copy(adapter.base_name)
+        if not expected and folder and not folder.samefile(self.folder):
+            with contextlib.suppress(UsageError):
+                expected = fingerprint(find_sources(self.skeleton, index_folder(folder)))
+        if expected and expected != self.fingerprint():
+            raise UsageError(
+                f"the adapter in {adapter.folder} was made for {adapter.base_name}, and {self.name} has other weights. "
+                "Use it with that model."
+            )
+        names = {path.name.lower() for path in (Path(self.name), self.folder.resolve())}
+        if not expected and not folder and adapter.base_name and Path(adapter.base_name).name.lower() not in names:
+            warnings.warn(
+                f"the adapter was made for {adapter.base_name}, which is not here to compare with {self.name}. "
+                "If their weights differ, the answers will be wrong.",
+                stacklevel=1,
+            )
 
     def _quantised(self, quant: str | None) -> dict[str, Format]:
         return quantised_formats(self.skeleton, QUANT_FORMATS[quant]) if quant else {}

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from potluck.errors import PotluckError, UsageError
-from potluck.formats import QUANT_FORMATS
+from potluck.checkpoint.adapter import Adapter
+from potluck.errors import PotluckError
 from potluck.generation.defaults import read_defaults
 from potluck.generation.drafters import Drafter, ModelDrafter, NgramDrafter, StandInDrafter
 from potluck.loading import drafts
@@ -24,7 +24,7 @@ from potluck.model.stage import LocalStage
 from potluck.planner.placement import Workload
 from potluck.planner.shape import ModelShape
 from potluck.progress import Progress
-from potluck.resources import Resources
+from potluck.resources import Resources, check_quant
 
 _DISK_SAMPLES = 6
 
@@ -56,16 +56,18 @@ class Loader:
         draft: str,
         trust_remote_code: bool,
         progress: Progress,
+        adapter: str | None = None,
     ) -> None:
-        if quant is not None and quant not in QUANT_FORMATS:
-            raise UsageError(f"--quant must be int8 or int4, not {quant!r}.")
+        check_quant(quant)
         self._started = time.perf_counter()
         self._quant, self._draft_option, self._progress = quant, draft, progress
         self._machine = Machine(resources)
-        self._files = files = ModelFiles(name, trust_remote_code, progress)
+        self._files = files = ModelFiles(
+            name, trust_remote_code, progress, None if adapter is None else Adapter(adapter)
+        )
         self.prompter = files.prompter
         ends = [getattr(files.skeleton.config, "eos_token_id", None), self.prompter.tokenizer.eos_token_id]
-        self.defaults = read_defaults(files.folder, ends)
+        self.defaults = read_defaults(files.settings_folder, ends)
         self._draft = (
             None if draft in ("auto", "none") else drafts.open_draft(draft, files, trust_remote_code, progress)
         )

@@ -47,10 +47,11 @@ class Machine:
             warnings.warn(f"{message} Using that.", stacklevel=2)
             self.ram_bytes = available
 
-    def check(self, shape: ModelShape) -> None:
-        """Refuse budgets that the model cannot run in."""
+    def check(self, shape: ModelShape, working_bytes: int = 0) -> None:
+        """Refuse budgets that the model cannot run in. `working_bytes` is for work that needs more than generating."""
         self.settle(shape)
-        needed = self.ram_bytes - self.spare_bytes(shape)
+        extra_bytes = max(0, working_bytes - budget.working_bytes(shape, budget.least_tile_bytes(shape)))
+        needed = self.ram_bytes - self.spare_bytes(shape) + extra_bytes
         if (peak := process.peak_resident_bytes()) > self._earlier_peak_bytes:
             needed = max(needed, peak + _START_UP_BYTES)
         if self.ram_bytes < needed:
@@ -61,7 +62,7 @@ class Machine:
             advice += ", or pass --device cpu, which needs less" if self._cards else ""
             raise BudgetError(f"this model needs at least {format_size(needed)} of RAM, and {given}. {advice}.", needed)
         for card, size_bytes in list(self._cards.items()):
-            needed = shape.fixed_bytes + budget.working_bytes(shape, budget.least_tile_bytes(shape))
+            needed = shape.fixed_bytes + budget.working_bytes(shape, budget.least_tile_bytes(shape)) + extra_bytes
             if size_bytes < needed:
                 needed = round_up(needed + card.runtime_bytes + card.slack_bytes, MIB)
                 message = f"this model needs at least {format_size(needed)} on {card.name}, which has less"
@@ -92,6 +93,18 @@ class Machine:
     def room_bytes(self) -> int:
         """The RAM that is left for a model."""
         return self.ram_bytes - budget.MARGIN_BYTES - self._used_bytes()
+
+    def rooms(self) -> list[int]:
+        """The room in RAM, and then on each card that has memory of its own."""
+        return [self.room_bytes(), *(size for card, size in self._cards.items() if not card.shares_ram)]
+
+    def flops(self, format: Format) -> float:
+        """Of the fastest processor."""
+        room_bytes = self.room_bytes()
+        cards = [
+            measure_card(card, format, _dtype(card, format), size, room_bytes) for card, size in self._cards.items()
+        ]
+        return max(one.flops for one in cards or [measure_cpu(format, min(room_bytes, 64 * MIB), 0)])
 
     def plan(
         self, shape: ModelShape, format: Format, workload: Workload, draft_bytes: int, try_disk: Callable[[int], float]

@@ -1,13 +1,12 @@
 """Growing blocks of bytes, each in the fastest tier that has room for it, or else on disk."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from potluck.memory.buffers import ALIGNMENT, allocate
 from potluck.memory.spill import SpillFile
-from potluck.memory.tier import Tier
+from potluck.memory.tier import Levels, Tier
 from potluck.units import round_up
 
 _GROWTH_STEPS = 32  # a block grows in this many steps: few enough to cost little copying, and to waste little room
@@ -25,7 +24,7 @@ class Block:
 class BlockStore:
     """Blocks of up to `block_bytes`. Like weights they are read in a cycle, so those that came first stay in memory."""
 
-    def __init__(self, levels: Sequence[tuple[Tier, torch.device]], block_bytes: int) -> None:
+    def __init__(self, levels: Levels, block_bytes: int) -> None:
         self.block_bytes = block_bytes
         self._levels = levels
         self._blocks: dict[Block, None] = {}  # in order of age

@@ -3,13 +3,13 @@
 import bisect
 import itertools
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from potluck.memory.accelerator import Accelerator, Mark
-from potluck.memory.pager import Pager
+from potluck.memory.pager import Pager, Phase
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile, residency_order
 
@@ -27,7 +27,7 @@ class _Lane:
 class DevicePager:
     """Serves `matrices` on an accelerator. It needs no thread: Python runs ahead of the device's two queues."""
 
-    def __init__(self, matrices: Sequence[Matrix], below: Pager, accelerator: Accelerator, tier: Tier) -> None:
+    def __init__(self, matrices: Sequence[Matrix], below: Pager, accelerator: Accelerator, tier: Tier | None) -> None:
         self._below, self._accelerator = below, accelerator
         self._order = residency_order(matrices)
         self._rank = {tile: index for index, tile in enumerate(self._order)}
@@ -39,8 +39,10 @@ class DevicePager:
         self._lanes: deque[_Lane] = deque()
         self.least_bytes = LANES * self._slot_bytes
         self.full_bytes = self.least_bytes + self._ends[-1]
-        below.above = self._loaded.__contains__
-        tier.caches.append(self)
+        self.above: Callable[[Tile], bool] = lambda tile: False  # whether the caller has a tile on the device already
+        below.above = lambda tile: tile in self._loaded or self.above(tile)
+        if tier:
+            tier.caches.append(self)
 
     @property
     def held_bytes(self) -> int:
@@ -48,6 +50,9 @@ class DevicePager:
 
     def homes(self) -> dict[Tile, str]:
         return self._below.homes() | dict.fromkeys(self._order[: self._count], self._accelerator.name)
+
+    def keeps(self, tile: Tile) -> bool:
+        return tile in self._loaded
 
     def resize(self, allowed_bytes: int) -> None:
         count = bisect.bisect_right(self._ends, max(0, allowed_bytes - self.least_bytes)) - 1
@@ -59,14 +64,14 @@ class DevicePager:
         self._count = count
         self._below.leave_above(count)
 
-    def read(self, matrix: Matrix) -> Iterator[tuple[Tile, torch.Tensor]]:
+    def read(self, matrix: Matrix, phase: Phase = Phase.FORWARD) -> Iterator[tuple[Tile, torch.Tensor]]:
         """Each tile of a matrix with its bytes on the device. Queue all work on one before asking for the next."""
-        arriving = self._below.read(matrix)
+        arriving = self._below.read(matrix, phase)
         for tile in matrix.tiles:
             if (data := self._loaded.get(tile)) is not None:
                 yield tile, data
-                continue
-            yield from self._serve(*next(arriving))
+            elif not self.above(tile):
+                yield from self._serve(*next(arriving))
         next(arriving, None)  # lets the pager below reuse its last buffer
 
     def expect(self, shares: Mapping[Matrix, float]) -> None:

@@ -7,7 +7,7 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -16,6 +16,9 @@ import torch
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError
 from potluck.memory.buffers import ALIGNMENT, allocate, span_bytes
+from potluck.units import MIB
+
+_CACHED_BYTES = 32 * MIB  # written and not yet flushed
 
 
 class DiskFile:
@@ -58,6 +61,9 @@ class DiskFile:
         if sys.platform == "linux":
             os.posix_fadvise(self._file.fileno(), offset, size_bytes, os.POSIX_FADV_DONTNEED)
 
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
     def close(self) -> None:
         self._file.close()
 
@@ -74,6 +80,25 @@ class DiskFile:
                 raise
         self.set_direct(False)  # some file systems accept the flag and then refuse the transfer
         return transfer(self._file.fileno(), [view], offset)
+
+
+@contextlib.contextmanager
+def write_streaming(path: Path) -> Iterator[Callable[[int, torch.Tensor], None]]:
+    """A new file, as a function that writes any tensor at any offset. It is on the disk once the block ends."""
+    with path.open("wb", buffering=0) as raw:
+        file, cached_bytes = DiskFile(raw, direct=False), 0
+
+        def write(offset: int, tensor: torch.Tensor) -> None:
+            nonlocal cached_bytes
+            file.write(offset, tensor.contiguous().view(-1).view(torch.uint8))
+            if (cached_bytes := cached_bytes + tensor.nbytes) >= _CACHED_BYTES:
+                file.sync()
+                file.forget(0, 0)
+                cached_bytes = 0
+
+        yield write
+        file.sync()
+        file.forget(0, 0)
 
 
 class Reader:

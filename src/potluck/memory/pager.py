@@ -9,6 +9,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 import torch
 
@@ -18,6 +19,14 @@ from potluck.memory.popularity import Popularity
 from potluck.memory.readahead import DEPTH, ReadAhead
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile, residency_order
+
+
+class Phase(IntEnum):
+    """Why a matrix is read. Each reason has its own place in the cycle."""
+
+    FORWARD = 0
+    RECOMPUTE = 1
+    BACKWARD = 2
 
 
 @dataclass(eq=False)
@@ -51,14 +60,17 @@ class Pager:
 
         dense = [matrix for matrix in matrices if not matrix.sparse]
         # The order of use starts as a guess, and is corrected by each pass.
-        self._after = dict(zip(dense, dense[1:] + dense[:1], strict=True))
-        self._previous: Matrix | None = None
+        self._after: dict[tuple[Matrix, Phase], tuple[Matrix, Phase]] = {}
+        for phase in Phase:
+            uses = [(matrix, phase) for matrix in (dense[::-1] if phase == Phase.BACKWARD else dense)]
+            self._after.update(zip(uses, uses[1:] + uses[:1], strict=True))
+        self._previous: tuple[Matrix, Phase] | None = None
         self._cycle = ReadAhead(reader, slot_bytes, self._needed, self._home)
         self._on_demand = ReadAhead(reader, slot_bytes, self._needed, self._home)
         self._ring_bytes = DEPTH * slot_bytes * len({matrix.sparse for matrix in matrices})
         self._tier = tier
-        self.resize(self.least_bytes)
         if tier:
+            self.resize(self.least_bytes)
             tier.caches.append(self)
 
     @property
@@ -76,6 +88,10 @@ class Pager:
     def homes(self) -> dict[Tile, str]:
         """Where each resident tile is."""
         return {tile: "RAM" for slab in self._slabs[self._first : self._last] for tile in slab.offsets}
+
+    def keeps(self, tile: Tile) -> bool:
+        """Whether the bytes that were just served for a tile stay valid."""
+        return tile in self._loaded
 
     def resize(self, allowed_bytes: int) -> None:
         if allowed_bytes >= self.full_bytes:
@@ -103,18 +119,19 @@ class Pager:
             if self._tier:
                 self._tier.rebalance()
 
-    def read(self, matrix: Matrix) -> Iterator[tuple[Tile, torch.Tensor]]:
+    def read(self, matrix: Matrix, phase: Phase = Phase.FORWARD) -> Iterator[tuple[Tile, torch.Tensor]]:
         """Each tile of a matrix with its bytes, which are valid until the next is asked for."""
         ahead = self._on_demand if matrix.sparse else self._cycle
         if not matrix.sparse:
             if self._previous:
-                self._after[self._previous] = matrix
-            self._previous = matrix
+                self._after[self._previous] = matrix, phase
+            self._previous = matrix, phase
         for index, tile in enumerate(matrix.tiles):
             if self.above(tile):
                 continue
             if tile not in self._loaded and tile not in ahead:
-                ahead.follow(self._absent(matrix.tiles[index:]) if matrix.sparse else self._laps(matrix, index))
+                rest = matrix.tiles[index:]
+                ahead.follow(self._absent(rest) if matrix.sparse else self._laps(matrix, phase, index))
             yield from self._serve(tile, ahead)
 
     def read_further(self, size_bytes: int) -> None:
@@ -174,7 +191,7 @@ class Pager:
     def _absent(self, tiles: Iterable[Tile]) -> Iterator[Tile]:
         return filter(self._needed, tiles)
 
-    def _laps(self, matrix: Matrix, index: int) -> Iterator[Tile]:
+    def _laps(self, matrix: Matrix, phase: Phase, index: int) -> Iterator[Tile]:
         """The tiles that will be needed, from this one on, until a whole pass needs none."""
         idle = 0
         while idle <= len(self._after):
@@ -182,7 +199,7 @@ class Pager:
             for tile in self._absent(matrix.tiles[index:]):
                 idle = 0
                 yield tile
-            matrix, index = self._after[matrix], 0
+            (matrix, phase), index = self._after[matrix, phase], 0
 
     def _home(self, tile: Tile) -> torch.Tensor | None:
         index = self._slab_of[tile]

@@ -2,6 +2,8 @@
 
 import errno
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -21,14 +23,7 @@ class SpillFile:
 
     def __init__(self, extent_bytes: int) -> None:
         self._extent_bytes = round_up(extent_bytes, ALIGNMENT)
-        self._folder = cache_folder() / "spill"
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            if _is_in_memory(self._folder):
-                raise PotluckError(f"cannot spill to {self._folder}, which is itself in memory (tmpfs): {_ADVICE}.")
-            self._file = DiskFile(tempfile.TemporaryFile(dir=self._folder, buffering=0), direct=True)  # noqa: SIM115
-        except OSError as error:
-            raise self._failure(error) from error
+        self._file = open_spill()
         self._buffer = allocate(self._extent_bytes)
         self._free: list[int] = []
         self._count = 0
@@ -53,30 +48,46 @@ class SpillFile:
         if start < offset:
             self._load(extent, start, start + ALIGNMENT)
         self._buffer[offset:end] = data
-        try:
+        with explained():
             self._file.write(extent * self._extent_bytes + start, self._buffer[start : round_up(end, ALIGNMENT)])
-        except OSError as error:
-            raise self._failure(error) from error
 
     def close(self) -> None:
         self._file.close()
 
     def _load(self, extent: int, start: int, end: int) -> None:
-        try:
+        with explained():
             if self._file.read(extent * self._extent_bytes + start, self._buffer[start:end], end - start) < end - start:
                 raise OSError(errno.EIO, "the file is shorter than what was written")
-        except OSError as error:
-            raise self._failure(error) from error
 
-    def _failure(self, error: OSError) -> PotluckError:
+
+def spill_folder() -> Path:
+    return cache_folder() / "spill"
+
+
+def open_spill() -> DiskFile:
+    folder = spill_folder()
+    with explained():
+        folder.mkdir(parents=True, exist_ok=True)
+        if is_in_memory(folder):
+            raise PotluckError(f"cannot spill to {folder}, which is itself in memory (tmpfs): {_ADVICE}.")
+        return DiskFile(tempfile.TemporaryFile(dir=folder, buffering=0), direct=True)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn a spill file's failure into advice."""
+    try:
+        yield
+    except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return PotluckError(
-                f"the disk of {self._folder} is full, and the KV cache spills there. Free space, {_ADVICE}."
-            )
-        return PotluckError(f"cannot spill the KV cache to {self._folder} ({error.strerror}): {_ADVICE}.")
+            raise PotluckError(
+                f"the disk of {spill_folder()} is full, and what does not fit in memory spills there. "
+                f"Free space, {_ADVICE}."
+            ) from error
+        raise PotluckError(f"cannot spill to {spill_folder()} ({error.strerror}): {_ADVICE}.") from error
 
 
-def _is_in_memory(folder: Path) -> bool:
+def is_in_memory(folder: Path) -> bool:
     folder = folder.resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)

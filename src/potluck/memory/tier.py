@@ -4,8 +4,12 @@ A pass cannot run without its activations, so they come first. State (the KV cac
 read in every pass just as a byte of weights does, and saves a write too. Weights get whatever is left.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
+
+import torch
+
+Levels = Sequence[tuple["Tier", torch.device]]  # where a stage may keep things, the fastest first
 
 
 class Cache(Protocol):
@@ -50,7 +54,16 @@ class Tier:
     @property
     def idle_bytes(self) -> int:
         """What is left with every weight resident. It is negative if they do not fit."""
-        return self._spare_bytes() - sum(cache.full_bytes - cache.least_bytes for cache in self.caches)
+        return self._spare_bytes() - self.wanted_bytes
+
+    @property
+    def wanted_bytes(self) -> int:
+        """What keeping every weight would take."""
+        return sum(cache.full_bytes - cache.least_bytes for cache in self.caches)
+
+    def room_for(self, owner: object) -> int:
+        """The most that `owner` can reserve without moving any state out."""
+        return self._spare_bytes() + self._reserved.get(owner, 0)
 
     def observe(self) -> None:
         """Notice memory that others took: the interpreter, libraries, the caller. Call it between passes."""

@@ -1,10 +1,12 @@
 """Matrices as tiles of rows, and the order in which tiles earn a place in memory."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from potluck.checkpoint.tensors import StoredTensor
-from potluck.memory.buffers import span_bytes
+from potluck.memory.buffers import ALIGNMENT, span_bytes
+from potluck.units import round_up
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -24,13 +26,18 @@ class Matrix:
     sparse: bool = False
 
 
-def cut(parts: Sequence[StoredTensor], tile_bytes: int, sparse: bool = False) -> Matrix:
-    """The matrix made of `parts`, one below another, in nearly equal tiles of at most `tile_bytes` (or one row)."""
+def cut(parts: Sequence[StoredTensor], tile_bytes: int, sparse: bool = False, whole_pages: bool = False) -> Matrix:
+    """The matrix made of `parts`, one below another, in nearly equal tiles of at most `tile_bytes` (or one row).
+
+    With `whole_pages` no two tiles of an aligned part share a page, so each can be written alone.
+    """
     tiles, top = [], 0
     for part in parts:
         rows = part.shape[0]
-        count = -(-rows // max(1, tile_bytes // (part.size_bytes // rows)))
-        step = -(-rows // count)
+        row_bytes = part.size_bytes // rows
+        multiple = ALIGNMENT // math.gcd(row_bytes, ALIGNMENT) if whole_pages else 1
+        count = -(-rows // (max(1, tile_bytes // row_bytes // multiple) * multiple))
+        step = round_up(-(-rows // count), multiple)
         for first in range(0, rows, step):
             stored = part.rows(first, min(step, rows - first))
             tiles.append(Tile(stored, top + first, span_bytes(stored.offset, stored.size_bytes)))

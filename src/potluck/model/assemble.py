@@ -13,7 +13,7 @@ from potluck.memory.blocks import BlockStore
 from potluck.memory.device_pager import LANES, DevicePager
 from potluck.memory.disk import Reader
 from potluck.memory.pager import Pager
-from potluck.memory.tier import Tier
+from potluck.memory.tier import Levels, Tier
 from potluck.model.chain import Chain
 from potluck.model.experts import link_experts
 from potluck.model.gates import Gates
@@ -38,40 +38,55 @@ class Seat:
     dtype: torch.dtype = torch.float32
     pinned: bool = False  # whether its weights must all stay in RAM
 
+    @property
+    def device(self) -> torch.device:
+        return self.accelerator.device if self.accelerator else CPU
+
+    def levels(self, ram: Tier) -> Levels:
+        return ((self.tier, self.device),) if self.tier is ram else ((self.tier, self.device), (ram, CPU))
+
 
 def assemble(
     skeleton: Skeleton, sources: Mapping[str, Source], shape: ModelShape, seats: Sequence[Seat],
     ram: Tier, reader: Reader, tile_bytes: int, stand_ins: Mapping[str, Source] | None = None,
 ) -> tuple[Chain, list[LocalStage]]:  # fmt: skip
     """Only the small weights are read. The skeleton becomes part of the chain, and cannot be used again."""
-    all_weights = []
-    for seat in seats:
-        device = seat.accelerator.device if seat.accelerator else CPU
-        weights = Weights(Product if seat.accelerator else CpuProduct, device, seat.dtype, tile_bytes, stand_ins)
-        for index in seat.layers:
-            target = partial(_target, skeleton, device, seat.dtype)
-            page(skeleton.layers[index], f"{skeleton.layers_name}.{index}.", sources, weights, reader, target)
-        link_experts([skeleton.layers[index] for index in seat.layers], skeleton.config.hidden_size)
-        all_weights.append(weights)
-    # What is outside the layers runs on the CPU, but the head's matrix is the end of the last stage's cycle.
-    target = partial(_target, skeleton, CPU, torch.float32)
-    page(skeleton.model, "", sources, all_weights[-1], reader, target, skip=skeleton.layers)
-    ram.reserve(skeleton, shape.head.fixed_bytes)
-
-    stores = [
-        _give_memory(seat, weights, shape, ram, reader, tile_bytes)
-        for seat, weights in zip(seats, all_weights, strict=True)
+    placed = [
+        (seat, Weights(Product if seat.accelerator else CpuProduct, seat.device, seat.dtype, tile_bytes, stand_ins))
+        for seat in seats
     ]
-    try:
-        with torch.inference_mode():
-            gates = Gates(skeleton)
-    except Exception as error:
-        raise skeleton.refusal(str(error) if isinstance(error, UnsupportedError) else first_line(error)) from error
+    gates = page_model(skeleton, sources, shape, placed, ram, reader)
+    for seat, weights in placed:
+        link_experts([skeleton.layers[index] for index in seat.layers], skeleton.config.hidden_size)
+        give_pagers(seat, weights, ram, reader, tile_bytes)
+        ram.reserve((weights, "spill"), tile_bytes)
+    stores = [KVStore(BlockStore(seat.levels(ram), max(tile_bytes, shape.kv_bytes))) for seat in seats]
     stages = [
         LocalStage(skeleton, gates, shape, seat.layers, weights, store, seat.tier, seat.accelerator)
-        for seat, weights, store in zip(seats, all_weights, stores, strict=True)
+        for (seat, weights), store in zip(placed, stores, strict=True)
     ]
     return Chain(skeleton, gates, shape, stages, ram, reader), stages
+
+
+def page_model(
+    skeleton: Skeleton, sources: Mapping[str, Source], shape: ModelShape, placed: Sequence[tuple[Seat, Weights]],
+    ram: Tier, reader: Reader,
+) -> Gates:  # fmt: skip
+    """Read the small weights, and give the matrices to the weights of their seats."""
+    for seat, weights in placed:
+        for index in seat.layers:
+            target = partial(_target, skeleton, seat.device, seat.dtype)
+            page(skeleton.layers[index], f"{skeleton.layers_name}.{index}.", sources, weights, reader, target)
+        seat.tier.reserve((weights, "fixed"), sum(shape.layers[index].fixed_bytes for index in seat.layers))
+    # What is outside the layers runs on the CPU, but the head's matrix is the end of the last stage's cycle.
+    target = partial(_target, skeleton, CPU, torch.float32)
+    page(skeleton.model, "", sources, placed[-1][1], reader, target, skip=skeleton.layers)
+    ram.reserve(skeleton, shape.head.fixed_bytes)
+    try:
+        with torch.inference_mode():
+            return Gates(skeleton)
+    except Exception as error:
+        raise skeleton.refusal(str(error) if isinstance(error, UnsupportedError) else first_line(error)) from error
 
 
 def _target(
@@ -80,21 +95,15 @@ def _target(
     return device, torch.float32 if skeleton.stays_float32(name, dtype) else dtype
 
 
-def _give_memory(
-    seat: Seat, weights: Weights, shape: ModelShape, ram: Tier, reader: Reader, tile_bytes: int
-) -> KVStore:
-    levels = [(seat.tier, weights.device)]
-    buffers_bytes = tile_bytes  # the spill file's
+def give_pagers(seat: Seat, weights: Weights, ram: Tier, reader: Reader, tile_bytes: int, keeping: bool = True) -> None:
+    """Without `keeping` they hold nothing but their buffers."""
+    in_ram = keeping and (not seat.accelerator or seat.tier is not ram)
+    weights.pager = below = Pager(weights.matrices, reader, ram if in_ram else None, seat.pinned)
+    ram.reserve(
+        (weights, "buffers"), (0 if in_ram else below.least_bytes) + LANES * tile_bytes * bool(seat.accelerator)
+    )
     if seat.accelerator:
-        shared = seat.tier is ram
-        below = Pager(weights.matrices, reader, None if shared else ram)
-        weights.pager = DevicePager(weights.matrices, below, seat.accelerator, seat.tier)
-        buffers_bytes += LANES * tile_bytes + (below.least_bytes if shared else 0)
-        levels += [] if shared else [(ram, CPU)]
-    else:
-        weights.pager = Pager(weights.matrices, reader, ram, seat.pinned)
-        if weights.stand_ins:
-            weights.stand_in_pager = Pager(list(weights.stand_ins.values()), reader, ram, pinned=True)
-    seat.tier.reserve((weights, "fixed"), sum(shape.layers[index].fixed_bytes for index in seat.layers))
-    ram.reserve((weights, "buffers"), buffers_bytes)
-    return KVStore(BlockStore(levels, max(tile_bytes, shape.kv_bytes)))
+        weights.pager = DevicePager(weights.matrices, below, seat.accelerator, seat.tier if keeping else None)
+        seat.tier.reserve((weights, "lanes"), 0 if keeping else weights.pager.least_bytes)
+    elif weights.stand_ins:
+        weights.stand_in_pager = Pager(list(weights.stand_ins.values()), reader, ram, pinned=True)

@@ -26,6 +26,7 @@ class Rule:
     window: int | None = None  # a token sees this many positions, its own included
     softcap: float | None = None
     sinks: torch.Tensor | None = None  # (heads,): a logit for each head that takes weight and adds no value
+    dropout: float = 0.0  # only in training
 
 
 def attend(

@@ -97,6 +97,9 @@ class FusedLayers:
                 operand.multiply(
                     data.data_ptr(), tile.stored.format, tile.stored.shape[0], address + tile.first * 4, stride
                 )
+            if linear.lora:
+                first = (address - out.data_ptr()) // 4
+                linear.lora.add(x, out[:, first : first + linear.out_features])
             address += linear.out_features * 4
         if linears in layer.biases:
             out += layer.biases[linears]

@@ -27,6 +27,23 @@ class Call:
     named: dict[str, Any]
 
 
+def moved(calls: dict[int, Call], device: torch.device, dtype: torch.dtype) -> dict[int, Call]:
+    copies: dict[int, torch.Tensor] = {}  # layers share their rotary tables
+
+    def move(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(move, value))
+        if isinstance(value, dict):
+            return {name: move(item) for name, item in value.items()}
+        if isinstance(value, torch.Tensor) and id(value) not in copies:
+            if value.requires_grad:
+                raise UnsupportedError("weights outside its layers feed each of them, so it cannot be trained in full")
+            copies[id(value)] = value.to(device, dtype if value.is_floating_point() else value.dtype)
+        return copies.get(id(value), value)
+
+    return {index: Call(move(call.positional), move(call.named)) for index, call in calls.items()}
+
+
 class _Enough(Exception):
     """Leaves the stock forward once it has given what was wanted."""
 
@@ -88,6 +105,30 @@ class Gates:
         given = hidden[None]
         zeros = (0,) * len(hidden)
         return self._forward(lambda *_: given, Step(zeros, zeros, zeros, zeros))
+
+    def before_head(self, hidden: torch.Tensor) -> torch.Tensor:
+        """What the head's matrix multiplies, from the last layer's output."""
+        found = []
+
+        def capture(x: torch.Tensor) -> torch.Tensor:
+            found.append(x[0])
+            raise _Enough
+
+        with contextlib.suppress(_Enough):
+            self._around_head(hidden, capture)
+        return found[0]
+
+    def after_head(self, products: torch.Tensor) -> torch.Tensor:
+        """Logits from the head's products, for any tokens and any slice of the vocabulary: soft-capping and scaling."""
+        return self._around_head(torch.zeros(1, self._skeleton.config.hidden_size), lambda _: products[None])
+
+    def _around_head(self, hidden: torch.Tensor, forward: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        module = self._skeleton.model.get_output_embeddings()
+        module.forward = forward
+        try:
+            return self.head(hidden)
+        finally:
+            del module.forward
 
     def stock_logits(self, tokens: Sequence[int]) -> torch.Tensor:
         """The whole stock forward, with the family's own attention."""

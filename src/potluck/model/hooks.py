@@ -15,7 +15,7 @@ from potluck.errors import UnsupportedError
 from potluck.model.attention import Rule
 
 IMPLEMENTATION = "potluck"
-_IGNORED = ("dropout", "sliding_window", "position_ids", "cache_position", "logits_to_keep", "position_embeddings")
+_IGNORED = ("sliding_window", "position_ids", "cache_position", "logits_to_keep", "position_embeddings")
 
 # Set by the stage that is running a layer: (rule, query, key, value) to the output, all as (tokens, heads, size).
 attention_in_use: ContextVar[Callable[[Rule, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]] = ContextVar(
@@ -50,7 +50,8 @@ def check_mask(mask: object) -> None:
 
 def _attention(
     module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: object,
-    scaling: float | None = None, softcap: float | None = None, s_aux: torch.Tensor | None = None, **options: Any,
+    scaling: float | None = None, softcap: float | None = None, s_aux: torch.Tensor | None = None,
+    dropout: float = 0.0, **options: Any,
 ) -> tuple[torch.Tensor, None]:  # fmt: skip
     if not isinstance(attention_mask, _Mask):
         raise UnsupportedError("it makes its own attention masks")
@@ -59,7 +60,8 @@ def _attention(
             raise UnsupportedError(f"its attention takes {name}")
     if len(query) != 1 or query.shape[2] != key.shape[2]:
         raise UnsupportedError("its attention reshapes the sequence")
-    rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, attention_mask.window, softcap, s_aux)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    rule = Rule(scale, attention_mask.window, softcap, s_aux, dropout)
     output = attention_in_use.get()(rule, *(part[0].transpose(0, 1) for part in (query, key, value)))
     return output[None].contiguous(), None
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UnsupportedError
 from potluck.memory.disk import Reader
 from potluck.model.experts import PagedExperts, expert_names, is_experts
+from potluck.model.lora import Lora, is_linear
 from potluck.model.sources import Source
 from potluck.model.weights import Weights, floating_parts
 
@@ -25,9 +26,13 @@ class PagedLinear(nn.Module):
         self.out_features, self.in_features = source.shape[::-1] if self.transposed else source.shape
         self.weight, self.bias = _placeholder(source.shape, weights.dtype), stock.bias
         self.matrix, self.weights = weights.add(name, source)[0], weights
+        self.lora: Lora | None = getattr(stock, "lora", None)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        out = self.weights.multiply(x.reshape(-1, x.shape[-1]), self.matrix, self.transposed)
+        rows = x.reshape(-1, x.shape[-1])
+        out = self.weights.multiply(rows, self.matrix, self.transposed)
+        if self.lora:
+            self.lora.add(rows, out)
         if self.bias is not None:
             out += self.bias
         return out.view(*x.shape[:-1], self.out_features)
@@ -36,8 +41,8 @@ class PagedLinear(nn.Module):
 class PagedEmbedding(nn.Embedding):
     """Reads the rows that it is asked for. It goes beneath a family's own subclass, which may scale its result."""
 
-    table: StoredTensor
-    reader: Reader
+    read_row: Callable[[int], torch.Tensor]
+    learn: Callable[[list[int], torch.Tensor], None] | None = None  # takes the ids and their rows' gradients
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if embeddings_muted.get():
@@ -48,16 +53,19 @@ class PagedEmbedding(nn.Embedding):
                 f"the model has {self.num_embeddings} embeddings and was asked for number {outside[0]}. "
                 "Check that its tokenizer is its own."
             )
-        rows = {index: self.reader.read_small(self.table.item(index)) for index in set(ids)}
-        return torch.stack([rows[index] for index in ids]).to(input.device, self.weight.dtype).view(*input.shape, -1)
+        rows = {index: self.read_row(index) for index in set(ids)}
+        out = torch.stack([rows[index] for index in ids]).to(input.device, self.weight.dtype)
+        if self.learn and torch.is_grad_enabled():
+            out.requires_grad_().register_hook(partial(self.learn, ids))
+            out = out.clone()  # which the family may change in place
+        return out.view(*input.shape, -1)
 
 
 def paged_names(module: nn.Module) -> tuple[str, ...]:
     """Which of a stock module's own parameters are read from the checkpoint as they are needed."""
     if is_experts(module):
         return expert_names(module)
-    linear = type(module).forward is nn.Linear.forward or type(module).__name__ == "Conv1D"
-    return ("weight",) if linear or isinstance(module, nn.Embedding) else ()
+    return ("weight",) if is_linear(module) or isinstance(module, nn.Embedding) else ()
 
 
 def page(
@@ -92,7 +100,8 @@ def page(
         module.__class__ = (
             PagedEmbedding if stock is nn.Embedding else type(stock.__name__, (stock, PagedEmbedding), {})
         )
-        module.__dict__.update(table=floating_parts(found[0])[0], reader=reader)
+        table = floating_parts(found[0])[0]
+        module.__dict__["read_row"] = lambda index: reader.read_small(table.item(index))
     else:
         return PagedLinear(module, prefix + "weight", found[0], weights)
     for name, source in zip(paged, found, strict=True):

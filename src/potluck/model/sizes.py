@@ -1,6 +1,7 @@
 """The sizes of a skeleton, for the planner. They are known before any weights are downloaded."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from potluck.formats import Q8_0, Format
 from potluck.model.experts import is_experts
+from potluck.model.lora import is_transposed
 from potluck.model.paged import paged_names
 from potluck.model.skeleton import Skeleton
 from potluck.planner.shape import LayerShape, ModelShape
@@ -50,7 +52,8 @@ def shape_of(skeleton: Skeleton, format: Format, quant: Format | None = None) ->
         width = max([config.hidden_size, *sides])
         widest = max(widest, width)
         wide_values = max(wide_values, width * (_RECURRENT_WIDE_COPIES if recurrent else _WIDE_COPIES))
-        layers.append(_sum(layer.modules(), config, format, quant, _state_bytes(config, width) if recurrent else 0))
+        sizes = _sum(layer.modules(), config, format, quant, _state_bytes(config, width) if recurrent else 0)
+        layers.append(replace(sizes, recurrent=recurrent))
     heads = _first(config, "num_attention_heads") or 1
     groups = _first(config, "num_key_value_heads") or heads
     head_size = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // heads
@@ -68,7 +71,7 @@ def shape_of(skeleton: Skeleton, format: Format, quant: Format | None = None) ->
 def _sum(
     modules: Iterable[nn.Module], config: Any, format: Format, quant: Format | None, fixed_bytes: int
 ) -> LayerShape:
-    paged_bytes = active_bytes = 0
+    paged_bytes = active_bytes = inputs = outputs = 0
     for module in modules:
         paged = paged_names(module)
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
@@ -79,7 +82,10 @@ def _sum(
                 chosen = min(_first(config, "num_experts_per_tok") or 1, len(tensor) - 1)
                 paged_bytes += size
                 active_bytes += size * chosen // len(tensor) if is_experts(module) else size
-    return LayerShape(paged_bytes, active_bytes, fixed_bytes)
+                uses = _first(config, "num_experts_per_tok") or 1 if is_experts(module) else 1
+                rows, columns = tensor.shape[-2:][:: -1 if is_transposed(module) else 1]
+                inputs, outputs = inputs + uses * columns, outputs + uses * rows
+    return LayerShape(paged_bytes, active_bytes, fixed_bytes, inputs, outputs)
 
 
 def _state_bytes(config: Any, width: int) -> int:

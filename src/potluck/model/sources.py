@@ -5,7 +5,7 @@ Its conversions are followed here on offsets, not on values, so that weights sta
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UsageError
+from potluck.model.lora import is_factor
 from potluck.model.skeleton import Skeleton
 
 
@@ -46,23 +47,43 @@ class Source:
         return [Source((self.shape[0] // count, *self.shape[1:]), tuple(piece)) for piece in pieces]
 
 
+def renamer(skeleton: Skeleton) -> Callable[[str], tuple[str, str | None]]:
+    """From a saved tensor's name to its parameter's, and the pattern by which it is fused into that, if it is."""
+    model, wanted = skeleton.model, skeleton.model.state_dict()
+    renamings, converters = (_transforms(skeleton, kind) for kind in (loading.WeightRenaming, loading.WeightConverter))
+
+    def rename(saved: str) -> tuple[str, str | None]:
+        name, pattern = loading.rename_source_key(saved, renamings, converters, model.base_model_prefix, wanted)
+        return (saved, None) if name not in wanted and saved in wanted else (name, pattern)
+
+    return rename
+
+
+def saved_shapes(skeleton: Skeleton, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    """The tensors that transformers would save for these parameters and buffers."""
+    tensors = skeleton.model.state_dict()
+    saved = loading.revert_weight_conversion(skeleton.model, {name: tensors[name].to("meta") for name in names})
+    return {name: tuple(tensor.shape) for name, tensor in saved.items()}
+
+
+def _transforms(skeleton: Skeleton, kind: type) -> list[Any]:
+    return [transform for transform in get_model_conversion_mapping(skeleton.model) if isinstance(transform, kind)]
+
+
 def find_sources(skeleton: Skeleton, tensors: Mapping[str, StoredTensor]) -> dict[str, Source]:
-    """A source for every parameter, and for those buffers that were saved."""
+    """A source for every parameter but an adapter's, and for those buffers that were saved."""
     model = skeleton.model
     wanted = model.state_dict()
-    transforms = get_model_conversion_mapping(model)
-    renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
+    rename = renamer(skeleton)
     sources: dict[str, Source] = {}
     groups: dict[str, dict[str, list[Source]]] = defaultdict(lambda: defaultdict(list))
     for saved in sorted(tensors, key=loading.dot_natural_key):  # experts must come in numeric order
-        name, pattern = loading.rename_source_key(saved, renamings, converters, model.base_model_prefix, wanted)
-        if name not in wanted and saved in wanted:
-            name, pattern = saved, None
+        name, pattern = rename(saved)
         if name in wanted and pattern is None:
             sources[name] = Source.of(tensors[saved])
-        elif name in wanted:
+        elif name in wanted and pattern:
             groups[name][pattern].append(Source.of(tensors[saved]))
+    converters = _transforms(skeleton, loading.WeightConverter)
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     for name, group in groups.items():
         sources |= _convert(skeleton, name, by_pattern[next(iter(group))], group)
@@ -72,7 +93,7 @@ def find_sources(skeleton: Skeleton, tensors: Mapping[str, StoredTensor]) -> dic
         if one in sources:
             sources.setdefault(other, sources[one])
     for name, _ in model.named_parameters(remove_duplicate=False):
-        if name not in sources:
+        if name not in sources and not is_factor(name):
             raise _mismatch(f"they have no {name}")
     for name, source in sources.items():
         if source.shape != tuple(wanted[name].shape):

@@ -4,7 +4,7 @@ import copy
 import itertools
 import traceback
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -14,7 +14,7 @@ from potluck.memory.pager import Pager
 from potluck.memory.tier import Tier
 from potluck.model import fused
 from potluck.model.attention import Rule, attend
-from potluck.model.gates import Call, Gates
+from potluck.model.gates import Call, Gates, moved
 from potluck.model.hooks import NoCache, attention_in_use
 from potluck.model.kv import KVStore, Run
 from potluck.model.recurrent import RecurrentState
@@ -210,21 +210,7 @@ class LocalStage:
 
     def _calls(self, step: Step) -> dict[int, Call]:
         calls = self._gates.calls(step, self.layers)
-        if not self.accelerator:
-            return calls
-        moved: dict[int, torch.Tensor] = {}  # layers share their rotary tables
-
-        def move(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(move, value))
-            if isinstance(value, dict):
-                return {name: move(item) for name, item in value.items()}
-            if isinstance(value, torch.Tensor) and id(value) not in moved:
-                dtype = self.weights.dtype if value.is_floating_point() else value.dtype
-                moved[id(value)] = value.to(self.weights.device, dtype)
-            return moved.get(id(value), value)
-
-        return {index: Call(move(call.positional), move(call.named)) for index, call in calls.items()}
+        return moved(calls, self.weights.device, self.weights.dtype) if self.accelerator else calls
 
     def _attend(self, index: int, runs: list[Run], hidden: torch.Tensor, call: Call) -> torch.Tensor:
         uses = itertools.count()  # some layers attend more than once

@@ -1,6 +1,6 @@
 """The matrices of one stage, and products with them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -10,6 +10,7 @@ from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UnsupportedError
 from potluck.formats import WEIGHT_FORMATS
 from potluck.kernels.product import Product
+from potluck.memory.pager import Phase
 from potluck.memory.tiles import Matrix, Tile, cut
 from potluck.model.sources import Source
 
@@ -19,7 +20,10 @@ stand_ins_in_use = ContextVar("stand_ins_in_use", default=False)  # set by the c
 class TileSource(Protocol):
     """A pager, in RAM or on an accelerator."""
 
-    def read(self, matrix: Matrix) -> Iterator[tuple[Tile, torch.Tensor]]: ...
+    above: Callable[[Tile], bool]
+
+    def read(self, matrix: Matrix, phase: Phase = ...) -> Iterator[tuple[Tile, torch.Tensor]]: ...
+    def keeps(self, tile: Tile) -> bool: ...
     def expect(self, shares: Mapping[Matrix, float]) -> None: ...
     def load(self) -> Iterator[int]: ...
     def homes(self) -> dict[Tile, str]: ...
@@ -32,6 +36,7 @@ class Weights:
 
     pager: TileSource
     stand_in_pager: TileSource | None = None
+    _whole_pages = False
 
     def __init__(
         self, product: type[Product], device: torch.device, dtype: torch.dtype, tile_bytes: int,
@@ -65,17 +70,22 @@ class Weights:
 
     def multiply(self, x: torch.Tensor, matrix: Matrix, transposed: bool = False) -> torch.Tensor:
         """x @ matrix.T, or x @ matrix, for x as (tokens, width). The result is on x's device, in x's dtype."""
+        return self._apply(x, matrix, transposed, self.read(matrix))
+
+    def _apply(
+        self, x: torch.Tensor, matrix: Matrix, transposed: bool, tiles: Iterator[tuple[Tile, torch.Tensor]]
+    ) -> torch.Tensor:
         if x.shape[1] != (matrix.rows if transposed else matrix.columns):
             raise ValueError(f"cannot multiply {tuple(x.shape)} with a matrix of {matrix.rows} by {matrix.columns}")
         product = self._product(x.to(self.device, self.dtype), matrix.rows, matrix.columns, transposed)
-        for tile, data in self.read(matrix):
+        for tile, data in tiles:
             product.add(data, tile.stored.format, tile.first, tile.stored.shape[0])
         return product.out.to(x)
 
     def _cut(self, source: Source) -> list[Matrix]:
         sparse = len(source.shape) == 3
         pieces = source.split(source.shape[0]) if sparse else [source]
-        return [cut(floating_parts(piece), self._tile_bytes, sparse) for piece in pieces]
+        return [cut(floating_parts(piece), self._tile_bytes, sparse, self._whole_pages) for piece in pieces]
 
 
 def floating_parts(source: Source) -> tuple[StoredTensor, ...]:

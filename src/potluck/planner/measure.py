@@ -1,5 +1,6 @@
 """Measuring processors, by timing the same code that a pass runs."""
 
+import contextlib
 import platform
 import time
 from collections.abc import Callable
@@ -7,10 +8,13 @@ from collections.abc import Callable
 import torch
 
 from potluck.cache import remember
+from potluck.errors import PotluckError
 from potluck.formats import Format
 from potluck.kernels.product import CpuProduct, Product
 from potluck.kernels.quantise import dtype_of
 from potluck.memory.accelerator import Accelerator
+from potluck.memory.buffers import allocate
+from potluck.memory.spill import explained, open_spill
 from potluck.planner.placement import Processor
 from potluck.units import MIB, round_up
 
@@ -35,6 +39,24 @@ def measure_card(card: Accelerator, format: Format, dtype: torch.dtype, room_byt
     memory_rate, flops, link_rate = remember("rates", _key(card.name, format, dtype, room_bytes), measure)
     card.release()
     return Processor(room_bytes, memory_rate, flops, link_rate)
+
+
+def measure_spilling() -> float:
+    """Bytes a second that can be written to the spill folder, or 0 if nothing can spill there."""
+
+    def measure() -> float:
+        buffer = allocate(4 * MIB).fill_(1)
+        with contextlib.closing(open_spill()) as file, explained():
+            start = time.perf_counter()
+            for offset in range(0, _SAMPLE_BYTES // 2, len(buffer)):
+                file.write(offset, buffer)
+            file.sync()
+            return _SAMPLE_BYTES // 2 / (time.perf_counter() - start)
+
+    try:
+        return remember("rates", repr((platform.node(), "spilling")), measure)
+    except PotluckError:
+        return 0.0
 
 
 def _key(name: str, format: Format, setting: object, room_bytes: int) -> str:

@@ -8,6 +8,9 @@ class LayerShape:
     paged_bytes: int  # its matrices, as stored
     active_bytes: int  # the part of them that one token uses
     fixed_bytes: int  # norms, biases and recurrent state, which are never paged
+    product_inputs: int = 0  # the values that go into its matrices for one token
+    product_outputs: int = 0  # and that come out
+    recurrent: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,83 @@
+"""Building a learning chain from a skeleton, its state, and a decision on where each range of layers runs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from potluck.backprop.chain import LearningChain
+from potluck.backprop.gradients import Gradients
+from potluck.backprop.head import Head
+from potluck.backprop.layout import Layout
+from potluck.backprop.parameters import Parameters
+from potluck.backprop.rooms import Rooms
+from potluck.backprop.stage import LocalLearningStage
+from potluck.backprop.weights import LearningWeights
+from potluck.errors import UnsupportedError
+from potluck.memory.shelf import Shelf
+from potluck.memory.state import State
+from potluck.memory.tier import Levels, Tier
+from potluck.model.assemble import Seat, give_pagers, page_model
+from potluck.model.lora import Lora
+from potluck.model.paged import PagedLinear
+from potluck.model.skeleton import Skeleton
+from potluck.model.sources import Source
+from potluck.optim.rules import orthogonalise_bytes
+from potluck.planner.shape import ModelShape
+from potluck.planner.training import QUEUED_TILES, Grain, Job
+from potluck.progress import Progress, silent
+
+
+def job_of(skeleton: Skeleton, shape: ModelShape, layout: Layout, muon: bool, longest: int, step_tokens: int) -> Job:
+    gradient_bytes = [0] * (len(shape.layers) + 1)
+    for one in layout.trained:
+        gradient_bytes[-1 if one.layer is None else one.layer] += sum(part.size_bytes for part in one.source.parts)
+    wholes = [orthogonalise_bytes(*one.source.shape[-2:]) for one in layout.trained if muon and one.is_hidden_matrix]
+    full, width = any(one.paged for one in layout.trained), skeleton.config.hidden_size
+    return Job(
+        shape, width, full, longest, step_tokens, gradient_bytes, layout.state_bytes(muon), max(wholes, default=0)
+    )
+
+
+def assemble(
+    skeleton: Skeleton, sources: Mapping[str, Source], layout: Layout, state: State, job: Job, grain: Grain,
+    seats: Sequence[Seat], ram: Tier, *, muon: bool, spills: bool, progress: Progress = silent,
+) -> LearningChain:  # fmt: skip
+    """`sources` are those of the parameters that are not trained. The skeleton cannot be used again."""
+    shelf = Shelf(QUEUED_TILES * grain.tile_bytes)
+    gradients, masters = Gradients(shelf), state if job.full else None
+    placed = [
+        (seat, LearningWeights(seat.levels(ram), seat.dtype, grain.tile_bytes, shelf, gradients, masters))
+        for seat in seats
+    ]
+    gates = page_model(skeleton, {**sources, **layout.sources}, job.shape, placed, ram, state)
+    for seat, weights in placed:
+        # Masters are the state's to keep, so their pagers only stream.
+        give_pagers(seat, weights, ram, state, grain.tile_bytes, keeping=not job.full)
+        if job.full:
+            weights.pager.above = weights.is_at_hand
+
+    def levels(layer: int | None) -> Levels:
+        return next(weights for seat, weights in reversed(placed) if layer is None or layer in seat.layers).levels
+
+    parameters = Parameters(skeleton.model, layout, state, gradients, grain.tile_bytes, muon, levels)
+    stages = [(seat, LocalLearningStage(gates, seat.layers, weights, parameters, shelf)) for seat, weights in placed]
+    linear: Any = skeleton.model.get_output_embeddings()
+    if not isinstance(linear, PagedLinear):
+        raise UnsupportedError(f"potluck cannot train the {skeleton.family} family: its head is not a linear layer.")
+    rooms = Rooms(job, grain, seats, ram, shelf, spills)
+    rooms.share(job.step_tokens, -(-job.step_tokens // grain.micro_tokens), loading=True)
+    progress("Loading", 0, 0)
+    for loading in (parameters.load(), *(weights.pager.load() for _, weights in placed)):
+        sum(loading)
+    progress("Loading", 1, 1)
+    head = Head(gates, linear, placed[-1][1], shelf)
+    return LearningChain(skeleton, gates, stages, head, parameters, rooms, grain, _has_dropout(skeleton))
+
+
+def _has_dropout(skeleton: Skeleton) -> bool:
+    rates = [rate for name, rate in skeleton.config.to_dict().items() if _is_noise(name)]
+    rates += [module.dropout for module in skeleton.model.modules() if isinstance(module, Lora)]
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+def _is_noise(setting: str) -> bool:
+    return ("drop" in setting or "jitter" in setting) and not setting.startswith(("summary", "classifier"))

@@ -1,0 +1,128 @@
+"""A range of layers in training: layers in the outer loop, micro-batches in the inner.
+
+The forward pass runs without autograd, and shelves each layer's input. The backward pass runs one layer again with
+autograd and goes back through it. Where the forward pass also shelved the layer's products, running it again
+multiplies nothing and reads no weights. Either way the numbers are the same.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from potluck.backprop.attention import attend
+from potluck.backprop.parameters import Parameters
+from potluck.backprop.weights import LearningWeights
+from potluck.memory.shelf import Shelf
+from potluck.model.gates import Call, Gates, moved
+from potluck.model.hooks import attention_in_use
+from potluck.model.step import Step
+from potluck.planner.training import Allotment
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    step: Step  # whole sequences
+    noise: int | None = None  # seeds dropout, with the layer's number
+
+
+class LearningStage(Protocol):
+    layers: range
+
+    def forward(
+        self, batches: Sequence[MicroBatch], inputs: Iterable[torch.Tensor], learn: bool
+    ) -> Iterator[torch.Tensor]:
+        """Each micro-batch's output, (tokens, width). With `learn`, keep what `backward` will need."""
+
+    def backward(self, gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+        """Add to the weights' gradients, and give that of each input, unless nothing before this stage is trained."""
+
+
+class LocalLearningStage:
+    allotment: Allotment  # these two are set before each step
+    on_layer: Callable[[], None]
+
+    def __init__(
+        self, gates: Gates, layers: range, weights: LearningWeights, parameters: Parameters, shelf: Shelf
+    ) -> None:
+        self.layers, self.weights = layers, weights
+        self._gates, self._parameters, self._shelf = gates, parameters, shelf
+        self._batches: Sequence[MicroBatch] = ()
+        self._calls: list[dict[int, Call]] = []
+
+    def forward(
+        self, batches: Sequence[MicroBatch], inputs: Iterable[torch.Tensor], learn: bool
+    ) -> Iterator[torch.Tensor]:
+        weights, count = self.weights, len(batches)
+        self._batches, self._calls = batches, []
+        for number, hidden in enumerate(inputs):
+            self._put(("input", self.layers[0], number), hidden)
+            with torch.enable_grad():  # to notice arguments that depend on trained weights
+                calls = self._gates.calls(batches[number].step, self.layers)
+            self._calls.append(moved(calls, weights.device, weights.dtype))
+        for index in self.layers:
+            with weights.holding(self.allotment.holds_layer and count > 1):
+                for number in range(count):
+                    key = ("input", index, number)
+                    if count > 1 or index == self.layers[0]:
+                        self._shelf.fetch([key, ("input", index, number + 1)])
+                        hidden = (self._shelf.look if learn else self._shelf.take)(key, weights.device)
+                    hidden = self._run(index, number, hidden, self._tape(index, number) if learn else None)
+                    if count > 1 or learn or index == self.layers[-1]:
+                        self._put(("input", index + 1, number), hidden)
+        for number in range(count):
+            yield self._shelf.take(("input", self.layers.stop, number), weights.device)
+
+    def backward(self, gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+        for number, gradient in enumerate(gradients):
+            self._put(("gradient", self.layers.stop, number), gradient)
+        weights, count = self.weights, len(self._batches)
+        order = [(index, number) for index in reversed(self.layers) for number in range(count)]
+        following = dict(itertools.pairwise(order))
+        for index in reversed(self.layers):
+            with weights.holding(self.allotment.holds_layer and (count > 1 or not self._tape(index, 0))):
+                for number in range(count):
+                    self._fetch(index, number)
+                    if upcoming := following.get((index, number)):
+                        self._fetch(*upcoming)
+                    self._back_through(index, number)
+        for number in range(count if self.layers[0] or weights.learns else 0):
+            yield self._shelf.take(("gradient", self.layers[0], number), weights.device)
+
+    def _back_through(self, index: int, number: int) -> None:
+        device = self.weights.device
+        hidden = self._shelf.take(("input", index, number), device).requires_grad_(index > 0 or self.weights.learns)
+        with torch.enable_grad():
+            out = self._run(index, number, hidden.clone(), self._tape(index, number))
+        gradient = self._shelf.take(("gradient", index + 1, number), device)
+        if out.requires_grad:
+            out.backward(gradient)
+        self._parameters.collect(index)
+        if hidden.grad is not None:
+            self._put(("gradient", index, number), hidden.grad)
+
+    def _run(self, index: int, number: int, hidden: torch.Tensor, tape: Hashable | None) -> torch.Tensor:
+        batch = self._batches[number]
+        self.on_layer()
+        if batch.noise is not None:
+            torch.manual_seed(batch.noise + index)
+        token = attention_in_use.set(partial(attend, [span.stop - span.start for _, span in batch.step.runs()]))
+        try:
+            with self.weights.taping(tape):
+                return self._gates.run_layer(index, hidden, self._calls[number][index], None)
+        finally:
+            attention_in_use.reset(token)
+
+    def _tape(self, index: int, number: int) -> Hashable | None:
+        taped = self.allotment.taped_share * len(self.layers)
+        return ("products", index, number) if index - self.layers[0] + 1 <= taped else None
+
+    def _fetch(self, index: int, number: int) -> None:
+        self._shelf.fetch([("input", index, number), ("gradient", index + 1, number)])
+        self.weights.fetch_tape(self._tape(index, number))
+
+    def _put(self, key: tuple[str, int, int], hidden: torch.Tensor) -> None:
+        self._shelf.put(key, hidden.to(self.weights.device, self.weights.dtype), self.weights.levels)

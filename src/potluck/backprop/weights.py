@@ -1,0 +1,138 @@
+"""Products with paged matrices that autograd can go back through."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from potluck.backprop.gradients import Gradients
+from potluck.kernels.product import ExactCpuProduct, Product
+from potluck.memory.buffers import aligned
+from potluck.memory.pager import Phase
+from potluck.memory.shelf import Shelf
+from potluck.memory.state import State
+from potluck.memory.tier import Levels
+from potluck.memory.tiles import Matrix, Tile
+from potluck.model.weights import Weights
+
+
+class LearningWeights(Weights):
+    """With `masters` the matrices themselves are trained, and their tiles are pieces of that state."""
+
+    def __init__(
+        self, levels: Levels, dtype: torch.dtype, tile_bytes: int, shelf: Shelf, gradients: Gradients,
+        masters: State | None,
+    ) -> None:  # fmt: skip
+        device = levels[0][1]
+        on_cpu = device.type == "cpu" and dtype == torch.float32
+        super().__init__(ExactCpuProduct if on_cpu else Product, device, dtype, tile_bytes, None)
+        self.levels, self.learns = levels, masters is not None
+        self._shelf, self._gradients, self._masters = shelf, gradients, masters
+        self._whole_pages = self.learns
+        self._held: dict[Matrix, list[tuple[Tile, torch.Tensor]]] | None = None
+        self._keys: Iterator[Hashable] | None = None
+
+    @contextmanager
+    def holding(self, wanted: bool) -> Iterator[None]:
+        """Inside, each matrix is loaded once and each gradient stored once. The caller has reserved the room."""
+        self._held = {} if wanted else None
+        try:
+            yield
+        finally:
+            self._held = None
+        self._gradients.settle()
+
+    @contextmanager
+    def taping(self, tape: Hashable | None) -> Iterator[None]:
+        """Without autograd, products go on the shelf under this name. With it they come back, and cost nothing."""
+        self._keys = None if tape is None else ((tape, number) for number in itertools.count())
+        try:
+            yield
+        finally:
+            self._keys = None
+
+    def fetch_tape(self, tape: Hashable) -> None:
+        keys = ((tape, number) for number in itertools.count())
+        self._shelf.fetch(itertools.takewhile(self._shelf.__contains__, keys))
+
+    def multiply(self, x: torch.Tensor, matrix: Matrix, transposed: bool = False) -> torch.Tensor:
+        if torch.is_grad_enabled():
+            return _Multiply.apply(x, self, matrix, transposed)
+        out = self._apply(x, matrix, transposed, self.tiles(matrix, Phase.FORWARD))
+        if self._keys:
+            self._shelf.put(next(self._keys), out, self.levels)
+        return out
+
+    def expect(self, shares: Mapping[Matrix, float]) -> None:
+        wanted = [(matrix, share) for matrix, share in shares.items() if matrix not in (self._held or ())]
+        replaying = self._keys and torch.is_grad_enabled()  # so the next reads are those of the way back
+        self.pager.expect(dict(wanted[::-1] if replaying else wanted))
+
+    def is_at_hand(self, tile: Tile) -> bool:
+        """Whether a tile's master is on this device, so that no pager needs to bring it."""
+        master = self._masters.resident(tile.stored) if self._masters else None
+        return master is not None and master.device == self.device
+
+    def tiles(self, matrix: Matrix, phase: Phase) -> Iterator[tuple[Tile, torch.Tensor]]:
+        if self._held and matrix in self._held:
+            yield from self._held[matrix]
+            return
+        arriving, kept = self.pager.read(matrix, phase), []
+        for tile in matrix.tiles:
+            if self._masters and self.is_at_hand(tile):
+                data = self._masters.take(tile.stored, self.device).flatten().view(torch.uint8)
+            else:
+                data = next(arriving)[1]
+                if self._held is not None and not self.pager.keeps(tile):
+                    data = aligned(data.shape, data.dtype, self.device).copy_(data)
+            kept.append((tile, data))
+            yield tile, data
+        next(arriving, None)  # lets the pager reuse its last buffer
+        if self._held is not None:
+            self._held[matrix] = kept
+
+    @contextmanager
+    def gradient(self, matrix: Matrix, index: int) -> Iterator[torch.Tensor]:
+        """The gradient of one tile of a matrix, to add to."""
+        for tile in matrix.tiles[index : index + 2]:
+            self._gradients.fetch(tile.stored)
+        with self._gradients.adding(matrix.tiles[index].stored, self.levels, self._held is not None) as total:
+            yield total
+
+    def again(self, x: torch.Tensor, matrix: Matrix, transposed: bool) -> torch.Tensor:
+        """A product that the forward pass has made before."""
+        if self._keys:
+            return self._shelf.take(next(self._keys), x.device)
+        return self._apply(x, matrix, transposed, self.tiles(matrix, Phase.RECOMPUTE))
+
+    def back(self, x: torch.Tensor | None, gradient: torch.Tensor, matrix: Matrix, transposed: bool) -> torch.Tensor:
+        """Return the input's gradient, and add to the matrix's if the input is given."""
+        if x is not None:
+            by_row, by_column = (x, gradient) if transposed else (gradient, x)
+            for index, tile in enumerate(matrix.tiles):
+                with self.gradient(matrix, index) as total:
+                    add_outer(total, by_row[:, tile.first : tile.first + len(total)], by_column)
+        return self._apply(gradient, matrix, not transposed, self.tiles(matrix, Phase.BACKWARD))
+
+
+def add_outer(total: torch.Tensor, by_row: torch.Tensor, by_column: torch.Tensor) -> None:
+    """total += by_row.T @ by_column, where both have a row for each token."""
+    if by_row.dtype == total.dtype:
+        total.addmm_(by_row.T, by_column)
+    else:
+        total += by_row.T @ by_column
+
+
+class _Multiply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weights: LearningWeights, matrix: Matrix, transposed: bool) -> torch.Tensor:
+        ctx.product = weights, matrix, transposed
+        ctx.save_for_backward(x if weights.learns else None)
+        return weights.again(x, matrix, transposed)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        weights, matrix, transposed = ctx.product
+        return weights.back(ctx.saved_tensors[0], gradients[0], matrix, transposed), None, None, None

@@ -1,0 +1,52 @@
+"""Laying out safetensors files, so that their tensors can be written one piece at a time and in any order."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from potluck.checkpoint.safetensors import DTYPES, INDEX_FILE, SINGLE_FILE
+from potluck.checkpoint.tensors import StoredTensor
+from potluck.formats import Format
+from potluck.units import round_up
+
+SHARD_BYTES = 5_000_000_000
+Specs = Mapping[str, tuple[tuple[int, ...], Format]]
+
+
+def lay_out_file(path: Path, specs: Specs) -> tuple[bytes, dict[str, StoredTensor]]:
+    """The bytes that the file starts with, and the place of each tensor after them."""
+    names = {format: name for name, format in DTYPES.items()}
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    starts, end = {}, 0
+    for name, (shape, format) in sorted(specs.items(), key=lambda item: -item[1][1].alignment):
+        starts[name], end = end, end + format.size_bytes(math.prod(shape))
+        entries[name] = {"dtype": names[format], "shape": shape, "data_offsets": [starts[name], end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text = text.ljust(round_up(len(text), 8))
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: StoredTensor(name, *specs[name], path, len(header) + starts[name]) for name in specs}
+
+
+def lay_out_model(folder: Path, specs: Specs) -> tuple[dict[Path, bytes], dict[str, StoredTensor]]:
+    """The same for a checkpoint, in shards if it is large. Their index is among the files, and is all header."""
+    shards: list[list[str]] = [[]]
+    sizes = {name: format.size_bytes(math.prod(shape)) for name, (shape, format) in specs.items()}
+    filled = 0
+    for name in specs:
+        if shards[-1] and filled + sizes[name] > SHARD_BYTES:
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled += sizes[name]
+    headers: dict[Path, bytes] = {}
+    tensors: dict[str, StoredTensor] = {}
+    for number, names in enumerate(shards, 1):
+        path = folder / (SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors")
+        headers[path], own = lay_out_file(path, {name: specs[name] for name in names})
+        tensors |= own
+    if len(shards) > 1:
+        places = {name: tensor.path.name for name, tensor in tensors.items()}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        headers[folder / INDEX_FILE] = json.dumps(index, indent=2).encode()
+    return headers, tensors

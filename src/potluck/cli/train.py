@@ -1,0 +1,135 @@
+"""`potluck train`: train an adapter, or every weight."""
+
+import contextlib
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+from potluck.cli import options
+from potluck.cli.display import command, harmless, note
+from potluck.cli.meter import Meter
+from potluck.cli.running import running
+from potluck.data.columns import parse_columns
+from potluck.resources import Resources
+from potluck.training.options import Options
+from potluck.units import format_size
+
+
+def _option(panel: str, metavar: str | None, text: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=text, rich_help_panel=panel)
+
+
+_WHAT, _DATA, _STEPS = "What is trained", "The data", "The steps"
+
+
+def train(
+    model: options.ModelName,
+    data: Annotated[
+        Path,
+        Option(metavar="FILE", help="Text, JSON Lines, JSON, CSV, Parquet, or a folder of them.", show_default=False),
+    ],
+    out: Annotated[
+        Path, Option(metavar="DIR", help="A new folder, or that of a run to go on with.", show_default=False)
+    ],
+    method: Annotated[
+        Literal["lora", "full"] | None, _option(_WHAT, None, "An adapter, or every weight. Default: lora.")
+    ] = None,
+    from_scratch: Annotated[
+        bool, _option(_WHAT, None, "Start from MODEL's config with fresh weights.", "--from-scratch")
+    ] = False,
+    rank: Annotated[int | None, _option(_WHAT, "N", "The adapter's rank. Default: 8.")] = None,
+    alpha: Annotated[
+        float | None, _option(_WHAT, "X", "Its alpha. Default: twice the rank.", "--alpha", "--lora-alpha")
+    ] = None,
+    target_modules: Annotated[
+        list[str] | None, _option(_WHAT, "A,B", "Such as q_proj,v_proj. Default: the layers' linear modules.")
+    ] = None,
+    lora_dropout: Annotated[float | None, _option(_WHAT, "P", "Dropout before the adapter. Default: none.")] = None,
+    dtype: options.Dtype = "float32",
+    columns: Annotated[
+        str, _option(_DATA, "prompt=Q,completion=A", "What the columns mean. Default: by their names.")
+    ] = "",
+    seq_len: Annotated[
+        int | None, _option(_DATA, "N", "The most tokens in an example. Default: 512 of text, 1024 of a chat.")
+    ] = None,
+    holdout: Annotated[
+        float | None, _option(_DATA, "SHARE", "Examples kept aside to measure. Default: up to 0.05.")
+    ] = None,
+    no_shuffle: Annotated[bool, _option(_DATA, None, "Take the examples in their order.", "--no-shuffle")] = False,
+    steps: Annotated[int | None, _option(_STEPS, "N", "The run's length. Default: one to three epochs.")] = None,
+    epochs: Annotated[float | None, _option(_STEPS, "N", "Or its length in passes over the data.")] = None,
+    tokens: Annotated[int | None, _option(_STEPS, "N", "Or in tokens.")] = None,
+    batch_size: Annotated[
+        int | None, _option(_STEPS, "N", "Examples in a step; any fits. Default: 8, or more for full.")
+    ] = None,
+    lr: Annotated[float | None, _option(_STEPS, "X", "The peak learning rate. Default: by method and model.")] = None,
+    lr_scheduler: Annotated[
+        Literal["cosine", "linear", "constant"], _option(_STEPS, None, "How the rate falls.")
+    ] = "cosine",
+    warmup_steps: Annotated[int | None, _option(_STEPS, "N", "Steps in which it rises. Default: a twentieth.")] = None,
+    optimizer: Annotated[
+        Literal["adamw", "muon"], _option(_STEPS, None, "Muon is for the layers' matrices.")
+    ] = "adamw",
+    weight_decay: Annotated[float, _option(_STEPS, "X", "For matrices.")] = 0.0,
+    clip: Annotated[float, _option(_STEPS, "X", "The largest gradient norm; 0 is any.")] = 1.0,
+    seed: Annotated[int, _option(_STEPS, "N", "For the order, new weights and dropout.")] = 0,
+    save_every: Annotated[
+        int | None, _option(_STEPS, "N", "Steps between saves. Default: as often as is cheap.")
+    ] = None,
+    recompute: Annotated[
+        bool, _option(_STEPS, None, "Spare the disk: compute activations again.", "--recompute")
+    ] = False,
+    quant: options.Quant = None,
+    ram: options.Ram = None,
+    vram: options.Vram = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show the counts, an example and the disk needed, and stop.")
+    ] = False,
+    as_json: options.Json = False,
+    trust_remote_code: options.TrustRemoteCode = False,
+    debug: options.Debug = False,
+) -> None:
+    """Train an adapter, or every weight. The same command goes on after a stop."""
+    with running(debug) as (progress, interrupts), contextlib.closing(Meter(progress, interrupts.handled)) as meter:
+        resources = Resources.parse(ram, vram, device, threads, own_process=True)
+        chosen = Options(
+            method=method, from_scratch=from_scratch, rank=rank, alpha=alpha, lora_dropout=lora_dropout, quant=quant,
+            target_modules=",".join(target_modules) if target_modules else None, steps=steps, epochs=epochs,
+            tokens=tokens, seq_len=seq_len, batch_size=batch_size, lr=lr, lr_scheduler=lr_scheduler,
+            warmup_steps=warmup_steps, weight_decay=weight_decay, optimizer=optimizer, clip=clip, holdout=holdout,
+            shuffle=not no_shuffle, seed=seed, columns=parse_columns(columns), dtype=dtype, save_every=save_every,
+            recompute=recompute,
+        )  # fmt: skip
+        progress("Starting", 0, 0)
+        from potluck.loading.trainer import Trainer
+
+        trainer = Trainer(model, data.expanduser(), out.expanduser(), chosen, resources, trust_remote_code, meter)
+        if dry_run:
+            statement, example = trainer.preview()
+            progress.close()
+            marked = "".join(f"⟦{text}⟧" if trained else text for text, trained in example)
+            shown = "\n".join(
+                [*statement.lines(), "", "The first example, with what is trained in ⟦ ⟧:", harmless(marked)]
+            )
+            print(json.dumps(statement.figures() | {"example": marked}) if as_json else shown, flush=True)
+            return
+        result = trainer.train()
+        meter.close()
+        progress.close()
+        words = [str(out)] if chosen.full else [model, "--adapter", str(out)]
+        words += [word for name, value in (("--quant", quant), ("--ram", ram)) if value for word in (name, value)]
+        words += ["--trust-remote-code"] * trust_remote_code
+        trial = (
+            ["chat", *words]
+            if trainer.folder.record["chats"]
+            else ["run", *words, "--raw", "--max-tokens", "100", "The"]
+        )
+        speed = f"{len(result.losses):,} steps at {result.tokens_per_s:,.1f} tokens/s"
+        note(f"{speed}. Peak RAM: {format_size(result.peak_ram_bytes)}.")
+        (note if as_json else print)(f"Wrote {out}. Try it:\n  {command('potluck', *trial)}")
+        print(json.dumps(dataclasses.asdict(result)) if as_json else "", end="\n" * as_json, flush=True)

@@ -1,0 +1,188 @@
+"""What a row means: a text, a chat, or one message of a chat. Its columns' names decide."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from potluck.errors import UsageError
+
+Chat = list[dict[str, Any]]
+
+# Each meaning, and the names that have it unless --columns says otherwise.
+_NAMES = {
+    "messages": ("messages", "conversations", "conversation", "chat"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "input", "user"),
+    "completion": ("completion", "output", "response", "answer", "solution", "assistant"),
+    "input": ("input", "context"),
+    "system": ("system", "system_prompt"),
+    "role": ("role", "from", "speaker"),
+    "content": ("content", "message", "text", "value"),
+    "conversation": (
+        *(f"{word}_id" for word in ("conversation", "conv", "chat", "thread", "dialog", "dialogue", "session")),
+        *("conversation", "chat", "thread", "id"),
+    ),
+    "turn": ("turn", "turn_id", "turn_index", "message_index", "position", "order"),
+    "text": ("text", "content"),
+}
+# What each kind of row needs, and then what it may have. The first that fits is taken.
+_KINDS = (
+    (("role", "content"), ("conversation", "turn")),
+    (("messages",), ("system",)),
+    (("prompt", "completion"), ("input", "system")),
+    (("text",), ()),
+)
+_ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "ai", "model"), "assistant"),
+    **{role: role for role in ("system", "developer", "tool")},
+}
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One message, from a table that has a row for each."""
+
+    conversation: str
+    order: float
+    message: dict[str, Any]
+
+
+def parse_columns(text: str) -> dict[str, str]:
+    """From "prompt=Q,completion=A"."""
+    pairs = [item.partition("=") for item in text.split(",") if item.strip()]
+    if not all(equals for _, equals, _ in pairs):
+        raise UsageError(f"cannot read --columns {text!r}. Write it like prompt=Question,completion=Answer.")
+    return {meaning.strip(): name.strip() for meaning, _, name in pairs}
+
+
+class Columns:
+    def __init__(self, given: Mapping[str, str]) -> None:
+        if unknown := set(given) - set(_NAMES):
+            raise UsageError(f"--columns cannot set {min(unknown)!r}. It takes {', '.join(_NAMES)}.")
+        self._given = {meaning: _plain(name) for meaning, name in given.items()}
+        self._kinds = [kind for kind in _KINDS if set(given) <= {*kind[0], *kind[1]}]
+        if not self._kinds:
+            raise UsageError(f"--columns mixes {' and '.join(given)}, which belong to different kinds of data.")
+
+    def find(self, names: Iterable[str]) -> dict[str, str] | None:
+        """The column that has each meaning, if these columns make an example."""
+        present = {_plain(name): name for name in names}
+        if not set(self._given.values()) <= set(present):
+            return None
+        for needed, optional in self._kinds:
+            found = dict(self._given)
+            for meaning in (*needed, *optional):
+                free = [name for name in _NAMES[meaning] if name in present and name not in found.values()]
+                found = {meaning: free[0]} | found if free else found
+            if set(needed) <= set(found):
+                return {meaning: present[name] for meaning, name in found.items()}
+        return None
+
+    def interpret(self, row: Any) -> str | Chat | Turn:
+        if isinstance(row, str):
+            return _text(row, "text")
+        if isinstance(row, list):
+            return _chat(row)
+        if not isinstance(row, dict):
+            raise UsageError("it should be an object with named fields.")
+        # A table of several kinds of row has nulls in the columns of the others.
+        found = self.find(name for name in row if row[name] not in (None, "")) or {}
+        if "text" in found or not found:
+            found = self.find(row) or {}
+        if not found:
+            raise UsageError(self._advice(list(row)))
+        fields = {meaning: row[name] for meaning, name in found.items()}
+        if "text" in fields:
+            return _text(fields["text"], found["text"])
+        if "role" in fields:
+            return _turn(fields)
+        system = _text(fields.get("system"), "system", optional=True)
+        opening = [{"role": "system", "content": system}] if system else []
+        if "messages" in fields:
+            chat = _chat(fields["messages"])
+            return chat if chat[0]["role"] == "system" else opening + chat
+        asked, answer = (
+            _side(fields["prompt"], found["prompt"], "user"),
+            _side(fields["completion"], found["completion"], "assistant"),
+        )
+        if extra := _text(fields.get("input"), "input", optional=True):
+            asked[-1]["content"] += f"\n\n{extra}"
+        return opening + asked + answer
+
+    def _advice(self, names: list[str]) -> str:
+        found = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
+        if absent := set(self._given.values()) - set(map(_plain, names)):
+            return f"--columns names {min(absent)!r}, and its columns are {found}."
+        return (
+            f"its columns are {found}, which potluck cannot tell the meaning of. "
+            "Name them with --columns prompt=NAME,completion=NAME, or text=NAME, or messages=NAME."
+        )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip(" \t\ufeff\u200b.:").lower())
+
+
+def _text(value: Any, name: str, optional: bool = False) -> str:
+    if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
+        value = "".join(part["text"] for part in value)
+    if isinstance(value, bool):
+        value = str(value).lower()
+    if not isinstance(value, str | int | float | None):
+        raise UsageError(f"its {name} is not text.")
+    text = "" if value is None or value != value else str(value)  # a table's missing number is NaN
+    if not text.strip():
+        if optional:
+            return ""
+        raise UsageError(f"its {name} is empty.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"its {name} holds half of a character (a lone surrogate).") from error
+    return text
+
+
+def _side(value: Any, name: str, role: str) -> Chat:
+    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+        return _chat(value)
+    return [{"role": role, "content": _text(value, name)}]
+
+
+def _chat(value: Any) -> Chat:
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise UsageError("its messages are not a JSON list.") from error
+    if not isinstance(value, list) or not value or not all(isinstance(message, dict) for message in value):
+        raise UsageError('its messages should be a list like [{"role": "user", "content": "Hello"}].')
+    chat = []
+    for message in value:
+        fields = {_plain(name): item for name, item in message.items() if item is not None}
+        role, content = (
+            next((fields.pop(name) for name in _NAMES[one] if name in fields), None) for one in ("role", "content")
+        )
+        chat.append(fields | _message(role, content, bool(fields.get("tool_calls"))))
+    return [message for message in chat if message["content"] or message["role"] != "system"] or chat
+
+
+def _message(role: Any, content: Any, may_be_empty: bool = False) -> dict[str, Any]:
+    if not (known := _ROLES.get(_plain(str(role)))):
+        raise UsageError(f"a message has the role {str(role)[:40]!r}, where user, assistant, system or tool should be.")
+    return {"role": known, "content": _text(content, f"{known} message", may_be_empty or known == "system")}
+
+
+def _turn(fields: Mapping[str, Any]) -> Turn:
+    if "conversation" not in fields:
+        raise UsageError(
+            "it is one message, and no column says of which chat. Name one with --columns conversation=NAME."
+        )
+    conversation = _text(fields["conversation"], "conversation").strip()
+    try:
+        order = float(fields.get("turn") or 0)
+        message = _message(fields["role"], fields["content"])
+    except (TypeError, ValueError) as error:  # the chat must not be trained on without this message
+        order, message = 0, {"error": str(error) if isinstance(error, UsageError) else "its turn is not a number."}
+    return Turn(conversation, order, message)

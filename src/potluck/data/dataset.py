@@ -1,0 +1,170 @@
+"""From a user's file or folder to examples, streaming, with a count of all that was left out."""
+
+import contextlib
+import itertools
+import json
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from potluck.data.chats import Chats
+from potluck.data.columns import Chat, Columns, Turn
+from potluck.data.examples import Example
+from potluck.data.prompts import Prompter
+from potluck.data.records import Row, read_rows
+from potluck.data.text import PIECE_CHARACTERS, open_text, pieces
+from potluck.errors import UsageError
+from potluck.progress import Progress
+
+_WINDOW_TOKENS, _CHAT_TOKENS = 512, 1024  # without --seq-len
+_REPORTED_ROWS = 20
+_HOPELESS_ROWS = 200  # a file that starts with this many bad rows is refused
+
+
+@dataclass
+class Counts:
+    examples: int = 0
+    tokens: int = 0
+    trained_tokens: int = 0
+    skipped: int = 0  # rows that could not be used, and those with nothing to train on
+    untrainable: int = 0  # the latter
+    truncated: int = 0
+    longest: int = 0
+    chats: int = 0
+    end_tokens: list[int] = field(default_factory=list)
+
+
+class Dataset:
+    """Iterate over it once. `counts` is complete afterwards."""
+
+    def __init__(
+        self, files: Iterable[Path], columns: Mapping[str, str], prompter: Prompter, seq_len: int | None,
+        warn: Callable[[str], None], progress: Progress,
+    ) -> None:  # fmt: skip
+        self.counts = Counts()
+        self._files, self._columns, self._prompter = list(files), Columns(columns), prompter
+        self._window, self._most = (
+            seq_len or min(usual, prompter.context or usual) for usual in (_WINDOW_TOKENS, _CHAT_TOKENS)
+        )
+        self._chats = Chats(prompter, self._most)
+        self._warn, self._progress = warn, progress
+
+    def __iter__(self) -> Iterator[Example]:
+        counts = self.counts
+        self._progress("Tokenising", 0, 0)
+        for example in itertools.chain.from_iterable(map(self._read, self._files)):
+            self._prompter.check_known(int(example.tokens.max()), "the data")
+            counts.examples += 1
+            counts.tokens += len(example)
+            counts.trained_tokens += example.trained_tokens
+            counts.longest = max(counts.longest, len(example))
+            yield example
+        self._progress("Tokenising", 1, 1)
+        counts.end_tokens = sorted(self._chats.end_tokens)
+        if not counts.examples:
+            advice = f" Raise --seq-len from {self._most:,} if answers come after that." if counts.untrainable else ""
+            where = self._files[0] if len(self._files) == 1 else "the data"
+            raise UsageError(f"{where} has nothing to train on: no text, and no chat with an answer.{advice}")
+        if (unreported := counts.skipped - counts.untrainable - _REPORTED_ROWS) > 0:
+            self._warn(f"{unreported:,} more rows cannot be used.")
+        if counts.untrainable:
+            self._warn(
+                f"{counts.untrainable:,} of the examples have nothing to train on, and are left out: "
+                f"they have no answer in their first {self._most:,} tokens."
+            )
+        if counts.truncated:
+            self._warn(
+                f"{counts.truncated:,} of the examples are cut short at {self._most:,} tokens. --seq-len sets that."
+            )
+
+    def _read(self, path: Path) -> Iterator[Example]:
+        rows = read_rows(path, lambda names: self._columns.find(names) is not None)
+        if rows is None:
+            with open_text(path) as file:
+                yield from self._windows(pieces(file, str(path)))
+            return
+        waiting: list[str] | None = []  # problems, until some row shows that the file is understood
+        for place, item in self._items(rows):
+            try:
+                if isinstance(item, UsageError):
+                    raise item
+                yield from self._windows(_cut(item)) if isinstance(item, str) else self._chat(item)
+            except UsageError as error:
+                if waiting is None:
+                    self._skip(f"{path}, {place}: {error}")
+                    continue
+                waiting.append(f"{path}, {place}: {error}")
+                if len(waiting) == _HOPELESS_ROWS:
+                    break
+            else:
+                for problem in waiting or ():
+                    self._skip(problem)
+                waiting = None
+        if waiting:
+            others = f" The next {len(waiting) - 1:,} rows cannot be used either." * (len(waiting) > 2)
+            raise UsageError(waiting[0] + others)
+
+    def _items(self, rows: Iterator[Row]) -> Iterator[tuple[str, str | Chat | UsageError]]:
+        """Messages that have a row each are gathered in a temporary database, as their chats may be interleaved."""
+        with contextlib.closing(sqlite3.connect("")) as store:
+            store.execute("create table turns (chat text, turn real, place text, message text)")
+            for place, row in itertools.chain.from_iterable(itertools.starmap(self._unwrapped, rows)):
+                try:
+                    item = row if isinstance(row, UsageError) else self._columns.interpret(row)
+                except UsageError as error:
+                    item = error
+                if isinstance(item, Turn):
+                    values = (item.conversation, item.order, place, json.dumps(item.message))
+                    store.execute("insert into turns values (?, ?, ?, ?)", values)
+                else:
+                    yield place, item
+            ordered = store.execute(
+                "select min(rowid) over (partition by chat) as first, place, message from turns "
+                "order by first, turn, rowid"
+            )
+            for _, group in itertools.groupby(ordered, lambda row: row[0]):
+                turns = [(place, json.loads(message)) for _, place, message in group]
+                faults = [
+                    (place, UsageError(f"{one['error']} Its chat is left out."))
+                    for place, one in turns
+                    if "error" in one
+                ]
+                yield faults[0] if faults else (turns[0][0], [message for _, message in turns])
+
+    def _unwrapped(self, place: str, row: Any) -> list[Row]:
+        """The rows of an object such as {"data": [...]}."""
+        if isinstance(row, dict) and not self._columns.find(row):
+            lists = [one for one in row.values() if isinstance(one, list) and one and isinstance(one[0], dict)]
+            if len(lists) == 1 and (found := self._columns.find(lists[0][0])) and "role" not in found:
+                return [(f"{place}, item {number}", item) for number, item in enumerate(lists[0], 1)]
+        return [(place, row)]
+
+    def _windows(self, text: Iterable[str]) -> Iterator[Example]:
+        """A document and an end token, in windows that do not overlap."""
+        opening, end = self._prompter.opening, self._prompter.end_token
+        tokens = self._prompter.encode_pieces(text)
+        if first := list(itertools.islice(tokens, 1)):
+            tokens = itertools.chain(first, tokens, [] if end is None else [end])
+        while len(window := [*opening, *itertools.islice(tokens, self._window - len(opening))]) > 1:
+            yield Example.of(window)
+
+    def _chat(self, chat: Chat) -> Iterator[Example]:
+        example, truncated = self._chats.encode(chat)
+        if example.trained_tokens:
+            self.counts.chats += 1
+            self.counts.truncated += truncated
+            yield example
+        else:
+            self.counts.untrainable += 1
+            self.counts.skipped += 1
+
+    def _skip(self, problem: str) -> None:
+        self.counts.skipped += 1
+        if self.counts.skipped - self.counts.untrainable <= _REPORTED_ROWS:
+            self._warn(problem)
+
+
+def _cut(text: str) -> Iterator[str]:
+    return (text[start : start + PIECE_CHARACTERS] for start in range(0, len(text), PIECE_CHARACTERS))

@@ -1,0 +1,41 @@
+"""The files of a dataset, and a name for their contents."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from potluck.data.records import SUFFIXES
+from potluck.errors import UsageError
+
+
+def data_files(path: Path, without: Path, warn: Callable[[str], None]) -> list[Path]:
+    """A file, or those in a folder and below it, in order of their names. Hidden files and `without` are left out."""
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        what = "is a pipe or a device, and the data is read more than once" if path.exists() else "does not exist"
+        raise UsageError(f"{path} {what}. --data takes a file or a folder.")
+    found = []
+    for folder, children, names in os.walk(path):
+        children[:] = [
+            one for one in children if one[0] not in "._" and Path(folder, one).resolve() != without.resolve()
+        ]
+        found += [Path(folder, name) for name in names if not name.startswith(".")]
+    files = sorted(file for file in found if file.suffix.lower() in SUFFIXES)
+    if not files:
+        raise UsageError(f"{path} holds no file whose name ends in any of {' '.join(SUFFIXES)}.")
+    if others := sorted(set(found) - set(files)):
+        warn(f"{len(others):,} of the files in {path} are not of a kind that is read, such as {others[0].name}.")
+    return files
+
+
+def contents_digest(files: Iterable[Path]) -> str:
+    result = hashlib.sha256()
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                result.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}.") from error
+    return result.hexdigest()[:24]

@@ -1,0 +1,94 @@
+"""One ordinary model from an adapter and its base, or from a model in another dtype, inside the budget."""
+
+import math
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+from potluck.cache import PARTIAL, digest, sync_folder
+from potluck.checkpoint.adapter import Adapter
+from potluck.errors import UsageError
+from potluck.loading.files import ModelFiles
+from potluck.loading.learner import check_disk
+from potluck.loading.machine import Machine
+from potluck.model.lora import FACTORS, is_transposed
+from potluck.model.skeleton import Skeleton
+from potluck.model.sources import Source
+from potluck.model.values import Values, read_whole, untied_names
+from potluck.progress import Progress
+from potluck.resources import Resources
+from potluck.training import outputs, start
+from potluck.training.folder import others_in
+from potluck.training.options import DTYPES
+
+
+def export(
+    source: str, out: Path, base_name: str | None, dtype: str, resources: Resources, trust_remote_code: bool,
+    progress: Progress,
+) -> None:  # fmt: skip
+    if dtype not in DTYPES:
+        raise UsageError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
+    if out.suffix.lower() == ".gguf":
+        raise UsageError("potluck cannot write GGUF. Give --out a folder, which llama.cpp's converter reads.")
+    staging = out / f"{digest('export')[:16]}{PARTIAL}"
+    if out.exists() and (taken := others_in(out)):
+        raise UsageError(f"{out} {taken}, and potluck overwrites nothing. Give --out a new or empty folder.")
+    is_model = not base_name and Path(os.path.expanduser(source), "config.json").is_file()
+    adapter = None if is_model else Adapter(source)
+    if not (name := base_name or (adapter.base_name if adapter else source)):
+        raise UsageError(f"{source} does not say which model it was made for. Name it with --model.")
+    machine = Machine(resources)
+    try:
+        files = ModelFiles(name, trust_remote_code, progress, adapter)
+    except UsageError as error:
+        if base_name or not adapter or os.path.isdir(name):
+            raise
+        raise UsageError(f"{error} If the adapter's base is elsewhere, name it with --model.") from error
+    machine.check(files.shape(None))
+    files.fetch()
+    sources, skeleton, format = files.sources(None), files.new_skeleton(), outputs.format_named(dtype)
+    ties = skeleton.model.all_tied_weights_keys.items()
+    untied = untied_names(skeleton, sources) | {
+        one for one, other in ties if _factors(one, sources) or _factors(other, sources)
+    }
+    shutil.rmtree(staging, ignore_errors=True)
+    check_disk(out, format.size_bytes(sum(math.prod(one.shape) for one in set(sources.values()))), 0)
+    made = not out.exists()
+    staging.mkdir(parents=True)
+    try:
+        with files.checkpoint.settings() as base:
+            outputs.write_model(staging, base, skeleton, _folded(files.skeleton, sources), format, untied, progress)
+            outputs.write_text_settings(
+                staging, base, files.settings_folder, files.prompter.tokenizer.chat_template, ()
+            )
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
+            path.rename(out / path.name)
+        sync_folder(out)
+    finally:
+        shutil.rmtree(staging)
+        if made and not any(out.iterdir()):
+            out.rmdir()
+
+
+def _factors(name: str, sources: Mapping[str, Source]) -> list[Source]:
+    names = [name.removesuffix(".weight") + end for end in FACTORS]
+    return [sources[one] for one in names if one in sources]
+
+
+def _folded(adapted: Skeleton, sources: Mapping[str, Source]) -> Values:
+    plain = start.copied(sources, adapted)
+
+    def values(name: str) -> Iterator[torch.Tensor]:
+        if not (factors := _factors(name, sources)):
+            yield from plain(name)
+            return
+        module, (a, b), top = adapted.model.get_submodule(name.removesuffix(".weight")), map(read_whole, factors), 0
+        left, right = (a.T, b.T) if is_transposed(module) else (b, a)
+        for rows in plain(name):
+            yield torch.addmm(rows, left[top : top + len(rows)], right, alpha=module.lora.scale)
+            top += len(rows)
+
+    return values

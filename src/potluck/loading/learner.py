@@ -1,0 +1,121 @@
+"""Putting a model in training on this machine: its budget, how its work is cut, and what that costs the disk."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from potluck.backprop.assemble import assemble, job_of
+from potluck.backprop.chain import LearningChain
+from potluck.backprop.layout import Layout
+from potluck.errors import BudgetError, PotluckError
+from potluck.formats import BF16, F32, Format
+from potluck.kernels.product import compile_exact_kernels
+from potluck.loading.files import ModelFiles
+from potluck.loading.machine import Machine
+from potluck.memory.spill import spill_folder
+from potluck.memory.state import State
+from potluck.model.assemble import Seat
+from potluck.model.sizes import shape_of
+from potluck.model.sources import Source
+from potluck.planner import training
+from potluck.planner.budget import choose_tile_bytes
+from potluck.planner.measure import measure_spilling
+from potluck.planner.placement import Workload
+from potluck.planner.shape import ModelShape
+from potluck.planner.training import Grain, Job
+from potluck.planner.wear import Wear, estimate_wear, whole_allotment
+from potluck.progress import Progress
+from potluck.training.options import Options
+from potluck.units import format_size
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    job: Job
+    grain: Grain
+    spills: bool  # whether products that do not fit go to disk
+    wear: Wear
+
+
+def arrange(
+    machine: Machine, files: ModelFiles, layout: Layout, options: Options, longest: int, step_tokens: int,
+    earlier: Grain | None,
+) -> Arrangement:  # fmt: skip
+    """Refuse a budget that is too small. A run keeps its `earlier` grain, and so its rounding, if that fits."""
+    for format in [F32] if options.full else files.formats_in_use(options.quant):
+        compile_exact_kernels(format)
+    shape = shape_of(files.skeleton, F32) if options.full else files.shape(options.quant)
+    job = job_of(files.skeleton, shape, layout, options.muon, longest, step_tokens)
+    machine.settle(replace(shape, head=replace(shape.head, paged_bytes=shape.head.paged_bytes + job.state_bytes)))
+    try:
+        machine.check(shape, training.needed_bytes(job, training.least_grain(job)))
+    except BudgetError as error:
+        if longest * training.token_bytes(job) < error.needed_bytes // 10:
+            raise
+        message = f"{error} A lower --seq-len needs less: the longest example has {longest:,} tokens."
+        raise BudgetError(message, error.needed_bytes) from None
+    rooms = [room - shape.fixed_bytes for room in machine.rooms()]
+    room_bytes = min(rooms)
+    tile_bytes = choose_tile_bytes(shape, room_bytes, machine.has_cards)
+    grain = training.choose_grain(job, room_bytes, tile_bytes, machine.has_cards)
+    grain = earlier if earlier and training.needed_bytes(job, earlier) <= room_bytes else grain
+
+    room_bytes = sum(rooms) - (training.needed_bytes(job, grain) - training.working_bytes(job, grain))
+    flops, disk_rate = machine.flops(BF16), measure_spilling()
+    roomy = whole_allotment(job, grain, room_bytes, False, 2 * step_tokens).taped_share == 1
+    spills = not (options.recompute or machine.has_cards or roomy or not disk_rate)
+    spills = spills and training.spilling_pays(shape, flops, disk_rate)
+    wear = estimate_wear(job, grain, room_bytes, spills, flops, disk_rate or 1e9)
+    if spills and wear.spill_bytes > free_bytes(spill_folder()) // 2:
+        spills, wear = False, estimate_wear(job, grain, room_bytes, False, flops, disk_rate)
+    return Arrangement(job, grain, spills, wear)
+
+
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(_existing(path)).free
+
+
+def check_disk(out: Path, out_bytes: int, spill_bytes: int) -> None:
+    shared = _existing(out).stat().st_dev == _existing(spill_folder()).stat().st_dev
+    needs = [(out, out_bytes + spill_bytes * shared, "--out"), (spill_folder(), spill_bytes, "POTLUCK_CACHE")]
+    for path, size_bytes, setting in needs:
+        if size_bytes > (free := free_bytes(path)):
+            raise PotluckError(
+                f"this needs {format_size(size_bytes)} more on the disk of {path}, which has {format_size(free)} free. "
+                f"Free some space, or put {setting} on another disk."
+            )
+
+
+def open_chain(
+    machine: Machine, files: ModelFiles, sources: Mapping[str, Source], layout: Layout, state: State,
+    arrangement: Arrangement, muon: bool, progress: Progress,
+) -> LearningChain:  # fmt: skip
+    job = arrangement.job
+    plan = machine.plan(
+        _with_state(job), files.formats[0], Workload(job.step_tokens, 0), 0, lambda _: measure_spilling() or 1e9
+    )
+    seats = [replace(seat, dtype=_dtype(seat, files.formats[0])) for seat in plan.seats]
+    return assemble(
+        files.skeleton, sources, layout, state, job, arrangement.grain, seats, plan.ram,
+        muon=muon, spills=arrangement.spills, progress=progress,
+    )  # fmt: skip
+
+
+def _with_state(job: Job) -> ModelShape:
+    """Layers are spread over cards by all that they would keep there: gradients and moments too."""
+    sizes = zip(job.shape.layers, job.gradient_bytes, strict=False)
+    return replace(job.shape, layers=tuple(replace(one, paged_bytes=one.paged_bytes + 3 * size) for one, size in sizes))
+
+
+def _dtype(seat: Seat, format: Format) -> torch.dtype:
+    """Without bf16, a model that was made in it gets float32, as it may overflow float16."""
+    if not seat.accelerator:
+        return torch.float32
+    return torch.bfloat16 if seat.accelerator.has_bf16 else torch.float32 if format == BF16 else torch.float16
+
+
+def _existing(path: Path) -> Path:
+    return next(one for one in (path.absolute(), *path.absolute().parents) if one.exists())

@@ -1,0 +1,245 @@
+"""A run from beginning to end. All that can be refused from small files is refused before any weights are fetched."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from potluck.backprop.layout import Layout, lay_out
+from potluck.cache import digest
+from potluck.checkpoint.safetensors import read_json
+from potluck.data import tokenfile
+from potluck.data.dataset import Counts, Dataset
+from potluck.data.examples import Example
+from potluck.data.files import contents_digest, data_files
+from potluck.errors import PotluckError, UsageError
+from potluck.loading import learner
+from potluck.loading.files import ModelFiles
+from potluck.loading.learner import Arrangement
+from potluck.loading.machine import Machine
+from potluck.memory.spill import is_in_memory
+from potluck.memory.state import State
+from potluck.model.lora import attach
+from potluck.model.sources import Source
+from potluck.model.values import untied_names
+from potluck.planner.training import QUEUED_TILES, Grain
+from potluck.resources import Resources
+from potluck.training import outputs, start
+from potluck.training.folder import METRICS_FILE, STATE_FILES, RunFolder, Saved
+from potluck.training.loop import Loop
+from potluck.training.metrics import read_metrics
+from potluck.training.options import Course, Options, plan_course
+from potluck.training.statement import Statement
+from potluck.training.targets import choose_targets
+from potluck.training.watcher import Watcher
+from potluck.units import format_size
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A finished run. Its speed and memory are those of the process that finished it."""
+
+    out: str
+    method: str
+    losses: list[float]  # of each step
+    held_out_loss: float | None
+    tokens_per_s: float
+    saving_s: float
+    peak_ram_bytes: int
+
+
+class Trainer:
+    def __init__(
+        self, model: str, data: Path, out: Path, options: Options, resources: Resources, trust_remote_code: bool,
+        watcher: Watcher,
+    ) -> None:  # fmt: skip
+        self._options, self._watcher, self._resources, self._trusted = options, watcher, resources, trust_remote_code
+        self._model = model
+        self.base_name = os.path.abspath(path) if os.path.isdir(path := os.path.expanduser(model)) else model
+        self.folder = RunFolder(out)
+        self._data_files = data_files(data, out, watcher.warn)
+        self._data = contents_digest(self._data_files)
+
+    def preview(self) -> tuple[Statement, list[tuple[str, bool]]]:
+        """What the run would be, and its first example as pieces of text, each with whether it is trained."""
+        self._open_model()
+        dataset = self._dataset()
+        examples = iter(dataset)
+        first = next(examples)
+        sum(1 for _ in examples)
+        course = self._plan_course(dataset.counts)
+        layout = self._layout(STATE_FILES[0], frozenset())
+        return self._statement(
+            dataset.counts, course, layout, self._arrange(dataset.counts, course, layout)
+        ), self._marked(first)
+
+    def train(self) -> Trained:
+        folder, settings = self.folder, self._options.settings()
+        folder.check(settings, data=self._data)
+        if not folder.finished or folder.record.get("model") != self.base_name:
+            self._open_model()
+            folder.check(settings, config=self._config)
+            if folder.finished:
+                folder.check(settings, fingerprint=self._fingerprint())
+        if folder.finished:
+            folder.tidy()
+            self._watcher.note(f"The run in {folder.path} has already finished.")
+        else:
+            with folder.claimed(
+                {"model": self.base_name, "settings": settings, "data": self._data, "config": self._config}
+            ):
+                self._run()
+        lines = [(line["loss"], line.get("held_out_loss")) for line in read_metrics(folder.path / METRICS_FILE)]
+        figures = [folder.record[name] for name in ("tokens_per_s", "saving_s", "peak_ram_bytes")]
+        return Trained(
+            str(folder.path), settings["method"], [loss for loss, _ in lines], lines[-1][1] if lines else None, *figures
+        )
+
+    def _open_model(self) -> None:
+        options = self._options
+        self._machine = Machine(self._resources)
+        self.files = files = ModelFiles(self._model, self._trusted, self._watcher.progress)
+        settings = read_json(files.folder / "config.json")
+        self._config = digest(
+            repr(sorted((key, value) for key, value in settings.items() if isinstance(value, int | float)))
+        )
+        if options.seq_len and (context := files.prompter.context) and options.seq_len > context:
+            raise UsageError(
+                f"--seq-len is {options.seq_len:,}, and the context of {files.name} holds {context:,}. Lower it."
+            )
+        self._targets = [] if options.full else choose_targets(files.skeleton, options.target_modules or ())
+        for name in self._targets:
+            scale = options.lora_alpha / options.lora_rank
+            attach(files.skeleton.model.get_submodule(name), options.lora_rank, scale, options.lora_dropout or 0.0)
+
+    def _run(self) -> None:
+        folder, files, options = self.folder, self.files, self._options
+        saved = folder.saved
+        counts = Counts(**saved.counts) if saved else self._tokenise()
+        course = Course(**saved.course) if saved else self._plan_course(counts)
+        if counts.chats:
+            files.prompter.ensure_template()
+        template, end_tokens = files.prompter.tokenizer.chat_template, [*counts.end_tokens, files.prompter.end_token]
+        del files.prompter  # tens of MB
+        file = saved.file if saved else STATE_FILES[0]
+        self._arrange(counts, course, self._layout(file, frozenset()))  # before the download
+
+        fingerprint = self._fingerprint()
+        folder.check({}, fingerprint=fingerprint)
+        stored = {} if options.from_scratch else files.sources(None)
+        untied = untied_names(files.skeleton, stored) if stored and options.full else frozenset()
+        layout = self._layout(file, untied)
+        arrangement = self._arrange(counts, course, layout)
+        self._announce(self._statement(counts, course, layout, arrangement))
+        if not saved:
+            folder.note(fingerprint=fingerprint, chats=counts.chats)
+            self._write_start(layout, stored)
+            saved = Saved(0, file, layout.digest, asdict(counts), asdict(course), {})
+        elif saved.layout != layout.digest or not layout.is_whole():
+            raise PotluckError(f"{folder.state / file} is damaged, or does not fit {files.name}. Give another --out.")
+        files.check_family(self._machine.room_bytes(), layout.sources if options.from_scratch else None)
+        sources = stored if options.full else files.sources(options.quant)
+        folder.save(replace(saved, grain=asdict(arrangement.grain)))
+
+        examples = tokenfile.TokenFile(folder.state, counts.examples, counts.tokens)
+        spare = folder.state / next(name for name in STATE_FILES if name != file)
+        with contextlib.ExitStack() as stack:
+            state = State(folder.state / file, spare, QUEUED_TILES * arrangement.grain.tile_bytes)
+            stack.callback(state.close)
+            chain = learner.open_chain(
+                self._machine, files, sources, layout, state, arrangement, options.muon, self._watcher.progress
+            )
+            stack.callback(chain.close)
+            loop = Loop(chain, examples, options, course, folder, self._watcher)
+            loop.run()
+        self._finish(loop, layout, stored, untied, template, [token for token in end_tokens if token is not None])
+
+    def _write_start(self, layout: Layout, stored: Mapping[str, Source]) -> None:
+        options = self._options
+        if options.from_scratch:
+            values = start.fresh(self.files.new_skeleton(), options.seed)
+        else:
+            values = start.copied(stored) if options.full else start.new_factors(layout, options.seed)
+        for name in STATE_FILES:
+            (self.folder.state / name).unlink(missing_ok=True)
+        start.write_state(layout, values, self._watcher.progress)
+
+    def _finish(
+        self, loop: Loop, layout: Layout, stored: Mapping[str, Source], untied: frozenset[str], template: object,
+        end_tokens: list[int],
+    ) -> None:  # fmt: skip
+        folder, files, options, progress = self.folder, self.files, self._options, self._watcher.progress
+        assert folder.saved
+        trained, skeleton = layout.sources_in(folder.state / folder.saved.file), files.new_skeleton()
+        last = [line["tokens_per_s"] for line in read_metrics(folder.path / METRICS_FILE)][-1:] or [0.0]
+        figures = {"tokens_per_s": loop.tokens / loop.seconds if loop.tokens else last[0], "saving_s": loop.saving_s}
+        with folder.finishing(**figures) as result, files.checkpoint.settings() as base:
+            values = start.copied({**stored, **trained}, skeleton)
+            if options.full:
+                outputs.write_model(
+                    result, base, skeleton, values, outputs.format_named(options.dtype), untied, progress
+                )
+            else:
+                outputs.write_adapter(
+                    result, self.base_name, skeleton, self._targets, trained, values, options, progress
+                )
+            outputs.write_text_settings(result, base, base, template, end_tokens)
+
+    def _fingerprint(self) -> str:
+        if self._options.from_scratch:
+            return self._config
+        self.files.fetch()
+        return self.files.fingerprint()
+
+    def _dataset(self) -> Dataset:
+        options, watcher = self._options, self._watcher
+        return Dataset(
+            self._data_files, options.columns, self.files.prompter, options.seq_len, watcher.warn, watcher.progress
+        )
+
+    def _tokenise(self) -> Counts:
+        tokenfile.write_examples(self.folder.state, dataset := self._dataset())
+        return dataset.counts
+
+    def _plan_course(self, counts: Counts) -> Course:
+        return plan_course(self._options, counts.examples, counts.tokens, self.files.skeleton.config.hidden_size)
+
+    def _layout(self, file: str, untied: frozenset[str]) -> Layout:
+        return lay_out(self.files.skeleton, self._options.full, self.folder.state / file, untied)
+
+    def _arrange(self, counts: Counts, course: Course, layout: Layout) -> Arrangement:
+        earlier = Grain(**self.folder.saved.grain) if self.folder.saved else None
+        step_tokens = -(-counts.tokens * course.batch_size // counts.examples)
+        return learner.arrange(self._machine, self.files, layout, self._options, counts.longest, step_tokens, earlier)
+
+    def _statement(self, counts: Counts, course: Course, layout: Layout, arrangement: Arrangement) -> Statement:
+        out_bytes = 2 * arrangement.job.state_bytes + tokenfile.size_bytes(counts.examples, counts.tokens)
+        return Statement(counts, course, layout.parameters, out_bytes, arrangement.wear)
+
+    def _announce(self, statement: Statement) -> None:
+        folder = self.folder
+        for line in statement.lines():
+            self._watcher.note(line)
+        if statement.out_bytes > self._machine.ram_bytes // 4 and is_in_memory(folder.state):
+            self._watcher.warn(
+                f"{folder.path} is in memory (tmpfs), so it will take {format_size(statement.out_bytes)} beyond --ram."
+            )
+        there = sum(
+            min(one.st_size, 512 * getattr(one, "st_blocks", one.st_size))
+            for one in map(os.stat, folder.state.iterdir())
+        )
+        learner.check_disk(folder.path, statement.out_bytes - there, statement.wear.spill_bytes)
+        if folder.saved:
+            self._watcher.note(f"Going on from step {folder.saved.step:,}.")
+
+    def _marked(self, example: Example) -> list[tuple[str, bool]]:
+        tokenizer, edges = (
+            self.files.prompter.tokenizer,
+            [0, *(1 + (example.trained[1:] != example.trained[:-1]).nonzero()[0])],
+        )
+        spans = zip(edges, [*edges[1:], len(example)], strict=True)
+        return [
+            (tokenizer.decode(example.tokens[left:right].tolist()), bool(example.trained[left]))
+            for left, right in spans
+        ]

@@ -1,0 +1,59 @@
+"""Reading and writing in the background, so that the disk works while the processor does."""
+
+import errno
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from potluck.memory.buffers import ALIGNMENT, allocate
+from potluck.memory.disk import DiskFile
+from potluck.units import round_up
+
+
+class Transfers:
+    """Buffers are whole, aligned pages. A failure is raised as OSError by whichever call waits for it."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._readers = ThreadPoolExecutor(2, "potluck-fetch")
+        self._writer = ThreadPoolExecutor(1, "potluck-write")  # only one, so that writes land in order
+        self._writing: deque[tuple[Future[None], int]] = deque()
+        self._writing_bytes = 0
+
+    def write(self, file: DiskFile, offset: int, buffer: torch.Tensor) -> Future[None]:
+        """Queue a buffer that will not be changed. This waits while more than the limit is queued."""
+        while self._writing and (self._writing[0][0].done() or self._writing_bytes + len(buffer) > self._limit_bytes):
+            self._finish_one()
+        future = self._writer.submit(file.write, offset, buffer)
+        self._writing.append((future, len(buffer)))
+        self._writing_bytes += len(buffer)
+        return future
+
+    def read(
+        self, file: DiskFile, offset: int, size_bytes: int, after: Future[None] | None = None
+    ) -> Future[torch.Tensor]:
+        def work() -> torch.Tensor:
+            if after:
+                after.result()
+            buffer = allocate(round_up(size_bytes, ALIGNMENT))
+            if file.read(offset, buffer, size_bytes) < size_bytes:
+                raise OSError(errno.EIO, "the file is shorter than what was written")
+            return buffer
+
+        return self._readers.submit(work)
+
+    def drain(self) -> None:
+        while self._writing:
+            self._finish_one()
+
+    def close(self) -> None:
+        """Abandon what has not begun."""
+        self._writer.shutdown(cancel_futures=True)
+        self._readers.shutdown(cancel_futures=True)
+
+    def _finish_one(self) -> None:
+        future, size_bytes = self._writing[0]
+        future.result()
+        self._writing.popleft()
+        self._writing_bytes -= size_bytes

@@ -1,0 +1,40 @@
+"""Low-rank adapters on a model's linear modules. They are attached before paging, as small weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+FACTORS = (".lora.A", ".lora.B")  # how their names end
+
+
+class Lora(nn.Module):
+    """Adds `scale * B @ A` to a matrix of (outputs, inputs)."""
+
+    def __init__(self, inputs: int, outputs: int, rank: int, scale: float, dropout: float) -> None:
+        super().__init__()
+        self.A = nn.Parameter(torch.empty(rank, inputs, device="meta"), requires_grad=False)
+        self.B = nn.Parameter(torch.empty(outputs, rank, device="meta"), requires_grad=False)
+        self.scale, self.dropout, self.training = scale, dropout, False
+
+    def add(self, x: torch.Tensor, out: torch.Tensor) -> None:
+        out.addmm_(functional.dropout(x, self.dropout, self.training) @ self.A.T, self.B.T, alpha=self.scale)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return type(module).forward is nn.Linear.forward or type(module).__name__ == "Conv1D"
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether a stock module stores its matrices as (inputs, outputs)."""
+    return type(module).__name__ == "Conv1D" or getattr(module, "is_transposed", False)
+
+
+def is_factor(name: str) -> bool:
+    return name.endswith(FACTORS)
+
+
+def attach(module: Any, rank: int, scale: float, dropout: float = 0.0) -> None:
+    outputs, inputs = module.weight.shape[:: -1 if is_transposed(module) else 1]
+    module.lora = Lora(inputs, outputs, rank, scale, dropout)

@@ -1,0 +1,78 @@
+"""Reading a parameter's values outside a pass, in little memory."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+
+from potluck.checkpoint.tensors import StoredTensor
+from potluck.kernels.quantise import dtype_of, widen
+from potluck.memory.buffers import allocate
+from potluck.memory.disk import Reader
+from potluck.memory.tiles import cut
+from potluck.model.skeleton import Skeleton
+from potluck.model.sources import Source
+from potluck.units import MIB
+
+Values = Callable[[str], Iterator[torch.Tensor]]  # a parameter's rows in float32, a few at a time and in order
+_PIECE_BYTES = 2 * MIB
+_SAMPLED_TENSORS, _SAMPLED_VALUES = 256, 64
+
+
+def read_rows(source: Source) -> Iterator[torch.Tensor]:
+    """Its rows in float32, in order. Each piece is valid until the next is asked for."""
+    tiles = cut(source.parts, _PIECE_BYTES).tiles
+    buffer = allocate(max(tile.span_bytes for tile in tiles))
+    with contextlib.closing(Reader()) as reader:
+        for tile in tiles:
+            data = reader.read_into(tile.stored, buffer)
+            yield widen(data, tile.stored.format, torch.float32).view(tile.stored.shape)
+
+
+def read_whole(source: Source) -> torch.Tensor:
+    return torch.cat([rows.clone() for rows in read_rows(source)]).view(source.shape)
+
+
+def pour(
+    pieces: Iterator[torch.Tensor], parts: Sequence[StoredTensor]
+) -> Iterator[tuple[StoredTensor, int, torch.Tensor]]:
+    """Cut values to fill `parts` in order. Each flat piece comes in its part's format, with its offset in the file."""
+    left = torch.empty(0)
+    for part in parts:
+        offset, end = part.offset, part.offset + part.size_bytes
+        while offset < end:
+            left = left if len(left) else next(pieces).flatten()
+            count = (end - offset) // part.format.block_bytes
+            piece, left = left[:count].to(dtype_of(part.format)), left[count:]
+            yield part, offset, piece
+            offset += piece.nbytes
+
+
+def untied_names(skeleton: Skeleton, sources: Mapping[str, Source]) -> frozenset[str]:
+    """Those that the config ties to another and the files give other values, which transformers then leaves apart."""
+
+    def differ(one: Source, other: Source) -> bool:
+        return one != other and _checksum(one) != _checksum(other)
+
+    ties = skeleton.model.all_tied_weights_keys.items()
+    return frozenset(target for target, source in ties if differ(sources[target], sources[source]))
+
+
+def _checksum(source: Source) -> bytes:
+    result = hashlib.sha256()
+    for rows in read_rows(source):
+        result.update(rows.numpy().data)
+    return result.digest()
+
+
+def fingerprint(sources: Mapping[str, Source]) -> str:
+    """Names a model by a sample of its matrices, however it is sharded, and whether it is in bfloat16 or float32."""
+    names = sorted(name for name, source in sources.items() if len(source.shape) > 1)
+    result = hashlib.sha256()
+    with contextlib.closing(Reader()) as reader:
+        for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]:
+            part = sources[name].parts[0]
+            row = reader.read_small(part.item(min(5, part.shape[0] - 1)))[:_SAMPLED_VALUES]
+            result.update(row.bfloat16().view(torch.uint8).numpy().data)
+    return result.hexdigest()[:24]

@@ -1,0 +1,1 @@
+"""Optimisers as rules on tensors, and their settings as plain data."""

@@ -1,0 +1,66 @@
+"""AdamW and Muon, in place on float32 tensors. All but `orthogonalise` work on any slice of a parameter."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.optim.adamw import adamw
+
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+_MOMENTUM = 0.95
+_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_BLOCK = 1024  # columns
+
+
+@dataclass(frozen=True)
+class Update:
+    number: int  # of the step, from 1
+    rate: float
+    scale: float = 1.0  # of the gradients: clipping, and the undoing of loss scaling
+    weight_decay: float = 0.0
+
+
+def clip_scale(norm: float, limit: float) -> float:
+    """What to multiply gradients by. A limit of 0 is none."""
+    return min(1.0, limit / (norm + 1e-6)) if limit else 1.0
+
+
+def adamw_step(
+    weight: torch.Tensor, gradient: torch.Tensor, mean: torch.Tensor, square: torch.Tensor, update: Update
+) -> None:
+    done = torch.full((), update.number - 1.0, device=weight.device)
+    adamw(
+        [weight], [gradient.mul_(update.scale)], [mean], [square], [], [done], fused=True, amsgrad=False,
+        beta1=_BETAS[0], beta2=_BETAS[1], lr=update.rate, weight_decay=update.weight_decay, eps=_EPSILON,
+        maximize=False,
+    )  # fmt: skip
+
+
+def muon_direction(gradient: torch.Tensor, momentum: torch.Tensor, update: Update) -> torch.Tensor:
+    """Advance the momentum, and turn `gradient` into Nesterov's direction."""
+    momentum.lerp_(gradient.mul_(update.scale), 1 - _MOMENTUM)
+    return gradient.lerp_(momentum, _MOMENTUM)
+
+
+def orthogonalise(matrix: torch.Tensor, dtype: torch.dtype = torch.float32) -> None:
+    """Bring every singular value near one, then scale to the size of an AdamW step, so that both share a rate."""
+    wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+    wide = wide.div_(matrix.norm().clamp(min=1e-7)).to(dtype)
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = wide @ wide.T
+        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal().add_(a)
+        for block in wide.split(_BLOCK, dim=1):  # so that there is no second copy of the matrix
+            block.copy_(factor @ block)
+    matrix.copy_(wide if wide.shape == matrix.shape else wide.T).mul_(0.2 * math.sqrt(max(matrix.shape)))
+
+
+def orthogonalise_bytes(rows: int, columns: int) -> int:
+    """The memory that `orthogonalise` takes, with its matrix."""
+    side = min(rows, columns)
+    return 4 * (rows * columns * 3 // 2 + side * (3 * side + 2 * _BLOCK))
+
+
+def muon_step(weight: torch.Tensor, direction: torch.Tensor, update: Update) -> None:
+    weight.mul_(1 - update.rate * update.weight_decay).add_(direction, alpha=-update.rate)

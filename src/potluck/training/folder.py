@@ -1,0 +1,184 @@
+"""A run's output folder: whose it is, how far the run has come, and how a step is made to last.
+
+`potluck.json` is written first and names the settings. `state/` exists until the run has finished. In it,
+`saved.json` names the file that holds the last saved step; replacing it is what saves one.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from potluck.cache import PARTIAL, sync_folder, write_whole
+from potluck.checkpoint.adapter import RECORD_FILE
+from potluck.checkpoint.safetensors import read_json
+from potluck.errors import UsageError
+from potluck.memory.process import peak_resident_bytes
+from potluck.training.options import flag
+
+VERSION = 1
+STATE_FILES = ("a.bin", "b.bin")
+METRICS_FILE, PLOT_FILE = "metrics.jsonl", "loss.svg"
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found")
+_LAST = ("config.json", "adapter_config.json")  # to arrive, so that nothing loads a result that is not whole
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int  # the number that are done
+    file: str
+    layout: str  # a digest of the parameters' names, shapes and places
+    counts: dict[str, Any]  # of the data
+    course: dict[str, Any]
+    grain: dict[str, int]
+    metrics_bytes: int = 0
+    loss_scale: float | None = None
+
+
+class RunFolder:
+    """Making one changes nothing on the disk."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.state = path, path / "state"
+        self._read()
+
+    def _read(self) -> None:
+        path = self.path
+        self.record: dict[str, Any] = {}
+        self.saved: Saved | None = None
+        if (path / RECORD_FILE).is_file():
+            self.record = _versioned(path / RECORD_FILE)
+        elif path.exists() and (taken := others_in(path)):
+            raise UsageError(f"{path} {taken}, and potluck overwrites nothing. Give --out a new or empty folder.")
+        if not self.finished and self.record and (self.state / "saved.json").exists():
+            fields = _versioned(self.state / "saved.json")
+            try:
+                self.saved = Saved(**{name: value for name, value in fields.items() if name != "version"})
+            except TypeError as error:
+                raise UsageError(f"{self.state / 'saved.json'} is damaged. Start again with another --out.") from error
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.record.get("finished"))
+
+    @property
+    def begun(self) -> bool:
+        """A run that stopped before it had a state has nothing to lose, and binds nobody to its settings."""
+        return self.finished or self.saved is not None
+
+    def check(self, settings: Mapping[str, Any], **others: str) -> None:
+        """Refuse to go on with a run that is not this one. `others` are digests, by their names in the record."""
+        if not self.begun:
+            return
+        theirs = self.record.get("settings", {})
+        changes = [
+            f"{flag(key)} was {_shown(key, theirs.get(key))}" for key in settings if theirs.get(key) != settings[key]
+        ]
+        names = {
+            "data": "the data was different",
+            "config": "the model was different",
+            "fingerprint": "the model's weights were different",
+        }
+        changes += [names[key] for key, value in others.items() if self.record.get(key) != value]
+        if changes:
+            raise UsageError(
+                f"{self.path} holds another run: {', '.join(changes)}. Repeat its command, or give another --out."
+            )
+
+    @contextlib.contextmanager
+    def claimed(self, record: Mapping[str, Any]) -> Iterator[None]:
+        """Lock the folder. If this run fails before it has a state, it leaves nothing behind."""
+        made, before = not self.path.exists(), (self.record, self.saved)
+        try:
+            if not self.record:
+                self.note(**record)
+                before = (self.record, None)
+            self.state.mkdir(exist_ok=True)
+            lock = filelock.FileLock(self.state / "lock", blocking=False).acquire()
+        except filelock.Timeout as error:
+            raise UsageError(f"another potluck is training in {self.path}. Stop it, or give another --out.") from error
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise UsageError(f"cannot write to {self.path}: {error.strerror}. Give another --out.") from error
+        try:
+            with lock:
+                self._read()
+                if (self.record, self.saved) != before:
+                    raise UsageError(f"another potluck has just trained in {self.path}. Run this command again.")
+                if not self.begun:
+                    self.record = {}
+                    self.note(**record)
+                yield
+        finally:
+            if not self.begun:
+                shutil.rmtree(self.state, ignore_errors=True)
+                (self.path / RECORD_FILE).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    self.path.rmdir() if made else None
+            self.tidy()
+
+    def note(self, **fields: Any) -> None:
+        record = {"version": VERSION} | self.record | json.loads(json.dumps(fields))
+        write_whole(self.path / RECORD_FILE, json.dumps(record, indent=2) + "\n", durable=True)
+        self.record = record
+
+    def save(self, saved: Saved) -> None:
+        write_whole(
+            self.state / "saved.json", json.dumps({"version": VERSION} | dataclasses.asdict(saved)), durable=True
+        )
+        self.saved = saved
+
+    @contextlib.contextmanager
+    def finishing(self, **results: Any) -> Iterator[Path]:
+        """Give a folder for the result's files. Then move them into place, and mark the run as finished."""
+        assert self.saved
+        for name in set(STATE_FILES) - {self.saved.file}:
+            (self.state / name).unlink(missing_ok=True)  # to make room
+        shutil.rmtree(staging := self.state / "result", ignore_errors=True)
+        staging.mkdir()
+        yield staging
+        for path in sorted(staging.iterdir(), key=lambda path: path.name in _LAST):
+            os.replace(path, self.path / path.name)
+        sync_folder(self.path)
+        self.note(finished=True, peak_ram_bytes=peak_resident_bytes(), **results)
+
+    def tidy(self) -> None:
+        """Remove what a finished run no longer needs."""
+        if self.finished:
+            shutil.rmtree(self.state, ignore_errors=True)
+            for path in self.path.glob(f"{'?' * 16}{PARTIAL}"):
+                path.unlink()
+
+
+def others_in(path: Path) -> str | None:
+    """What is in the way of writing a result to this path, which exists."""
+    if not path.is_dir():
+        return "is a file"
+    names = sorted(
+        one.name for one in path.iterdir() if one.name not in _LITTER and not one.match(f"{'?' * 16}{PARTIAL}")
+    )
+    return f"holds other files, such as {names[0]}" if names else None
+
+
+def _versioned(path: Path) -> dict[str, Any]:
+    try:
+        fields = read_json(path)
+    except UsageError as error:
+        raise UsageError(f"{path} is damaged or cannot be read. Mend it, or give another --out.") from error
+    if fields.get("version") != VERSION:
+        raise UsageError(
+            f"{path} has format version {fields.get('version')}, and this potluck reads {VERSION}. Upgrade it."
+        )
+    return fields
+
+
+def _shown(key: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return "given" if value != (key == "shuffle") else "not given"
+    return "not given" if value in (None, {}) else json.dumps(value).strip('"')

@@ -1,0 +1,144 @@
+"""The steps of a run, from the last saved one to the end."""
+
+import contextlib
+import math
+import time
+from dataclasses import replace
+from typing import Any
+
+from potluck.backprop.chain import LearningChain
+from potluck.cache import write_whole
+from potluck.data.tokenfile import TokenFile
+from potluck.errors import PotluckError
+from potluck.memory.process import peak_resident_bytes
+from potluck.optim.rules import Update, clip_scale
+from potluck.optim.schedule import rate_factor
+from potluck.planner.wear import save_interval_s
+from potluck.training.folder import METRICS_FILE, PLOT_FILE, RunFolder
+from potluck.training.metrics import Metrics
+from potluck.training.options import Course, Options
+from potluck.training.order import Order
+from potluck.training.watcher import Watcher
+
+_LOSS_SCALE, _SCALE_GROWS_EVERY = 2.0**14, 200
+_HELD_OUT_AT_ONCE = 256
+
+
+class Loop:
+    def __init__(
+        self, chain: LearningChain, examples: TokenFile, options: Options, course: Course, folder: RunFolder,
+        watcher: Watcher,
+    ) -> None:  # fmt: skip
+        assert folder.saved
+        self._chain, self._examples, self._options, self._course = chain, examples, options, course
+        self._folder, self._watcher, self._saved = folder, watcher, folder.saved
+        self._order = Order(len(examples), course, options.shuffle, options.seed)
+        self._metrics = Metrics(folder.path / METRICS_FILE, folder.saved.metrics_bytes)
+        self._done = folder.saved.step
+        self._loss_scale = (folder.saved.loss_scale or _LOSS_SCALE) if chain.needs_loss_scaling else 1.0
+        self._whole = True  # whether the state is that of `_done` steps, as it is except during an update
+        self._save_s, self._saved_at = 0.0, time.monotonic()
+        self.tokens, self.seconds, self.saving_s = 0, 0.0, 0.0  # of the steps taken here, saving included
+
+    def run(self) -> None:
+        try:
+            while self._done < self._course.steps:
+                self._step()
+        except KeyboardInterrupt:
+            if self._whole and self._done > self._saved.step:
+                self._watcher.interrupted()
+                self._chain.discard()
+                self._save()
+            self._watcher.note(f"Stopped, with {self._saved.step:,} steps saved. The same command goes on from there.")
+            raise
+
+    def _step(self) -> None:
+        step, course, options = self._done, self._course, self._options
+        self._chain.on_layer = lambda _: None
+        self._watcher.advance(step, course.steps)
+        before = {"held_out_loss_before": self._held_out_loss()} if course.held_out and not step else {}
+        start = time.perf_counter()
+        examples = [self._examples[index] for index in self._order.batch(step)]
+        count, loss_scale = sum(one.trained_tokens for one in examples), self._loss_scale
+        self._chain.on_layer = lambda share: self._watcher.advance(step + 0.95 * share, course.steps)
+        while True:
+            loss = self._chain.learn(examples, loss_scale / count, f"{options.seed} {step}") / count
+            norm = math.sqrt(self._chain.squared_norm()) / loss_scale
+            if math.isfinite(norm) or loss_scale <= 1 or not math.isfinite(loss):
+                break
+            loss_scale /= 2  # float16 overflowed: the same step again
+        self._check("loss", loss)
+        self._check("gradient", norm)
+
+        rate = course.lr * rate_factor(options.lr_scheduler, step, course.warmup_steps, course.steps)
+        self._whole = False
+        self._chain.update(Update(step + 1, rate, clip_scale(norm, options.clip) / loss_scale, options.weight_decay))
+        grows = self._chain.needs_loss_scaling and not (step + 1) % _SCALE_GROWS_EVERY
+        self._loss_scale, tokens, seconds = (
+            loss_scale * (1 + grows),
+            sum(map(len, examples)),
+            time.perf_counter() - start,
+        )
+        line: dict[str, Any] = {"step": step + 1, "loss": loss, "lr": rate, "grad_norm": norm, "tokens": tokens}
+        line |= {"seconds": seconds, "tokens_per_s": tokens / seconds, "peak_ram_bytes": peak_resident_bytes()} | before
+        if self._measures_after(step + 1):
+            self._chain.on_layer = lambda _: None
+            line["held_out_loss"] = self._held_out_loss()
+        self._metrics.add(line)
+        self._done, self._whole = step + 1, True
+        self.tokens, self.seconds = self.tokens + tokens, self.seconds + seconds
+        if self._save_is_due():
+            self._save()
+        self._watcher.step(line)
+
+    def _measures_after(self, done: int) -> bool:
+        """About ten times in a run, but so that measuring takes at most a tenth of it."""
+        course = self._course
+        every = max(-(-course.steps // 10), -(-5 * course.held_out // course.batch_size))
+        return bool(course.held_out) and (done == course.steps or not done % every)
+
+    def _held_out_loss(self) -> float:
+        places, total, count = self._order.held_out(), 0.0, 0
+        for start in range(0, len(places), _HELD_OUT_AT_ONCE):
+            examples = [
+                self._examples[self._order.example(place)] for place in places[start : start + _HELD_OUT_AT_ONCE]
+            ]
+            total, count = total + self._chain.loss(examples), count + sum(one.trained_tokens for one in examples)
+        self._check("held-out loss", total)
+        return total / count
+
+    def _check(self, name: str, value: float) -> None:
+        if not math.isfinite(value):
+            advice = (
+                "Start again with a lower --lr and a new --out"
+                if self._done or not self._whole
+                else "Check the model's files"
+            )
+            raise PotluckError(
+                f"the {name} at step {self._done + 1:,} is {value}, so the run has stopped. Step {self._saved.step:,} "
+                f"is saved in {self._folder.path}, and whole. {advice}."
+            )
+
+    def _save_is_due(self) -> bool:
+        if self._done == self._course.steps:
+            return True
+        if every := self._options.save_every:
+            return not self._done % every
+        interval_s = save_interval_s(self._chain.parameters.state.resident_bytes, self._save_s)
+        return time.monotonic() - self._saved_at >= interval_s
+
+    def _save(self) -> None:
+        start, self._whole = time.monotonic(), False  # after Ctrl-C in here, either file may be the saved one
+        with self._chain.parameters.state.saving() as path:
+            scale = self._loss_scale if self._chain.needs_loss_scaling else None
+            saved = replace(
+                self._saved, step=self._done, file=path.name, metrics_bytes=self._metrics.sync(), loss_scale=scale
+            )
+            self._folder.save(saved)
+            self._saved = saved
+        self._whole = True
+        with contextlib.suppress(OSError):  # a plot is not worth stopping for
+            write_whole(self._folder.path / PLOT_FILE, self._metrics.plot())
+        self._saved_at = time.monotonic()
+        self._save_s = self._saved_at - start
+        self.seconds, self.saving_s = self.seconds + self._save_s, self.saving_s + self._save_s

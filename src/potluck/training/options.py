@@ -1,0 +1,156 @@
+"""What the user asks of a run, checked without importing torch, and the course that follows once the data is known."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from potluck.errors import UsageError
+from potluck.optim.schedule import SCHEDULES
+from potluck.resources import check_quant
+
+DTYPES = ("float32", "bfloat16", "float16")
+_CHOICES = {
+    "method": ("lora", "full"),
+    "optimizer": ("adamw", "muon"),
+    "lr_scheduler": SCHEDULES,
+    "dtype": DTYPES,
+}
+_LEAST = {"rank": 1, "steps": 1, "tokens": 1, "seq_len": 2, "batch_size": 1, "save_every": 1, "warmup_steps": 0}
+_FOR_LORA = ("rank", "alpha", "target_modules", "lora_dropout", "quant")
+_CHANGEABLE = ("save_every", "recompute")  # between the parts of one run, as they change no result
+_RANK, _BATCH_SIZE = 8, 8
+_FULL_STEP_TOKENS = 16384  # a paged step rewrites the whole state, so few and large ones spare the disk
+_FEW_STEPS, _ENOUGH_STEPS, _MOST_EPOCHS = 32, 100, 3
+_HELD_SHARE, _MOST_HELD = 0.05, 128
+
+
+@dataclass(frozen=True)
+class Options:
+    """None is a default that depends on the rest."""
+
+    method: str | None = None
+    from_scratch: bool = False
+    rank: int | None = None
+    alpha: float | None = None
+    target_modules: Sequence[str] | None = None
+    lora_dropout: float | None = None
+    quant: str | None = None
+    steps: int | None = None
+    epochs: float | None = None
+    tokens: int | None = None
+    seq_len: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    lr_scheduler: str = "cosine"
+    warmup_steps: int | None = None
+    weight_decay: float = 0.0
+    optimizer: str = "adamw"
+    clip: float = 1.0
+    holdout: float | None = None
+    shuffle: bool = True
+    seed: int = 0
+    columns: Mapping[str, str] = field(default_factory=dict)
+    dtype: str = "float32"
+    save_every: int | None = None
+    recompute: bool = False
+
+    def __post_init__(self) -> None:
+        check_quant(self.quant)
+        if self.method is None:
+            object.__setattr__(self, "method", "full" if self.from_scratch else "lora")
+        if isinstance(names := self.target_modules, str):
+            object.__setattr__(self, "target_modules", tuple(filter(None, map(str.strip, names.split(",")))))
+        for name, choices in _CHOICES.items():
+            self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
+        for name, least in _LEAST.items():
+            value = getattr(self, name)
+            self._require(
+                name, value is None or (isinstance(value, int) and value >= least), f"a whole number from {least}"
+            )
+        for name in ("alpha", "epochs", "lr"):
+            self._require(name, getattr(self, name) is None or 0 < getattr(self, name) < math.inf, "more than 0")
+        for name in ("clip", "weight_decay"):
+            self._require(name, 0 <= getattr(self, name) < math.inf, "0 or more")
+        for name in ("holdout", "lora_dropout"):
+            self._require(name, 0 <= (getattr(self, name) or 0) < 1, "a share from 0 to below 1, such as 0.05")
+        if sum(length is not None for length in (self.steps, self.epochs, self.tokens)) > 1:
+            raise UsageError("give only one of --steps, --epochs and --tokens.")
+        if self.from_scratch and not self.full:
+            raise UsageError("--from-scratch trains every weight, so it cannot go with --method lora.")
+        if misplaced := [name for name in _FOR_LORA if self.full and getattr(self, name) is not None]:
+            raise UsageError(f"{flag(misplaced[0])} is for --method lora, and this is full training.")
+
+    @property
+    def full(self) -> bool:
+        return self.method == "full"
+
+    @property
+    def muon(self) -> bool:
+        return self.optimizer == "muon"
+
+    @property
+    def lora_rank(self) -> int:
+        return self.rank or _RANK
+
+    @property
+    def lora_alpha(self) -> float:
+        return self.alpha or 2 * self.lora_rank
+
+    def settings(self) -> dict[str, Any]:
+        """Those that make a run what it is, as JSON holds them."""
+        values = {one.name: getattr(self, one.name) for one in dataclasses.fields(self) if one.name not in _CHANGEABLE}
+        return values | {"target_modules": list(self.target_modules or ()) or None, "columns": dict(self.columns)}
+
+    def _require(self, name: str, holds: bool, what: str) -> None:
+        if not holds:
+            raise UsageError(f"{flag(name)} must be {what}, not {getattr(self, name)!r}.")
+
+
+def flag(name: str) -> str:
+    return "--no-shuffle" if name == "shuffle" else f"--{name.replace('_', '-')}"
+
+
+@dataclass(frozen=True)
+class Course:
+    """A run's figures with every default filled in. None of them depends on the budget."""
+
+    held_out: int  # examples
+    draws: int  # of examples to train on, over all epochs
+    batch_size: int
+    lr: float
+    warmup_steps: int
+
+    @property
+    def steps(self) -> int:
+        return -(-self.draws // self.batch_size)
+
+
+def plan_course(options: Options, examples: int, tokens: int, width: int) -> Course:
+    """For a dataset of this many examples and tokens, and a model of this hidden size."""
+    mean = tokens / examples
+    batch_size = options.batch_size or min(_BATCH_SIZE, examples)
+    if options.full and not options.batch_size:
+        planned = options.tokens / mean if options.tokens else examples * (options.epochs or 1)
+        batch_size = max(batch_size, int(min(_FULL_STEP_TOKENS / mean, planned / _FEW_STEPS)))
+
+    def draws(kept: int) -> int:
+        if options.steps or options.tokens:
+            return batch_size * (options.steps or math.ceil(round((options.tokens or 0) / mean / batch_size, 1)) or 1)
+        epochs = options.epochs or min(_MOST_EPOCHS, -(-_ENOUGH_STEPS * batch_size // kept))
+        return max(1, round(epochs * kept))
+
+    if options.holdout is None:  # enough to show a trend, and little beside the run
+        held_out = min(int(_HELD_SHARE * examples), _MOST_HELD, math.ceil(_HELD_SHARE * draws(examples)))
+    else:
+        held_out = max(1, round(options.holdout * examples)) if options.holdout else 0
+    if held_out >= examples:
+        raise UsageError(f"--holdout {options.holdout} leaves none of the {examples:,} examples to train on.")
+    total = draws(examples - held_out)
+    steps = -(-total // batch_size)
+    lr = options.lr or (
+        min(3e-3, 0.6 / width) if options.from_scratch else 0.04 / max(width, 512) if options.full else 5e-4
+    )
+    warmup_steps = min(steps // 20, 500) if options.warmup_steps is None else options.warmup_steps
+    return Course(held_out, total, batch_size, lr, warmup_steps)

@@ -1,0 +1,43 @@
+"""Which examples a step takes. It is a function of the seed and the step, so nothing about it is stored."""
+
+import hashlib
+
+from potluck.training.options import Course
+
+_ROUNDS = 6
+
+
+def permuted(index: int, count: int, key: str) -> int:
+    """Where a shuffle of `count` things puts one, in no memory: a Feistel cipher, repeated until it lands in range."""
+    bits = max(1, ((count - 1).bit_length() + 1) // 2)
+    mask = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & mask
+        for round_ in range(_ROUNDS):
+            noise = hashlib.blake2b(f"{key} {round_} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(noise, "little") & mask)
+        if (index := left << bits | right) < count:
+            return index
+
+
+class Order:
+    """Without shuffling, examples come as they are in the data, and the last ones are held out."""
+
+    def __init__(self, examples: int, course: Course, shuffle: bool, seed: int) -> None:
+        self._examples, self._course, self._shuffle, self._seed = examples, course, shuffle, seed
+        self._kept = examples - course.held_out
+
+    def held_out(self) -> range:
+        """Places, for `example`."""
+        return range(self._kept, self._examples)
+
+    def example(self, place: int) -> int:
+        return self._mixed(place, self._examples, "split")
+
+    def batch(self, step: int) -> list[int]:
+        size = self._course.batch_size
+        draws = (divmod(draw, self._kept) for draw in range(step * size, min((step + 1) * size, self._course.draws)))
+        return [self.example(self._mixed(place, self._kept, f"epoch {epoch}")) for epoch, place in draws]
+
+    def _mixed(self, index: int, count: int, name: str) -> int:
+        return permuted(index, count, f"{self._seed} {name}") if self._shuffle else index

@@ -1,0 +1,137 @@
+"""Results that other tools load: a transformers folder, or a PEFT adapter. Weights are written a piece at a time."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from potluck.checkpoint import adapter
+from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE
+from potluck.checkpoint.safetensors import read_json
+from potluck.checkpoint.writer import lay_out_file, lay_out_model
+from potluck.errors import UsageError
+from potluck.formats import F32, WEIGHT_FORMATS, Format
+from potluck.kernels.quantise import dtype_of
+from potluck.memory.disk import write_streaming
+from potluck.model.lora import is_transposed
+from potluck.model.skeleton import Skeleton
+from potluck.model.sources import Source, find_sources, saved_shapes
+from potluck.model.values import Values, pour
+from potluck.progress import Progress
+from potluck.training.options import Options
+from potluck.training.targets import shortest_names
+
+_TOKENIZER_FILES = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
+    *("*.model", "*.tiktoken", "tekken.json", "chat_template.*", "*.py"),
+)
+_GENERATION_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def format_named(dtype: str) -> Format:
+    return next(format for format in WEIGHT_FORMATS if format.name == dtype)
+
+
+def write_model(
+    folder: Path,
+    base: Path,
+    skeleton: Skeleton,
+    values: Values,
+    format: Format,
+    untied: Iterable[str],
+    progress: Progress,
+) -> None:
+    """The weights, under the names that transformers saves them by, and the config. `skeleton` is a plain one."""
+    model, untied = skeleton.model, set(untied)
+    tensors = model.state_dict()
+    names = [name for name in tensors if untied or name not in model.all_tied_weights_keys]
+    narrow = {name: format for name in names if not skeleton.stays_float32(name, dtype_of(format))}
+    specs = {
+        saved: (shape, own)
+        for own in {format, F32}
+        for saved, shape in saved_shapes(skeleton, [name for name in names if narrow.get(name, F32) == own]).items()
+    }
+    headers, places = lay_out_model(folder, dict(sorted(specs.items())))
+    sources = find_sources(skeleton, places)
+    _write_weights(headers, {name: sources[name] for name in names}, values, progress)
+
+    config = read_json(base / "config.json")
+    if config.get("model_type") != model.config.model_type:  # the text model of a larger one
+        config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+    config |= {key: format.name for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
+    _write_json(folder / "config.json", config | ({"tie_word_embeddings": False} if untied else {}))
+
+
+def write_adapter(
+    folder: Path, base_name: str, skeleton: Skeleton, targets: Sequence[str], factors: Mapping[str, Source],
+    values: Values, options: Options, progress: Progress,
+) -> None:  # fmt: skip
+    names = {name: f"{adapter.PREFIX}{name.replace('.lora.', '.lora_')}.weight" for name in factors}
+    path, format = folder / adapter.WEIGHTS_FILE, format_named(options.dtype)
+    header, places = lay_out_file(path, {names[name]: (factors[name].shape, format) for name in factors})
+    _write_weights({path: header}, {name: Source.of(places[names[name]]) for name in factors}, values, progress)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_name,
+        "r": options.lora_rank,
+        "lora_alpha": int(alpha) if (alpha := options.lora_alpha) == int(alpha) else alpha,
+        "lora_dropout": options.lora_dropout or 0.0,
+        "target_modules": shortest_names(skeleton, targets),
+        "fan_in_fan_out": is_transposed(skeleton.model.get_submodule(targets[0])),
+        "bias": "none",
+        "inference_mode": True,
+    }
+    _write_json(folder / adapter.CONFIG_FILE, config)
+
+
+def write_text_settings(
+    folder: Path, base: Path, generation_folder: Path, template: object, end_tokens: Iterable[int]
+) -> None:
+    """The tokenizer, the template in use, and a generation config that stops at `end_tokens` too."""
+    for path in base.iterdir():
+        if path.is_file() and any(fnmatch(path.name, pattern) for pattern in _TOKENIZER_FILES):
+            shutil.copyfile(path, folder / path.name)
+    if isinstance(template, str):
+        (folder / TEMPLATE_FILE).write_bytes(template.encode())
+    if (generation_folder / GENERATION_FILE).exists():
+        settings = read_json(generation_folder / GENERATION_FILE)
+    else:
+        settings = {key: value for key, value in read_json(base / "config.json").items() if key in _GENERATION_KEYS}
+    listed = settings.get("eos_token_id")
+    listed = listed if isinstance(listed, list) else [] if listed is None else [listed]
+    if added := [token for token in dict.fromkeys(end_tokens) if token not in listed]:
+        settings["eos_token_id"] = listed + added
+    _write_json(folder / GENERATION_FILE, settings)
+    for path in folder.iterdir():
+        with path.open("ab") as file:
+            os.fsync(file.fileno())
+
+
+def _write_weights(
+    headers: Mapping[Path, bytes], places: Mapping[str, Source], values: Values, progress: Progress
+) -> None:
+    done, total = 0, sum(math.prod(source.shape) for source in places.values())
+    with ExitStack() as files:
+        writers = {path: files.enter_context(write_streaming(path)) for path in headers}
+        for path, header in headers.items():
+            writers[path](0, torch.frombuffer(bytearray(header), dtype=torch.uint8))
+        for name, source in places.items():
+            for part, offset, piece in pour(values(name), source.parts):
+                if part.format != F32 and piece.isinf().any():
+                    raise UsageError(
+                        f"{name} has values that are too large for {part.format.name}. Use another --dtype."
+                    )
+                writers[part.path](offset, piece)
+                progress("Writing the result", done := done + len(piece), total)
+
+
+def _write_json(path: Path, value: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")

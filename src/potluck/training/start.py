@@ -1,0 +1,110 @@
+"""The state before the first step: a copy of the checkpoint, fresh weights, or a new adapter."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from potluck.backprop.layout import REGIONS, Layout
+from potluck.cache import digest
+from potluck.memory.disk import write_streaming
+from potluck.model.paged import paged_names
+from potluck.model.skeleton import Skeleton
+from potluck.model.sources import Source
+from potluck.model.values import Values, pour, read_rows
+from potluck.progress import Progress, silent
+
+_DRAWN_VALUES = 1 << 18  # at a time
+
+
+def write_state(layout: Layout, values: Values, progress: Progress = silent) -> None:
+    """The moments are left as holes, which read as zeros."""
+    done = 0
+    with write_streaming(layout.path) as write:
+        os.truncate(layout.path, REGIONS * layout.region_bytes)
+        for one in layout.trained:
+            for _, offset, piece in pour(values(one.names[0]), one.source.parts):
+                write(offset, piece)
+                progress("Preparing the weights", done := done + len(piece), layout.parameters)
+
+
+def copied(sources: Mapping[str, Source], skeleton: Skeleton | None = None) -> Values:
+    """A buffer that no file has comes from the skeleton."""
+
+    def values(name: str) -> Iterator[torch.Tensor]:
+        return iter([skeleton.model.get_buffer(name)]) if skeleton and name not in sources else read_rows(sources[name])
+
+    return values
+
+
+def new_factors(layout: Layout, seed: int) -> Values:
+    """As in peft: A is drawn like a linear layer's weight and B is zero, so the adapter starts by changing nothing."""
+    sources = layout.sources
+
+    def values(name: str) -> Iterator[torch.Tensor]:
+        shape = sources[name].shape
+        bound = shape[1] ** -0.5 * name.endswith("A")
+        yield torch.empty(shape).uniform_(-bound, bound, generator=_generator(seed, name))
+
+    return values
+
+
+def fresh(skeleton: Skeleton, seed: int) -> Values:
+    """The family's own initialisation. This uses the skeleton up.
+
+    Small parameters are really initialised. For a matrix the call is noted, and repeated for a few rows at a time.
+    """
+    model = skeleton.model
+    for module in model.modules():
+        module.__dict__.pop("_is_hf_initialized", None)
+        for name, parameter in module.named_parameters(recurse=False):
+            if name not in paged_names(module):
+                module._parameters[name] = nn.Parameter(torch.full(parameter.shape, torch.nan), requires_grad=False)
+    with torch.random.fork_rng([]), _Notes() as notes:
+        torch.default_generator.manual_seed(_generator(seed, "").initial_seed())
+        model.initialize_weights()
+
+    def values(name: str) -> Iterator[torch.Tensor]:
+        parameter = model.get_parameter(name)
+        if not parameter.is_meta and not parameter.isnan().any():
+            yield parameter.data
+            return
+        if id(parameter) not in notes.calls:
+            raise skeleton.refusal(f"it has no initial values for {name} that potluck can repeat")
+        (method, arguments), generator = notes.calls[id(parameter)], _generator(seed, name)
+        rows, columns = math.prod(parameter.shape[:-1]), parameter.shape[-1]
+        padding = getattr(model.get_submodule(name.rpartition(".")[0]), "padding_idx", None)
+        for top in range(0, rows, step := max(1, _DRAWN_VALUES // columns)):
+            piece = torch.empty(min(step, rows - top), columns)
+            method(piece, **arguments | ({"generator": generator} if "generator" in arguments else {}))
+            if padding is not None and 0 <= padding - top < len(piece):
+                piece[padding - top] = 0
+            yield piece
+
+    return values
+
+
+class _Notes(TorchFunctionMode):
+    """The last call on each tensor of those initialisers that treat every value alike."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: dict[int, tuple[Callable[..., Any], dict[str, Any]]] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = dict(kwargs or {})
+        if getattr(function, "__module__", None) == "torch.nn.init":
+            if function.__name__ in ("normal_", "uniform_", "constant_") and (tensor := named.pop("tensor")).is_meta:
+                self.calls[id(tensor)] = function, named
+                return tensor
+        elif function is torch.Tensor.zero_ and args[0].is_meta and isinstance(args[0], nn.Parameter):
+            self.calls[id(args[0])] = function, {}
+        return function(*args, **(kwargs or {}))
+
+
+def _generator(seed: int, name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(int(digest(f"{seed} {name}")[:15], 16))

@@ -1,0 +1,38 @@
+"""Which linear modules get an adapter."""
+
+from collections.abc import Sequence
+
+from potluck.errors import UsageError
+from potluck.model.lora import is_linear
+from potluck.model.skeleton import Skeleton
+
+ALL = "all-linear"
+
+
+def choose_targets(skeleton: Skeleton, wanted: Sequence[str]) -> list[str]:
+    """The layers' linear modules whose names end as one of `wanted` does, or all of them."""
+    names = [name for name, module in skeleton.model.named_modules() if is_linear(module)]
+    names = [name for name in names if name.startswith(f"{skeleton.layers_name}.")]
+    known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+    if not names:
+        raise UsageError(
+            f"the layers of the {skeleton.family} family have no linear module to adapt. Use --method full."
+        )
+    if not wanted or ALL in wanted:
+        return names
+    for end in wanted:
+        if not any(_matches(name, end) for name in names):
+            raise UsageError(f"--target-modules names {end}, and the layers' linear modules are {known}.")
+    return [name for name in names if any(_matches(name, end) for end in wanted)]
+
+
+def shortest_names(skeleton: Skeleton, targets: Sequence[str]) -> list[str]:
+    """Names by which peft finds these modules and nothing else. It would take a short one to mean experts too."""
+    model, ends = skeleton.model, sorted({name.rpartition(".")[2] for name in targets})
+    matched = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in ends}
+    has_experts = any(parameter.dim() == 3 for parameter in model.parameters())
+    return ends if matched == set(targets) and not has_experts else list(targets)
+
+
+def _matches(name: str, end: str) -> bool:
+    return name == end or name.endswith(f".{end}")

@@ -1,0 +1,127 @@
+"""Learning chains with budgets of a few KiB, and the same sums in stock transformers."""
+
+import tempfile
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import torch
+
+from chains import TILE_BYTES, open_skeleton
+from families import random_tokens
+from potluck.backprop.assemble import assemble, job_of
+from potluck.backprop.layout import lay_out
+from potluck.data.examples import Example
+from potluck.formats import BF16, F32
+from potluck.memory.state import State
+from potluck.memory.tier import Tier
+from potluck.model.assemble import Seat
+from potluck.model.lora import attach
+from potluck.model.quantised import quantised_sources
+from potluck.model.sizes import quantised_formats, shape_of
+from potluck.planner.training import Grain
+from potluck.progress import silent
+from potluck.training.start import copied, write_state
+from potluck.training.targets import choose_targets
+from potluck.units import GIB
+
+RANK, ALPHA = 4, 12
+
+
+def examples(lengths=(19, 9, 9, 14), seed=0):
+    """Unequal, on both sides of the window and of longrope's switch, with untrained tokens and a padding token."""
+    made = []
+    for number, length in enumerate(lengths):
+        tokens = random_tokens(length, seed * 100 + number)
+        tokens[2] = 257
+        made.append(Example.of(tokens, [number == 0 or 3 <= place < length - number % 2 for place in range(length)]))
+    return made
+
+
+def factor(name, shape):
+    """B is not zero, so that A has a gradient."""
+    return 0.1 * torch.randn(shape, generator=torch.Generator().manual_seed(sum(name.encode())))
+
+
+@contextmanager
+def open_learner(
+    folder, full, ram_bytes=GIB, grain=None, cuts=(), card=None, dtype=torch.float32, spills=True, muon=False,
+    quant=None, dropout=0.0,
+):  # fmt: skip
+    """With a `card`, the last stage is on it, with as much memory as the RAM."""
+    skeleton, sources, _ = open_skeleton(folder)
+    if quant:
+        sources = quantised_sources(sources, quantised_formats(skeleton, quant), "tiny", quant.name, silent)
+    for name in () if full else choose_targets(skeleton, ()):
+        attach(skeleton.model.get_submodule(name), RANK, ALPHA / RANK, dropout)
+    grain, shape = grain or Grain(TILE_BYTES, 1024, 1024), shape_of(skeleton, F32 if full else BF16)
+    with tempfile.TemporaryDirectory() as scratch:
+        layout = lay_out(skeleton, full, Path(scratch, "a"))
+
+        def factors(name):
+            yield factor(name, layout.sources[name].shape)
+
+        write_state(layout, copied(sources) if full else factors)
+        edges, ram = [0, *cuts, len(shape.layers)], Tier(ram_bytes)
+        seats = [Seat(range(edges[index], edges[index + 1]), ram) for index in range(len(cuts) + 1)]
+        if card:
+            seats[-1] = Seat(seats[-1].layers, Tier(ram_bytes), card, dtype)
+        with closing(State(Path(scratch, "a"), Path(scratch, "b"), 4 * TILE_BYTES)) as state:
+            job = job_of(skeleton, shape, layout, muon, 19, 64)
+            with closing(
+                assemble(skeleton, sources, layout, state, job, grain, seats, ram, muon=muon, spills=spills)
+            ) as chain:
+                yield chain
+
+
+def _whole(chain, take):
+    return {
+        one.names[0]: torch.cat(
+            [take(tile.stored).clone() for matrix in one.matrices(chain.grain.tile_bytes) for tile in matrix.tiles]
+        ).view(one.source.shape)
+        for one in chain.parameters.layout.trained
+    }
+
+
+def gradients(chain):
+    return _whole(chain, lambda piece: chain.parameters.gradients.take(piece, torch.device("cpu")))
+
+
+def masters(chain):
+    return _whole(chain, lambda piece: chain.parameters.state.take(piece, torch.device("cpu")))
+
+
+def with_peft(model, targets):
+    """The model under peft with the factors above, and its trained parameters by potluck's names."""
+    import peft
+
+    transposed = model.config.model_type == "gpt2"
+    config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=targets, fan_in_fan_out=transposed)
+    model, trained = peft.get_peft_model(model, config), {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            name = name.removeprefix("base_model.model.").removesuffix(".default.weight").replace(".lora_", ".lora.")
+            parameter.data, trained[name] = factor(name, parameter.shape), parameter
+    return model.eval(), trained
+
+
+def stock_loss(model, batch):
+    """The mean over trained tokens, with each example fed alone and whole."""
+    total = 0
+    for one in batch:
+        ids = torch.tensor(one.tokens).long()[None]
+        labels = ids.masked_fill(~torch.tensor(one.trained), -100)
+        total = total + model(ids, labels=labels, use_cache=False).loss * one.trained_tokens
+    return total / sum(one.trained_tokens for one in batch)
+
+
+def learn(chain, batch, noise=""):
+    count = sum(one.trained_tokens for one in batch)
+    return chain.learn(batch, 1 / count, noise) / count
+
+
+def assert_same(actual, expected, tolerance=2e-4):
+    """Each tensor within a share of its own size, or of the usual size if it is nearly zero."""
+    assert actual.keys() == expected.keys()
+    usual = torch.stack([tensor.norm() for tensor in expected.values()]).median()
+    for name, tensor in expected.items():
+        assert (actual[name] - tensor).norm() <= tolerance * max(tensor.norm(), usual / 10), name
