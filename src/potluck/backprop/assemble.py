@@ -42,7 +42,7 @@ def assemble(
     seats: Sequence[Seat], ram: Tier, *, muon: bool, spills: bool, progress: Progress = silent,
 ) -> LearningChain:  # fmt: skip
     """`sources` are those of the parameters that are not trained. The skeleton cannot be used again."""
-    shelf = Shelf(QUEUED_TILES * grain.tile_bytes)
+    shelf = Shelf(state.pool, QUEUED_TILES * grain.tile_bytes)
     gradients, masters = Gradients(shelf), state if job.full else None
     placed = [
         (seat, LearningWeights(seat.levels(ram), seat.dtype, grain.tile_bytes, shelf, gradients, masters))

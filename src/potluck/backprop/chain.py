@@ -65,6 +65,7 @@ class LearningChain:
 
     def close(self) -> None:
         self.discard()
+        self.rooms.shelf.close()
         for seat, stage in zip(self._seats, self._stages, strict=True):
             stage.weights.pager.close()
             if seat.accelerator:
@@ -93,12 +94,12 @@ class LearningChain:
         # Recurrent state would run on into the next example. Dropout must not depend on what an example is next to.
         groups = list(_pack(examples, 0 if noisy or self._recurrent else self.grain.micro_tokens, len))
         sweeps = list(_pack(enumerate(groups), self.grain.sweep_tokens, lambda group: sum(map(len, group[1]))))
-        trim_heap()
         self.rooms.share(sum(map(len, examples)), len(groups))
         total, visits, done = 0.0, len(groups) * self._stages[-1].layers.stop * (1 if scale is None else 2), 0
 
         def count() -> None:
             nonlocal done
+            self.rooms.watch()
             self.on_layer((done := done + 1) / visits)
 
         for seat, stage in zip(self._seats, self._stages, strict=True):

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 
 from potluck.checkpoint.tensors import StoredTensor
-from potluck.memory.buffers import aligned
 from potluck.memory.shelf import Shelf
 from potluck.memory.tier import Levels
 
@@ -38,7 +37,7 @@ class Gradients:
     def take(self, piece: StoredTensor, device: torch.device) -> torch.Tensor:
         """Zeros for a piece that no token reached, such as an expert that was never chosen."""
         if self._squares.pop(piece, None) is None:
-            return aligned(piece.shape, torch.float32, device)
+            return self._shelf.pool.empty(piece.shape, torch.float32, device).zero_()
         return self._shelf.take(piece, device)
 
     def squared_norm(self) -> float:

@@ -2,17 +2,34 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 import torch
 
 from potluck.backprop.weights import LearningWeights, add_outer
 from potluck.errors import UnsupportedError
-from potluck.kernels.product import widened
+from potluck.formats import Format
 from potluck.memory.pager import Phase
 from potluck.memory.shelf import Shelf
+from potluck.memory.tiles import Tile
 from potluck.model.gates import Gates
 from potluck.model.paged import PagedLinear
 from potluck.planner.training import LOGITS_IN_SLICE
+
+_ROWS = 64  # a slice has a multiple of this many
+
+
+@dataclass(frozen=True)
+class _Slice:
+    first: int
+    rows: int
+    data: torch.Tensor
+    format: Format
+
+    def find(self, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Whether each target is in this slice, and its column there, or else any column."""
+        columns = targets - self.first
+        return (columns >= 0) & (columns < self.rows), columns.clamp(0, self.rows - 1)[:, None]
 
 
 class Head:
@@ -35,14 +52,14 @@ class Head:
         x, targets = normed.detach().to(weights.device, weights.dtype), targets.to(weights.device)
         total = torch.full((len(x),), -torch.inf, device=x.device)  # the logarithm of each token's sum
         chosen = torch.zeros_like(total)
-        for index, data in self._tiles(Phase.FORWARD):
-            for first, values in self._slices(index, data, len(x)):
-                products = self._products(x, first, values)
+        for tile, data in weights.tiles(self._linear.matrix, Phase.FORWARD):
+            for piece in self._slices(tile, data, len(x)):
+                products = self._products(x, piece)
                 if taped and scale is not None:
-                    self._shelf.put(("logits", first), products, weights.levels)
+                    self._shelf.put(("logits", piece.first), products, weights.levels)
                 logits = self._logits(products)
                 total = torch.logaddexp(total, logits.logsumexp(1))
-                inside, columns = _find(targets, first, len(values))
+                inside, columns = piece.find(targets)
                 chosen += logits.gather(1, columns)[:, 0].where(inside, 0)
         if scale is not None:
             normed.backward(self._back(x, targets, total, scale, taped).to(normed))
@@ -53,22 +70,21 @@ class Head:
     ) -> torch.Tensor:
         weights, matrix, bias = self._weights, self._linear.matrix, self._linear.bias
         result = torch.zeros_like(x, dtype=torch.float32)
-        for index, data in self._tiles(Phase.BACKWARD):
+        for index, (tile, data) in enumerate(weights.tiles(matrix, Phase.BACKWARD)):
             with weights.gradient(matrix, index) if weights.learns else nullcontext() as own:
-                for first, values in self._slices(index, data, len(x)):
-                    span = slice(first, first + len(values))
-                    if taped:
-                        self._shelf.fetch([("logits", span.start), ("logits", span.stop)])
-                    products = (
-                        self._shelf.take(("logits", first), x.device) if taped else self._products(x, first, values)
-                    )
-                    gradient = self._slope(products, total, *_find(targets, first, len(values)), scale).to(x.dtype)
-                    add_outer(result, gradient.T, values)
+                for piece in self._slices(tile, data, len(x)):
+                    keys = ("logits", piece.first), ("logits", piece.first + piece.rows)
+                    self._shelf.fetch(keys)
+                    products = self._shelf.take(keys[0], x.device) if taped else self._products(x, piece)
+                    gradient = self._slope(products, total, *piece.find(targets), scale).to(x.dtype)
+                    product = weights.product(gradient, piece.rows, x.shape[1], True)
+                    product.add(piece.data, piece.format, 0, piece.rows)
+                    result += product.out
                     if own is not None:
-                        add_outer(own[first - matrix.tiles[index].first :][: len(values)], gradient, x)
+                        add_outer(own[piece.first - tile.first :][: piece.rows], gradient, x)
                     if bias is not None and bias.requires_grad:
                         bias.grad = torch.zeros_like(bias) if bias.grad is None else bias.grad
-                        bias.grad[span] += gradient.sum(0).to(bias)
+                        bias.grad[piece.first :][: piece.rows] += gradient.sum(0).to(bias)
         return result
 
     def _slope(
@@ -81,24 +97,15 @@ class Head:
         slope.scatter_add_(1, columns, -inside[:, None].float()).mul_(scale)
         return slope if self._plain else torch.autograd.grad(logits, products, slope)[0]
 
-    def _tiles(self, phase: Phase) -> Iterator[tuple[int, torch.Tensor]]:
-        return enumerate(data for _, data in self._weights.tiles(self._linear.matrix, phase))
+    def _slices(self, tile: Tile, data: torch.Tensor, tokens: int) -> Iterator[_Slice]:
+        rows, most = tile.stored.shape[0], max(1, LOGITS_IN_SLICE // tokens // _ROWS) * _ROWS
+        for top, part in zip(range(0, rows, most), data.view(rows, -1).split(most), strict=True):
+            yield _Slice(tile.first + top, len(part), part.flatten(), tile.stored.format)
 
-    def _slices(self, index: int, data: torch.Tensor, tokens: int) -> Iterator[tuple[int, torch.Tensor]]:
-        tile = self._linear.matrix.tiles[index]
-        most = max(1, LOGITS_IN_SLICE // tokens)
-        for top, values in widened(data, tile.stored.format, tile.stored.shape[0], self._weights.dtype, most):
-            yield tile.first + top, values
-
-    def _products(self, x: torch.Tensor, first: int, values: torch.Tensor) -> torch.Tensor:
-        products, bias = x @ values.T, self._linear.bias
-        return products if bias is None else products.add_(bias[first : first + len(values)].to(x))
+    def _products(self, x: torch.Tensor, piece: _Slice) -> torch.Tensor:
+        product, bias = self._weights.product(x, piece.rows, x.shape[1]), self._linear.bias
+        product.add(piece.data, piece.format, 0, piece.rows)
+        return product.out if bias is None else product.out.add_(bias[piece.first :][: piece.rows].to(x))
 
     def _logits(self, products: torch.Tensor) -> torch.Tensor:
         return products.float() if self._plain else self._gates.after_head(products.to(torch.float32, copy=True))
-
-
-def _find(targets: torch.Tensor, first: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Whether each target is in a slice, and its column there, or else any column."""
-    columns = targets - first
-    return (columns >= 0) & (columns < count), columns.clamp(0, count - 1)[:, None]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from potluck.memory.process import reuse_heap, trim_heap
 from potluck.memory.shelf import Shelf
 from potluck.memory.tier import Tier
 from potluck.model.assemble import Seat
@@ -11,7 +12,7 @@ from potluck.planner.training import Allotment, Grain, Job, allot
 class Rooms:
     def __init__(self, job: Job, grain: Grain, seats: Sequence[Seat], ram: Tier, shelf: Shelf, spills: bool) -> None:
         """`spills` says whether products that do not fit in RAM go to disk."""
-        self._job, self._grain, self._seats, self._ram, self._shelf, self._spills = (
+        self._job, self._grain, self._seats, self._ram, self.shelf, self._spills = (
             job,
             grain,
             seats,
@@ -24,7 +25,8 @@ class Rooms:
     def share(self, tokens: int, batches: int, loading: bool = False) -> None:
         """The shelf must be empty. While `loading`, room is left for state that is not resident yet."""
         job, guests_bytes = self._job, 0
-        self._ram.observe()
+        trim_heap()
+        self._ram.observe(self.shelf.pool.held_bytes)
         for tier in dict.fromkeys([*(seat.tier for seat in self._seats if seat.tier is not self._ram), self._ram]):
             seats = [seat for seat in self._seats if seat.tier is tier]
             layers = [index for seat in seats for index in seat.layers]
@@ -38,5 +40,12 @@ class Rooms:
                 value_bytes=max((seat.dtype.itemsize for seat in seats), default=4),
             )  # fmt: skip
             guests_bytes += own.overflow_bytes
-            self._shelf.rooms[tier] = own.shelf_bytes
+            self.shelf.rooms[tier] = own.shelf_bytes
             tier.reserve(self, own.working_bytes + own.shelf_bytes)
+        self.shelf.pool.limit(own.pool_bytes)
+        reuse_heap(own.reuses_heap)
+
+    def watch(self) -> None:
+        """Between layers: a heap that is reused may have grown holes."""
+        if self._ram.is_nearly_full():
+            trim_heap()

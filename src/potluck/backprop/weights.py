@@ -9,7 +9,6 @@ import torch
 
 from potluck.backprop.gradients import Gradients
 from potluck.kernels.product import ExactCpuProduct, Product
-from potluck.memory.buffers import aligned
 from potluck.memory.pager import Phase
 from potluck.memory.shelf import Shelf
 from potluck.memory.state import State
@@ -86,7 +85,7 @@ class LearningWeights(Weights):
             else:
                 data = next(arriving)[1]
                 if self._held is not None and not self.pager.keeps(tile):
-                    data = aligned(data.shape, data.dtype, self.device).copy_(data)
+                    data = self._shelf.pool.empty(data.shape, data.dtype, self.device).copy_(data)
             kept.append((tile, data))
             yield tile, data
         next(arriving, None)  # lets the pager reuse its last buffer

@@ -2,13 +2,13 @@
 
 import platform
 import time
-from collections.abc import Iterator
 from functools import cache
 
 import torch
 
 from potluck.cache import remember
 from potluck.formats import BF16, Format
+from potluck.kernels import strips
 from potluck.kernels.dot import dot_kernel, transposed_dot_kernel
 from potluck.kernels.integer import (
     PANEL,
@@ -20,7 +20,7 @@ from potluck.kernels.integer import (
 )
 from potluck.kernels.panels import pack, panel_kernel
 from potluck.kernels.quantise import dtype_of, widen
-from potluck.kernels.vectors import BLOCK
+from potluck.kernels.vectors import BLOCK, has_feature
 from potluck.units import MIB, round_up
 
 _DOT_TOKENS = 12  # above this a panel of 16 tokens wastes little
@@ -37,27 +37,15 @@ class Product:
 
     def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
         """Take in rows `first` to `first + rows` of W, given as bytes."""
-        for top, values in widened(data, format, rows, self._x.dtype):
-            span = slice(first + top, first + top + len(values))
+        x = self._x
+        as_stored = not format.quantised and dtype_of(format) == x.dtype
+        step = rows if as_stored else max(1, (4 if x.is_cpu else 32) * MIB // (self._columns * x.itemsize))
+        for top, part in zip(range(first, first + rows, step), data.view(rows, -1).split(step), strict=True):
+            values, span = widen(part.flatten(), format, x.dtype).view(len(part), -1), slice(top, top + len(part))
             if self._transposed:
-                self.out.addmm_(self._x[:, span], values)
-            elif self.out.is_cpu:
-                torch.mm(self._x, values.T, out=self.out[:, span])
+                self.out.addmm_(x[:, span], values)
             else:
-                self.out[:, span] = self._x @ values.T
-
-
-def widened(
-    data: torch.Tensor, format: Format, rows: int, dtype: torch.dtype, most_rows: int | None = None
-) -> Iterator[tuple[int, torch.Tensor]]:
-    """A tile's values, a few rows at a time, each with the number of its first row."""
-    data, step = data.view(rows, -1), most_rows or rows
-    if format.quantised or dtype_of(format) != dtype:
-        row_bytes = data.shape[1] // format.block_bytes * format.block * dtype.itemsize
-        step = min(step, max(1, (4 if data.is_cpu else 32) * MIB // row_bytes))
-    for top in range(0, rows, step):
-        part = data[top : top + step]
-        yield top, widen(part.flatten(), format, dtype).view(len(part), -1)
+                self.out[:, span] = x @ values.T
 
 
 class Operand:
@@ -116,11 +104,34 @@ class CpuProduct(Product):
     _add_by_gemm = Product.add
 
 
-ExactCpuProduct = Product
+class ExactCpuProduct(Product):
+    """For training: it never rounds activations, and goes both ways at one speed."""
+
+    _packed: torch.Tensor | None = None
+
+    def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
+        by_library = self._columns % BLOCK or (not format.quantised and not strips_are_fast())
+        (self._add_by_gemm if by_library else self._add_by_kernel)(data, format, first, rows)
+
+    def _add_by_kernel(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
+        span = slice(first, first + rows)
+        if self._transposed:
+            strips.multiply(strips.pack(self._x[:, span]), data, format, rows, self._columns, True, self.out)
+        else:
+            self._packed = strips.pack(self._x) if self._packed is None else self._packed
+            strips.multiply(self._packed, data, format, rows, self._columns, False, self.out[:, span])
+
+    _add_by_gemm = Product.add
 
 
 def compile_exact_kernels(format: Format) -> None:
-    pass
+    if format.quantised or strips_are_fast():
+        strips.strip_kernel(format.name)
+
+
+def strips_are_fast() -> bool:
+    """On x86 they match the library's GEMM, and save its widening. Other processors may have a matrix unit."""
+    return has_feature("avx2")
 
 
 def compile_kernels(format: Format, transposed: bool) -> None:

@@ -66,8 +66,10 @@ class Vectors:
         function = cgutils.get_or_insert_function(self.b.module, kind, name)
         return self.b.call(function, arguments, fastmath=("reassoc",) if fast else ())
 
-    def prefetch(self, address: Value) -> None:
-        self.call("llvm.prefetch.p0", ir.VoidType(), self.b.inttoptr(address, I8.as_pointer()), I32(0), I32(3), I32(1))
+    def prefetch(self, address: Value, near: bool = True) -> None:
+        """Into the first-level cache, or else the second."""
+        pointer = self.b.inttoptr(address, I8.as_pointer())
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3 if near else 2), I32(1))
 
     def splat(self, scalar: Value) -> Value:
         kind = self.vector(scalar.type)

@@ -1,7 +1,6 @@
 """Page-aligned memory that goes back to the system as soon as it is dropped."""
 
 import contextlib
-import math
 import mmap
 import sys
 
@@ -27,24 +26,6 @@ def allocate(size_bytes: int) -> torch.Tensor:
             if huge_bytes:
                 memory.madvise(mmap.MADV_HUGEPAGE, start, huge_bytes)
     return whole[start : start + size_bytes]
-
-
-def aligned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Zeros. In RAM they are on pages of their own, which `pages` gives for a direct write."""
-    if device.type != "cpu":
-        return torch.zeros(shape, dtype=dtype, device=device)
-    return typed(allocate(round_up(max(1, math.prod(shape)) * dtype.itemsize, ALIGNMENT)), shape, dtype)
-
-
-def typed(buffer: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """The start of a buffer of bytes, as a tensor that autograd does not take for a view."""
-    return buffer[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape).detach()
-
-
-def pages(tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes of a tensor from `aligned` or `typed`, to the end of their last page."""
-    start, size_bytes = tensor.storage_offset() * tensor.itemsize, round_up(max(1, tensor.nbytes), ALIGNMENT)
-    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), start, (size_bytes,), (1,))
 
 
 def span_bytes(offset: int, size_bytes: int) -> int:

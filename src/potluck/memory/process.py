@@ -72,12 +72,16 @@ def trim_heap() -> None:
 def be_frugal() -> None:
     """Make the resident size follow what is in use, at a small cost in speed."""
     gc.collect()
-    if glibc := _glibc():
-        # By default glibc keeps freed blocks of up to 32 MiB, in a heap that fragments.
-        glibc.mallopt(_M_MMAP_THRESHOLD, MIB)
-        glibc.mallopt(_M_TRIM_THRESHOLD, 4 * MIB)
+    reuse_heap(False)
     trim_heap()
     drop_library_code()
+
+
+def reuse_heap(wanted: bool) -> None:
+    """Whether freed blocks of up to 32 MiB are kept for the next ones. That saves page faults, and leaves holes."""
+    if glibc := _glibc():
+        glibc.mallopt(_M_MMAP_THRESHOLD, (32 if wanted else 1) * MIB)
+        glibc.mallopt(_M_TRIM_THRESHOLD, (1024 if wanted else 4) * MIB)
 
 
 def drop_library_code() -> None:

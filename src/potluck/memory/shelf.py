@@ -7,18 +7,20 @@ from dataclasses import dataclass
 
 import torch
 
-from potluck.memory.buffers import aligned, pages, typed
 from potluck.memory.disk import DiskFile
+from potluck.memory.pool import Pool, capacity
 from potluck.memory.spill import explained, open_spill
 from potluck.memory.tier import Levels, Tier
 from potluck.memory.transfers import Transfers
+
+_CPU = torch.device("cpu")
 
 
 @dataclass
 class _Item:
     shape: tuple[int, ...]
     dtype: torch.dtype
-    size_bytes: int = 0
+    size_bytes: int
     tier: Tier | None = None  # None is the disk
     tensor: torch.Tensor | None = None
     offset: int = 0
@@ -29,7 +31,8 @@ class _Item:
 class Shelf:
     """Each tensor is in the first of its levels that has room, or else in a spill file. The caller reserves `rooms`."""
 
-    def __init__(self, queue_bytes: int) -> None:
+    def __init__(self, pool: Pool, queue_bytes: int) -> None:
+        self.pool = pool
         self.rooms: dict[Tier, int] = {}
         self.written_bytes = 0
         self._queue_bytes = queue_bytes
@@ -47,18 +50,18 @@ class Shelf:
         return key in self._items
 
     def put(self, key: Hashable, tensor: torch.Tensor, levels: Levels, own: bool = False) -> None:
-        """Store a copy. With `own`, the tensor came from `aligned` or `take`, and is given up."""
+        """Store a copy. With `own`, the tensor came from the pool or from `take`, and is given up."""
         assert key not in self._items
-        item = _Item(tuple(tensor.shape), tensor.dtype)
-        roomy = [level for level in levels if self._held[level[0]] + tensor.nbytes <= self.rooms.get(level[0], 0)]
-        item.tier, device = roomy[0] if roomy else (None, torch.device("cpu"))
+        item = _Item(tuple(tensor.shape), tensor.dtype, capacity(tensor.nbytes))
+        roomy = [level for level in levels if self._held[level[0]] + item.size_bytes <= self.rooms.get(level[0], 0)]
+        item.tier, device = roomy[0] if roomy else (None, _CPU)
         if not own or tensor.device != device:
-            tensor = aligned(item.shape, item.dtype, device).copy_(tensor)
+            tensor = self.pool.empty(item.shape, item.dtype, device).copy_(tensor)
         if item.tier:
-            item.tensor, item.size_bytes = tensor, tensor.nbytes
+            item.tensor = tensor
             self._held[item.tier] += item.size_bytes
         else:
-            self._spill(item, pages(tensor))
+            self._spill(item, tensor)
         self._items[key] = item
 
     def fetch(self, keys: Iterable[Hashable]) -> None:
@@ -66,7 +69,8 @@ class Shelf:
         for key in keys:
             if (item := self._items.get(key)) and not item.tier and not item.arriving:
                 assert self._file
-                item.arriving = self._transfers.read(self._file, item.offset, item.size_bytes, item.written)
+                into = self.pool.empty(item.shape, item.dtype, _CPU)
+                item.arriving = self._transfers.read(self._file, item.offset, into, item.written)
 
     def look(self, key: Hashable, device: torch.device) -> torch.Tensor:
         """A copy, with the original left on the shelf."""
@@ -82,15 +86,18 @@ class Shelf:
         if not self._items:
             self._gaps.clear()
             self._end = 0
-        return tensor if tensor.device == device else aligned(item.shape, item.dtype, device).copy_(tensor)
+        return tensor if tensor.device == device else self.pool.empty(item.shape, item.dtype, device).copy_(tensor)
 
     def clear(self) -> None:
         """Drop everything. This is safe after an exception at any point."""
         self._transfers.close()
+        self._start()
+
+    def close(self) -> None:
+        self.clear()
         if self._file:
             self._file.close()
             self._file = None
-        self._start()
 
     def _bring(self, key: Hashable) -> torch.Tensor:
         item = self._items[key]
@@ -100,14 +107,13 @@ class Shelf:
         arriving, item.arriving = item.arriving, None
         assert arriving
         with explained():
-            return typed(arriving.result(), item.shape, item.dtype)
+            return arriving.result()
 
-    def _spill(self, item: _Item, buffer: torch.Tensor) -> None:
+    def _spill(self, item: _Item, tensor: torch.Tensor) -> None:
         self._file = self._file or open_spill()
-        item.size_bytes = len(buffer)
         gaps = self._gaps[item.size_bytes]
         item.offset = gaps.pop() if gaps else self._end
         self._end = max(self._end, item.offset + item.size_bytes)
         self.written_bytes += item.size_bytes
         with explained():
-            item.written = self._transfers.write(self._file, item.offset, buffer)
+            item.written = self._transfers.write(self._file, item.offset, tensor)

@@ -17,10 +17,12 @@ import torch
 
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError
-from potluck.memory.buffers import ALIGNMENT, aligned, pages, typed
+from potluck.memory.buffers import ALIGNMENT, allocate
 from potluck.memory.disk import DiskFile, Reader
+from potluck.memory.pool import Pool, pages
 from potluck.memory.tier import Levels, Tier
 from potluck.memory.transfers import Transfers
+from potluck.units import round_up
 
 _CPU = torch.device("cpu")
 
@@ -34,7 +36,7 @@ class State(Reader):
     def __init__(self, saved: Path, spare: Path, queue_bytes: int) -> None:
         super().__init__()
         self._name = self._saved = self._latest = saved
-        self._spare = spare
+        self._spare, self.pool = spare, Pool()
         self._resident: dict[StoredTensor, tuple[Tier, torch.Tensor]] = {}
         self._held: Counter[Tier] = Counter()
         self._arriving: dict[StoredTensor, Future[torch.Tensor]] = {}
@@ -60,7 +62,9 @@ class State(Reader):
         """Keep a piece in the first of these levels that has room for it, if any has."""
         for tier, device in levels:
             if tier.make_room(piece.size_bytes):
-                self._resident[piece] = tier, self.take(piece, device)
+                buffer = allocate(round_up(piece.size_bytes, ALIGNMENT))
+                tensor = self.read_into(piece, buffer).view(torch.float32).view(piece.shape)
+                self._resident[piece] = tier, tensor.to(device)
                 self._held[tier] += piece.size_bytes
                 if self not in tier.stores:
                     tier.stores.append(self)
@@ -93,21 +97,21 @@ class State(Reader):
         if (tensor := self.resident(piece)) is not None:
             return tensor[index].cpu()
         row = piece.item(index)
-        buffer = pages(aligned((row.size_bytes + ALIGNMENT,), torch.uint8, _CPU))
+        buffer = pages(self.pool.empty((row.size_bytes + ALIGNMENT,), torch.uint8, _CPU))
         return self.read_into(row, buffer).view(torch.float32).clone()
 
     def fetch(self, pieces: Iterable[StoredTensor]) -> None:
         """Start reading pieces that will be taken."""
         for piece in pieces:
             if piece not in self._resident and piece not in self._arriving:
-                file = self._handles[self._latest]
-                self._arriving[piece] = self._transfers.read(file, piece.offset, piece.size_bytes)
+                into = self.pool.empty(piece.shape, torch.float32, _CPU)
+                self._arriving[piece] = self._transfers.read(self._handles[self._latest], piece.offset, into)
 
     def take(self, piece: StoredTensor, device: torch.device) -> torch.Tensor:
         if (tensor := self.resident(piece)) is None:
             self.fetch([piece])
             with self._explained():
-                tensor = typed(self._arriving.pop(piece).result(), piece.shape, torch.float32)
+                tensor = self._arriving.pop(piece).result()
         return tensor.to(device)
 
     @contextmanager
@@ -139,6 +143,7 @@ class State(Reader):
         self._transfers.close()
         self._resident.clear()
         self._held.clear()
+        self.pool.limit(0)
         for file in self._handles.values():
             file.close()
         super().close()
@@ -155,9 +160,9 @@ class State(Reader):
 
     def _write(self, piece: StoredTensor, tensor: torch.Tensor) -> None:
         if not tensor.is_cpu:
-            tensor = aligned(piece.shape, torch.float32, _CPU).copy_(tensor)
+            tensor = self.pool.empty(piece.shape, torch.float32, _CPU).copy_(tensor)
         with self._explained():
-            self._transfers.write(self._handles[self._spare], piece.offset, pages(tensor))
+            self._transfers.write(self._handles[self._spare], piece.offset, tensor)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

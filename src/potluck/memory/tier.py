@@ -65,11 +65,17 @@ class Tier:
         """The most that `owner` can reserve without moving any state out."""
         return self._spare_bytes() + self._reserved.get(owner, 0)
 
-    def observe(self) -> None:
-        """Notice memory that others took: the interpreter, libraries, the caller. Call it between passes."""
+    def observe(self, reserved_bytes: int = 0) -> None:
+        """Notice memory that others took: the interpreter, libraries, the caller. Call it between passes.
+
+        `reserved_bytes` are in use now, and belong to a reservation.
+        """
         if self._gauge:
-            known = self.state_bytes + sum(cache.held_bytes for cache in self.caches)
+            known = reserved_bytes + self.state_bytes + sum(cache.held_bytes for cache in self.caches)
             self._overhead_bytes = max(self._base_bytes, self._gauge() - known)
+
+    def is_nearly_full(self) -> bool:
+        return self._gauge is not None and self._gauge() > self.capacity_bytes
 
     def reserve(self, owner: object, size_bytes: int) -> None:
         """Set aside `size_bytes` for `owner`, in place of what it had, whatever has to move out."""

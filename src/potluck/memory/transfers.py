@@ -6,13 +6,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from potluck.memory.buffers import ALIGNMENT, allocate
 from potluck.memory.disk import DiskFile
-from potluck.units import round_up
+from potluck.memory.pool import pages
 
 
 class Transfers:
-    """Buffers are whole, aligned pages. A failure is raised as OSError by whichever call waits for it."""
+    """Tensors have pages of their own. A failure is raised as OSError by whichever call waits for it."""
 
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
@@ -21,8 +20,9 @@ class Transfers:
         self._writing: deque[tuple[Future[None], int]] = deque()
         self._writing_bytes = 0
 
-    def write(self, file: DiskFile, offset: int, buffer: torch.Tensor) -> Future[None]:
-        """Queue a buffer that will not be changed. This waits while more than the limit is queued."""
+    def write(self, file: DiskFile, offset: int, tensor: torch.Tensor) -> Future[None]:
+        """Queue a tensor that will not be changed. This waits while more than the limit is queued."""
+        buffer = pages(tensor)
         while self._writing and (self._writing[0][0].done() or self._writing_bytes + len(buffer) > self._limit_bytes):
             self._finish_one()
         future = self._writer.submit(file.write, offset, buffer)
@@ -31,15 +31,16 @@ class Transfers:
         return future
 
     def read(
-        self, file: DiskFile, offset: int, size_bytes: int, after: Future[None] | None = None
+        self, file: DiskFile, offset: int, into: torch.Tensor, after: Future[None] | None = None
     ) -> Future[torch.Tensor]:
+        buffer = pages(into)
+
         def work() -> torch.Tensor:
             if after:
                 after.result()
-            buffer = allocate(round_up(size_bytes, ALIGNMENT))
-            if file.read(offset, buffer, size_bytes) < size_bytes:
+            if file.read(offset, buffer, into.nbytes) < into.nbytes:
                 raise OSError(errno.EIO, "the file is shorter than what was written")
-            return buffer
+            return into
 
         return self._readers.submit(work)
 

@@ -45,7 +45,7 @@ class Weights:
         self.device, self.dtype = device, dtype
         self.matrices: list[Matrix] = []
         self.stand_ins: dict[Matrix, Matrix] = {}
-        self._product, self._tile_bytes, self._stand_in_sources = product, tile_bytes, stand_in_sources
+        self.product, self._tile_bytes, self._stand_in_sources = product, tile_bytes, stand_in_sources
 
     @property
     def pagers(self) -> list[TileSource]:
@@ -77,7 +77,7 @@ class Weights:
     ) -> torch.Tensor:
         if x.shape[1] != (matrix.rows if transposed else matrix.columns):
             raise ValueError(f"cannot multiply {tuple(x.shape)} with a matrix of {matrix.rows} by {matrix.columns}")
-        product = self._product(x.to(self.device, self.dtype), matrix.rows, matrix.columns, transposed)
+        product = self.product(x.to(self.device, self.dtype), matrix.rows, matrix.columns, transposed)
         for tile, data in tiles:
             product.add(data, tile.stored.format, tile.first, tile.stored.shape[0])
         return product.out.to(x)

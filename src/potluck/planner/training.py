@@ -16,6 +16,7 @@ QUEUED_TILES = 4  # waiting to be written
 _GRAPH_COPIES, _RECURRENT_GRAPH_COPIES = 2.6, 12.0
 _ARGUMENT_BYTES = 2 * KIB  # for each token of a sweep: its rotary tables and its place in a step
 _SCRATCH_BYTES = 8 * MIB  # widened weights
+_HOLES = 0.3  # of the heap
 _SWEEP_TOKENS = 16384
 
 
@@ -49,13 +50,15 @@ class Allotment:
     holds_layer: bool = False  # whether a layer's weights and gradients stay at hand for all micro-batches
     holds_head: bool = False
     taped_share: float = 0.0  # of the layers, whose products are shelved and not computed again
+    pool_bytes: int = 0  # of the working memory and the shelf, in buffers that are worth keeping
+    reuses_heap: bool = False  # whether the working memory allows for a heap with holes
     overflow_bytes: int = 0  # that the shelf must put in a lower tier
 
 
 def token_bytes(job: Job) -> int:
-    """A layer's graph, and the next micro-batch's products on their way from the disk."""
+    """What going back through a layer takes for each token."""
     return 4 * max(
-        int((layer.product_inputs + layer.product_outputs) * _copies(layer)) + layer.product_outputs + 6 * job.width
+        int((layer.product_inputs + layer.product_outputs) * _copies(layer)) + 6 * job.width
         for layer in job.shape.layers
     )
 
@@ -65,17 +68,25 @@ def _copies(layer: LayerShape) -> float:
 
 
 def working_bytes(job: Job, grain: Grain) -> int:
-    """The most that any one of a layer, the head and the update needs beside the shelf."""
-    small_gradients = 0 if job.full else 2 * max(job.gradient_bytes)
-    layer = grain.micro_tokens * token_bytes(job) + small_gradients + 3 * grain.tile_bytes * job.full
-    update = 4 * (TILES_AHEAD + 2) * _piece_bytes(job, grain) + job.whole_bytes
-    shared = 2 * QUEUED_TILES * grain.tile_bytes + _SCRATCH_BYTES + grain.sweep_tokens * _ARGUMENT_BYTES
-    return max(layer, _head_bytes(job, grain), update) + shared
+    """What a step needs beside the shelf."""
+    return _heap_bytes(job, grain) + _transfer_bytes(job, grain) + grain.sweep_tokens * _ARGUMENT_BYTES
+
+
+def _heap_bytes(job: Job, grain: Grain) -> int:
+    """The most that any one of a layer, the head and the optimiser takes."""
+    layer = grain.micro_tokens * token_bytes(job) + (0 if job.full else 2 * max(job.gradient_bytes))
+    return max(layer, _head_bytes(job, grain), job.whole_bytes) + _SCRATCH_BYTES
+
+
+def _transfer_bytes(job: Job, grain: Grain) -> int:
+    """Buffers on their way to or from the disk: a layer's inputs and gradients, or the pieces of an update."""
+    coming = max(4 * (TILES_AHEAD + 2) * _piece_bytes(job, grain), 6 * grain.micro_tokens * job.width * 4)
+    return coming + 2 * QUEUED_TILES * grain.tile_bytes
 
 
 def _head_bytes(job: Job, grain: Grain) -> int:
     logits = min(LOGITS_IN_SLICE, HEAD_BATCHES * grain.micro_tokens * job.shape.vocabulary)
-    return 4 * (HEAD_BATCHES * grain.micro_tokens * 14 * job.width + 8 * logits) + 3 * grain.tile_bytes
+    return 4 * (HEAD_BATCHES * grain.micro_tokens * 14 * job.width + 8 * logits)
 
 
 def _piece_bytes(job: Job, grain: Grain) -> int:
@@ -124,18 +135,27 @@ def allot(
 
     `weights_bytes` and `state_bytes` could be resident here. `guests_bytes` is the overflow of the tiers above.
     """
+    grain = Grain(grain.tile_bytes, min(tokens, grain.micro_tokens), min(tokens, grain.sweep_tokens))
     shape, working = job.shape, working_bytes(job, grain)
     has_head = len(shape.layers) - 1 in layers
     # A layer's weights count twice if they are trained, as their gradients are held too.
     layer_bytes = max((shape.layers[index].paged_bytes for index in layers), default=0) * (1 + job.full)
-    head_bytes = _head_bytes(job, grain) + shape.head.paged_bytes * (1 + job.full)
+    head_bytes = shape.head.paged_bytes * (1 + job.full)
+    # The next micro-batch's products are read while this one's are used.
+    tape_bytes = grain.micro_tokens * 4 * max(layer.product_outputs for layer in shape.layers)
+    spills = spills and working + tape_bytes <= room_bytes
+    working += tape_bytes * spills
+    holes_bytes = int(_heap_bytes(job, grain) * _HOLES)
+    reuses_heap = working + holes_bytes <= room_bytes
+    working += holes_bytes * reuses_heap
     spare = room_bytes - working
     holds_layer = (batches > 1 or not spills) and layer_bytes <= spare * 3 // 4
     holds_head = has_head and tokens > HEAD_BATCHES * grain.micro_tokens and head_bytes <= spare // 2
-    working += max(layer_bytes * holds_layer, head_bytes * holds_head)
+    held_bytes = max(layer_bytes * holds_layer, head_bytes * holds_head)
+    working += held_bytes
     free = max(0, room_bytes - working)
 
-    sweep = min(tokens, grain.sweep_tokens)
+    sweep = grain.sweep_tokens
     inputs = sweep * (len(layers) + 2) * job.width * value_bytes if layers else 0
     gradients = sum(job.gradient_bytes[index] for index in layers) + job.gradient_bytes[-1] * has_head
     tape = sweep * value_bytes * (sum(shape.layers[i].product_outputs for i in layers) + shape.vocabulary * has_head)
@@ -148,4 +168,5 @@ def allot(
     # An update waits for the disk and a pass does not, so a state that is small comes first.
     free -= state_bytes if state_bytes <= free // 3 else 0
     shelf = min(free, max(wanted, room_bytes - working - weights_bytes - state_bytes))
-    return Allotment(working, shelf, holds_layer, holds_head, share, max(0, wanted - shelf))
+    pool = _transfer_bytes(job, grain) + tape_bytes * spills + held_bytes + min(shelf, 2 * wanted)
+    return Allotment(working, shelf, holds_layer, holds_head, share, pool, reuses_heap, max(0, wanted - shelf))

@@ -1,0 +1,65 @@
+"""Aligned buffers that are used again. The system's first touch of a page costs more than most work on it."""
+
+import math
+import weakref
+from collections import defaultdict, deque
+
+import torch
+
+from potluck.memory.buffers import ALIGNMENT, allocate
+from potluck.units import round_up
+
+_SIZES_IN_DOUBLING = 16
+
+
+def capacity(size_bytes: int) -> int:
+    """Buffers come in few sizes, so that tensors for slightly different numbers of tokens can share them."""
+    return round_up(max(1, size_bytes), max(ALIGNMENT, (1 << size_bytes.bit_length()) // (2 * _SIZES_IN_DOUBLING)))
+
+
+class Pool:
+    """A buffer comes back by itself once no tensor refers to it. Idle ones are kept while all fit in `limit_bytes`."""
+
+    def __init__(self) -> None:
+        self.held_bytes = self._limit_bytes = 0
+        self._idle: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
+        self._returned: deque[torch.Tensor] = deque()  # by any thread
+
+    def limit(self, size_bytes: int) -> None:
+        self._limit_bytes = size_bytes
+        self._shed(0)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """In RAM it is on pages of its own, which `pages` gives for a direct transfer."""
+        if device.type != "cpu":
+            return torch.empty(shape, dtype=dtype, device=device)
+        size_bytes = math.prod(shape) * dtype.itemsize
+        self._collect()
+        if idle := self._idle[wanted := capacity(size_bytes)]:
+            buffer = idle.pop()
+        else:
+            self._shed(wanted)
+            buffer = allocate(wanted)
+            self.held_bytes += wanted
+        lease = buffer.numpy()
+        weakref.finalize(lease, self._returned.append, buffer).atexit = False
+        # Detached, or autograd would take it for a view and forbid changing it in place.
+        return torch.from_numpy(lease)[:size_bytes].view(dtype).view(shape).detach()
+
+    def _collect(self) -> None:
+        while self._returned:
+            buffer = self._returned.popleft()
+            self._idle[len(buffer)].append(buffer)
+
+    def _shed(self, coming_bytes: int) -> None:
+        self._collect()
+        for size_bytes, idle in self._idle.items():
+            while idle and self.held_bytes + coming_bytes > self._limit_bytes:
+                idle.pop()
+                self.held_bytes -= size_bytes
+
+
+def pages(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of a tensor that has pages of its own, to the end of the last."""
+    start, size_bytes = tensor.storage_offset() * tensor.itemsize, round_up(max(1, tensor.nbytes), ALIGNMENT)
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), start, (size_bytes,), (1,))
