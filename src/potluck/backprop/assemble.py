@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from potluck.backprop.chain import LearningChain
+from potluck.backprop.gating import fuse_gating
 from potluck.backprop.gradients import Gradients
 from potluck.backprop.head import Head
 from potluck.backprop.layout import Layout
@@ -16,6 +17,7 @@ from potluck.memory.shelf import Shelf
 from potluck.memory.state import State
 from potluck.memory.tier import Levels, Tier
 from potluck.model.assemble import Seat, give_pagers, page_model
+from potluck.model.fused import can_fuse
 from potluck.model.lora import Lora
 from potluck.model.paged import PagedLinear
 from potluck.model.skeleton import Skeleton
@@ -50,6 +52,9 @@ def assemble(
     ]
     gates = page_model(skeleton, {**sources, **layout.sources}, job.shape, placed, ram, state)
     for seat, weights in placed:
+        if not seat.accelerator and can_fuse(skeleton):
+            for index in seat.layers:
+                fuse_gating(skeleton.layers[index].mlp)
         # Masters are the state's to keep, so their pagers only stream.
         give_pagers(seat, weights, ram, state, grain.tile_bytes, keeping=not job.full)
         if job.full:

@@ -14,7 +14,6 @@ from potluck.backprop.stage import LocalLearningStage, MicroBatch
 from potluck.cache import digest
 from potluck.data.examples import Example
 from potluck.errors import BudgetError
-from potluck.memory.process import trim_heap
 from potluck.model.assemble import Seat
 from potluck.model.gates import Gates
 from potluck.model.skeleton import Skeleton
@@ -56,7 +55,6 @@ class LearningChain:
         if self._stages[0].weights.learns:
             for stage in self._stages:
                 stage.weights.pager.reset()  # what it has read ahead is about to be stale
-        trim_heap()
         self.parameters.update(update)
 
     def discard(self) -> None:

@@ -77,9 +77,11 @@ class Head:
                     self._shelf.fetch(keys)
                     products = self._shelf.take(keys[0], x.device) if taped else self._products(x, piece)
                     gradient = self._slope(products, total, *piece.find(targets), scale).to(x.dtype)
-                    product = weights.product(gradient, piece.rows, x.shape[1], True)
+                    onto = result if result.dtype == x.dtype else None  # a sum of many slices needs float32
+                    product = weights.product(gradient, piece.rows, x.shape[1], True, onto)
                     product.add(piece.data, piece.format, 0, piece.rows)
-                    result += product.out
+                    if onto is None:
+                        result += product.out
                     if own is not None:
                         add_outer(own[piece.first - tile.first :][: piece.rows], gradient, x)
                     if bias is not None and bias.requires_grad:

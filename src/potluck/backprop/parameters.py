@@ -12,6 +12,7 @@ from torch import nn
 from potluck.backprop.gradients import Gradients
 from potluck.backprop.layout import Layout, Trained
 from potluck.checkpoint.tensors import StoredTensor
+from potluck.memory.process import trim_heap
 from potluck.memory.state import State
 from potluck.memory.tier import Levels
 from potluck.memory.tiles import Matrix, Tile
@@ -69,6 +70,8 @@ class Parameters:
 
     def update(self, update: Update) -> None:
         """Apply the gradients, and drop them."""
+        if self._muon:
+            trim_heap()  # its matrices take the place of the layers' activations
         with self.state.updating():
             visits = [visit for one, matrices in self._matrices.items() for visit in self._visits(one, matrices)]
             upcoming = (fetch for fetch, _ in visits)

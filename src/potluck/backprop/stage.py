@@ -109,9 +109,11 @@ class LocalLearningStage:
         self.on_layer()
         if batch.noise is not None:
             torch.manual_seed(batch.noise + index)
-        token = attention_in_use.set(partial(attend, [span.stop - span.start for _, span in batch.step.runs()]))
+        token = attention_in_use.set(
+            partial(attend, self.weights.tape, [span.stop - span.start for _, span in batch.step.runs()])
+        )
         try:
-            with self.weights.taping(tape):
+            with self.weights.tape.running(tape, torch.is_grad_enabled()):
                 return self._gates.run_layer(index, hidden, self._calls[number][index], None)
         finally:
             attention_in_use.reset(token)
@@ -122,7 +124,7 @@ class LocalLearningStage:
 
     def _fetch(self, index: int, number: int) -> None:
         self._shelf.fetch([("input", index, number), ("gradient", index + 1, number)])
-        self.weights.fetch_tape(self._tape(index, number))
+        self.weights.tape.fetch(self._tape(index, number))
 
     def _put(self, key: tuple[str, int, int], hidden: torch.Tensor) -> None:
         self._shelf.put(key, hidden.to(self.weights.device, self.weights.dtype), self.weights.levels)

@@ -1,19 +1,20 @@
 """Products with paged matrices that autograd can go back through."""
 
-import itertools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from potluck.backprop.gradients import Gradients
+from potluck.backprop.tape import Tape
 from potluck.kernels.product import ExactCpuProduct, Product
 from potluck.memory.pager import Phase
 from potluck.memory.shelf import Shelf
 from potluck.memory.state import State
 from potluck.memory.tier import Levels
 from potluck.memory.tiles import Matrix, Tile
+from potluck.model.lora import Lora
 from potluck.model.weights import Weights
 
 
@@ -31,7 +32,7 @@ class LearningWeights(Weights):
         self._shelf, self._gradients, self._masters = shelf, gradients, masters
         self._whole_pages = self.learns
         self._held: dict[Matrix, list[tuple[Tile, torch.Tensor]]] | None = None
-        self._keys: Iterator[Hashable] | None = None
+        self.tape = Tape(shelf, levels)
 
     @contextmanager
     def holding(self, wanted: bool) -> Iterator[None]:
@@ -43,31 +44,20 @@ class LearningWeights(Weights):
             self._held = None
         self._gradients.settle()
 
-    @contextmanager
-    def taping(self, tape: Hashable | None) -> Iterator[None]:
-        """Without autograd, products go on the shelf under this name. With it they come back, and cost nothing."""
-        self._keys = None if tape is None else ((tape, number) for number in itertools.count())
-        try:
-            yield
-        finally:
-            self._keys = None
-
-    def fetch_tape(self, tape: Hashable) -> None:
-        keys = ((tape, number) for number in itertools.count())
-        self._shelf.fetch(itertools.takewhile(self._shelf.__contains__, keys))
-
-    def multiply(self, x: torch.Tensor, matrix: Matrix, transposed: bool = False) -> torch.Tensor:
-        if torch.is_grad_enabled():
-            return _Multiply.apply(x, self, matrix, transposed)
-        out = self._apply(x, matrix, transposed, self.tiles(matrix, Phase.FORWARD))
-        if self._keys:
-            self._shelf.put(next(self._keys), out, self.levels)
+    def multiply(
+        self, x: torch.Tensor, matrix: Matrix, transposed: bool = False, lora: Lora | None = None
+    ) -> torch.Tensor:
+        if lora and not (lora.training and lora.dropout):
+            return _Adapted.apply(x, lora.A, lora.B, lora.scale, self, matrix, transposed)
+        out = _Multiply.apply(x, self, matrix, transposed)
+        if lora:
+            lora.add(x, out)
         return out
 
     def expect(self, shares: Mapping[Matrix, float]) -> None:
         wanted = [(matrix, share) for matrix, share in shares.items() if matrix not in (self._held or ())]
-        replaying = self._keys and torch.is_grad_enabled()  # so the next reads are those of the way back
-        self.pager.expect(dict(wanted[::-1] if replaying else wanted))
+        # After a replay, the next reads are those of the way back.
+        self.pager.expect(dict(wanted[::-1] if self.tape.replaying else wanted))
 
     def is_at_hand(self, tile: Tile) -> bool:
         """Whether a tile's master is on this device, so that no pager needs to bring it."""
@@ -100,20 +90,25 @@ class LearningWeights(Weights):
         with self._gradients.adding(matrix.tiles[index].stored, self.levels, self._held is not None) as total:
             yield total
 
-    def again(self, x: torch.Tensor, matrix: Matrix, transposed: bool) -> torch.Tensor:
-        """A product that the forward pass has made before."""
-        if self._keys:
-            return self._shelf.take(next(self._keys), x.device)
-        return self._apply(x, matrix, transposed, self.tiles(matrix, Phase.RECOMPUTE))
+    def forth(self, x: torch.Tensor, matrix: Matrix, transposed: bool) -> torch.Tensor:
+        phase = Phase.RECOMPUTE if self.tape.second_run else Phase.FORWARD
+        return self._apply(x, matrix, transposed, self.tiles(matrix, phase))
 
-    def back(self, x: torch.Tensor | None, gradient: torch.Tensor, matrix: Matrix, transposed: bool) -> torch.Tensor:
-        """Return the input's gradient, and add to the matrix's if the input is given."""
-        if x is not None:
-            by_row, by_column = (x, gradient) if transposed else (gradient, x)
-            for index, tile in enumerate(matrix.tiles):
-                with self.gradient(matrix, index) as total:
-                    add_outer(total, by_row[:, tile.first : tile.first + len(total)], by_column)
-        return self._apply(gradient, matrix, not transposed, self.tiles(matrix, Phase.BACKWARD))
+    def back(
+        self, gradient: torch.Tensor, matrix: Matrix, transposed: bool, onto: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The gradient of the input, with `onto` added."""
+        tiles = self.tiles(matrix, Phase.BACKWARD)
+        if onto is not None and transposed:
+            return self._apply(gradient, matrix, False, tiles).add_(onto)
+        return self._apply(gradient, matrix, not transposed, tiles, onto)
+
+    def learn(self, x: torch.Tensor, gradient: torch.Tensor, matrix: Matrix, transposed: bool) -> None:
+        """Add to the gradient of the matrix."""
+        by_row, by_column = (x, gradient) if transposed else (gradient, x)
+        for index, tile in enumerate(matrix.tiles):
+            with self.gradient(matrix, index) as total:
+                add_outer(total, by_row[:, tile.first : tile.first + len(total)], by_column)
 
 
 def add_outer(total: torch.Tensor, by_row: torch.Tensor, by_column: torch.Tensor) -> None:
@@ -129,9 +124,36 @@ class _Multiply(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, weights: LearningWeights, matrix: Matrix, transposed: bool) -> torch.Tensor:
         ctx.product = weights, matrix, transposed
         ctx.save_for_backward(x if weights.learns else None)
-        return weights.again(x, matrix, transposed)
+        return weights.tape.through(1, lambda: (weights.forth(x, matrix, transposed),))[0]
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         weights, matrix, transposed = ctx.product
-        return weights.back(ctx.saved_tensors[0], gradients[0], matrix, transposed), None, None, None
+        if weights.learns:
+            weights.learn(ctx.saved_tensors[0], gradients[0], matrix, transposed)
+        return weights.back(gradients[0], matrix, transposed), None, None, None
+
+
+class _Adapted(torch.autograd.Function):
+    """A frozen matrix and its adapter as one operation, which takes fewer passes over the activations than two."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, scale: float, weights: LearningWeights,
+        matrix: Matrix, transposed: bool,
+    ) -> torch.Tensor:  # fmt: skip
+        def compute() -> tuple[torch.Tensor, torch.Tensor]:
+            narrow = (x @ a.T).mul_(scale)
+            return weights.forth(x, matrix, transposed).addmm_(narrow, b.T), narrow
+
+        out, narrow = weights.tape.through(2, compute)
+        ctx.product = scale, weights, matrix, transposed
+        ctx.save_for_backward(x, a, b, narrow)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (scale, weights, matrix, transposed), (x, a, b, narrow), gradient = ctx.product, ctx.saved_tensors, gradients[0]
+        inner, of_b = (gradient @ b).mul_(scale), (narrow.T @ gradient).T
+        of_x = weights.back(gradient, matrix, transposed, inner @ a) if ctx.needs_input_grad[0] else None
+        return of_x, inner.T @ x, of_b, None, None, None, None

@@ -40,7 +40,7 @@ def _emit_rotate(v: Vectors, format: Format, head: Value, cos: Value, sin: Value
         v.store(b.fadd(b.fmul(second, c), b.fmul(first, s)), places[1])
 
 
-def _emit_swiglu(v: Vectors, format: Format, gate: Value, up: Value, count: Value, out: Value) -> None:
+def emit_swiglu(v: Vectors, format: Format, gate: Value, up: Value, count: Value, out: Value) -> None:
     b = v.b
     with v.loop(count, LANES) as index:
         x = v.load(v.at(gate, index, 4))
@@ -76,7 +76,7 @@ def _emit_blend(
             )
 
 
-_add, _norm, _rotate, _swiglu = inline(_emit_add), inline(_emit_norm), inline(_emit_rotate), inline(_emit_swiglu)
+_add, _norm, _rotate, _swiglu = inline(_emit_add), inline(_emit_norm), inline(_emit_rotate), inline(emit_swiglu)
 _score, _weigh, _blend = inline(_emit_score), inline(_emit_weigh), inline(_emit_blend)
 
 

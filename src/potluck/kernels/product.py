@@ -31,9 +31,14 @@ PANEL_TOKENS = 64  # above this a library's GEMM has enough work to pay for wide
 class Product:
     """A product in torch alone, on any device and in x's dtype. With `transposed`, it is `x @ W`."""
 
-    def __init__(self, x: torch.Tensor, rows: int, columns: int, transposed: bool = False) -> None:
+    def __init__(
+        self, x: torch.Tensor, rows: int, columns: int, transposed: bool = False, onto: torch.Tensor | None = None
+    ) -> None:
+        """A transposed product may be added `onto` a contiguous tensor."""
         self._x, self._columns, self._transposed = x.contiguous(), columns, transposed
-        self.out = x.new_zeros(len(x), columns) if transposed else x.new_empty(len(x), rows)
+        if onto is None:
+            onto = x.new_zeros(len(x), columns) if transposed else x.new_empty(len(x), rows)
+        self.out = onto
 
     def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
         """Take in rows `first` to `first + rows` of W, given as bytes."""

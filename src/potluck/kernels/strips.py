@@ -15,9 +15,10 @@ from potluck.kernels.jit import Kernel, floats, next_task, stack_floats
 from potluck.kernels.vectors import BLOCK, FLOAT, I64, WIDE_LANES, Value, Vectors, inline
 from potluck.units import round_up
 
-_WIDTH = 2 * WIDE_LANES  # columns of the result that the registers hold
-_GROUP, _FEW = (12, 4) if WIDE_LANES == 16 else (6, 2)  # tokens that they hold, and the same for the last ones
-_DEPTH = 256  # terms of each sum at a time
+# The registers hold the sums of _GROUP tokens by _WIDTH columns, over _DEPTH terms. Timed on AVX-512.
+_VECTORS, _DEPTH = (4, 512) if WIDE_LANES == 16 else (2, 256)
+_WIDTH = _VECTORS * WIDE_LANES
+_GROUP, _FEW = 6, 2  # the last tokens go _FEW at a time
 _STRIP = 128
 _UNROLLED = 4
 _LINE = 64
@@ -50,7 +51,7 @@ def multiply(
 ) -> None:
     """out = x @ W.T, or with `transposed` out += x @ W. W's columns are a multiple of BLOCK."""
     (tokens, width), threads = out.shape, torch.get_num_threads()
-    strip = round_up(-(-width // round_up(-(-width // _STRIP), threads)), BLOCK)
+    strip = round_up(-(-width // round_up(-(-width // _STRIP), threads)), max(_WIDTH, BLOCK))
     shares = min(-(-threads // -(-width // strip)), -(-tokens // (4 * _GROUP)))  # of the tokens, if strips are too few
     weights = (data.data_ptr(), rows, columns, format.size_bytes(columns), format.size_bytes(BLOCK), transposed)
     work = (tokens, out.data_ptr(), out.stride(0) * 4, strip, round_up(-(-tokens // shares), _GROUP))
@@ -62,8 +63,9 @@ def _emit_spread(v: Vectors, format: Format, row: Value, first: Value, count: Va
     with v.loop(count, BLOCK) as start:
         block = v.block(format, row, v.at(first, start))
         for lane in range(0, BLOCK, v.lanes):
-            place = (lane // _WIDTH * _PANEL + lane % _WIDTH) * 4
-            v.store(v.weights(format, block, lane), v.at(v.at(out, start, _DEPTH * 4), place))
+            column = v.at(start, lane)
+            panel = v.at(out, v.b.udiv(column, I64(_WIDTH)), _PANEL * 4)
+            v.store(v.weights(format, block, lane), v.at(panel, v.b.urem(column, I64(_WIDTH)), 4))
 
 
 def _emit_turn(
@@ -90,7 +92,9 @@ def _emit_multiply(
     adding: Value, ahead: Value, pace: Value,
 ) -> None:  # fmt: skip
     """out[token, :_WIDTH] (+)= inputs[token, :count] @ panel[:count], while fetching `pace` bytes for each term."""
-    places = [[v.at(v.at(out, token, stride), half * v.lanes * 4) for half in range(2)] for token in range(height)]
+    places = [
+        [v.at(v.at(out, token, stride), vector * v.lanes * 4) for vector in range(_VECTORS)] for token in range(height)
+    ]
     for place in (place for own in places for place in own):
         v.prefetch(place, near=False)
     totals = [[v.variable(v.floats(None)) for _ in own] for own in places]
@@ -99,13 +103,11 @@ def _emit_multiply(
         # An address with an index costs x86 an extra operation.
         tokens, weights = v.opaque(v.at(inputs, start, 4)), v.opaque(v.at(panel, start, _WIDTH * 4))
         for step in range(_UNROLLED):
-            halves = [v.load(v.at(weights, step * _WIDTH + half * v.lanes, 4)) for half in range(2)]
-            for line in range(0, _WIDTH * 4, _LINE):
-                v.prefetch(v.at(weights, (step + 8) * _WIDTH * 4 + line))
+            vectors = [v.load(v.at(weights, step * _WIDTH + vector * v.lanes, 4)) for vector in range(_VECTORS)]
             for token, own in enumerate(totals):
                 value = v.splat(v.load(v.at(tokens, token * _DEPTH + step, 4), FLOAT))
-                for total, half in zip(own, halves, strict=True):
-                    v.accumulate(total, value, half)
+                for total, vector in zip(own, vectors, strict=True):
+                    v.accumulate(total, value, vector)
     with v.b.if_then(v.b.icmp_signed("!=", adding, I64(0))):
         for own, variables in zip(places, totals, strict=True):
             for place, total in zip(own, variables, strict=True):
@@ -144,6 +146,10 @@ def strip_kernel(name: str) -> Kernel:
                 following = min(_DEPTH, terms - first - count)
                 if transposed:
                     count = (count + _UNROLLED - 1) // _UNROLLED * _UNROLLED
+                    if size % _WIDTH:  # what the stack held there may be denormal, which is slow
+                        unused = floats(widened + (panels - 1) * _PANEL * 4)
+                        for index in range(_PANEL):
+                            unused[index] = 0
                     for term in range(count):
                         source = weights + min(first + term, rows - 1) * row_bytes
                         _spread(name, (source, left, size, widened + term * _WIDTH * 4))

@@ -29,10 +29,7 @@ class PagedLinear(nn.Module):
         self.lora: Lora | None = getattr(stock, "lora", None)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        out = self.weights.multiply(rows, self.matrix, self.transposed)
-        if self.lora:
-            self.lora.add(rows, out)
+        out = self.weights.multiply(x.reshape(-1, x.shape[-1]), self.matrix, self.transposed, self.lora)
         if self.bias is not None:
             out += self.bias
         return out.view(*x.shape[:-1], self.out_features)

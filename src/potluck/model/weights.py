@@ -12,6 +12,7 @@ from potluck.formats import WEIGHT_FORMATS
 from potluck.kernels.product import Product
 from potluck.memory.pager import Phase
 from potluck.memory.tiles import Matrix, Tile, cut
+from potluck.model.lora import Lora
 from potluck.model.sources import Source
 
 stand_ins_in_use = ContextVar("stand_ins_in_use", default=False)  # set by the chain, from the step
@@ -68,16 +69,22 @@ class Weights:
         if not (self.stand_in_pager and stand_ins_in_use.get()):
             self.pager.expect(shares)
 
-    def multiply(self, x: torch.Tensor, matrix: Matrix, transposed: bool = False) -> torch.Tensor:
+    def multiply(
+        self, x: torch.Tensor, matrix: Matrix, transposed: bool = False, lora: Lora | None = None
+    ) -> torch.Tensor:
         """x @ matrix.T, or x @ matrix, for x as (tokens, width). The result is on x's device, in x's dtype."""
-        return self._apply(x, matrix, transposed, self.read(matrix))
+        out = self._apply(x, matrix, transposed, self.read(matrix))
+        if lora:
+            lora.add(x, out)
+        return out
 
     def _apply(
-        self, x: torch.Tensor, matrix: Matrix, transposed: bool, tiles: Iterator[tuple[Tile, torch.Tensor]]
-    ) -> torch.Tensor:
+        self, x: torch.Tensor, matrix: Matrix, transposed: bool, tiles: Iterator[tuple[Tile, torch.Tensor]],
+        onto: torch.Tensor | None = None,
+    ) -> torch.Tensor:  # fmt: skip
         if x.shape[1] != (matrix.rows if transposed else matrix.columns):
             raise ValueError(f"cannot multiply {tuple(x.shape)} with a matrix of {matrix.rows} by {matrix.columns}")
-        product = self.product(x.to(self.device, self.dtype), matrix.rows, matrix.columns, transposed)
+        product = self.product(x.to(self.device, self.dtype), matrix.rows, matrix.columns, transposed, onto)
         for tile, data in tiles:
             product.add(data, tile.stored.format, tile.first, tile.stored.shape[0])
         return product.out.to(x)

@@ -13,10 +13,10 @@ HEAD_BATCHES = 2  # the head takes this many micro-batches' tokens at once
 TILES_AHEAD = 2  # of the update
 QUEUED_TILES = 4  # waiting to be written
 # What autograd holds for a token, in multiples of the values that enter and leave a layer's matrices. Tests measure it.
-_GRAPH_COPIES, _RECURRENT_GRAPH_COPIES = 2.6, 12.0
+_GRAPH_COPIES, _RECURRENT_GRAPH_COPIES = 2.6, 5.0
 _ARGUMENT_BYTES = 2 * KIB  # for each token of a sweep: its rotary tables and its place in a step
 _SCRATCH_BYTES = 8 * MIB  # widened weights
-_HOLES = 0.3  # of the heap
+_HOLES = 0.5  # of the heap
 _SWEEP_TOKENS = 16384
 
 
@@ -61,6 +61,11 @@ def token_bytes(job: Job) -> int:
         int((layer.product_inputs + layer.product_outputs) * _copies(layer)) + 6 * job.width
         for layer in job.shape.layers
     )
+
+
+def taped_values(job: Job, layer: LayerShape) -> int:
+    """For each token: the results of the products and of attention."""
+    return layer.product_outputs + job.width
 
 
 def _copies(layer: LayerShape) -> float:
@@ -142,7 +147,7 @@ def allot(
     layer_bytes = max((shape.layers[index].paged_bytes for index in layers), default=0) * (1 + job.full)
     head_bytes = shape.head.paged_bytes * (1 + job.full)
     # The next micro-batch's products are read while this one's are used.
-    tape_bytes = grain.micro_tokens * 4 * max(layer.product_outputs for layer in shape.layers)
+    tape_bytes = grain.micro_tokens * 4 * max(taped_values(job, layer) for layer in shape.layers)
     spills = spills and working + tape_bytes <= room_bytes
     working += tape_bytes * spills
     holes_bytes = int(_heap_bytes(job, grain) * _HOLES)
@@ -158,7 +163,7 @@ def allot(
     sweep = grain.sweep_tokens
     inputs = sweep * (len(layers) + 2) * job.width * value_bytes if layers else 0
     gradients = sum(job.gradient_bytes[index] for index in layers) + job.gradient_bytes[-1] * has_head
-    tape = sweep * value_bytes * (sum(shape.layers[i].product_outputs for i in layers) + shape.vocabulary * has_head)
+    tape = sweep * value_bytes * (sum(taped_values(job, shape.layers[i]) for i in layers) + shape.vocabulary * has_head)
     # Where moving bytes costs more than computing, products get only the room that nothing else could use.
     idle = free - inputs - gradients - weights_bytes - state_bytes
     share = 1.0 if spills else min(1.0, max(0, idle) / max(1, tape))
@@ -166,7 +171,7 @@ def allot(
     # In one sweep, gradients take the place of the products that they use up.
     wanted = guests_bytes + inputs + (max(tape, gradients) if spills and tokens == sweep else tape + gradients)
     # An update waits for the disk and a pass does not, so a state that is small comes first.
-    free -= state_bytes if state_bytes <= free // 3 else 0
+    free -= state_bytes if state_bytes <= free // 2 else 0
     shelf = min(free, max(wanted, room_bytes - working - weights_bytes - state_bytes))
     pool = _transfer_bytes(job, grain) + tape_bytes * spills + held_bytes + min(shelf, 2 * wanted)
     return Allotment(working, shelf, holds_layer, holds_head, share, pool, reuses_heap, max(0, wanted - shelf))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from potluck.planner.training import HEAD_BATCHES, Allotment, Grain, Job, allot
+from potluck.planner.training import HEAD_BATCHES, Allotment, Grain, Job, allot, taped_values
 
 _DAY_S = 86400
 _EFFICIENCY = 0.7  # of the measured rate of products, over a whole step
@@ -35,7 +35,7 @@ def estimate_wear(job: Job, grain: Grain, room_bytes: int, spills: bool, flops: 
     resident = max(0, min(job.state_bytes, room_bytes - own.working_bytes - own.shelf_bytes))
     sweep, gradients = min(tokens, grain.sweep_tokens), sum(job.gradient_bytes)
     inputs = 4 * sweep * len(shape.layers) * job.width
-    tape = 4 * sweep * (sum(layer.product_outputs for layer in shape.layers) + shape.vocabulary) * spills
+    tape = 4 * sweep * (sum(taped_values(job, layer) for layer in shape.layers) + shape.vocabulary) * spills
     # Gradients that do not fit are written for each sweep, or for each micro-batch where they cannot be held.
     batches = -(-sweep // grain.micro_tokens)
     rewrites = (gradients - job.gradient_bytes[-1]) * (1 if own.holds_layer or not job.full else batches)
