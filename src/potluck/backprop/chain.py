@@ -14,7 +14,8 @@ from potluck.backprop.stage import LocalLearningStage, MicroBatch
 from potluck.cache import digest
 from potluck.data.examples import Example
 from potluck.errors import BudgetError
-from potluck.model.assemble import Seat
+from potluck.kernels import scratch
+from potluck.model.assemble import CPU, Seat
 from potluck.model.gates import Gates
 from potluck.model.skeleton import Skeleton
 from potluck.model.step import Step
@@ -162,7 +163,11 @@ class LearningChain:
             self._model.train(noisy)
         # Autograd's own threads would see neither the attention in use nor Ctrl-C.
         with torch.random.fork_rng(cards, noisy), torch.autograd.set_multithreading_enabled(False), torch.no_grad():
-            yield
+            token = scratch.source.set(lambda shape: self.rooms.shelf.pool.empty(shape, torch.float32, CPU))
+            try:
+                yield
+            finally:
+                scratch.source.reset(token)
 
 
 def _step(examples: Sequence[Example]) -> Step:

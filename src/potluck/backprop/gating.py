@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from potluck.kernels import scratch
 from potluck.kernels.gating import gating_kernel
 
 
@@ -17,14 +18,14 @@ class _Gating(torch.autograd.Function):
     def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         gate, up = gate.contiguous(), up.contiguous()
         ctx.save_for_backward(gate, up)
-        out = torch.empty_like(gate)
+        out = scratch.empty(*gate.shape)
         gating_kernel().run(gate.data_ptr(), up.data_ptr(), gate.numel(), out.data_ptr(), 0, 0)
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         (gate, up), slope = ctx.saved_tensors, gradients[0].contiguous()
-        of_gate, of_up = torch.empty_like(gate), torch.empty_like(up)
+        of_gate, of_up = scratch.empty(*gate.shape), scratch.empty(*gate.shape)
         results = of_gate.data_ptr(), of_up.data_ptr()
         gating_kernel().run(gate.data_ptr(), up.data_ptr(), gate.numel(), *results, slope.data_ptr())
         return of_gate, of_up

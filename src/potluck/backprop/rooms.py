@@ -43,9 +43,9 @@ class Rooms:
             self.shelf.rooms[tier] = own.shelf_bytes
             tier.reserve(self, own.working_bytes + own.shelf_bytes)
         self.shelf.pool.limit(own.pool_bytes)
-        reuse_heap(own.reuses_heap)
+        reuse_heap(bool(own.holes_bytes))
 
     def watch(self) -> None:
         """Between layers: a heap that is reused may have grown holes."""
-        if self._ram.is_nearly_full():
+        if self._ram.lacks(self.allotments[self._ram].holes_bytes // 2):
             trim_heap()

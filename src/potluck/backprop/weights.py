@@ -155,5 +155,8 @@ class _Adapted(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (scale, weights, matrix, transposed), (x, a, b, narrow), gradient = ctx.product, ctx.saved_tensors, gradients[0]
         inner, of_b = (gradient @ b).mul_(scale), (narrow.T @ gradient).T
-        of_x = weights.back(gradient, matrix, transposed, inner @ a) if ctx.needs_input_grad[0] else None
+        of_x = None
+        if ctx.needs_input_grad[0]:
+            through_adapter = torch.mm(inner, a, out=weights.product.empty(x, x.shape[1]))
+            of_x = weights.back(gradient, matrix, transposed, through_adapter)
         return of_x, inner.T @ x, of_b, None, None, None, None

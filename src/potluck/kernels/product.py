@@ -8,7 +8,7 @@ import torch
 
 from potluck.cache import remember
 from potluck.formats import BF16, Format
-from potluck.kernels import strips
+from potluck.kernels import scratch, strips
 from potluck.kernels.dot import dot_kernel, transposed_dot_kernel
 from potluck.kernels.integer import (
     PANEL,
@@ -36,9 +36,12 @@ class Product:
     ) -> None:
         """A transposed product may be added `onto` a contiguous tensor."""
         self._x, self._columns, self._transposed = x.contiguous(), columns, transposed
-        if onto is None:
-            onto = x.new_zeros(len(x), columns) if transposed else x.new_empty(len(x), rows)
-        self.out = onto
+        self.out = (self.empty(x, columns).zero_() if transposed else self.empty(x, rows)) if onto is None else onto
+
+    @staticmethod
+    def empty(x: torch.Tensor, width: int) -> torch.Tensor:
+        """Room for a result, with a row for each of x's."""
+        return x.new_empty(len(x), width)
 
     def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
         """Take in rows `first` to `first + rows` of W, given as bytes."""
@@ -113,6 +116,10 @@ class ExactCpuProduct(Product):
     """For training: it never rounds activations, and goes both ways at one speed."""
 
     _packed: torch.Tensor | None = None
+
+    @staticmethod
+    def empty(x: torch.Tensor, width: int) -> torch.Tensor:
+        return scratch.empty(len(x), width)
 
     def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
         by_library = self._columns % BLOCK or (not format.quantised and not strips_are_fast())

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from potluck.formats import Format
+from potluck.kernels import scratch
 from potluck.kernels.jit import Kernel, floats, next_task, stack_floats
 from potluck.kernels.vectors import BLOCK, FLOAT, I64, WIDE_LANES, Value, Vectors, inline
 from potluck.units import round_up
@@ -30,7 +31,7 @@ _WIDENED, _SPARE = _STRIP * _DEPTH, _GROUP * _WIDTH
 def pack(x: torch.Tensor) -> torch.Tensor:
     """(tokens, terms) to (blocks, groups, _GROUP, _DEPTH), padded with zeros."""
     tokens, terms = x.shape
-    packed = torch.empty(-(-terms // _DEPTH), round_up(tokens, _GROUP), _DEPTH)
+    packed = scratch.empty(-(-terms // _DEPTH), round_up(tokens, _GROUP), _DEPTH)
     whole, rest = divmod(terms, _DEPTH)
     packed[:whole, :tokens] = x[:, : whole * _DEPTH].unflatten(1, (whole, _DEPTH)).transpose(0, 1)
     packed[:, tokens:] = 0

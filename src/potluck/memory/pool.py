@@ -1,8 +1,9 @@
 """Aligned buffers that are used again. The system's first touch of a page costs more than most work on it."""
 
 import math
+import threading
 import weakref
-from collections import defaultdict, deque
+from collections import defaultdict
 
 import torch
 
@@ -23,37 +24,37 @@ class Pool:
     def __init__(self) -> None:
         self.held_bytes = self._limit_bytes = 0
         self._idle: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
-        self._returned: deque[torch.Tensor] = deque()  # by any thread
+        self._lock = threading.RLock()  # a buffer comes back on whichever thread lets go of it last
 
     def limit(self, size_bytes: int) -> None:
-        self._limit_bytes = size_bytes
-        self._shed(0)
+        with self._lock:
+            self._limit_bytes = size_bytes
+            self._shed(0)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """In RAM it is on pages of its own, which `pages` gives for a direct transfer."""
         if device.type != "cpu":
             return torch.empty(shape, dtype=dtype, device=device)
         size_bytes = math.prod(shape) * dtype.itemsize
-        self._collect()
-        if idle := self._idle[wanted := capacity(size_bytes)]:
-            buffer = idle.pop()
-        else:
-            self._shed(wanted)
-            buffer = allocate(wanted)
-            self.held_bytes += wanted
+        with self._lock:
+            if idle := self._idle[wanted := capacity(size_bytes)]:
+                buffer = idle.pop()
+            else:
+                self._shed(wanted)
+                buffer = allocate(wanted)
+                self.held_bytes += wanted
         lease = buffer.numpy()
-        weakref.finalize(lease, self._returned.append, buffer).atexit = False
+        weakref.finalize(lease, self._take_back, buffer).atexit = False
         # Detached, or autograd would take it for a view and forbid changing it in place.
         return torch.from_numpy(lease)[:size_bytes].view(dtype).view(shape).detach()
 
-    def _collect(self) -> None:
-        while self._returned:
-            buffer = self._returned.popleft()
+    def _take_back(self, buffer: torch.Tensor) -> None:
+        with self._lock:
             self._idle[len(buffer)].append(buffer)
+            self._shed(0)
 
     def _shed(self, coming_bytes: int) -> None:
-        self._collect()
-        for size_bytes, idle in self._idle.items():
+        for size_bytes, idle in list(self._idle.items()) if self.held_bytes + coming_bytes > self._limit_bytes else ():
             while idle and self.held_bytes + coming_bytes > self._limit_bytes:
                 idle.pop()
                 self.held_bytes -= size_bytes

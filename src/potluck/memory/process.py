@@ -78,10 +78,11 @@ def be_frugal() -> None:
 
 
 def reuse_heap(wanted: bool) -> None:
-    """Whether freed blocks of up to 32 MiB are kept for the next ones. That saves page faults, and leaves holes."""
+    """Whether freed blocks of a few MiB are kept for the next ones. That saves page faults, and leaves holes."""
     if glibc := _glibc():
-        glibc.mallopt(_M_MMAP_THRESHOLD, (32 if wanted else 1) * MIB)
-        glibc.mallopt(_M_TRIM_THRESHOLD, (1024 if wanted else 4) * MIB)
+        # By default glibc keeps those of up to 32 MiB, and an aligned block often cannot use the hole that one left.
+        glibc.mallopt(_M_MMAP_THRESHOLD, (4 if wanted else 1) * MIB)
+        glibc.mallopt(_M_TRIM_THRESHOLD, (256 if wanted else 4) * MIB)
 
 
 def drop_library_code() -> None:

@@ -74,8 +74,9 @@ class Tier:
             known = reserved_bytes + self.state_bytes + sum(cache.held_bytes for cache in self.caches)
             self._overhead_bytes = max(self._base_bytes, self._gauge() - known)
 
-    def is_nearly_full(self) -> bool:
-        return self._gauge is not None and self._gauge() > self.capacity_bytes
+    def lacks(self, size_bytes: int) -> bool:
+        """Whether less than this is really free."""
+        return self._gauge is not None and self._gauge() + size_bytes > self.capacity_bytes
 
     def reserve(self, owner: object, size_bytes: int) -> None:
         """Set aside `size_bytes` for `owner`, in place of what it had, whatever has to move out."""

@@ -51,7 +51,7 @@ class Allotment:
     holds_head: bool = False
     taped_share: float = 0.0  # of the layers, whose products are shelved and not computed again
     pool_bytes: int = 0  # of the working memory and the shelf, in buffers that are worth keeping
-    reuses_heap: bool = False  # whether the working memory allows for a heap with holes
+    holes_bytes: int = 0  # of the working memory: an allowance for freed memory that waits to be used again
     overflow_bytes: int = 0  # that the shelf must put in a lower tier
 
 
@@ -151,8 +151,8 @@ def allot(
     spills = spills and working + tape_bytes <= room_bytes
     working += tape_bytes * spills
     holes_bytes = int(_heap_bytes(job, grain) * _HOLES)
-    reuses_heap = working + holes_bytes <= room_bytes
-    working += holes_bytes * reuses_heap
+    holes_bytes *= working + holes_bytes <= room_bytes
+    working += holes_bytes
     spare = room_bytes - working
     holds_layer = (batches > 1 or not spills) and layer_bytes <= spare * 3 // 4
     holds_head = has_head and tokens > HEAD_BATCHES * grain.micro_tokens and head_bytes <= spare // 2
@@ -173,5 +173,5 @@ def allot(
     # An update waits for the disk and a pass does not, so a state that is small comes first.
     free -= state_bytes if state_bytes <= free // 2 else 0
     shelf = min(free, max(wanted, room_bytes - working - weights_bytes - state_bytes))
-    pool = _transfer_bytes(job, grain) + tape_bytes * spills + held_bytes + min(shelf, 2 * wanted)
-    return Allotment(working, shelf, holds_layer, holds_head, share, pool, reuses_heap, max(0, wanted - shelf))
+    pool = _transfer_bytes(job, grain) + tape_bytes * spills + held_bytes + holes_bytes + min(shelf, 2 * wanted)
+    return Allotment(working, shelf, holds_layer, holds_head, share, pool, holes_bytes, max(0, wanted - shelf))
