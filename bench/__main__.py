@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from bench import batch, decode, drafting, experts, large, perplexity, prompt, rates, resident
+from bench import batch, decode, drafting, experts, full, large, lora, perplexity, prompt, rates, resident, scaling
 
-MODULES = (decode, prompt, large, drafting, resident, perplexity, batch, experts)
+MODULES = (decode, prompt, large, drafting, resident, perplexity, batch, experts, lora, full, scaling)
 BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
 CAPS = {"1024": 1024, "2560": 2560, "none": None}
 PEERS = ("llama.cpp", "accelerate")
@@ -24,7 +24,9 @@ parser.add_argument(
     "--peer-tokens", type=int, default=12, help="tokens for a peer under a cap, where each takes seconds"
 )
 parser.add_argument("--peer-draft-tokens", type=int, default=drafting.TOKENS, help="tokens for a peer with a draft")
-parser.add_argument("--text", type=Path, help="the text for prompts and perplexity (default: the licence, repeated)")
+parser.add_argument(
+    "--text", type=Path, help="the text for prompts, perplexity and training (default: the licence, repeated)"
+)
 parser.add_argument("--prompt-tokens", type=int, default=4000)
 options = parser.parse_args()
 options.caps = [CAPS[cap] for cap in options.caps]

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import median
 
 from bench import report
-from bench.tools import ROOT, Tools, log
+from bench.tools import Tools, log, sample_text
 
 CAP_MIB = 1024
 TARGET = 0.7
@@ -13,7 +13,7 @@ TARGET = 0.7
 
 def text_of(tools: Tools, path: Path | None, count: int) -> str:
     """The first `count` tokens of a file, or of the licence repeated."""
-    text = path.read_text(encoding="utf-8") if path else (ROOT / "LICENSE").read_text() * 4
+    text = sample_text(path)
     tokens = tools.tokenizer(text[: count * 20], verbose=False)["input_ids"][:count]
     if len(tokens) < count:
         raise SystemExit(f"the text has only {len(tokens)} tokens, and {count} are needed")

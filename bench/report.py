@@ -19,6 +19,10 @@ def against(value: float, target: float, form: str) -> str:
     return f"{form.format(value)} (target {form.format(target)}{'' if value >= target else ', MISSED'})"
 
 
+def at_most(value: float, target: float, form: str) -> str:
+    return f"{form.format(value)} (target at most {form.format(target)}{'' if value <= target else ', MISSED'})"
+
+
 def peak(runs: Sequence[dict], cap_mib: int | None) -> str:
     size = max(run["peak_ram_bytes"] for run in runs)
     return f"{size / 2**20:.0f} MiB" + (", OVER" if cap_mib and size > cap_mib << 20 else "")

@@ -25,6 +25,10 @@ def log(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def sample_text(path: Path | None) -> str:
+    return path.read_text(encoding="utf-8") if path else (ROOT / "LICENSE").read_text() * 4
+
+
 class Tools:
     """The ways to run one model."""
 

@@ -13,8 +13,9 @@ TOKENS = 512
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "phi3", "qwen3_moe", "gpt_oss", "qwen3_5"])
-def test_a_layers_graph_stays_below_the_planners_bound(tmp_path, family):
+def test_a_layers_graph_stays_below_the_planners_bound(tmp_path, monkeypatch, family):
     """In full training with nothing taped, which holds the most."""
+    monkeypatch.setattr("potluck.kernels.scratch._LARGE_VALUES", 1 << 60)  # the profiler does not see the pool
     model_type, settings, dtype = FAMILIES[family]
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "max_position_embeddings": 1024, "num_hidden_layers": 2}
     sizes |= {"head_dim": 64, "moe_intermediate_size": 128, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
@@ -28,5 +29,4 @@ def test_a_layers_graph_stays_below_the_planners_bound(tmp_path, family):
     changes = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
     peak = max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
     bound = TOKENS * token_bytes(Job(open_skeleton(tmp_path)[2], 256, True, TOKENS, TOKENS, (), 0))
-    print(family, peak / bound)
     assert bound / 3 < peak < bound

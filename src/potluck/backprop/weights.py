@@ -48,7 +48,7 @@ class LearningWeights(Weights):
         self, x: torch.Tensor, matrix: Matrix, transposed: bool = False, lora: Lora | None = None
     ) -> torch.Tensor:
         if lora and not (lora.training and lora.dropout):
-            return _Adapted.apply(x, lora.A, lora.B, lora.scale, self, matrix, transposed)
+            return _Adapted.apply(x, lora.A.to(x), lora.B.to(x), lora.scale, self, matrix, transposed)
         out = _Multiply.apply(x, self, matrix, transposed)
         if lora:
             lora.add(x, out)

@@ -1,30 +1,40 @@
 """`potluck eval`: the loss and perplexity of a text."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 from typer import Option
 
 from potluck.cli import options
-from potluck.cli.display import show_placement
+from potluck.cli.display import complain, show_placement
 from potluck.cli.running import running
+from potluck.data.columns import parse_columns
+from potluck.data.records import read_rows
 from potluck.data.text import open_text, pieces
 from potluck.errors import UsageError
-from potluck.progress import Progress
+from potluck.progress import Progress, silent
 from potluck.resources import Resources
+
+if TYPE_CHECKING:
+    from potluck.data.examples import Example
 
 _USUAL_SEQ_LEN = 1024
 
 
 def evaluate(
     model: options.ModelName,
-    data: Annotated[Path, Option(metavar="FILE", help="A text file.", show_default=False)],
+    data: Annotated[
+        Path, Option(metavar="FILE", help="Text, or any data that `potluck train` takes.", show_default=False)
+    ],
     seq_len: Annotated[int | None, Option(metavar="N", min=2, help="Tokens in a window. Default: 1024.")] = None,
     max_tokens: Annotated[int | None, Option(metavar="N", min=2, help="Use only the first N tokens.")] = None,
+    columns: options.Columns = "",
     adapter: options.Adapter = None,
     quant: options.Quant = None,
     ram: options.Ram = None,
@@ -36,10 +46,14 @@ def evaluate(
     debug: options.Debug = False,
 ) -> None:
     """Measure the loss and perplexity of a text, for instance to see what --quant costs."""
-    with running(debug) as (progress, _), open_text(data) as file:
+    with running(debug) as (progress, _), contextlib.ExitStack() as files:
+        is_text = not data.is_dir() and (not data.is_file() or read_rows(data, bool) is None)
+        file = files.enter_context(open_text(data)) if is_text else None
         resources = Resources.parse(ram, vram, device, threads, own_process=True)
         progress("Starting", 0, 0)
-        from potluck.generation.scoring import score
+        from potluck.data.dataset import Dataset
+        from potluck.data.files import data_files
+        from potluck.generation.scoring import score, score_examples
         from potluck.loading.loader import Loader, Workload
         from potluck.memory.process import peak_resident_bytes
 
@@ -47,12 +61,20 @@ def evaluate(
         context = loader.prompter.context
         if seq_len and context and seq_len > context:
             raise UsageError(f"--seq-len is {seq_len:,}, and the context of {model} holds {context:,}. Lower it.")
-        seq_len = seq_len or min(_USUAL_SEQ_LEN, context or _USUAL_SEQ_LEN)
-        with loader.load(Workload(seq_len, 0)) as loaded:
+        window = seq_len or min(_USUAL_SEQ_LEN, context or _USUAL_SEQ_LEN)
+        with loader.load(Workload(window, 0)) as loaded:
             show_placement(loaded)
-            tokens = loader.prompter.encode_pieces(_pieces(file, data, progress if not max_tokens else None))
-            tokens = _counted(tokens, max_tokens, progress) if max_tokens else tokens
-            result = score(loaded.chain, tokens, seq_len, loader.prompter.opening)
+            if file:
+                tokens = loader.prompter.encode_pieces(_pieces(file, data, progress if not max_tokens else None))
+                tokens = _counted(tokens, max_tokens, progress) if max_tokens else tokens
+                result = score(loaded.chain, tokens, window, loader.prompter.opening)
+            else:
+                progress("Scoring", 0, 0)
+                warn = partial(complain, "warning")
+                examples = Dataset(
+                    data_files(data, data, warn), parse_columns(columns), loader.prompter, seq_len, warn, silent
+                )
+                result = score_examples(loaded.chain, _until(examples, max_tokens))
         progress.close()
         if as_json:
             print(json.dumps(dataclasses.asdict(result) | {"peak_ram_bytes": peak_resident_bytes()}), flush=True)
@@ -75,3 +97,11 @@ def _counted(tokens: Iterator[int], limit: int, progress: Progress) -> Iterator[
     for count, token in enumerate(itertools.islice(tokens, limit)):
         progress("Scoring", count, limit)
         yield token
+
+
+def _until(examples: Iterable["Example"], most_tokens: int | None) -> Iterator["Example"]:
+    count = 0
+    for example in examples:
+        yield example
+        if most_tokens and (count := count + len(example)) >= most_tokens:
+            return

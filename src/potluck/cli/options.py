@@ -10,6 +10,9 @@ ModelName = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name, 
 Adapter = Annotated[
     str | None, Option(metavar="DIR", help="A LoRA adapter for MODEL, from `potluck train` or from peft.")
 ]
+Columns = Annotated[
+    str, Option(metavar="prompt=Q,completion=A", help="What the data's columns mean. Default: by their names.")
+]
 Ram = Annotated[
     str | None,
     Option(

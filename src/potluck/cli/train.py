@@ -49,9 +49,7 @@ def train(
     ] = None,
     lora_dropout: Annotated[float | None, _option(_WHAT, "P", "Dropout before the adapter. Default: none.")] = None,
     dtype: options.Dtype = "float32",
-    columns: Annotated[
-        str, _option(_DATA, "prompt=Q,completion=A", "What the columns mean. Default: by their names.")
-    ] = "",
+    columns: options.Columns = "",
     seq_len: Annotated[
         int | None, _option(_DATA, "N", "The most tokens in an example. Default: 512 of text, 1024 of a chat.")
     ] = None,
@@ -59,7 +57,9 @@ def train(
         float | None, _option(_DATA, "SHARE", "Examples kept aside to measure. Default: up to 0.05.")
     ] = None,
     no_shuffle: Annotated[bool, _option(_DATA, None, "Take the examples in their order.", "--no-shuffle")] = False,
-    steps: Annotated[int | None, _option(_STEPS, "N", "The run's length. Default: one to three epochs.")] = None,
+    steps: Annotated[
+        int | None, _option(_STEPS, "N", "The run's length. Default: an epoch, or more of little data.")
+    ] = None,
     epochs: Annotated[float | None, _option(_STEPS, "N", "Or its length in passes over the data.")] = None,
     tokens: Annotated[int | None, _option(_STEPS, "N", "Or in tokens.")] = None,
     batch_size: Annotated[

@@ -17,11 +17,16 @@ class Chats:
         """The example, and whether it was cut short."""
         prompter = self._prompter
         prompter.ensure_template()
+        ending = prompter.tokenizer.eos_token or ""  # the template writes its own
+        chat = [one | {"content": one["content"].removesuffix(ending)} for one in chat]
         whole = prompter.render(chat)
         text = whole[: self._most_tokens * _CHARACTERS_A_TOKEN]
         tokens, offsets = prompter.encode_with_offsets(text)
         trained = [False] * len(tokens)
-        for turn in (turn for turn, message in enumerate(chat) if turn and message["role"] == "assistant"):
+        answers = [
+            turn for turn, one in enumerate(chat) if turn and one["role"] == "assistant" and one.get("weight") != 0
+        ]
+        for turn in answers:
             start, stop = self._locate(chat, turn, whole)
             if start >= len(text):
                 break

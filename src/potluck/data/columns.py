@@ -89,9 +89,10 @@ class Columns:
         if not isinstance(row, dict):
             raise UsageError("it should be an object with named fields.")
         # A table of several kinds of row has nulls in the columns of the others.
-        found = self.find(name for name in row if row[name] not in (None, "")) or {}
-        if "text" in found or not found:
-            found = self.find(row) or {}
+        found = self.find(row) or {}
+        if any(row[name] is None for name in found.values()) and "role" not in found:
+            other = self.find(name for name in row if row[name] is not None) or {}
+            found = other if ("messages" in other) != ("messages" in found) and "text" not in other and other else found
         if not found:
             raise UsageError(self._advice(list(row)))
         fields = {meaning: row[name] for meaning, name in found.items()}
@@ -104,12 +105,13 @@ class Columns:
         if "messages" in fields:
             chat = _chat(fields["messages"])
             return chat if chat[0]["role"] == "system" else opening + chat
-        asked, answer = (
-            _side(fields["prompt"], found["prompt"], "user"),
-            _side(fields["completion"], found["completion"], "assistant"),
-        )
-        if extra := _text(fields.get("input"), "input", optional=True):
-            asked[-1]["content"] += f"\n\n{extra}"
+        extra = _text(fields.get("input"), "input", optional=True)
+        if extra and fields["prompt"] in (None, ""):
+            fields["prompt"], extra = extra, ""
+        # Answers inside the prompt are context.
+        asked = [message | {"weight": 0} for message in _side(fields["prompt"], found["prompt"], "user")]
+        asked[-1]["content"] += f"\n\n{extra}" if extra else ""
+        answer = _side(fields["completion"], found["completion"], "assistant")
         return opening + asked + answer
 
     def _advice(self, names: list[str]) -> str:
@@ -181,8 +183,8 @@ def _turn(fields: Mapping[str, Any]) -> Turn:
         )
     conversation = _text(fields["conversation"], "conversation").strip()
     try:
-        order = float(fields.get("turn") or 0)
+        order = float(_text(fields["turn"], "turn")) if "turn" in fields else 0
         message = _message(fields["role"], fields["content"])
-    except (TypeError, ValueError) as error:  # the chat must not be trained on without this message
+    except ValueError as error:  # the chat must not be trained on without this message
         order, message = 0, {"error": str(error) if isinstance(error, UsageError) else "its turn is not a number."}
     return Turn(conversation, order, message)

@@ -49,7 +49,7 @@ class Dataset:
             seq_len or min(usual, prompter.context or usual) for usual in (_WINDOW_TOKENS, _CHAT_TOKENS)
         )
         self._chats = Chats(prompter, self._most)
-        self._warn, self._progress = warn, progress
+        self._warn, self._progress, self._cut_before_answer = warn, progress, False
 
     def __iter__(self) -> Iterator[Example]:
         counts = self.counts
@@ -64,7 +64,11 @@ class Dataset:
         self._progress("Tokenising", 1, 1)
         counts.end_tokens = sorted(self._chats.end_tokens)
         if not counts.examples:
-            advice = f" Raise --seq-len from {self._most:,} if answers come after that." if counts.untrainable else ""
+            advice = ""
+            if self._cut_before_answer:
+                advice = f" Raise --seq-len: the answers come after the first {self._most:,} tokens."
+            elif counts.untrainable:
+                advice = " If its columns are misread, name them with --columns."
             where = self._files[0] if len(self._files) == 1 else "the data"
             raise UsageError(f"{where} has nothing to train on: no text, and no chat with an answer.{advice}")
         if (unreported := counts.skipped - counts.untrainable - _REPORTED_ROWS) > 0:
@@ -110,16 +114,30 @@ class Dataset:
         """Messages that have a row each are gathered in a temporary database, as their chats may be interleaved."""
         with contextlib.closing(sqlite3.connect("")) as store:
             store.execute("create table turns (chat text, turn real, place text, message text)")
+            previous: Turn | None = None
+            lost = ""  # the place of a row that could not be read, and so may belong to the chat on either side
+
+            def insert(conversation: str, order: float, place: str, message: object) -> None:
+                store.execute(
+                    "insert into turns values (?, ?, ?, ?)", (conversation, order, place, json.dumps(message))
+                )
+
             for place, row in itertools.chain.from_iterable(itertools.starmap(self._unwrapped, rows)):
                 try:
                     item = row if isinstance(row, UsageError) else self._columns.interpret(row)
                 except UsageError as error:
                     item = error
                 if isinstance(item, Turn):
-                    values = (item.conversation, item.order, place, json.dumps(item.message))
-                    store.execute("insert into turns values (?, ?, ?, ?)", values)
-                else:
-                    yield place, item
+                    insert(item.conversation, item.order, place, item.message)
+                    if lost:
+                        insert(item.conversation, 0, place, {"error": f"a message may be missing at {lost}."})
+                    previous, lost = item, ""
+                    continue
+                yield place, item
+                if isinstance(item, UsageError):
+                    lost = place
+                    if previous:
+                        insert(previous.conversation, 0, place, {"error": "the chat before it may lack this message."})
             ordered = store.execute(
                 "select min(rowid) over (partition by chat) as first, place, message from turns "
                 "order by first, turn, rowid"
@@ -157,6 +175,7 @@ class Dataset:
             self.counts.truncated += truncated
             yield example
         else:
+            self._cut_before_answer |= truncated
             self.counts.untrainable += 1
             self.counts.skipped += 1
 

@@ -5,28 +5,33 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from potluck.checkpoint.adapter import RECORD_FILE
 from potluck.data.records import SUFFIXES
 from potluck.errors import UsageError
 
+_ABOUT = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict")  # the data, and not of it
+
 
 def data_files(path: Path, without: Path, warn: Callable[[str], None]) -> list[Path]:
-    """A file, or those in a folder and below it, in order of their names. Hidden files and `without` are left out."""
+    """A file, or those in a folder and below it, in order of their names. Runs' folders and `without` are left out."""
     if path.is_file():
         return [path]
     if not path.is_dir():
         what = "is a pipe or a device, and the data is read more than once" if path.exists() else "does not exist"
         raise UsageError(f"{path} {what}. --data takes a file or a folder.")
-    found = []
-    for folder, children, names in os.walk(path):
-        children[:] = [
-            one for one in children if one[0] not in "._" and Path(folder, one).resolve() != without.resolve()
-        ]
+    found, seen = [], {path.resolve(), without.resolve()}
+    for folder, children, names in os.walk(path, followlinks=True):
+        for child in sorted(children):
+            real = Path(folder, child).resolve()
+            if child.startswith((".", "__")) or real in seen or (real / RECORD_FILE).exists():
+                children.remove(child)
+            seen.add(real)
         found += [Path(folder, name) for name in names if not name.startswith(".")]
-    files = sorted(file for file in found if file.suffix.lower() in SUFFIXES)
+    files = sorted(file for file in found if file.suffix.lower() in SUFFIXES and file.stem.lower() not in _ABOUT)
     if not files:
         raise UsageError(f"{path} holds no file whose name ends in any of {' '.join(SUFFIXES)}.")
     if others := sorted(set(found) - set(files)):
-        warn(f"{len(others):,} of the files in {path} are not of a kind that is read, such as {others[0].name}.")
+        warn(f"{len(others):,} of the files in {path} are not taken for data, such as {others[0].name}.")
     return files
 
 

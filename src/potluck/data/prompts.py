@@ -62,6 +62,14 @@ class Prompter:
             word = self.tokenizer.convert_ids_to_tokens(token)
             raise UsageError(f"{source} holds the token {word!r}, which {self._name} has no embedding for.")
 
+    def adopt(self, settings: Mapping[str, Any]) -> None:
+        """Take the template and the end token from the tokenizer's config that came with an adapter."""
+        if isinstance(template := settings.get("chat_template"), str):
+            self.tokenizer.chat_template = template
+        end = settings.get("eos_token")
+        if isinstance(end, str) and self.tokenizer.convert_tokens_to_ids(end) in self.marks:
+            self.tokenizer.eos_token = end
+
     def ensure_template(self) -> None:
         """Give a model that has no template a plain one, which needs no token that it does not know."""
         if not self.has_template:

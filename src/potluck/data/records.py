@@ -122,13 +122,15 @@ def _table(path: Path, head: str, is_header: Callable[[Sequence[str]], bool]) ->
                 if checked("".join(cells), "it", number).strip():
                     yield f"line {number}", dict(itertools.zip_longest(header, cells[: len(header)]))
             except csv.Error as error:
-                if "field limit" in str(error):
+                if (last := skipped + reader.line_num + 1) > number or "field limit" in str(error):
                     raise UsageError(
-                        f"{path}, line {number}: a quote is never closed, or a cell is longer than the limit of "
-                        f"{MAX_ROW_CHARACTERS:,} characters."
+                        f"{path}, line {number}: a quote is not closed by line {last}, or a cell is longer than the "
+                        f"limit of {MAX_ROW_CHARACTERS:,} characters. Mend it."
                     ) from error
-                last = skipped + reader.line_num + 1
-                yield f"line {number}", UsageError(f"its quotes do not pair up, as far as line {last}.")
+                yield (
+                    f"line {number}",
+                    UsageError('it has text after a closing quote. Quote the cell, and write " as "".'),
+                )
             except UsageError as error:
                 yield f"line {number}", error
 

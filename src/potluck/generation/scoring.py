@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from potluck.data.examples import Example
 from potluck.errors import StateLostError, UsageError
 from potluck.model.chain import Chain
 from potluck.model.step import Step
@@ -19,21 +20,29 @@ class Score:
 
 def score(chain: Chain, tokens: Iterable[int], seq_len: int, opening: Sequence[int] = ()) -> Score:
     """Over windows that do not overlap. Each starts with `opening`, and all its tokens but the first are predicted."""
-    total, count, source = 0.0, 0, iter(tokens)
-    while len(window := [*opening, *itertools.islice(source, seq_len - len(opening))]) > max(1, len(opening)):
-        total -= _log_likelihood(chain, window)
-        count += len(window) - 1
+    source = iter(tokens)
+    windows = iter(lambda: [*opening, *itertools.islice(source, seq_len - len(opening))], [*opening])
+    return score_examples(chain, (Example.of(window) for window in windows if len(window) > 1))
+
+
+def score_examples(chain: Chain, examples: Iterable[Example]) -> Score:
+    """Over the tokens that training would count."""
+    total, count = 0.0, 0
+    for example in examples:
+        total -= _log_likelihood(chain, example)
+        count += example.trained_tokens
     if not count:
         raise UsageError("the text has fewer than two tokens, so there is nothing to predict.")
     return Score(total / count, math.exp(total / count), count)
 
 
-def _log_likelihood(chain: Chain, window: list[int]) -> float:
+def _log_likelihood(chain: Chain, example: Example) -> float:
     while True:
         sequence = chain.new_sequence()
         try:
-            step = Step.text(sequence, 0, len(window))[:-1]
-            return float(chain.log_probabilities(window[:-1], step, window[1:]).double().sum())
+            step = Step.text(sequence, 0, len(example))[: len(example.inputs)]
+            found = chain.log_probabilities(example.inputs.tolist(), step, example.targets.tolist())
+            return float(found.double().numpy()[example.counted].sum())
         except StateLostError:
             continue
         finally:

@@ -61,8 +61,9 @@ def export(
     try:
         with files.checkpoint.settings() as base:
             outputs.write_model(staging, base, skeleton, _folded(files.skeleton, sources), format, untied, progress)
+            tokenizer, ends = files.prompter.tokenizer, [files.prompter.end_token]
             outputs.write_text_settings(
-                staging, base, files.settings_folder, files.prompter.tokenizer.chat_template, ()
+                staging, base, files.settings_folder, tokenizer.chat_template, [one for one in ends if one is not None]
             )
         for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
             path.rename(out / path.name)

@@ -13,7 +13,7 @@ import torch
 from potluck.cache import remember
 from potluck.checkpoint.adapter import Adapter
 from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE, Checkpoint, local_copy
-from potluck.checkpoint.safetensors import MAX_JSON_BYTES, index_folder
+from potluck.checkpoint.safetensors import MAX_JSON_BYTES, index_folder, read_json
 from potluck.data.prompts import Prompter
 from potluck.data.text import checked, open_text
 from potluck.errors import UsageError
@@ -49,6 +49,8 @@ class ModelFiles:
             )
         self.adapter = adapter
         self._adapted = fit_adapter(self.skeleton, adapter, name) if adapter else {}
+        if adapter and (settings := adapter.folder / "tokenizer_config.json").is_file():
+            self.prompter.adopt(read_json(settings))
         if adapter and (template := adapter.folder / TEMPLATE_FILE).is_file():
             with open_text(template) as file:
                 self.prompter.tokenizer.chat_template = checked(file.read(MAX_JSON_BYTES), str(template))

@@ -71,6 +71,7 @@ def arrange(
     flops, disk_rate = machine.flops(BF16), measure_spilling()
     roomy = whole_allotment(job, grain, room_bytes, False, 2 * step_tokens).taped_share == 1
     spills = not (options.recompute or machine.has_cards or roomy or not disk_rate)
+    spills = spills and training.working_bytes(job, grain) + training.coming_tape_bytes(job, grain) <= room_bytes
     spills = spills and training.spilling_pays(shape, flops, disk_rate)
     wear = estimate_wear(job, grain, room_bytes, spills, flops, disk_rate or 1e9)
     if spills and wear.spill_bytes > free_bytes(spill_folder()) // 2:

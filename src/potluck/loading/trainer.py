@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import statistics
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -131,7 +132,8 @@ class Trainer:
         untied = untied_names(files.skeleton, stored) if stored and options.full else frozenset()
         layout = self._layout(file, untied)
         arrangement = self._arrange(counts, course, layout)
-        self._announce(self._statement(counts, course, layout, arrangement))
+        if not saved or saved.step < course.steps:
+            self._announce(self._statement(counts, course, layout, arrangement))
         if not saved:
             folder.note(fingerprint=fingerprint, chats=counts.chats)
             self._write_start(layout, stored)
@@ -142,18 +144,25 @@ class Trainer:
         sources = stored if options.full else files.sources(options.quant)
         folder.save(replace(saved, grain=asdict(arrangement.grain)))
 
+        figures = {"tokens_per_s": 0.0, "saving_s": 0.0}
+        if saved.step < course.steps:
+            figures = self._take_steps(counts, course, layout, arrangement, sources)
+        self._finish(figures, layout, stored, untied, template, [token for token in end_tokens if token is not None])
+
+    def _take_steps(
+        self, counts: Counts, course: Course, layout: Layout, arrangement: Arrangement, sources: Mapping[str, Source]
+    ) -> dict[str, float]:
+        folder, options, watcher = self.folder, self._options, self._watcher
         examples = tokenfile.TokenFile(folder.state, counts.examples, counts.tokens)
-        spare = folder.state / next(name for name in STATE_FILES if name != file)
-        with contextlib.ExitStack() as stack:
-            state = State(folder.state / file, spare, QUEUED_TILES * arrangement.grain.tile_bytes)
-            stack.callback(state.close)
+        spare = folder.state / next(name for name in STATE_FILES if name != layout.path.name)
+        with contextlib.closing(State(layout.path, spare, QUEUED_TILES * arrangement.grain.tile_bytes)) as state:
             chain = learner.open_chain(
-                self._machine, files, sources, layout, state, arrangement, options.muon, self._watcher.progress
+                self._machine, self.files, sources, layout, state, arrangement, options.muon, watcher.progress
             )
-            stack.callback(chain.close)
-            loop = Loop(chain, examples, options, course, folder, self._watcher)
-            loop.run()
-        self._finish(loop, layout, stored, untied, template, [token for token in end_tokens if token is not None])
+            with contextlib.closing(chain):
+                loop = Loop(chain, examples, options, course, folder, watcher)
+                loop.run()
+        return {"tokens_per_s": loop.tokens / loop.seconds, "saving_s": loop.saving_s}
 
     def _write_start(self, layout: Layout, stored: Mapping[str, Source]) -> None:
         options = self._options
@@ -166,15 +175,17 @@ class Trainer:
         start.write_state(layout, values, self._watcher.progress)
 
     def _finish(
-        self, loop: Loop, layout: Layout, stored: Mapping[str, Source], untied: frozenset[str], template: object,
+        self, figures: dict[str, float], layout: Layout, stored: Mapping[str, Source], untied: frozenset[str], template: object,
         end_tokens: list[int],
     ) -> None:  # fmt: skip
         folder, files, options, progress = self.folder, self.files, self._options, self._watcher.progress
         assert folder.saved
         trained, skeleton = layout.sources_in(folder.state / folder.saved.file), files.new_skeleton()
-        last = [line["tokens_per_s"] for line in read_metrics(folder.path / METRICS_FILE)][-1:] or [0.0]
-        figures = {"tokens_per_s": loop.tokens / loop.seconds if loop.tokens else last[0], "saving_s": loop.saving_s}
-        with folder.finishing(**figures) as result, files.checkpoint.settings() as base:
+        if not figures["tokens_per_s"]:  # the last step was taken before a stop
+            figures["tokens_per_s"] = statistics.median(
+                [line["tokens_per_s"] for line in read_metrics(folder.path / METRICS_FILE)] or [0.0]
+            )
+        with folder.finishing(**figures, settings=options.settings()) as result, files.checkpoint.settings() as base:
             values = start.copied({**stored, **trained}, skeleton)
             if options.full:
                 outputs.write_model(

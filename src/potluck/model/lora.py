@@ -19,7 +19,8 @@ class Lora(nn.Module):
         self.scale, self.dropout, self.training = scale, dropout, False
 
     def add(self, x: torch.Tensor, out: torch.Tensor) -> None:
-        out.addmm_(functional.dropout(x, self.dropout, self.training) @ self.A.T, self.B.T, alpha=self.scale)
+        narrow = functional.dropout(x, self.dropout, self.training) @ self.A.T.to(x)
+        out.addmm_(narrow, self.B.T.to(out), alpha=self.scale)
 
 
 def is_linear(module: nn.Module) -> bool:

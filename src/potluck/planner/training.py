@@ -89,6 +89,11 @@ def _transfer_bytes(job: Job, grain: Grain) -> int:
     return coming + 2 * QUEUED_TILES * grain.tile_bytes
 
 
+def coming_tape_bytes(job: Job, grain: Grain) -> int:
+    """If products spill, the next micro-batch's are read while this one's are used."""
+    return grain.micro_tokens * 4 * max(taped_values(job, layer) for layer in job.shape.layers)
+
+
 def _head_bytes(job: Job, grain: Grain) -> int:
     logits = min(LOGITS_IN_SLICE, HEAD_BATCHES * grain.micro_tokens * job.shape.vocabulary)
     return 4 * (HEAD_BATCHES * grain.micro_tokens * 14 * job.width + 8 * logits)
@@ -146,9 +151,7 @@ def allot(
     # A layer's weights count twice if they are trained, as their gradients are held too.
     layer_bytes = max((shape.layers[index].paged_bytes for index in layers), default=0) * (1 + job.full)
     head_bytes = shape.head.paged_bytes * (1 + job.full)
-    # The next micro-batch's products are read while this one's are used.
-    tape_bytes = grain.micro_tokens * 4 * max(taped_values(job, layer) for layer in shape.layers)
-    spills = spills and working + tape_bytes <= room_bytes
+    tape_bytes = coming_tape_bytes(job, grain)
     working += tape_bytes * spills
     holes_bytes = int(_heap_bytes(job, grain) * _HOLES)
     holes_bytes *= working + holes_bytes <= room_bytes

@@ -26,7 +26,8 @@ from potluck.training.options import flag
 VERSION = 1
 STATE_FILES = ("a.bin", "b.bin")
 METRICS_FILE, PLOT_FILE = "metrics.jsonl", "loss.svg"
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found")
+_LOCK_FILE = ".potluck.lock"
+_LITTER = (_LOCK_FILE, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found")
 _LAST = ("config.json", "adapter_config.json")  # to arrive, so that nothing loads a result that is not whole
 
 
@@ -78,6 +79,7 @@ class RunFolder:
         if not self.begun:
             return
         theirs = self.record.get("settings", {})
+        settings = {key: value for key, value in settings.items() if self.finished or key != "dtype"}  # used only last
         changes = [
             f"{flag(key)} was {_shown(key, theirs.get(key))}" for key in settings if theirs.get(key) != settings[key]
         ]
@@ -94,34 +96,43 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self, record: Mapping[str, Any]) -> Iterator[None]:
-        """Lock the folder. If this run fails before it has a state, it leaves nothing behind."""
+        """Lock the folder. If this run is refused, or stops before it has a state, it leaves nothing behind."""
         made, before = not self.path.exists(), (self.record, self.saved)
         try:
-            if not self.record:
-                self.note(**record)
-                before = (self.record, None)
-            self.state.mkdir(exist_ok=True)
-            lock = filelock.FileLock(self.state / "lock", blocking=False).acquire()
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / _LOCK_FILE, blocking=False).acquire()
         except filelock.Timeout as error:
             raise UsageError(f"another potluck is training in {self.path}. Stop it, or give another --out.") from error
         except (PermissionError, NotADirectoryError, FileExistsError) as error:
             raise UsageError(f"cannot write to {self.path}: {error.strerror}. Give another --out.") from error
-        try:
-            with lock:
-                self._read()
-                if (self.record, self.saved) != before:
-                    raise UsageError(f"another potluck has just trained in {self.path}. Run this command again.")
+        with lock:
+            self._read()
+            if (self.record, self.saved) != before:
+                raise UsageError(f"another potluck has just trained in {self.path}. Run this command again.")
+            refused = False
+            try:
                 if not self.begun:
                     self.record = {}
                     self.note(**record)
+                self.state.mkdir(exist_ok=True)
                 yield
-        finally:
-            if not self.begun:
-                shutil.rmtree(self.state, ignore_errors=True)
-                (self.path / RECORD_FILE).unlink(missing_ok=True)
-                with contextlib.suppress(OSError):
-                    self.path.rmdir() if made else None
-            self.tidy()
+            except UsageError:
+                refused = before[1] is None and not (self.saved and self.saved.step)
+                raise
+            finally:
+                if refused or not self.begun:
+                    self._remove(made)
+        self.tidy()
+
+    def _remove(self, with_folder: bool) -> None:
+        (self.state / "saved.json").unlink(missing_ok=True)
+        shutil.rmtree(self.state, ignore_errors=True)
+        for name in (METRICS_FILE, RECORD_FILE, _LOCK_FILE):
+            with contextlib.suppress(OSError):
+                (self.path / name).unlink()
+        if with_folder:
+            with contextlib.suppress(OSError):
+                self.path.rmdir()
 
     def note(self, **fields: Any) -> None:
         record = {"version": VERSION} | self.record | json.loads(json.dumps(fields))
@@ -152,8 +163,9 @@ class RunFolder:
         """Remove what a finished run no longer needs."""
         if self.finished:
             shutil.rmtree(self.state, ignore_errors=True)
-            for path in self.path.glob(f"{'?' * 16}{PARTIAL}"):
-                path.unlink()
+            for path in (*self.path.glob(f"{'?' * 16}{PARTIAL}"), self.path / _LOCK_FILE):
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
 
 def others_in(path: Path) -> str | None:

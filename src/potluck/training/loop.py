@@ -83,13 +83,20 @@ class Loop:
         line |= {"seconds": seconds, "tokens_per_s": tokens / seconds, "peak_ram_bytes": peak_resident_bytes()} | before
         if self._measures_after(step + 1):
             self._chain.on_layer = lambda _: None
-            line["held_out_loss"] = self._held_out_loss()
-        self._metrics.add(line)
-        self._done, self._whole = step + 1, True
+            try:
+                line["held_out_loss"] = self._held_out_loss()
+            except KeyboardInterrupt:
+                self._record(line)  # the step is worth more than its measurement
+                raise
+        self._record(line)
         self.tokens, self.seconds = self.tokens + tokens, self.seconds + seconds
         if self._save_is_due():
             self._save()
         self._watcher.step(line)
+
+    def _record(self, line: dict[str, Any]) -> None:
+        self._metrics.add(line)
+        self._done, self._whole = line["step"], True
 
     def _measures_after(self, done: int) -> bool:
         """About ten times in a run, but so that measuring takes at most a tenth of it."""

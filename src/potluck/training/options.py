@@ -22,7 +22,8 @@ _FOR_LORA = ("rank", "alpha", "target_modules", "lora_dropout", "quant")
 _CHANGEABLE = ("save_every", "recompute")  # between the parts of one run, as they change no result
 _RANK, _BATCH_SIZE = 8, 8
 _FULL_STEP_TOKENS = 16384  # a paged step rewrites the whole state, so few and large ones spare the disk
-_FEW_STEPS, _ENOUGH_STEPS, _MOST_EPOCHS = 32, 100, 3
+_FEW_STEPS = 32
+_REPEATS = ((100, 3), (_FEW_STEPS, 10))  # to reach so many steps, a small dataset is taken up to so many times
 _HELD_SHARE, _MOST_HELD = 0.05, 128
 
 
@@ -138,7 +139,7 @@ def plan_course(options: Options, examples: int, tokens: int, width: int) -> Cou
     def draws(kept: int) -> int:
         if options.steps or options.tokens:
             return batch_size * (options.steps or math.ceil(round((options.tokens or 0) / mean / batch_size, 1)) or 1)
-        epochs = options.epochs or min(_MOST_EPOCHS, -(-_ENOUGH_STEPS * batch_size // kept))
+        epochs = options.epochs or max(min(most, -(-steps * batch_size // kept)) for steps, most in _REPEATS)
         return max(1, round(epochs * kept))
 
     if options.holdout is None:  # enough to show a trend, and little beside the run

@@ -97,9 +97,10 @@ class _Notes(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = dict(kwargs or {})
-        if getattr(function, "__module__", None) == "torch.nn.init":
-            if function.__name__ in ("normal_", "uniform_", "constant_") and (tensor := named.pop("tensor")).is_meta:
-                self.calls[id(tensor)] = function, named
+        name = getattr(function, "__name__", "")
+        if name in ("normal_", "uniform_", "constant_") and "tensor" in named:
+            if (tensor := named.pop("tensor")).is_meta:
+                self.calls[id(tensor)] = getattr(nn.init, name), named
                 return tensor
         elif function is torch.Tensor.zero_ and args[0].is_meta and isinstance(args[0], nn.Parameter):
             self.calls[id(args[0])] = function, {}

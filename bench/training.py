@@ -1,0 +1,35 @@
+"""Running `potluck train` from cold under a memory cap."""
+
+import json
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from bench.cap import drop_from_page_cache, run_json_lines
+from bench.tools import WORK, Tools, log
+
+
+def train(tools: Tools, text: str, cap_mib: int | None, steps: int, batch: int, seq_len: int, *options: object) -> Any:
+    """Its JSON result, with its lines of metrics as `steps`. Nothing is held out unless `options` say so."""
+    with tempfile.TemporaryDirectory(dir=WORK) as folder:
+        (data := Path(folder, "data.txt")).write_text(text)
+        command = [sys.executable, "-m", "potluck", "train", tools.folder, "--data", data, "--out", f"{folder}/out"]
+        command += ["--steps", steps, "--batch-size", batch, "--seq-len", seq_len, "--holdout", 0, "--device", "cpu"]
+        command += ["--json", *options, *(["--ram", f"{cap_mib}MiB"] if cap_mib else [])]
+        drop_from_page_cache(tools.files)
+        (result,) = run_json_lines(command, cap_mib, "", {"POTLUCK_CACHE": str(WORK / "cache")})
+        result["steps"] = [json.loads(line) for line in Path(folder, "out", "metrics.jsonl").read_text().splitlines()]
+    log(f"  {tools.name}, cap {cap_mib}: {seconds(result['steps'])}; peak {result['peak_ram_bytes'] >> 20} MiB")
+    return result
+
+
+def seconds(steps: Sequence[dict]) -> str:
+    return ", ".join(f"{step['seconds']:.1f} s" for step in steps)
+
+
+def steady_rate(runs: Iterable[Any]) -> float:
+    """The median tokens a second of all steps but each run's first."""
+    return statistics.median(step["tokens"] / step["seconds"] for run in runs for step in run["steps"][1:])
