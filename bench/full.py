@@ -1,4 +1,4 @@
-"""Full training with its state on disk: the share of the processor's rate that it keeps, and what a cut budget costs."""
+"""Full training with its state on disk: its share of the processor's rate, and what a cut budget costs."""
 
 import statistics
 from argparse import Namespace

@@ -19,6 +19,9 @@ def own_cache():
     build = Path(__file__).parent.parent / "build"
     build.mkdir(exist_ok=True)
     os.environ["POTLUCK_CACHE"] = folder = tempfile.mkdtemp(dir=build)
+    # Test processes share compiled kernels, which are filed by their source and their processor.
+    (build / "kernels").mkdir(exist_ok=True)
+    Path(folder, "kernels").symlink_to(build / "kernels")
     yield Path(folder)
     shutil.rmtree(folder)
 

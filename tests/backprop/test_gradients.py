@@ -11,6 +11,7 @@ from chains import TILE_BYTES, LazyCard, open_skeleton
 from families import FAMILIES, load_stock
 from learning import assert_same, examples, gradients, learn, open_learner, stock_loss, with_peft
 from potluck.formats import Q4_0, Q8_0
+from potluck.memory.accelerator import Cuda
 from potluck.model.sizes import quantised_formats
 from potluck.planner.training import Grain
 from potluck.training.targets import choose_targets
@@ -54,6 +55,17 @@ def test_losses_and_gradients_equal_stock(quiet, family, full):
                 sum(float(one.square().sum()) for one in expected.values()), rel=1e-3
             )
             assert_same(gradients(chain), expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no such device here")
+@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_cuda(quiet, family, full):
+    loss, expected = stock_gradients(quiet(family), full, examples())
+    for settings in ({"cuts": (1,)}, SMALLEST):
+        with open_learner(quiet(family), full, card=Cuda(0), **settings) as chain:
+            assert learn(chain, examples()) == pytest.approx(loss, rel=1e-4)
+            assert_same(gradients(chain), expected, 2e-3)
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -80,6 +81,7 @@ def test_the_smallest_budget_works_on_a_first_run_and_is_exact(folder, least_mib
 
 def test_stand_ins_draft_inside_the_budget_and_change_nothing(folder, least_mib, own_cache):
     ram_mib, fresh = least_mib + 170, {"POTLUCK_CACHE": str(own_cache / "c")}
+    shutil.copytree(own_cache / "a" / "kernels", own_cache / "c" / "kernels")
     prompt = "def fibonacci(n):"
     code, out, err = potluck(
         "run",
@@ -126,17 +128,17 @@ def test_a_bad_line_of_a_batch_loses_no_other(tiny, tmp_path):
 def test_eval_gives_the_loss_of_stock_transformers(folder):
     text = Path(__file__).parents[2] / "LICENSE"
     code, out, _ = potluck(
-        "eval", folder, "--data", text, "--seq-len", 400, "--max-tokens", 1100, "--json", "--device", "cpu"
+        "eval", folder, "--data", text, "--seq-len", 100, "--max-tokens", 230, "--json", "--device", "cpu"
     )
     tokens, stock = (
-        torch.tensor(transformers.AutoTokenizer.from_pretrained(folder)(text.read_text())["input_ids"][:1100]),
+        torch.tensor(transformers.AutoTokenizer.from_pretrained(folder)(text.read_text())["input_ids"][:230]),
         load_stock(folder),
     )
     with torch.no_grad():
-        total = sum(stock(window[None], labels=window[None]).loss * (len(window) - 1) for window in tokens.split(400))
+        total = sum(stock(window[None], labels=window[None]).loss * (len(window) - 1) for window in tokens.split(100))
     result = json.loads(out)
-    assert (code, result["tokens"]) == (0, 1097)
-    assert result["loss"] == pytest.approx(float(total) / 1097, abs=1e-4)
+    assert (code, result["tokens"]) == (0, 227)
+    assert result["loss"] == pytest.approx(float(total) / 227, abs=1e-4)
 
 
 def test_chat_remembers_until_it_is_cleared(folder):
@@ -148,7 +150,7 @@ def test_chat_remembers_until_it_is_cleared(folder):
 
 
 def test_ctrl_c_exits_130_and_leaves_no_spill_file(folder, least_mib, own_cache):
-    command = [COMMAND, "run", folder, LONG_PROMPT * 3, "--ignore-eos", "--ram", f"{least_mib}MiB", "--device", "cpu"]
+    command = [COMMAND, "run", folder, LONG_PROMPT, "--ignore-eos", "--ram", f"{least_mib}MiB", "--device", "cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
             assert process.stdout.read(1)

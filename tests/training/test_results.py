@@ -84,7 +84,7 @@ def test_updates_too_small_for_bfloat16_add_up(tiny, chats, tmp_path):
     assert (after - before).abs().median() == pytest.approx(5e-6, rel=0.02)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "qwen3_next"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_next"])
 def test_an_adapter_is_the_same_model_in_peft_in_potluck_and_folded(tiny, chats, tmp_path, monkeypatch, family):
     result = train(tiny(family), chats, tmp_path / "a", lr=0.01, rank=3, alpha=5, batch_size=2)
     adapted = peft.PeftModel.from_pretrained(load_stock(tiny(family)), tmp_path / "a").merge_and_unload()

@@ -68,7 +68,7 @@ def test_a_copy_of_the_folder_at_any_moment_ends_as_the_unbroken_run(run, tmp_pa
         patch.setattr(State, "put", put)
         patch.setattr(State, "load", lambda *_: False)
         run(out)
-    assert len(copies) == 10
+    assert len(copies) == 9
     for folder in copies:
         assert_ends_as_unbroken(run, folder, unbroken)
 

@@ -109,7 +109,7 @@ class Columns:
         if extra and fields["prompt"] in (None, ""):
             fields["prompt"], extra = extra, ""
         # Answers inside the prompt are context.
-        asked = [message | {"weight": 0} for message in _side(fields["prompt"], found["prompt"], "user")]
+        asked: Chat = [message | {"weight": 0} for message in _side(fields["prompt"], found["prompt"], "user")]
         asked[-1]["content"] += f"\n\n{extra}" if extra else ""
         answer = _side(fields["completion"], found["completion"], "assistant")
         return opening + asked + answer

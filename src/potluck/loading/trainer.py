@@ -233,9 +233,8 @@ class Trainer:
         for line in statement.lines():
             self._watcher.note(line)
         if statement.out_bytes > self._machine.ram_bytes // 4 and is_in_memory(folder.state):
-            self._watcher.warn(
-                f"{folder.path} is in memory (tmpfs), so it will take {format_size(statement.out_bytes)} beyond --ram."
-            )
+            size = format_size(statement.out_bytes)
+            self._watcher.warn(f"{folder.path} is in memory (tmpfs), so it will take {size} beyond --ram.")
         there = sum(
             min(one.st_size, 512 * getattr(one, "st_blocks", one.st_size))
             for one in map(os.stat, folder.state.iterdir())
