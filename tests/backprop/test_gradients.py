@@ -50,6 +50,7 @@ def test_losses_and_gradients_equal_stock(quiet, family, full):
     loss, expected = stock_gradients(quiet(family), full, examples())
     for settings in ({"grain": Grain(GIB, 1024, 1024)}, SMALLEST):
         with open_learner(quiet(family), full, **settings) as chain:
+            assert bool(chain._stages[0].fused) == (FAMILIES[family][0] in ("llama", "mistral", "qwen2", "qwen3"))
             assert learn(chain, examples()) == pytest.approx(loss, rel=1e-5)
             assert chain.squared_norm() == pytest.approx(
                 sum(float(one.square().sum()) for one in expected.values()), rel=1e-3

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from potluck.backprop.chain import LearningChain
-from potluck.backprop.gating import fuse_gating
 from potluck.backprop.gradients import Gradients
 from potluck.backprop.head import Head
 from potluck.backprop.layout import Layout
@@ -52,9 +51,6 @@ def assemble(
     ]
     gates = page_model(skeleton, {**sources, **layout.sources}, job.shape, placed, ram, state)
     for seat, weights in placed:
-        if not seat.accelerator and can_fuse(skeleton):
-            for index in seat.layers:
-                fuse_gating(skeleton.layers[index].mlp)
         # Masters are the state's to keep, so their pagers only stream.
         give_pagers(seat, weights, ram, state, grain.tile_bytes, keeping=not job.full)
         if job.full:
@@ -74,6 +70,9 @@ def assemble(
     for loading in (parameters.load(), *(weights.pager.load() for _, weights in placed)):
         sum(loading)
     progress("Loading", 1, 1)
+    for seat, stage in stages:
+        if not seat.accelerator and can_fuse(skeleton):
+            stage.fuse(skeleton.layers, job.width)
     head = Head(gates, linear, placed[-1][1], shelf)
     return LearningChain(skeleton, gates, stages, head, parameters, rooms, grain, _has_dropout(skeleton))
 

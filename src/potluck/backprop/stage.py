@@ -14,6 +14,7 @@ from typing import Protocol
 import torch
 
 from potluck.backprop.attention import attend
+from potluck.backprop.fused import fused_layer
 from potluck.backprop.parameters import Parameters
 from potluck.backprop.weights import LearningWeights
 from potluck.memory.shelf import Shelf
@@ -42,16 +43,28 @@ class LearningStage(Protocol):
 
 
 class LocalLearningStage:
-    allotment: Allotment  # these two are set before each step
-    on_layer: Callable[[], None]
+    allotment: Allotment  # set before each step
 
     def __init__(
         self, gates: Gates, layers: range, weights: LearningWeights, parameters: Parameters, shelf: Shelf
     ) -> None:
         self.layers, self.weights = layers, weights
         self._gates, self._parameters, self._shelf = gates, parameters, shelf
+        self.on_layer: Callable[[], None] = lambda: None
         self._batches: Sequence[MicroBatch] = ()
         self._calls: list[dict[int, Call]] = []
+        self.fused: Sequence[torch.nn.Module] | None = None
+
+    @torch.no_grad()
+    def fuse(self, modules: Sequence[torch.nn.Module], width: int) -> None:
+        """Use the fused layers, if the first of them agrees with the stock one."""
+        step, first = Step.text(0, 0, 3), self.layers[0]
+        self._batches, self._calls = [MicroBatch(step)], [self._gates.calls(step, self.layers[:1])]
+        hidden = torch.randn(len(step), width, generator=torch.Generator().manual_seed(0))
+        expected = self._run(first, 0, hidden, None)
+        self.fused = modules
+        if not (self._run(first, 0, hidden, None) - expected).norm() <= 1e-4 * (expected - hidden).norm():
+            self.fused = None
 
     def forward(
         self, batches: Sequence[MicroBatch], inputs: Iterable[torch.Tensor], learn: bool
@@ -96,7 +109,7 @@ class LocalLearningStage:
         device = self.weights.device
         hidden = self._shelf.take(("input", index, number), device).requires_grad_(index > 0 or self.weights.learns)
         with torch.enable_grad():
-            out = self._run(index, number, hidden.clone(), self._tape(index, number))
+            out = self._run(index, number, hidden, self._tape(index, number))
         gradient = self._shelf.take(("gradient", index + 1, number), device)
         if out.requires_grad:
             out.backward(gradient)
@@ -105,7 +118,7 @@ class LocalLearningStage:
             self._put(("gradient", index, number), hidden.grad)
 
     def _run(self, index: int, number: int, hidden: torch.Tensor, tape: Hashable | None) -> torch.Tensor:
-        batch = self._batches[number]
+        batch, call = self._batches[number], self._calls[number][index]
         self.on_layer()
         if batch.noise is not None:
             torch.manual_seed(batch.noise + index)
@@ -114,7 +127,9 @@ class LocalLearningStage:
         )
         try:
             with self.weights.tape.running(tape, torch.is_grad_enabled()):
-                return self._gates.run_layer(index, hidden, self._calls[number][index], None)
+                if self.fused:
+                    return fused_layer(self.fused[index], hidden, call.named)
+                return self._gates.run_layer(index, hidden.clone(), call, None)  # which may change its input
         finally:
             attention_in_use.reset(token)
 

@@ -20,7 +20,7 @@ def _emit_add(v: Vectors, format: Format, target: Value, source: Value, count: V
         v.store(v.b.fadd(v.load(v.at(target, index, 4)), v.load(v.at(source, index, 4))), v.at(target, index, 4))
 
 
-def _emit_norm(v: Vectors, format: Format, x: Value, weight: Value, epsilon: Value, count: Value, out: Value) -> None:
+def emit_norm(v: Vectors, format: Format, x: Value, weight: Value, epsilon: Value, count: Value, out: Value) -> None:
     b, squares = v.b, v.variable(FLOATS(None))
     with v.loop(count, LANES) as index:
         values = v.load(v.at(x, index, 4))
@@ -31,7 +31,7 @@ def _emit_norm(v: Vectors, format: Format, x: Value, weight: Value, epsilon: Val
         v.store(b.fmul(b.fmul(v.load(v.at(x, index, 4)), factor), v.load(v.at(weight, index, 4))), v.at(out, index, 4))
 
 
-def _emit_rotate(v: Vectors, format: Format, head: Value, cos: Value, sin: Value, half: Value) -> None:
+def emit_rotate(v: Vectors, format: Format, head: Value, cos: Value, sin: Value, half: Value) -> None:
     b = v.b
     with v.loop(half, LANES) as index:
         places = v.at(head, index, 4), v.at(head, b.add(index, half), 4)
@@ -76,7 +76,7 @@ def _emit_blend(
             )
 
 
-_add, _norm, _rotate, _swiglu = inline(_emit_add), inline(_emit_norm), inline(_emit_rotate), inline(emit_swiglu)
+_add, _norm, _rotate, _swiglu = inline(_emit_add), inline(emit_norm), inline(emit_rotate), inline(emit_swiglu)
 _score, _weigh, _blend = inline(_emit_score), inline(_emit_weigh), inline(_emit_blend)
 
 

@@ -12,8 +12,8 @@ from potluck.backprop.chain import LearningChain
 from potluck.backprop.layout import Layout
 from potluck.errors import BudgetError, PotluckError
 from potluck.formats import BF16, F32, Format
-from potluck.kernels.gating import gating_kernel
 from potluck.kernels.product import compile_exact_kernels
+from potluck.kernels.slopes import compile_slope_kernels
 from potluck.loading.files import ModelFiles
 from potluck.loading.machine import Machine
 from potluck.memory.spill import spill_folder
@@ -50,7 +50,7 @@ def arrange(
     for format in [F32] if options.full else files.formats_in_use(options.quant):
         compile_exact_kernels(format)
     if can_fuse(files.skeleton):
-        gating_kernel()
+        compile_slope_kernels()
     shape = shape_of(files.skeleton, F32) if options.full else files.shape(options.quant)
     job = job_of(files.skeleton, shape, layout, options.muon, longest, step_tokens)
     machine.settle(replace(shape, head=replace(shape.head, paged_bytes=shape.head.paged_bytes + job.state_bytes)))

@@ -175,8 +175,8 @@ class Trainer:
         start.write_state(layout, values, self._watcher.progress)
 
     def _finish(
-        self, figures: dict[str, float], layout: Layout, stored: Mapping[str, Source], untied: frozenset[str], template: object,
-        end_tokens: list[int],
+        self, figures: dict[str, float], layout: Layout, stored: Mapping[str, Source], untied: frozenset[str],
+        template: object, end_tokens: list[int],
     ) -> None:  # fmt: skip
         folder, files, options, progress = self.folder, self.files, self._options, self._watcher.progress
         assert folder.saved
