@@ -28,5 +28,7 @@ def test_a_layers_graph_stays_below_the_planners_bound(tmp_path, monkeypatch, fa
         learn(chain, examples([TOKENS]))
     changes = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
     peak = max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
-    bound = TOKENS * token_bytes(Job(open_skeleton(tmp_path)[2], 256, True, TOKENS, TOKENS, (), 0))
+    bound = TOKENS * token_bytes(
+        Job(open_skeleton(tmp_path)[2], 256, True, TOKENS, TOKENS, (), 0, 0, family == "llama")
+    )
     assert bound / 3 < peak < bound

@@ -33,9 +33,8 @@ def job_of(skeleton: Skeleton, shape: ModelShape, layout: Layout, muon: bool, lo
         gradient_bytes[-1 if one.layer is None else one.layer] += sum(part.size_bytes for part in one.source.parts)
     wholes = [orthogonalise_bytes(*one.source.shape[-2:]) for one in layout.trained if muon and one.is_hidden_matrix]
     full, width = any(one.paged for one in layout.trained), skeleton.config.hidden_size
-    return Job(
-        shape, width, full, longest, step_tokens, gradient_bytes, layout.state_bytes(muon), max(wholes, default=0)
-    )
+    sizes = layout.state_bytes(muon), max(wholes, default=0)
+    return Job(shape, width, full, longest, step_tokens, gradient_bytes, *sizes, can_fuse(skeleton))
 
 
 def assemble(
@@ -71,7 +70,7 @@ def assemble(
         sum(loading)
     progress("Loading", 1, 1)
     for seat, stage in stages:
-        if not seat.accelerator and can_fuse(skeleton):
+        if not seat.accelerator and job.llama_shaped:
             stage.fuse(skeleton.layers, job.width)
     head = Head(gates, linear, placed[-1][1], shelf)
     return LearningChain(skeleton, gates, stages, head, parameters, rooms, grain, _has_dropout(skeleton))

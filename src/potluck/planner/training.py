@@ -13,7 +13,7 @@ HEAD_BATCHES = 2  # the head takes this many micro-batches' tokens at once
 TILES_AHEAD = 2  # of the update
 QUEUED_TILES = 4  # waiting to be written
 # What autograd holds for a token, in multiples of the values that enter and leave a layer's matrices. Tests measure it.
-_GRAPH_COPIES, _RECURRENT_GRAPH_COPIES = 2.6, 5.0
+_LLAMA_COPIES, _GRAPH_COPIES, _RECURRENT_COPIES = 1.8, 2.6, 5.0
 _ARGUMENT_BYTES = 2 * KIB  # for each token of a sweep: its rotary tables and its place in a step
 _SCRATCH_BYTES = 8 * MIB  # widened weights
 _HOLES = 0.5  # of the heap
@@ -30,6 +30,7 @@ class Job:
     gradient_bytes: Sequence[int]  # of each layer, and then of what is outside them
     state_bytes: int  # masters and moments
     whole_bytes: int = 0  # what the optimiser needs for a matrix that it cannot take in tiles
+    llama_shaped: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Allotment:
 def token_bytes(job: Job) -> int:
     """What going back through a layer takes for each token."""
     return 4 * max(
-        int((layer.product_inputs + layer.product_outputs) * _copies(layer)) + 6 * job.width
+        int((layer.product_inputs + layer.product_outputs) * _copies(job, layer)) + 6 * job.width
         for layer in job.shape.layers
     )
 
@@ -68,8 +69,8 @@ def taped_values(job: Job, layer: LayerShape) -> int:
     return layer.product_outputs + job.width
 
 
-def _copies(layer: LayerShape) -> float:
-    return _RECURRENT_GRAPH_COPIES if layer.recurrent else _GRAPH_COPIES
+def _copies(job: Job, layer: LayerShape) -> float:
+    return _RECURRENT_COPIES if layer.recurrent else _LLAMA_COPIES if job.llama_shaped else _GRAPH_COPIES
 
 
 def working_bytes(job: Job, grain: Grain) -> int:
