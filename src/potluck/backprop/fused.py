@@ -17,7 +17,8 @@ from potluck.model.hooks import attention_in_use
 def fused_layer(layer: Any, hidden: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
     """For the families that `can_fuse` accepts. `hidden` is (tokens, width), and is left as it is."""
     attention, mlp, normed = layer.self_attn, layer.mlp, _normed(layer.input_layernorm, hidden)
-    turn = partial(_turned, attention.head_dim, *(table[0].contiguous() for table in arguments["position_embeddings"]))
+    cos, sin = (table[0].contiguous() for table in arguments["position_embeddings"])
+    turn = partial(_turned, attention.head_dim, cos, sin)
     query = turn(attention.q_proj(normed), getattr(attention, "q_norm", None))
     key = turn(attention.k_proj(normed), getattr(attention, "k_norm", None))
     value = attention.v_proj(normed).view(key.shape)
