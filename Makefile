@@ -3,6 +3,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
+# Compiling every installed file takes minutes. Those that are used are compiled once, on their first import.
+unexport PYTHONDONTWRITEBYTECODE
+WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoTokenizer, LlamaForCausalLM'
 
 .PHONY: demo test bench
 
@@ -25,6 +28,7 @@ bench: .venv/installed .venv-peers/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "potluck needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(INSTALL) --editable .
+	$(BIN)/python $(WARM)
 	touch $@
 
 .venv/installed-dev: .venv/installed

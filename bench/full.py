@@ -43,3 +43,12 @@ def run(options: Namespace) -> None:
     ]
     header = ["Tokens/s", "Share of the GEMM rate", "Held-out loss", "Saving", "Peak RAM"]
     report.table(f"Full training of {tools.name} in {CAP_MIB} MiB, {BATCH * SEQ_LEN} tokens a step", header, [row])
+    falling(tools, text)
+
+
+def falling(tools: Tools, text: str) -> None:
+    """Each step takes the same passage, so that its losses can be compared with each other."""
+    passage = tools.tokenizer.decode(tools.tokenizer(text[-20 * SEQ_LEN :])["input_ids"][:250])
+    result = train(tools, passage, CAP_MIB, 3, 1, SEQ_LEN, "--method", "full")
+    row = [" ".join(f"{loss:.4f}" for loss in result["losses"]), report.peak([result], CAP_MIB)]
+    report.table("The same, three steps on one passage of 250 tokens", ["Losses", "Peak RAM"], [row])

@@ -89,11 +89,12 @@ def test_every_form_in_every_format_gives_the_same_examples(read, tmp_path, form
     [
         ("a.csv", lambda text: text.encode("utf-16")),
         ("a.csv", lambda text: f"\ufeffMy questions\r\n;\r\n{text};\r\n".encode()),
+        ("a.csv", lambda text: text.replace("?;", "?; ").replace("t;c", "t; c").encode()),
         ("a.jsonl", lambda _: json.dumps(FORMS["prompt"]).encode()),
         ("a.json", lambda _: "\r\n\r\n".join(map(json.dumps, FORMS["prompt"])).encode("utf-8-sig")),
         ("a.txt", lambda _: json.dumps({"version": 1, "data": FORMS["prompt"]}, indent=2).encode()),
     ],
-    ids=["utf-16", "title", "array", "lines", "wrapped"],
+    ids=["utf-16", "title", "spaced", "array", "lines", "wrapped"],
 )
 def test_however_it_was_saved(read, tmp_path, name, change):
     text = save(tmp_path / "clean.csv", FORMS["prompt"], delimiter=";").read_bytes().decode()

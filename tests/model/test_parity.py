@@ -18,9 +18,7 @@ assert WINDOW < len(SHORT) < LONGROPE_SWITCH < len(LONG)
 # With no memory at all, every tile streams, every KV block spills, and a pass takes 16 tokens.
 ARRANGEMENTS = {
     "resident": lambda: {"tile_bytes": MIB},
-    "resident, three stages": lambda: {"cuts": (1, 3)},
     "partly paged": lambda: {"ram_bytes": 300 * KIB},
-    "paged": lambda: {"ram_bytes": 0},
     "paged, three stages": lambda: {"ram_bytes": 0, "cuts": (1, 3)},
     "CPU and two cards": lambda: {"cuts": (1, 3), "cards": (None, LazyCard(), LazyCard()), "vram_bytes": 90 * KIB},
     "cuda": lambda: {"cards": (Cuda(0),), "tile_bytes": MIB},

@@ -109,7 +109,8 @@ def _table(path: Path, head: str, is_header: Callable[[Sequence[str]], bool]) ->
         raise UsageError(f"{path} has two columns named {twice[0]!r}. Rename one.")
     with open_text(path) as file:
         source = itertools.islice(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), skipped + 1, None)
-        reader = csv.reader(source, delimiter=mark, strict=True)
+        spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # as in "a, b"
+        reader = csv.reader(source, delimiter=mark, skipinitialspace=spaced, strict=True)
         while True:
             number = skipped + reader.line_num + 2
             try:

@@ -71,9 +71,8 @@ class Trainer:
         sum(1 for _ in examples)
         course = self._plan_course(dataset.counts)
         layout = self._layout(STATE_FILES[0], frozenset())
-        return self._statement(
-            dataset.counts, course, layout, self._arrange(dataset.counts, course, layout)
-        ), self._marked(first)
+        arrangement = self._arrange(dataset.counts, course, layout)
+        return self._statement(dataset.counts, course, layout, arrangement), self._marked(first)
 
     def train(self) -> Trained:
         folder, settings = self.folder, self._options.settings()
@@ -87,9 +86,8 @@ class Trainer:
             folder.tidy()
             self._watcher.note(f"The run in {folder.path} has already finished.")
         else:
-            with folder.claimed(
-                {"model": self.base_name, "settings": settings, "data": self._data, "config": self._config}
-            ):
+            record = {"model": self.base_name, "settings": settings, "data": self._data, "config": self._config}
+            with folder.claimed(record):
                 self._run()
         lines = [(line["loss"], line.get("held_out_loss")) for line in read_metrics(folder.path / METRICS_FILE)]
         figures = [folder.record[name] for name in ("tokens_per_s", "saving_s", "peak_ram_bytes")]
@@ -102,9 +100,8 @@ class Trainer:
         self._machine = Machine(self._resources)
         self.files = files = ModelFiles(self._model, self._trusted, self._watcher.progress)
         settings = read_json(files.folder / "config.json")
-        self._config = digest(
-            repr(sorted((key, value) for key, value in settings.items() if isinstance(value, int | float)))
-        )
+        numbers = sorted((key, value) for key, value in settings.items() if isinstance(value, int | float))
+        self._config = digest(repr(numbers))  # the same for a copy that only names another dtype or path
         if options.seq_len and (context := files.prompter.context) and options.seq_len > context:
             raise UsageError(
                 f"--seq-len is {options.seq_len:,}, and the context of {files.name} holds {context:,}. Lower it."
