@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -81,7 +80,6 @@ def test_the_smallest_budget_works_on_a_first_run_and_is_exact(folder, least_mib
 
 def test_stand_ins_draft_inside_the_budget_and_change_nothing(folder, least_mib, own_cache):
     ram_mib, fresh = least_mib + 170, {"POTLUCK_CACHE": str(own_cache / "c")}
-    shutil.copytree(own_cache / "a" / "kernels", own_cache / "c" / "kernels")
     prompt = "def fibonacci(n):"
     code, out, err = potluck(
         "run",
