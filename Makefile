@@ -3,9 +3,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
-# Compiling every installed file takes minutes. Those that are used are compiled once, on their first import.
+# Compiling every installed file takes minutes. Those that are used are compiled on their first import.
 unexport PYTHONDONTWRITEBYTECODE
-WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoTokenizer, LlamaForCausalLM'
+WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoTokenizer, LlamaForCausalLM; import hivemind, peft'
 
 .PHONY: demo test bench
 
@@ -16,24 +16,20 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python $(WARM) & $(BIN)/mypy && wait
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 
 # ARGS chooses benchmarks and their options: make bench ARGS="decode --rounds 1"
-bench: .venv/installed .venv-peers/installed
+bench: .venv/installed-dev .venv-peers/installed
 	$(BIN)/python -m bench $(ARGS)
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed-dev: EXTRAS := [net,dev]
+.venv/installed .venv/installed-dev: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "potluck needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) --editable .
-	$(BIN)/python $(WARM)
-	touch $@
-
-.venv/installed-dev: .venv/installed
-	$(BIN)/python $(INSTALL) --editable '.[dev]'
-	touch $@
+	$(BIN)/python $(INSTALL) --editable '.$(EXTRAS)'
+	touch $@ .venv/installed
 
 # llama.cpp is compiled here, for this processor: a portable build would be slower.
 .venv-peers/installed: constraints.txt

@@ -1,16 +1,28 @@
 import functools
+import gc
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from families import FAMILIES, load_stock, write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all of torch and transformers
+
+
+@pytest.fixture(autouse=True)
+def threads(request):
+    """Waking a second thread costs tiny models more than it gives. Kernels are tested with several."""
+    torch.set_num_threads(2 if request.path.parent.name in ("kernels", "cli") else 1)
 
 
 @pytest.fixture(scope="session", autouse=True)

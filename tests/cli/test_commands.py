@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import transformers
 
 from families import load_stock, stock_greedy
 from potluck.checkpoint.locate import Checkpoint
+from processes import fill_the_output, forked
 
 COMMAND = str(Path(sys.executable).with_name("potluck"))
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -79,7 +81,9 @@ def test_the_smallest_budget_works_on_a_first_run_and_is_exact(folder, least_mib
 
 
 def test_stand_ins_draft_inside_the_budget_and_change_nothing(folder, least_mib, own_cache):
-    ram_mib, fresh = least_mib + 170, {"POTLUCK_CACHE": str(own_cache / "c")}
+    # Stand-ins are chosen with 120 to 230 MiB to spare, and the quoted minimum has 25 to 65 to spare already.
+    ram_mib, fresh = least_mib + 130, {"POTLUCK_CACHE": str(own_cache / "c")}
+    shutil.copytree(own_cache / "kernels", own_cache / "c" / "kernels")
     prompt = "def fibonacci(n):"
     code, out, err = potluck(
         "run",
@@ -116,7 +120,7 @@ def test_a_bad_line_of_a_batch_loses_no_other(tiny, tmp_path):
         '{"messages": [{"role": "user", "content": "One"}]}',
     ]
     (tmp_path / "prompts.txt").write_text("\n".join(lines))
-    code, out, err = potluck("run", tiny("llama"), "--prompts", tmp_path / "prompts.txt", "--max-tokens", 4, "--json")
+    code, out, err = forked("run", tiny("llama"), "--prompts", tmp_path / "prompts.txt", "--max-tokens", 4, "--json")
     results = {result["index"]: result for result in map(json.loads, out.splitlines())}
     assert (code, results[0]["token_ids"]) == (2, results[3]["token_ids"])
     assert [results[index]["error"][:7] for index in (1, 2)] == ["line 3 ", "line 4 "]
@@ -125,7 +129,7 @@ def test_a_bad_line_of_a_batch_loses_no_other(tiny, tmp_path):
 
 def test_eval_gives_the_loss_of_stock_transformers(folder):
     text = Path(__file__).parents[2] / "LICENSE"
-    code, out, _ = potluck(
+    code, out, _ = forked(
         "eval", folder, "--data", text, "--seq-len", 100, "--max-tokens", 230, "--json", "--device", "cpu"
     )
     tokens, stock = (
@@ -141,7 +145,7 @@ def test_eval_gives_the_loss_of_stock_transformers(folder):
 
 def test_chat_remembers_until_it_is_cleared(folder):
     lines = b"My name is Zebedee. Say OK.\r\n\nWhat is my name?\n/clear\nWhat is my name?\n/exit\nNever read\n"
-    code, out, _ = potluck("chat", folder, "--max-tokens", 16, "--json", stdin=lines)
+    code, out, _ = forked("chat", folder, "--max-tokens", 16, "--json", stdin=lines)
     answers = [json.loads(line) for line in out.splitlines()]
     assert (code, [answer["index"] for answer in answers]) == (0, [0, 1, 2])
     assert ["Zebedee" in answer["text"] for answer in answers[1:]] == [True, False]
@@ -177,14 +181,14 @@ def test_ctrl_c_exits_130_and_leaves_no_spill_file(folder, least_mib, own_cache)
 )
 def test_a_mistake_is_one_line_and_exit_2(llama_copy, arguments, stdin, message):
     os.truncate(llama_copy / "model.safetensors", 100_000)
-    code, out, err = potluck("run", llama_copy, *arguments, stdin=stdin)
+    code, out, err = forked("run", llama_copy, *arguments, stdin=stdin)
     assert (code, out, err.count("\n"), err.startswith("error: ")) == (2, "", 1, True)
     assert message in err
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_under_the_output_is_one_line_and_exit_1(tiny):
-    code, _, err = potluck("run", tiny("llama"), "Hi", "--max-tokens", 3, before=["sh", "-c", '"$@" > /dev/full', "sh"])
+    code, _, err = forked("run", tiny("llama"), "Hi", "--max-tokens", 3, prepare=fill_the_output)
     assert (code, err.splitlines()[1:]) == (
         1,
         ["error: the disk is full, so the output could not be written. Free some space."],

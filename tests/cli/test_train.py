@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import peft
@@ -16,6 +15,7 @@ import potluck
 from families import load_stock
 from learning import stock_loss
 from potluck.data.examples import Example
+from processes import Command, forked, until
 
 COMMAND = str(Path(sys.executable).with_name("potluck"))
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,11 +32,10 @@ def test_after_kill_9_the_same_command_ends_with_the_same_adapter(tiny, tmp_path
     flags = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
     out, metrics = tmp_path / "my run", tmp_path / "my run" / "metrics.jsonl"
     arguments = ["train", tiny("llama"), "--data", PIRATE, "--out", out, *flags, "--json"]
-    with subprocess.Popen([COMMAND, *map(str, arguments)], stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= 3):
-            time.sleep(0.002)
-        process.kill()
-    code, result, err = command(*arguments)
+    process = Command(*arguments)
+    until(lambda: not process.running or (metrics.exists() and metrics.read_text().count("\n") >= 3))
+    process.kill()
+    code, result, err = forked(*arguments)
     assert (code, bool(re.search(r"Going on from step [2-9]\.", err))) == (0, True)
     assert shlex.split(err.splitlines()[-1]) == ["potluck", "chat", str(tiny("llama")), "--adapter", str(out)]
     assert json.loads(result)["losses"] == potluck.train(tiny("llama"), PIRATE, tmp_path / "b", **options).losses
@@ -63,5 +62,5 @@ def test_the_smallest_budget_trains_a_real_model_as_peft_would(tmp_path):
     before = stock_loss(model, examples).item()
     assert json.loads(out)["losses"] == [pytest.approx(before, abs=1e-4)]
     after = stock_loss(peft.PeftModel.from_pretrained(model, tmp_path / "out"), examples).item()
-    code, out, _ = command("eval", MODEL, "--adapter", tmp_path / "out", "--data", data, "--device", "cpu", "--json")
+    code, out, _ = forked("eval", MODEL, "--adapter", tmp_path / "out", "--data", data, "--device", "cpu", "--json")
     assert before - 0.01 > after == pytest.approx(json.loads(out)["loss"], abs=1e-4)
