@@ -8,7 +8,7 @@ import torch
 
 from chains import TILE_BYTES, open_skeleton
 from families import random_tokens
-from potluck.backprop.assemble import assemble, job_of
+from potluck.backprop.assemble import assemble, chain_of, job_of
 from potluck.backprop.layout import lay_out
 from potluck.data.examples import Example
 from potluck.formats import BF16, F32
@@ -67,10 +67,9 @@ def open_learner(
             seats[-1] = Seat(seats[-1].layers, Tier(ram_bytes), card, dtype)
         with closing(State(Path(scratch, "a"), Path(scratch, "b"), 4 * TILE_BYTES)) as state:
             job = job_of(skeleton, shape, layout, muon, 19, 64)
-            with closing(
-                assemble(skeleton, sources, layout, state, job, grain, seats, ram, muon=muon, spills=spills)
-            ) as chain:
-                yield chain
+            share = assemble(skeleton, sources, layout, state, job, grain, seats, ram, muon=muon, spills=spills)
+            with closing(share):
+                yield chain_of(skeleton, share, grain)
 
 
 def _whole(chain, take):

@@ -1,10 +1,11 @@
 """The public Python interface."""
 
+import contextlib
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType, TracebackType
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from potluck.data.prompts import Prompt
 from potluck.errors import UsageError
@@ -13,10 +14,47 @@ from potluck.generation.decoding import Decoder
 from potluck.loading.loader import Loader
 from potluck.loading.trainer import Trained, Trainer
 from potluck.planner.placement import Workload
+from potluck.pool.advice import check_invite
 from potluck.progress import Progress, silent
 from potluck.resources import Resources, Size
 from potluck.training.options import Options
 from potluck.training.watcher import Watcher
+
+if TYPE_CHECKING:
+    from potluck.pool.client.visit import Visit
+
+
+def open_loader(
+    model: str, resources: Resources, quant: str | None, draft: str, trust_remote_code: bool, progress: Progress,
+    adapter: str | None, visit: "Visit | None",
+) -> Loader:  # fmt: skip
+    if not visit:
+        return Loader(model, resources, quant, draft, trust_remote_code, progress, adapter)
+    from potluck.pool.client.loader import PoolLoader  # one machine needs no network libraries
+
+    return PoolLoader(visit, resources, quant, draft, trust_remote_code, progress, adapter)
+
+
+def open_trainer(
+    model: str, data: Path, out: Path, options: Options, resources: Resources, trust_remote_code: bool,
+    watcher: Watcher, visit: "Visit | None",
+) -> Trainer:  # fmt: skip
+    if not visit:
+        return Trainer(model, data.expanduser(), out.expanduser(), options, resources, trust_remote_code, watcher)
+    from potluck.pool.client.trainer import PoolTrainer
+
+    return PoolTrainer(visit, data.expanduser(), out.expanduser(), options, resources, watcher)
+
+
+def _meet(pool: str | os.PathLike[str] | None, model: str, resources: contextlib.ExitStack) -> "Visit | None":
+    if pool is None:
+        return None
+    invite, _ = check_invite(os.fspath(pool))
+    from potluck.pool.client.visit import visit
+
+    found = visit(invite, model, silent, lambda _: None)
+    resources.callback(found.guide.close)
+    return found
 
 
 def make_request(
@@ -106,24 +144,31 @@ def load(
     model: str | os.PathLike[str], *, ram: Size | None = None, vram: Size | list[Size] | None = None,
     device: str = "auto", threads: int | None = None, quant: str | None = None,
     draft: str | os.PathLike[str] = "auto", adapter: str | os.PathLike[str] | None = None,
-    trust_remote_code: bool = False,
+    pool: str | os.PathLike[str] | None = None, trust_remote_code: bool = False,
 ) -> Model:  # fmt: skip
     """Load a model by its Hugging Face name or folder. `ram` limits the peak resident size of this whole process."""
     resources = Resources.parse(ram, vram, device, threads)
     folder = None if adapter is None else os.fspath(adapter)
-    loader = Loader(os.fspath(model), resources, quant, os.fspath(draft), trust_remote_code, silent, folder)
-    return Model(loader, Workload(), silent)
+    with contextlib.ExitStack() as failing:
+        visit = _meet(pool, name := os.fspath(model), failing)
+        loader = open_loader(name, resources, quant, os.fspath(draft), trust_remote_code, silent, folder, visit)
+        loaded = Model(loader, Workload(), silent)
+        failing.pop_all()
+    return loaded
 
 
 def train(
     model: str | os.PathLike[str], data: str | os.PathLike[str], out: str | os.PathLike[str], *,
     ram: Size | None = None, vram: Size | list[Size] | None = None, device: str = "auto", threads: int | None = None,
-    trust_remote_code: bool = False, on_step: Callable[[Mapping[str, Any]], None] | None = None, **options: Any,
+    pool: str | os.PathLike[str] | None = None, trust_remote_code: bool = False,
+    on_step: Callable[[Mapping[str, Any]], None] | None = None, **options: Any,
 ) -> Trained:  # fmt: skip
     """Train into the folder `out`, or go on with the run that is there.
 
     The options are those of `potluck train`, such as `method="full"`, `batch_size=4` or `shuffle=False`.
     `on_step` gets each step's line of `metrics.jsonl`.
     """
-    resources, paths = Resources.parse(ram, vram, device, threads), (Path(data).expanduser(), Path(out).expanduser())
-    return Trainer(os.fspath(model), *paths, Options(**options), resources, trust_remote_code, Watcher(on_step)).train()
+    resources, chosen, watcher = Resources.parse(ram, vram, device, threads), Options(**options), Watcher(on_step)
+    with contextlib.ExitStack() as connections:
+        visit = _meet(pool, name := os.fspath(model), connections)
+        return open_trainer(name, Path(data), Path(out), chosen, resources, trust_remote_code, watcher, visit).train()

@@ -11,15 +11,19 @@ from typing import Any
 
 import platformdirs
 
+from potluck.errors import UsageError
+
 RECORD_VERSION = 1
 PARTIAL = ".partial"
-QUANTISED, MANIFEST = "quantised", "manifest.json"
+QUANTISED, POOLED, MANIFEST = "quantised", "pooled", "manifest.json"
 KINDS = {  # its folders
     QUANTISED: "quantised copies",
     "kernels": "compiled kernels",
     "rates": "measurements of this machine",
     "checks": "families that passed their check",
     "spill": "spill files",
+    POOLED: "parts of pools' models",
+    "hub": "facts about models on the hub",
 }
 
 
@@ -45,12 +49,34 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
 
 
-def write_whole(path: Path, text: str, durable: bool = False) -> None:
+def seed_of(text: str) -> int:
+    return int(digest(text)[:15], 16)
+
+
+def read_versioned(path: Path, version: int, advice: str) -> dict[str, Any]:
+    """A record that cannot be made again. `advice` says what to do if it is damaged."""
+    try:
+        fields = json.loads(path.read_bytes())
+        found = fields["version"]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged or cannot be read. {advice}.") from error
+    if found != version:
+        raise UsageError(f"{path} has format version {found}, and this potluck reads {version}. Upgrade it.")
+    return fields
+
+
+def is_partial(path: Path) -> bool:
+    """Whether this is what a kill left of `write_whole`."""
+    return path.match(f"{'?' * 16}{PARTIAL}")
+
+
+def write_whole(path: Path, text: str, durable: bool = False, private: bool = False) -> None:
     """A kill at any moment leaves the old file or the new one. If it is `durable`, so does a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{secrets.token_hex(8)}{PARTIAL}")
     try:
-        with partial.open("x", encoding="utf-8") as file:
+        partial.touch(0o600 if private else 0o666, exist_ok=False)
+        with partial.open("w", encoding="utf-8") as file:
             file.write(text)
             if durable:
                 file.flush()
@@ -60,6 +86,12 @@ def write_whole(path: Path, text: str, durable: bool = False) -> None:
         partial.unlink(missing_ok=True)
     if durable:
         sync_folder(path.parent)
+
+
+def disk_bytes(path: Path) -> int:
+    """What a file really takes: its holes take nothing, and nor does a link's target."""
+    status = path.lstat()
+    return min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
 
 
 def sync_folder(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Sizes, in and out of text."""
+"""Sizes and rates, in and out of text."""
 
 import re
 from decimal import Decimal
@@ -13,6 +13,7 @@ _UNITS = {"b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024), ("", 1024))
 }
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*([a-z]*)")
+_RATE = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,12})?) ?([kmgt]i?)(bit|b)s?(?:/s|ps)?", re.IGNORECASE)
 
 
 def parse_size(text: str) -> int:
@@ -23,6 +24,15 @@ def parse_size(text: str) -> int:
     if not match or match[2] not in _UNITS:
         raise UsageError(f"cannot read the size {text!r}. Write it like 512MiB, 1.5GiB or 8GB.")
     return int(Decimal(match[1]) * _UNITS[match[2]])
+
+
+def parse_rate(text: str) -> float:
+    """Bytes a second in a rate such as "20Mbit/s", "20Mbps" or "2.5MB/s"."""
+    match = _RATE.fullmatch(text.strip())
+    if not match or not float(match[1]):
+        raise UsageError(f"cannot read the rate {text!r}. Write it like 20Mbit/s or 2.5MB/s.")
+    in_bits = match[3] == "b" or match[3].lower() == "bit"
+    return float(match[1]) * _UNITS[f"{match[2].lower()}b"] / (8 if in_bits else 1)
 
 
 def format_size(size_bytes: int) -> str:

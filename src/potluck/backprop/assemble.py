@@ -3,24 +3,28 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from potluck.backprop.chain import LearningChain
+import torch
+
+from potluck.backprop.chain import LearningChain, RemoteShare
 from potluck.backprop.gradients import Gradients
 from potluck.backprop.head import Head
 from potluck.backprop.layout import Layout
 from potluck.backprop.parameters import Parameters
 from potluck.backprop.rooms import Rooms
+from potluck.backprop.share import Share
 from potluck.backprop.stage import LocalLearningStage
 from potluck.backprop.weights import LearningWeights
 from potluck.errors import UnsupportedError
 from potluck.memory.shelf import Shelf
 from potluck.memory.state import State
 from potluck.memory.tier import Levels, Tier
-from potluck.model.assemble import Seat, give_pagers, page_model
+from potluck.model.assemble import CPU, Seat, give_pagers, page_model
 from potluck.model.fused import can_fuse
-from potluck.model.lora import Lora
+from potluck.model.gates import moved
 from potluck.model.paged import PagedLinear
 from potluck.model.skeleton import Skeleton
 from potluck.model.sources import Source
+from potluck.model.step import Step
 from potluck.optim.rules import orthogonalise_bytes
 from potluck.planner.shape import ModelShape
 from potluck.planner.training import QUEUED_TILES, Grain, Job
@@ -40,7 +44,7 @@ def job_of(skeleton: Skeleton, shape: ModelShape, layout: Layout, muon: bool, lo
 def assemble(
     skeleton: Skeleton, sources: Mapping[str, Source], layout: Layout, state: State, job: Job, grain: Grain,
     seats: Sequence[Seat], ram: Tier, *, muon: bool, spills: bool, progress: Progress = silent,
-) -> LearningChain:  # fmt: skip
+) -> Share:  # fmt: skip
     """`sources` are those of the parameters that are not trained. The skeleton cannot be used again."""
     shelf = Shelf(state.pool, QUEUED_TILES * grain.tile_bytes)
     gradients, masters = Gradients(shelf), state if job.full else None
@@ -60,9 +64,6 @@ def assemble(
 
     parameters = Parameters(skeleton.model, layout, state, gradients, grain.tile_bytes, muon, levels)
     stages = [(seat, LocalLearningStage(gates, seat.layers, weights, parameters, shelf)) for seat, weights in placed]
-    linear: Any = skeleton.model.get_output_embeddings()
-    if not isinstance(linear, PagedLinear):
-        raise UnsupportedError(f"potluck cannot train the {skeleton.family} family: its head is not a linear layer.")
     rooms = Rooms(job, grain, seats, ram, shelf, spills)
     rooms.share(job.step_tokens, -(-job.step_tokens // grain.micro_tokens), loading=True)
     progress("Loading", 0, 0)
@@ -70,17 +71,16 @@ def assemble(
         sum(loading)
     progress("Loading", 1, 1)
     for seat, stage in stages:
-        if not seat.accelerator and job.llama_shaped:
+        if seat.layers and not seat.accelerator and job.llama_shaped:
             stage.fuse(skeleton.layers, job.width)
-    head = Head(gates, linear, placed[-1][1], shelf)
-    return LearningChain(skeleton, gates, stages, head, parameters, rooms, grain, _has_dropout(skeleton))
+    return Share(skeleton, gates, seats, [stage for _, stage in stages], parameters, rooms)
 
 
-def _has_dropout(skeleton: Skeleton) -> bool:
-    rates = [rate for name, rate in skeleton.config.to_dict().items() if _is_noise(name)]
-    rates += [module.dropout for module in skeleton.model.modules() if isinstance(module, Lora)]
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
-
-
-def _is_noise(setting: str) -> bool:
-    return ("drop" in setting or "jitter" in setting) and not setting.startswith(("summary", "classifier"))
+def chain_of(skeleton: Skeleton, share: Share, grain: Grain, remote: RemoteShare | None = None) -> LearningChain:
+    linear: Any = skeleton.model.get_output_embeddings()
+    if not isinstance(linear, PagedLinear):
+        raise UnsupportedError(f"potluck cannot train the {skeleton.family} family: its head is not a linear layer.")
+    if remote:  # which cannot notice arguments that depend on weights trained here
+        with torch.enable_grad():
+            moved(share.gates.calls(Step.text(0, 0, 3), range(len(skeleton.layers))), CPU, torch.float32)
+    return LearningChain(share, Head(share.gates, linear, share.stages[-1].weights, share.rooms.shelf), grain, remote)

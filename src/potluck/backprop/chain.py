@@ -3,42 +3,60 @@
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from pathlib import Path
+from typing import Protocol, TypeVar
 
 import torch
 
 from potluck.backprop.head import Head
-from potluck.backprop.parameters import Parameters
-from potluck.backprop.rooms import Rooms
-from potluck.backprop.stage import LocalLearningStage, MicroBatch
-from potluck.cache import digest
+from potluck.backprop.share import Share
+from potluck.backprop.stage import LearningStage, MicroBatch
+from potluck.cache import seed_of
 from potluck.data.examples import Example
 from potluck.errors import BudgetError
-from potluck.kernels import scratch
-from potluck.model.assemble import CPU, Seat
-from potluck.model.gates import Gates
-from potluck.model.skeleton import Skeleton
 from potluck.model.step import Step
 from potluck.optim.rules import Update
 from potluck.planner.training import HEAD_BATCHES, Grain
+from potluck.planner.wear import save_interval_s
 
 _Item = TypeVar("_Item")
 _Work = tuple[MicroBatch, list[Example]]
-_SHRINK, _ATTEMPTS = 0.85, 6  # of a card's budget, each time that it runs out
+_ATTEMPTS = 6  # when a card runs out of memory
+
+
+class RemoteShare(LearningStage, Protocol):
+    """Layers on other machines, with their own parameters and optimiser. Any method may raise StateLostError."""
+
+    needs_loss_scaling: bool
+    state_bytes: int
+    copy_s: float  # an estimate of what `copy_state` takes
+    on_batch: Callable[[], None]  # is told when a micro-batch has been through, either way
+
+    def fit(self, grain: Grain) -> Grain:
+        """A grain that these machines can take too, and that keeps them all at work."""
+
+    def begin(self, tokens: int, batches: int) -> None: ...
+    def squared_norm(self) -> float: ...
+    def update(self, update: Update) -> None: ...
+    def discard(self) -> None: ...
+
+    def copy_state(self, path: Path) -> str:
+        """Write their parts of a file of state, and return a mark that names this copy."""
+
+    def commit(self) -> None:
+        """The copy is now the saved one."""
 
 
 class LearningChain:
-    def __init__(
-        self, skeleton: Skeleton, gates: Gates, stages: Sequence[tuple[Seat, LocalLearningStage]], head: Head,
-        parameters: Parameters, rooms: Rooms, grain: Grain, noisy: bool,
-    ) -> None:  # fmt: skip
-        """`noisy` says whether the model has dropout."""
-        self.parameters, self.rooms, self.grain = parameters, rooms, grain
-        self.needs_loss_scaling = any(seat.dtype == torch.float16 for seat, _ in stages)
+    def __init__(self, share: Share, head: Head, grain: Grain, remote: RemoteShare | None = None) -> None:
+        """`remote` comes before this machine's layers."""
+        self.parameters, self.rooms, self.grain = share.parameters, share.rooms, remote.fit(grain) if remote else grain
+        self.needs_loss_scaling = share.needs_loss_scaling or bool(remote and remote.needs_loss_scaling)
         self.on_layer: Callable[[float], None] = lambda share: None  # is told how much of the present call is done
-        self._model, self._gates, self._head, self._noisy = skeleton.model, gates, head, noisy
-        self._seats, self._stages = [seat for seat, _ in stages], [stage for _, stage in stages]
-        self._recurrent = any(skeleton.recurrent)
+        self._share, self._head, self._remote = share, head, remote
+        self._parts: list[Share | RemoteShare] = [remote, share] if remote else [share]
+        self._stages: list[LearningStage] = [remote] if remote else []
+        self._stages += [stage for stage in share.stages if stage.layers]
 
     def loss(self, examples: Sequence[Example]) -> float:
         """The summed loss of the trained tokens, without dropout."""
@@ -50,76 +68,83 @@ class LearningChain:
         return self._attempt(examples, scale, noise)
 
     def squared_norm(self) -> float:
-        return self.parameters.gradients.squared_norm()
+        return sum(part.squared_norm() for part in self._parts)
 
     def update(self, update: Update) -> None:
-        if self._stages[0].weights.learns:
-            for stage in self._stages:
-                stage.weights.pager.reset()  # what it has read ahead is about to be stale
-        self.parameters.update(update)
+        for part in self._parts:
+            part.update(update)
 
     def discard(self) -> None:
         """Drop the gradients."""
-        self.parameters.clear()
+        for part in self._parts:
+            part.discard()
+
+    @contextmanager
+    def saving(self) -> Iterator[tuple[Path, str | None]]:
+        """Give a file with the whole state, and its mark. Inside, the caller records that it is the saved one."""
+        with self.parameters.state.saving() as path:
+            yield path, self._remote.copy_state(path) if self._remote else None
+        if self._remote:
+            self._remote.commit()
+
+    def save_interval_s(self, last_save_s: float) -> float:
+        if remote := self._remote:
+            return save_interval_s(remote.state_bytes, last_save_s or remote.copy_s)
+        return save_interval_s(self.parameters.state.resident_bytes, last_save_s)
 
     def close(self) -> None:
-        self.discard()
-        self.rooms.shelf.close()
-        for seat, stage in zip(self._seats, self._stages, strict=True):
-            stage.weights.pager.close()
-            if seat.accelerator:
-                seat.accelerator.release()
-                seat.accelerator.limit(None)
+        self._share.close()
 
     def _attempt(self, examples: Sequence[Example], scale: float | None, noise: str) -> float:
         for _ in range(_ATTEMPTS):
             try:
                 return self._run(examples, scale, noise)
             except RuntimeError as error:
-                full = [seat for seat in self._seats if seat.accelerator and seat.accelerator.is_full(error)]
-                if not full:
+                if not self._share.ran_out(error):
                     raise
                 traceback.clear_frames(error.__traceback__)  # which hold the failed pass's tensors
             self.discard()
-            for seat, stage in zip(self._seats, self._stages, strict=True):
-                stage.weights.pager.reset()
-                if seat.accelerator:
-                    seat.tier.capacity_bytes -= int(max(0, seat.tier.flexible_bytes) * (1 - _SHRINK))
-                    seat.accelerator.release()
+            self._share.shrink()
         raise BudgetError("the card keeps running out of memory. Close other programs that use it, or lower --vram.")
 
     def _run(self, examples: Sequence[Example], scale: float | None, noise: str) -> float:
-        noisy = self._noisy and scale is not None
+        share = self._share
+        noisy = share.has_dropout and scale is not None
         # Recurrent state would run on into the next example. Dropout must not depend on what an example is next to.
-        groups = list(_pack(examples, 0 if noisy or self._recurrent else self.grain.micro_tokens, len))
+        groups = list(_pack(examples, 0 if noisy or share.recurrent else self.grain.micro_tokens, len))
         sweeps = list(_pack(enumerate(groups), self.grain.sweep_tokens, lambda group: sum(map(len, group[1]))))
-        self.rooms.share(sum(map(len, examples)), len(groups))
-        total, visits, done = 0.0, len(groups) * self._stages[-1].layers.stop * (1 if scale is None else 2), 0
+        visits = len(groups) * (sum(len(stage.layers) for stage in share.stages) + bool(self._remote))
+        total, done = 0.0, 0
 
         def count() -> None:
             nonlocal done
-            self.rooms.watch()
-            self.on_layer((done := done + 1) / visits)
+            self.on_layer((done := done + 1) / visits / (1 if scale is None else 2))
 
-        for seat, stage in zip(self._seats, self._stages, strict=True):
-            stage.allotment, stage.on_layer = self.rooms.allotments[seat.tier], count
-        with self._mode(noisy):
+        share.on_layer = count
+        if self._remote:
+            self._remote.on_batch = count
+        for part in self._parts:
+            part.begin(sum(map(len, examples)), len(groups))
+        with share.working(noisy):
             for sweep in sweeps:
-                seeds = [int(digest(f"{noise} {number}")[:15], 16) if noisy else None for number, _ in sweep]
-                work = [(MicroBatch(_step(group), seed), group) for (_, group), seed in zip(sweep, seeds, strict=True)]
+                work = [
+                    (MicroBatch(number, _step(group), seed_of(f"{noise} {number}") if noisy else None), group)
+                    for number, group in sweep
+                ]
                 total += self._sweep(work, scale)
         return total
 
     def _sweep(self, work: Sequence[_Work], scale: float | None) -> float:
         losses: list[float] = []
+        batches = [batch for batch, _ in work]
         hidden: Iterable[torch.Tensor] = map(self._embed, work)
         for stage in self._stages:
-            hidden = stage.forward([batch for batch, _ in work], hidden, scale is not None)
+            hidden = stage.forward(batches, hidden, scale is not None)
         gradients = self._through_head(work, iter(hidden), scale, losses)
         for stage in reversed(self._stages) if scale is not None else ():
-            gradients = stage.backward(gradients)
+            gradients = stage.backward(batches, gradients)
         for number, gradient in enumerate(gradients):
-            if self._stages[0].weights.learns:
+            if self._share.learns:
                 with torch.enable_grad():
                     embedded = self._embed(work[number])
                 embedded.backward(gradient.to(embedded))
@@ -131,14 +156,14 @@ class LearningChain:
         batch, examples = work
         if batch.noise is not None:
             torch.manual_seed(batch.noise - 1)
-        return self._gates.embed([token for one in examples for token in one.inputs.tolist()], batch.step)
+        return self._share.gates.embed([token for one in examples for token in one.inputs.tolist()], batch.step)
 
     def _through_head(
         self, work: Sequence[_Work], outputs: Iterator[torch.Tensor], scale: float | None, losses: list[float]
     ) -> Iterator[torch.Tensor]:
         """Yield the gradient of each output, if there is a scale. Only trained tokens need logits."""
-        last = self._stages[-1]
-        most = HEAD_BATCHES * self.grain.micro_tokens
+        last = self._share.stages[-1]
+        most = 0 if self._remote else HEAD_BATCHES * self.grain.micro_tokens  # other machines wait for each gradient
         groups = _pack(zip(work, outputs, strict=True), most, lambda pair: len(pair[1]))
         first = next(groups)  # the layers have all run by now, and let go of their weights
         with last.weights.holding(last.allotment.holds_head):
@@ -156,19 +181,6 @@ class LearningChain:
                     hidden.zero_()[counted] = gradient.to(hidden)
                     yield from hidden.split([len(output) for _, output in group])
 
-    @contextmanager
-    def _mode(self, noisy: bool) -> Iterator[None]:
-        cards = [seat.device.index for seat in self._seats if seat.device.type == "cuda"]
-        if self._model.training != noisy:
-            self._model.train(noisy)
-        # Autograd's own threads would see neither the attention in use nor Ctrl-C.
-        with torch.random.fork_rng(cards, noisy), torch.autograd.set_multithreading_enabled(False), torch.no_grad():
-            token = scratch.source.set(lambda shape: self.rooms.shelf.pool.empty(shape, torch.float32, CPU))
-            try:
-                yield
-            finally:
-                scratch.source.reset(token)
-
 
 def _step(examples: Sequence[Example]) -> Step:
     return sum((Step.text(number, 0, len(one))[: len(one.inputs)] for number, one in enumerate(examples)), Step())
@@ -183,6 +195,8 @@ def _pack(items: Iterable[_Item], most: int, size: Callable[[_Item], int]) -> It
             yield group
             group, total = [], 0
         group.append(item)
-        total += size(item)
+        if (total := total + size(item)) >= most:  # without waiting for the next
+            yield group
+            group, total = [], 0
     if group:
         yield group

@@ -42,14 +42,29 @@ class Trained:
 class Layout:
     trained: tuple[Trained, ...]
     region_bytes: int
+    path: Path
+
+    def only(self, layers: range, outside: bool) -> "Layout":
+        """One machine's parameters, in the places that they have in the whole."""
+        own = tuple(one for one in self.trained if (outside if one.layer is None else one.layer in layers))
+        return replace(self, trained=own)
+
+    def without(self, layers: range) -> "Layout":
+        return replace(self, trained=tuple(one for one in self.trained if one.layer not in layers))
+
+    def extents(self, muon: bool) -> list[tuple[int, int]]:
+        """The offset and size of each part of the file that is in use. Muon has no second moment."""
+        return [
+            (part.offset + order * self.region_bytes, part.size_bytes)
+            for order in range(REGIONS)
+            for one in self.trained
+            if order < 2 or not (muon and one.is_hidden_matrix)
+            for part in one.source.parts
+        ]
 
     @property
     def sources(self) -> dict[str, Source]:
         return {name: one.source for one in self.trained for name in one.names}
-
-    @property
-    def path(self) -> Path:
-        return self.trained[0].source.parts[0].path
 
     @property
     def digest(self) -> str:
@@ -70,9 +85,7 @@ class Layout:
         return sum(math.prod(one.source.shape) for one in self.trained)
 
     def state_bytes(self, muon: bool) -> int:
-        """Muon has no second moment, so that part of the file is never written."""
-        unused = [part for one in self.trained if muon and one.is_hidden_matrix for part in one.source.parts]
-        return REGIONS * self.region_bytes - sum(part.size_bytes for part in unused)
+        return sum(size for _, size in self.extents(muon))
 
     def moment(self, piece: StoredTensor, order: int) -> StoredTensor:
         return replace(piece, offset=piece.offset + order * self.region_bytes)
@@ -96,4 +109,4 @@ def lay_out(skeleton: Skeleton, full: bool, path: Path, untied: frozenset[str] =
             offset += round_up(parts[-1].size_bytes, ALIGNMENT)
         names = (name, *(target for target, source in ties.items() if source == name))
         trained.append(Trained(names, Source(shape, tuple(parts)), layers.get(module), paged))
-    return Layout(tuple(trained), offset)
+    return Layout(tuple(trained), offset, path)

@@ -24,13 +24,13 @@ class Rooms:
 
     def share(self, tokens: int, batches: int, loading: bool = False) -> None:
         """The shelf must be empty. While `loading`, room is left for state that is not resident yet."""
-        job, guests_bytes = self._job, 0
+        job, guests_bytes, count = self._job, 0, sum(len(seat.layers) for seat in self._seats)
         trim_heap()
         self._ram.observe(self.shelf.pool.held_bytes)
         for tier in dict.fromkeys([*(seat.tier for seat in self._seats if seat.tier is not self._ram), self._ram]):
             seats = [seat for seat in self._seats if seat.tier is tier]
             layers = [index for seat in seats for index in seat.layers]
-            state_bytes = job.state_bytes * (len(layers) or len(job.shape.layers)) // len(job.shape.layers)
+            state_bytes = job.state_bytes * len(layers) // count if layers else job.state_bytes
             # Any card multiplies faster than its link carries the results.
             own = self.allotments[tier] = allot(
                 job, self._grain, layers, tokens, batches, tier.room_for(self),
@@ -38,6 +38,7 @@ class Rooms:
                 weights_bytes=tier.wanted_bytes, state_bytes=state_bytes * loading,
                 guests_bytes=guests_bytes if tier is self._ram else 0,
                 value_bytes=max((seat.dtype.itemsize for seat in seats), default=4),
+                has_head=self._seats[-1] in seats and job.shape.head.paged_bytes > 0,
             )  # fmt: skip
             guests_bytes += own.overflow_bytes
             self.shelf.rooms[tier] = own.shelf_bytes

@@ -26,19 +26,18 @@ from potluck.planner.training import Allotment
 
 @dataclass(frozen=True)
 class MicroBatch:
+    number: int  # no other in its step has it
     step: Step  # whole sequences
     noise: int | None = None  # seeds dropout, with the layer's number
 
 
 class LearningStage(Protocol):
-    layers: range
-
     def forward(
         self, batches: Sequence[MicroBatch], inputs: Iterable[torch.Tensor], learn: bool
     ) -> Iterator[torch.Tensor]:
         """Each micro-batch's output, (tokens, width). With `learn`, keep what `backward` will need."""
 
-    def backward(self, gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    def backward(self, batches: Sequence[MicroBatch], gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
         """Add to the weights' gradients, and give that of each input, unless nothing before this stage is trained."""
 
 
@@ -51,34 +50,36 @@ class LocalLearningStage:
         self.layers, self.weights = layers, weights
         self._gates, self._parameters, self._shelf = gates, parameters, shelf
         self.on_layer: Callable[[], None] = lambda: None
-        self._batches: Sequence[MicroBatch] = ()
-        self._calls: list[dict[int, Call]] = []
+        self._waiting: dict[int, tuple[MicroBatch, dict[int, Call]]] = {}  # to go back, with the layers' arguments
         self.fused: Sequence[torch.nn.Module] | None = None
 
     @torch.no_grad()
     def fuse(self, modules: Sequence[torch.nn.Module], width: int) -> None:
         """Use the fused layers, if the first of them agrees with the stock one."""
         step, first = Step.text(0, 0, 3), self.layers[0]
-        self._batches, self._calls = [MicroBatch(step)], [self._gates.calls(step, self.layers[:1])]
+        self._waiting[0] = MicroBatch(0, step), self._gates.calls(step, self.layers[:1])
         hidden = torch.randn(len(step), width, generator=torch.Generator().manual_seed(0))
         expected = self._run(first, 0, hidden, None)
         self.fused = modules
         if not (self._run(first, 0, hidden, None) - expected).norm() <= 1e-4 * (expected - hidden).norm():
             self.fused = None
+        self.clear()
+
+    def clear(self) -> None:
+        self._waiting.clear()
 
     def forward(
         self, batches: Sequence[MicroBatch], inputs: Iterable[torch.Tensor], learn: bool
     ) -> Iterator[torch.Tensor]:
-        weights, count = self.weights, len(batches)
-        self._batches, self._calls = batches, []
-        for number, hidden in enumerate(inputs):
-            self._put(("input", self.layers[0], number), hidden)
+        weights, count, numbers = self.weights, len(batches), [batch.number for batch in batches]
+        for batch, hidden in zip(batches, inputs, strict=True):
+            self._put(("input", self.layers[0], batch.number), hidden)
             with torch.enable_grad():  # to notice arguments that depend on trained weights
-                calls = self._gates.calls(batches[number].step, self.layers)
-            self._calls.append(moved(calls, weights.device, weights.dtype))
+                calls = self._gates.calls(batch.step, self.layers)
+            self._waiting[batch.number] = batch, moved(calls, weights.device, weights.dtype)
         for index in self.layers:
             with weights.holding(self.allotment.holds_layer and count > 1):
-                for number in range(count):
+                for number in numbers:
                     key = ("input", index, number)
                     if count > 1 or index == self.layers[0]:
                         self._shelf.fetch([key, ("input", index, number + 1)])
@@ -86,23 +87,27 @@ class LocalLearningStage:
                     hidden = self._run(index, number, hidden, self._tape(index, number) if learn else None)
                     if count > 1 or learn or index == self.layers[-1]:
                         self._put(("input", index + 1, number), hidden)
-        for number in range(count):
+        for number in numbers:
+            if not learn:
+                del self._waiting[number]
             yield self._shelf.take(("input", self.layers.stop, number), weights.device)
 
-    def backward(self, gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-        for number, gradient in enumerate(gradients):
+    def backward(self, batches: Sequence[MicroBatch], gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+        weights, count, numbers = self.weights, len(batches), [batch.number for batch in batches]
+        for number, gradient in zip(numbers, gradients, strict=True):
             self._put(("gradient", self.layers.stop, number), gradient)
-        weights, count = self.weights, len(self._batches)
-        order = [(index, number) for index in reversed(self.layers) for number in range(count)]
+        order = [(index, number) for index in reversed(self.layers) for number in numbers]
         following = dict(itertools.pairwise(order))
         for index in reversed(self.layers):
             with weights.holding(self.allotment.holds_layer and (count > 1 or not self._tape(index, 0))):
-                for number in range(count):
+                for number in numbers:
                     self._fetch(index, number)
                     if upcoming := following.get((index, number)):
                         self._fetch(*upcoming)
                     self._back_through(index, number)
-        for number in range(count if self.layers[0] or weights.learns else 0):
+        for number in numbers:
+            del self._waiting[number]
+        for number in numbers if self.layers[0] or weights.learns else ():
             yield self._shelf.take(("gradient", self.layers[0], number), weights.device)
 
     def _back_through(self, index: int, number: int) -> None:
@@ -118,7 +123,7 @@ class LocalLearningStage:
             self._put(("gradient", index, number), hidden.grad)
 
     def _run(self, index: int, number: int, hidden: torch.Tensor, tape: Hashable | None) -> torch.Tensor:
-        batch, call = self._batches[number], self._calls[number][index]
+        batch, call = self._waiting[number][0], self._waiting[number][1][index]
         self.on_layer()
         if batch.noise is not None:
             torch.manual_seed(batch.noise + index)

@@ -10,6 +10,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from huggingface_hub.utils.tqdm import tqdm
 
 from potluck.checkpoint.safetensors import INDEX_FILE, SINGLE_FILE, no_weights, shard_names
@@ -28,8 +29,8 @@ class Repository:
 
     def __init__(self, name: str, with_code: bool, progress: Progress) -> None:
         self._name, self._progress = name, progress
-        self._weights: list[str] = []
-        with self._explained():
+        self.weight_files: list[str] = []  # none without a network
+        with _explained(name):
             try:
                 files = [file.rfilename for file in huggingface_hub.model_info(name, timeout=_TIMEOUT_S).siblings or ()]
             except Exception:
@@ -47,11 +48,13 @@ class Repository:
             for file in files:
                 if "/" not in file and any(fnmatch(file, pattern) for pattern in patterns):
                     self._download(file, tqdm_class=self._bar())
-            self._weights = [SINGLE_FILE] if SINGLE_FILE in files else shard_names(self.folder / INDEX_FILE)
+            self.weight_files = [SINGLE_FILE] if SINGLE_FILE in files else shard_names(self.folder / INDEX_FILE)
 
     def download_weights(self) -> None:
-        with self._explained():
-            absent = [self._download(file, dry_run=True) for file in self._weights if not (self.folder / file).exists()]
+        with _explained(self._name):
+            absent = [
+                self._download(file, dry_run=True) for file in self.weight_files if not (self.folder / file).exists()
+            ]
             sizes = {file.filename: (file.file_size or 0) * file.will_download for file in absent}
             total, free = sum(sizes.values()), shutil.disk_usage(self.folder).free
             if total > free:
@@ -85,39 +88,56 @@ class Repository:
 
         return Bar
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        name = self._name
-        try:
-            yield
-        except PotluckError:
-            raise
-        except errors.GatedRepoError as error:
-            raise UsageError(
-                f"{name} is gated. Ask for access at https://huggingface.co/{name}, then log in with `hf auth login`."
-            ) from error
-        except errors.RemoteEntryNotFoundError as error:
-            raise UsageError(f"{name} lacks a file that a transformers model has: {_file_of(error)}.") from error
-        except Exception as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
-                raise UsageError(
-                    f"there is no folder named {name}, and Hugging Face has no such model that you may read. "
-                    "Check the spelling; for a private model, log in with `hf auth login`."
-                ) from error
-            if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
-                raise PotluckError(
-                    f"the disk filled up while downloading {name}. "
-                    "Free some space, or set HF_HOME to a folder on another disk."
-                ) from error
-            raise PotluckError(
-                f"cannot download {name}: {first_line(error)}. Check the connection, or give the model's folder."
-            ) from error
+
+def file_bytes(name: str, revision: str, file: str) -> int:
+    with _explained(name):
+        url = huggingface_hub.hf_hub_url(name, file, revision=revision)
+        return huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT_S).size or 0
 
 
-def cached_folder(name: str) -> Path | None:
+def read_range(name: str, revision: str, file: str, offset: int, size_bytes: int) -> bytes:
+    headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size_bytes - 1}", "Accept-Encoding": "identity"}
+    with _explained(name):
+        url, session = huggingface_hub.hf_hub_url(name, file, revision=revision), huggingface_hub.get_session()
+        with session.stream("GET", url, headers=headers, timeout=_TIMEOUT_S, follow_redirects=True) as response:
+            hf_raise_for_status(response)
+            if response.headers.get("Content-Length") != str(size_bytes) or (offset and response.status_code != 206):
+                raise ConnectionError("the server does not send parts of files")
+            return response.read()
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        yield
+    except PotluckError:
+        raise
+    except errors.GatedRepoError as error:
+        raise UsageError(
+            f"{name} is gated. Ask for access at https://huggingface.co/{name}, then log in with `hf auth login`."
+        ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise UsageError(f"{name} lacks a file that a transformers model has: {_file_of(error)}.") from error
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+            raise UsageError(
+                f"there is no folder named {name}, and Hugging Face has no such model that you may read. "
+                "Check the spelling; for a private model, log in with `hf auth login`."
+            ) from error
+        if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
+            raise PotluckError(
+                f"the disk filled up while downloading {name}. "
+                "Free some space, or set HF_HOME to a folder on another disk."
+            ) from error
+        raise PotluckError(
+            f"cannot download {name}: {first_line(error)}. Check the connection, or give the model's folder."
+        ) from error
+
+
+def cached_folder(name: str, revision: str | None = None) -> Path | None:
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
     except errors.HFValidationError:
         return None
     return Path(cached).parent if isinstance(cached, str) else None

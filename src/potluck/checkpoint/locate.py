@@ -8,14 +8,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from potluck.cache import digest
 from potluck.checkpoint.adapter import CONFIG_FILE
 from potluck.checkpoint.hub import Repository, cached_folder
-from potluck.checkpoint.safetensors import index_folder
+from potluck.checkpoint.safetensors import index_folder, read_json
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UsageError
 from potluck.progress import Progress, silent
 
 GENERATION_FILE, TEMPLATE_FILE = "generation_config.json", "chat_template.jinja"
+TOKENIZER_FILES = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
+    *("*.model", "*.tiktoken", "tekken.json", "chat_template.*"),
+)
 _EDITED = (".json", ".jinja")
 _SETTINGS = (*_EDITED, ".txt", ".model", ".tiktoken", ".py")
 
@@ -25,7 +30,7 @@ class Checkpoint:
 
     def __init__(self, name: str, with_code: bool = False, progress: Progress = silent) -> None:
         self.name = name
-        self._repository: Repository | None = None
+        self.repository: Repository | None = None
         path = Path(os.path.expanduser(name))
         if not name.strip():
             raise UsageError("the model's name is empty. Give a Hugging Face name or a folder.")
@@ -36,8 +41,8 @@ class Checkpoint:
         elif path.is_absolute() or name.startswith(".") or name.count("/") > 1 or name.endswith("/") or "\\" in name:
             raise UsageError(f"there is no folder named {name}.")
         else:
-            self._repository = Repository(name, with_code, progress)
-            self.folder = self._repository.folder
+            self.repository = Repository(name, with_code, progress)
+            self.folder = self.repository.folder
         if not (self.folder / "config.json").is_file():
             if (self.folder / CONFIG_FILE).is_file():
                 raise UsageError(
@@ -63,9 +68,15 @@ class Checkpoint:
             yield Path(name)
 
     def tensors(self) -> dict[str, StoredTensor]:
-        if self._repository:
-            self._repository.download_weights()
+        if self.repository:
+            self.repository.download_weights()
         return index_folder(self.folder)
+
+
+def config_digest(folder: Path) -> str:
+    """The same for a copy that only names another dtype or path."""
+    settings = read_json(folder / "config.json")
+    return digest(repr(sorted((key, value) for key, value in settings.items() if isinstance(value, int | float))))
 
 
 def local_copy(name: str) -> Path | None:

@@ -3,12 +3,13 @@
 import contextlib
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument
 
-from potluck.cache import KINDS, MANIFEST, QUANTISED, cache_folder
+from potluck.cache import KINDS, MANIFEST, QUANTISED, cache_folder, disk_bytes
 from potluck.cli import options
 from potluck.cli.running import running
 from potluck.errors import PotluckError
@@ -32,15 +33,17 @@ def cache(
                     raise PotluckError(f"cannot remove {error.filename}: {error.strerror}.") from error
             print(f"Removed {total} from {cache_folder()}.")
             return
+        sizes: Counter[str] = Counter()  # a pool's quantised copy has an entry for each layer
         for folder, label in folders.items():
             for entry in sorted(folder.iterdir()) if folder.name == QUANTISED else [folder]:
-                if size_bytes := _size_bytes(entry):
-                    print(f"{format_size(size_bytes):>10}  {label if entry is folder else _describe(entry)}")
+                sizes[label if entry is folder else _describe(entry)] += _size_bytes(entry)
+        for label, size_bytes in (+sizes).items():
+            print(f"{format_size(size_bytes):>10}  {label}")
         print(f"{total:>10}  in {cache_folder()}")
 
 
 def _size_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    return sum(disk_bytes(path) for path in folder.rglob("*") if path.is_file())
 
 
 def _describe(entry: Path) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from potluck.cli import options
 from potluck.cli.display import complain, console, note, show_answer, show_placement
+from potluck.cli.pooling import meet
 from potluck.cli.running import running
 from potluck.data.text import decode_text
 from potluck.errors import UsageError
@@ -26,6 +27,7 @@ def chat(
     stop: options.Stop = None,
     seed: options.Seed = None,
     adapter: options.Adapter = None,
+    pool: options.Pool = None,
     quant: options.Quant = None,
     draft: options.Draft = "auto",
     ram: options.Ram = None,
@@ -44,9 +46,10 @@ def chat(
         interactive = sys.stdin.isatty()
 
         progress("Starting", 0, 0)
+        visit = meet(pool, model, progress)
         from potluck import api
 
-        loader = api.Loader(model, resources, quant, draft, trust_remote_code, progress, adapter)
+        loader = api.open_loader(model, resources, quant, draft, trust_remote_code, progress, adapter, visit)
         api.make_request(loader, [{"role": "user", "content": "Hello"}], **settings)  # fails before the download
         with api.Model(loader, api.Workload(), progress) as loaded:
             show_placement(loaded._loaded)

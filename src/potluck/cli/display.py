@@ -34,6 +34,10 @@ class ProgressBar:
         if total and done >= total:
             self.close()
 
+    def note(self, text: str) -> None:
+        self.close()
+        note(text)
+
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
@@ -57,6 +61,8 @@ class ProgressBar:
             self._bar.start()
         elif total > 1 and task.startswith(("Downloading", "Making")):
             note(f"{task} ({format_size(total)})")
+        elif task.startswith("Waiting"):
+            note(f"{task}.")
 
 
 def note(text: str) -> None:
@@ -75,7 +81,8 @@ def complain(kind: str, text: str) -> None:
 def show_placement(loaded: "Loaded") -> None:
     words = {"RAM": "in RAM", "disk": "read from disk as needed"}
     places = [f"{format_size(size)} {words.get(place, f'on {place}')}" for place, size in loaded.placement.items()]
-    note(f"Weights: {', '.join(places)}." + (f" Drafts from {loaded.drafts_from}." if loaded.drafts_from else ""))
+    subject = "Weights" if len(loaded.chain.stages[-1].layers) else "The head"  # with a pool, all that is here
+    note(f"{subject}: {', '.join(places)}." + (f" Drafts from {loaded.drafts_from}." if loaded.drafts_from else ""))
 
 
 def show_result(index: int, result: "Completion | str", as_json: bool) -> None:

@@ -13,6 +13,7 @@ from typer import Option
 
 from potluck.cli import options
 from potluck.cli.display import complain, show_placement
+from potluck.cli.pooling import meet
 from potluck.cli.running import running
 from potluck.data.columns import parse_columns
 from potluck.data.records import read_rows
@@ -36,6 +37,7 @@ def evaluate(
     max_tokens: Annotated[int | None, Option(metavar="N", min=2, help="Use only the first N tokens.")] = None,
     columns: options.Columns = "",
     adapter: options.Adapter = None,
+    pool: options.Pool = None,
     quant: options.Quant = None,
     ram: options.Ram = None,
     vram: options.Vram = None,
@@ -51,13 +53,14 @@ def evaluate(
         file = files.enter_context(open_text(data)) if is_text else None
         resources = Resources.parse(ram, vram, device, threads, own_process=True)
         progress("Starting", 0, 0)
+        visit = meet(pool, model, progress)
+        from potluck.api import Workload, open_loader
         from potluck.data.dataset import Dataset
         from potluck.data.files import data_files
         from potluck.generation.scoring import score, score_examples
-        from potluck.loading.loader import Loader, Workload
         from potluck.memory.process import peak_resident_bytes
 
-        loader = Loader(model, resources, quant, "none", trust_remote_code, progress, adapter)
+        loader = open_loader(model, resources, quant, "none", trust_remote_code, progress, adapter, visit)
         context = loader.prompter.context
         if seq_len and context and seq_len > context:
             raise UsageError(f"--seq-len is {seq_len:,}, and the context of {model} holds {context:,}. Lower it.")

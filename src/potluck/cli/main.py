@@ -9,7 +9,11 @@ from potluck.cli.cache import cache
 from potluck.cli.chat import chat
 from potluck.cli.eval import evaluate
 from potluck.cli.export import export
+from potluck.cli.host import host
+from potluck.cli.join import join
+from potluck.cli.members import members
 from potluck.cli.run import run
+from potluck.cli.status import status
 from potluck.cli.train import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -18,6 +22,10 @@ app.command()(chat)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(export)
+app.command()(host)
+app.command()(join)
+app.command()(status)
+app.command()(members)
 app.command()(cache)
 
 

@@ -27,8 +27,7 @@ class Meter(Watcher):
         self._progress(task, done, total)
 
     def note(self, text: str) -> None:
-        self._progress.close()
-        note(text)
+        self._progress.note(text)
 
     def warn(self, text: str) -> None:
         complain("warning", text)

@@ -10,6 +10,11 @@ ModelName = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name, 
 Adapter = Annotated[
     str | None, Option(metavar="DIR", help="A LoRA adapter for MODEL, from `potluck train` or from peft.")
 ]
+Invite = Annotated[str, Argument(metavar="INVITE", help="From the host, or a file with it.", show_default=False)]
+Pool = Annotated[str | None, Option(metavar="INVITE", help="Run the layers on a pool's members. See `potluck host`.")]
+Announce = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="The name that others dial, if a router forwards the port.")
+]
 Columns = Annotated[
     str, Option(metavar="prompt=Q,completion=A", help="What the data's columns mean. Default: by their names.")
 ]

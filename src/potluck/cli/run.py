@@ -10,6 +10,7 @@ from typer import Argument, Option
 from potluck.cli import options
 from potluck.cli.batch import Batch
 from potluck.cli.display import show_answer, show_placement
+from potluck.cli.pooling import meet
 from potluck.cli.running import running
 from potluck.data.text import decode_text, open_text
 from potluck.errors import UsageError
@@ -38,6 +39,7 @@ def run(
     stop: options.Stop = None,
     seed: options.Seed = None,
     adapter: options.Adapter = None,
+    pool: options.Pool = None,
     quant: options.Quant = None,
     draft: options.Draft = "auto",
     ram: options.Ram = None,
@@ -63,10 +65,11 @@ def run(
         settings |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "stop": stop or (), "seed": seed}
 
         progress("Starting", 0, 0)
+        visit = meet(pool, model, progress)
         from potluck import api
 
         draft = "none" if batch and batch.several and draft == "auto" else draft  # a batch makes better use of the room
-        loader = api.Loader(model, resources, quant, draft, trust_remote_code, progress, adapter)
+        loader = api.open_loader(model, resources, quant, draft, trust_remote_code, progress, adapter, visit)
         request = api.make_request(loader, text, **settings)  # a bad prompt is refused before the download
         workload = api.Workload(len(request.tokens), min(max_tokens or api.Workload.new_tokens, _LONG_ANSWER_TOKENS))
         with api.Model(loader, workload, progress) as loaded:

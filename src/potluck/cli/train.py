@@ -11,6 +11,7 @@ from typer import Option
 from potluck.cli import options
 from potluck.cli.display import command, harmless, note
 from potluck.cli.meter import Meter
+from potluck.cli.pooling import meet
 from potluck.cli.running import running
 from potluck.data.columns import parse_columns
 from potluck.resources import Resources
@@ -82,6 +83,7 @@ def train(
     recompute: Annotated[
         bool, _option(_STEPS, None, "Spare the disk: compute activations again.", "--recompute")
     ] = False,
+    pool: options.Pool = None,
     quant: options.Quant = None,
     ram: options.Ram = None,
     vram: options.Vram = None,
@@ -106,9 +108,10 @@ def train(
             recompute=recompute,
         )  # fmt: skip
         progress("Starting", 0, 0)
-        from potluck.loading.trainer import Trainer
+        visit = meet(pool, model, progress)
+        from potluck.api import open_trainer
 
-        trainer = Trainer(model, data.expanduser(), out.expanduser(), chosen, resources, trust_remote_code, meter)
+        trainer = open_trainer(model, data, out, chosen, resources, trust_remote_code, meter, visit)
         if dry_run:
             statement, example = trainer.preview()
             progress.close()
@@ -122,7 +125,16 @@ def train(
         meter.close()
         progress.close()
         words = [str(out)] if chosen.full else [model, "--adapter", str(out)]
-        words += [word for name, value in (("--quant", quant), ("--ram", ram)) if value for word in (name, value)]
+        words += [
+            word
+            for name, value in (
+                ("--pool", None if chosen.full else pool),
+                ("--quant", None if pool else quant),
+                ("--ram", ram),
+            )
+            if value
+            for word in (name, value)
+        ]
         words += ["--trust-remote-code"] * trust_remote_code
         trial = (
             ["chat", *words]

@@ -83,6 +83,17 @@ def sleeping_when_idle() -> Iterator[None]:
         yield
 
 
+def rest_threads() -> None:
+    """Stop this thread's OpenMP team from spinning, when the next work is another process's."""
+    if _openmp() and (pause := _pause()):
+        pause(1)  # omp_pause_soft
+
+
+@cache
+def _pause() -> Any:
+    return getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+
+
 @cache
 def _helpers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(256, "potluck-kernel")

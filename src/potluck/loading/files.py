@@ -37,27 +37,36 @@ from potluck.progress import Progress
 class ModelFiles:
     """Ask for shapes and sources before assembling `skeleton`, which changes its modules."""
 
-    def __init__(self, name: str, trust_remote_code: bool, progress: Progress, adapter: Adapter | None = None) -> None:
+    def __init__(
+        self, name: str, trust_remote_code: bool, progress: Progress, adapter: Adapter | None = None,
+        shown_as: str | None = None,
+    ) -> None:  # fmt: skip
+        self.checkpoint, name = Checkpoint(name, trust_remote_code, progress), shown_as or name
         self.name, self._trusted, self._progress = name, trust_remote_code, progress
-        self.checkpoint = Checkpoint(name, trust_remote_code, progress)
         self.folder = self.checkpoint.folder
         with self.checkpoint.settings() as folder:
             self._config = read_config(folder, name, trust_remote_code)
             self.skeleton = Skeleton(self._config, trust_remote_code)
-            self.prompter = Prompter(
-                folder, name, self.skeleton.context, self.skeleton.config.vocab_size, trust_remote_code
-            )
+        self.layers = range(len(self.skeleton.layers))  # those that this machine computes
         self.adapter = adapter
-        self._adapted = fit_adapter(self.skeleton, adapter, name) if adapter else {}
-        if adapter and (settings := adapter.folder / "tokenizer_config.json").is_file():
-            self.prompter.adopt(read_json(settings))
-        if adapter and (template := adapter.folder / TEMPLATE_FILE).is_file():
-            with open_text(template) as file:
-                self.prompter.tokenizer.chat_template = checked(file.read(MAX_JSON_BYTES), str(template))
+        self.adapted = fit_adapter(self.skeleton, adapter, name) if adapter else {}
         self.formats = [self.skeleton.stated_format]  # of its matrices, the commonest first; a guess until `fetch`
 
-    def shape(self, quant: str | None) -> ModelShape:
-        return shape_of(self.skeleton, self.formats[0], QUANT_FORMATS[quant] if quant else None)
+    @cached_property
+    def prompter(self) -> Prompter:
+        """It takes tens of MB, which `del` gives back."""
+        skeleton, adapter = self.skeleton, self.adapter
+        with self.checkpoint.settings() as folder:
+            prompter = Prompter(folder, self.name, skeleton.context, skeleton.config.vocab_size, self._trusted)
+        if adapter and (settings := adapter.folder / "tokenizer_config.json").is_file():
+            prompter.adopt(read_json(settings))
+        if adapter and (template := adapter.folder / TEMPLATE_FILE).is_file():
+            with open_text(template) as file:
+                prompter.tokenizer.chat_template = checked(file.read(MAX_JSON_BYTES), str(template))
+        return prompter
+
+    def shape(self, quant: str | None, format: Format | None = None) -> ModelShape:
+        return shape_of(self.skeleton, format or self.formats[0], QUANT_FORMATS[quant] if quant else None)
 
     def formats_in_use(self, quant: str | None) -> set[Format]:
         return {*self.formats, *self._quantised(quant).values()}
@@ -83,8 +92,8 @@ class ModelFiles:
         return Skeleton(self._config, self._trusted)
 
     def fetch(self) -> None:
-        whole = [source for name, source in self._adapted.items() if not is_factor(name)]
-        self.formats = _formats_by_size([*self._stored.values(), *whole]) or self.formats
+        whole = [source for name, source in self.adapted.items() if not is_factor(name)]
+        self.formats = formats_by_size([*self._stored.values(), *whole]) or self.formats
         if self.adapter:
             self._check_base(self.adapter)
 
@@ -107,7 +116,7 @@ class ModelFiles:
             remember("checks", repr((versions, str(self.folder), self._config.to_json_string())), check)
 
     def sources(self, quant: str | None) -> Mapping[str, Source]:
-        sources = self._stored | self._adapted
+        sources = self._stored | self.adapted
         if not quant:
             return sources
         return quantised_sources(sources, self._quantised(quant), self.name, quant, self._progress)
@@ -139,7 +148,7 @@ class ModelFiles:
         return quantised_formats(self.skeleton, QUANT_FORMATS[quant]) if quant else {}
 
 
-def _formats_by_size(sources: Iterable[Source]) -> list[Format]:
+def formats_by_size(sources: Iterable[Source]) -> list[Format]:
     sizes: Counter[Format] = Counter()
     for source in sources:
         for part in source.parts if len(source.shape) > 1 else ():

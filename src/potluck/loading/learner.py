@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from potluck.backprop.assemble import assemble, job_of
-from potluck.backprop.chain import LearningChain
 from potluck.backprop.layout import Layout
+from potluck.backprop.share import Share
 from potluck.errors import BudgetError, PotluckError
 from potluck.formats import BF16, F32, Format
 from potluck.kernels.product import compile_exact_kernels
@@ -20,7 +20,6 @@ from potluck.memory.spill import spill_folder
 from potluck.memory.state import State
 from potluck.model.assemble import Seat
 from potluck.model.fused import can_fuse
-from potluck.model.sizes import shape_of
 from potluck.model.sources import Source
 from potluck.planner import training
 from potluck.planner.budget import choose_tile_bytes
@@ -30,6 +29,7 @@ from potluck.planner.shape import ModelShape
 from potluck.planner.training import Grain, Job
 from potluck.planner.wear import Wear, estimate_wear, whole_allotment
 from potluck.progress import Progress
+from potluck.training.folder import STATE_FILES
 from potluck.training.options import Options
 from potluck.units import format_size
 
@@ -51,7 +51,7 @@ def arrange(
         compile_exact_kernels(format)
     if can_fuse(files.skeleton):
         compile_slope_kernels()
-    shape = shape_of(files.skeleton, F32) if options.full else files.shape(options.quant)
+    shape = files.shape(None, F32) if options.full else files.shape(options.quant)
     job = job_of(files.skeleton, shape, layout, options.muon, longest, step_tokens)
     machine.settle(replace(shape, head=replace(shape.head, paged_bytes=shape.head.paged_bytes + job.state_bytes)))
     try:
@@ -79,6 +79,11 @@ def arrange(
     return Arrangement(job, grain, spills, wear)
 
 
+def open_state(layout: Layout, grain: Grain) -> State:
+    spare = layout.path.with_name(next(name for name in STATE_FILES if name != layout.path.name))
+    return State(layout.path, spare, training.QUEUED_TILES * grain.tile_bytes)
+
+
 def free_bytes(path: Path) -> int:
     return shutil.disk_usage(_existing(path)).free
 
@@ -94,15 +99,21 @@ def check_disk(out: Path, out_bytes: int, spill_bytes: int) -> None:
             )
 
 
-def open_chain(
+def open_share(
     machine: Machine, files: ModelFiles, sources: Mapping[str, Source], layout: Layout, state: State,
-    arrangement: Arrangement, muon: bool, progress: Progress,
-) -> LearningChain:  # fmt: skip
+    arrangement: Arrangement, muon: bool, progress: Progress, messages_bytes: int = 0,
+) -> Share:  # fmt: skip
     job = arrangement.job
     plan = machine.plan(
-        _with_state(job), files.formats[0], Workload(job.step_tokens, 0), 0, lambda _: measure_spilling() or 1e9
+        _with_state(job),
+        files.layers,
+        files.formats[0],
+        Workload(job.step_tokens, 0),
+        0,
+        lambda _: measure_spilling() or 1e9,
     )
     seats = [replace(seat, dtype=_dtype(seat, files.formats[0])) for seat in plan.seats]
+    plan.ram.reserve("messages", messages_bytes)
     return assemble(
         files.skeleton, sources, layout, state, job, arrangement.grain, seats, plan.ram,
         muon=muon, spills=arrangement.spills, progress=progress,

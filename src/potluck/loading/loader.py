@@ -19,8 +19,9 @@ from potluck.memory.disk import Reader
 from potluck.memory.tiles import cut
 from potluck.model.assemble import Seat, assemble
 from potluck.model.chain import Chain
+from potluck.model.sizes import shape_of
 from potluck.model.sources import Source
-from potluck.model.stage import LocalStage
+from potluck.model.stage import LocalStage, Stage
 from potluck.planner.placement import Workload
 from potluck.planner.shape import ModelShape
 from potluck.progress import Progress
@@ -62,9 +63,7 @@ class Loader:
         self._started = time.perf_counter()
         self._quant, self._draft_option, self._progress = quant, draft, progress
         self._machine = Machine(resources)
-        self._files = files = ModelFiles(
-            name, trust_remote_code, progress, None if adapter is None else Adapter(adapter)
-        )
+        self._files = files = self._open_files(name, trust_remote_code, None if adapter is None else Adapter(adapter))
         self.prompter = files.prompter
         ends = [getattr(files.skeleton.config, "eos_token_id", None), self.prompter.tokenizer.eos_token_id]
         self.defaults = read_defaults(files.settings_folder, ends)
@@ -89,11 +88,20 @@ class Loader:
             reader = resources.enter_context(contextlib.closing(Reader()))
             self._machine.settle(shape)
             plan = self._machine.plan(
-                shape, files.formats[0], workload, drafts.resident_bytes(draft_shape) if draft_shape else 0,
-                lambda tile_bytes: _try_disk(reader, sources, tile_bytes),
+                shape, files.layers, files.formats[0], workload,
+                drafts.resident_bytes(draft_shape) if draft_shape else 0,
+                lambda tile_bytes: try_disk(reader, sources, tile_bytes),
             )  # fmt: skip
             chain, stages = assemble(
-                files.skeleton, sources, shape, plan.seats, plan.ram, reader, plan.tile_bytes, stand_ins
+                files.skeleton,
+                sources,
+                shape,
+                plan.seats,
+                plan.ram,
+                reader,
+                plan.tile_bytes,
+                stand_ins,
+                self._remote_stages(resources),
             )
             resources.callback(chain.close)
             self.prompter.borrow = chain.lend
@@ -109,9 +117,15 @@ class Loader:
                 drafter, drafts_from = StandInDrafter(), "a 4-bit copy in RAM"
             elif self._draft_option != "none":
                 drafter = NgramDrafter()
-            self._fill([*draft_stages, *stages])
+            fill([*draft_stages, *stages], self._progress)
             load_s = time.perf_counter() - self._started
-            return Loaded(chain, drafter, drafts_from, _placement(stages), load_s, resources.pop_all())
+            return Loaded(chain, drafter, drafts_from, placement_of(stages), load_s, resources.pop_all())
+
+    def _open_files(self, name: str, trust_remote_code: bool, adapter: Adapter | None) -> ModelFiles:
+        return ModelFiles(name, trust_remote_code, self._progress, adapter)
+
+    def _remote_stages(self, resources: contextlib.ExitStack) -> list[Stage]:
+        return []
 
     def _check_budget(self) -> ModelShape:
         self._files.compile(self._quant)
@@ -129,23 +143,33 @@ class Loader:
             return None, self._draft_sources(self._draft)
         files, machine = self._files, self._machine
         # With resident weights a pass is cheap, and so is a short answer: there, n-grams are all that pays.
-        if self._draft_option == "none" or machine.holds(shape) or workload.new_tokens < drafts.LEAST_NEW_TOKENS:
+        if (
+            self._draft_option == "none"
+            or self._passes_are_cheap(shape)
+            or workload.new_tokens < drafts.LEAST_NEW_TOKENS
+        ):
             return None, None
         spare_bytes = machine.spare_bytes(shape)
         try:
             if (
                 self._quant != drafts.STAND_IN_QUANT
+                and files.layers
                 and not machine.has_cards
                 and drafts.stand_ins_fit(files, spare_bytes)
             ):
                 files.compile(drafts.STAND_IN_QUANT)
                 return files.sources(drafts.STAND_IN_QUANT), None
-            if sibling := drafts.find_sibling(files, shape, spare_bytes, self._progress):
+            if sibling := drafts.find_sibling(
+                files, shape_of(files.skeleton, files.formats[0]), spare_bytes, self._progress
+            ):
                 sources, self._draft = self._draft_sources(sibling), sibling
                 return None, sources
         except PotluckError as error:
             warnings.warn(f"{error} Going on with simpler drafts.", stacklevel=2)
         return None, None
+
+    def _passes_are_cheap(self, shape: ModelShape) -> bool:
+        return self._machine.holds(shape)
 
     def _draft_sources(self, draft: ModelFiles) -> Mapping[str, Source]:
         draft.fetch()
@@ -153,13 +177,14 @@ class Loader:
         draft.check_family(self._machine.room_bytes())
         return draft.sources(drafts.DRAFT_QUANT)
 
-    def _fill(self, stages: Sequence[LocalStage]) -> None:
-        done, total = 0, sum(stage.resident_bytes() for stage in stages)
-        for stage in stages:
-            for size in stage.load():
-                done += size
-                self._progress("Loading", min(done, total - 1), total)
-        self._progress("Loading", 1, 1)
+
+def fill(stages: Sequence[LocalStage], progress: Progress) -> None:
+    done, total = 0, sum(stage.resident_bytes() for stage in stages)
+    for stage in stages:
+        for size in stage.load():
+            done += size
+            progress("Loading", min(done, total - 1), total)
+    progress("Loading", 1, 1)
 
 
 def _assemble_draft(
@@ -169,14 +194,14 @@ def _assemble_draft(
     return assemble(draft.skeleton, sources, shape, seats, plan.ram, Reader(), plan.tile_bytes)
 
 
-def _try_disk(reader: Reader, sources: Mapping[str, Source], tile_bytes: int) -> float:
+def try_disk(reader: Reader, sources: Mapping[str, Source], tile_bytes: int) -> float:
     """Let the reader choose how to read, on tiles from all over the checkpoint. Return the disk's rate."""
     parts = {part: None for source in sources.values() if len(source.shape) > 1 for part in source.parts}
     large = sorted(parts, key=lambda part: -part.size_bytes)[:_DISK_SAMPLES]
     return reader.choose_mode([cut([part], tile_bytes).tiles[0].stored for part in large])
 
 
-def _placement(stages: Sequence[LocalStage]) -> dict[str, int]:
+def placement_of(stages: Sequence[LocalStage]) -> dict[str, int]:
     places: Counter[str] = Counter()
     for stage in stages:
         places.update(stage.placement())

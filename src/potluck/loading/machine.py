@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,7 +16,7 @@ from potluck.memory.tier import Tier
 from potluck.model.assemble import Seat
 from potluck.planner import budget
 from potluck.planner.measure import measure_card, measure_cpu
-from potluck.planner.placement import Span, Workload, place
+from potluck.planner.placement import Processor, Span, Workload, place
 from potluck.planner.shape import ModelShape
 from potluck.resources import Resources
 from potluck.units import MIB, format_size, round_up
@@ -98,18 +98,28 @@ class Machine:
         """The room in RAM, and then on each card that has memory of its own."""
         return [self.room_bytes(), *(size for card, size in self._cards.items() if not card.shares_ram)]
 
-    def flops(self, format: Format) -> float:
-        """Of the fastest processor."""
+    def processors(self, format: Format) -> list[Processor]:
+        """Each card, and then the CPU, whose disk is not measured."""
         room_bytes = self.room_bytes()
         cards = [
             measure_card(card, format, _dtype(card, format), size, room_bytes) for card, size in self._cards.items()
         ]
-        return max(one.flops for one in cards or [measure_cpu(format, min(room_bytes, 64 * MIB), 0)])
+        cpu = replace(measure_cpu(format, min(room_bytes, 256 * MIB), 0), room_bytes=room_bytes)
+        shared = any(card.shares_ram for card in self._cards)
+        return [replace(cards[0], room_bytes=min(room_bytes, cards[0].room_bytes))] if shared else [*cards, cpu]
+
+    def flops(self, format: Format) -> float:
+        """Of the fastest processor."""
+        if self._cards:
+            return max(one.flops for one in self.processors(format))
+        return measure_cpu(format, min(self.room_bytes(), 64 * MIB), 0).flops
 
     def plan(
-        self, shape: ModelShape, format: Format, workload: Workload, draft_bytes: int, try_disk: Callable[[int], float]
-    ) -> Plan:
+        self, shape: ModelShape, layers: range, format: Format, workload: Workload, draft_bytes: int,
+        try_disk: Callable[[int], float],
+    ) -> Plan:  # fmt: skip
         """`try_disk(tile_bytes)` measures the disk. It is called only if weights may have to stream from there."""
+        shape = replace(shape, layers=shape.layers[layers.start : layers.stop])
         rooms = [(self.room_bytes() - draft_bytes) // (1 + len(self._cards)), *self._cards.values()]
         tile_bytes = budget.choose_tile_bytes(shape, min(rooms) - shape.fixed_bytes, bool(self._cards))
         if any(card.shares_ram for card in self._cards):  # Metal's allocator takes 1 GiB at a time for larger ones
@@ -119,9 +129,9 @@ class Machine:
         disk_rate = try_disk(tile_bytes) if shape.paged_bytes > room_bytes else float("inf")
 
         cards, spans = list(self._cards), [Span(range(len(shape.layers)), None)]
-        if cards and cards[0].shares_ram:
+        if cards and (cards[0].shares_ram or (not layers and self.holds(shape))):
             spans = [Span(spans[0].layers, 0)]
-        elif cards:
+        elif cards and layers:
             rates = [
                 measure_card(card, format, _dtype(card, format), size - working_bytes - LANES * tile_bytes, room_bytes)
                 for card, size in self._cards.items()
@@ -132,9 +142,8 @@ class Machine:
         seats = []
         for span in spans:
             card = None if span.card is None else cards[span.card]
-            seats.append(
-                Seat(span.layers, self._tier(card, ram), card, _dtype(card, format)) if card else Seat(span.layers, ram)
-            )
+            own = layers[span.layers.start : span.layers.stop]
+            seats.append(Seat(own, self._tier(card, ram), card, _dtype(card, format)) if card else Seat(own, ram))
         return Plan(seats, ram, tile_bytes)
 
     def _tier(self, card: Accelerator, ram: Tier) -> Tier:

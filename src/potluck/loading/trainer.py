@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from potluck.backprop.assemble import chain_of
+from potluck.backprop.chain import RemoteShare
 from potluck.backprop.layout import Layout, lay_out
-from potluck.cache import digest
-from potluck.checkpoint.safetensors import read_json
+from potluck.cache import disk_bytes
+from potluck.checkpoint.locate import config_digest
 from potluck.data import tokenfile
 from potluck.data.dataset import Counts, Dataset
 from potluck.data.examples import Example
@@ -20,11 +22,9 @@ from potluck.loading.files import ModelFiles
 from potluck.loading.learner import Arrangement
 from potluck.loading.machine import Machine
 from potluck.memory.spill import is_in_memory
-from potluck.memory.state import State
-from potluck.model.lora import attach
 from potluck.model.sources import Source
 from potluck.model.values import untied_names
-from potluck.planner.training import QUEUED_TILES, Grain
+from potluck.planner.training import Grain
 from potluck.resources import Resources
 from potluck.training import outputs, start
 from potluck.training.folder import METRICS_FILE, STATE_FILES, RunFolder, Saved
@@ -32,7 +32,7 @@ from potluck.training.loop import Loop
 from potluck.training.metrics import read_metrics
 from potluck.training.options import Course, Options, plan_course
 from potluck.training.statement import Statement
-from potluck.training.targets import choose_targets
+from potluck.training.targets import attach_adapter
 from potluck.training.watcher import Watcher
 from potluck.units import format_size
 
@@ -98,18 +98,20 @@ class Trainer:
     def _open_model(self) -> None:
         options = self._options
         self._machine = Machine(self._resources)
-        self.files = files = ModelFiles(self._model, self._trusted, self._watcher.progress)
-        settings = read_json(files.folder / "config.json")
-        numbers = sorted((key, value) for key, value in settings.items() if isinstance(value, int | float))
-        self._config = digest(repr(numbers))  # the same for a copy that only names another dtype or path
-        if options.seq_len and (context := files.prompter.context) and options.seq_len > context:
+        self.files = files = self._open_files()
+        self._config = config_digest(files.folder)
+        if (context := files.prompter.context) and options.seq_len and options.seq_len > context:
             raise UsageError(
                 f"--seq-len is {options.seq_len:,}, and the context of {files.name} holds {context:,}. Lower it."
             )
-        self._targets = [] if options.full else choose_targets(files.skeleton, options.target_modules or ())
-        for name in self._targets:
-            scale = options.lora_alpha / options.lora_rank
-            attach(files.skeleton.model.get_submodule(name), options.lora_rank, scale, options.lora_dropout or 0.0)
+        self._targets = attach_adapter(files.skeleton, options)
+
+    def _open_files(self) -> ModelFiles:
+        return ModelFiles(self._model, self._trusted, self._watcher.progress)
+
+    def _own(self, layout: Layout) -> Layout:
+        """The parameters that this machine steps."""
+        return layout
 
     def _run(self) -> None:
         folder, files, options = self.folder, self.files, self._options
@@ -149,24 +151,27 @@ class Trainer:
     def _take_steps(
         self, counts: Counts, course: Course, layout: Layout, arrangement: Arrangement, sources: Mapping[str, Source]
     ) -> dict[str, float]:
-        folder, options, watcher = self.folder, self._options, self._watcher
+        return self._run_loop(counts, course, layout, arrangement, sources)
+
+    def _run_loop(
+        self, counts: Counts, course: Course, layout: Layout, arrangement: Arrangement, sources: Mapping[str, Source],
+        remote: RemoteShare | None = None, messages_bytes: int = 0,
+    ) -> dict[str, float]:  # fmt: skip
+        folder, options, watcher, own = self.folder, self._options, self._watcher, self._own(layout)
         examples = tokenfile.TokenFile(folder.state, counts.examples, counts.tokens)
-        spare = folder.state / next(name for name in STATE_FILES if name != layout.path.name)
-        with contextlib.closing(State(layout.path, spare, QUEUED_TILES * arrangement.grain.tile_bytes)) as state:
-            chain = learner.open_chain(
-                self._machine, self.files, sources, layout, state, arrangement, options.muon, watcher.progress
-            )
-            with contextlib.closing(chain):
+        with contextlib.closing(learner.open_state(own, arrangement.grain)) as state:
+            share = learner.open_share(
+                self._machine, self.files, sources, own, state, arrangement, options.muon, watcher.progress,
+                messages_bytes,
+            )  # fmt: skip
+            with contextlib.closing(share):
+                chain = chain_of(self.files.skeleton, share, arrangement.grain, remote)
                 loop = Loop(chain, examples, options, course, folder, watcher)
                 loop.run()
         return {"tokens_per_s": loop.tokens / loop.seconds, "saving_s": loop.saving_s}
 
     def _write_start(self, layout: Layout, stored: Mapping[str, Source]) -> None:
-        options = self._options
-        if options.from_scratch:
-            values = start.fresh(self.files.new_skeleton(), options.seed)
-        else:
-            values = start.copied(stored) if options.full else start.new_factors(layout, options.seed)
+        values = start.first_values(self._options, layout, stored, self.files.new_skeleton)
         for name in STATE_FILES:
             (self.folder.state / name).unlink(missing_ok=True)
         start.write_state(layout, values, self._watcher.progress)
@@ -219,10 +224,12 @@ class Trainer:
     def _arrange(self, counts: Counts, course: Course, layout: Layout) -> Arrangement:
         earlier = Grain(**self.folder.saved.grain) if self.folder.saved else None
         step_tokens = -(-counts.tokens * course.batch_size // counts.examples)
-        return learner.arrange(self._machine, self.files, layout, self._options, counts.longest, step_tokens, earlier)
+        return learner.arrange(
+            self._machine, self.files, self._own(layout), self._options, counts.longest, step_tokens, earlier
+        )
 
     def _statement(self, counts: Counts, course: Course, layout: Layout, arrangement: Arrangement) -> Statement:
-        out_bytes = 2 * arrangement.job.state_bytes + tokenfile.size_bytes(counts.examples, counts.tokens)
+        out_bytes = 2 * layout.state_bytes(self._options.muon) + tokenfile.size_bytes(counts.examples, counts.tokens)
         return Statement(counts, course, layout.parameters, out_bytes, arrangement.wear)
 
     def _announce(self, statement: Statement) -> None:
@@ -232,10 +239,7 @@ class Trainer:
         if statement.out_bytes > self._machine.ram_bytes // 4 and is_in_memory(folder.state):
             size = format_size(statement.out_bytes)
             self._watcher.warn(f"{folder.path} is in memory (tmpfs), so it will take {size} beyond --ram.")
-        there = sum(
-            min(one.st_size, 512 * getattr(one, "st_blocks", one.st_size))
-            for one in map(os.stat, folder.state.iterdir())
-        )
+        there = sum(map(disk_bytes, folder.state.iterdir()))
         learner.check_disk(folder.path, statement.out_bytes - there, statement.wear.spill_bytes)
         if folder.saved:
             self._watcher.note(f"Going on from step {folder.saved.step:,}.")

@@ -83,9 +83,9 @@ class DiskFile:
 
 
 @contextlib.contextmanager
-def write_streaming(path: Path) -> Iterator[Callable[[int, torch.Tensor], None]]:
-    """A new file, as a function that writes any tensor at any offset. It is on the disk once the block ends."""
-    with path.open("wb", buffering=0) as raw:
+def write_streaming(path: Path, anew: bool = True) -> Iterator[Callable[[int, torch.Tensor], None]]:
+    """A file, as a function that writes any tensor at any offset. It is on the disk once the block ends."""
+    with path.open("wb" if anew else "r+b", buffering=0) as raw:
         file, cached_bytes = DiskFile(raw, direct=False), 0
 
         def write(offset: int, tensor: torch.Tensor) -> None:

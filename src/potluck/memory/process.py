@@ -17,23 +17,46 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # The limit, the usage, and the lines of memory.stat that count page cache, which the kernel can take back.
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
 _CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
+_helper_peaks: dict[int, int] = {}  # by process
+_HELPERS_BYTES, _HELPERS_GROWTH_BYTES = 48 * MIB, 12 * MIB  # the least that helpers are given, and their headroom
+
+
+def count_helper(pid: int) -> None:
+    """From now on, this child counts toward the budget."""
+    _helper_peaks[pid] = 0
+
+
+def forget_helper(pid: int) -> None:
+    _helper_peaks.pop(pid, None)
 
 
 def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    """Helpers count by their peaks, with room to grow, as their memory cannot be taken back."""
+    helpers = max(_HELPERS_BYTES, _helpers_peak_bytes() + _HELPERS_GROWTH_BYTES) if _helper_peaks else 0
+    return psutil.Process().memory_info().rss + helpers
 
 
 def peak_resident_bytes() -> int:
+    """The sum of the peaks of this process and its helpers."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
-    if sys.platform == "linux":
-        # getrusage would report the parent's peak if that was higher.
-        for line in Path("/proc/self/status").read_text().splitlines():
-            if line.startswith("VmHWM:"):
-                return int(line.split()[1]) * KIB
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else KIB)
+    # On Linux, getrusage would report the parent's peak if that was higher.
+    own = _high_water_bytes("self") if sys.platform == "linux" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return own + _helpers_peak_bytes()
+
+
+def _helpers_peak_bytes() -> int:
+    for pid, peak in list(_helper_peaks.items()):
+        with contextlib.suppress(OSError, psutil.Error):
+            now = _high_water_bytes(pid) if sys.platform == "linux" else psutil.Process(pid).memory_info().rss
+            _helper_peaks[pid] = max(peak, now)
+    return sum(_helper_peaks.values())
+
+
+def _high_water_bytes(pid: int | str) -> int:
+    return int((Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2] or "0").split(maxsplit=1)[0]) * KIB
 
 
 def available_bytes() -> int:

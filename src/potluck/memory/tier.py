@@ -74,6 +74,10 @@ class Tier:
             known = reserved_bytes + self.state_bytes + sum(cache.held_bytes for cache in self.caches)
             self._overhead_bytes = max(self._base_bytes, self._gauge() - known)
 
+    def shrink(self) -> None:
+        """Plan for less, after a card has run out."""
+        self.capacity_bytes -= int(max(0, self.flexible_bytes) * 0.15)
+
     def lacks(self, size_bytes: int) -> bool:
         """Whether less than this is really free."""
         return self._gauge is not None and self._gauge() + size_bytes > self.capacity_bytes
@@ -81,6 +85,10 @@ class Tier:
     def reserve(self, owner: object, size_bytes: int) -> None:
         """Set aside `size_bytes` for `owner`, in place of what it had, whatever has to move out."""
         self._reserved[owner] = size_bytes
+        self.rebalance()
+
+    def release(self, owner: object) -> None:
+        self._reserved.pop(owner, None)
         self.rebalance()
 
     def make_room(self, size_bytes: int) -> bool:

@@ -21,9 +21,10 @@ from potluck.model.kv import KVStore
 from potluck.model.paged import page
 from potluck.model.skeleton import Skeleton
 from potluck.model.sources import Source
-from potluck.model.stage import LocalStage
+from potluck.model.stage import LocalStage, Stage
 from potluck.model.weights import Weights
 from potluck.planner.shape import ModelShape
+from potluck.units import MIB
 
 CPU = torch.device("cpu")
 
@@ -49,8 +50,12 @@ class Seat:
 def assemble(
     skeleton: Skeleton, sources: Mapping[str, Source], shape: ModelShape, seats: Sequence[Seat],
     ram: Tier, reader: Reader, tile_bytes: int, stand_ins: Mapping[str, Source] | None = None,
+    remote: Sequence[Stage] = (),
 ) -> tuple[Chain, list[LocalStage]]:  # fmt: skip
-    """Only the small weights are read. The skeleton becomes part of the chain, and cannot be used again."""
+    """Only the small weights are read. The skeleton becomes part of the chain, and cannot be used again.
+
+    `remote` stages come before the seats.
+    """
     placed = [
         (seat, Weights(Product if seat.accelerator else CpuProduct, seat.device, seat.dtype, tile_bytes, stand_ins))
         for seat in seats
@@ -65,7 +70,7 @@ def assemble(
         LocalStage(skeleton, gates, shape, seat.layers, weights, store, seat.tier, seat.accelerator)
         for (seat, weights), store in zip(placed, stores, strict=True)
     ]
-    return Chain(skeleton, gates, shape, stages, ram, reader), stages
+    return Chain(skeleton, gates, shape, [*remote, *stages], ram, reader), stages
 
 
 def page_model(
@@ -80,7 +85,11 @@ def page_model(
         seat.tier.reserve((weights, "fixed"), sum(shape.layers[index].fixed_bytes for index in seat.layers))
     # What is outside the layers runs on the CPU, but the head's matrix is the end of the last stage's cycle.
     target = partial(_target, skeleton, CPU, torch.float32)
-    page(skeleton.model, "", sources, placed[-1][1], reader, target, skip=skeleton.layers)
+    # A machine that holds only layers runs what comes before them for their arguments, and never the head.
+    outside = placed[-1][1] if shape.head.paged_bytes else Weights(CpuProduct, CPU, torch.float32, MIB, None)
+    page(skeleton.model, "", sources, outside, reader, target, skip=skeleton.layers)
+    if not shape.head.paged_bytes:
+        outside.pager = Pager(outside.matrices, reader, None)
     ram.reserve(skeleton, shape.head.fixed_bytes)
     try:
         with torch.inference_mode():

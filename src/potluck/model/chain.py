@@ -42,7 +42,7 @@ class Chain:
         self._state_bytes = sum(layer.fixed_bytes for layer, recurrent in layers if recurrent)
         self._running: Stage | None = None
         self._width: int = skeleton.config.hidden_size
-        self._shape, self._ram, self._reader = shape, ram, reader
+        self._shape, self.ram, self._reader = shape, ram, reader
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._threads = ThreadChooser(torch.get_num_threads())
@@ -59,23 +59,23 @@ class Chain:
 
     def most_rows(self) -> int:
         """The most logits to ask one pass for."""
-        return budget.most_rows(self._shape, self._ram.flexible_bytes, self._state_bytes)
+        return budget.most_rows(self._shape, self.ram.flexible_bytes, self._state_bytes)
 
     def most_held_tokens(self) -> int:
         """The tokens that a batch should hold. Past this, a pass reads more KV cache from disk than weights."""
         shape = self._shape
-        return (max(0, self._ram.flexible_bytes) + shape.paged_bytes) // (shape.kv_bytes * len(shape.layers))
+        return (max(0, self.ram.flexible_bytes) + shape.paged_bytes) // (shape.kv_bytes * len(shape.layers))
 
     @contextmanager
     def lend(self, size_bytes: int) -> Iterator[None]:
         """Make room in RAM for other work, between passes."""
         with self._lock:
-            self._ram.reserve("lent", size_bytes)
+            self.ram.reserve("lent", size_bytes)
             try:
                 yield
             finally:
                 trim_heap()
-                self._ram.reserve("lent", 0)
+                self.ram.reserve("lent", 0)
 
     def room_after(self, length: int) -> int:
         """How many tokens can follow `length` others in the same step."""
@@ -107,13 +107,25 @@ class Chain:
                     results.append(self._head(part).log_softmax(1).gather(1, own[:, None])[:, 0])
         return torch.cat(results)
 
+    def carry(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
+        """Run the stages alone, for a chain that has only some of the layers. The result is float32, in RAM."""
+        parts = []
+        with self._guarded(), self._sharing_cores(step):
+            for span in self._spans(len(step)):
+                self._prepare(len(step[span]), 0)
+                parts.append(self._through_stages(hidden[span], step[span]).to("cpu", torch.float32))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def can_keep(self, sequence: int, length: int) -> bool:
+        return all(stage.can_keep(sequence, length) for stage in self.stages)
+
     def keep(self, sequence: int, slots: Sequence[int]) -> int:
         """Keep one path of a sequence, and return how many of its tokens are now held.
 
         That is none if a recurrent layer would have to go back past its snapshot.
         """
         with self._guarded():
-            if not slots or not all(stage.can_keep(sequence, len(slots)) for stage in self.stages):
+            if not slots or not self.can_keep(sequence, len(slots)):
                 self.free(sequence)
                 return 0
             for stage in self.stages:
@@ -143,14 +155,16 @@ class Chain:
 
     def _spans(self, tokens: int) -> list[slice]:
         """Equal chunks. The embedding needs RAM for each, even if every stage is on a card."""
-        most = max(budget.LEAST_PASS_TOKENS, self._ram.flexible_bytes // (32 * self._width))
+        most = max(budget.LEAST_PASS_TOKENS, self.ram.flexible_bytes // (32 * self._width))
         passes = -(-tokens // min(most, *(stage.pass_tokens() for stage in self.stages)))
         size = -(-tokens // passes)
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
     def _pass(self, tokens: Sequence[int], step: Step, logit_rows: int) -> torch.Tensor:
         self._prepare(len(step), logit_rows)
-        hidden = self.gates.embed(tokens, step)
+        return self._through_stages(self.gates.embed(tokens, step), step)
+
+    def _through_stages(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
         for stage in self.stages:
             self._running = stage  # the last one stays so, as it multiplies for the head
             hidden = stage.forward(hidden, step)
@@ -164,9 +178,9 @@ class Chain:
         if self._last_tokens > budget.LEAST_PASS_TOKENS:
             trim_heap()
         self._last_tokens = tokens
-        self._ram.observe()
+        self.ram.observe()
         # The embedding and the rotary tables are made here, whichever device the layers are on.
-        self._ram.reserve(self, 4 * tokens * self._width * 4 + budget.logits_bytes(self._shape, logit_rows))
+        self.ram.reserve(self, 4 * tokens * self._width * 4 + budget.logits_bytes(self._shape, logit_rows))
 
     @contextmanager
     def _sharing_cores(self, step: Step) -> Iterator[None]:

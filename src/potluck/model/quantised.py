@@ -38,14 +38,18 @@ _COMMIT_BYTES = 64 * MIB
 
 
 def quantised_sources(
-    sources: Mapping[str, Source], formats: Mapping[str, Format], model: str, label: str, progress: Progress
-) -> dict[str, Source]:
-    """`sources`, with those named in `formats` replaced by their copies."""
+    sources: Mapping[str, Source], formats: Mapping[str, Format], model: str, label: str, progress: Progress,
+    origin: str | None = None,
+) -> dict[str, Source]:  # fmt: skip
+    """`sources`, with those named in `formats` replaced by their copies.
+
+    `origin` names the originals' contents, for those that have been verified in files that may still grow.
+    """
     originals = {part: formats[name] for name in sorted(formats) for part in floating_parts(sources[name])}
     if not originals:
         return dict(sources)
-    files = sorted({part.path.resolve() for part in originals})
-    folder = cache_folder() / QUANTISED / f"{label}-{digest(repr(files))}"
+    files = [] if origin else sorted({part.path.resolve() for part in originals})
+    folder = cache_folder() / QUANTISED / f"{label}-{digest(origin or repr(files))}"
     copies, offset = {}, 0
     for part, format in originals.items():
         copies[part] = replace(part, format=format, path=folder / "weights.bin", offset=offset)

@@ -24,7 +24,6 @@ from potluck.model.weights import Weights
 from potluck.planner import budget
 from potluck.planner.shape import ModelShape
 
-_SHRINK = 0.85  # of a card's budget, each time that it runs out
 _BATCH_SEQUENCES = 4
 _TRIAL = -1  # the sequence on which the fused layers are checked
 
@@ -54,7 +53,7 @@ class Stage(Protocol):
 
 
 class LocalStage:
-    """Layers on one of this machine's processors, inside the budget of `tier`."""
+    """Layers on one of this machine's processors, inside the budget of `tier`. One with none holds only the head."""
 
     def __init__(
         self, skeleton: Skeleton, gates: Gates, shape: ModelShape, layers: range,
@@ -65,7 +64,7 @@ class LocalStage:
         self._state_bytes = sum(shape.layers[index].fixed_bytes for index in layers if skeleton.recurrent[index])
         self._states: dict[int, RecurrentState] = {}
         self._reads_further = False
-        self.fused = self._fuse() if not accelerator and fused.can_fuse(skeleton) else None
+        self.fused = self._fuse() if layers and not accelerator and fused.can_fuse(skeleton) else None
 
     def load(self) -> Iterator[int]:
         """Read the resident weights, and yield the size of each tile."""
@@ -100,6 +99,8 @@ class LocalStage:
 
     def forward(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
         runs = self.store.begin(step)
+        if not self.layers:
+            return hidden
         for run in runs if self._state_bytes else ():
             if run.ancestry:
                 raise UnsupportedError("recurrent layers cannot check a tree of tokens, only a chain.")
@@ -185,13 +186,13 @@ class LocalStage:
     def _shrink(self) -> None:
         """Plan for less of the accelerator's memory than there seemed to be."""
         assert self.accelerator
-        flexible = self._tier.flexible_bytes
-        if flexible < budget.pass_bytes(self._shape, self.store.blocks.block_bytes, budget.LEAST_PASS_TOKENS):
+        least_bytes = budget.pass_bytes(self._shape, self.store.blocks.block_bytes, budget.LEAST_PASS_TOKENS)
+        if self._tier.flexible_bytes < least_bytes:
             raise BudgetError(
                 f"{self.accelerator.name} keeps running out of memory. Close other programs that use it, "
                 "or pass --device cpu."
             )
-        self._tier.capacity_bytes -= flexible - int(flexible * _SHRINK)
+        self._tier.shrink()
         self._reserve(0)
         self.accelerator.release()
 

@@ -68,11 +68,15 @@ def _checksum(source: Source) -> bytes:
 
 def fingerprint(sources: Mapping[str, Source]) -> str:
     """Names a model by a sample of its matrices, however it is sharded, and whether it is in bfloat16 or float32."""
-    names = sorted(name for name, source in sources.items() if len(source.shape) > 1)
     result = hashlib.sha256()
     with contextlib.closing(Reader()) as reader:
-        for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]:
-            part = sources[name].parts[0]
-            row = reader.read_small(part.item(min(5, part.shape[0] - 1)))[:_SAMPLED_VALUES]
-            result.update(row.bfloat16().view(torch.uint8).numpy().data)
+        for row in sampled_rows(sources):
+            result.update(reader.read_small(row).bfloat16().view(torch.uint8).numpy().data)
     return result.hexdigest()[:24]
+
+
+def sampled_rows(sources: Mapping[str, Source]) -> list[StoredTensor]:
+    """All that `fingerprint` reads."""
+    names = sorted(name for name, source in sources.items() if len(source.shape) > 1)
+    parts = [sources[name].parts[0] for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]]
+    return [part.item(min(5, part.shape[0] - 1)).rows(0, min(_SAMPLED_VALUES, part.shape[1])) for part in parts]

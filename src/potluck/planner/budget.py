@@ -47,7 +47,7 @@ def most_rows(shape: ModelShape, room_bytes: int, state_bytes: int) -> int:
 
 def further_bytes(shape: ModelShape, room_bytes: int) -> int:
     """Extra room for reading ahead, in passes that leave the weights alone for a while."""
-    return min(shape.layers[0].active_bytes // 4, room_bytes // 8)
+    return min(max(layer.active_bytes for layer in shape.layers) // 4, room_bytes // 8)
 
 
 def working_bytes(shape: ModelShape, tile_bytes: int) -> int:

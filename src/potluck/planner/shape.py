@@ -1,6 +1,6 @@
 """A model as the planner sees it: sizes, and nothing else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,11 @@ class ModelShape:
     token_bytes: int  # a bound on the activations alive at once, for each token of a pass
     kv_bytes: int  # an estimate of the keys and values that one token adds to one layer, in float32
     vocabulary: int
+
+    def only(self, layers: range, head: bool) -> "ModelShape":
+        """One machine's part of the model. The other layers keep their numbers, and take no room."""
+        own = tuple(layer if index in layers else LayerShape(0, 0, 0) for index, layer in enumerate(self.layers))
+        return replace(self, layers=own, head=self.head if head else LayerShape(0, 0, self.head.fixed_bytes))
 
     @property
     def paged_bytes(self) -> int:

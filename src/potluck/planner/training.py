@@ -140,7 +140,7 @@ def spilling_pays(shape: ModelShape, flops: float, disk_rate: float) -> bool:
 
 def allot(
     job: Job, grain: Grain, layers: Sequence[int], tokens: int, batches: int, room_bytes: int, *, spills: bool,
-    weights_bytes: int, state_bytes: int = 0, guests_bytes: int = 0, value_bytes: int = 4,
+    weights_bytes: int, state_bytes: int = 0, guests_bytes: int = 0, value_bytes: int = 4, has_head: bool = True,
 ) -> Allotment:  # fmt: skip
     """Share out a tier's room for a step of `tokens` in `batches` micro-batches, where it computes `layers`.
 
@@ -148,7 +148,6 @@ def allot(
     """
     grain = Grain(grain.tile_bytes, min(tokens, grain.micro_tokens), min(tokens, grain.sweep_tokens))
     shape, working = job.shape, working_bytes(job, grain)
-    has_head = len(shape.layers) - 1 in layers
     # A layer's weights count twice if they are trained, as their gradients are held too.
     layer_bytes = max((shape.layers[index].paged_bytes for index in layers), default=0) * (1 + job.full)
     head_bytes = shape.head.paged_bytes * (1 + job.full)

@@ -41,7 +41,7 @@ def estimate_wear(job: Job, grain: Grain, room_bytes: int, spills: bool, flops: 
     rewrites = (gradients - job.gradient_bytes[-1]) * (1 if own.holds_layer or not job.full else batches)
     rewrites += job.gradient_bytes[-1] * (batches + (1 if own.holds_head else batches // HEAD_BATCHES))
     spilled_tape = min(tape, max(0, inputs + tape - own.shelf_bytes))
-    spilled_rest = max(0, inputs - own.shelf_bytes) + rewrites * max(0, 1 - own.shelf_bytes / gradients)
+    spilled_rest = max(0, inputs - own.shelf_bytes) + rewrites * max(0, 1 - own.shelf_bytes / max(1, gradients))
     step_bytes = job.state_bytes - resident + (spilled_tape + spilled_rest) * tokens / sweep
 
     active = (shape.head.active_bytes + sum(layer.active_bytes for layer in shape.layers)) / shape.weight_bytes

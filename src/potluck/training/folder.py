@@ -16,9 +16,8 @@ from typing import Any
 
 import filelock
 
-from potluck.cache import PARTIAL, sync_folder, write_whole
+from potluck.cache import is_partial, read_versioned, sync_folder, write_whole
 from potluck.checkpoint.adapter import RECORD_FILE
-from potluck.checkpoint.safetensors import read_json
 from potluck.errors import UsageError
 from potluck.memory.process import peak_resident_bytes
 from potluck.training.options import flag
@@ -41,6 +40,7 @@ class Saved:
     grain: dict[str, int]
     metrics_bytes: int = 0
     loss_scale: float | None = None
+    mark: str | None = None  # by which a pool's members know whether they still hold this step
 
 
 class RunFolder:
@@ -163,7 +163,7 @@ class RunFolder:
         """Remove what a finished run no longer needs."""
         if self.finished:
             shutil.rmtree(self.state, ignore_errors=True)
-            for path in (*self.path.glob(f"{'?' * 16}{PARTIAL}"), self.path / _LOCK_FILE):
+            for path in (*filter(is_partial, self.path.iterdir()), self.path / _LOCK_FILE):
                 with contextlib.suppress(OSError):
                     path.unlink()
 
@@ -172,22 +172,12 @@ def others_in(path: Path) -> str | None:
     """What is in the way of writing a result to this path, which exists."""
     if not path.is_dir():
         return "is a file"
-    names = sorted(
-        one.name for one in path.iterdir() if one.name not in _LITTER and not one.match(f"{'?' * 16}{PARTIAL}")
-    )
+    names = sorted(one.name for one in path.iterdir() if one.name not in _LITTER and not is_partial(one))
     return f"holds other files, such as {names[0]}" if names else None
 
 
 def _versioned(path: Path) -> dict[str, Any]:
-    try:
-        fields = read_json(path)
-    except UsageError as error:
-        raise UsageError(f"{path} is damaged or cannot be read. Mend it, or give another --out.") from error
-    if fields.get("version") != VERSION:
-        raise UsageError(
-            f"{path} has format version {fields.get('version')}, and this potluck reads {VERSION}. Upgrade it."
-        )
-    return fields
+    return read_versioned(path, VERSION, "Mend it, or give another --out")
 
 
 def _shown(key: str, value: Any) -> str:

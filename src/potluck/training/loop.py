@@ -9,11 +9,10 @@ from typing import Any
 from potluck.backprop.chain import LearningChain
 from potluck.cache import write_whole
 from potluck.data.tokenfile import TokenFile
-from potluck.errors import PotluckError
+from potluck.errors import PotluckError, StateLostError
 from potluck.memory.process import peak_resident_bytes
 from potluck.optim.rules import Update, clip_scale
 from potluck.optim.schedule import rate_factor
-from potluck.planner.wear import save_interval_s
 from potluck.training.folder import METRICS_FILE, PLOT_FILE, RunFolder
 from potluck.training.metrics import Metrics
 from potluck.training.options import Course, Options
@@ -47,8 +46,9 @@ class Loop:
         except KeyboardInterrupt:
             if self._whole and self._done > self._saved.step:
                 self._watcher.interrupted()
-                self._chain.discard()
-                self._save()
+                with contextlib.suppress(StateLostError):
+                    self._chain.discard()
+                    self._save()
             self._watcher.note(f"Stopped, with {self._saved.step:,} steps saved. The same command goes on from there.")
             raise
 
@@ -131,15 +131,19 @@ class Loop:
             return True
         if every := self._options.save_every:
             return not self._done % every
-        interval_s = save_interval_s(self._chain.parameters.state.resident_bytes, self._save_s)
-        return time.monotonic() - self._saved_at >= interval_s
+        return time.monotonic() - self._saved_at >= self._chain.save_interval_s(self._save_s)
 
     def _save(self) -> None:
         start, self._whole = time.monotonic(), False  # after Ctrl-C in here, either file may be the saved one
-        with self._chain.parameters.state.saving() as path:
+        with self._chain.saving() as (path, mark):
             scale = self._loss_scale if self._chain.needs_loss_scaling else None
             saved = replace(
-                self._saved, step=self._done, file=path.name, metrics_bytes=self._metrics.sync(), loss_scale=scale
+                self._saved,
+                step=self._done,
+                file=path.name,
+                metrics_bytes=self._metrics.sync(),
+                loss_scale=scale,
+                mark=mark,
             )
             self._folder.save(saved)
             self._saved = saved

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from potluck.checkpoint import adapter
-from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE
+from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_FILES
 from potluck.checkpoint.safetensors import read_json
 from potluck.checkpoint.writer import lay_out_file, lay_out_model
 from potluck.errors import UsageError
@@ -28,10 +28,6 @@ from potluck.progress import Progress
 from potluck.training.options import Options
 from potluck.training.targets import shortest_names
 
-_TOKENIZER_FILES = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("*.model", "*.tiktoken", "tekken.json", "chat_template.*", "*.py"),
-)
 _GENERATION_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -97,7 +93,7 @@ def write_text_settings(
 ) -> None:
     """The tokenizer, the template in use, and a generation config that stops at `end_tokens` too."""
     for path in base.iterdir():
-        if path.is_file() and any(fnmatch(path.name, pattern) for pattern in _TOKENIZER_FILES):
+        if path.is_file() and any(fnmatch(path.name, pattern) for pattern in (*TOKENIZER_FILES, "*.py")):
             shutil.copyfile(path, folder / path.name)
     if isinstance(template, str):
         (folder / TEMPLATE_FILE).write_bytes(template.encode())

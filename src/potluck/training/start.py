@@ -10,13 +10,14 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from potluck.backprop.layout import REGIONS, Layout
-from potluck.cache import digest
+from potluck.cache import seed_of
 from potluck.memory.disk import write_streaming
 from potluck.model.paged import paged_names
 from potluck.model.skeleton import Skeleton
 from potluck.model.sources import Source
 from potluck.model.values import Values, pour, read_rows
 from potluck.progress import Progress, silent
+from potluck.training.options import Options
 
 _DRAWN_VALUES = 1 << 18  # at a time
 
@@ -30,6 +31,14 @@ def write_state(layout: Layout, values: Values, progress: Progress = silent) -> 
             for _, offset, piece in pour(values(one.names[0]), one.source.parts):
                 write(offset, piece)
                 progress("Preparing the weights", done := done + len(piece), layout.parameters)
+
+
+def first_values(
+    options: Options, layout: Layout, stored: Mapping[str, Source], new_skeleton: Callable[[], Skeleton]
+) -> Values:
+    if options.from_scratch:
+        return fresh(new_skeleton(), options.seed)
+    return copied(stored) if options.full else new_factors(layout, options.seed)
 
 
 def copied(sources: Mapping[str, Source], skeleton: Skeleton | None = None) -> Values:
@@ -108,4 +117,4 @@ class _Notes(TorchFunctionMode):
 
 
 def _generator(seed: int, name: str) -> torch.Generator:
-    return torch.Generator().manual_seed(int(digest(f"{seed} {name}")[:15], 16))
+    return torch.Generator().manual_seed(seed_of(f"{seed} {name}"))

@@ -39,8 +39,8 @@ class Statement:
             f"trained. Skipped: {counts.skipped:,}. Cut short: {counts.truncated:,}. Held out: {course.held_out:,}.",
             f"Training {self.parameters:,} parameters for {course.steps:,} steps of {course.batch_size:,} examples "
             f"({epochs:.3g} epochs), at a rate of {course.lr:.2g}.",
-            f"Disk needed: {format_size(self.out_bytes)} in the output folder{spill}. "
-            f"Written a day, by estimate: {wear.daily_bytes / 1e9:,.0f} GB.",
+            f"Disk needed: {format_size(self.out_bytes)} in the output folder{spill}."
+            + (f" Written a day, by estimate: {wear.daily_bytes / 1e9:,.0f} GB." if wear.daily_bytes else ""),
         ]
         if wear.daily_bytes > _HEAVY_DAILY_BYTES:
             mostly_tape = wear.daily_tape_bytes > wear.daily_bytes // 3

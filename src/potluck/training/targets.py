@@ -3,10 +3,20 @@
 from collections.abc import Sequence
 
 from potluck.errors import UsageError
-from potluck.model.lora import is_linear
+from potluck.model.lora import attach, is_linear
 from potluck.model.skeleton import Skeleton
+from potluck.training.options import Options
 
 ALL = "all-linear"
+
+
+def attach_adapter(skeleton: Skeleton, options: Options) -> list[str]:
+    """Give a new adapter's factors their places, and return the modules that it changes."""
+    targets = [] if options.full else choose_targets(skeleton, options.target_modules or ())
+    for name in targets:
+        scale = options.lora_alpha / options.lora_rank
+        attach(skeleton.model.get_submodule(name), options.lora_rank, scale, options.lora_dropout or 0.0)
+    return targets
 
 
 def choose_targets(skeleton: Skeleton, wanted: Sequence[str]) -> list[str]:

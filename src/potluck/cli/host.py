@@ -1,0 +1,39 @@
+"""`potluck host`: start a pool."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from potluck.cli import options
+from potluck.cli.pooling import stop_on_termination
+from potluck.cli.running import running
+from potluck.net.address import Address
+from potluck.net.invite import Invite
+from potluck.pool.advice import DEFAULT_PORT, require_network
+
+
+def host(
+    model: options.ModelName,
+    folder: Annotated[
+        Path, Option("--dir", metavar="DIR", help="Holds the pool's identity, secret and invite.", show_default=False)
+    ],
+    listen: Annotated[str, Option(metavar="HOST:PORT", help="Port 0 picks a free one.")] = f"0.0.0.0:{DEFAULT_PORT}",
+    announce: options.Announce = None,
+    quant: options.Quant = None,
+    debug: options.Debug = False,
+) -> None:
+    """Start a pool, and print its invite. The host only coordinates: to lend this machine too, join from it."""
+    with running(debug) as (progress, _):
+        stop_on_termination()
+        require_network()
+        address = Address.parse(listen, "--listen", DEFAULT_PORT)
+        public = None if announce is None else Address.parse(announce, "--announce", 0)
+        progress("Starting", 0, 0)
+        from potluck.pool.host.start import run_host
+
+        def show(invite: Invite) -> None:
+            progress.note(f"On each machine, run `potluck join INVITE`. The invite is in {folder / 'invite'}, and is:")
+            print(invite, flush=True)
+
+        run_host(model, folder.expanduser(), address, public, quant, progress, progress.note, show)

@@ -1,0 +1,56 @@
+"""`potluck join`: lend this machine to a pool."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from potluck.cli import options
+from potluck.cli.pooling import stop_on_termination
+from potluck.cli.running import running
+from potluck.errors import UsageError
+from potluck.net.address import Address
+from potluck.pool.advice import check_invite
+from potluck.resources import Resources
+from potluck.units import parse_rate
+
+
+def join(
+    invite: options.Invite,
+    folder: Annotated[
+        Path | None, Option("--dir", metavar="DIR", help="For its identity and files. Default: potluck's own folders.")
+    ] = None,
+    name: Annotated[str | None, Option(metavar="TEXT", help="As others see it. Default: the machine's name.")] = None,
+    model: Annotated[
+        Path | None, Option(metavar="PATH", help="A copy of the pool's model, so that nothing is downloaded.")
+    ] = None,
+    listen: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT|none", help="For direct links. Default: a free port on the host's side."),
+    ] = None,
+    announce: options.Announce = None,
+    max_up: Annotated[str | None, Option(metavar="RATE", help="The most to upload, such as 10Mbit/s.")] = None,
+    yes: Annotated[bool, Option("--yes", help="Ask no questions.")] = False,
+    quant: options.Quant = None,
+    ram: options.Ram = None,
+    vram: options.Vram = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    debug: options.Debug = False,
+) -> None:
+    """Lend this machine to a pool, until Ctrl-C."""
+    with running(debug) as (progress, _):
+        stop_on_termination()
+        resources = Resources.parse(ram, vram, device, threads, own_process=True)
+        up_rate = None if max_up is None else parse_rate(max_up)
+        address = None if listen in (None, "none") else Address.parse(listen or "", "--listen", 0)
+        public = None if announce is None else Address.parse(announce, "--announce", 0)
+        if public and not address:
+            raise UsageError("--announce needs --listen, with the port that your router forwards to this machine.")
+        progress("Starting", 0, 0)
+        checked, own = check_invite(invite)
+        from potluck.pool.member.start import Joining, run_member
+
+        folder, model = (path.expanduser() if path else None for path in (folder, model))
+        joining = Joining(folder, name, model, Address(own, 0) if listen is None else address, public, up_rate, quant)
+        run_member(checked, joining, resources, progress, progress.note)

@@ -1,0 +1,39 @@
+"""`potluck members`: remove a member, or change a pool's secret. It works whether or not the host is running."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument
+
+from potluck.cli import options
+from potluck.cli.display import command, note
+from potluck.cli.running import running
+from potluck.errors import UsageError
+from potluck.pool.host.folder import HostFolder
+
+
+def members(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The host's folder.", show_default=False)],
+    action: Annotated[
+        Literal["remove", "new-invite"] | None,
+        Argument(help="Default: list those that have joined.", show_default=False),
+    ] = None,
+    name: Annotated[str | None, Argument(metavar="NAME", help="The member to remove.", show_default=False)] = None,
+    debug: options.Debug = False,
+) -> None:
+    """On the host: remove a member, or make a new invite."""
+    with running(debug):
+        host = HostFolder(folder.expanduser())
+        if (action == "remove") != (name is not None):
+            raise UsageError("give either `remove NAME` or `new-invite`.")
+        if name is not None:
+            host.remove(name)
+            print(f"Removed {name}.", flush=True)
+            renew = command("potluck", "members", str(folder), "new-invite")
+            note(f"Whoever has the invite can still join under a new identity. To stop that: {renew}")
+        elif action:
+            print(host.new_invite(), flush=True)
+            note("The old invite no longer works. Members stay in; clients need this one.")
+        else:
+            for known in sorted(host.read().members.values()):
+                print(known, flush=True)

@@ -1,0 +1,1 @@
+"""Identities, invites, and encrypted streams of messages. It knows nothing of models."""

@@ -1,0 +1,51 @@
+"""What can be found out and said about the network before its libraries are imported, which takes seconds."""
+
+import importlib.util
+import sys
+from collections.abc import Sequence
+
+from potluck.errors import PotluckError, UsageError
+from potluck.net.address import Address, answering, listed
+from potluck.net.invite import Invite, read_invite
+
+DEFAULT_PORT = 7685
+KNOCK_S = 5.0
+
+
+def require_network() -> None:
+    if sys.platform == "win32":
+        raise UsageError(
+            "pools need Linux or macOS. On Windows, run potluck inside WSL2 (`wsl --install`): see docs/pools.md."
+        )
+    if not importlib.util.find_spec("hivemind"):
+        raise UsageError("pools need the `net` extra. In potluck's folder, run: pip install '.[net]'")
+
+
+def check_invite(given: str) -> tuple[Invite, str]:
+    """The invite, and this machine's address on the way to its host, which has answered."""
+    require_network()
+    invite, causes = read_invite(given), dict[Address, str]()
+    for _, _, own in answering(invite.addresses, KNOCK_S, causes):
+        return invite, own
+    raise host_unreachable(listed(causes), invite.addresses)
+
+
+def host_unreachable(cause: str, addresses: Sequence[Address] = ()) -> PotluckError:
+    if "another potluck" in cause:
+        return UsageError(f"this invite is for another pool than the one that answers ({cause}). Ask for a new one.")
+    private = addresses and all(address.scope == "network" for address in addresses)
+    advice = "this invite works only on its network" if private else "its port must be open to this machine"
+    return PotluckError(f"cannot reach the host ({cause}). Check that `potluck host` is running; {advice}.")
+
+
+def reach_of(addresses: Sequence[Address], port: int) -> str | None:
+    """A warning, if an invite with these addresses will not work from everywhere."""
+    scopes = {address.scope for address in addresses}
+    if "anyone" in scopes:
+        return None
+    return (
+        f"This invite works on this {'network' if 'network' in scopes else 'machine'} alone. For friends elsewhere:\n"
+        f"  - forward TCP port {port} on your router to this machine, and pass --announce PUBLIC-NAME:{port}; or\n"
+        "  - put every machine on one VPN, such as Tailscale; or\n"
+        "  - host on a small rented server, which needs no weights."
+    )

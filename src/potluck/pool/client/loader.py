@@ -1,0 +1,80 @@
+"""Loading a model whose layers are in a pool."""
+
+import contextlib
+from typing import Any
+
+from potluck.checkpoint.adapter import Adapter
+from potluck.checkpoint.safetensors import index_folder
+from potluck.errors import UnsupportedError, UsageError
+from potluck.loading.loader import Loader
+from potluck.model.lora import FACTORS, is_factor
+from potluck.model.skeleton import Skeleton, read_config
+from potluck.model.sources import find_sources
+from potluck.model.stage import Stage
+from potluck.model.values import fingerprint
+from potluck.planner.shape import ModelShape
+from potluck.pool.client.stage import Adaptation, RemoteStage
+from potluck.pool.client.visit import Visit
+from potluck.pool.files import PoolFiles, layer_of
+from potluck.progress import Progress
+from potluck.resources import Resources
+
+
+def open_files(visit: Visit, progress: Progress, adapter: Adapter | None = None) -> PoolFiles:
+    """A fine-tuned relative has the same config and files, so the user's own copy is told apart by its weights."""
+    if visit.local:
+        try:
+            skeleton = Skeleton(read_config(visit.local, visit.named, False))
+            same = fingerprint(find_sources(skeleton, index_folder(visit.local))) == visit.guide.description.fingerprint
+        except UsageError as error:
+            raise visit.another_model() from error
+        if not same:
+            raise visit.another_model()
+    visit.mirror.fetch_settings(True, progress)
+    return PoolFiles(visit.mirror, None, progress, adapter)
+
+
+class PoolLoader(Loader):
+    def __init__(
+        self, visit: Visit, resources: Resources, quant: str | None, draft: str, trust_remote_code: bool,
+        progress: Progress, adapter: str | None,
+    ) -> None:  # fmt: skip
+        self._visit, description = visit, visit.guide.description
+        description.check_quant(quant)
+        super().__init__(description.name, resources, description.quant, draft, trust_remote_code, progress, adapter)
+        if description.quant and not quant:
+            visit.guide.note(f"This pool's weights are {description.quant}.")
+
+    def _open_files(self, name: str, trust_remote_code: bool, adapter: Adapter | None) -> PoolFiles:
+        files = open_files(self._visit, self._progress, adapter)
+        self._adapter = _adaptations(files)
+        return files
+
+    def _passes_are_cheap(self, shape: ModelShape) -> bool:
+        return False
+
+    def _remote_stages(self, resources: contextlib.ExitStack) -> list[Stage]:
+        guide, skeleton = self._visit.guide, self._files.skeleton
+        resources.callback(guide.close)
+        layers = range(len(skeleton.layers))
+        stage = RemoteStage(guide, layers, skeleton.config.hidden_size, any(skeleton.recurrent), self._adapter)
+        stage.connect()
+        return [stage]
+
+
+def _adaptations(files: PoolFiles) -> dict[str, Adaptation]:
+    """The part of the adapter that is inside the layers, and so goes to the members."""
+    found = {}
+    for name in files.adapted:
+        if (layer := layer_of(files.skeleton, name)) is None:
+            continue
+        if not is_factor(name):
+            raise UnsupportedError(
+                f"the adapter replaces {name}, and a pool takes only LoRA factors for its layers. "
+                "Fold it into the model with `potluck export`, and host that."
+            )
+        module = name.rpartition(".lora.")[0]
+        lora: Any = files.skeleton.model.get_submodule(f"{module}.lora")
+        first, second = (files.adapted[module + ending] for ending in FACTORS)
+        found[module] = Adaptation(layer, lora.scale, (first, second))
+    return found

@@ -1,0 +1,127 @@
+"""A client's way through a pool. Activations go to the first member, from member to member, and back from the last."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from potluck.errors import PotluckError
+from potluck.net.link import Inbox, Letter, Link
+from potluck.net.message import LinkError, Message, ProtocolError
+from potluck.net.stream import Payload, Stream
+from potluck.pool.contact import Contact
+from potluck.pool.messages import Hop, Linked, Onward, Open, Opened, Refusal, Route, expect
+
+_Kind = TypeVar("_Kind", bound=Message)
+
+
+class Ring:
+    """The client also has a link to each member, for setting up, for errors, and for saved state."""
+
+    def __init__(self, contact: Contact, route: Route, inbox: Inbox, layers: int) -> None:
+        self.hops, self.version, self.inbox = route.hops, route.version, inbox
+        self.links: list[Link] = []
+        edges = [0, *(edge for hop in route.hops for edge in hop.layers), layers]
+        if edges[::2] != edges[1::2]:
+            raise PotluckError("the host's route does not cover the model's layers.")
+        with ThreadPoolExecutor(len(route.hops)) as threads:
+            attempts = [threads.submit(_reach, contact, hop) for hop in route.hops]
+        self.links = [Link(attempt.result(), inbox) for attempt in attempts if not attempt.exception()]
+        with self.closed_on_failure():
+            for attempt in attempts:
+                attempt.result()
+            for hop, link in zip(self.hops, self.links, strict=True):
+                link.send(Open(key=hop.key, layers=hop.layers, training=route.training == "yours"))
+            self.opened = self.gather(Opened)
+
+    def allow(self, payload_bytes: int, capacity_bytes: int) -> None:
+        self.inbox.capacity_bytes = capacity_bytes
+        for link in self.links:
+            link.payload_bytes = payload_bytes
+
+    def link_up(self) -> list[Linked]:
+        """Have each member connect to the next."""
+        following = zip(self.hops[1:], self.opened[1:], strict=True)
+        onwards = [Onward(peer=hop.peer, addresses=hop.addresses, token=own.token) for hop, own in following]
+        for link, onward in zip(self.links, [*onwards, Onward()], strict=True):
+            self.send(onward, to=link)
+        return self.gather(Linked)
+
+    def send(self, message: Message, payload: Payload = b"", to: Link | None = None) -> None:
+        """To the first member, unless another is named."""
+        with self.sending():
+            if self.inbox.error:
+                raise self.inbox.error
+            (to or self.links[0]).send(message, payload)
+
+    @contextlib.contextmanager
+    def sending(self) -> Iterator[None]:
+        """A link that cannot be written to may have had its reason sent already."""
+        try:
+            yield
+        except LinkError as error:
+            self.inbox.end(error)
+            while True:
+                self.receive()
+
+    def receive(self) -> Letter:
+        try:
+            letter = self.inbox.get()
+        except LinkError as error:
+            raise self.blame(self.inbox.culprit, error) from error
+        if isinstance(letter.message, Refusal):
+            raise self.blame(letter.link, letter.message.error())
+        return letter
+
+    def receive_from_last(self, kind: type[_Kind]) -> tuple[_Kind, Letter]:
+        letter = self.receive()
+        with self.checking(letter):
+            if letter.link is not self.links[-1]:
+                raise ProtocolError("it sent a message out of turn")
+            return expect(letter.message, kind), letter
+
+    def gather(self, kind: type[_Kind]) -> list[_Kind]:
+        """One answer from each member, in their order."""
+        answers: dict[Link, _Kind] = {}
+        while len(answers) < len(self.links):
+            with self.checking(letter := self.receive()):
+                answers[letter.link] = expect(letter.message, kind)
+        return [answers[link] for link in self.links]
+
+    @contextlib.contextmanager
+    def checking(self, letter: Letter) -> Iterator[None]:
+        try:
+            yield
+        except ProtocolError as error:
+            raise self.blame(letter.link, error) from error
+
+    def blame(self, link: Link | None, error: PotluckError) -> PotluckError:
+        if not link or link not in self.links:
+            return error
+        return type(error)(f"member {self.hops[self.links.index(link)].name}: {error}")
+
+    def describe(self, linked: Sequence[Linked]) -> str:
+        direct = [not self.links[0].stream.relayed, *(one.direct for one in linked[:-1])]
+        return ", ".join(
+            f"{hop.name} {hop.layers[0]}-{hop.layers[1] - 1}{'' if own else ' (through the host)'}"
+            for hop, own in zip(self.hops, direct, strict=True)
+        )
+
+    @contextlib.contextmanager
+    def closed_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        for link in self.links:
+            link.close()
+
+
+def _reach(contact: Contact, hop: Hop) -> Stream:
+    try:
+        return contact.reach(hop.peer, hop.addresses)
+    except LinkError as error:
+        raise LinkError(f"member {hop.name}: {error}") from error

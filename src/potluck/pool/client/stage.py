@@ -1,0 +1,125 @@
+"""All of a pool's layers, as one stage of a client's chain."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from potluck.errors import PotluckError, StateLostError
+from potluck.model.sources import Source
+from potluck.model.step import Step
+from potluck.model.values import read_whole
+from potluck.net.link import Inbox, payload_of
+from potluck.net.message import LinkError
+from potluck.pool.client.guide import Guide
+from potluck.pool.client.ring import Ring
+from potluck.pool.messages import CanKeep, Factors, Fork, Forward, Free, Keep, Piece, Route
+from potluck.pool.pieces import cut
+from potluck.units import MIB
+
+_PASS_TOKENS = 1024
+_LEAST_CHUNK_TOKENS = 64  # of a prompt that is cut up so that members work on it at once
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """One module's part of an adapter."""
+
+    layer: int
+    scale: float
+    factors: tuple[Source, Source]
+
+
+class RemoteStage:
+    """Commands go round the ring in order and are not waited for, so a pass costs one trip."""
+
+    def __init__(
+        self, guide: Guide, layers: range, width: int, recurrent: bool, adapter: Mapping[str, Adaptation]
+    ) -> None:
+        self.layers = layers
+        self._guide, self._width, self._recurrent, self._adapter = guide, width, recurrent, adapter
+        self._ring: Ring | None = None
+        self._described = ""
+
+    def connect(self) -> Ring:
+        self._ring = self._ring or self._guide.connect(self._open)
+        return self._ring
+
+    def pass_tokens(self) -> int:
+        return _PASS_TOKENS
+
+    def forward(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
+        with self._using() as ring:
+            size = min(one.tokens for one in ring.opened)
+            if len(ring.hops) > 1:
+                size = min(size, max(_LEAST_CHUNK_TOKENS, -(-len(step) // (2 * len(ring.hops)))))
+            spans = [slice(start, start + size) for start in range(0, len(step), size)]
+            for span in spans:
+                if (payload := payload_of(hidden[span])) is None:
+                    raise PotluckError("the model's embedding has numbers that are not finite. Check its files.")
+                ring.send(Forward(step=step[span]), payload)
+            parts = []
+            for span in spans:
+                with ring.checking(letter := ring.receive_from_last(Forward)[1]):
+                    parts.append(letter.tensor(len(step[span]), self._width))
+        self._guide.succeeded()
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def can_keep(self, sequence: int, length: int) -> bool:
+        if not self._recurrent:
+            return True
+        with self._using() as ring:
+            ring.send(CanKeep(sequence=sequence, length=length))
+            return ring.receive_from_last(CanKeep)[0].can
+
+    def keep(self, sequence: int, slots: Sequence[int]) -> None:
+        count = len(slots)
+        while count and slots[count - 1] != count - 1:
+            count -= 1
+        with self._using() as ring:
+            ring.send(Keep(sequence=sequence, count=count, slots=tuple(slots[count:])))
+
+    def fork(self, source: int, target: int) -> None:
+        with self._using() as ring:
+            ring.send(Fork(source=source, target=target))
+
+    def free(self, sequence: int) -> None:
+        if self._ring:
+            with contextlib.suppress(LinkError):  # the next pass will notice
+                self._ring.links[0].send(Free(sequence=sequence))
+
+    def reset(self, error: BaseException | None) -> None:
+        self.close()
+        if isinstance(error, StateLostError):
+            self.connect()  # now, so that the wait is not taken for the time of a pass
+
+    def close(self) -> None:
+        if self._ring:
+            self._ring.close()
+        self._ring = None
+
+    @contextlib.contextmanager
+    def _using(self) -> Iterator[Ring]:
+        ring = self.connect()
+        try:
+            yield ring
+        except LinkError as error:
+            raise self._guide.lost(ring.version, error) from error
+
+    def _open(self, route: Route, inbox: Inbox) -> Ring:
+        ring = Ring(self._guide.contact, route, inbox, len(self.layers))
+        with ring.closed_on_failure():
+            ring.allow(4 * self._width * _PASS_TOKENS, 4 * self._width * _PASS_TOKENS + MIB)
+            for module, one in self._adapter.items():
+                link = next(link for hop, link in zip(ring.hops, ring.links, strict=True) if one.layer < hop.layers[1])
+                ring.send(Factors(module=module, rank=one.factors[0].shape[0], scale=one.scale), to=link)
+                for factor in one.factors:
+                    if (payload := payload_of(read_whole(factor))) is None:
+                        raise PotluckError(f"the adapter has numbers that are not finite, in {module}.")
+                    for offset, size_bytes in cut([(0, payload.nbytes)]):
+                        ring.send(Piece(), payload.cast("B")[offset : offset + size_bytes], link)
+            if self._described != (described := ring.describe(ring.link_up())):
+                self._guide.note(f"Layers{' have moved' if self._described else ''}: {described}.")
+                self._described = described
+        return ring

@@ -1,0 +1,66 @@
+"""A pool's model as one machine has it: some layers, or what lies outside them."""
+
+from collections.abc import Mapping
+
+from potluck.checkpoint.adapter import Adapter
+from potluck.formats import Format
+from potluck.loading.files import ModelFiles
+from potluck.model.paged import paged_names
+from potluck.model.quantised import quantised_sources
+from potluck.model.skeleton import Skeleton
+from potluck.model.sources import Source
+from potluck.planner.shape import ModelShape
+from potluck.pool.mirror import Mirror
+from potluck.progress import Progress
+
+
+def layer_of(skeleton: Skeleton, name: str) -> int | None:
+    """The layer that a parameter or a module is in."""
+    inside = name.startswith(prefix := f"{skeleton.layers_name}.")
+    return int(name.removeprefix(prefix).partition(".")[0]) if inside else None
+
+
+class PoolFiles(ModelFiles):
+    """Without `layers` it is a client's: the embedding and the head. The mirror has the settings already."""
+
+    def __init__(
+        self, mirror: Mirror, layers: range | None, progress: Progress, adapter: Adapter | None = None
+    ) -> None:
+        super().__init__(str(mirror.folder), False, progress, adapter, mirror.description.name)
+        self._mirror, self._head, count = mirror, layers is None, len(self.skeleton.layers)
+        self.layers = range(count, count) if layers is None else layers
+        self.wants_all = False  # whether `sources` gives every layer all the same
+
+    def shape(self, quant: str | None, format: Format | None = None) -> ModelShape:
+        return super().shape(quant, format).only(self.layers, self._head)
+
+    def fingerprint(self) -> str:
+        return self._mirror.description.fingerprint
+
+    def check_family(self, room_bytes: int, sources: Mapping[str, Source] | None = None) -> None:
+        """The host has done so."""
+
+    def sources(self, quant: str | None) -> Mapping[str, Source]:
+        """Those that this machine holds, fetched and verified."""
+        skeleton, edition = self.skeleton, self._mirror.description.edition
+        held = {None, *(range(len(skeleton.layers)) if self.wants_all else self.layers)}
+        stored = {name: source for name, source in self._stored.items() if layer_of(skeleton, name) in held}
+        unread = set() if self._head else self._tables()
+        parts = [part for name, source in stored.items() if name not in unread for part in source.parts]
+        self._mirror.fetch(parts, self._progress)
+
+        sources = stored | {name: one for name, one in self.adapted.items() if layer_of(skeleton, name) is None}
+        formats = self._quantised(quant)
+        for layer in ([None] if self._head else self.layers) if quant else ():  # apart, as layers come and go
+            own = {name: format for name, format in formats.items() if layer_of(skeleton, name) == layer}
+            origin = None if own.keys() & self.adapted.keys() else f"{edition} {layer}"
+            sources = quantised_sources(sources, own, self.name, quant or "", self._progress, origin)
+        return sources
+
+    def _tables(self) -> set[str]:
+        """The embedding and the head, whose modules a member has and never reads."""
+        model = self.skeleton.model
+        tables = model.get_input_embeddings(), model.get_output_embeddings()
+        return {
+            f"{prefix}.{name}" for prefix, one in model.named_modules() if one in tables for name in paged_names(one)
+        }

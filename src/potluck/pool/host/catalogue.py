@@ -1,0 +1,148 @@
+"""The model that a host offers: what it is, and its files in chunks, with their hashes.
+
+A host needs no weights. If it has none, it reads from the hub the chunks that it is asked about, and keeps only hashes.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from potluck.cache import digest, remember, write_whole
+from potluck.checkpoint import hub
+from potluck.checkpoint.locate import GENERATION_FILE, TOKENIZER_FILES, config_digest
+from potluck.checkpoint.safetensors import INDEX_FILE, MAX_JSON_BYTES, SINGLE_FILE, index_file, weight_files
+from potluck.errors import PotluckError, UsageError
+from potluck.formats import WEIGHT_FORMATS
+from potluck.loading.files import ModelFiles, formats_by_size
+from potluck.memory.process import available_bytes
+from potluck.model.selfcheck import TESTED_FAMILIES
+from potluck.model.sources import find_sources
+from potluck.model.values import fingerprint, sampled_rows
+from potluck.net.message import ProtocolError, printable
+from potluck.planner.pool import Menu
+from potluck.pool import messages
+from potluck.pool.messages import FILE_KINDS, Description, File
+from potluck.progress import Progress
+from potluck.units import GIB
+
+VERSION = 1
+_THREADS = 4
+
+
+class Catalogue:
+    def __init__(self, name: str, quant: Any, folder: Path, progress: Progress) -> None:
+        files = _open(name, progress)
+        files.prompter  # noqa: B018  (a tokenizer that cannot be used is refused now)
+        repository, self._folder = files.checkpoint.repository, files.folder
+        self._hub = (name, files.folder.name) if repository else None
+        shards = repository.weight_files if repository and repository.weight_files else weight_files(files.folder)
+        here = all((files.folder / shard).exists() for shard in shards)
+        if here or not repository or files.skeleton.family not in TESTED_FAMILIES:
+            files.fetch()
+            files.check_family(min(available_bytes() // 2, GIB))
+            sizes, found = {shard: (files.folder / shard).stat().st_size for shard in shards}, files.fingerprint()
+        else:
+            progress(f"Looking at {name} on the hub", 0, 0)
+            facts = remember("hub", repr(self._hub), lambda: self._survey(files, shards))
+            sizes, found = facts["sizes"], facts["fingerprint"]
+            files.formats = [format for format in WEIGHT_FORMATS if format.name == facts["format"]]
+        patterns = ("config.json", GENERATION_FILE, *TOKENIZER_FILES, *[INDEX_FILE] * (SINGLE_FILE not in shards))
+        small = [path for path in sorted(files.folder.iterdir()) if path.is_file() and path.suffix in FILE_KINDS[:-1]]
+        sizes = {
+            path.name: path.stat().st_size for path in small if any(fnmatch(path.name, p) for p in patterns)
+        } | sizes
+        stamps = self._hub or [(files.folder / file).stat().st_mtime_ns for file in sizes]
+        try:
+            self.description = Description(
+                name=name if repository else printable(files.folder.resolve().name),
+                revision=files.folder.name if repository else None,
+                files=tuple(File(name=file, size_bytes=size) for file, size in sizes.items()),
+                chunk_bytes=messages.CHUNK_BYTES, edition=digest(repr((sizes, stamps, found))),
+                config=config_digest(files.folder), fingerprint=found, quant=quant,
+            )  # fmt: skip
+        except ValueError as error:
+            raise UsageError(f"{name} has weights whose files are not named like *.safetensors.") from error
+        shape, stored = files.shape(quant), files.shape(None)
+        file_bytes = [
+            own.paged_bytes + copy.paged_bytes * bool(quant)
+            for own, copy in zip(stored.layers, shape.layers, strict=True)
+        ]
+        self.menu = Menu(shape, file_bytes, files.skeleton.config.hidden_size)
+        self._path, self._lock = folder / "hashes.json", threading.Lock()
+        self._key = [VERSION, self.description.edition, self.description.chunk_bytes]
+        self._hashes: dict[str, str] = {}
+        self._kept = 0
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            record = json.loads(self._path.read_bytes())
+            self._hashes = dict(record["hashes"]) if record["version"] == self._key else {}
+
+    def chunk(self, file: int, chunk: int) -> bytes:
+        files, step = self.description.files, self.description.chunk_bytes
+        if file >= len(files) or chunk * step >= files[file].size_bytes:
+            raise ProtocolError("it asked for what the model does not have")
+        return self._read(files[file].name, chunk * step, min(step, files[file].size_bytes - chunk * step))
+
+    def hashes(self, file: int, chunks: Sequence[int]) -> tuple[str, ...]:
+        def hashed(chunk: int) -> str:
+            if (key := f"{file} {chunk}") not in self._hashes:
+                self._hashes[key] = hashlib.sha256(self.chunk(file, chunk)).hexdigest()
+            return self._hashes[key]
+
+        with ThreadPoolExecutor(_THREADS) as threads:
+            return tuple(threads.map(hashed, chunks))
+
+    def keep_hashes(self) -> None:
+        with self._lock, contextlib.suppress(OSError):  # they can be made again
+            if len(hashes := dict(self._hashes)) != self._kept:
+                write_whole(self._path, json.dumps({"version": self._key, "hashes": hashes}))
+                self._kept = len(hashes)
+
+    def _read(self, file: str, offset: int, size_bytes: int) -> bytes:
+        if self._hub and not (self._folder / file).exists():
+            return hub.read_range(*self._hub, file, offset, size_bytes)
+        try:
+            with (self._folder / file).open("rb", buffering=0) as opened:
+                return os.pread(opened.fileno(), size_bytes, offset)
+        except OSError as error:
+            raise PotluckError(f"cannot read {file}: {error.strerror}.") from error
+
+    def _survey(self, files: ModelFiles, shards: Sequence[str]) -> dict[str, Any]:
+        """Fetch the headers and the few values that name the model, into files that are otherwise holes."""
+        assert self._hub
+        sizes = {shard: hub.file_bytes(*self._hub, shard) for shard in shards}
+        with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2 * _THREADS) as threads:
+            names = {Path(scratch, str(number)): shard for number, shard in enumerate(shards)}
+
+            def copy(path: Path, offset: int, size_bytes: int) -> bytes:
+                with path.open("r+b") as file:
+                    file.seek(offset)
+                    file.write(data := self._read(names[path], offset, size_bytes))
+                return data
+
+            def copy_header(path: Path) -> None:
+                path.touch()
+                os.truncate(path, sizes[names[path]])
+                copy(path, 8, min(int.from_bytes(copy(path, 0, 8), "little"), MAX_JSON_BYTES))
+
+            list(threads.map(copy_header, names))
+            sources = find_sources(files.skeleton, {one.name: one for path in names for one in index_file(path)})
+            list(threads.map(lambda row: copy(row.path, row.offset, row.size_bytes), sampled_rows(sources)))
+            formats = formats_by_size(sources.values()) or files.formats
+            return {"sizes": sizes, "fingerprint": fingerprint(sources), "format": formats[0].name}
+
+
+def _open(name: str, progress: Progress) -> ModelFiles:
+    try:
+        return ModelFiles(name, False, progress)
+    except UsageError as error:
+        if "--trust-remote-code" not in str(error):
+            raise
+        raise UsageError(f"{name} runs its own code, and members run none that they are sent.") from error

@@ -1,0 +1,99 @@
+"""Who should hold what, as members come and go. It has no sockets and no clock.
+
+There are two plans. The active one serves clients. The wanted one replaces it once its members have fetched their new
+layers, or at once if the active one cannot serve.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from potluck.planner.pool import Menu, Offer, assign
+from potluck.pool.messages import Report
+
+# How long an absent member keeps its layers: while an answer may be waiting, and otherwise.
+GRACE_S, IDLE_GRACE_S = 4.0, 20.0
+Plan = dict[str, tuple[int, int]]  # by member, in the order of the layers
+
+
+@dataclass
+class Member:
+    absent_since: float | None  # None once it is connected and has made its offer
+    connected: bool = False
+    offer: Offer | None = None
+    addresses: tuple[str, ...] = ()
+    report: Report = field(default_factory=Report)
+
+
+class Coordinator:
+    def __init__(self, menu: Menu, earlier: Mapping[str, tuple[int, int]], now: float) -> None:
+        """The members of the `earlier` plan, from before a restart, are given time to come back."""
+        self.members = {peer: Member(now) for peer in earlier}
+        self.active: Plan = dict(earlier)
+        self.wanted: Plan = dict(earlier)
+        self.training = False
+        self._menu, self._places = menu, {peer: sum(span) / 2 for peer, span in earlier.items()}
+        self._considered: object = None
+
+    def arrive(self, peer: str, now: float) -> None:
+        member = self.members.setdefault(peer, Member(now))
+        member.connected, member.report = True, Report()
+        member.absent_since = now if member.absent_since is None else member.absent_since
+
+    def offer(self, peer: str, offer: Offer, addresses: tuple[str, ...]) -> None:
+        member = self.members[peer]
+        member.offer, member.addresses, member.absent_since = offer, addresses, None
+
+    def lose(self, peer: str, since: float) -> None:
+        """For one that has left for good, `since` is minus infinity."""
+        if member := self.members.get(peer):
+            member.connected, member.report = False, Report()
+            member.absent_since = min(since, math.inf if member.absent_since is None else member.absent_since)
+
+    def is_ready(self, peer: str) -> bool:
+        member = self.members[peer]
+        loaded = (member.report.loaded, member.report.training) == (self.active.get(peer), self.training)
+        return member.absent_since is None and loaded
+
+    @property
+    def serves(self) -> bool:
+        return bool(self.active) and all(map(self.is_ready, self.active))
+
+    @property
+    def problem(self) -> str:
+        if not self.members:
+            return "the pool has no members. Run `potluck join` with this invite on at least one machine"
+        if not self.active and all(member.absent_since is None for member in self.members.values()):
+            return "the members' disks cannot hold the model. Free some space and join again, or add a member"
+        return ""
+
+    def decide(self, now: float, clients: int) -> None:
+        grace_s = GRACE_S if clients and not self.training else IDLE_GRACE_S
+        away = {peer: one.absent_since for peer, one in self.members.items() if one.absent_since is not None}
+        gone = {peer for peer, since in away.items() if now - since >= grace_s}
+        self.members = {peer: one for peer, one in self.members.items() if one.connected or peer not in gone}
+        whole = bool(self.active) and not gone & self.active.keys()
+        # Moving layers would cost a training run its unsaved steps.
+        if whole and (away.keys() & self.active.keys() or (self.training and self.serves)):
+            self.wanted, self._considered = dict(self.active), None
+            return
+        offers = {peer: one.offer for peer, one in self.members.items() if one.offer and peer not in away}
+        if (offers, self.active, whole) != self._considered:
+            self._considered = offers, dict(self.active), whole
+            self.wanted = self._plan(offers, whole)
+        fetched = all(self.members[peer].report.fetched == span for peer, span in self.wanted.items())
+        if not whole or not self.serves or fetched:
+            self.active = dict(self.wanted)
+            self._places |= {peer: sum(span) / 2 for peer, span in self.active.items()}
+
+    def _plan(self, offers: Mapping[str, Offer], whole: bool) -> Plan:
+        """Members keep their order, and a spare steps into a gap, so that few layers have to be fetched."""
+        gap = next((sum(span) / 2 for peer, span in self.active.items() if peer not in offers), None)
+
+        def place(peer: str) -> float:
+            return gap if gap is not None and peer not in self.active else self._places.get(peer, math.inf)
+
+        order = sorted(offers, key=place)
+        present = [range(*self.active.get(peer, (0, 0))) for peer in order] if whole else None
+        split = assign(self._menu, [offers[peer] for peer in order], present) or []
+        return {peer: (own.start, own.stop) for peer, own in zip(order, split, strict=False) if own}

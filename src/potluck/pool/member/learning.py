@@ -1,0 +1,207 @@
+"""A member's layers as they train, for one client. The member keeps their masters, moments and gradients."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from potluck.backprop.layout import lay_out
+from potluck.backprop.stage import MicroBatch
+from potluck.errors import PotluckError
+from potluck.loading import learner
+from potluck.loading.machine import Machine
+from potluck.memory.disk import write_streaming
+from potluck.model.step import Step
+from potluck.net.link import Letter, payload_of
+from potluck.net.message import LinkError, ProtocolError
+from potluck.pool.files import PoolFiles
+from potluck.pool.member.held import HeldState
+from potluck.pool.member.session import Session
+from potluck.pool.member.steps import check_step
+from potluck.pool.member.worker import Worker
+from potluck.pool.messages import (
+    Apply,
+    Back,
+    Begin,
+    Commit,
+    Discard,
+    Finish,
+    Learn,
+    Lesson,
+    Linked,
+    Norm,
+    Onward,
+    Opened,
+    Prepared,
+    Save,
+    expect,
+)  # fmt: skip
+from potluck.pool.pieces import PIECE_BYTES, cut, messages_bytes, send_state, sweep_tokens, values_of
+from potluck.progress import silent
+from potluck.training import start
+from potluck.training.targets import attach_adapter
+
+
+class Pupil:
+    def __init__(
+        self, session: Session, worker: Worker, open_files: Callable[[], PoolFiles], machine: Callable[[], Machine],
+        folder: Path,
+    ) -> None:  # fmt: skip
+        self._session, self._worker, self._open_files, self._new_machine = session, worker, open_files, machine
+        self._held = HeldState(folder)
+        self._resources, self._saving = contextlib.ExitStack(), contextlib.ExitStack()
+        self._turn: int | None = None
+        self._waiting: dict[int, MicroBatch] = {}
+        self._copied: tuple[str, Path] | None = None
+
+    def serve(self) -> None:
+        session, call = self._session, self._worker.call
+        try:
+            session.client.send(Opened(token=session.token, tokens=1))
+            lesson = expect(session.inbox.get().message, Lesson)
+            prepared = call(partial(self._prepare, lesson))
+            size_bytes = messages_bytes(prepared.sweep_tokens, self._width)
+            session.allow(max(PIECE_BYTES, 4 * self._width * prepared.micro_tokens), size_bytes)
+            session.client.send(prepared)
+            if lesson.step:
+                self._take_state(lesson, range(*prepared.held or (0,)))
+            onward = expect(session.inbox.get().message, Onward)
+            direct = session.connect(onward)
+            call(partial(self._open, size_bytes))
+            session.client.send(Linked(direct=direct, needs_loss_scaling=self._share.needs_loss_scaling))
+            while self._take(session.receive(backward=(Back,))):
+                pass
+        finally:
+            call(self._resources.close)
+        self._held.clear()
+        session.after.send(Finish())
+        session.client.wait()
+
+    def _prepare(self, lesson: Lesson) -> Prepared:
+        self._options = options = lesson.options
+        self._machine, self._files = machine, files = self._new_machine(), self._open_files()
+        self._width, self._context = files.skeleton.config.hidden_size, files.skeleton.context
+        attach_adapter(files.skeleton, options)
+        path, held = self._held.find(lesson.mark, lesson.layout, files.layers)
+        whole = lay_out(files.skeleton, options.full, path, frozenset(lesson.untied))
+        if whole.digest != lesson.layout:
+            raise PotluckError(
+                "it lays the model's weights out differently. Use one version of transformers everywhere."
+            )
+        self._lesson, self._layout = lesson, whole.only(files.layers, False)
+        self._arrangement = arranged = learner.arrange(
+            machine, files, self._layout, options, lesson.longest, lesson.step_tokens, None
+        )
+        learner.check_disk(
+            path.parent, 2 * arranged.job.state_bytes - self._held.size_bytes(), arranged.wear.spill_bytes
+        )
+        self._sources = files.sources(options.quant)
+        if not lesson.step:
+            start.write_state(self._layout, start.first_values(options, whole, self._sources, files.new_skeleton))
+        elif not held:
+            start.write_state(whole.only(range(0), False), start.copied({}))  # all holes
+        self._sweep_tokens = sweep_tokens(arranged.grain, machine.room_bytes(), self._width)
+        span = (held.start, held.stop) if held else None
+        return Prepared(micro_tokens=arranged.grain.micro_tokens, sweep_tokens=self._sweep_tokens, held=span)
+
+    def _take_state(self, lesson: Lesson, held: range) -> None:
+        layout = self._layout
+        with write_streaming(layout.path, anew=False) as write:
+            for offset, size_bytes in cut(layout.without(held).extents(self._options.muon)):
+                write(offset, values_of(self._session.inbox.get(), size_bytes))
+        if lesson.mark:
+            self._held.note(lesson.mark, lesson.layout, self._files.layers, layout.path)
+
+    def _open(self, size_bytes: int) -> None:
+        self._state = learner.open_state(self._layout, self._arrangement.grain)
+        self._resources.callback(self._state.close)
+        self._share = learner.open_share(
+            self._machine, self._files, self._sources, self._layout, self._state, self._arrangement,
+            self._options.muon, silent, size_bytes,
+        )  # fmt: skip
+        self._resources.callback(self._share.close)
+
+    def _take(self, letter: Letter) -> bool:
+        """Return whether the run goes on."""
+        session, call, share = self._session, self._worker.call, self._share
+        match message := letter.message:
+            case Learn(turn=turn) | Back(turn=turn) if turn != self._turn:
+                pass
+            case Learn():
+                self._forward(message, letter)
+            case Back():
+                self._backward(message, letter)
+            case Begin(turn=turn, tokens=tokens, batches=batches):
+                session.pass_on(message)
+                self._turn = turn
+                call(partial(share.begin, tokens, batches))
+            case Norm(turn=turn, squared=squared):
+                total = call(share.squared_norm) + (math.inf if squared is None else squared)
+                session.after.send(Norm(turn=turn, squared=total if math.isfinite(total) else None))
+            case Apply(update=update) if not self._copied:
+                session.pass_on(message)
+                call(partial(share.update, update))
+            case Discard():
+                session.pass_on(message)
+                self._turn = None
+                self._waiting.clear()
+                call(share.discard)
+            case Save(mark=mark) if not self._copied:
+                session.pass_on(message)
+                self._copied = mark, call(lambda: self._saving.enter_context(self._state.saving()))
+                send_state(session.client, self._copied[1], self._layout.extents(self._options.muon))
+            case Commit() if self._copied:
+                session.pass_on(message)
+                self._held.note(self._copied[0], self._lesson.layout, self._files.layers, self._copied[1])
+                call(self._saving.close)
+                self._copied = None
+            case Finish():
+                return False
+            case _:
+                raise ProtocolError("it sent a message out of turn")
+        return True
+
+    def _forward(self, learn: Learn, letter: Letter) -> None:
+        step = learn.step
+        check_step(step, self._arrangement.grain.micro_tokens, self._context)
+        waiting = sum(len(batch.step) for batch in self._waiting.values())
+        if learn.number in self._waiting or waiting + len(step) > self._sweep_tokens:
+            raise ProtocolError("it sent more than was agreed")
+        batch, hidden = MicroBatch(learn.number, step, learn.noise), self._tensor(letter, step, learn.finite)
+        if learn.returns:
+            self._waiting[learn.number] = batch
+        tensors: Iterator[torch.Tensor] = iter([hidden])
+        for stage in self._share.stages:
+            tensors = stage.forward([batch], tensors, learn.returns)
+        payload = self._compute(batch, tensors)
+        self._session.after.send(learn.model_copy(update={"finite": payload is not None}), payload or b"")
+
+    def _backward(self, back: Back, letter: Letter) -> None:
+        if not (batch := self._waiting.pop(back.number, None)):
+            raise ProtocolError("it sent a gradient that nothing waits for")
+        tensors: Iterator[torch.Tensor] = iter([self._tensor(letter, batch.step, back.finite)])
+        for stage in reversed(self._share.stages):
+            tensors = stage.backward([batch], tensors)
+        payload = self._compute(batch, tensors)
+        self._session.before.send(back.model_copy(update={"finite": payload is not None}), payload or b"")
+
+    def _tensor(self, letter: Letter, step: Step, finite: bool) -> torch.Tensor:
+        return letter.tensor(len(step), self._width) if finite else torch.full((len(step), self._width), torch.nan)
+
+    def _compute(self, batch: MicroBatch, tensors: Iterator[torch.Tensor]) -> memoryview | None:
+        """The result to send, if it is finite. It is empty if nothing before these layers is trained."""
+
+        def compute() -> memoryview | None:
+            try:
+                with self._share.working(batch.noise is not None):
+                    results = [tensor.to("cpu", torch.float32, copy=True) for tensor in tensors]
+            except RuntimeError as error:
+                if self._share.ran_out(error):
+                    raise LinkError("its card ran out of memory. Lower its --vram") from error
+                raise
+            return payload_of(results[0]) if results else memoryview(b"")
+
+        return self._worker.call(compute)

@@ -1,0 +1,103 @@
+"""A member from joining to leaving: its link to the host, which it makes again whenever it is lost."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from potluck.net.address import Address
+from potluck.net.link import Link
+from potluck.net.message import LinkError
+from potluck.net.records import LIFE_S, Records
+from potluck.net.stream import Stream
+from potluck.planner.pool import Offer
+from potluck.pool.contact import HOST_SILENCE_S, Contact
+from potluck.pool.member.keeper import Keeper
+from potluck.pool.member.offer import measure
+from potluck.pool.member.worker import Worker
+from potluck.pool.messages import Description, Leave, Offered, Orders, Welcome, expect
+from potluck.pool.mirror import Mirror
+from potluck.progress import Progress
+from potluck.resources import Resources
+
+_TICK_S, _RETRY_S = 0.05, 1.0
+
+
+class Member:
+    def __init__(
+        self, contact: Contact, name: str, addresses: Sequence[Address], open_mirror: Callable[[Description], Mirror],
+        resources: Resources, folder: Path, progress: Progress, note: Callable[[str], None],
+    ) -> None:  # fmt: skip
+        self._contact, self._name, self._addresses = contact, name, tuple(map(str, addresses))
+        self._open_mirror, self._resources, self._note = open_mirror, resources, note
+        self._worker = Worker()
+        self._keeper = Keeper(contact, self._worker, resources, folder, progress, note)
+        self._record_key: str | None = None
+        self._records = Records(contact.node, lambda _: self._record_key)
+        self._mirror: Mirror | None = None
+        self._offer: Offer | None = None
+
+    def run(self, link: Link, welcome: Welcome) -> NoReturn:
+        """Until Ctrl-C or a failure. Either way the host is told, so that the layers move at once."""
+        self._link, self._leaving = link, False
+        self._contact.node.serve(self._keeper.handle)
+        self._start(self._keeper.run)
+        self._start(partial(self._stay, welcome))
+        try:
+            self._worker.run()
+        finally:
+            self._leaving = True
+            self._link.end_with(Leave(), wait_s=0.3)
+
+    def _start(self, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._worker.fail(error)
+
+        threading.Thread(target=guarded, daemon=True).start()
+
+    def _stay(self, welcome: Welcome) -> None:
+        while True:
+            try:
+                with contextlib.closing(self._link):
+                    self._attend(self._link, welcome)
+            except LinkError as error:
+                if self._leaving:
+                    return
+                self._note(f"Lost the host ({error}). Waiting for it to come back.")
+            stream, welcome = self._redial()
+            self._link = Link(stream, silence_s=HOST_SILENCE_S)
+            self._note("Joined again.")
+
+    def _redial(self) -> tuple[Stream, Welcome]:
+        """The connection may be sound, and carry clients. It is dropped only if it gives no new stream."""
+        while True:
+            try:
+                return self._contact.dial("join", name=self._name)
+            except LinkError:
+                self._contact.hang_up()
+                time.sleep(_RETRY_S)
+
+    def _attend(self, link: Link, welcome: Welcome) -> NoReturn:
+        if not self._mirror or self._mirror.description != welcome.description:
+            self._mirror = self._open_mirror(welcome.description)
+        mirror, skew_s, self._record_key = self._mirror, welcome.time - time.time(), welcome.record_key
+        self._offer = self._offer or self._worker.call(partial(measure, self._contact, mirror, self._resources))
+        self._records.join(self._contact.invite.identity)
+        link.send(Offered(offer=self._offer, addresses=self._addresses))
+        told, announced, announced_at = None, None, 0.0
+        while True:
+            if letter := link.inbox.poll(_TICK_S):
+                self._keeper.follow(mirror, expect(letter.message, Orders))
+            report = self._keeper.report(mirror)
+            if report.loaded != announced or time.monotonic() - announced_at > LIFE_S / 3:
+                announced, announced_at = report.loaded, time.monotonic()
+                self._records.announce(list(announced or ()), time.time() + skew_s)
+                self._contact.node.check()
+            if report != told:
+                link.send(told := report)

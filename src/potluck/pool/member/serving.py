@@ -1,0 +1,212 @@
+"""A member's layers as they generate, for several clients at once."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from potluck.errors import PotluckError, StateLostError, UsageError
+from potluck.loading.loader import fill, placement_of, try_disk
+from potluck.loading.machine import Machine
+from potluck.memory.blocks import BlockStore
+from potluck.memory.disk import Reader
+from potluck.memory.process import trim_heap
+from potluck.model.assemble import assemble
+from potluck.model.kv import KVStore
+from potluck.model.lora import Lora
+from potluck.model.paged import PagedLinear
+from potluck.model.step import Step
+from potluck.net.link import Letter, payload_of
+from potluck.net.message import LinkError, ProtocolError
+from potluck.planner.budget import LEAST_PASS_TOKENS
+from potluck.planner.placement import Workload
+from potluck.pool.files import PoolFiles, layer_of
+from potluck.pool.member.session import Session
+from potluck.pool.member.steps import LONGEST_TEXT, check_step
+from potluck.pool.member.worker import Worker
+from potluck.pool.messages import CanKeep, Factors, Fork, Forward, Free, Keep, Linked, Onward, Opened, expect
+from potluck.pool.mirror import FETCHING_BYTES
+from potluck.pool.pieces import PIECE_BYTES, cut, values_of
+from potluck.progress import Progress
+from potluck.units import MIB
+
+_MESSAGE_BYTES = 2 * MIB
+_MESSAGES_IN_HAND = 4  # of each client: two that wait, and a pass's input and output
+_MOST_CLIENTS, _MOST_SEQUENCES, _MOST_DRAFTS = 32, 128, 256
+_Result = TypeVar("_Result")
+
+
+class Served:
+    """It is made and closed on the worker's thread."""
+
+    def __init__(self, machine: Machine, files: PoolFiles, quant: str | None, progress: Progress) -> None:
+        sources, shape, reader = files.sources(quant), files.shape(quant), Reader()
+        machine.check(shape)
+        own = {name: source for name, source in sources.items() if layer_of(files.skeleton, name) is not None}
+        plan = machine.plan(shape, files.layers, files.formats[0], Workload(), 0, partial(try_disk, reader, own))
+        plan.ram.reserve("fetching", FETCHING_BYTES)
+        self.skeleton, self.layers, self.width = files.skeleton, files.layers, files.skeleton.config.hidden_size
+        self.chain, stages = assemble(files.skeleton, sources, shape, plan.seats, plan.ram, reader, plan.tile_bytes)
+        try:
+            fill(stages, progress)
+        except BaseException:
+            self.chain.close()
+            raise
+        self.placement, self.room_bytes = placement_of(stages), max(0, plan.ram.flexible_bytes)
+        self.tokens = max(LEAST_PASS_TOKENS, min(_MESSAGE_BYTES, self.room_bytes // 64) // (4 * self.width))
+        self.client_bytes = _MESSAGES_IN_HAND * 4 * self.width * self.tokens
+        self.most_clients = max(1, min(_MOST_CLIENTS, self.room_bytes // 2 // self.client_bytes))
+        self.adapter_bytes = 0  # of all clients
+
+
+class Guest:
+    """One client's sequences and adapter. What it sends is checked here, so that it cannot disturb the others'."""
+
+    def __init__(self, served: Served, session: Session, worker: Worker) -> None:
+        self._served, self._chain, self._session, self._worker = served, served.chain, session, worker
+        self._numbers: dict[int, int] = {}  # the chain's, by the client's
+        self._slots = KVStore(BlockStore((), 0))  # the same sequences with no keys or values, to try steps on
+        self._adapter: dict[PagedLinear, Lora] = {}
+        self._adapter_bytes, self._epoch = 0, served.chain.epoch
+
+    def serve(self) -> None:
+        served, session = self._served, self._session
+        try:
+            self._do(self._reserve)
+            session.allow(max(PIECE_BYTES, 4 * served.width * served.tokens), 4 * served.width * served.tokens)
+            session.client.send(Opened(token=session.token, tokens=served.tokens))
+            while isinstance(message := session.inbox.get().message, Factors):
+                self._take_factors(message)
+            session.client.send(Linked(direct=session.connect(expect(message, Onward))))
+            while True:
+                self._take(session.receive())
+        finally:
+            self._worker.call(self._leave)
+
+    def _take(self, letter: Letter) -> None:
+        session, chain = self._session, self._chain
+        match message := letter.message:
+            case Forward(step=step):
+                check_step(step, self._served.tokens, chain.context)
+                hidden = letter.tensor(len(step), self._served.width)
+                if (payload := payload_of(self._do(partial(self._forward, hidden, step)))) is None:
+                    raise PotluckError("its layers gave numbers that are not finite. Check the model and the adapter.")
+                session.after.send(message, payload)
+            case CanKeep(sequence=sequence, length=length, can=can):
+                can = can and self._do(lambda: chain.can_keep(self._number(sequence), length))
+                session.after.send(CanKeep(sequence=sequence, length=length, can=can))
+            case Keep():
+                session.pass_on(message)
+                self._do(partial(self._keep, message))
+            case Fork(source=source, target=target) if source != target:
+                session.pass_on(message)
+                self._do(partial(self._fork, source, target))
+            case Free(sequence=sequence):
+                session.pass_on(message)
+                self._do(partial(self._free, sequence))
+            case _:
+                raise ProtocolError("it sent a message out of turn")
+
+    def _do(self, job: Callable[[], _Result]) -> _Result:
+        def checked() -> _Result:
+            if self._epoch != self._chain.epoch or self._session.inbox.error:
+                raise LinkError("it has had to drop its sequences")
+            return job()
+
+        return self._worker.call(checked)
+
+    def _forward(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
+        chain = self._chain
+        own = replace(step, sequences=tuple(map(self._number, step.sequences)))
+        with _checking():
+            runs = self._slots.begin(step)
+        most = (chain.context or LONGEST_TEXT) + _MOST_DRAFTS
+        if any(run.start + len(step[run.span]) > most or (run.ancestry and not chain.takes_trees) for run in runs):
+            raise ProtocolError("it sent a step that makes no sense")
+        with self._adapted():
+            return chain.carry(hidden, own)
+
+    def _keep(self, keep: Keep) -> None:
+        if keep.count > (self._chain.context or LONGEST_TEXT):
+            raise ProtocolError("it asked to keep more than a text holds")
+        slots, number = [*range(keep.count), *keep.slots], self._number(keep.sequence)
+        if any(a >= b for a, b in itertools.pairwise(slots[max(0, keep.count - 1) :])):
+            raise ProtocolError("it asked to keep what is not a path")
+        with _checking():
+            self._slots.keep(keep.sequence, slots)
+        with self._adapted():  # recurrent layers run again
+            if self._chain.keep(number, slots) != len(slots):
+                raise ProtocolError("it asked to keep what cannot be kept")
+
+    def _fork(self, source: int, target: int) -> None:
+        self._free(target)
+        self._numbers[target] = self._chain.fork(self._number(source))
+        self._number(target)
+        self._slots.fork(source, target)
+
+    def _free(self, sequence: int) -> None:
+        self._slots.free(sequence)
+        if sequence in self._numbers:
+            self._chain.free(self._numbers.pop(sequence))
+
+    def _number(self, sequence: int) -> int:
+        if sequence not in self._numbers:
+            self._numbers[sequence] = self._chain.new_sequence()
+        if len(self._numbers) > _MOST_SEQUENCES:
+            raise ProtocolError("it holds too many sequences")
+        return self._numbers[sequence]
+
+    def _take_factors(self, factors: Factors) -> None:
+        served = self._served
+        linear: Any = dict(served.skeleton.model.named_modules()).get(factors.module)
+        if not isinstance(linear, PagedLinear) or layer_of(served.skeleton, factors.module) not in served.layers:
+            raise ProtocolError("it sent an adapter for a module that is not here")
+        self._do(partial(self._reserve, 4 * factors.rank * (linear.in_features + linear.out_features)))
+        lora = Lora(linear.in_features, linear.out_features, factors.rank, factors.scale, 0.0)
+        for name, blank in list(lora.named_parameters()):
+            parts = [values_of(self._session.inbox.get(), size) for _, size in cut([(0, 4 * blank.numel())])]
+            values = self._do(partial(_joined, parts, blank.shape, linear.weights.device))
+            setattr(lora, name, torch.nn.Parameter(values, requires_grad=False))
+        self._adapter[linear] = lora
+
+    def _reserve(self, more_bytes: int = 0) -> None:
+        served = self._served
+        if served.adapter_bytes + more_bytes > served.room_bytes // 2:
+            raise UsageError("it has no room for the adapter. Fold that into the model with `potluck export`.")
+        served.adapter_bytes += more_bytes
+        self._adapter_bytes += more_bytes
+        self._chain.ram.reserve(self, served.client_bytes + self._adapter_bytes)
+
+    @contextlib.contextmanager
+    def _adapted(self) -> Iterator[None]:
+        for linear, lora in self._adapter.items():
+            linear.__dict__["lora"] = lora  # past nn.Module's bookkeeping, which takes longer than a small product
+        try:
+            yield
+        finally:
+            for linear in self._adapter:
+                linear.__dict__["lora"] = None
+
+    def _leave(self) -> None:
+        for sequence in list(self._numbers):
+            self._free(sequence)
+        self._adapter.clear()
+        self._served.adapter_bytes -= self._adapter_bytes
+        trim_heap()
+        self._chain.ram.release(self)
+
+
+def _joined(parts: list[torch.Tensor], shape: torch.Size, device: torch.device) -> torch.Tensor:
+    return torch.cat(parts).view(shape).to(device)
+
+
+@contextlib.contextmanager
+def _checking() -> Iterator[None]:
+    try:
+        yield
+    except (StateLostError, ValueError) as error:
+        raise ProtocolError("it named tokens that its sequence does not hold") from error

@@ -1,0 +1,91 @@
+"""Joining: first all that can be refused quickly, and the host's welcome. Then the slow imports."""
+
+import contextlib
+import itertools
+import os
+import socket
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import filelock
+import platformdirs
+
+from potluck.cache import POOLED, cache_folder
+from potluck.errors import UsageError
+from potluck.net.address import MOST_ADDRESSES, Address, free_address
+from potluck.net.identity import Identity
+from potluck.net.invite import Invite
+from potluck.progress import Progress
+from potluck.resources import Resources
+
+if TYPE_CHECKING:
+    from potluck.pool.messages import Description
+
+
+@dataclass(frozen=True)
+class Joining:
+    folder: Path | None
+    name: str | None
+    model: Path | None
+    listen: Address | None
+    announce: Address | None
+    up_rate: float | None
+    quant: str | None
+
+
+def run_member(
+    invite: Invite, joining: Joining, resources: Resources, progress: Progress, note: Callable[[str], None]
+) -> NoReturn:
+    if joining.model and not joining.model.is_dir():
+        raise UsageError(f"--model must be a folder with a copy of the pool's model, and {joining.model} is not one.")
+    listen = free_address(joining.listen) if joining.listen else None
+    addresses = listen.spelled_out() if listen else []
+    if joining.announce and listen:
+        addresses.insert(0, Address(joining.announce.host, joining.announce.port or listen.port))
+    name = (joining.name or socket.gethostname()).encode(errors="replace").decode()[:100]
+    with _claimed(joining.folder, invite) as folder:
+        from potluck.net.link import Link
+        from potluck.pool.contact import HOST_SILENCE_S, Contact
+        from potluck.pool.mirror import Mirror, has_weights
+
+        with contextlib.closing(Contact(invite, Identity.kept_in(folder), listen, joining.up_rate)) as contact:
+
+            def open_mirror(description: "Description") -> Mirror:
+                description.check_quant(joining.quant)
+                if joining.model and not has_weights(joining.model, description):
+                    raise UsageError(
+                        f"{joining.model} does not hold the pool's model, {description.name}: its weights' files "
+                        "differ. Leave out --model, and the layers will be fetched."
+                    )
+                parent = folder / "model" if joining.folder else cache_folder() / POOLED
+                return Mirror(description, parent, joining.model, partial(contact.open, "files"))
+
+            stream, welcome = contact.dial_first("join", name=name)
+            link = Link(stream, silence_s=HOST_SILENCE_S)
+            open_mirror(welcome.description)
+            note(f"Joined the pool for {welcome.description.name} as {welcome.name}. Ctrl-C leaves it.")
+            from potluck.pool.member.life import Member
+
+            member = Member(contact, name, addresses[:MOST_ADDRESSES], open_mirror, resources, folder, progress, note)
+            member.run(link, welcome)
+
+
+@contextlib.contextmanager
+def _claimed(given: Path | None, invite: Invite) -> Iterator[Path]:
+    """Without a folder, take the first of this pool's that no other member on this machine is using."""
+    parent = Path(platformdirs.user_data_dir("potluck"), "members", invite.identity[:12])
+    for folder in [given] if given else (parent / str(number) for number in itertools.count(1)):
+        try:
+            os.makedirs(folder, exist_ok=True)
+            lock = filelock.FileLock(folder / ".member.lock", blocking=False).acquire()
+        except filelock.Timeout:
+            continue
+        except OSError as error:
+            raise UsageError(f"cannot write to {folder}: {error.strerror}. Give another --dir.") from error
+        with lock:
+            yield folder
+        return
+    raise UsageError(f"another member is running in {given}. Stop it, or give another --dir.")

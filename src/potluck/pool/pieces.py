@@ -1,0 +1,50 @@
+"""What training sends: activations, and parts of a file of state. Both sides know which parts, in what order."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from potluck.errors import PotluckError
+from potluck.memory.disk import DiskFile
+from potluck.net.link import Letter, Link, payload_of
+from potluck.planner.training import Grain
+from potluck.pool.messages import Piece, expect
+from potluck.units import MIB
+
+PIECE_BYTES = MIB // 2
+Extents = Sequence[tuple[int, int]]  # offsets and sizes
+
+
+def sweep_tokens(grain: Grain, room_bytes: int, width: int) -> int:
+    """The most tokens on their way round a ring. One machine may have to hold the activations of all."""
+    return min(grain.sweep_tokens, max(grain.micro_tokens, room_bytes // 16 // (4 * width)))
+
+
+def messages_bytes(tokens: int, width: int) -> int:
+    """An inbox of this size is never full, and so no two members can wait for each other."""
+    return 2 * tokens * (4 * width + 512) + 2 * PIECE_BYTES
+
+
+def cut(extents: Extents) -> Iterator[tuple[int, int]]:
+    for offset, size_bytes in extents:
+        for start in range(0, size_bytes, PIECE_BYTES):
+            yield offset + start, min(PIECE_BYTES, size_bytes - start)
+
+
+def send_state(link: Link, path: Path, extents: Extents, sent: Callable[[int], None] = lambda _: None) -> None:
+    buffer = torch.empty(PIECE_BYTES, dtype=torch.uint8)
+    with path.open("rb", buffering=0) as raw:
+        file = DiskFile(raw, direct=False)
+        for offset, size_bytes in cut(extents):
+            count = file.read(offset, buffer[:size_bytes], size_bytes)
+            file.forget(offset, size_bytes)
+            if count < size_bytes or (payload := payload_of(buffer[:size_bytes].view(torch.float32))) is None:
+                raise PotluckError("the training state is damaged or not finite. Start again, with a lower --lr.")
+            link.send(Piece(), payload)
+            sent(size_bytes)
+
+
+def values_of(letter: Letter, size_bytes: int) -> torch.Tensor:
+    expect(letter.message, Piece)
+    return letter.tensor(size_bytes // 4)
