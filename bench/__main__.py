@@ -4,9 +4,27 @@ from pathlib import Path
 
 import torch
 
-from bench import batch, decode, drafting, experts, full, large, lora, perplexity, prompt, rates, resident, scaling
+from bench import (
+    batch,
+    decode,
+    distant,
+    drafting,
+    experts,
+    full,
+    jointly,
+    large,
+    lora,
+    perplexity,
+    pooled,
+    prompt,
+    rates,
+    resident,
+    scaling,
+    soak,
+)
 
 MODULES = (decode, prompt, large, drafting, resident, perplexity, batch, experts, lora, full, scaling)
+MODULES += (pooled, distant, jointly, soak)
 BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
 CAPS = {"1024": 1024, "2560": 2560, "none": None}
 PEERS = ("llama.cpp", "accelerate")

@@ -1,14 +1,17 @@
 """Running a command as if with less RAM: in a control group that counts the page cache too. Linux, as root."""
 
+import itertools
 import json
 import os
 import subprocess
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 MOUNT = Path("/sys/fs/cgroup")
+_NUMBERS = itertools.count()
 
 
 class RunFailed(Exception):
@@ -30,10 +33,8 @@ def run_json(command: Sequence[object], cap_mib: int | None = None, stdin: str =
 def run_json_lines(
     command: Sequence[object], cap_mib: int | None, stdin: str, env: Mapping[str, str] | None = None
 ) -> list[Any]:
-    words = [str(word) for word in command]
-    with _group(cap_mib) as members:
-        if members:
-            words = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(members), *words]
+    with capped(cap_mib) as prefix:
+        words = [*prefix, *map(str, command)]
         done = subprocess.run(words, input=stdin, capture_output=True, text=True, env=os.environ | dict(env or {}))
     if done.returncode:
         raise RunFailed("killed for memory" if done.returncode == -9 else done.stderr.strip()[-600:])
@@ -41,12 +42,13 @@ def run_json_lines(
 
 
 @contextmanager
-def _group(cap_mib: int | None) -> Iterator[Path | None]:
+def capped(cap_mib: int | None) -> Iterator[list[str]]:
+    """What to put before a command."""
     if cap_mib is None:
-        yield None
+        yield []
         return
     lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    size, name = cap_mib << 20, f"potluck-bench-{os.getpid()}"
+    size, name = cap_mib << 20, f"potluck-bench-{os.getpid()}-{next(_NUMBERS)}"
     if own := next((path for _, controllers, path in lines if "memory" in controllers.split(",")), None):
         group, limits = (
             MOUNT / "memory" / own.lstrip("/") / name,
@@ -62,6 +64,8 @@ def _group(cap_mib: int | None) -> Iterator[Path | None]:
         for index, (file, value) in enumerate(limits.items()):
             if index == 0 or (group / file).exists():
                 (group / file).write_text(str(value))
-        yield group / "cgroup.procs"
+        yield ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")]
     finally:
+        while (group / "cgroup.procs").read_text():  # a network helper ends just after its owner
+            time.sleep(0.05)
         group.rmdir()

@@ -18,7 +18,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
 _CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
 _helper_peaks: dict[int, int] = {}  # by process
-_HELPERS_BYTES, _HELPERS_GROWTH_BYTES = 48 * MIB, 12 * MIB  # the least that helpers are given, and their headroom
+_HELPERS_GROWTH_BYTES = 12 * MIB
 
 
 def count_helper(pid: int) -> None:
@@ -32,7 +32,7 @@ def forget_helper(pid: int) -> None:
 
 def resident_bytes() -> int:
     """Helpers count by their peaks, with room to grow, as their memory cannot be taken back."""
-    helpers = max(_HELPERS_BYTES, _helpers_peak_bytes() + _HELPERS_GROWTH_BYTES) if _helper_peaks else 0
+    helpers = _helpers_peak_bytes() + _HELPERS_GROWTH_BYTES if _helper_peaks else 0
     return psutil.Process().memory_info().rss + helpers
 
 
