@@ -7,7 +7,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --con
 unexport PYTHONDONTWRITEBYTECODE
 WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoTokenizer, LlamaForCausalLM; import hivemind, peft'
 
-.PHONY: demo test bench
+.PHONY: demo test test-nat bench
 
 demo: .venv/installed
 	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --ram 1GiB --device cpu --max-tokens 96
@@ -18,7 +18,11 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/python $(WARM) & $(BIN)/mypy && wait
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadgroup
+
+# Pools across NATs, in network namespaces. It needs Linux, root, iproute2 and nftables.
+test-nat: .venv/installed-dev
+	$(BIN)/pytest -q tests/namespaces
 
 # ARGS chooses benchmarks and their options: make bench ARGS="decode --rounds 1"
 bench: .venv/installed-dev .venv-peers/installed

@@ -34,9 +34,7 @@ def run(options: Namespace) -> None:
                 pool.join(name, "--threads", 1)
                 time.sleep(max(0, start + 60 * (minute + 1) - time.monotonic()))
                 sizes.append([party.memory_bytes() for party in (pool.parties["host"], pool.parties["a"], clients[0])])
-                log(
-                    f"  minute {minute + 1}: {sum(len(one.lines) for one in clients)} answers, {[n >> 20 for n in sizes[-1]]} MiB"
-                )
+                log(f"  {sum(len(one.lines) for one in clients)} answers, {[size >> 20 for size in sizes[-1]]} MiB")
             end = time.monotonic()  # each client must also finish the answer that it is in
             pool.wait(lambda: all(one.said("{", end) or one.process.poll() is not None for one in clients), 300)
             lost = sum(client.process.poll() is not None for client in clients)

@@ -1,5 +1,6 @@
 """The command in real processes. They are forked from one that has done the imports, which take ten seconds."""
 
+import importlib
 import multiprocessing
 import os
 import signal
@@ -18,6 +19,9 @@ def _main(arguments, folder, environment, prepare):
         with open(folder / name, mode) as file:
             os.dup2(file.fileno(), number)
     sys.stdin, sys.argv = os.fdopen(0), ["potluck", *arguments]
+    if "HF_ENDPOINT" in environment:  # the hub's client has read its settings already
+        importlib.reload(importlib.import_module("huggingface_hub.constants"))
+        importlib.import_module("huggingface_hub.hf_api").api.endpoint = environment["HF_ENDPOINT"]
     if prepare:
         prepare()
     from potluck.__main__ import main
@@ -73,9 +77,9 @@ def fill_the_output():
     os.dup2(os.open("/dev/full", os.O_WRONLY), 1)
 
 
-def until(condition, timeout_s=120):
+def until(condition, timeout_s=120, pause_s=0.01):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
+        time.sleep(pause_s)
     return result

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from potluck.errors import UsageError
 from potluck.resources import Resources
-from potluck.units import MIB, format_size, parse_size
+from potluck.units import MIB, format_size, parse_rate, parse_size
 
 
 @pytest.mark.parametrize(
@@ -50,3 +50,16 @@ def test_any_text_is_a_size_or_a_usage_error(text):
         assert parse_size(text) >= 0
     except UsageError as error:
         assert repr(text) in str(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "rate"), [("20Mbit/s", 2.5e6), ("20 Mbps", 2.5e6), ("8mbit", 1e6), ("2.5MB/s", 2.5e6), ("1KiB/s", 1024)]
+)
+def test_rates(text, rate):
+    assert parse_rate(text) == rate
+
+
+@pytest.mark.parametrize("text", ["20", "0MB/s", "20M", "fast"])
+def test_a_rate_needs_a_unit_and_a_size(text):
+    with pytest.raises(UsageError, match="cannot read the rate"):
+        parse_rate(text)

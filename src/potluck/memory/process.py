@@ -18,6 +18,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
 _CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
 _helper_peaks: dict[int, int] = {}  # by process
+_earlier_helpers_bytes = 0
 _HELPERS_GROWTH_BYTES = 12 * MIB
 
 
@@ -27,6 +28,9 @@ def count_helper(pid: int) -> None:
 
 
 def forget_helper(pid: int) -> None:
+    """Call this before it ends. It stays part of the peak."""
+    global _earlier_helpers_bytes
+    _earlier_helpers_bytes = max(_earlier_helpers_bytes, _helpers_peak_bytes())
     _helper_peaks.pop(pid, None)
 
 
@@ -44,7 +48,7 @@ def peak_resident_bytes() -> int:
 
     # On Linux, getrusage would report the parent's peak if that was higher.
     own = _high_water_bytes("self") if sys.platform == "linux" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return own + _helpers_peak_bytes()
+    return own + max(_earlier_helpers_bytes, _helpers_peak_bytes())
 
 
 def _helpers_peak_bytes() -> int:

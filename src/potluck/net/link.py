@@ -130,6 +130,8 @@ class Link:
             self.close()
 
     def _tick(self) -> None:
+        if self.inbox.error:  # closing frees a sender that waits for a frozen machine
+            raise LinkError(str(self.inbox.error))
         self.stream.beat()
         if time.monotonic() - max(self.stream.pulse.heard_at, self._listening_since) > self._silence_s:
             raise LinkError("it stopped answering")

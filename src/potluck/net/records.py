@@ -54,7 +54,7 @@ class _Signer:
 
 
 class Records:
-    """`key_of` gives the key that a member signs with. It lives as long as its node."""
+    """`key_of` gives the key that a member signs with. Closing it ends the node's daemon."""
 
     def __init__(self, node: Node, key_of: Callable[[str], str | None]) -> None:
         logging.getLogger("hivemind").setLevel(logging.CRITICAL)  # it reports each lost request
@@ -89,6 +89,16 @@ class Records:
         """Each member's record that has not expired."""
         found = self._run(self._table.get(_KEY, latest=True))
         return {peer: entry.value for peer, entry in found.value.items()} if found else {}
+
+    def close(self) -> None:
+        async def end() -> None:
+            await self._p2p.shutdown()
+            for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+
+        self._run(end())
+        self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _run(self, work: Coroutine[Any, Any, Any]) -> Any:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()

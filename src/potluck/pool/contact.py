@@ -70,9 +70,9 @@ class Contact:
         self.node.disconnect(self.invite.identity)
 
     def close(self) -> None:
-        self.node.close()
         for pid in self.node.daemon.pids:
             process.forget_helper(pid)
+        self.node.close()
 
     def _introduce(self, stream: Stream, purpose: Any, **details: Any) -> Message:
         try:

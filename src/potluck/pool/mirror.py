@@ -26,7 +26,7 @@ from potluck.checkpoint.safetensors import MAX_JSON_BYTES
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError, UsageError
 from potluck.net.link import Link
-from potluck.net.message import ProtocolError
+from potluck.net.message import LinkError, ProtocolError
 from potluck.net.stream import Stream
 from potluck.pool.messages import CHUNK_BYTES, CHUNKS_AT_ONCE, AskChunk, AskHashes, Description, Hashes, Piece, expect
 from potluck.progress import Progress
@@ -102,6 +102,8 @@ class Mirror:
                     with self._locked():
                         self._verify(path, batch := chunks[start : start + CHUNKS_AT_ONCE])
                     progress(task, done := done + sum(self._extent(path, chunk)[1] for chunk in batch), total)
+        except LinkError as error:
+            raise LinkError(f"cannot fetch the model's files from the host: {error}. What came is kept.") from error
         finally:
             if self._link:
                 self._link.close()

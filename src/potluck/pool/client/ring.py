@@ -49,18 +49,18 @@ class Ring:
 
     def send(self, message: Message, payload: Payload = b"", to: Link | None = None) -> None:
         """To the first member, unless another is named."""
-        with self.sending():
+        with self.sending(link := to or self.links[0]):
             if self.inbox.error:
                 raise self.inbox.error
-            (to or self.links[0]).send(message, payload)
+            link.send(message, payload)
 
     @contextlib.contextmanager
-    def sending(self) -> Iterator[None]:
+    def sending(self, link: Link) -> Iterator[None]:
         """A link that cannot be written to may have had its reason sent already."""
         try:
             yield
         except LinkError as error:
-            self.inbox.end(error)
+            self.inbox.end(error, link)
             while True:
                 self.receive()
 

@@ -174,7 +174,7 @@ class PoolShare:
             self._progress("Sending the saved state", done := done + size_bytes, total)
 
         for link, extents in zip(ring.links, lacking, strict=True):
-            with ring.sending():
+            with ring.sending(link):
                 send_state(link, self._layout.path, extents, sent)
 
     def _send(self, message: Message, payload: memoryview | None = None) -> None:

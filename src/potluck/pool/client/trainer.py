@@ -9,6 +9,7 @@ from pathlib import Path
 from potluck.backprop.layout import Layout
 from potluck.data.dataset import Counts
 from potluck.errors import StateLostError
+from potluck.kernels.jit import sleeping_when_idle
 from potluck.loading.learner import Arrangement
 from potluck.loading.trainer import Trainer
 from potluck.model.sources import Source
@@ -67,9 +68,10 @@ class PoolTrainer(Trainer):
             ) as remote:
                 try:
                     own = self.files.sources(options.quant)
-                    figures = self._run_loop(
-                        counts, course, layout, arrangement, own, remote, messages_bytes(sweep, width)
-                    )
+                    with sleeping_when_idle():  # a member may be at work on the same cores
+                        figures = self._run_loop(
+                            counts, course, layout, arrangement, own, remote, messages_bytes(sweep, width)
+                        )
                     remote.finish()
                     guide.claim(False)
                     return figures

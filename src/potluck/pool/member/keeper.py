@@ -85,7 +85,7 @@ class Keeper:
             except _Superseded:
                 pass
             except LinkError as error:
-                if complaint != (complaint := f"Cannot fetch layers: {error}. Trying again."):
+                if complaint != (complaint := f"Trying again: {error}"):
                     self._note(complaint)
                 time.sleep(1)
             finally:

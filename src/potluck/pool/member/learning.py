@@ -11,6 +11,7 @@ import torch
 from potluck.backprop.layout import lay_out
 from potluck.backprop.stage import MicroBatch
 from potluck.errors import PotluckError
+from potluck.kernels.jit import sleeping_when_idle
 from potluck.loading import learner
 from potluck.loading.machine import Machine
 from potluck.memory.disk import write_streaming
@@ -194,9 +195,9 @@ class Pupil:
     def _compute(self, batch: MicroBatch, tensors: Iterator[torch.Tensor]) -> memoryview | None:
         """The result to send, if it is finite. It is empty if nothing before these layers is trained."""
 
-        def compute() -> memoryview | None:
+        def compute() -> memoryview | None:  # the client may be at work on the same cores
             try:
-                with self._share.working(batch.noise is not None):
+                with sleeping_when_idle(), self._share.working(batch.noise is not None):
                     results = [tensor.to("cpu", torch.float32, copy=True) for tensor in tensors]
             except RuntimeError as error:
                 if self._share.ran_out(error):

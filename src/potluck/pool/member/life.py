@@ -94,6 +94,11 @@ class Member:
         while True:
             if letter := link.inbox.poll(_TICK_S):
                 self._keeper.follow(mirror, expect(letter.message, Orders))
+            if self._worker.is_hung():
+                self._note("This machine's computing has hung, so it has left the pool until that goes on.")
+                link.end_with(Leave())
+                while self._worker.is_hung():
+                    time.sleep(_RETRY_S)
             report = self._keeper.report(mirror)
             if report.loaded != announced or time.monotonic() - announced_at > LIFE_S / 3:
                 announced, announced_at = report.loaded, time.monotonic()

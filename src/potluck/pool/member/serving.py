@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from potluck.errors import PotluckError, StateLostError, UsageError
+from potluck.kernels.jit import sleeping_when_idle
 from potluck.loading.loader import fill, placement_of, try_disk
 from potluck.loading.machine import Machine
 from potluck.memory.blocks import BlockStore
@@ -34,7 +35,7 @@ from potluck.pool.pieces import PIECE_BYTES, cut, values_of
 from potluck.progress import Progress
 from potluck.units import MIB
 
-_MESSAGE_BYTES = 2 * MIB
+_MESSAGE_BYTES, _PROMPT_TOKENS = 2 * MIB, 32
 _MESSAGES_IN_HAND = 4  # of each client: two that wait, and a pass's input and output
 _MOST_CLIENTS, _MOST_SEQUENCES, _MOST_DRAFTS = 32, 128, 256
 _Result = TypeVar("_Result")
@@ -127,7 +128,8 @@ class Guest:
         most = (chain.context or LONGEST_TEXT) + _MOST_DRAFTS
         if any(run.start + len(step[run.span]) > most or (run.ancestry and not chain.takes_trees) for run in runs):
             raise ProtocolError("it sent a step that makes no sense")
-        with self._adapted():
+        # A prompt's chunks run at once on members that may share cores, and its products are too long to need spinning.
+        with self._adapted(), sleeping_when_idle() if len(step) >= _PROMPT_TOKENS else contextlib.nullcontext():
             return chain.carry(hidden, own)
 
     def _keep(self, keep: Keep) -> None:

@@ -1,18 +1,33 @@
 """The one thread that computes. Each thread that did would keep its own team of helpers, and they would fight."""
 
 import queue
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NoReturn, TypeVar
 
 from potluck.kernels.jit import rest_threads
 
+HUNG_S = 60.0
 _Result = TypeVar("_Result")
 
 
 class Worker:
+    """The thread that makes it must run it."""
+
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | Exception] = queue.SimpleQueue()
+        self._thread, self._busy = threading.get_ident(), False
+        self._last_seen = 0.0, time.monotonic()  # the thread's processor time, and since when it has been that
+
+    def is_hung(self) -> bool:
+        """Whether a job has used no processor time for long, as with a dead disk. Only Linux can tell."""
+        now, timed = time.monotonic(), self._busy and hasattr(time, "pthread_getcpuclockid")
+        used = time.clock_gettime(time.pthread_getcpuclockid(self._thread)) if timed else now
+        if used != self._last_seen[0]:
+            self._last_seen = used, now
+        return now - self._last_seen[1] > HUNG_S
 
     def call(self, job: Callable[[], _Result]) -> _Result:
         """From another thread. Jobs run in the order in which they come."""
@@ -27,10 +42,12 @@ class Worker:
         while True:
             if isinstance(entry := self._jobs.get(), Exception):
                 raise entry
+            self._busy = True
             try:
                 entry[1].set_result(entry[0]())
             except Exception as error:
                 entry[1].set_exception(error)
+            self._busy = False
             del entry
             if self._jobs.empty():
                 rest_threads()

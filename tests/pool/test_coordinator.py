@@ -1,0 +1,84 @@
+import math
+from dataclasses import replace
+
+import pytest
+
+from potluck.planner.pool import Menu, Offer
+from potluck.planner.shape import LayerShape, ModelShape
+from potluck.pool.host.coordinator import Coordinator
+from potluck.pool.messages import Report
+
+GB = 10**9
+MENU = Menu(ModelShape((LayerShape(GB, GB, 0),) * 12, LayerShape(0, 0, 0), 2, 1, 1, 1, 1), [GB] * 12, 4096)
+OFFER = Offer(((20 * GB, 20e9),), 1e9, 100 * GB, 0.001, 1e8)
+THIRDS = {"a": (0, 4), "b": (4, 8), "c": (8, 12)}
+
+
+def join(pool, name, now=0, offer=OFFER):
+    pool.arrive(name, now)
+    pool.offer(name, offer, ())
+
+
+def obey(pool, now=0, clients=0):
+    for _ in range(3):
+        pool.decide(now, clients)
+        for name, member in pool.members.items():
+            member.report = Report(loaded=pool.active.get(name), fetched=pool.wanted.get(name), training=pool.training)
+
+
+@pytest.fixture
+def pool():
+    made = Coordinator(MENU, {}, 0)
+    for name in THIRDS:
+        join(made, name)
+    obey(made)
+    assert (made.active, made.serves) == (THIRDS, True)
+    return made
+
+
+@pytest.mark.parametrize(("clients", "away_s", "moves"), [(1, 3, False), (1, 5, True), (0, 15, False), (0, 21, True)])
+def test_a_brief_absence_moves_nothing(pool, clients, away_s, moves):
+    pool.lose("b", 100)
+    pool.decide(100 + away_s, clients)
+    assert (pool.active, pool.serves) == ({"a": (0, 6), "c": (6, 12)} if moves else THIRDS, False)
+    join(pool, "b", 100 + away_s)
+    obey(pool, 200)
+    assert (pool.active, pool.serves) == (THIRDS, True)
+
+
+def test_the_old_layers_serve_while_a_newcomer_downloads(pool):
+    join(pool, "d")
+    pool.decide(50, 1)
+    assert (pool.active, pool.serves, pool.wanted["d"]) == (THIRDS, True, (9, 12))
+    obey(pool)
+    assert pool.active["d"] == (9, 12)
+
+
+def test_a_spare_steps_into_the_gap_and_training_is_not_disturbed(pool):
+    pool.training = True
+    obey(pool)
+    join(pool, "d")
+    obey(pool)
+    assert pool.active == pool.wanted == THIRDS
+    pool.lose("a", -math.inf)
+    pool.decide(1, 1)
+    assert pool.active == {"d": (0, 4), "b": (4, 8), "c": (8, 12)}
+
+
+def test_a_restarted_host_waits_for_all_its_members():
+    pool = Coordinator(MENU, THIRDS, 0)
+    for now, name in enumerate("cab"):
+        join(pool, name, now)
+        pool.decide(now, 1)
+        assert pool.active == THIRDS
+
+
+def test_problems_are_named():
+    pool = Coordinator(MENU, {}, 0)
+    assert "no members" in pool.problem
+    pool.arrive("a", 0)
+    pool.decide(99, 1)
+    assert not pool.problem
+    pool.offer("a", replace(OFFER, disk_bytes=GB), ())
+    pool.decide(99, 1)
+    assert "disks cannot hold" in pool.problem

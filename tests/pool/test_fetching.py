@@ -1,0 +1,113 @@
+"""Where a member's layers come from: a small hub on loopback, the host, or a copy. All are checked by hash."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import potluck
+from families import FAMILIES, write_checkpoint
+from pools import CHUNK_BYTES, open_pool
+from potluck.checkpoint.safetensors import index_folder
+from potluck.net.invite import read_invite
+from potluck.net.link import Link
+from potluck.pool.contact import Contact
+from potluck.pool.messages import AskChunk
+from potluck.pool.mirror import Mirror
+from potluck.progress import silent
+
+COMMIT = "b" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    """It gives the host the truth, and anyone who logs in wrong bytes for part of each file."""
+
+    def do_GET(self):
+        path, files = self.path.partition("?")[0], self.server.files
+        if path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in files]
+            return self.reply(200, json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).encode())
+        data = files[name := path.rpartition("/")[2]]
+        if not (wanted := self.headers.get("Range")):
+            self.server.whole += [name] * (self.command == "GET")
+            return self.reply(200, data)
+        first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+        self.server.parts.append(path)
+        lying = first == 3 * CHUNK_BYTES and self.headers.get("Authorization")
+        return self.reply(206, bytes(last + 1 - first) if lying else data[first : last + 1])
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body):
+        self.send_response(status)
+        headers = {"Content-Length": len(body), "X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def test_a_host_without_weights_serves_a_sharded_model_from_the_hub(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", *FAMILIES["llama"], max_shard_size=150_000)
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files, server.whole, server.parts = {p.name: p.read_bytes() for p in folder.iterdir()}, [], []
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "hub")}
+    env |= {"no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    with contextlib.ExitStack() as resources:
+        resources.callback(server.shutdown)
+        pool = resources.enter_context(open_pool("owner/model", "--quant", "int8", env=env))
+        env["HF_TOKEN"] = "hf_member"
+        member = pool.join("a")
+        pool.ready("a")
+        code, out, err = pool.start(
+            "run", "owner/model", "Hi", "--pool", pool.invite, "--json", "--max-tokens", 16, "--temperature", 0
+        ).wait()
+        assert (code, "Asking the host" in member.err) == (0, False), err
+    with potluck.load(folder, quant="int8", device="cpu") as alone:
+        assert json.loads(out)["token_ids"] == alone.generate("Hi", max_tokens=16, temperature=0).token_ids
+    assert not any(name.endswith(".safetensors") for name in server.whole)
+    assert {COMMIT in path for path in server.parts} == {True}
+
+
+def test_a_mirror_resumes_mends_and_refuses_a_wrong_copy(six, tmp_path, monkeypatch):
+    send, asked, tensors = Link.send, [], list(index_folder(six).values())
+    monkeypatch.setattr(
+        Link, "send", lambda self, one: (asked.extend([one] * isinstance(one, AskChunk)), send(self, one))
+    )
+    with open_pool(six) as pool, contextlib.closing(Contact(read_invite(str(pool.invite)))) as contact:
+        description = contact.dial("status")[1].description
+
+        def fetch(local=None, progress=silent):
+            asked.clear()
+            mirror = Mirror(description, tmp_path, local, partial(contact.open, "files"))
+            mirror.fetch_settings(False, silent)
+            mirror.fetch(index_folder(mirror.folder).values(), progress)
+            return mirror.folder / "model.safetensors"
+
+        def stop(task, done, total):
+            if done > total // 2:
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            fetch(progress=stop)
+        path, whole = fetch(), tensors[0].path.read_bytes()
+        assert (path.read_bytes(), 0 < len(asked) < len(whole) / CHUNK_BYTES / 2) == (whole, True)
+        copy = shutil.copytree(six, tmp_path / "copy")
+        for damaged in (path, copy / path.name):
+            with damaged.open("r+b") as file:
+                file.seek(50_000)
+                file.write(b"damage")
+        assert (fetch().read_bytes(), [one.chunk for one in asked]) == (whole, [50_000 // CHUNK_BYTES])
+        with pytest.raises(potluck.UsageError, match="differs from the pool's model"):
+            fetch(copy)
+        assert (copy / path.name).read_bytes()[50_000:50_006] == b"damage"

@@ -1,0 +1,109 @@
+"""Training through three members, beside training alone. GPT-2 has dropout, positions and a tied head."""
+
+import itertools
+import json
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import potluck
+from families import FAMILIES, write_checkpoint
+from pools import open_pool
+from potluck.pool.client import share
+from potluck.pool.client.share import PoolShare
+from processes import until
+
+pytestmark = pytest.mark.xdist_group("training")
+OPTIONS = {"device": "cpu", "steps": 4, "batch_size": 4, "lr": 1e-3, "holdout": 0.1, "seq_len": 40}
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    settings = FAMILIES["gpt2"][1] | {"num_hidden_layers": 6}
+    with open_pool(
+        write_checkpoint(tmp_path_factory.mktemp("gpt2"), "gpt2", settings, torch.float32), idle_grace_s=4
+    ) as made:
+        for name in "abc":
+            made.join(name, *["--listen", "none"] * (name == "b"))
+        yield made
+
+
+@pytest.fixture
+def train(pool, tmp_path):
+    (data := tmp_path / "data.txt").write_text(" ".join(f"{n} squared is {n * n}." for n in range(60)))
+    pool.ready("abc")
+    return lambda out, **options: potluck.train(pool.model, data, tmp_path / out, **OPTIONS | options)
+
+
+def assert_alike(pooled, alone):
+    assert [*pooled.losses, pooled.held_out_loss] == pytest.approx([*alone.losses, alone.held_out_loss], abs=1e-5)
+    ours, theirs = ({path.name: path for path in Path(run.out).iterdir()} for run in (pooled, alone))
+    assert ours.keys() == theirs.keys()
+    (name,) = (name for name in ours if name.endswith(".safetensors"))
+    # Adam magnifies the rounding of gradients that should be zero, as those of keys' biases are.
+    torch.testing.assert_close(
+        *({k: v for k, v in load_file(one[name]).items() if v.dim() > 1} for one in (ours, theirs)), atol=2e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"lora_dropout": 0.1, "quant": "int8"}, {"from_scratch": True, "optimizer": "muon"}],
+    ids=["lora", "muon"],
+)
+def test_the_result_is_that_of_training_alone(pool, train, options):
+    assert_alike(train("pooled", pool=pool.invite, **options), train("alone", **options))
+    until(lambda: not any((pool.folder / name / "training").exists() for name in "abc"), 30)
+
+
+def test_ctrl_c_saves_and_either_kind_of_run_goes_on(pool, train, tmp_path, monkeypatch):
+    def stop_at(count):
+        def on_step(line):
+            if line["step"] == count:
+                raise KeyboardInterrupt
+
+        return on_step
+
+    backward, calls = PoolShare.backward, itertools.count(1)
+
+    def interrupted(self, batches, gradients):
+        if next(calls) == 2:
+            next(iter(gradients))
+            with pytest.raises(potluck.PotluckError, match="the pool is training"):
+                potluck.load(pool.model, pool=pool.invite)
+            raise KeyboardInterrupt
+        return backward(self, batches, gradients)
+
+    monkeypatch.setattr(PoolShare, "backward", interrupted)
+    for step, options in enumerate([{"pool": pool.invite}, {"on_step": stop_at(2)}], 1):
+        with pytest.raises(KeyboardInterrupt):
+            train("pooled", method="full", **options)
+        assert json.loads((tmp_path / "pooled" / "state" / "saved.json").read_text())["step"] == step
+    assert_alike(train("pooled", method="full", pool=pool.invite), train("alone", method="full"))
+
+
+def test_a_run_outlasts_a_member_frozen_and_one_killed_in_mid_step(pool, train, monkeypatch):
+    backward, calls, send_state, sent = PoolShare.backward, itertools.count(1), share.send_state, []
+    events = {4: lambda: pool.members["b"].signal(signal.SIGSTOP), 7: pool.members["c"].kill}
+
+    def failing(self, batches, gradients):
+        first = next(gradients := iter(gradients))
+        events.get(next(calls), lambda: None)()
+        return backward(self, batches, itertools.chain([first], gradients))
+
+    def counted(link, path, extents, progress):
+        sent.append(sum(size for _, size in extents))
+        send_state(link, path, extents, progress)
+
+    monkeypatch.setattr(PoolShare, "backward", failing)
+    monkeypatch.setattr(share, "send_state", counted)
+    steps, options = [], {"method": "full", "steps": 5, "save_every": 2}
+    pooled = train("pooled", pool=pool.invite, on_step=lambda line: steps.append(line["step"]), **options)
+    assert steps == [1, 2, 3, 3, 4, 5]
+    assert_alike(pooled, train("alone", **options))
+    assert sum(sent[:2]) < 1.4 * sent[2]  # members are sent only what they lack: two layers or so, and then three
+    pool.members["b"].signal(signal.SIGCONT)
+    pool.join("c")
