@@ -57,7 +57,7 @@ class Keeper:
 
     def follow(self, mirror: Mirror, orders: Orders) -> None:
         with self._changed:
-            for session in self._sessions.values() if self._orders and self._orders[1].key != orders.key else ():
+            for session in list(self._sessions.values()) if self._orders and self._orders[1].key != orders.key else ():
                 session.close()
             self._orders = mirror, orders
             self._changed.notify_all()
@@ -171,7 +171,7 @@ class Keeper:
                 refusal = "it does not hold those layers"
             elif len(self._sessions) >= (served.most_clients if served else 1):
                 refusal = "it has as many clients as its memory allows"
-                for older in self._sessions.values() if goal.training else ():
+                for older in list(self._sessions.values()) if goal.training else ():
                     older.close()  # the trainer has come back
             else:
                 refusal, session = "", Session(stream, self._contact)
