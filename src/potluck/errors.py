@@ -21,6 +21,10 @@ class UnsupportedError(UsageError):
     """The model is one that potluck cannot run correctly."""
 
 
+class ReadError(PotluckError):
+    """A file of weights that was in use can no longer be read."""
+
+
 class StateLostError(PotluckError):
     """A stage dropped its sequences and can carry on. Feeding their tokens again recovers them."""
 

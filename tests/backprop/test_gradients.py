@@ -92,7 +92,7 @@ def test_the_gradient_under_dropout_is_the_slope_of_that_loss(tiny):
         losses = []
         for distance in (0.005, -0.01):
             for name, slope in slopes.items():
-                chain._model.get_parameter(name).data += distance * slope / norm
+                chain._share._model.get_parameter(name).data += distance * slope / norm
             losses.append(learn(chain, examples(), "step 1"))
     assert (losses[0] - losses[1]) / 0.01 == pytest.approx(norm, rel=0.01)
 

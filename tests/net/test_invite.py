@@ -16,9 +16,9 @@ addresses = st.builds(
 )
 
 
-@given(st.binary(min_size=48, max_size=48), st.lists(addresses, min_size=1, max_size=6))
-def test_an_invite_comes_back_whole(keys, places):
-    invite = Invite(keys[:32].hex(), keys[32:].hex(), tuple(places))
+@given(st.binary(min_size=48, max_size=48), st.lists(addresses, min_size=1, max_size=6), st.booleans())
+def test_an_invite_comes_back_whole(keys, places, volunteers):
+    invite = Invite(keys[:32].hex(), keys[32:].hex(), tuple(places), volunteers)
     assert read_invite(str(invite)) == invite
 
 

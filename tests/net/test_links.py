@@ -87,6 +87,15 @@ def test_silence_ends_a_link_and_a_slow_reader_does_not():
         thread.join()
 
 
+def test_a_frozen_peer_is_noticed_behind_a_full_inbox():
+    with pair() as (frozen, far, _):
+        link = Link(far, Inbox(1), silence_s=1)
+        frozen.send(Done()), frozen.send(Done())
+        with pytest.raises(LinkError):
+            link.send(Piece(), bytes(1 << 24))
+        assert "stopped answering" in str(link.inbox.error)
+
+
 def test_a_throttle_holds_the_rate():
     with pair(Throttle(1e6)) as (near, far, _):
         link, start = Link(far, payload_bytes=1 << 20), time.monotonic()

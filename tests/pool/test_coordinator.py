@@ -55,7 +55,7 @@ def test_the_old_layers_serve_while_a_newcomer_downloads(pool):
 
 
 def test_a_spare_steps_into_the_gap_and_training_is_not_disturbed(pool):
-    pool.training = True
+    pool.claim("trainer")
     obey(pool)
     join(pool, "d")
     obey(pool)
@@ -63,6 +63,28 @@ def test_a_spare_steps_into_the_gap_and_training_is_not_disturbed(pool):
     pool.lose("a", -math.inf)
     pool.decide(1, 1)
     assert pool.active == {"d": (0, 4), "b": (4, 8), "c": (8, 12)}
+
+
+@pytest.mark.parametrize("event", ["reconnection", "training"])
+def test_a_pause_in_serving_does_not_hand_layers_to_a_newcomer_that_lacks_them(pool, event):
+    join(pool, "d")
+    pool.decide(1, 1)
+    join(pool, "b") if event == "reconnection" else pool.claim("trainer")
+    pool.decide(2, 1)
+    assert (pool.active, pool.serves) == (THIRDS, False)
+
+
+def test_a_trainer_keeps_the_pool_over_a_lost_link_or_a_restart():
+    pool = Coordinator(MENU, THIRDS, 0, "trainer")
+    pool.claim("other")
+    pool.decide(19, 1)
+    assert pool.trainer == "trainer"
+    pool.claim("trainer")
+    pool.release("other", 0)
+    pool.decide(99, 1)
+    assert pool.training
+    pool.release("trainer", 104)
+    assert [pool.decide(now, 1) or pool.training for now in (103, 105)] == [True, False]
 
 
 def test_a_restarted_host_waits_for_all_its_members():

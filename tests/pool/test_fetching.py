@@ -111,3 +111,6 @@ def test_a_mirror_resumes_mends_and_refuses_a_wrong_copy(six, tmp_path, monkeypa
         with pytest.raises(potluck.UsageError, match="differs from the pool's model"):
             fetch(copy)
         assert (copy / path.name).read_bytes()[50_000:50_006] == b"damage"
+        description = description.model_copy(update={"edition": "0"})
+        with pytest.raises(potluck.PotluckError, match="restarted with another model"):
+            fetch()

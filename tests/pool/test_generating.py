@@ -36,8 +36,9 @@ GREEDY = {"raw": True, "max_tokens": 24, "ignore_eos": True, "temperature": 0}
 def pool(six):
     with open_pool(six) as made:
         made.join("a", "--model", six)
-        made.join("b")
         made.join("c", "--listen", "none")
+        made.ready("ac")
+        made.join("b")  # last, so that it never holds more than a third
         made.layers = made.ready("abc")
         yield made
 

@@ -88,9 +88,9 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(_existing(path)).free
 
 
-def check_disk(out: Path, out_bytes: int, spill_bytes: int) -> None:
+def check_disk(out: Path, out_bytes: int, spill_bytes: int, option: str = "--out") -> None:
     shared = _existing(out).stat().st_dev == _existing(spill_folder()).stat().st_dev
-    needs = [(out, out_bytes + spill_bytes * shared, "--out"), (spill_folder(), spill_bytes, "POTLUCK_CACHE")]
+    needs = [(out, out_bytes + spill_bytes * shared, option), (spill_folder(), spill_bytes, "POTLUCK_CACHE")]
     for path, size_bytes, setting in needs:
         if size_bytes > (free := free_bytes(path)):
             raise PotluckError(

@@ -14,7 +14,7 @@ from typing import IO
 import torch
 
 from potluck.checkpoint.tensors import StoredTensor
-from potluck.errors import PotluckError
+from potluck.errors import ReadError
 from potluck.memory.buffers import ALIGNMENT, allocate, span_bytes
 from potluck.units import MIB
 
@@ -161,9 +161,9 @@ class Reader:
             file = self._open(stored.path, direct)
             count = file.read(offset, into, needed_bytes)
         except OSError as error:
-            raise PotluckError(f"cannot read {stored.path}: {error.strerror}.") from error
+            raise ReadError(f"cannot read {stored.path}: {error.strerror}.") from error
         if count < needed_bytes:
-            raise PotluckError(f"{stored.path} became shorter while it was in use. Restore it and start again.")
+            raise ReadError(f"{stored.path} became shorter while it was in use. Restore it and start again.")
         with self._lock:
             self.bytes_read += count
         return file

@@ -1,7 +1,7 @@
 """An invite: one word with a host's addresses, its identity and its secret.
 
-After the prefix comes base 32 of: a version byte, the identity, the secret, the addresses with commas between, and a
-CRC-32 of all that.
+After the prefix comes base 32 of: a version byte, a byte that is 1 for volunteers, the identity, the secret, the
+addresses with commas between, and a CRC-32 of all that.
 """
 
 import base64
@@ -26,9 +26,10 @@ class Invite:
     identity: str  # this and the secret are in hexadecimal
     secret: str
     addresses: tuple[Address, ...]
+    volunteers: bool = False  # whether it is to a training run, and not to a pool
 
     def __str__(self) -> str:
-        body = bytes([VERSION]) + bytes.fromhex(self.identity + self.secret)
+        body = bytes([VERSION, self.volunteers]) + bytes.fromhex(self.identity + self.secret)
         body += ",".join(map(str, self.addresses[:MOST_ADDRESSES])).encode()
         return _PREFIX + base64.b32encode(body + zlib.crc32(body).to_bytes(4)).decode().rstrip("=").lower()
 
@@ -76,7 +77,7 @@ def _checked(letters: str) -> bytes | None:
 def _unpack(body: bytes, what: str) -> Invite:
     if body[0] != VERSION:
         raise UsageError(f"{what} has format version {body[0]}, and this potluck reads {VERSION}. Upgrade it.")
-    middle, end = 1 + _IDENTITY_BYTES, 1 + _IDENTITY_BYTES + SECRET_BYTES
+    middle, end = 2 + _IDENTITY_BYTES, 2 + _IDENTITY_BYTES + SECRET_BYTES
     places = body[end:].decode(errors="replace").split(",")[:MOST_ADDRESSES]
     addresses = tuple(Address.parse(place, f"an address in {what}") for place in places)
-    return Invite(body[1:middle].hex(), body[middle:end].hex(), addresses)
+    return Invite(body[2:middle].hex(), body[middle:end].hex(), addresses, body[1:2] == b"\1")

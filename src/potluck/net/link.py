@@ -122,6 +122,8 @@ class Link:
                 letter = Letter(self, message, payload, size_bytes + _OVERHEAD_BYTES)
                 while not self.inbox.put(letter, TICK_S):
                     self.stream.beat()
+                    if self.stream.stuck_s > self._silence_s:  # nothing is read now, so only this shows a frozen peer
+                        raise LinkError("it stopped answering")
                 self._listening_since = time.monotonic()
                 del letter, payload
         except LinkError as error:

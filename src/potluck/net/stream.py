@@ -66,6 +66,11 @@ class Stream:
         if version != PROTOCOL:
             raise VersionError(version)
 
+    @property
+    def stuck_s(self) -> float:
+        """For how long a message that is being sent has got no further."""
+        return time.monotonic() - self._sent_at if self._sending.locked() else 0.0
+
     def now_relayed(self) -> None:
         """The peer now passes on another machine's frames, so its other streams say nothing of that one's health."""
         self.relayed, self.pulse = True, Pulse()
@@ -152,7 +157,7 @@ class Stream:
         return count
 
     def _write(self, data: Payload) -> None:
-        step = _PIECE_BYTES if self._throttle else max(1, len(data))
+        step = _PIECE_BYTES if self._throttle else 8 * _PIECE_BYTES
         try:
             for start in range(0, len(data), step):
                 if self._throttle:

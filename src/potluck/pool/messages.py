@@ -92,6 +92,7 @@ class Hello(Message):
     secret: Hex
     name: Text = ""  # that a member would like
     target: Hex | None = None  # of a relay
+    edition: Hex | None = None  # of the files that are wanted
 
 
 class Welcome(Message):
@@ -140,6 +141,7 @@ class Report(Message):
     fetched: Span | None = None
     training: bool = False
     done: Annotated[float, Field(ge=0, le=1)] = 0.0  # the share of its present download or loading
+    problem: Text = ""
 
 
 class Leave(Message):

@@ -50,7 +50,7 @@ class Mirror:
     """Several processes may share one. `connect` opens a stream to the host's files."""
 
     def __init__(
-        self, description: Description, parent: Path, local: Path | None, connect: Callable[[], Stream]
+        self, description: Description, parent: Path, local: Path | None, connect: Callable[..., Stream]
     ) -> None:
         if not local and description.revision:
             local = hub.cached_folder(description.name, description.revision)
@@ -113,7 +113,9 @@ class Mirror:
         good, doubtful = self._ledger(path)
         if not (chunks := [chunk for chunk in chunks if chunk not in good]):
             return
-        link = self._link = self._link or Link(self._connect(), payload_bytes=self.description.chunk_bytes)
+        link = self._link = self._link or Link(
+            self._connect(edition=self.description.edition), payload_bytes=self.description.chunk_bytes
+        )
         if not path.is_symlink() and path.stat().st_size != self._size(path):
             os.truncate(path, self._size(path))
         link.send(AskHashes(file=self._numbers[path], chunks=tuple(chunks)))

@@ -18,7 +18,7 @@ from potluck.progress import Progress
 
 PATIENCE_S = 60.0  # with a pool that has no members, no host, or members that cannot be reached
 _FIRST_PATIENCE_S, _TRAINING_PATIENCE = 2.0, 10  # a run waits this many times longer
-_MOST_FAILURES = 5  # in a row, while the layers stay where they are
+_MOST_FAILURES = 5  # in a row, at one place
 _RETRY_S = 0.25
 _Opened = TypeVar("_Opened")
 
@@ -32,7 +32,7 @@ class Guide:
         self._watching: tuple[str, Inbox] | None = None
         self._fatal: PotluckError | None = None
         self._host_lost, self._claims, self._closed = "", False, False
-        self._failures: list[str] = []  # the versions of the routes that they were on
+        self._failures: list[object] = []  # their places
         try:
             stream, welcome = self.contact.dial_first("use")
             self.description, self._link = welcome.description, Link(stream, silence_s=HOST_SILENCE_S)
@@ -70,23 +70,22 @@ class Guide:
                 stuck_since = (stuck_since or time.monotonic()) if problem else None
                 if stuck_since and time.monotonic() - stuck_since > patience_s:
                     raise PotluckError(f"{problem}.")
-                self._show(route)
+                self._show(route, problem)
                 time.sleep(_RETRY_S if problem else _RETRY_S / 5)
         finally:
             self._progress("", 1, 1)
 
-    def lost(self, version: str, error: LinkError) -> PotluckError:
-        """What to raise when a ring has broken: an error to recover from, unless that keeps happening."""
-        self._failures = [*(one for one in self._failures if one == version), version]
+    def lost(self, place: object, error: LinkError) -> PotluckError:
+        """What to raise when a ring has broken: an error to recover from, unless that keeps happening at one place."""
+        self._failures = [*(one for one in self._failures if one == place), place]
         if len(self._failures) < _MOST_FAILURES:
             return StateLostError(str(error))
         self._failures = []
         return PotluckError(f"the pool keeps failing ({error}). Its host can remove a member with `potluck members`.")
 
-    def succeeded(self) -> None:
-        self._failures = []
-
     def close(self) -> None:
+        if self._claims:
+            self._link.end_with(Claim(wanted=False), wait_s=0.3)
         self._closed = True
         self.contact.close()
 
@@ -97,11 +96,11 @@ class Guide:
                 raise PotluckError(f"{self.route.problem or 'the pool is training. Try again when that has ended'}.")
             time.sleep(0.05)
 
-    def _show(self, route: Route) -> None:
+    def _show(self, route: Route, problem: str) -> None:
         if self._host_lost:
             self._progress("Waiting for the host to come back", 0, 0)
-        elif route.problem or route.training == "another's":
-            self._progress("Waiting for a member" if route.problem else "Waiting for a training run to end", 0, 0)
+        elif problem or route.training == "another's":
+            self._progress(f"Waiting: {problem}" if problem else "Waiting for a training run to end", 0, 0)
         else:
             self._progress("Waiting for the pool's members to load their layers", min(99, int(100 * route.done)), 100)
 

@@ -5,6 +5,7 @@ import math
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -14,7 +15,7 @@ import torch
 from potluck.backprop.layout import Layout
 from potluck.backprop.stage import MicroBatch
 from potluck.memory.disk import write_streaming
-from potluck.net.link import Inbox, Letter, payload_of
+from potluck.net.link import Inbox, Letter, Link, payload_of
 from potluck.net.message import LinkError, Message, ProtocolError
 from potluck.optim.rules import Update
 from potluck.planner.training import Grain
@@ -53,6 +54,8 @@ class PoolShare:
         self._sweep_tokens, self._progress, self._muon = sweep_tokens, progress, lesson.options.muon
         self.on_batch: Callable[[], None] = lambda: None
         self._turn, self._early = 0, deque[Letter]()
+        self._saved = lesson.step, 0  # the step that it began from, and the saves since
+        self._sender = ThreadPoolExecutor(1)
         self._ring = guide.connect(self._open)
         sizes = [self._part(index).state_bytes(self._muon) for index in range(len(self._ring.hops))]
         self.state_bytes = sum(sizes)
@@ -86,10 +89,7 @@ class PoolShare:
     def backward(self, batches: Sequence[MicroBatch], gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
         for batch, gradient in zip(batches, gradients, strict=True):
             finite = (payload := payload_of(gradient)) is not None
-            with self._recovering():
-                self._ring.send(
-                    Back(turn=self._turn, number=batch.number, finite=finite), payload or b"", self._ring.links[-1]
-                )
+            self._send(Back(turn=self._turn, number=batch.number, finite=finite), payload, self._ring.links[-1])
         for batch in batches:
             arrived = self._receive(Back)
             self.on_batch()
@@ -126,7 +126,7 @@ class PoolShare:
         return mark
 
     def commit(self) -> None:
-        self._guide.succeeded()
+        self._saved = self._saved[0], self._saved[1] + 1
         with contextlib.suppress(LinkError):  # the next step will notice
             self._ring.links[0].send(Commit())
 
@@ -138,6 +138,7 @@ class PoolShare:
 
     def close(self) -> None:
         self._ring.close()
+        self._sender.shutdown()
 
     def _part(self, index: int, ring: Ring | None = None) -> Layout:
         return self._layout.only(range(*(ring or self._ring).hops[index].layers), False)
@@ -177,9 +178,10 @@ class PoolShare:
             with ring.sending(link):
                 send_state(link, self._layout.path, extents, sent)
 
-    def _send(self, message: Message, payload: memoryview | None = None) -> None:
+    def _send(self, message: Message, payload: memoryview | None = None, to: Link | None = None) -> None:
+        """On another thread, as Ctrl-C in half a frame would end the link that is needed for saving."""
         with self._recovering():
-            self._ring.send(message, payload or b"")
+            self._sender.submit(self._ring.send, message, payload or b"", to).result()
 
     def _receive(self, kind: type[_Kind]) -> tuple[_Kind, Letter]:
         """Gradients come from the first member, and may overtake outputs, which come from the last."""
@@ -208,4 +210,4 @@ class PoolShare:
         try:
             yield
         except LinkError as error:
-            raise self._guide.lost(self._ring.version, error) from error
+            raise self._guide.lost((self._ring.version, self._saved), error) from error

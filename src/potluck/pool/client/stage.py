@@ -40,7 +40,7 @@ class RemoteStage:
         self.layers = layers
         self._guide, self._width, self._recurrent, self._adapter = guide, width, recurrent, adapter
         self._ring: Ring | None = None
-        self._described = ""
+        self._described, self._carried = "", 0  # tokens, by the present ring
 
     def connect(self) -> Ring:
         self._ring = self._ring or self._guide.connect(self._open)
@@ -63,7 +63,7 @@ class RemoteStage:
             for span in spans:
                 with ring.checking(letter := ring.receive_from_last(Forward)[1]):
                     parts.append(letter.tensor(len(step[span]), self._width))
-        self._guide.succeeded()
+        self._carried += len(step)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def can_keep(self, sequence: int, length: int) -> bool:
@@ -105,10 +105,10 @@ class RemoteStage:
         try:
             yield ring
         except LinkError as error:
-            raise self._guide.lost(ring.version, error) from error
+            raise self._guide.lost((ring.version, self._carried), error) from error
 
     def _open(self, route: Route, inbox: Inbox) -> Ring:
-        ring = Ring(self._guide.contact, route, inbox, len(self.layers))
+        ring, self._carried = Ring(self._guide.contact, route, inbox, len(self.layers)), 0
         with ring.closed_on_failure():
             ring.allow(4 * self._width * _PASS_TOKENS, 4 * self._width * _PASS_TOKENS + MIB)
             for module, one in self._adapter.items():

@@ -1,7 +1,7 @@
 """Who should hold what, as members come and go. It has no sockets and no clock.
 
 There are two plans. The active one serves clients. The wanted one replaces it once its members have fetched their new
-layers, or at once if the active one cannot serve.
+layers, or at once if the active one has lost a member or has never served.
 """
 
 import math
@@ -26,12 +26,13 @@ class Member:
 
 
 class Coordinator:
-    def __init__(self, menu: Menu, earlier: Mapping[str, tuple[int, int]], now: float) -> None:
-        """The members of the `earlier` plan, from before a restart, are given time to come back."""
+    def __init__(self, menu: Menu, earlier: Mapping[str, tuple[int, int]], now: float, trainer: str = "") -> None:
+        """The members of the `earlier` plan and its trainer, from before a restart, are given time to come back."""
         self.members = {peer: Member(now) for peer in earlier}
         self.active: Plan = dict(earlier)
         self.wanted: Plan = dict(earlier)
-        self.training = False
+        self.trainer, self._trainer_until = trainer, now + IDLE_GRACE_S
+        self._has_served = bool(earlier)  # the active plan
         self._menu, self._places = menu, {peer: sum(span) / 2 for peer, span in earlier.items()}
         self._considered: object = None
 
@@ -49,6 +50,19 @@ class Coordinator:
         if member := self.members.get(peer):
             member.connected, member.report = False, Report()
             member.absent_since = min(since, math.inf if member.absent_since is None else member.absent_since)
+
+    def claim(self, peer: str) -> None:
+        if self.trainer in ("", peer):
+            self.trainer, self._trainer_until = peer, math.inf
+
+    def release(self, peer: str, when: float) -> None:
+        """A trainer that has only lost its link keeps the pool for a while, and with it the unsaved steps."""
+        if self.trainer == peer:
+            self._trainer_until = when
+
+    @property
+    def training(self) -> bool:
+        return bool(self.trainer)
 
     def is_ready(self, peer: str) -> bool:
         member = self.members[peer]
@@ -68,13 +82,15 @@ class Coordinator:
         return ""
 
     def decide(self, now: float, clients: int) -> None:
+        self.trainer = self.trainer if now < self._trainer_until else ""
+        self._has_served |= self.serves
         grace_s = GRACE_S if clients and not self.training else IDLE_GRACE_S
         away = {peer: one.absent_since for peer, one in self.members.items() if one.absent_since is not None}
         gone = {peer for peer, since in away.items() if now - since >= grace_s}
         self.members = {peer: one for peer, one in self.members.items() if one.connected or peer not in gone}
         whole = bool(self.active) and not gone & self.active.keys()
         # Moving layers would cost a training run its unsaved steps.
-        if whole and (away.keys() & self.active.keys() or (self.training and self.serves)):
+        if whole and (away.keys() & self.active.keys() or (self.training and self._has_served)):
             self.wanted, self._considered = dict(self.active), None
             return
         offers = {peer: one.offer for peer, one in self.members.items() if one.offer and peer not in away}
@@ -82,7 +98,8 @@ class Coordinator:
             self._considered = offers, dict(self.active), whole
             self.wanted = self._plan(offers, whole)
         fetched = all(self.members[peer].report.fetched == span for peer, span in self.wanted.items())
-        if not whole or not self.serves or fetched:
+        if not whole or not self._has_served or fetched:
+            self._has_served &= self.active == self.wanted
             self.active = dict(self.wanted)
             self._places |= {peer: sum(span) / 2 for peer, span in self.active.items()}
 

@@ -37,10 +37,12 @@ class Roster:
     removed: list[str] = field(default_factory=list)
     edition: str = ""  # of the model that `layers` are of
     layers: dict[str, list[int]] = field(default_factory=dict)  # each holder's first, and the one after its last
+    trainer: str = ""  # the client that has the pool
+    volunteers: bool = False
 
     @property
     def invite(self) -> Invite:
-        return Invite(self.identity, self.secret, tuple(map(Address.parse, self.addresses)))
+        return Invite(self.identity, self.secret, tuple(map(Address.parse, self.addresses)), self.volunteers)
 
     def enrol(self, peer: str, wanted: str) -> str:
         """Give a member the name that it wants, with a number if another has that."""

@@ -32,7 +32,7 @@ def route_of(pool: Coordinator, roster: Roster, is_trainer: bool) -> Route:
         hops=tuple(hops),
         done=round(min(shares, default=0.0), 2),
         training="yours" if is_trainer else "another's" if pool.training else "no",
-        problem=pool.problem,
+        problem=_problem(pool, roster),
     )
 
 
@@ -59,8 +59,14 @@ def status_of(
     joining = sum(one.connected and one.absent_since is not None for one in pool.members.values())
     return Status(
         model=description.name, quant=description.quant, ready=pool.serves and pool.wanted == pool.active,
-        training=pool.training, clients=clients, joining=joining, members=tuple(standings), problem=pool.problem,
+        training=pool.training, clients=clients, joining=joining, members=tuple(standings),
+        problem=_problem(pool, roster),
     )  # fmt: skip
+
+
+def _problem(pool: Coordinator, roster: Roster) -> str:
+    stuck = {roster.members.get(peer): pool.members[peer].report.problem for peer in pool.active}
+    return pool.problem or next((f"member {name} {problem}" for name, problem in stuck.items() if problem), "")
 
 
 def _key(peer: str, roster: Roster) -> str:

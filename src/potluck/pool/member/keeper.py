@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import hmac
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from potluck.errors import PotluckError, StateLostError, UsageError, first_line
+from potluck.errors import PotluckError, ReadError, StateLostError, UsageError, first_line
 from potluck.kernels.jit import rest_threads
 from potluck.loading.machine import Machine
 from potluck.memory.process import trim_heap
@@ -53,7 +54,7 @@ class Keeper:
         self._fetched: _Goal | None = None
         self._served: Served | None = None
         self._sessions: dict[str, Session] = {}
-        self._done = 0.0
+        self._done, self._problem = 0.0, ""
 
     def follow(self, mirror: Mirror, orders: Orders) -> None:
         with self._changed:
@@ -62,11 +63,18 @@ class Keeper:
             self._orders = mirror, orders
             self._changed.notify_all()
 
+    def let_go(self, mirror: Mirror) -> None:
+        """Return once nothing of an earlier model is held."""
+        self.follow(mirror, Orders(key=secrets.token_hex(16)))
+        while self._reached != self._goals()[0]:
+            time.sleep(0.05)
+
     def report(self, mirror: Mirror) -> Report:
         reached, fetched = (one if one and one.mirror is mirror else None for one in (self._reached, self._fetched))
         return Report(
             loaded=reached.layers if reached else None, training=bool(reached and reached.training),
             fetched=fetched.layers if fetched else None, done=round(self._done, 2),
+            problem="" if reached else self._problem,
         )  # fmt: skip
 
     def run(self) -> None:
@@ -82,17 +90,21 @@ class Keeper:
                 else:
                     self._fetch(to_fetch, partial(self._still, to_load, to_fetch))
                     self._fetched = to_fetch
+                self._problem = ""
             except _Superseded:
                 pass
             except LinkError as error:
                 if complaint != (complaint := f"Trying again: {error}"):
                     self._note(complaint)
+                self._problem = str(error).partition(". ")[0][:1000]
                 time.sleep(1)
             finally:
                 self._done = 0.0
                 self._progress("", 1, 1)
 
     def handle(self, stream: Stream, first: Message) -> None:
+        if stream.peer == self._contact.invite.identity:
+            stream.now_relayed()
         if isinstance(first, Attach) and (session := self._sessions.get(first.token)):
             session.attach(stream)
         elif isinstance(first, Open):
@@ -143,7 +155,7 @@ class Keeper:
     def _advance(self, wanted: Callable[[], bool], task: str, done: int, total: int) -> None:
         if not wanted():
             raise _Superseded
-        self._done = min(1.0, done / max(1, total))
+        self._done, self._problem = min(1.0, done / max(1, total)), "" if done else self._problem
         self._progress(task, done, total)
 
     def _machine(self) -> Machine:
@@ -187,6 +199,8 @@ class Keeper:
         except Exception as error:  # whatever a client brings about ends its own session, and no other
             with contextlib.suppress(LinkError):
                 session.client.end_with(_refusal(error))
+            if isinstance(error, ReadError):  # every client would meet it, so the layers must move
+                self._worker.fail(error)
         finally:
             session.close()
             del self._sessions[session.token]
@@ -195,7 +209,7 @@ class Keeper:
 
 
 def _refusal(error: Exception) -> Refusal:
-    if isinstance(error, LinkError | StateLostError):
+    if isinstance(error, LinkError | StateLostError | ReadError):
         return Refusal(reason=str(error)[:1000])
     reason = str(error)[:1000] if isinstance(error, PotluckError) else f"{type(error).__name__}: {first_line(error)}."
     return Refusal(reason=reason, kind="mistake" if isinstance(error, UsageError) else "failure")

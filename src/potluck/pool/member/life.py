@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -86,6 +87,9 @@ class Member:
     def _attend(self, link: Link, welcome: Welcome) -> NoReturn:
         if not self._mirror or self._mirror.description != welcome.description:
             self._mirror = self._open_mirror(welcome.description)
+            if self._offer:  # which was for another model
+                self._keeper.let_go(self._mirror)
+                self._offer, self._resources = None, replace(self._resources, own_process=False)
         mirror, skew_s, self._record_key = self._mirror, welcome.time - time.time(), welcome.record_key
         self._offer = self._offer or self._worker.call(partial(measure, self._contact, mirror, self._resources))
         self._records.join(self._contact.invite.identity)
