@@ -49,7 +49,7 @@ def open_trainer(
 def _meet(pool: str | os.PathLike[str] | None, model: str, resources: contextlib.ExitStack) -> "Visit | None":
     if pool is None:
         return None
-    invite, _ = check_invite(os.fspath(pool))
+    invite, _ = check_invite(os.fspath(pool), for_a_pool=True)
     from potluck.pool.client.visit import visit
 
     found = visit(invite, model, silent, lambda _: None)

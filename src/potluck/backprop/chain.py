@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 import torch
 
 from potluck.backprop.head import Head
+from potluck.backprop.parameters import Flat
 from potluck.backprop.share import Share
 from potluck.backprop.stage import LearningStage, MicroBatch
 from potluck.cache import seed_of
@@ -73,6 +74,12 @@ class LearningChain:
     def update(self, update: Update) -> None:
         for part in self._parts:
             part.update(update)
+
+    def changing(self) -> Iterator[Flat]:
+        """This machine's masters, to write into."""
+        self.discard()
+        self._share.forget_reads()
+        return self.parameters.masters(changing=True)
 
     def discard(self) -> None:
         """Drop the gradients."""

@@ -1,8 +1,9 @@
 """One machine's trained parameters: their masters, moments and gradients, and the sweep that updates them."""
 
+import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,12 @@ from potluck.memory.process import trim_heap
 from potluck.memory.state import State
 from potluck.memory.tier import Levels
 from potluck.memory.tiles import Matrix, Tile
+from potluck.model.assemble import CPU
 from potluck.model.paged import PagedEmbedding
 from potluck.optim.rules import Update, adamw_step, muon_direction, muon_step, orthogonalise
 from potluck.planner.training import TILES_AHEAD
+
+Flat = tuple[str, int, torch.Tensor]  # a parameter's name, a place among its values, and those from there on
 
 
 class Parameters:
@@ -80,6 +84,32 @@ class Parameters:
             for _, work in visits:
                 work(update)
                 next(upcoming, lambda: None)()
+
+    def freeze(self, names: Collection[str]) -> None:
+        """Small parameters that get no gradient, and so move only by weight decay."""
+        for layer in self._copies.values():
+            for one, copies in layer.items():
+                for copy in copies if one.names[0] in names else ():
+                    copy.requires_grad_(False)
+
+    def masters(self, changing: bool) -> Iterator[Flat]:
+        """Between steps. If `changing`, what the caller writes into each is kept, and the state must be in place."""
+        with self.state.updating() if changing else contextlib.nullcontext():
+            for one, start, tile in self._tiles():
+                yield one.names[0], start, (master := self.state.take(tile.stored, CPU)).view(-1)
+                if changing:
+                    self._put_master(one, tile, master)
+
+    def slopes(self) -> Iterator[Flat]:
+        """The gradients, which are then gone."""
+        for one, start, tile in self._tiles():
+            yield one.names[0], start, self.gradients.take(tile.stored, CPU).view(-1)
+
+    def _tiles(self) -> Iterator[tuple[Trained, int, Tile]]:
+        for one, matrices in self._matrices.items():
+            for number, matrix in enumerate(matrices):
+                for tile in matrix.tiles:
+                    yield one, (number * matrix.rows + tile.first) * matrix.columns, tile
 
     def _visits(
         self, one: Trained, matrices: Sequence[Matrix]

@@ -53,9 +53,13 @@ class Share:
         return self.parameters.gradients.squared_norm()
 
     def update(self, update: Update) -> None:
-        for stage in self.stages if self.learns else ():
-            stage.weights.pager.reset()  # what it has read ahead is about to be stale
+        self.forget_reads()
         self.parameters.update(update)
+
+    def forget_reads(self) -> None:
+        """Before the masters change, which makes stale what has been read ahead."""
+        for stage in self.stages if self.learns else ():
+            stage.weights.pager.reset()
 
     def discard(self) -> None:
         self.parameters.clear()

@@ -75,6 +75,10 @@ def index_folder(folder: Path) -> dict[str, StoredTensor]:
 
 
 def index_file(path: Path) -> list[StoredTensor]:
+    return index_with_metadata(path)[0]
+
+
+def index_with_metadata(path: Path) -> tuple[list[StoredTensor], dict[str, str]]:
     try:
         with path.open("rb") as file:
             file_bytes = path.stat().st_size
@@ -99,7 +103,8 @@ def index_file(path: Path) -> list[StoredTensor]:
     end = max((tensor.offset + tensor.size_bytes for tensor in tensors), default=0)
     if end > file_bytes:
         raise _truncated(path, file_bytes, end)
-    return tensors
+    metadata = header["__metadata__"] if isinstance(header.get("__metadata__"), dict) else {}
+    return tensors, {key: value for key, value in metadata.items() if isinstance(value, str)}
 
 
 def _entry(path: Path, name: str, entry: Any, data_offset: int) -> StoredTensor:

@@ -14,10 +14,12 @@ SHARD_BYTES = 5_000_000_000
 Specs = Mapping[str, tuple[tuple[int, ...], Format]]
 
 
-def lay_out_file(path: Path, specs: Specs) -> tuple[bytes, dict[str, StoredTensor]]:
+def lay_out_file(
+    path: Path, specs: Specs, metadata: Mapping[str, str] | None = None
+) -> tuple[bytes, dict[str, StoredTensor]]:
     """The bytes that the file starts with, and the place of each tensor after them."""
     names = {format: name for name, format in DTYPES.items()}
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, object] = {"__metadata__": metadata or {"format": "pt"}}
     starts, end = {}, 0
     for name, (shape, format) in sorted(specs.items(), key=lambda item: -item[1][1].alignment):
         starts[name], end = end, end + format.size_bytes(math.prod(shape))

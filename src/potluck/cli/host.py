@@ -1,16 +1,15 @@
 """`potluck host`: start a pool."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from potluck.cli import options
-from potluck.cli.pooling import stop_on_termination
+from potluck.cli.pooling import host_addresses, show_invite, stop_on_termination
 from potluck.cli.running import running
-from potluck.net.address import Address
-from potluck.net.invite import Invite
-from potluck.pool.advice import DEFAULT_PORT, require_network
+from potluck.pool.advice import DEFAULT_PORT
 
 
 def host(
@@ -26,14 +25,9 @@ def host(
     """Start a pool, and print its invite. The host only coordinates: to lend this machine too, join from it."""
     with running(debug) as (progress, _):
         stop_on_termination()
-        require_network()
-        address = Address.parse(listen, "--listen", DEFAULT_PORT)
-        public = None if announce is None else Address.parse(announce, "--announce", 0)
+        address, public = host_addresses(listen, announce)
         progress("Starting", 0, 0)
         from potluck.pool.host.start import run_host
 
-        def show(invite: Invite) -> None:
-            progress.note(f"On each machine, run `potluck join INVITE`. The invite is in {folder / 'invite'}, and is:")
-            print(invite, flush=True)
-
+        show = partial(show_invite, progress, folder)
         run_host(model, folder.expanduser(), address, public, quant, progress, progress.note, show)

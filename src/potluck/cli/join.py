@@ -1,8 +1,11 @@
-"""`potluck join`: lend this machine to a pool."""
+"""`potluck join`: lend this machine to a pool, or to a training run."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
+import typer
 from typer import Option
 
 from potluck.cli import options
@@ -14,6 +17,8 @@ from potluck.pool.advice import check_invite
 from potluck.resources import Resources
 from potluck.units import parse_rate
 
+_NICENESS = 15
+
 
 def join(
     invite: options.Invite,
@@ -22,11 +27,11 @@ def join(
     ] = None,
     name: Annotated[str | None, Option(metavar="TEXT", help="As others see it. Default: the machine's name.")] = None,
     model: Annotated[
-        Path | None, Option(metavar="PATH", help="A copy of the pool's model, so that nothing is downloaded.")
+        Path | None, Option(metavar="PATH", help="A copy of the host's model, so that nothing is downloaded.")
     ] = None,
     listen: Annotated[
         str | None,
-        Option(metavar="HOST:PORT|none", help="For direct links. Default: a free port on the host's side."),
+        Option(metavar="HOST:PORT|none", help="For direct links. Default: a free port in a pool, and none in a run."),
     ] = None,
     announce: options.Announce = None,
     max_up: Annotated[str | None, Option(metavar="RATE", help="The most to upload, such as 10Mbit/s.")] = None,
@@ -38,7 +43,7 @@ def join(
     threads: options.Threads = None,
     debug: options.Debug = False,
 ) -> None:
-    """Lend this machine to a pool, until Ctrl-C."""
+    """Lend this machine to a pool or to a training run, until Ctrl-C."""
     with running(debug) as (progress, _):
         stop_on_termination()
         resources = Resources.parse(ram, vram, device, threads, own_process=True)
@@ -49,8 +54,19 @@ def join(
             raise UsageError("--announce needs --listen, with the port that your router forwards to this machine.")
         progress("Starting", 0, 0)
         checked, own = check_invite(invite)
-        from potluck.pool.member.start import Joining, run_member
+        from potluck.pool.member.start import Joining, equipped, run_member
 
         folder, model = (path.expanduser() if path else None for path in (folder, model))
-        joining = Joining(folder, name, model, Address(own, 0) if listen is None else address, public, up_rate, quant)
-        run_member(checked, joining, resources, progress, progress.note)
+        address = Address(own, 0) if listen is None and not checked.volunteers else address
+        joining = Joining(folder, name, model, address, public, up_rate, quant)
+        if checked.volunteers:
+            os.nice(_NICENESS)  # before any thread starts, as each has its own
+        with equipped(checked, joining) as (contact, own_folder, addresses):
+            if not checked.volunteers:
+                run_member(contact, own_folder, addresses, joining, resources, progress, progress.note)
+            from potluck.volunteer.member.start import volunteer
+
+            def agrees() -> bool:
+                return yes or not sys.stdin.isatty() or typer.confirm("Go on?", default=True, err=True)
+
+            volunteer(contact, own_folder, addresses, joining, resources, progress, progress.note, agrees)

@@ -12,6 +12,7 @@ from potluck.cli.export import export
 from potluck.cli.host import host
 from potluck.cli.join import join
 from potluck.cli.members import members
+from potluck.cli.merge import merge
 from potluck.cli.run import run
 from potluck.cli.status import status
 from potluck.cli.train import train
@@ -21,6 +22,7 @@ app.command()(run)
 app.command()(chat)
 app.command()(train)
 app.command("eval")(evaluate)
+app.command()(merge)
 app.command()(export)
 app.command()(host)
 app.command()(join)

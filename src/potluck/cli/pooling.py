@@ -1,10 +1,13 @@
 """What the commands that use a pool share. A pool is met before the slowest imports, so that mistakes show soon."""
 
 import signal
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from potluck.cli.display import ProgressBar
-from potluck.pool.advice import check_invite
+from potluck.net.address import Address
+from potluck.net.invite import Invite
+from potluck.pool.advice import DEFAULT_PORT, check_invite, require_network
 
 if TYPE_CHECKING:
     from potluck.pool.client.visit import Visit
@@ -13,10 +16,21 @@ if TYPE_CHECKING:
 def meet(pool: str | None, model: str, progress: ProgressBar) -> "Visit | None":
     if pool is None:
         return None
-    invite, _ = check_invite(pool)
+    invite, _ = check_invite(pool, for_a_pool=True)
     from potluck.pool.client.visit import visit
 
     return visit(invite, model, progress, progress.note)
+
+
+def host_addresses(listen: str | None, announce: str | None) -> tuple[Address, Address | None]:
+    require_network()
+    public = None if announce is None else Address.parse(announce, "--announce", 0)
+    return Address.parse(f":{DEFAULT_PORT}" if listen is None else listen, "--listen", DEFAULT_PORT), public
+
+
+def show_invite(progress: ProgressBar, folder: Path, invite: Invite) -> None:
+    progress.note(f"On each machine, run `potluck join INVITE`. The invite is in {folder / 'invite'}, and is:")
+    print(invite, flush=True)
 
 
 def stop_on_termination() -> None:

@@ -1,4 +1,4 @@
-"""`potluck status`: who holds what in a pool."""
+"""`potluck status`: who holds what in a pool, or has given what to a run."""
 
 from typing import TYPE_CHECKING
 
@@ -9,16 +9,30 @@ from potluck.units import format_size
 
 if TYPE_CHECKING:
     from potluck.pool.messages import Status
+    from potluck.volunteer.messages import Ledger
 
 
 def status(invite: options.Invite, as_json: options.Json = False, debug: options.Debug = False) -> None:
-    """Show a pool's members, and the layers that each holds."""
+    """Show the layers that each member of a pool holds, or the tokens that each volunteer has given."""
     with running(debug):
         checked, _ = check_invite(invite)
         from potluck.pool.contact import ask_status
+        from potluck.pool.messages import Status
+        from potluck.volunteer.messages import Ledger
 
-        found = ask_status(checked)
-        print(found.model_dump_json() if as_json else "\n".join(_lines(found)), flush=True)
+        found = ask_status(checked, Ledger) if checked.volunteers else ask_status(checked, Status)
+        lines = _ledger_lines(found) if isinstance(found, Ledger) else _lines(found)
+        print(found.model_dump_json() if as_json else "\n".join(lines), flush=True)
+
+
+def _ledger_lines(found: "Ledger") -> list[str]:
+    state = f"{found.round:,} of {found.rounds:,} rounds done" if found.ready else "waiting for volunteers"
+    loss = "" if found.held_out_loss is None else f", held-out loss {found.held_out_loss:.4f}"
+    width = max((len(member.name) for member in found.members), default=0)
+    return [f"{found.model}: {state}{loss}."] + [
+        f"  {one.name:<{width}}  {one.state:<8} {one.tokens:>15,} tokens, {one.refused:,} updates refused"
+        for one in found.members
+    ]
 
 
 def _lines(found: "Status") -> list[str]:

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
 from potluck.cli import options
+from potluck.cli.crowd import Crowd
 from potluck.cli.display import command, harmless, note
 from potluck.cli.meter import Meter
 from potluck.cli.pooling import meet
@@ -18,12 +19,15 @@ from potluck.resources import Resources
 from potluck.training.options import Options
 from potluck.units import format_size
 
+if TYPE_CHECKING:
+    from potluck.loading.trainer import Trainer
+
 
 def _option(panel: str, metavar: str | None, text: str, *names: str) -> Any:
     return Option(*names, metavar=metavar, help=text, rich_help_panel=panel)
 
 
-_WHAT, _DATA, _STEPS = "What is trained", "The data", "The steps"
+_WHAT, _DATA, _STEPS, _CROWD = "What is trained", "The data", "The steps", "With volunteers"
 
 
 def train(
@@ -72,8 +76,8 @@ def train(
     ] = "cosine",
     warmup_steps: Annotated[int | None, _option(_STEPS, "N", "Steps in which it rises. Default: a twentieth.")] = None,
     optimizer: Annotated[
-        Literal["adamw", "muon"], _option(_STEPS, None, "Muon is for the layers' matrices.")
-    ] = "adamw",
+        Literal["adamw", "muon"] | None, _option(_STEPS, None, "Default: adamw, or muon for volunteers from scratch.")
+    ] = None,
     weight_decay: Annotated[float, _option(_STEPS, "X", "For matrices.")] = 0.0,
     clip: Annotated[float, _option(_STEPS, "X", "The largest gradient norm; 0 is any.")] = 1.0,
     seed: Annotated[int, _option(_STEPS, "N", "For the order, new weights and dropout.")] = 0,
@@ -83,6 +87,16 @@ def train(
     recompute: Annotated[
         bool, _option(_STEPS, None, "Spare the disk: compute activations again.", "--recompute")
     ] = False,
+    volunteers: Annotated[
+        bool, _option(_CROWD, None, "Print an invite, and let those who join take the steps.", "--volunteers")
+    ] = False,
+    listen: Annotated[
+        str | None, _option(_CROWD, "HOST:PORT", "Default: 0.0.0.0:7685. Port 0 picks a free one.")
+    ] = None,
+    announce: Annotated[str | None, _option(_CROWD, "HOST:PORT", "The name that others dial, behind a router.")] = None,
+    wait_for: Annotated[int | None, _option(_CROWD, "N", "Volunteers to begin with. Default: 1.")] = None,
+    sync_every: Annotated[int | None, _option(_CROWD, "H", "Steps in a round. Default: by link and crowd.")] = None,
+    max_up: Annotated[str | None, _option(_CROWD, "RATE", "The most to upload, such as 50Mbit/s.")] = None,
     pool: options.Pool = None,
     quant: options.Quant = None,
     ram: options.Ram = None,
@@ -99,19 +113,26 @@ def train(
     """Train an adapter, or every weight. The same command goes on after a stop."""
     with running(debug) as (progress, interrupts), contextlib.closing(Meter(progress, interrupts.handled)) as meter:
         resources = Resources.parse(ram, vram, device, threads, own_process=True)
+        rule = optimizer or ("muon" if volunteers and from_scratch else "adamw")
         chosen = Options(
             method=method, from_scratch=from_scratch, rank=rank, alpha=alpha, lora_dropout=lora_dropout, quant=quant,
             target_modules=",".join(target_modules) if target_modules else None, steps=steps, epochs=epochs,
             tokens=tokens, seq_len=seq_len, batch_size=batch_size, lr=lr, lr_scheduler=lr_scheduler,
-            warmup_steps=warmup_steps, weight_decay=weight_decay, optimizer=optimizer, clip=clip, holdout=holdout,
+            warmup_steps=warmup_steps, weight_decay=weight_decay, optimizer=rule, clip=clip, holdout=holdout,
             shuffle=not no_shuffle, seed=seed, columns=parse_columns(columns), dtype=dtype, save_every=save_every,
             recompute=recompute,
         )  # fmt: skip
         progress("Starting", 0, 0)
-        visit = meet(pool, model, progress)
-        from potluck.api import open_trainer
+        crowd = Crowd(listen, announce, wait_for, sync_every, max_up)
+        crowd.check(volunteers, {"--pool": pool, "--save-every": save_every, "--trust-remote-code": trust_remote_code})
+        trainer: Trainer
+        if volunteers:
+            trainer = crowd.open_trainer(model, data, out, chosen, resources, meter, progress)
+        else:
+            visit = meet(pool, model, progress)
+            from potluck.api import open_trainer
 
-        trainer = open_trainer(model, data, out, chosen, resources, trust_remote_code, meter, visit)
+            trainer = open_trainer(model, data, out, chosen, resources, trust_remote_code, meter, visit)
         if dry_run:
             statement, example = trainer.preview()
             progress.close()
@@ -141,7 +162,7 @@ def train(
             if trainer.folder.record["chats"]
             else ["run", *words, "--raw", "--max-tokens", "100", "The"]
         )
-        speed = f"{len(result.losses):,} steps at {result.tokens_per_s:,.1f} tokens/s"
+        speed = f"{len(result.losses):,} {'rounds' if volunteers else 'steps'} at {result.tokens_per_s:,.1f} tokens/s"
         note(f"{speed}. Peak RAM: {format_size(result.peak_ram_bytes)}.")
         (note if as_json else print)(f"Wrote {out}. Try it:\n  {command('potluck', *trial)}")
         print(json.dumps(dataclasses.asdict(result)) if as_json else "", end="\n" * as_json, flush=True)

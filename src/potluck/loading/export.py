@@ -2,13 +2,11 @@
 
 import math
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 
-from potluck.cache import PARTIAL, digest, sync_folder
 from potluck.checkpoint.adapter import Adapter
 from potluck.errors import UsageError
 from potluck.loading.files import ModelFiles
@@ -21,8 +19,8 @@ from potluck.model.values import Values, read_whole, untied_names
 from potluck.progress import Progress
 from potluck.resources import Resources
 from potluck.training import outputs, start
-from potluck.training.folder import others_in
 from potluck.training.options import DTYPES
+from potluck.training.staging import check_free, staged
 
 
 def export(
@@ -33,9 +31,7 @@ def export(
         raise UsageError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
     if out.suffix.lower() == ".gguf":
         raise UsageError("potluck cannot write GGUF. Give --out a folder, which llama.cpp's converter reads.")
-    staging = out / f"{digest('export')[:16]}{PARTIAL}"
-    if out.exists() and (taken := others_in(out)):
-        raise UsageError(f"{out} {taken}, and potluck overwrites nothing. Give --out a new or empty folder.")
+    check_free(out)
     is_model = not base_name and Path(os.path.expanduser(source), "config.json").is_file()
     adapter = None if is_model else Adapter(source)
     if not (name := base_name or (adapter.base_name if adapter else source)):
@@ -54,24 +50,13 @@ def export(
     untied = untied_names(skeleton, sources) | {
         one for one, other in ties if _factors(one, sources) or _factors(other, sources)
     }
-    shutil.rmtree(staging, ignore_errors=True)
-    check_disk(out, format.size_bytes(sum(math.prod(one.shape) for one in set(sources.values()))), 0)
-    made = not out.exists()
-    staging.mkdir(parents=True)
-    try:
-        with files.checkpoint.settings() as base:
-            outputs.write_model(staging, base, skeleton, _folded(files.skeleton, sources), format, untied, progress)
-            tokenizer, ends = files.prompter.tokenizer, [files.prompter.end_token]
-            outputs.write_text_settings(
-                staging, base, files.settings_folder, tokenizer.chat_template, [one for one in ends if one is not None]
-            )
-        for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
-            path.rename(out / path.name)
-        sync_folder(out)
-    finally:
-        shutil.rmtree(staging)
-        if made and not any(out.iterdir()):
-            out.rmdir()
+    with staged(out) as staging, files.checkpoint.settings() as base:
+        check_disk(out, format.size_bytes(sum(math.prod(one.shape) for one in set(sources.values()))), 0)
+        outputs.write_model(staging, base, skeleton, _folded(files.skeleton, sources), format, untied, progress)
+        tokenizer, ends = files.prompter.tokenizer, [files.prompter.end_token]
+        outputs.write_text_settings(
+            staging, base, files.settings_folder, tokenizer.chat_template, [one for one in ends if one is not None]
+        )
 
 
 def _factors(name: str, sources: Mapping[str, Source]) -> list[Source]:

@@ -79,9 +79,9 @@ def arrange(
     return Arrangement(job, grain, spills, wear)
 
 
-def open_state(layout: Layout, grain: Grain) -> State:
+def open_state(layout: Layout, grain: Grain, in_place: bool = False) -> State:
     spare = layout.path.with_name(next(name for name in STATE_FILES if name != layout.path.name))
-    return State(layout.path, spare, training.QUEUED_TILES * grain.tile_bytes)
+    return State(layout.path, layout.path if in_place else spare, training.QUEUED_TILES * grain.tile_bytes)
 
 
 def free_bytes(path: Path) -> int:

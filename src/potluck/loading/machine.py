@@ -34,7 +34,7 @@ class Plan:
 
 class Machine:
     def __init__(self, resources: Resources) -> None:
-        self._resources = resources
+        self._resources, self._aside_bytes = resources, 0
         self._earlier_peak_bytes = 0 if resources.own_process else process.peak_resident_bytes()
         process.drop_library_code()  # so that starting up does not set the smallest budget
         if resources.threads:
@@ -46,6 +46,10 @@ class Machine:
             message = f"--ram is {format_size(self.ram_bytes)}, and only {format_size(available)} is available."
             warnings.warn(f"{message} Using that.", stacklevel=2)
             self.ram_bytes = available
+
+    def set_aside(self, size_bytes: int) -> None:
+        """Keep this much of the budget from the model."""
+        self._aside_bytes = size_bytes
 
     def check(self, shape: ModelShape, working_bytes: int = 0) -> None:
         """Refuse budgets that the model cannot run in. `working_bytes` is for work that needs more than generating."""
@@ -155,8 +159,10 @@ class Machine:
         return Tier(self._cards[card])
 
     def _used_bytes(self) -> int:
-        return process.resident_bytes() + sum(
-            card.used_bytes() + card.slack_bytes for card in self._cards if card.shares_ram
+        return (
+            self._aside_bytes
+            + process.resident_bytes()
+            + sum(card.used_bytes() + card.slack_bytes for card in self._cards if card.shares_ram)
         )
 
     def _budget_cards(self, cards: list[Accelerator]) -> dict[Accelerator, int]:

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from potluck.backprop.assemble import chain_of
 from potluck.backprop.chain import RemoteShare
@@ -25,6 +26,7 @@ from potluck.memory.spill import is_in_memory
 from potluck.model.sources import Source
 from potluck.model.values import untied_names
 from potluck.planner.training import Grain
+from potluck.progress import Progress
 from potluck.resources import Resources
 from potluck.training import outputs, start
 from potluck.training.folder import METRICS_FILE, STATE_FILES, RunFolder, Saved
@@ -48,6 +50,16 @@ class Trained:
     tokens_per_s: float
     saving_s: float
     peak_ram_bytes: int
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """What a result takes over from its base."""
+
+    stored: Mapping[str, Source]
+    untied: frozenset[str]
+    template: object
+    end_tokens: list[int]
 
 
 class Trainer:
@@ -75,7 +87,7 @@ class Trainer:
         return self._statement(dataset.counts, course, layout, arrangement), self._marked(first)
 
     def train(self) -> Trained:
-        folder, settings = self.folder, self._options.settings()
+        folder, settings = self.folder, self._settings()
         folder.check(settings, data=self._data)
         if not folder.finished or folder.record.get("model") != self.base_name:
             self._open_model()
@@ -94,6 +106,9 @@ class Trainer:
         return Trained(
             str(folder.path), settings["method"], [loss for loss, _ in lines], lines[-1][1] if lines else None, *figures
         )
+
+    def _settings(self) -> dict[str, Any]:
+        return self._options.settings()
 
     def _open_model(self) -> None:
         options = self._options
@@ -143,10 +158,11 @@ class Trainer:
         sources = stored if options.full else files.sources(options.quant)
         folder.save(replace(saved, grain=asdict(arrangement.grain)))
 
+        self._origin = _Origin(stored, untied, template, [token for token in end_tokens if token is not None])
         figures = {"tokens_per_s": 0.0, "saving_s": 0.0}
         if saved.step < course.steps:
             figures = self._take_steps(counts, course, layout, arrangement, sources)
-        self._finish(figures, layout, stored, untied, template, [token for token in end_tokens if token is not None])
+        self._finish(figures, layout)
 
     def _take_steps(
         self, counts: Counts, course: Course, layout: Layout, arrangement: Arrangement, sources: Mapping[str, Source]
@@ -176,28 +192,29 @@ class Trainer:
             (self.folder.state / name).unlink(missing_ok=True)
         start.write_state(layout, values, self._watcher.progress)
 
-    def _finish(
-        self, figures: dict[str, float], layout: Layout, stored: Mapping[str, Source], untied: frozenset[str],
-        template: object, end_tokens: list[int],
-    ) -> None:  # fmt: skip
-        folder, files, options, progress = self.folder, self.files, self._options, self._watcher.progress
+    def _finish(self, figures: dict[str, float], layout: Layout) -> None:
+        folder = self.folder
         assert folder.saved
-        trained, skeleton = layout.sources_in(folder.state / folder.saved.file), files.new_skeleton()
+        trained = layout.sources_in(folder.state / folder.saved.file)
         if not figures["tokens_per_s"]:  # the last step was taken before a stop
             figures["tokens_per_s"] = statistics.median(
                 [line["tokens_per_s"] for line in read_metrics(folder.path / METRICS_FILE)] or [0.0]
             )
-        with folder.finishing(**figures, settings=options.settings()) as result, files.checkpoint.settings() as base:
-            values = start.copied({**stored, **trained}, skeleton)
+        with folder.finishing(**figures, settings=self._settings()) as result:
+            self._write_result(result, trained, self._watcher.progress)
+
+    def _write_result(self, result: Path, trained: Mapping[str, Source], progress: Progress) -> None:
+        options, origin, skeleton = self._options, self._origin, self.files.new_skeleton()
+        values = start.copied({**origin.stored, **trained}, skeleton)
+        with self.files.checkpoint.settings() as base:
             if options.full:
-                outputs.write_model(
-                    result, base, skeleton, values, outputs.format_named(options.dtype), untied, progress
-                )
+                format = outputs.format_named(options.dtype)
+                outputs.write_model(result, base, skeleton, values, format, origin.untied, progress)
             else:
                 outputs.write_adapter(
                     result, self.base_name, skeleton, self._targets, trained, values, options, progress
                 )
-            outputs.write_text_settings(result, base, base, template, end_tokens)
+            outputs.write_text_settings(result, base, base, origin.template, origin.end_tokens)
 
     def _fingerprint(self) -> str:
         if self._options.from_scratch:

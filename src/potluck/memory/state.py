@@ -34,6 +34,7 @@ class State(Reader):
     """
 
     def __init__(self, saved: Path, spare: Path, queue_bytes: int) -> None:
+        """If the two are one file it changes in place, and cannot be saved."""
         super().__init__()
         self._name = self._saved = self._latest = saved
         self._spare, self.pool = spare, Pool()
@@ -43,7 +44,7 @@ class State(Reader):
         self._transfers = Transfers(queue_bytes)
         self._handles: dict[Path, DiskFile] = {}
         with self._explained():
-            for path in (saved, spare):
+            for path in {saved, spare}:
                 path.touch()
                 self._handles[path] = DiskFile(path.open("r+b", buffering=0), direct=True)
             os.truncate(spare, saved.stat().st_size)
@@ -152,7 +153,7 @@ class State(Reader):
         return StoredTensor(stored.name, stored.shape, stored.format, self._latest, stored.offset)
 
     def _write_back(self, pieces: Iterable[StoredTensor]) -> None:
-        if self._latest != self._saved:
+        if self._latest == self._spare:
             for piece in pieces:
                 self._write(piece, self._resident[piece][1])
             with self._explained():

@@ -11,7 +11,7 @@ from potluck.cache import read_versioned, write_whole
 from potluck.errors import UsageError
 
 VERSION = 1
-_FILE = "identity.json"
+FILE = "identity.json"
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Identity:
     @classmethod
     def kept_in(cls, folder: Path) -> "Identity":
         """The one that is there, or else a new one. The caller has locked the folder."""
-        if not (path := folder / _FILE).exists():
+        if not (path := folder / FILE).exists():
             write_whole(path, json.dumps({"version": VERSION, "key": cls().private.hex()}), durable=True, private=True)
         advice = "Restore it, or give another --dir"
         try:

@@ -15,16 +15,19 @@ KNOCK_S = 5.0
 def require_network() -> None:
     if sys.platform == "win32":
         raise UsageError(
-            "pools need Linux or macOS. On Windows, run potluck inside WSL2 (`wsl --install`): see docs/pools.md."
+            "pools and volunteers need Linux or macOS. On Windows, run potluck inside WSL2 (`wsl --install`): "
+            "see docs/pools.md."
         )
     if not importlib.util.find_spec("hivemind"):
-        raise UsageError("pools need the `net` extra. In potluck's folder, run: pip install '.[net]'")
+        raise UsageError("pools and volunteers need the `net` extra. In potluck's folder, run: pip install '.[net]'")
 
 
-def check_invite(given: str) -> tuple[Invite, str]:
+def check_invite(given: str, for_a_pool: bool = False) -> tuple[Invite, str]:
     """The invite, and this machine's address on the way to its host, which has answered."""
     require_network()
     invite, causes = read_invite(given), dict[Address, str]()
+    if for_a_pool and invite.volunteers:
+        raise UsageError("this invite is to a training run with volunteers, not to a pool. `potluck join` takes it.")
     for _, _, own in answering(invite.addresses, KNOCK_S, causes):
         return invite, own
     raise host_unreachable(listed(causes), invite.addresses)
@@ -35,7 +38,7 @@ def host_unreachable(cause: str, addresses: Sequence[Address] = ()) -> PotluckEr
         return UsageError(f"this invite is for another pool than the one that answers ({cause}). Ask for a new one.")
     private = addresses and all(address.scope == "network" for address in addresses)
     advice = "this invite works only on its network" if private else "its port must be open to this machine"
-    return PotluckError(f"cannot reach the host ({cause}). Check that `potluck host` is running; {advice}.")
+    return PotluckError(f"cannot reach the host ({cause}). Check that the host is running; {advice}.")
 
 
 def reach_of(addresses: Sequence[Address], port: int) -> str | None:

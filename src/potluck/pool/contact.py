@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from potluck.errors import PotluckError
 from potluck.memory import process
@@ -14,9 +14,10 @@ from potluck.net.message import LinkError, Message
 from potluck.net.node import OPEN_S, Node
 from potluck.net.stream import Stream, VersionError
 from potluck.pool.advice import KNOCK_S, host_unreachable
-from potluck.pool.messages import Done, Hello, Status, Welcome, expect
+from potluck.pool.messages import Done, Hello, Welcome, expect
 
-HOST_SILENCE_S = 10.0
+HOST_SILENCE_S, _RETRY_S = 10.0, 1.0
+_Kind = TypeVar("_Kind", bound=Message)
 _DIRECT_S, _SHUN_S = 1.0, 300.0  # how long a member's own port gets to answer, and is left alone if it does not
 
 
@@ -44,6 +45,29 @@ class Contact:
             return self.dial(purpose, **details)
         except LinkError as error:
             raise host_unreachable(str(error)) from error
+
+    def ask(self, purpose: str, kind: type[_Kind]) -> tuple[Welcome, _Kind]:
+        """A question with one answer."""
+        stream, welcome = self.dial_first(purpose)
+        with contextlib.closing(stream):
+            try:
+                return welcome, expect(stream.receive_first(OPEN_S), kind)
+            except LinkError as error:
+                raise host_unreachable(str(error)) from error
+
+    def redial(self, purpose: str, **details: Any) -> tuple[Stream, Welcome]:
+        """Until the host is back. A connection may be sound and in use, so it is dropped only if it gives no stream."""
+        while True:
+            try:
+                return self.dial(purpose, **details)
+            except LinkError:
+                self.hang_up()
+                time.sleep(_RETRY_S)
+
+    def open_at(self, peer: str, addresses: Sequence[Address], purpose: str) -> Stream:
+        """A stream to a machine that has the same invite."""
+        expect(self._introduce(stream := self.node.dial(peer, addresses, 2 * _DIRECT_S), purpose), Done)
+        return stream
 
     def open(self, purpose: str, **details: Any) -> Stream:
         """Another stream, on the connection that there is."""
@@ -84,9 +108,6 @@ class Contact:
             raise
 
 
-def ask_status(invite: Invite) -> Status:
-    with contextlib.closing(Contact(invite)) as contact, contextlib.closing(contact.dial_first("status")[0]) as stream:
-        try:
-            return expect(stream.receive_first(OPEN_S), Status)
-        except LinkError as error:
-            raise host_unreachable(str(error)) from error
+def ask_status(invite: Invite, kind: type[_Kind]) -> _Kind:
+    with contextlib.closing(Contact(invite)) as contact:
+        return contact.ask("status", kind)[1]

@@ -88,7 +88,7 @@ class Description(Message):
 
 
 class Hello(Message):
-    purpose: Literal["join", "use", "status", "files", "relay"]
+    purpose: Literal["join", "use", "status", "files", "relay", "brief", "task", "deliver", "blob"]
     secret: Hex
     name: Text = ""  # that a member would like
     target: Hex | None = None  # of a relay

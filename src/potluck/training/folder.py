@@ -48,6 +48,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.state = path, path / "state"
+        self.holds_work = False  # of others, which its saved step does not show
         self._read()
 
     def _read(self) -> None:
@@ -79,9 +80,9 @@ class RunFolder:
         if not self.begun:
             return
         theirs = self.record.get("settings", {})
-        settings = {key: value for key, value in settings.items() if self.finished or key != "dtype"}  # used only last
+        keys = [key for key in {**theirs, **settings} if settings and (self.finished or key != "dtype")]  # used last
         changes = [
-            f"{flag(key)} was {_shown(key, theirs.get(key))}" for key in settings if theirs.get(key) != settings[key]
+            f"{flag(key)} was {_shown(key, theirs.get(key))}" for key in keys if theirs.get(key) != settings.get(key)
         ]
         names = {
             "data": "the data was different",
@@ -117,7 +118,7 @@ class RunFolder:
                 self.state.mkdir(exist_ok=True)
                 yield
             except UsageError:
-                refused = before[1] is None and not (self.saved and self.saved.step)
+                refused = before[1] is None and not (self.saved and self.saved.step) and not self.holds_work
                 raise
             finally:
                 if refused or not self.begun:
@@ -154,10 +155,8 @@ class RunFolder:
         shutil.rmtree(staging := self.state / "result", ignore_errors=True)
         staging.mkdir()
         yield staging
-        for path in sorted(staging.iterdir(), key=lambda path: path.name in _LAST):
-            os.replace(path, self.path / path.name)
-        sync_folder(self.path)
-        self.note(finished=True, peak_ram_bytes=peak_resident_bytes(), **results)
+        names = move_in(staging, self.path)
+        self.note(finished=True, result=names, peak_ram_bytes=peak_resident_bytes(), **results)
 
     def tidy(self) -> None:
         """Remove what a finished run no longer needs."""
@@ -166,6 +165,15 @@ class RunFolder:
             for path in (*filter(is_partial, self.path.iterdir()), self.path / _LOCK_FILE):
                 with contextlib.suppress(OSError):
                     path.unlink()
+
+
+def move_in(staging: Path, folder: Path) -> list[str]:
+    """Return the files' names."""
+    names = sorted((path.name for path in staging.iterdir()), key=lambda name: (name in _LAST, name))
+    for name in names:
+        os.replace(staging / name, folder / name)
+    sync_folder(folder)
+    return names
 
 
 def others_in(path: Path) -> str | None:

@@ -11,16 +11,13 @@ from potluck.cache import write_whole
 from potluck.data.tokenfile import TokenFile
 from potluck.errors import PotluckError, StateLostError
 from potluck.memory.process import peak_resident_bytes
-from potluck.optim.rules import Update, clip_scale
 from potluck.optim.schedule import rate_factor
 from potluck.training.folder import METRICS_FILE, PLOT_FILE, RunFolder
 from potluck.training.metrics import Metrics
 from potluck.training.options import Course, Options
 from potluck.training.order import Order
+from potluck.training.stepping import Stepper
 from potluck.training.watcher import Watcher
-
-_LOSS_SCALE, _SCALE_GROWS_EVERY = 2.0**14, 200
-_HELD_OUT_AT_ONCE = 256
 
 
 class Loop:
@@ -34,7 +31,7 @@ class Loop:
         self._order = Order(len(examples), course, options.shuffle, options.seed)
         self._metrics = Metrics(folder.path / METRICS_FILE, folder.saved.metrics_bytes)
         self._done = folder.saved.step
-        self._loss_scale = (folder.saved.loss_scale or _LOSS_SCALE) if chain.needs_loss_scaling else 1.0
+        self._stepper = Stepper(chain, options, folder.saved.loss_scale)
         self._whole = True  # whether the state is that of `_done` steps, as it is except during an update
         self._save_s, self._saved_at = 0.0, time.monotonic()
         self.tokens, self.seconds, self.saving_s = 0, 0.0, 0.0  # of the steps taken here, saving included
@@ -59,26 +56,15 @@ class Loop:
         before = {"held_out_loss_before": self._held_out_loss()} if course.held_out and not step else {}
         start = time.perf_counter()
         examples = [self._examples[index] for index in self._order.batch(step)]
-        count, loss_scale = sum(one.trained_tokens for one in examples), self._loss_scale
         self._chain.on_layer = lambda share: self._watcher.advance(step + 0.95 * share, course.steps)
-        while True:
-            loss = self._chain.learn(examples, loss_scale / count, f"{options.seed} {step}") / count
-            norm = math.sqrt(self._chain.squared_norm()) / loss_scale
-            if math.isfinite(norm) or loss_scale <= 1 or not math.isfinite(loss):
-                break
-            loss_scale /= 2  # float16 overflowed: the same step again
+        loss, norm = self._stepper.learn(examples, step)
         self._check("loss", loss)
         self._check("gradient", norm)
 
         rate = course.lr * rate_factor(options.lr_scheduler, step, course.warmup_steps, course.steps)
         self._whole = False
-        self._chain.update(Update(step + 1, rate, clip_scale(norm, options.clip) / loss_scale, options.weight_decay))
-        grows = self._chain.needs_loss_scaling and not (step + 1) % _SCALE_GROWS_EVERY
-        self._loss_scale, tokens, seconds = (
-            loss_scale * (1 + grows),
-            sum(map(len, examples)),
-            time.perf_counter() - start,
-        )
+        self._stepper.apply(step + 1, rate, norm)
+        tokens, seconds = sum(map(len, examples)), time.perf_counter() - start
         line: dict[str, Any] = {"step": step + 1, "loss": loss, "lr": rate, "grad_norm": norm, "tokens": tokens}
         line |= {"seconds": seconds, "tokens_per_s": tokens / seconds, "peak_ram_bytes": peak_resident_bytes()} | before
         if self._measures_after(step + 1):
@@ -105,14 +91,9 @@ class Loop:
         return bool(course.held_out) and (done == course.steps or not done % every)
 
     def _held_out_loss(self) -> float:
-        places, total, count = self._order.held_out(), 0.0, 0
-        for start in range(0, len(places), _HELD_OUT_AT_ONCE):
-            examples = [
-                self._examples[self._order.example(place)] for place in places[start : start + _HELD_OUT_AT_ONCE]
-            ]
-            total, count = total + self._chain.loss(examples), count + sum(one.trained_tokens for one in examples)
-        self._check("held-out loss", total)
-        return total / count
+        loss = self._stepper.mean_loss(self._examples[self._order.example(place)] for place in self._order.held_out())
+        self._check("held-out loss", loss)
+        return loss
 
     def _check(self, name: str, value: float) -> None:
         if not math.isfinite(value):
@@ -136,7 +117,7 @@ class Loop:
     def _save(self) -> None:
         start, self._whole = time.monotonic(), False  # after Ctrl-C in here, either file may be the saved one
         with self._chain.saving() as (path, mark):
-            scale = self._loss_scale if self._chain.needs_loss_scaling else None
+            scale = self._stepper.loss_scale if self._chain.needs_loss_scaling else None
             saved = replace(
                 self._saved,
                 step=self._done,

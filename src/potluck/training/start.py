@@ -22,10 +22,10 @@ from potluck.training.options import Options
 _DRAWN_VALUES = 1 << 18  # at a time
 
 
-def write_state(layout: Layout, values: Values, progress: Progress = silent) -> None:
+def write_state(layout: Layout, values: Values, progress: Progress = silent, anew: bool = True) -> None:
     """The moments are left as holes, which read as zeros."""
     done = 0
-    with write_streaming(layout.path) as write:
+    with write_streaming(layout.path, anew) as write:
         os.truncate(layout.path, REGIONS * layout.region_bytes)
         for one in layout.trained:
             for _, offset, piece in pour(values(one.names[0]), one.source.parts):

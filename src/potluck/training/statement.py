@@ -1,5 +1,6 @@
 """What a run will do and cost, said before it starts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from potluck.data.dataset import Counts
@@ -18,6 +19,7 @@ class Statement:
     parameters: int  # that are trained
     out_bytes: int  # the most that the output folder holds
     wear: Wear
+    notes: Sequence[str] = ()
 
     def figures(self) -> dict[str, int]:
         names = ("examples", "tokens", "trained_tokens", "skipped", "truncated")
@@ -49,4 +51,4 @@ class Statement:
                 f"At that rate an SSD that is rated for 600 TB lasts {_SSD_BYTES / wear.daily_bytes:,.0f} days. "
                 f"{advice}. So does more --ram."
             )
-        return lines
+        return [*lines, *self.notes]

@@ -38,14 +38,17 @@ _THREADS = 4
 
 
 class Catalogue:
-    def __init__(self, name: str, quant: Any, folder: Path, progress: Progress) -> None:
+    def __init__(self, name: str, quant: Any, folder: Path, progress: Progress, weights: bool = True) -> None:
+        """Without `weights` it is only the config and the tokenizer."""
         files = _open(name, progress)
         files.prompter  # noqa: B018  (a tokenizer that cannot be used is refused now)
         repository, self._folder = files.checkpoint.repository, files.folder
         self._hub = (name, files.folder.name) if repository else None
-        shards = repository.weight_files if repository and repository.weight_files else weight_files(files.folder)
+        shards = ((repository and repository.weight_files) or weight_files(files.folder)) if weights else []
         here = all((files.folder / shard).exists() for shard in shards)
-        if here or not repository or files.skeleton.family not in TESTED_FAMILIES:
+        if not weights:
+            sizes, found = dict[str, int](), config_digest(files.folder)
+        elif here or not repository or files.skeleton.family not in TESTED_FAMILIES:
             files.fetch()
             files.check_family(min(available_bytes() // 2, GIB))
             sizes, found = {shard: (files.folder / shard).stat().st_size for shard in shards}, files.fingerprint()
@@ -54,7 +57,12 @@ class Catalogue:
             facts = remember("hub", repr(self._hub), lambda: self._survey(files, shards))
             sizes, found = facts["sizes"], facts["fingerprint"]
             files.formats = [format for format in WEIGHT_FORMATS if format.name == facts["format"]]
-        patterns = ("config.json", GENERATION_FILE, *TOKENIZER_FILES, *[INDEX_FILE] * (SINGLE_FILE not in shards))
+        patterns = (
+            "config.json",
+            GENERATION_FILE,
+            *TOKENIZER_FILES,
+            *[INDEX_FILE] * (weights and SINGLE_FILE not in shards),
+        )
         small = [path for path in sorted(files.folder.iterdir()) if path.is_file() and path.suffix in FILE_KINDS[:-1]]
         sizes = {
             path.name: path.stat().st_size for path in small if any(fnmatch(path.name, p) for p in patterns)

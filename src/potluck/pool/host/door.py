@@ -89,8 +89,8 @@ class Door:
                 if not (refusal := self.objection(link.stream.peer, hello)) and letter:
                     take(letter.message)
                 news = refusal or view()
-            if refusal:
-                return link.end_with(refusal)
+            if isinstance(news, Refusal):
+                return link.end_with(news)
             if news != told:
                 link.send(told := news)
 

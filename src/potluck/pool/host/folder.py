@@ -14,7 +14,7 @@ import filelock
 
 from potluck.cache import read_versioned, write_whole
 from potluck.errors import UsageError
-from potluck.net import invite
+from potluck.net import identity, invite
 from potluck.net.address import Address
 from potluck.net.invite import Invite
 
@@ -68,9 +68,17 @@ class HostFolder:
         except OSError as error:
             raise UsageError(f"cannot write to {self.path}: {error.strerror}. Give another --dir.") from error
         with lock:
-            if not (self.path / _FILE).exists():
+            if not self.exists():
                 self._write(Roster())
             yield
+
+    def exists(self) -> bool:
+        return (self.path / _FILE).exists()
+
+    def remove_keys(self) -> None:
+        """For good: the invite no longer leads anywhere."""
+        for name in (identity.FILE, ".host.lock", ".roster.lock", _FILE):
+            (self.path / name).unlink(missing_ok=True)
 
     def read(self) -> Roster:
         if not (path := self.path / _FILE).exists():

@@ -1,9 +1,9 @@
 """Starting a host: first all that can be refused quickly, then the model, then the port."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from potluck.errors import PotluckError, UsageError
 from potluck.net.address import Address, free_address
@@ -13,31 +13,61 @@ from potluck.pool.advice import reach_of
 from potluck.pool.host.folder import HostFolder
 from potluck.progress import Progress
 
+if TYPE_CHECKING:
+    from potluck.net.node import Node
+
 
 def run_host(
     model: str, path: Path, listen: Address, announce: Address | None, quant: str | None, progress: Progress,
     note: Callable[[str], None], show: Callable[[Invite], None],
 ) -> NoReturn:  # fmt: skip
     folder = HostFolder(path)
-    if announce and announce.scope == "all":
-        raise UsageError("--announce needs the name or address that others dial, such as pool.example.org:7685.")
     with folder.claimed():
-        identity, port = Identity.kept_in(path), folder.read().port
-        _choose(listen, port)
-        from potluck.net.node import Node
+        if folder.read().volunteers:
+            raise UsageError(f"{path} holds a run with volunteers. Give another --dir.")
+        check_port(listen, announce, folder.read().port)
         from potluck.pool.host.catalogue import Catalogue
         from potluck.pool.host.server import Host
 
-        catalogue, address = Catalogue(model, quant, path, progress), _choose(listen, port)
-        addresses = _for_the_invite(address, announce)
-        with folder.changing() as roster:
-            roster.identity, roster.port, roster.addresses = identity.public, address.port, [*map(str, addresses)]
-        with contextlib.closing(Node(identity, address)) as node:
+        catalogue = Catalogue(model, quant, path, progress)
+        with listening(folder, listen, announce) as node:
             host = Host(node, folder, catalogue, note)
-            show(folder.publish())
-            if warning := reach_of(addresses, address.port):
-                note(warning)
+            invite_all(folder, show, note)
             host.run()
+
+
+def check_port(listen: Address, announce: Address | None, earlier_port: int) -> None:
+    if announce and announce.scope == "all":
+        raise UsageError("--announce needs the name or address that others dial, such as pool.example.org:7685.")
+    _choose(listen, earlier_port)
+
+
+@contextlib.contextmanager
+def listening(
+    folder: HostFolder,
+    listen: Address,
+    announce: Address | None,
+    up_rate: float | None = None,
+    volunteers: bool = False,
+) -> Iterator["Node"]:
+    from potluck.memory import process
+    from potluck.net.node import Node
+
+    identity, address = Identity.kept_in(folder.path), _choose(listen, folder.read().port)
+    with folder.changing() as roster:
+        roster.identity, roster.port, roster.volunteers = identity.public, address.port, volunteers
+        roster.addresses = [*map(str, _for_the_invite(address, announce))]
+    with contextlib.closing(Node(identity, address, up_rate)) as node, contextlib.ExitStack() as counted:
+        for pid in node.daemon.pids:
+            process.count_helper(pid)
+            counted.callback(process.forget_helper, pid)
+        yield node
+
+
+def invite_all(folder: HostFolder, show: Callable[[Invite], None], note: Callable[[str], None]) -> None:
+    show(invite := folder.publish())
+    if warning := reach_of(invite.addresses, folder.read().port):
+        note(warning)
 
 
 def _choose(listen: Address, earlier_port: int) -> Address:

@@ -9,11 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from potluck.net.address import Address
 from potluck.net.link import Link
 from potluck.net.message import LinkError
 from potluck.net.records import LIFE_S, Records
-from potluck.net.stream import Stream
 from potluck.planner.pool import Offer
 from potluck.pool.contact import HOST_SILENCE_S, Contact
 from potluck.pool.member.keeper import Keeper
@@ -29,10 +27,10 @@ _TICK_S, _RETRY_S = 0.05, 1.0
 
 class Member:
     def __init__(
-        self, contact: Contact, name: str, addresses: Sequence[Address], open_mirror: Callable[[Description], Mirror],
+        self, contact: Contact, name: str, addresses: Sequence[str], open_mirror: Callable[[Description], Mirror],
         resources: Resources, folder: Path, progress: Progress, note: Callable[[str], None],
     ) -> None:  # fmt: skip
-        self._contact, self._name, self._addresses = contact, name, tuple(map(str, addresses))
+        self._contact, self._name, self._addresses = contact, name, tuple(addresses)
         self._open_mirror, self._resources, self._note = open_mirror, resources, note
         self._worker = Worker()
         self._keeper = Keeper(contact, self._worker, resources, folder, progress, note)
@@ -71,18 +69,9 @@ class Member:
                 if self._leaving:
                     return
                 self._note(f"Lost the host ({error}). Waiting for it to come back.")
-            stream, welcome = self._redial()
+            stream, welcome = self._contact.redial("join", name=self._name)
             self._link = Link(stream, silence_s=HOST_SILENCE_S)
             self._note("Joined again.")
-
-    def _redial(self) -> tuple[Stream, Welcome]:
-        """The connection may be sound, and carry clients. It is dropped only if it gives no new stream."""
-        while True:
-            try:
-                return self._contact.dial("join", name=self._name)
-            except LinkError:
-                self._contact.hang_up()
-                time.sleep(_RETRY_S)
 
     def _attend(self, link: Link, welcome: Welcome) -> NoReturn:
         if not self._mirror or self._mirror.description != welcome.description:

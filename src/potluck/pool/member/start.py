@@ -22,7 +22,9 @@ from potluck.progress import Progress
 from potluck.resources import Resources
 
 if TYPE_CHECKING:
+    from potluck.pool.contact import Contact
     from potluck.pool.messages import Description
+    from potluck.pool.mirror import Mirror
 
 
 @dataclass(frozen=True)
@@ -35,42 +37,57 @@ class Joining:
     up_rate: float | None
     quant: str | None
 
+    @property
+    def shown_name(self) -> str:
+        return (self.name or socket.gethostname()).encode(errors="replace").decode()[:100]
 
-def run_member(
-    invite: Invite, joining: Joining, resources: Resources, progress: Progress, note: Callable[[str], None]
-) -> NoReturn:
+
+@contextlib.contextmanager
+def equipped(invite: Invite, joining: Joining) -> Iterator[tuple["Contact", Path, list[str]]]:
+    """This machine on the network, its folder, and the addresses at which others may reach it."""
     if joining.model and not joining.model.is_dir():
-        raise UsageError(f"--model must be a folder with a copy of the pool's model, and {joining.model} is not one.")
+        raise UsageError(f"--model must be a folder with a copy of the host's model, and {joining.model} is not one.")
     listen = free_address(joining.listen) if joining.listen else None
     addresses = listen.spelled_out() if listen else []
     if joining.announce and listen:
         addresses.insert(0, Address(joining.announce.host, joining.announce.port or listen.port))
-    name = (joining.name or socket.gethostname()).encode(errors="replace").decode()[:100]
     with _claimed(joining.folder, invite) as folder:
-        from potluck.net.link import Link
-        from potluck.pool.contact import HOST_SILENCE_S, Contact
-        from potluck.pool.mirror import Mirror, has_weights
+        from potluck.pool.contact import Contact
 
         with contextlib.closing(Contact(invite, Identity.kept_in(folder), listen, joining.up_rate)) as contact:
+            yield contact, folder, [*map(str, addresses[:MOST_ADDRESSES])]
 
-            def open_mirror(description: "Description") -> Mirror:
-                description.check_quant(joining.quant)
-                if joining.model and not has_weights(joining.model, description):
-                    raise UsageError(
-                        f"{joining.model} does not hold the pool's model, {description.name}: its weights' files "
-                        "differ. Leave out --model, and the layers will be fetched."
-                    )
-                parent = folder / "model" if joining.folder else cache_folder() / POOLED
-                return Mirror(description, parent, joining.model, partial(contact.open, "files"))
 
-            stream, welcome = contact.dial_first("join", name=name)
-            link = Link(stream, silence_s=HOST_SILENCE_S)
-            open_mirror(welcome.description)
-            note(f"Joined the pool for {welcome.description.name} as {welcome.name}. Ctrl-C leaves it.")
-            from potluck.pool.member.life import Member
+def open_mirror(contact: "Contact", joining: Joining, folder: Path, description: "Description") -> "Mirror":
+    from potluck.pool.mirror import Mirror, has_weights
 
-            member = Member(contact, name, addresses[:MOST_ADDRESSES], open_mirror, resources, folder, progress, note)
-            member.run(link, welcome)
+    if joining.model and not has_weights(joining.model, description):
+        raise UsageError(
+            f"{joining.model} does not hold the host's model, {description.name}: its weights' files differ. "
+            "Leave out --model, and what is needed will be fetched."
+        )
+    parent = folder / "model" if joining.folder else cache_folder() / POOLED
+    return Mirror(description, parent, joining.model, partial(contact.open, "files"))
+
+
+def run_member(
+    contact: "Contact", folder: Path, addresses: list[str], joining: Joining, resources: Resources, progress: Progress,
+    note: Callable[[str], None],
+) -> NoReturn:  # fmt: skip
+    from potluck.net.link import Link
+    from potluck.pool.contact import HOST_SILENCE_S
+
+    def checked_mirror(description: "Description") -> "Mirror":
+        description.check_quant(joining.quant)
+        return open_mirror(contact, joining, folder, description)
+
+    stream, welcome = contact.dial_first("join", name=joining.shown_name)
+    link = Link(stream, silence_s=HOST_SILENCE_S)
+    checked_mirror(welcome.description)
+    note(f"Joined the pool for {welcome.description.name} as {welcome.name}. Ctrl-C leaves it.")
+    from potluck.pool.member.life import Member
+
+    Member(contact, joining.shown_name, addresses, checked_mirror, resources, folder, progress, note).run(link, welcome)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,47 @@
+"""Differences in 2 or 4 bits a value.
+
+A block of 128 values is a bfloat16 scale, then a code for each value, low bits first. A value is its code's level times
+the scale: one float32 product, so every machine decodes the same bits.
+"""
+
+from functools import cache
+
+import torch
+
+BLOCK = 128
+# The levels with the least squared error for normally distributed values (Lloyd and Max), above zero.
+_LEVELS = {2: (0.4528, 1.5104), 4: (0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6181, 2.0690, 2.7326)}
+
+
+def block_bytes(bits: int) -> int:
+    return 2 + BLOCK * bits // 8
+
+
+def encode(values: torch.Tensor, bits: int) -> torch.Tensor:
+    """Flat values as (blocks, bytes). The scale is fitted by least squares, so the error never exceeds the values."""
+    blocks, levels = torch.nn.functional.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK), _levels(bits)
+    spread = blocks.norm(dim=1, keepdim=True).clamp_(min=1e-30) / BLOCK**0.5
+    codes = torch.bucketize(blocks / spread, (levels[1:] + levels[:-1]) / 2, out_int32=True)
+    chosen = levels.index_select(0, codes.view(-1)).view(-1, BLOCK)
+    scales = ((blocks * chosen).sum(1, keepdim=True) / chosen.square().sum(1, keepdim=True)).bfloat16()
+    packed = (codes.view(len(codes), -1, 8 // bits) << torch.arange(0, 8, bits, dtype=torch.int32)).sum(2)
+    return torch.cat([scales.view(torch.uint8), packed.to(torch.uint8)], dim=1)
+
+
+def decode(blocks: torch.Tensor, bits: int) -> torch.Tensor:
+    """Flat, with the last block's padding."""
+    scales = blocks[:, :2].contiguous().view(torch.bfloat16).float()
+    levels = _levels_of_bytes(bits).index_select(0, blocks[:, 2:].int().view(-1))
+    return levels.view(torch.float32).view(-1, BLOCK).mul_(scales).view(-1)
+
+
+@cache
+def _levels(bits: int) -> torch.Tensor:
+    return torch.tensor([*(-level for level in reversed(_LEVELS[bits])), *_LEVELS[bits]])
+
+
+@cache
+def _levels_of_bytes(bits: int) -> torch.Tensor:
+    """Each byte's levels as one wide number, which is several times faster to look up than a row."""
+    codes = torch.arange(256)[:, None] >> torch.arange(0, 8, bits) & (1 << bits) - 1
+    return _levels(bits)[codes].view(torch.complex128 if bits == 2 else torch.int64).view(-1)

@@ -1,0 +1,75 @@
+"""All that a host must remember, in the run's `state` folder. Replacing `crowd.json` is what makes a round last."""
+
+import dataclasses
+import json
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from potluck.cache import read_versioned, write_whole
+from potluck.errors import UsageError
+from potluck.volunteer.messages import KEPT_GENERATIONS, Generation
+from potluck.volunteer.pacing import SNAPSHOT_EVERY
+from potluck.volunteer.rounds import Rounds
+
+VERSION = 1
+_FILE, _ADVICE = "crowd.json", "Start a new run from the model in `latest`, with another --out"
+
+
+@dataclass
+class Totals:
+    tasks: int = 0
+    data_bytes: int = 0
+    deliveries: int = 0
+    up_bytes: int = 0
+    merged_sends: int = 0
+    merged_bytes: int = 0
+    sent_bytes: int = 0  # of bases and merged updates
+
+
+@dataclass
+class Book:
+    rounds: Rounds
+    generations: list[Generation]  # the latest few
+    seed: int = field(default_factory=lambda: secrets.randbits(62))
+    clock_s: float = 0.0  # which runs only while the host does
+    began_s: float | None = None
+    merge_s: float = 0.0
+    metrics_bytes: int = 0
+    totals: Totals = field(default_factory=Totals)
+
+    @classmethod
+    def read(cls, state: Path) -> "Book | None":
+        if not (path := state / _FILE).exists():
+            return None
+        try:
+            return TypeAdapter(cls).validate_python(read_versioned(path, VERSION, _ADVICE))
+        except ValidationError as error:
+            raise UsageError(f"{path} is damaged. {_ADVICE}.") from error
+
+    def text(self) -> str:
+        fields = dataclasses.asdict(self) | {"generations": [one.model_dump() for one in self.generations]}
+        return json.dumps({"version": VERSION} | fields)
+
+    def add(self, generation: Generation) -> None:
+        self.generations = [*self.generations, generation][-KEPT_GENERATIONS:]
+
+    def way(self, names: tuple[str, ...]) -> tuple[Generation, ...]:
+        """From the latest base among `names`. Otherwise from the first, which needs no download, or from a snapshot."""
+        held = [at for at, one in enumerate(self.generations) if one.base.name in names]
+        snapshots = [at for at, one in enumerate(self.generations) if not one.version % SNAPSHOT_EVERY]
+        return tuple(self.generations[held[-1] if held else snapshots[-1 if self.generations[0].version else 0] :])
+
+    def blobs(self) -> set[str]:
+        """Those that a way may need."""
+        snapshots = [one.base for one in self.generations if not one.version % SNAPSHOT_EVERY][-2:]
+        merged = [one.merged for one in self.generations if one.merged]
+        return {
+            blob.name for blob in (*snapshots, *merged, *[self.generations[0].base] * (not self.generations[0].version))
+        }
+
+
+def write_book(state: Path, text: str) -> None:
+    write_whole(state / _FILE, text, durable=True, private=True)

@@ -1,0 +1,72 @@
+"""What a run asks of its host and of each volunteer: files, traffic and disk."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from potluck.units import KIB, format_size
+from potluck.volunteer import pacing
+from potluck.volunteer.messages import KEPT_GENERATIONS, Brief
+from potluck.volunteer.pacing import Traffic
+from potluck.volunteer.replica import DOWN_BITS, UP_BITS
+from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.sheet import Sizes
+from potluck.volunteer.update import coded_bytes
+
+_DAY_S = 86400
+
+
+def disk_bytes(sizes: Sizes, moving: Sizes) -> int:
+    """The host's, beside two updates for each volunteer.
+
+    Nine copies of all: the scorer's, two generations, three snapshots and three models. Five of what moves: the
+    gradient, and each generation's outer state.
+    """
+    return 4 * (9 * sum(sizes.values()) + 5 * sum(moving.values())) + KEPT_GENERATIONS * coded_bytes(moving, DOWN_BITS)
+
+
+@dataclass(frozen=True)
+class Terms:
+    state: Path
+    moving: Sizes
+    wait_for: int
+    up_rate: float | None
+    step_s: float  # an estimate, for a volunteer like this machine
+    settled: Brief  # but for its traffic
+
+    @property
+    def incoming(self) -> Path:
+        return self.state / "incoming"
+
+    @property
+    def most_update_bytes(self) -> int:
+        return coded_bytes(self.moving, UP_BITS) + sum(len(name) + 128 for name in self.moving) + KIB
+
+    @cached_property
+    def _update_bytes(self) -> tuple[int, int]:
+        return coded_bytes(self.moving, UP_BITS), coded_bytes(self.moving, DOWN_BITS)
+
+    def traffic(self, measured_rate: float | None = None, merge_s: float = 0.0) -> Traffic:
+        return Traffic(*self._update_bytes, self.up_rate or measured_rate or pacing.HOME_UP_RATE, merge_s)
+
+    def daily_bytes(self, traffic: Traffic, length: Length, crowd: int, round_s: float = 0.0) -> tuple[int, int]:
+        """One volunteer's, up and down. `round_s` is what a round's steps have taken."""
+        exchange_s = traffic.exchange_s(crowd, 0)
+        steps = length.sync_every or pacing.round_steps(exchange_s, self.step_s, length.steps)
+        count = min(_DAY_S / max(round_s or steps * self.step_s, exchange_s), -(-length.steps // steps))
+        data_bytes = 4 * steps * self.settled.step_tokens
+        return int(count * traffic.up_bytes), int(count * (traffic.down_bytes + data_bytes))
+
+    def brief(self, traffic: Traffic, rounds: Rounds) -> Brief:
+        up, down = self.daily_bytes(traffic, rounds.length, max(self.wait_for, len(rounds.present)), rounds.last_s)
+        return self.settled.model_copy(update={"daily_up_bytes": up, "daily_down_bytes": down})
+
+    def lines(self, length: Length) -> list[str]:
+        traffic = self.traffic()
+        up, down = (self.wait_for * size for size in self.daily_bytes(traffic, length, self.wait_for))
+        return [
+            f"In each round a volunteer sends {format_size(traffic.up_bytes)}, which waits on this disk, and gets "
+            f"{format_size(traffic.down_bytes)}.",
+            f"The host's traffic a day, by estimate, with {self.wait_for:,} volunteer{'s' * (self.wait_for > 1)} as "
+            f"fast as this machine: {format_size(up)} in and {format_size(down)} out.",
+        ]

@@ -1,0 +1,1 @@
+"""A volunteer's side of a run."""

@@ -1,0 +1,120 @@
+"""All that a run's host and its volunteers say to each other, beside what they share with pools."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from potluck.net.message import Count, Hex, Message, Text
+from potluck.training.options import Options
+
+Positive = Annotated[int, Field(ge=1, lt=1 << 48)]
+KEPT_GENERATIONS = 17
+
+
+class Brief(Message):
+    """What the run is, and what it asks of a volunteer."""
+
+    options: Options
+    longest: Annotated[int, Field(ge=2, le=1 << 20)]
+    batch_size: Positive
+    step_tokens: Positive
+    lr: Annotated[float, Field(gt=0)]
+    warmup_steps: Count
+    steps: Positive
+    untied: tuple[str, ...]
+    layout: Hex
+    download_bytes: Count  # before its first step
+    disk_bytes: Count
+    daily_up_bytes: Count
+    daily_down_bytes: Count
+
+
+class Seeding(Message):
+    """A volunteer passes files on."""
+
+
+class News(Message):
+    version: Count
+    called: Count  # the rounds for which no more steps are wanted
+    rounds: Count
+    direct: bool  # whether this volunteer takes merged updates from the host
+    ended: bool
+    tokens: Count  # of its own, that have been accepted
+
+
+class Blob(Message):
+    name: Hex
+    size_bytes: Positive
+
+
+class Generation(Message):
+    version: Count
+    base: Blob
+    merged: Blob | None  # that leads to it from the one before, unless the two are the same
+
+
+class Have(Message):
+    names: Annotated[tuple[Hex, ...], Field(max_length=64)]
+
+
+class Way(Message):
+    """To the latest base, from one that the volunteer has or can get."""
+
+    generations: Annotated[tuple[Generation, ...], Field(min_length=1, max_length=KEPT_GENERATIONS)]
+
+
+class AskBlob(Message):
+    """Answered by a Part with its digests, and then Parts with its bytes from `offset`."""
+
+    name: Hex
+    offset: Count
+    version: Count  # that it belongs to
+
+
+class Part(Message):
+    deflated: bool = False
+
+
+class AskTask(Message):
+    holding: Annotated[tuple[Hex, ...], Field(max_length=4)]  # the tasks whose updates are on their way
+    step_s: Annotated[float, Field(ge=0, le=1e6)]
+
+
+class Assignment(Message):
+    """Parts follow with its two token files."""
+
+    id: Hex
+    round: Count
+    first: Count
+    steps: Positive  # of the round
+    stride: Positive
+    ahead: Count
+    examples: Positive
+    tokens: Positive
+
+
+class Delivery(Message):
+    """After a Done, Parts follow with the update. Another Done says that the host has it."""
+
+    task: Hex
+    steps: Positive
+    version: Count
+    loss: Annotated[float, Field(ge=0, le=1e4)]
+    size_bytes: Positive
+
+
+class Contribution(Message):
+    name: Text
+    tokens: Count
+    updates: Count
+    refused: Count
+    state: Literal["training", "starting", "away", "dropped"]
+
+
+class Ledger(Message):
+    model: Text
+    ready: bool  # whether rounds have begun
+    round: Count
+    rounds: Count
+    held_out_loss: float | None
+    members: tuple[Contribution, ...]

@@ -1,0 +1,1 @@
+"""Merging runs and updates with no network."""

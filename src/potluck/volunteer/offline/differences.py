@@ -1,0 +1,65 @@
+"""Each kind of input as its difference from some weights, a span at a time."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from potluck.checkpoint.adapter import Adapter
+from potluck.checkpoint.safetensors import index_folder
+from potluck.errors import UsageError
+from potluck.kernels.quantise import widen
+from potluck.loading.files import ModelFiles
+from potluck.model.adapted import fit_adapter
+from potluck.model.lora import FACTORS, is_transposed
+from potluck.model.sources import Source, find_sources
+from potluck.model.values import read_whole
+from potluck.volunteer.offline.inputs import Input
+from potluck.volunteer.sheet import Pieces, Read, Span
+from potluck.volunteer.update import Shapes, UpdateFile, specs_of
+
+
+def stored_values(sources: Mapping[str, Source], resources: contextlib.ExitStack) -> Read:
+    paths = {part.path for source in sources.values() for part in source.parts}
+    files: dict[Path, Pieces] = {path: resources.enter_context(Pieces(path)) for path in paths}
+
+    def read(span: Span) -> torch.Tensor:
+        pieces, top = [], 0
+        for part in sources[span.name].parts:
+            step, count = part.format.block_bytes, part.shape[0] * part.shape[1]
+            if (first := max(span.start - top, 0)) < (end := min(span.start + span.size - top, count)):
+                data = files[part.path].read_bytes(part.offset + step * first, step * (end - first))
+                pieces.append(widen(data, part.format, torch.float32))
+            top += count
+        return torch.cat(pieces)
+
+    return read
+
+
+def difference(one: Input, files: ModelFiles, shapes: Shapes, start: Read, resources: contextlib.ExitStack) -> Read:
+    """`start` must be the base, unless the input is a whole model."""
+    if one.kind == "adapter":
+        return _product(one, files)
+    if one.kind == "model":
+        own = stored_values(find_sources(files.skeleton, index_folder(one.path)), resources)
+        return lambda span: own(span).sub_(start(span))
+    update = resources.enter_context(UpdateFile(one.path))
+    if update.specs != specs_of(shapes, update.bits):
+        raise UsageError(f"{one.path} does not fit {files.name}: it has other tensors.")
+    return update.read
+
+
+def _product(one: Input, files: ModelFiles) -> Read:
+    factors = fit_adapter(skeleton := files.new_skeleton(), Adapter(str(one.path)), files.name)
+
+    def read(span: Span) -> torch.Tensor:
+        if (prefix := span.name.removesuffix(".weight")) + FACTORS[0] not in factors:
+            return torch.zeros(span.size)
+        module, (a, b) = skeleton.model.get_submodule(prefix), (read_whole(factors[prefix + end]) for end in FACTORS)
+        left, right = (a.T, b.T) if is_transposed(module) else (b, a)
+        (top, skip), columns = divmod(span.start, right.shape[1]), right.shape[1]
+        rows = left[top : -(-(span.start + span.size) // columns)] @ right
+        return rows.view(-1)[skip : skip + span.size] * module.lora.scale
+
+    return read

@@ -1,0 +1,92 @@
+"""A volunteer's arithmetic: what it sends, and how it takes in the merged result while it goes on training.
+
+The anchor is the weights as they last were when nothing was left to send. So at any moment the weights less the anchor
+are progress that the host has not been given, and which survives a change of base.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from potluck.volunteer.sheet import Sheet, Sizes, Span, spans
+from potluck.volunteer.update import Header, UpdateFile, write_update
+
+UP_BITS, DOWN_BITS = 2, 4
+Visitor = Callable[[Span, torch.Tensor], object]
+
+
+class Weights(Protocol):
+    """The parameters of a model in training."""
+
+    sizes: Sizes
+    moving: Sizes  # those that are not frozen
+
+    def show(self, visit: Visitor) -> None:
+        """Give each of them in flat pieces on the CPU."""
+
+    def edit(self, visit: Visitor) -> None:
+        """The same, and keep what is written into the pieces."""
+
+
+def shapes_of(sizes: Sizes) -> dict[str, tuple[int, ...]]:
+    return {name: (size,) for name, size in sizes.items()}
+
+
+def advance(base: Path, merged: Path, result: Path, sizes: Sizes) -> None:
+    """The next base. The host and every volunteer compute it this way, and get the same bits."""
+    with Sheet(base, sizes) as old, UpdateFile(merged) as update, Sheet(result, sizes, new=True) as new:
+        for span in spans(sizes):
+            new.write(span, old.read(span).add_(update.read(span)) if span.name in update.tensors else old.read(span))
+
+
+def load(weights: Weights, base: Path) -> None:
+    with Sheet(base, weights.sizes) as sheet:
+        weights.edit(lambda span, values: values.copy_(sheet.read(span)))
+
+
+class Replica:
+    def __init__(self, folder: Path, weights: Weights) -> None:
+        self._weights = weights
+        self._anchor = Sheet(folder / "anchor.bin", weights.moving, new=True)
+        self._unsent = Sheet(folder / "unsent.bin", weights.moving, new=True)
+        self._has_progress = False
+
+    def stepped(self) -> None:
+        self._has_progress = True
+
+    def forget(self) -> None:
+        """The next `rebase` drops the progress."""
+        self._has_progress = False
+
+    def send(self, path: Path, header: Header) -> None:
+        """Write the progress as an update. What rounding leaves out goes with the next."""
+        moving, anchor, unsent = self._weights.moving, self._anchor, self._unsent
+
+        def collect(span: Span, values: torch.Tensor) -> None:
+            if span.name in moving:
+                unsent.write(span, unsent.read(span).add_(values - anchor.read(span)))
+                anchor.write(span, values)
+
+        self._weights.show(collect)
+        write_update(path, header, shapes_of(moving), UP_BITS, unsent.read, unsent.write)
+        self._has_progress = False
+
+    def rebase(self, base: Path) -> None:
+        """Put the progress since the last update on top of this base."""
+        moving, anchor = self._weights.moving, self._anchor
+
+        def move(span: Span, values: torch.Tensor) -> None:
+            new = sheet.read(span)
+            values.copy_(values - anchor.read(span) + new if self._has_progress and span.name in moving else new)
+            if span.name in moving:
+                anchor.write(span, new)
+
+        with Sheet(base, self._weights.sizes) as sheet:
+            self._weights.edit(move)
+
+    def close(self) -> None:
+        for sheet in (self._anchor, self._unsent):
+            sheet.close()
+            sheet.path.unlink(missing_ok=True)

@@ -1,0 +1,198 @@
+"""Who trains on what, and when a round ends. It has no sockets, no clock and no tensors, and is saved as plain data.
+
+A round is *called* a little after a third of its volunteers have taken all its steps: the others then send what they
+have. It *closes* once their updates are in, or half of them and a deadline has passed. Meanwhile the next has begun.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from potluck.volunteer import pacing
+from potluck.volunteer.judging import MOST_LATE, Account
+from potluck.volunteer.pacing import Traffic
+
+_LEAST_DEADLINE_S, _STALLED_S = 2.0, 60.0
+
+
+@dataclass(frozen=True)
+class Length:
+    """A run's, in steps: of each volunteer, or if `shared` of all together, as with --epochs."""
+
+    steps: int
+    shared: bool = False
+    sync_every: int | None = None
+
+
+@dataclass
+class Round:
+    first: int  # the place of its first step in the run
+    steps: int
+    stride: int  # how far each step moves that place
+    ahead: int
+    started: float
+    called: float | None = None
+    deadline: float | None = None  # for its call, and then for its close
+
+    @property
+    def end(self) -> int:
+        return self.first + self.steps * self.stride
+
+
+@dataclass
+class Task:
+    """One volunteer's share of a round."""
+
+    id: str
+    peer: str
+    round: int
+    batches: list[int]
+    finished: float | None = None  # when its steps were
+    delivered: float | None = None
+    version: int = 0  # of the base that its update is from
+    loss: float = 0.0
+
+
+def may_step(round: int, steps: int, ahead: int, done: int, version: int) -> bool:
+    """Whether a volunteer whose base has `version` rounds in it takes another step of this one."""
+    return version >= round or (round - version - 1) * steps + done < ahead
+
+
+@dataclass
+class Rounds:
+    length: Length
+    version: int = 0  # the number of rounds that have closed
+    planned: dict[int, Round] = field(default_factory=dict)  # those that have not
+    tasks: dict[str, Task] = field(default_factory=dict)
+    ledger: dict[str, Account] = field(default_factory=dict)
+    dealt: int = 0  # batches, which go on from epoch to epoch
+    returned: list[int] = field(default_factory=list)  # to be dealt again
+    position: int = 0  # the end of the last round that closed
+    last_s: float = 0.0  # what the last round's steps took
+    ended: bool = False
+
+    def __post_init__(self) -> None:
+        self.present: dict[str, float] = {}  # the seconds that each takes for a step, or 0
+
+    @property
+    def called(self) -> int:
+        """The number of rounds that have been."""
+        return self.version + sum(one.called is not None for one in self.planned.values())
+
+    @property
+    def expected(self) -> int:
+        """The number of rounds that the run will have, at the length of the latest."""
+        if not (last := self.planned.get(self.version + len(self.planned) - 1)):
+            return self.version + (not self.ended)
+        return self.version + len(self.planned) + max(0, -(-(self.length.steps - last.end) // (last.end - last.first)))
+
+    def enrol(self, peer: str) -> None:
+        self.ledger.setdefault(peer, Account())
+
+    def arrive(self, peer: str, step_s: float = 0.0) -> None:
+        """It is ready to train."""
+        self.enrol(peer)
+        self.present[peer] = step_s or self.present.get(peer, 0.0)
+
+    def lose(self, peer: str) -> None:
+        """Its tasks wait for it until they would be too late."""
+        self.present.pop(peer, None)
+
+    def hold(self, peer: str, holding: Collection[str], now: float) -> None:
+        """A volunteer is between tasks. It has updates on their way for `holding`, and has given up any other."""
+        for task in [task for task in self.tasks.values() if task.peer == peer and task.delivered is None]:
+            if task.id not in holding:
+                self._give_back(task)
+            elif task.finished is None:
+                task.finished = now
+
+    def deal(self, peer: str, id: str, traffic: Traffic, seeders: int, now: float) -> Task | None:
+        """None if it must wait."""
+        own = {task.round for task in self.tasks.values() if task.peer == peer}
+        number = next((one for one in (self.called, self.called + 1) if one not in own), None)
+        if number is None or number > self.version + MOST_LATE or self.ledger[peer].dropped:
+            return None
+        if not (round := self.planned.get(number) or self._plan(number, traffic, seeders, now)):
+            return None
+        batches, self.returned = self.returned[: round.steps], self.returned[round.steps :]
+        end = min(self.dealt + round.steps - len(batches), self.length.steps if self.length.shared else 1 << 62)
+        batches, self.dealt = [*batches, *range(self.dealt, end)], end
+        if batches:
+            self.tasks[id] = Task(id, peer, number, batches)
+        return self.tasks.get(id)
+
+    def awaited(self, peer: str, id: str) -> Task | None:
+        task = self.tasks.get(id)
+        return task if task and task.peer == peer and task.delivered is None else None
+
+    def deliver(self, task: Task, steps: int, version: int, loss: float, now: float) -> None:
+        """The batches that it did not get to are dealt again."""
+        self.returned = sorted([*self.returned, *task.batches[steps:]])
+        task.batches, task.version, task.loss, task.delivered = task.batches[:steps], version, loss, now
+        task.finished = now if task.finished is None else task.finished
+
+    def due(self, now: float) -> list[Task] | None:
+        """Call a round if it is time. Return the updates to merge, in the order of their arrival, if one closes."""
+        if (round := self.planned.get(self.called)) and self._is_over(self.called, round, now):
+            if following := self.planned.get(self.called + 1):
+                following.started = now
+            round.called, round.deadline, self.last_s = now, None, now - round.started
+        if not (round := self.planned.get(self.version)) or round.called is None:
+            return None
+        live = self._live(self.version)
+        delivered, taken_s = sum(task.delivered is not None for task in live), round.called - round.started
+        if round.deadline is None and 2 * delivered >= len(live):
+            round.deadline = now + max(_LEAST_DEADLINE_S, now - round.called, taken_s / 4)
+        stalled = delivered and now > round.called + max(_STALLED_S, 2 * taken_s)
+        if delivered < len(live) and now < (round.deadline or math.inf) and not stalled:
+            return None
+        tasks = [task for task in self.tasks.values() if task.round <= self.version and task.delivered is not None]
+        return sorted(tasks, key=lambda task: task.delivered or 0.0)
+
+    def close(self, tasks: Sequence[Task], used: Sequence[bool]) -> None:
+        self.position, self.version = self.planned.pop(self.version).end, self.version + 1
+        for task, own in zip(tasks, used, strict=True):
+            self.tasks.pop(task.id) if own else self._give_back(task)
+        for task in list(self.tasks.values()):
+            if task.round < self.version - MOST_LATE or self.ledger[task.peer].dropped:
+                self._give_back(task)
+        self.ended = not self.planned and self._next_place(None) >= self.length.steps
+
+    def _next_place(self, before: Round | None) -> int:
+        if self.length.shared:
+            return self.dealt - len(self.returned)
+        return before.end if before else self.position
+
+    def _give_back(self, task: Task) -> None:
+        self.returned = sorted([*self.returned, *self.tasks.pop(task.id).batches])
+
+    def _plan(self, number: int, traffic: Traffic, seeders: int, now: float) -> Round | None:
+        length, crowd, before = self.length, max(1, len(self.present)), self.planned.get(number - 1)
+        first, stride = self._next_place(before), crowd if length.shared else 1
+        if self.ended or first >= length.steps or (number > self.version and not before):
+            return None
+        speeds = sorted(filter(None, self.present.values())) or [0.0]
+        step_s, exchange_s = speeds[(len(speeds) - 1) // 3], traffic.exchange_s(crowd, seeders)
+        steps = length.sync_every or pacing.round_steps(exchange_s, step_s, length.steps // stride)
+        steps = min(steps, -(-(length.steps - first) // stride))
+        self.planned[number] = Round(first, steps, stride, pacing.steps_ahead(exchange_s, step_s, steps), now)
+        return self.planned[number]
+
+    def _live(self, number: int) -> list[Task]:
+        tasks = (task for task in self.tasks.values() if task.round == number)
+        return [task for task in tasks if task.peer in self.present or task.delivered is not None]
+
+    def _is_over(self, number: int, round: Round, now: float) -> bool:
+        """Those with strikes cannot cut a round short."""
+        if not (live := self._live(number)):
+            round.started = now  # time with nobody in it is not the round's
+        taken_s = now - round.started
+        times = [task.finished for task in live if task.finished is not None]
+        if not times:
+            return bool(live) and not self.length.sync_every and taken_s >= pacing.LONGEST_S
+        trusted = [task for task in live if task.finished is not None and not self.ledger[task.peer].strikes]
+        if round.deadline is None and 3 * len(trusted) >= len(live):
+            round.deadline = now + pacing.GRACE * taken_s
+        most_s = max(_STALLED_S, 4 * (min(times) - round.started), 2 * self.last_s)
+        most_s = most_s if self.length.sync_every else min(most_s, pacing.LONGEST_S)
+        return len(times) == len(live) or now >= (round.deadline or math.inf) or taken_s >= most_s

@@ -1,0 +1,202 @@
+"""Runs with real processes on loopback."""
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import potluck
+from families import load_stock
+from potluck.net.identity import Identity
+from potluck.net.invite import read_invite
+from potluck.net.message import LinkError
+from potluck.pool.contact import Contact
+from potluck.pool.messages import Done
+from potluck.volunteer import hashing
+from potluck.volunteer.member.line import Line
+from potluck.volunteer.messages import AskTask, Delivery, Ledger
+from potluck.volunteer.transfer import send_file
+from processes import Command, forked, until
+
+
+def held_back(gate):
+    """A host that closes no round while a file names an earlier one, so that a test can act in mid-run."""
+    from potluck.volunteer.host.merger import Merger
+
+    next_round = Merger.next_round
+    Merger.next_round = lambda self: (
+        until(lambda: self._book.rounds.version < int(gate.read_text() or 0), 600),
+        next_round(self),
+    )[1]
+
+
+def small_memory():
+    """So that the state is paged, as a tiny model's never would be."""
+    from potluck.memory.state import State
+
+    State.load = lambda *_: False
+
+
+class Run:
+    def __init__(self, folder, model, *options):
+        (data := folder / "data.txt").write_text(" ".join(f"{n} squared is {n * n}." for n in range(900)))
+        self.folder, self.out, self.gate, self.started = folder, folder / "out", folder / "gate", []
+        self.command = ["train", model, "--data", data, "--out", self.out, "--volunteers", "--listen", "127.0.0.1:0"]
+        self.command += ["--seq-len", 32, "--batch-size", 4, "--threads", 1, "--device", "cpu", "--json", *options]
+        self.gate.write_text("0")
+
+    def start_host(self):
+        self.started.append(host := Command(*self.command, prepare=functools.partial(held_back, self.gate)))
+        until(lambda: host.out or not host.running)
+        assert host.running, host.err
+        self.host = host
+
+    def join(self, name, *options, **named):
+        options = ["--dir", self.folder / name, "--name", name, "--threads", 1, "--device", "cpu", *options]
+        self.started.append(Command("join", self.out / "invite", *options, **named))
+        return self.started[-1]
+
+    def lines(self):
+        return [json.loads(line) for line in (self.out / "metrics.jsonl").read_text().split("\n")[:-1]]
+
+    def reach(self, version):
+        self.gate.write_text(str(version))
+        until(
+            lambda: (
+                (self.out / "state" / "rounds" / str(version)).exists() and self.book()["rounds"]["version"] == version
+            )
+        )
+
+    def book(self):
+        return json.loads((self.out / "state" / "crowd.json").read_text())
+
+    def finish(self, *volunteers):
+        self.gate.write_text("9999")
+        code, out, err = self.host.wait(120)
+        assert [code, *(one.wait(60)[0] for one in volunteers)] == [0] * (1 + len(volunteers)), [
+            err,
+            *(one.err for one in volunteers),
+        ]
+        return json.loads(out.splitlines()[-1])
+
+    def close(self):
+        for command in self.started:
+            command.kill()
+
+
+def test_from_scratch_through_a_killed_host_a_killed_volunteer_and_a_newcomer(tiny, tmp_path):
+    (model := Path(shutil.copytree(tiny("llama"), tmp_path / "config")) / "model.safetensors").unlink()
+    options = "--from-scratch", "--steps", 72, "--sync-every", 3, "--wait-for", 2
+    with contextlib.closing(Run(tmp_path, model.parent, *options)) as run:
+        run.start_host()
+        assert ("can read the model and the training data" in run.host.err, "traffic a day" in run.host.err) == (
+            True,
+            True,
+        )
+        untrained = load_stock(run.out / "latest").state_dict()
+        a, b = run.join("a", "--listen", "127.0.0.1:0"), run.join("b", prepare=small_memory)
+        run.reach(4)
+        assert (os.getpriority(os.PRIO_PROCESS, a.pid) > os.getpriority(os.PRIO_PROCESS, 0), "disk " in a.err) == (
+            True,
+            True,
+        )
+        assert run.book()["totals"]["merged_sends"] <= 4  # b takes them from a
+        run.host.kill()
+        run.start_host()
+        run.reach(20)
+        a.kill()
+        c, base = run.join("c"), run.out / "state" / "rounds" / "20" / "base.bin"
+        for name in "bc":
+            copy = tmp_path / name / "run" / "store" / hashing.name_of(hashing.digests_of(base))
+            assert until(copy.exists) and copy.read_bytes() == base.read_bytes()
+        status = json.loads(forked("status", run.out, "--json")[1])
+        assert {one["name"]: one["tokens"] > 0 for one in status["members"]} == {"a": True, "b": True, "c": False}
+        result = run.finish(b, c)
+
+    ledger = {one["name"]: one["tokens"] for one in json.loads((run.out / "ledger.json").read_text())["members"]}
+    assert ([line["step"] for line in run.lines()], ledger["c"] > 0) == (list(range(1, 25)), True)
+    assert sum(ledger.values()) == sum(line["tokens"] for line in run.lines())
+    assert (len(result["losses"]), result["held_out_loss"] < 2.5) == (24, True)
+    trained = load_stock(run.out / "latest").state_dict()
+    torch.testing.assert_close(trained, load_stock(run.out).state_dict())
+    assert not any(torch.equal(trained[name], value) for name, value in untrained.items())
+    count = sum(value.numel() for value in trained.values())
+    assert (1.5 < 8 * result["bytes_up"] / count < 2.5, 3.5 < 8 * result["bytes_down"] / count < 4.5) == (True, True)
+    assert not any((run.out / name).exists() for name in ("identity.json", "host.json", "state"))
+    assert (json.loads(forked(*run.command)[1]), (tmp_path / "b" / "run").exists()) == (result, False)
+    assert "--volunteers was given" in forked(*run.command[:6], "--from-scratch")[2]
+
+
+def test_an_adapter_for_an_epoch_beside_a_stranger_who_lies(tiny, tmp_path):
+    model = tiny("gpt2")
+    with contextlib.closing(
+        Run(tmp_path, model, "--epochs", 1, "--sync-every", 6, "--lr", 0.02, "--wait-for", 2)
+    ) as run:
+        run.start_host()
+        first = load_file(run.out / "latest" / "adapter_model.safetensors")
+        assert "not to a pool" in forked("run", model, "Hi", "--pool", run.out)[2]
+        honest = run.join("honest")
+        with contextlib.closing(Contact(read_invite(str(run.out)), Identity())) as contact:
+            line = Line(contact, "liar", [], lambda _: None)
+            run.gate.write_text("9")
+
+            def lie(steps):
+                with line.asking("task") as link:
+                    link.send(AskTask(holding=(), step_s=0.0))
+                    task = link.inbox.get(120).message
+                with line.asking("deliver") as link:
+                    link.send(
+                        Delivery(
+                            task=task.id,
+                            steps=steps,
+                            version=0,
+                            loss=0.0,
+                            size_bytes=(junk := Path(__file__).with_name("test_rounds.py")).stat().st_size,
+                        )
+                    )
+                    assert link.inbox.get(30).message == Done()
+                    send_file(link, junk)
+                    link.inbox.get(30)
+
+            with pytest.raises(LinkError):
+                lie(7)
+            for _ in range(5):
+                lie(6)
+            with pytest.raises(potluck.PotluckError, match="has dropped this volunteer"):
+                line.wait(lambda: False, 60)
+            liar = contact.ask("status", Ledger)[1].members[-1]
+            assert (liar.name, liar.state, liar.tokens) == ("liar", "dropped", 0)
+        run.reach(9)
+        honest.signal(signal.SIGINT)
+        assert honest.wait()[0] == 130
+        result = run.finish(run.join("honest"))
+
+    counts = json.loads(forked(*run.command, "--dry-run")[1])
+    assert sum(line["tokens"] for line in run.lines()) == pytest.approx(32 * 4 * counts["steps"], abs=32)
+    last = load_file(run.out / "adapter_model.safetensors")
+    assert all(torch.equal(last[name], value) == ("lora_A" in name) for name, value in first.items())
+    tokens = torch.tensor([potluck.load(model, device="cpu")._loader.prompter.encode("31 squared is 961.", None, True)])
+    before = load_stock(model)(tokens, labels=tokens).loss
+    assert peft.PeftModel.from_pretrained(load_stock(model), run.out)(tokens, labels=tokens).loss < before - 0.5
+    assert result["losses"][-1] < result["losses"][0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--sync-every", 5], "--sync-every is for a run with --volunteers"),
+        (["--volunteers", "--wait-for", 0], "--wait-for must be from 1"),
+        (["--volunteers", "--pool", "x"], "--pool cannot go with --volunteers"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, options, message):
+    code, _, err = forked("train", "model", "--data", __file__, "--out", tmp_path / "out", *options)
+    assert (code, message in err, (tmp_path / "out").exists()) == (2, True, False)

@@ -1,0 +1,149 @@
+"""A round's arithmetic, on a bowl whose bottom is at zero, and then on a small model that really learns."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench import replicas
+from potluck.volunteer.judging import Account
+from potluck.volunteer.referee import BASE, MERGED, Entry, Referee
+from potluck.volunteer.replica import Replica, advance
+from potluck.volunteer.sheet import Sheet, Span
+from potluck.volunteer.update import Header, UpdateFile, write_update
+
+SIZE = 4000
+WHOLE = Span("w", 0, SIZE)
+
+
+class Bowl:
+    sizes = moving = {"w": SIZE}  # noqa: RUF012
+
+    def __init__(self):
+        self.w = torch.zeros(SIZE)
+
+    def edit(self, visit):
+        visit(WHOLE, self.w)
+
+    show = edit
+
+    def measure(self, visit):
+        visit(WHOLE, self.w)
+        return float(self.w.square().mean())
+
+
+class Table:
+    def __init__(self, folder):
+        torch.manual_seed(0)
+        (folder / "0").mkdir()
+        with Sheet(folder / "0" / BASE, Bowl.sizes, new=True) as sheet:
+            sheet.write(WHOLE, torch.randn(SIZE))
+        self.folder, self.version, self.ledger = folder, 0, defaultdict(Account)
+        self.referee = Referee(Bowl(), folder, folder / "0", 0)
+
+    def base(self, back=0):
+        with Sheet(self.folder / str(self.version - back) / BASE, Bowl.sizes) as sheet:
+            return sheet.read(WHOLE)
+
+    def honest(self):
+        return 0.01 * (torch.randn(SIZE) - self.base())
+
+    def entry(self, peer, values, tokens=100, late=0, base="base", bits=2):
+        path = self.folder / peer
+        write_update(path, Header(base, {peer: 10**9}), {"w": values.shape}, bits, lambda _: values)
+        return Entry(path, peer, peer, "base", tokens, 1, late)
+
+    def close(self, entries, momentum=0.0):
+        old, new = (self.folder / str(self.version + more) for more in (0, 1))
+        self.version += 1
+        outcome = self.referee.close_round(entries, self.ledger, old, new, "base", momentum)
+        return [verdict.refusal for verdict in outcome.verdicts]
+
+
+@pytest.fixture
+def table(tmp_path):
+    return Table(tmp_path)
+
+
+def decoded(path):
+    with UpdateFile(path) as update:
+        return update.read(WHOLE)
+
+
+def test_updates_count_by_tokens_and_lateness_and_are_clipped_to_the_median(table):
+    cases = {"a": (1, 100, 0), "b": (1, 300, 0), "c": (1, 200, 1), "d": (5, 400, 2), "e": (1, 900, 3)}
+    entries = [table.entry(peer, size * table.honest(), tokens, late) for peer, (size, tokens, late) in cases.items()]
+    assert table.close(entries) == ["", "", "", "", "late"]
+    a, b, c, d = (decoded(entry.path) for entry in entries[:4])
+    expected = (a + 3 * b + c + d / 5) / 6
+    assert (table.base() - table.base(1) - expected).norm() < 0.12 * expected.norm()  # 4 bits leave a tenth
+    assert {peer: own.tokens for peer, own in table.ledger.items()} == {"a": 100, "b": 300, "c": 200, "d": 400, "e": 0}
+
+
+def test_the_outer_step_is_nesterovs_and_loses_nothing_to_rounding(table):
+    weight = table.base().requires_grad_()
+    start, optimiser = table.base(), torch.optim.SGD([weight], 1, momentum=0.5, nesterov=True)
+    for _ in range(20):
+        table.close([entry := table.entry("a", table.honest())], 0.5)
+        weight.grad = -decoded(entry.path)
+        optimiser.step()
+    assert (table.base() - weight).norm() < 0.011 * (start - weight).norm()
+
+
+def test_bad_updates_are_named_and_those_who_keep_doing_harm_are_dropped(table):
+    for _ in range(5):
+        honest = {f"honest{number}": table.honest() for number in range(6)}
+        bad = {"noise": 0.014 * torch.randn(SIZE), "reversed": -table.honest(), "huge": 100 * table.honest()}
+        bad |= {"copy": 1.1 * honest["honest0"], "nan": table.honest() / 0, "short": table.honest()[:-200]}
+        entries = [table.entry(peer, values) for peer, values in (honest | bad).items()]
+        entries += [table.entry("foreign", table.honest(), base="other"), table.entry("fat", table.honest(), bits=4)]
+        assert table.close(entries) == [""] * 6 + ["harmful", "harmful", "huge", "copied"] + ["malformed"] * 4
+    kept = {peer for peer, own in table.ledger.items() if not own.dropped}
+    assert (kept, table.ledger["copy"].tokens) == ({*honest, "copy"}, 0)
+
+
+def test_a_newcomer_has_little_weight_until_it_scores(table):
+    table.close([table.entry("old", table.honest())])
+    entries = [table.entry("old", table.honest()), table.entry("new", 0.014 * torch.randn(SIZE))]
+    table.close(entries)
+    expected = (10 * decoded(entries[0].path) + decoded(entries[1].path)) / 11
+    assert (table.base() - table.base(1) - expected).norm() < 0.2 * expected.norm()
+
+
+@pytest.mark.parametrize("refusals", [[], ["malformed"], ["undone"]])
+def test_a_round_that_is_of_no_use_changes_nothing(table, refusals):
+    before, values = table.referee.held_out_loss, {"malformed": torch.zeros(3), "undone": table.base()}
+    assert table.close([table.entry("a", values[refusal]) for refusal in refusals]) == refusals
+    assert (torch.equal(table.base(), table.base(1)), table.referee.held_out_loss) == (True, before)
+    assert table.ledger["a"].tokens == 0
+    assert table.close([table.entry("a", table.honest())]) == [""]
+
+
+def test_a_replica_keeps_its_later_steps_and_its_rounding_error_over_a_new_base(table, tmp_path):
+    (folder := tmp_path / "own").mkdir()
+    replica = Replica(folder, bowl := Bowl())
+    replica.rebase(tmp_path / "0" / BASE)
+    bowl.w += (progress := table.honest())
+    replica.stepped()
+    replica.send(sent := folder / "update", Header("base", {"a": 1}))
+    bowl.w += (later := table.honest())
+    replica.stepped()
+    table.close([Entry(sent, "a", "a", "base", 1, 1, 0)])
+    advance(tmp_path / "0" / BASE, tmp_path / "1" / MERGED, folder / BASE, Bowl.sizes)
+    assert (folder / BASE).read_bytes() == (tmp_path / "1" / BASE).read_bytes()
+    replica.rebase(folder / BASE)
+    torch.testing.assert_close(bowl.w, table.base() + later)
+    total = decoded(sent)
+    for _ in range(12):
+        replica.send(sent, Header("base", {"a": 1}))
+        total += decoded(sent)
+    assert (total - progress - later).norm() < 0.05 * progress.norm()  # 2 bits leave a third
+    replica.close()
+
+
+def test_a_crowd_with_a_saboteur_learns_more_than_one_machine():
+    text = (Path(__file__).parents[2] / "LICENSE").read_text() * 8
+    result = replicas.together(text, 0, count=7, attack="reversed", steps=45, sync_every=5)
+    assert result.loss < replicas.alone(text, 0, replicas.RATE, steps=45)
+    assert result.dropped == ["m5", "m6"]

@@ -1,0 +1,119 @@
+"""The host's decisions, alone and in the simulator."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bench.simulator import Arithmetic, Machine, Simulation
+from potluck.volunteer import pacing
+from potluck.volunteer.host.book import Book, write_book
+from potluck.volunteer.messages import Blob, Generation
+from potluck.volunteer.pacing import Traffic
+from potluck.volunteer.rounds import Length, Rounds
+
+TRAFFIC = Traffic(1000, 2000)
+
+
+class Recorder(Arithmetic):
+    def __init__(self):
+        self.rounds = []
+
+    def merge(self, rounds, tasks):
+        used = super().merge(rounds, tasks)
+        self.rounds.append([task for task, own in zip(tasks, used, strict=True) if own])
+        return used
+
+
+def simulate(length, speeds, churn=lambda _: None):
+    machines = [Machine(str(number), step_s) for number, step_s in enumerate(speeds)]
+    simulation = Simulation(Rounds(length), TRAFFIC, machines, 0.5, Recorder(), churn)
+    simulation.run(1e5)
+    assert simulation.rounds.ended
+    return simulation.rounds, simulation.arithmetic.rounds
+
+
+@settings(max_examples=25)
+@given(st.lists(st.floats(0.5, 6), min_size=1, max_size=7), st.integers(0, 99), st.booleans())
+def test_no_batch_is_trained_twice_and_none_is_lost(speeds, seed, shared):
+    chance = random.Random(seed)
+
+    def churn(simulation):
+        simulation.replace(chance.choice(simulation.machines), f"new {simulation.rounds.version}")
+
+    rounds, merged = simulate(Length(100, shared, 7), speeds, churn)
+    trained = [batch for tasks in merged for task in tasks for batch in task.batches]
+    out = [batch for task in rounds.tasks.values() for batch in task.batches]
+    assert sorted([*trained, *out, *rounds.returned]) == list(range(rounds.dealt))
+    assert all(task.round >= rounds.version - 2 for task in rounds.tasks.values())
+    assert (rounds.dealt, rounds.returned) == (100, []) if shared else len(merged) == 15
+
+
+def test_a_slow_machine_takes_fewer_steps_and_holds_nobody_up():
+    _, merged = simulate(Length(200, sync_every=20), [1, 1, 1, 4])
+    steps = [{task.peer: len(task.batches) for task in tasks} for tasks in merged]
+    assert [own["0"] for own in steps] == [20] * 10
+    assert all(4 <= own["3"] <= 8 for own in steps)
+
+
+def crowd(names="abcd"):
+    rounds = Rounds(Length(100, sync_every=10))
+    for name in names:
+        rounds.arrive(name)
+    return rounds, {name: rounds.deal(name, name, TRAFFIC, 0, 0) for name in names}
+
+
+def test_a_round_waits_for_a_quorum_and_then_for_a_deadline():
+    rounds, tasks = crowd()
+    rounds.deliver(tasks["a"], 10, 0, 0, 100)
+    assert (rounds.due(100), rounds.due(300), rounds.called) == (None, None, 0)
+    rounds.deliver(tasks["b"], 10, 0, 0, 300)
+    assert [(rounds.due(now), rounds.called) for now in (300, 359, 361, 450)] == [(None, 0)] * 2 + [(None, 1)] * 2
+    assert rounds.due(452) == [tasks["a"], tasks["b"]]
+    rounds.close(rounds.due(452), [True, False])
+    assert (rounds.awaited("c", "c"), rounds.awaited("c", "d")) == (tasks["c"], None)
+    assert rounds.deal("a", "next", TRAFFIC, 0, 452).batches == tasks["b"].batches
+
+
+def test_those_with_strikes_cannot_cut_a_round_short_nor_others_stall_it():
+    rounds, tasks = crowd()
+    for name in "ab":
+        rounds.ledger[name].strikes = 1
+        rounds.deliver(tasks[name], 10, 0, 0, 1)
+    assert [rounds.due(now) or rounds.called for now in (1, 59, 61)] == [0, 0, 1]
+
+
+def test_a_run_with_nobody_in_it_waits():
+    rounds, tasks = crowd("a")
+    rounds.lose("a")
+    assert (rounds.due(1e9), rounds.called) == (None, 0)
+    rounds.arrive("a")
+    rounds.hold("a", (), 1e9)
+    again = rounds.deal("a", "again", TRAFFIC, 0, 1e9)
+    assert (again.round, again.batches, rounds.due(1e9 + 1)) == (0, tasks["a"].batches, None)
+    rounds.arrive("b")
+    rounds.deliver(rounds.deal("b", "b", TRAFFIC, 0, 1e9), 10, 0, 0, 1e9 + 100)
+    assert [rounds.due(1e9 + now) or rounds.called for now in (100, 121)] == [0, 1]
+
+
+def test_a_round_is_longer_for_a_slower_link_or_a_larger_crowd():
+    def steps(rate, count):
+        return pacing.round_steps(Traffic(10**8, 2 * 10**8, rate).exchange_s(count, 0), 5, 10**6)
+
+    assert 15 < steps(1e8, 10) < steps(1e8, 100) < steps(1e7, 30) < steps(1e6, 100) == 1200
+
+
+def test_the_book_comes_back_whole_and_names_a_way_from_any_base(tmp_path):
+    book, blob = Book(crowd()[0], []), lambda number: Blob(name=f"{number:x}", size_bytes=1)
+    for version in range(40):
+        book.add(Generation(version=version, base=blob(version), merged=blob(1000 + version) if version else None))
+        for held in range(version + 1):
+            first, *rest = book.way((blob(held).name,))
+            assert first.version == held or first.base.name in book.blobs()
+            assert ([first, *rest][-1].version, {one.merged.name for one in rest} <= book.blobs()) == (version, True)
+    write_book(tmp_path, book.text())
+    assert Book.read(tmp_path) == book
+    write_book(tmp_path, book.text().replace('"version": 1', '"version": 2', 1))
+    with pytest.raises(ValueError, match="format version 2"):
+        Book.read(tmp_path)
