@@ -5,15 +5,18 @@ from pathlib import Path
 import torch
 
 from bench import (
+    adapting,
     batch,
     decode,
     distant,
     drafting,
     experts,
+    fortnight,
     full,
     jointly,
     large,
     lora,
+    merging,
     perplexity,
     pooled,
     prompt,
@@ -21,10 +24,11 @@ from bench import (
     resident,
     scaling,
     soak,
+    volunteering,
 )
 
 MODULES = (decode, prompt, large, drafting, resident, perplexity, batch, experts, lora, full, scaling)
-MODULES += (pooled, distant, jointly, soak)
+MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight)
 BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
 CAPS = {"1024": 1024, "2560": 2560, "none": None}
 PEERS = ("llama.cpp", "accelerate")
@@ -36,7 +40,7 @@ parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--caps", nargs="+", choices=CAPS, default=CAPS, help="in MiB, for decode and drafting")
 parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="for decode and drafting")
 parser.add_argument("--eval-tokens", type=int, default=8192, help="of the text, for perplexity")
-parser.add_argument("--rounds", type=int, default=3, help="turns that each tool gets")
+parser.add_argument("--rounds", type=int, default=3, help="turns that each tool gets, or seeds for merging")
 parser.add_argument("--tokens", type=int, default=48, help="tokens to decode")
 parser.add_argument(
     "--peer-tokens", type=int, default=12, help="tokens for a peer under a cap, where each takes seconds"

@@ -93,14 +93,14 @@ class Pool:
     def status(self) -> Any:
         return run_json([*self.inside("host"), *POTLUCK, "status", self.invite, "--json"])
 
-    def wait(self, condition: Callable[[], Any], timeout_s: float = 900) -> Any:
+    def wait(self, condition: Callable[[], Any], timeout_s: float = 900, pause_s: float = 0.1) -> Any:
         deadline = time.monotonic() + timeout_s
         while not (result := condition()):
             failed = [party for party in self.parties.values() if (party.process.poll() or 0) > 0]
             if failed or time.monotonic() > deadline:
                 said = {name: [line for _, line in party.lines[-5:]] for name, party in self.parties.items()}
                 raise RunFailed(json.dumps(said, indent=1))
-            time.sleep(0.1)
+            time.sleep(pause_s)
         return result
 
 

@@ -66,6 +66,7 @@ class Simulation:
     tick_s: float
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
     churn: Callable[["Simulation"], None] = lambda _: None  # is called after each round
+    host_down_rate: float = 0.0  # if it is not that of its uplink
     now: float = 0.0
     totals: Counter = field(default_factory=Counter)
     closed_at: list[float] = field(default_factory=list)
@@ -154,8 +155,9 @@ class Simulation:
         self._downloads.append(machine.fetching)
 
     def _carry(self) -> None:
+        host_rate = self.host_down_rate or self.traffic.host_rate
         for one in (moving := self._uploads[:SLOTS]):
-            if self._move(one, min(one.machine.up_rate, self.traffic.host_rate / len(moving)), "host_received"):
+            if self._move(one, min(one.machine.up_rate, host_rate / len(moving)), "host_received"):
                 self._uploads.remove(one)
                 one.machine.sending = None
                 if task := self.rounds.awaited(one.machine.name, one.task.id):

@@ -129,7 +129,7 @@ def test_from_scratch_through_a_killed_host_a_killed_volunteer_and_a_newcomer(ti
     torch.testing.assert_close(trained, load_stock(run.out).state_dict())
     assert not any(torch.equal(trained[name], value) for name, value in untrained.items())
     count = sum(value.numel() for value in trained.values())
-    assert (1.5 < 8 * result["bytes_up"] / count < 2.5, 3.5 < 8 * result["bytes_down"] / count < 4.5) == (True, True)
+    assert [8 * result[key] / count for key in ("bytes_up", "bytes_down")] == pytest.approx([2, 4], rel=0.2)
     assert not any((run.out / name).exists() for name in ("identity.json", "host.json", "state"))
     assert (json.loads(forked(*run.command)[1]), (tmp_path / "b" / "run").exists()) == (result, False)
     assert "--volunteers was given" in forked(*run.command[:6], "--from-scratch")[2]

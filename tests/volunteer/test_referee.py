@@ -103,6 +103,12 @@ def test_bad_updates_are_named_and_those_who_keep_doing_harm_are_dropped(table):
     assert (kept, table.ledger["copy"].tokens) == ({*honest, "copy"}, 0)
 
 
+def test_of_two_that_disagree_neither_is_dropped(table):
+    for _ in range(6):
+        assert table.close([table.entry("a", table.honest()), table.entry("b", -table.honest())]) == ["", "harmful"]
+    assert not table.ledger["b"].strikes
+
+
 def test_a_newcomer_has_little_weight_until_it_scores(table):
     table.close([table.entry("old", table.honest())])
     entries = [table.entry("old", table.honest()), table.entry("new", 0.014 * torch.randn(SIZE))]

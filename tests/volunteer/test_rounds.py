@@ -47,7 +47,7 @@ def test_no_batch_is_trained_twice_and_none_is_lost(speeds, seed, shared):
     out = [batch for task in rounds.tasks.values() for batch in task.batches]
     assert sorted([*trained, *out, *rounds.returned]) == list(range(rounds.dealt))
     assert all(task.round >= rounds.version - 2 for task in rounds.tasks.values())
-    assert (rounds.dealt, rounds.returned) == (100, []) if shared else len(merged) == 15
+    assert sorted(trained) == list(range(100)) if shared else len(merged) == 15
 
 
 def test_a_slow_machine_takes_fewer_steps_and_holds_nobody_up():
@@ -81,7 +81,41 @@ def test_those_with_strikes_cannot_cut_a_round_short_nor_others_stall_it():
     for name in "ab":
         rounds.ledger[name].strikes = 1
         rounds.deliver(tasks[name], 10, 0, 0, 1)
-    assert [rounds.due(now) or rounds.called for now in (1, 59, 61)] == [0, 0, 1]
+    assert [rounds.due(now) or rounds.called for now in (1, 99)] == [0, 0]
+    rounds.deliver(tasks["c"], 10, 0, 0, 100)
+    assert [rounds.due(now) or rounds.called for now in (399, 401)] == [0, 1]
+
+
+def test_one_who_is_first_into_a_round_is_not_its_quorum():
+    rounds, tasks = crowd("a")
+    for name in "bcd":
+        rounds.arrive(name, 5e-324)
+    rounds.deliver(tasks["a"], 10, 0, 0, 10)
+    assert [rounds.due(now) or rounds.called for now in (10, 30)] == [0, 0]
+    assert rounds.deal("a", "next", TRAFFIC, 0, 30).round == 1
+
+
+def test_one_who_never_sends_holds_up_only_itself():
+    rounds, _ = crowd("a")
+    rounds.hold("a", ["a"], 10)
+    assert (rounds.due(10), rounds.due(1000), rounds.called) == (None, None, 1)
+    rounds.arrive("b")
+    assert rounds.due(1000) == []
+
+
+@pytest.mark.parametrize("how", ["vanishes", "is late"])
+def test_an_epoch_ends_whole_whatever_becomes_of_its_last_batches(how):
+    rounds = Rounds(Length(20, True, 10))
+    a, b = (rounds.arrive(name) or rounds.deal(name, name, TRAFFIC, 0, 0) for name in "ab")
+    rounds.deliver(a, 10, 0, 0, 10)
+    if how == "vanishes":
+        rounds.lose("b")
+    rounds.close(next(filter(None, map(rounds.due, range(10, 99)))), [True])
+    assert not rounds.ended
+    rounds.lose("b")
+    rounds.deliver(again := rounds.deal("a", "again", TRAFFIC, 0, 100), 10, 1, 0, 110)
+    rounds.close(rounds.due(110), [True])
+    assert (again.batches, rounds.ended) == (b.batches, True)
 
 
 def test_a_run_with_nobody_in_it_waits():

@@ -78,7 +78,7 @@ def index_file(path: Path) -> list[StoredTensor]:
     return index_with_metadata(path)[0]
 
 
-def index_with_metadata(path: Path) -> tuple[list[StoredTensor], dict[str, str]]:
+def index_with_metadata(path: Path, most_bytes: int = MAX_JSON_BYTES) -> tuple[list[StoredTensor], dict[str, str]]:
     try:
         with path.open("rb") as file:
             file_bytes = path.stat().st_size
@@ -86,8 +86,8 @@ def index_with_metadata(path: Path) -> tuple[list[StoredTensor], dict[str, str]]
             header_bytes = int.from_bytes(start, "little")
             if start == b"version ":
                 raise UsageError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
-            if header_bytes > MAX_JSON_BYTES:
-                raise _damaged(path, f"its header claims more than the limit of {format_size(MAX_JSON_BYTES)}")
+            if header_bytes > most_bytes:
+                raise _damaged(path, f"its header claims more than the limit of {format_size(most_bytes)}")
             if 8 + header_bytes > file_bytes:
                 raise _truncated(path, file_bytes, 8 + header_bytes)
             header = json.loads(file.read(header_bytes))

@@ -67,7 +67,8 @@ def judge(looks: Sequence[Look], earlier: Sequence[Look], ledger: Mapping[str, A
         elif _is_copy(look, [*earlier, *others]):
             refusals[index] = "copied"
     left = {index: look for index, look in enumerate(looks) if index not in refusals}
-    pace = median_low([one.pace for one in (*left.values(), *(earlier if len(left) < 3 else ()))] or [0])
+    paces = [one.pace for one in (*left.values(), *(earlier if len(left) < 3 else ()))]
+    pace = median_low(paces) if len(paces) > 2 else max(paces, default=0.0)
     refusals |= {index: "huge" for index, look in left.items() if look.pace > _HUGE * pace}
     poor, good = _bounds([look.score for index, look in left.items() if index not in refusals])
     refusals |= {index: "harmful" for index, look in left.items() if index not in refusals and look.score < poor}
@@ -79,7 +80,8 @@ def judge(looks: Sequence[Look], earlier: Sequence[Look], ledger: Mapping[str, A
         account = ledger[look.peer]
         if refusal := refusals.get(index, ""):
             account.refused += 1
-            account.strikes += refusal in ("malformed", "huge", "harmful")
+            # Of two that disagree, either may be right.
+            account.strikes += refusal == "malformed" or (refusal in ("huge", "harmful") and len(left) > 2)
             verdicts.append(Verdict(refusal=refusal))
             continue
         if look.score > good:

@@ -7,7 +7,7 @@ HOME_UP_RATE, HOME_DOWN_RATE = 20e6 / 8, 100e6 / 8  # assumed of a link that has
 LONGEST_S, GRACE = 7200.0, 0.2  # of a round; and the share of one that the slower get after a third have finished
 MOST_VOLUNTEERS, MOST_STEPS = 1024, 100_000
 _LEAST_STEPS, _LEAST_ROUNDS = 15, 20
-_EXCHANGES_A_ROUND = 4
+_EXCHANGES_A_ROUND, _MOST_CARRIED = 4, 8
 _SHORT_WAIT_S = 10.0
 SLOTS = 64  # the host's transfers at once, each way
 SNAPSHOT_EVERY = 8  # rounds, whose merged updates are as large as one snapshot
@@ -25,7 +25,7 @@ class Traffic:
 
     def carried(self, seeder_rate: float = HOME_UP_RATE) -> int:
         """The volunteers that one seeder serves, in a third of the longest round."""
-        return int(seeder_rate * LONGEST_S / 3 / self.down_bytes)
+        return min(_MOST_CARRIED, int(seeder_rate * LONGEST_S / 3 / self.down_bytes))
 
     def direct(self, crowd: int, seeders: int) -> int:
         """The volunteers that the host serves itself, seeders first."""
@@ -50,7 +50,7 @@ def round_steps(exchange_s: float, step_s: float, run_steps: int) -> int:
 
 def steps_ahead(exchange_s: float, step_s: float, steps: int) -> int:
     """How far a volunteer trains past a round whose result it lacks. Stale steps are worth less than a short wait."""
-    least = -(-steps // 3)
+    least = -(-steps // 5)
     if exchange_s < _SHORT_WAIT_S or not step_s:
         return least
     return min(2 * steps, max(least, math.ceil(2 * exchange_s / step_s)))

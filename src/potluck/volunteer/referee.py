@@ -19,7 +19,7 @@ from potluck.errors import UsageError
 from potluck.volunteer.judging import Account, Look, Verdict, judge
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS, Visitor, Weights, advance, load, shapes_of
 from potluck.volunteer.sheet import Sheet, Span, spans
-from potluck.volunteer.update import Header, UpdateFile, specs_of, write_update
+from potluck.volunteer.update import Header, UpdateFile, header_bytes, specs_of, write_update
 
 BASE, MERGED = "base.bin", "merged.safetensors"
 _MOMENTUM, _UNSENT = "momentum.bin", "unsent.bin"
@@ -107,7 +107,7 @@ class Referee:
 
     def _open(self, entry: Entry, files: contextlib.ExitStack) -> UpdateFile | None:
         with contextlib.suppress(UsageError):
-            update = files.enter_context(UpdateFile(entry.path))
+            update = files.enter_context(UpdateFile(entry.path, header_bytes(self._probe.moving)))
             fits = update.bits == UP_BITS and update.specs == specs_of(shapes_of(self._probe.moving), UP_BITS)
             if fits and update.header.base == entry.base:
                 update.verify()

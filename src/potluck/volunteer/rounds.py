@@ -12,7 +12,7 @@ from potluck.volunteer import pacing
 from potluck.volunteer.judging import MOST_LATE, Account
 from potluck.volunteer.pacing import Traffic
 
-_LEAST_DEADLINE_S, _STALLED_S = 2.0, 60.0
+_LEAST_STEP_S, _LEAST_DEADLINE_S, _STALLED_S = 1e-4, 2.0, 60.0
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Rounds:
     def arrive(self, peer: str, step_s: float = 0.0) -> None:
         """It is ready to train."""
         self.enrol(peer)
-        self.present[peer] = step_s or self.present.get(peer, 0.0)
+        self.present[peer] = max(step_s, _LEAST_STEP_S) if step_s else self.present.get(peer, 0.0)
 
     def lose(self, peer: str) -> None:
         """Its tasks wait for it until they would be too late."""
@@ -108,6 +108,9 @@ class Rounds:
 
     def deal(self, peer: str, id: str, traffic: Traffic, seeders: int, now: float) -> Task | None:
         """None if it must wait."""
+        for task in list(self.tasks.values()) if self._is_all_dealt else ():
+            if task.delivered is None and task.peer not in self.present:  # nothing else is left to wait with
+                self._give_back(task)
         own = {task.round for task in self.tasks.values() if task.peer == peer}
         number = next((one for one in (self.called, self.called + 1) if one not in own), None)
         if number is None or number > self.version + MOST_LATE or self.ledger[peer].dropped:
@@ -143,7 +146,7 @@ class Rounds:
         delivered, taken_s = sum(task.delivered is not None for task in live), round.called - round.started
         if round.deadline is None and 2 * delivered >= len(live):
             round.deadline = now + max(_LEAST_DEADLINE_S, now - round.called, taken_s / 4)
-        stalled = delivered and now > round.called + max(_STALLED_S, 2 * taken_s)
+        stalled = (delivered or self._others(live)) and now > round.called + max(_STALLED_S, 2 * taken_s)
         if delivered < len(live) and now < (round.deadline or math.inf) and not stalled:
             return None
         tasks = [task for task in self.tasks.values() if task.round <= self.version and task.delivered is not None]
@@ -156,7 +159,19 @@ class Rounds:
         for task in list(self.tasks.values()):
             if task.round < self.version - MOST_LATE or self.ledger[task.peer].dropped:
                 self._give_back(task)
+        if self._is_all_dealt and all(task.round < self.version for task in self.tasks.values()):
+            self.planned.clear()
+            for task in list(self.tasks.values()):  # no round is left for them to be late for
+                self._give_back(task)
         self.ended = not self.planned and self._next_place(None) >= self.length.steps
+
+    @property
+    def _is_all_dealt(self) -> bool:
+        return self.length.shared and self._next_place(None) >= self.length.steps
+
+    def _others(self, tasks: Sequence[Task]) -> int:
+        """Those who are here, and have none of these."""
+        return len(self.present.keys() - {task.peer for task in tasks})
 
     def _next_place(self, before: Round | None) -> int:
         if self.length.shared:
@@ -186,13 +201,16 @@ class Rounds:
         """Those with strikes cannot cut a round short."""
         if not (live := self._live(number)):
             round.started = now  # time with nobody in it is not the round's
-        taken_s = now - round.started
-        times = [task.finished for task in live if task.finished is not None]
-        if not times:
-            return bool(live) and not self.length.sync_every and taken_s >= pacing.LONGEST_S
-        trusted = [task for task in live if task.finished is not None and not self.ledger[task.peer].strikes]
-        if round.deadline is None and 3 * len(trusted) >= len(live):
-            round.deadline = now + pacing.GRACE * taken_s
-        most_s = max(_STALLED_S, 4 * (min(times) - round.started), 2 * self.last_s)
-        most_s = most_s if self.length.sync_every else min(most_s, pacing.LONGEST_S)
-        return len(times) == len(live) or now >= (round.deadline or math.inf) or taken_s >= most_s
+            return bool(self._live(number + 1))
+        taken_s, others = now - round.started, self._others(live)
+        if taken_s >= pacing.LONGEST_S and (others or not self.length.sync_every):
+            return True
+        if not (finished := [task for task in live if task.finished is not None]):
+            return False
+        crowd = len(live) + others * (not self._is_all_dealt)
+        times = [task.finished or 0.0 for task in finished if not self.ledger[task.peer].strikes]
+        if round.deadline is None and 3 * len(times) >= crowd:
+            round.deadline = now + pacing.GRACE * max(taken_s, self.last_s / 2)
+        first_s = min(times) - round.started if times else self.last_s or pacing.LONGEST_S
+        stalled = taken_s >= max(_STALLED_S, 4 * first_s, 2 * self.last_s)
+        return len(finished) == crowd or now >= (round.deadline or math.inf) or stalled

@@ -42,11 +42,11 @@ class Store:
             if path.stem not in names:
                 path.unlink()
 
-    def give(self, link: Link, ask: AskBlob) -> int:
+    def give(self, link: Link, ask: AskBlob, count: Callable[[int], None] = lambda _: None) -> int:
         """Return the bytes sent."""
         try:
             path = self.folder / ask.name
-            return send_file(link, path.with_suffix(".digests")) + send_file(link, path, ask.offset)
+            return send_file(link, path.with_suffix(".digests")) + send_file(link, path, ask.offset, count=count)
         except FileNotFoundError as error:
             raise LinkError("it no longer has that file") from error
 

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from potluck.net.link import Inbox, Link
@@ -21,7 +21,9 @@ def open_link(stream: Stream) -> Link:
     return Link(stream, Inbox(PART_BYTES), PART_BYTES)
 
 
-def send_file(link: Link, path: Path, offset: int = 0, deflate_all: bool = False) -> int:
+def send_file(
+    link: Link, path: Path, offset: int = 0, deflate_all: bool = False, count: Callable[[int], None] = lambda _: None
+) -> int:
     """Return the bytes sent. The first part is always deflated, as a header is much of a small update."""
     sent = 0
     with Pieces(path) as file:
@@ -30,6 +32,7 @@ def send_file(link: Link, path: Path, offset: int = 0, deflate_all: bool = False
             packed = zlib.compress(data) if deflate_all or not start else data
             link.send(Part(deflated=len(packed) < len(data)), payload := min(data, packed, key=len))
             sent += len(payload)
+            count(len(payload))
     return sent
 
 

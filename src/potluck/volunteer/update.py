@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from potluck.checkpoint.safetensors import DTYPES, index_with_metadata
+from potluck.checkpoint.safetensors import DTYPES, MAX_JSON_BYTES, index_with_metadata
 from potluck.checkpoint.writer import Specs, lay_out_file
 from potluck.errors import UsageError
 from potluck.formats import F32
@@ -48,6 +48,11 @@ def coded_bytes(sizes: Sizes, bits: int) -> int:
     return sum(-(-size // BLOCK) for size in sizes.values()) * codec.block_bytes(bits)
 
 
+def header_bytes(sizes: Sizes) -> int:
+    """The most that the header of an update with one part takes."""
+    return sum(len(name) + 128 for name in sizes) + 1024
+
+
 def write_update(
     path: Path, header: Header, shapes: Shapes, bits: int, read: Read,
     keep_error: Callable[[Span, torch.Tensor], None] | None = None,
@@ -77,8 +82,8 @@ def write_update(
 class UpdateFile(Pieces):
     """Opening one checks all but its data, which `verify` reads."""
 
-    def __init__(self, path: Path) -> None:
-        tensors, self._metadata = index_with_metadata(path)
+    def __init__(self, path: Path, most_header_bytes: int = MAX_JSON_BYTES) -> None:
+        tensors, self._metadata = index_with_metadata(path, most_header_bytes)
         self.tensors = {tensor.name: tensor for tensor in sorted(tensors, key=lambda tensor: tensor.offset)}
         self.header, self.bits = _parse(path, self._metadata)
         super().__init__(path)

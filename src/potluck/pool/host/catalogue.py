@@ -34,7 +34,7 @@ from potluck.progress import Progress
 from potluck.units import GIB
 
 VERSION = 1
-_THREADS = 4
+HASHING_THREADS = 4
 
 
 class Catalogue:
@@ -104,7 +104,7 @@ class Catalogue:
                 self._hashes[key] = hashlib.sha256(self.chunk(file, chunk)).hexdigest()
             return self._hashes[key]
 
-        with ThreadPoolExecutor(_THREADS) as threads:
+        with ThreadPoolExecutor(HASHING_THREADS) as threads:
             return tuple(threads.map(hashed, chunks))
 
     def keep_hashes(self) -> None:
@@ -126,7 +126,7 @@ class Catalogue:
         """Fetch the headers and the few values that name the model, into files that are otherwise holes."""
         assert self._hub
         sizes = {shard: hub.file_bytes(*self._hub, shard) for shard in shards}
-        with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2 * _THREADS) as threads:
+        with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2 * HASHING_THREADS) as threads:
             names = {Path(scratch, str(number)): shard for number, shard in enumerate(shards)}
 
             def copy(path: Path, offset: int, size_bytes: int) -> bytes:

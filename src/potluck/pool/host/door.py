@@ -9,13 +9,15 @@ from potluck.errors import PotluckError
 from potluck.net.link import Inbox, Link
 from potluck.net.message import LinkError, Message, ProtocolError
 from potluck.net.stream import Stream
-from potluck.pool.host.catalogue import Catalogue
+from potluck.pool.host.catalogue import HASHING_THREADS, Catalogue
 from potluck.pool.host.folder import HostFolder
-from potluck.pool.messages import AskChunk, AskHashes, Done, Echo, Hashes, Hello, Piece, Refusal, Welcome
+from potluck.pool.messages import CHUNK_BYTES, AskChunk, AskHashes, Done, Echo, Hashes, Hello, Piece, Refusal, Welcome
 from potluck.units import MIB
 
 TICK_S = 0.1
-_STREAMS_A_MEMBER = 8
+_STREAMS_A_MEMBER, _MOST_FROM_ONE = 8, 128
+_CHUNKS_SENT = 12  # at once
+SERVING_BYTES = (_CHUNKS_SENT + HASHING_THREADS) * CHUNK_BYTES
 Handler = Callable[[Stream, Hello], None]
 
 
@@ -30,6 +32,7 @@ class Door:
         self._folder, self._catalogue, self._most, self._removed = folder, catalogue, most_members, removed
         self._handlers, self._note = {"files": self._files, **handlers}, note
         self._admitted: dict[Stream, Hello] = {}
+        self._sending, self._hashing = threading.Semaphore(_CHUNKS_SENT), threading.Lock()
 
     def reread(self) -> None:
         """Follow `potluck members`. The caller has the lock."""
@@ -58,7 +61,8 @@ class Door:
             others = {one.peer for one, own in self._admitted.items() if own.purpose == "join"} - {stream.peer}
             if hello.purpose == "join" and len(others) >= self._most:
                 refusal = refusal or Refusal(reason=f"the host is full, with {self._most} members.", kind="failure")
-            if len(self._admitted) >= _STREAMS_A_MEMBER * self._most:
+            own = sum(one.peer == stream.peer for one in self._admitted)
+            if len(self._admitted) >= _STREAMS_A_MEMBER * self._most or own >= _MOST_FROM_ONE:
                 refusal = refusal or Refusal(reason="it is too busy")
             if not refusal:
                 self._admitted[stream] = hello
@@ -105,9 +109,12 @@ class Door:
                     case Echo():
                         link.send(Done())
                     case AskHashes(file=file, chunks=chunks):
-                        link.send(Hashes(digests=catalogue.hashes(file, chunks)))
+                        with self._hashing:
+                            digests = catalogue.hashes(file, chunks)
+                        link.send(Hashes(digests=digests))
                     case AskChunk(file=file, chunk=chunk):
-                        link.send(Piece(), catalogue.chunk(file, chunk))
+                        with self._sending:
+                            link.send(Piece(), catalogue.chunk(file, chunk))
                     case _:
                         raise ProtocolError("it sent a message out of turn")
         except LinkError:

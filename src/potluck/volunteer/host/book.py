@@ -1,6 +1,5 @@
 """All that a host must remember, in the run's `state` folder. Replacing `crowd.json` is what makes a round last."""
 
-import dataclasses
 import json
 import secrets
 from dataclasses import dataclass, field
@@ -45,13 +44,12 @@ class Book:
         if not (path := state / _FILE).exists():
             return None
         try:
-            return TypeAdapter(cls).validate_python(read_versioned(path, VERSION, _ADVICE))
+            return _SHAPE.validate_python(read_versioned(path, VERSION, _ADVICE))
         except ValidationError as error:
             raise UsageError(f"{path} is damaged. {_ADVICE}.") from error
 
     def text(self) -> str:
-        fields = dataclasses.asdict(self) | {"generations": [one.model_dump() for one in self.generations]}
-        return json.dumps({"version": VERSION} | fields)
+        return json.dumps({"version": VERSION} | _SHAPE.dump_python(self, mode="json"))
 
     def add(self, generation: Generation) -> None:
         self.generations = [*self.generations, generation][-KEPT_GENERATIONS:]
@@ -69,6 +67,9 @@ class Book:
         return {
             blob.name for blob in (*snapshots, *merged, *[self.generations[0].base] * (not self.generations[0].version))
         }
+
+
+_SHAPE = TypeAdapter(Book)
 
 
 def write_book(state: Path, text: str) -> None:

@@ -1,4 +1,4 @@
-"""The host as volunteers meet it: a thread for each stream, and one that keeps the time and the book."""
+"""The host as volunteers meet it: a thread for each stream, and one that keeps the time."""
 
 import contextlib
 import secrets
@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from potluck.cache import sync_folder
 from potluck.data import tokenfile
 from potluck.data.examples import Example
 from potluck.errors import PotluckError
@@ -41,7 +42,7 @@ from potluck.volunteer.rounds import Round, Task
 from potluck.volunteer.store import Store
 from potluck.volunteer.transfer import open_link, receive_file, send_file
 
-_TICK_S, _SAVE_S = 0.02, 1.0
+_TICK_S = 0.02
 _RETURN_S = 20.0  # that volunteers get to come back to a restarted host, before a round closes without them
 _DROPPED = Refusal(reason="the host has dropped this volunteer, as its updates kept doing harm.", kind="failure")
 
@@ -78,7 +79,7 @@ class Desk:
         self._absent = {task.peer for task in book.rounds.tasks.values()}
         for peer in self._absent:
             book.rounds.arrive(peer)
-        self._saved, self._closed = "", threading.Event()
+        self._closed = threading.Event()
         self._record_keys: dict[str, str] = {}
         Records(node, self._record_keys.get).keep()
         self._ticker = threading.Thread(target=self._keep_time, daemon=True)
@@ -97,10 +98,8 @@ class Desk:
 
     def save(self) -> None:
         with self.lock:
-            if self._book.text() != self._saved:
-                self._book.clock_s = self.now
-                write_book(self._terms.state, text := self._book.text())
-                self._saved = text
+            self._book.clock_s = self.now
+            write_book(self._terms.state, self._book.text())
 
     def ledger(self) -> Ledger:
         rounds, members = self._rounds, []
@@ -128,7 +127,6 @@ class Desk:
         self._ticker.join()
 
     def _keep_time(self) -> None:
-        saved_at = self.now
         try:
             while not self._closed.wait(5 * _TICK_S):
                 with self.lock:
@@ -138,10 +136,7 @@ class Desk:
                             self._rounds.lose(self._absent.pop())
                     self._rounds.due(self.now)
                     self._share_out()
-                if self.now > saved_at + _SAVE_S:
-                    saved_at = self.now
-                    self.save()
-                    self._node.check()
+                self._node.check()
         except Exception as error:
             self.failure = error
 
@@ -174,6 +169,8 @@ class Desk:
                 older.close()
             self._links[peer] = link
             self._absent.discard(peer)
+            if any(task.peer == peer for task in rounds.tasks.values()):
+                rounds.arrive(peer)  # it may be in the middle of one
             rounds.enrol(peer)
             self._share_out()
         self._note(f"{name} has joined.")
@@ -235,6 +232,7 @@ class Desk:
                 if link.inbox.poll(_TICK_S) or peer not in self._links:
                     return
             task, round = dealt
+            self.save()  # or after a kill the volunteer would work for nothing
             with tempfile.TemporaryDirectory(dir=self._terms.incoming) as name:
                 tokenfile.write_examples(folder := Path(name), (e for at in task.batches for e in self._batch(at)))
                 paths = folder / tokenfile.ENDS, folder / tokenfile.TOKENS
@@ -284,14 +282,18 @@ class Desk:
                         rounds.deliver(task, delivery.steps, delivery.version, delivery.loss, self.now)
                         self._book.totals.deliveries += 1
                         self._book.totals.up_bytes += received
+                sync_folder(self._terms.incoming)
+                self.save()  # before the volunteer hears that it need not send this again
 
     def _blob(self, stream: Stream, hello: Hello) -> None:
         with self._asked(stream, hello) as (link, ask):
             if isinstance(ask, Have):
-                link.send(Way(generations=self._book.way(ask.names)))
+                with self.lock:  # a generation is saved by the time that the lock is free
+                    way = Way(generations=self._book.way(ask.names))
+                link.send(way)
             elif isinstance(ask, AskBlob):
-                with self._downloads, self._gauge.timing() as count:
-                    count(sent := self._store.give(link, ask))
+                with self._downloads:
+                    sent = self._store.give(link, ask, self._gauge.count)
                 with self.lock:
                     totals = self._book.totals
                     totals.sent_bytes += sent

@@ -49,6 +49,7 @@ class Merger:
                     ledger = {task.peer: copy.copy(rounds.ledger[task.peer]) for task in tasks}
                     strikes = {peer: account.strikes for peer, account in ledger.items()}
                     momentum = pacing.outer_momentum(rounds.expected)
+                    step_s = median(list(rounds.present.values()) or [0.0])
                     break
             time.sleep(_TICK_S)
         began, last = desk.now, book.generations[-1]
@@ -60,7 +61,7 @@ class Merger:
         )
         for folder in (new, new.parent, self._store.folder):
             sync_folder(folder)
-        line = self._line(tasks, entries, outcome)
+        line = self._line(tasks, entries, outcome) | {"step_s": step_s, "merge_s": desk.now - began}
         self._metrics.add(line)
         metrics_bytes = self._metrics.sync()
         with desk.lock:
@@ -70,7 +71,7 @@ class Merger:
             # An undone round's data is not dealt again, as it may be the cause.
             rounds.close(tasks, [verdict.refusal in ("", "undone") for verdict in outcome.verdicts])
             book.add(Generation(version=last.version + 1, base=base, merged=merged))
-            book.metrics_bytes, book.merge_s = metrics_bytes, desk.now - began
+            book.metrics_bytes, book.merge_s = metrics_bytes, line["merge_s"]
             desk.save()  # before any volunteer hears of it
         self.tidy()
         return line

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from potluck.units import KIB, format_size
+from potluck.units import format_size
 from potluck.volunteer import pacing
 from potluck.volunteer.messages import KEPT_GENERATIONS, Brief
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS
 from potluck.volunteer.rounds import Length, Rounds
 from potluck.volunteer.sheet import Sizes
-from potluck.volunteer.update import coded_bytes
+from potluck.volunteer.update import coded_bytes, header_bytes
 
 _DAY_S = 86400
 
@@ -40,7 +40,7 @@ class Terms:
 
     @property
     def most_update_bytes(self) -> int:
-        return coded_bytes(self.moving, UP_BITS) + sum(len(name) + 128 for name in self.moving) + KIB
+        return coded_bytes(self.moving, UP_BITS) + header_bytes(self.moving)
 
     @cached_property
     def _update_bytes(self) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from potluck.net.address import Address
 from potluck.net.invite import Invite
 from potluck.planner.wear import Wear
 from potluck.pool.host.catalogue import Catalogue
+from potluck.pool.host.door import SERVING_BYTES
 from potluck.pool.host.folder import HostFolder
 from potluck.pool.host.start import check_port, invite_all, listening
 from potluck.resources import Resources
@@ -48,7 +49,7 @@ from potluck.volunteer.weights import open_weights, sizes_of, sources_in, write_
 _LEDGER_FILE, _LEDGER_VERSION = "ledger.json", 1
 _PROBED_BATCHES, _LEAST_PROBED = 4, 8  # held out, that score a round's updates
 _NOTE_EVERY_S, _PUBLISH_EVERY_S = 10.0, 5.0
-_TRANSFERS_BYTES, _DAEMON_BYTES = 8 * SLOTS * PART_BYTES, 96 << 20
+_TRANSFERS_BYTES, _DAEMON_BYTES = 8 * SLOTS * PART_BYTES + SERVING_BYTES, 96 << 20
 
 
 @dataclass(frozen=True)
@@ -208,6 +209,8 @@ class CrowdTrainer(Trainer):
                 watcher.note(f"Stopped after round {rounds.version:,}. The same command goes on, and volunteers wait.")
                 raise
             desk.held_out_loss, now = line["held_out_loss"], time.monotonic()
+            if "undone" in line["refused"]:
+                watcher.warn("a round made the model much worse, and was undone. If that goes on, --lr is too high.")
             if line["refused"] or rounds.ended or now > noted_at + _NOTE_EVERY_S:
                 noted_at = now
                 watcher.note(_describe(line, rounds.expected))

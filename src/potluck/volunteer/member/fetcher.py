@@ -21,13 +21,13 @@ from potluck.volunteer.sheet import Sizes
 from potluck.volunteer.store import Store
 from potluck.volunteer.transfer import PART_S, open_link
 
-_SEEDERS_TRIED, _SHUN_S, _LISTING_S = 3, 300.0, 5.0
+_SEEDERS_TRIED, _SHUN_PATIENCES, _LISTING_S = 3, 30, 5.0
 _MOST_MISMATCHES = 3
 
 
 def patience_s(size_bytes: int) -> float:
-    """With a seeder, which may have to get the file first."""
-    return 10 + 3 * size_bytes / pacing.HOME_UP_RATE
+    """With a seeder, which may have to get the file first, and has others to serve."""
+    return 10 + (1 + pacing.Traffic(0, size_bytes).carried()) * size_bytes / pacing.HOME_UP_RATE
 
 
 class Fetcher:
@@ -128,7 +128,7 @@ class Fetcher:
                     return self._store.take(link, blob, version, patience_s(blob.size_bytes), progress)
             except PotluckError as error:
                 if "busy" not in str(error) and "does not have" not in str(error):
-                    self._shunned[peer] = time.monotonic() + _SHUN_S
+                    self._shunned[peer] = time.monotonic() + _SHUN_PATIENCES * patience_s(blob.size_bytes)
         with self._line.asking("blob") as link:
             return self._store.take(link, blob, version, None, progress)
 

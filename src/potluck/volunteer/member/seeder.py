@@ -15,13 +15,11 @@ from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.store import Store
 from potluck.volunteer.transfer import open_link
 
-_MOST_AT_ONCE = 32
-
 
 class Seeder:
     def __init__(self, line: Line, store: Store, fetcher: Fetcher, merged_bytes: int, up_rate: float) -> None:
         self._line, self._store, self._fetcher, self._merged_bytes = line, store, fetcher, merged_bytes
-        self._slots = threading.Semaphore(max(1, min(_MOST_AT_ONCE, Traffic(0, merged_bytes).carried(up_rate))))
+        self._slots = threading.Semaphore(max(1, Traffic(0, merged_bytes).carried(up_rate)))
 
     def handle(self, stream: Stream, hello: Message) -> None:
         if not isinstance(hello, Hello) or not hmac.compare_digest(hello.secret, self._line.contact.invite.secret):

@@ -1,0 +1,62 @@
+"""Taking a file from a stranger, over a real socket."""
+
+import contextlib
+import os
+import socket
+import threading
+import zlib
+
+import pytest
+
+from potluck.net.message import LinkError, ProtocolError
+from potluck.net.stream import Pulse, Stream
+from potluck.volunteer.hashing import CHUNK_BYTES
+from potluck.volunteer.messages import Part
+from potluck.volunteer.store import Store
+from potluck.volunteer.transfer import open_link, receive_parts
+
+
+@contextlib.contextmanager
+def links():
+    near, far = (open_link(Stream(end, "peer", Pulse())) for end in socket.socketpair())
+    with contextlib.closing(near), contextlib.closing(far):
+        yield near, far
+
+
+def take(giver, taker, blob):
+    """Return the offset that was asked for."""
+    asked = []
+
+    def give():
+        with contextlib.suppress(LinkError):
+            asked.append(far.inbox.get(30).message)
+            giver.give(far, asked[0])
+
+    with links() as (near, far):
+        threading.Thread(target=give, daemon=True).start()
+        taker.take(near, blob, 0, 30, lambda _: None)
+    return asked[0].offset
+
+
+def test_a_wrong_chunk_is_refused_and_the_good_ones_are_kept(tmp_path):
+    honest, liar, own = (Store(tmp_path / name) for name in ("honest", "liar", "own"))
+    data = os.urandom(2 * CHUNK_BYTES + 5)
+    for store in (honest, liar):
+        (path := store.folder.with_suffix(".bin")).write_bytes(data)
+        blob = store.add(path)
+    path.write_bytes(data[:CHUNK_BYTES] + b"lies" + data[CHUNK_BYTES + 4 :])  # the store has a link to it
+    with pytest.raises(ProtocolError, match="wrong hash"):
+        take(liar, own, blob)
+    other = liar.add(path)
+    (liar.folder / f"{other.name}.digests").replace(liar.folder / f"{blob.name}.digests")
+    with pytest.raises(ProtocolError, match="another file"):
+        take(liar, own, blob)
+    assert (own.has(blob), take(honest, own, blob)) == (False, CHUNK_BYTES)
+    assert (own.folder / blob.name).read_bytes() == data
+
+
+@pytest.mark.parametrize("payload", [zlib.compress(bytes(10**7)), zlib.compress(bytes(9)), b"rubbish"], ids=range(3))
+def test_a_part_cannot_inflate_to_another_size(payload):
+    with links() as (near, far), pytest.raises(ProtocolError):
+        far.send(Part(deflated=True), payload)
+        next(receive_parts(near, 10))
