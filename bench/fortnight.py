@@ -15,7 +15,7 @@ from potluck.volunteer.update import coded_bytes
 _CROWD, _DAYS, _DAY_S, _PARAMETERS = 200, 14, 86400, 7 * 10**9
 _STEP_TOKENS, _TOKENS_PER_S, _SPREAD = 16384, 460, 0.4  # the median, and the deviation of its logarithm
 _STAY_S, _HOST_RATE = 7 * _DAY_S, 1e9 / 8
-_MERGE_S, _EXCHANGE_S = 1500, 90
+_MERGE_S, _EXCHANGE_S = 1800, 120
 
 
 def run(options: Namespace) -> None:
@@ -39,7 +39,7 @@ def _simulate(seeders: int) -> dict[str, str]:
             simulation.replace(machine, next(names))
 
     traffic = Traffic(*(coded_bytes({"": _PARAMETERS}, bits) for bits in (UP_BITS, DOWN_BITS)), _HOST_RATE, _MERGE_S)
-    (simulation := Simulation(Rounds(Length(10**9)), traffic, machines, 15, churn=churn)).run(_DAYS * _DAY_S)
+    (simulation := Simulation(Rounds(Length(10**9)), traffic, machines, 30, churn=churn)).run(_DAYS * _DAY_S)
     totals, gaps = simulation.totals, [b - a for a, b in itertools.pairwise(simulation.closed_at)]
     return {
         "Accepted tokens": f"{totals['accepted_steps'] * _STEP_TOKENS / 1e9:.0f} billion",

@@ -17,7 +17,7 @@ from torch.nn import functional
 from bench.simulator import Arithmetic, Machine, Simulation
 from potluck.optim import rules
 from potluck.optim.schedule import rate_factor
-from potluck.training.options import Course
+from potluck.training.options import Course, Options, default_rate
 from potluck.training.order import Order
 from potluck.volunteer import pacing
 from potluck.volunteer.referee import BASE, Entry, Referee
@@ -28,7 +28,7 @@ from potluck.volunteer.update import Header, UpdateFile, coded_bytes, write_upda
 
 WIDTH, LAYERS, HEADS, HIDDEN = 64, 2, 4, 176
 BATCH, LENGTH, STEPS, SYNC_EVERY = 8, 48, 900, 15
-RATE = 0.01  # the best of those tried, and the same for every crowd
+RATE = pacing.RATE_FACTOR * default_rate(Options(from_scratch=True, optimizer="muon"), WIDTH)
 _HELD_OUT, _PROBED = 1024, 32
 _ANGLES = torch.arange(LENGTH)[:, None] * 1e4 ** -torch.arange(0, 1, 2 * HEADS / WIDTH)
 _TURNS = torch.polar(torch.ones_like(_ANGLES), _ANGLES)[:, None]
@@ -133,17 +133,19 @@ class Crowd(Arithmetic):
         self._replicas[machine.name][1].rebase(self._folder / str(machine.version) / BASE)
 
     def step(self, machine: Machine, batch: int, place: int) -> None:
+        if machine.name in self._attacks:  # which forges its update from another's
+            return
         network, replica = self._replicas[machine.name]
         network.step(batch, place, self._rate, self._steps)
         replica.stepped()
 
     def send(self, machine: Machine, task: Task) -> None:
         header, path = Header(str(machine.version), {task.id: 1}), self._folder / f"{task.id}.safetensors"
-        self._replicas[machine.name][1].send(path, header)
         if not (attack := self._attacks.get(machine.name)):
+            self._replicas[machine.name][1].send(path, header)
             self._last_honest = path
             return
-        with UpdateFile(self._last_honest if attack == "copied" else path) as honest:
+        with UpdateFile(self._last_honest) as honest:
 
             def forged(span: Span) -> torch.Tensor:
                 values = honest.read(span)
@@ -162,7 +164,7 @@ class Crowd(Arithmetic):
             for task in tasks
         ]  # fmt: skip
         old, new = (self._folder / str(rounds.version + more) for more in (0, 1))
-        momentum = pacing.outer_momentum(rounds.expected)
+        momentum = pacing.outer_momentum(rounds.version, rounds.expected)
         outcome = self._referee.close_round(entries, rounds.ledger, old, new, str(rounds.version), momentum)
         self.refusals += [(t.peer, v.refusal) for t, v in zip(tasks, outcome.verdicts, strict=True) if v.refusal]
         return [bool(verdict.weight) for verdict in outcome.verdicts]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from potluck.volunteer import pacing
 from potluck.volunteer.judging import MOST_LATE
-from potluck.volunteer.pacing import HOME_DOWN_RATE, HOME_UP_RATE, SLOTS, Traffic
+from potluck.volunteer.pacing import HOME_DOWN_RATE, HOME_UP_RATE, RECEIVING, SENDING, Traffic
 from potluck.volunteer.rounds import Round, Rounds, Task, may_step
 
 SNAPSHOT_UPDATES = 32 / 4.125  # a newcomer's download, in merged updates
@@ -45,6 +45,7 @@ class Transfer:
     task: Task | None = None
     steps: int = 0
     seeder: Machine | None = None
+    begun: bool = False
 
 
 class Arithmetic:
@@ -156,13 +157,14 @@ class Simulation:
 
     def _carry(self) -> None:
         host_rate = self.host_down_rate or self.traffic.host_rate
-        for one in (moving := self._uploads[:SLOTS]):
+        for one in (moving := self._uploads[:RECEIVING]):
             if self._move(one, min(one.machine.up_rate, host_rate / len(moving)), "host_received"):
                 self._uploads.remove(one)
                 one.machine.sending = None
                 if task := self.rounds.awaited(one.machine.name, one.task.id):
                     self.rounds.deliver(task, one.steps, one.version, 0.0, self.now)
-        moving = [one for one in self._downloads if not one.seeder][:SLOTS]
+        moving = [one for one in self._downloads if not one.seeder]
+        moving = sorted(moving, key=lambda one: (not one.begun, one.version))[:SENDING]
         moving += [one for one in self._downloads if one.seeder and one.seeder.fetched >= one.version]
         load = Counter(one.seeder for one in moving)
         for one in moving:
@@ -173,7 +175,7 @@ class Simulation:
 
     def _move(self, transfer: Transfer, rate: float, total: str) -> bool:
         self.totals[total] += (size_bytes := min(transfer.left_bytes, rate * self.tick_s))
-        transfer.left_bytes -= size_bytes
+        transfer.left_bytes, transfer.begun = transfer.left_bytes - size_bytes, True
         return transfer.left_bytes <= 0
 
     def _host(self) -> None:

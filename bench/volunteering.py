@@ -33,7 +33,7 @@ def run(options: Namespace) -> None:
             command = ["--from-scratch", "--seq-len", replicas.LENGTH, "--batch-size", replicas.BATCH]
             command += ["--holdout", 0.044]
             command += ["--steps", rounds * replicas.SYNC_EVERY, "--sync-every", replicas.SYNC_EVERY]
-            command += ["--lr", replicas.RATE, "--max-up", f"{rate / 1e6}MB/s"]
+            command += ["--max-up", f"{rate / 1e6}MB/s"]
             real = train_together(Path(folder), text, command, [_SEEDS] * seeders + [()] * (count - seeders))
             up, down = (8 * real[key] / parameters for key in ("bytes_up", "bytes_down"))
             copies = real["host_bytes_sent"] / (rounds - 1) / real["bytes_down"]

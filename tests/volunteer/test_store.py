@@ -11,9 +11,11 @@ import pytest
 from potluck.net.message import LinkError, ProtocolError
 from potluck.net.stream import Pulse, Stream
 from potluck.volunteer.hashing import CHUNK_BYTES
+from potluck.volunteer.host.turns import Turns
 from potluck.volunteer.messages import Part
 from potluck.volunteer.store import Store
 from potluck.volunteer.transfer import open_link, receive_parts
+from processes import until
 
 
 @contextlib.contextmanager
@@ -53,6 +55,20 @@ def test_a_wrong_chunk_is_refused_and_the_good_ones_are_kept(tmp_path):
         take(liar, own, blob)
     assert (own.has(blob), take(honest, own, blob)) == (False, CHUNK_BYTES)
     assert (own.folder / blob.name).read_bytes() == data
+
+
+def test_the_uplink_goes_first_to_whoever_is_furthest_behind():
+    turns, served = Turns(1), []
+
+    def ask(version):
+        with turns.taking(version):
+            served.append(version)
+
+    with turns.taking(9):
+        for version in (5, 3, 4):
+            threading.Thread(target=ask, args=[version]).start()
+        until(lambda: len(turns._waiting) == 3)
+    assert until(lambda: len(served) == 3 and served) == [3, 4, 5]
 
 
 @pytest.mark.parametrize("payload", [zlib.compress(bytes(10**7)), zlib.compress(bytes(9)), b"rubbish"], ids=range(3))

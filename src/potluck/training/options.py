@@ -128,6 +128,12 @@ class Course:
         return -(-self.draws // self.batch_size)
 
 
+def default_rate(options: Options, width: int) -> float:
+    if options.from_scratch:
+        return min(1e-2 if options.muon else 3e-3, 0.6 / width)
+    return 0.04 / max(width, 512) if options.full else 5e-4
+
+
 def plan_course(options: Options, examples: int, tokens: int, width: int) -> Course:
     """For a dataset of this many examples and tokens, and a model of this hidden size."""
     mean = tokens / examples
@@ -150,8 +156,6 @@ def plan_course(options: Options, examples: int, tokens: int, width: int) -> Cou
         raise UsageError(f"--holdout {options.holdout} leaves none of the {examples:,} examples to train on.")
     total = draws(examples - held_out)
     steps = -(-total // batch_size)
-    lr = options.lr or (
-        min(3e-3, 0.6 / width) if options.from_scratch else 0.04 / max(width, 512) if options.full else 5e-4
-    )
+    lr = options.lr or default_rate(options, width)
     warmup_steps = min(steps // 20, 500) if options.warmup_steps is None else options.warmup_steps
     return Course(held_out, total, batch_size, lr, warmup_steps)

@@ -9,6 +9,7 @@ from functools import cache
 import torch
 
 BLOCK = 128
+_CELLS, _REACH = 128, 3  # to a standard deviation, and deviations: a table is faster than a search
 # The levels with the least squared error for normally distributed values (Lloyd and Max), above zero.
 _LEVELS = {2: (0.4528, 1.5104), 4: (0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6181, 2.0690, 2.7326)}
 
@@ -21,10 +22,11 @@ def encode(values: torch.Tensor, bits: int) -> torch.Tensor:
     """Flat values as (blocks, bytes). The scale is fitted by least squares, so the error never exceeds the values."""
     blocks, levels = torch.nn.functional.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK), _levels(bits)
     spread = blocks.norm(dim=1, keepdim=True).clamp_(min=1e-30) / BLOCK**0.5
-    codes = torch.bucketize(blocks / spread, (levels[1:] + levels[:-1]) / 2, out_int32=True)
+    cells = (blocks / spread).mul_(_CELLS).add_(_REACH * _CELLS).nan_to_num_().clamp_(0, 2 * _REACH * _CELLS - 1).int()
+    codes = _codes_of_cells(bits).index_select(0, cells.view(-1)).view(-1, BLOCK)
     chosen = levels.index_select(0, codes.view(-1)).view(-1, BLOCK)
     scales = ((blocks * chosen).sum(1, keepdim=True) / chosen.square().sum(1, keepdim=True)).bfloat16()
-    packed = (codes.view(len(codes), -1, 8 // bits) << torch.arange(0, 8, bits, dtype=torch.int32)).sum(2)
+    packed = sum(codes[:, place :: 8 // bits] << place * bits for place in range(1, 8 // bits)) + codes[:, :: 8 // bits]
     return torch.cat([scales.view(torch.uint8), packed.to(torch.uint8)], dim=1)
 
 
@@ -38,6 +40,12 @@ def decode(blocks: torch.Tensor, bits: int) -> torch.Tensor:
 @cache
 def _levels(bits: int) -> torch.Tensor:
     return torch.tensor([*(-level for level in reversed(_LEVELS[bits])), *_LEVELS[bits]])
+
+
+@cache
+def _codes_of_cells(bits: int) -> torch.Tensor:
+    middles, levels = (torch.arange(2 * _REACH * _CELLS) + 0.5) / _CELLS - _REACH, _levels(bits)
+    return torch.bucketize(middles, (levels[1:] + levels[:-1]) / 2, out_int32=True)
 
 
 @cache

@@ -9,8 +9,9 @@ MOST_VOLUNTEERS, MOST_STEPS = 1024, 100_000
 _LEAST_STEPS, _LEAST_ROUNDS = 15, 20
 _EXCHANGES_A_ROUND, _MOST_CARRIED = 4, 8
 _SHORT_WAIT_S = 10.0
-SLOTS = 64  # the host's transfers at once, each way
+RECEIVING, SENDING = 64, 24  # the host's transfers at once: enough for home links to fill 1 Gbit/s
 SNAPSHOT_EVERY = 8  # rounds, whose merged updates are as large as one snapshot
+RATE_FACTOR = 2  # of the default rate of one machine, whose noise nothing averages out
 FIRST_SEEDERS = 6  # that get a merged update from the host, and pass it to the other seeders too
 
 
@@ -45,7 +46,7 @@ def round_steps(exchange_s: float, step_s: float, run_steps: int) -> int:
     if not step_s:
         return _LEAST_STEPS
     wanted = max(_LEAST_STEPS, min(int(_EXCHANGES_A_ROUND * exchange_s / step_s), run_steps // _LEAST_ROUNDS))
-    return max(1, min(wanted, MOST_STEPS, int(LONGEST_S / (1 + GRACE) / step_s)))
+    return max(1, min(wanted, MOST_STEPS, int(LONGEST_S / step_s)))
 
 
 def steps_ahead(exchange_s: float, step_s: float, steps: int) -> int:
@@ -56,6 +57,7 @@ def steps_ahead(exchange_s: float, step_s: float, steps: int) -> int:
     return min(2 * steps, max(least, math.ceil(2 * exchange_s / step_s)))
 
 
-def outer_momentum(rounds: float) -> float:
-    """Momentum overshoots at first, and a short run has no time to gain that back."""
-    return max(0.0, min(0.8, 1 - 4 / math.sqrt(max(1.0, rounds))))
+def outer_momentum(done: int, rounds: int) -> float:
+    """It rises from half to all of its peak. A short run has no time to gain back what momentum overshoots."""
+    peak = max(0.0, min(0.8, 1 - 3.1 / math.sqrt(max(1, rounds))))
+    return peak * (1 + min(1.0, done / max(1, rounds - 1))) / 2

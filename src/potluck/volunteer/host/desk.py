@@ -24,6 +24,7 @@ from potluck.pool.messages import Done, Hello, Leave, Refusal, expect
 from potluck.volunteer.host.book import Book, write_book
 from potluck.volunteer.host.gauge import Gauge
 from potluck.volunteer.host.terms import Terms
+from potluck.volunteer.host.turns import Turns
 from potluck.volunteer.judging import MOST_STRIKES
 from potluck.volunteer.messages import (
     AskBlob,
@@ -37,7 +38,7 @@ from potluck.volunteer.messages import (
     Seeding,
     Way,
 )  # fmt: skip
-from potluck.volunteer.pacing import MOST_VOLUNTEERS, SLOTS, Traffic
+from potluck.volunteer.pacing import MOST_VOLUNTEERS, RECEIVING, SENDING, Traffic
 from potluck.volunteer.rounds import Round, Task
 from potluck.volunteer.store import Store
 from potluck.volunteer.transfer import open_link, receive_file, send_file
@@ -74,7 +75,7 @@ class Desk:
         self._seeders: set[str] = set()
         self._direct: set[str] = set()
         self._busy: list[tuple[str, str]] = []
-        self._uploads, self._downloads, self._gauge = threading.Semaphore(SLOTS), threading.Semaphore(SLOTS), Gauge()
+        self._uploads, self._downloads, self._gauge = threading.Semaphore(RECEIVING), Turns(SENDING), Gauge()
         self._opened_s, self._origin = book.clock_s, time.monotonic() - book.clock_s
         self._absent = {task.peer for task in book.rounds.tasks.values()}
         for peer in self._absent:
@@ -292,7 +293,7 @@ class Desk:
                     way = Way(generations=self._book.way(ask.names))
                 link.send(way)
             elif isinstance(ask, AskBlob):
-                with self._downloads:
+                with self._downloads.taking(ask.version):
                     sent = self._store.give(link, ask, self._gauge.count)
                 with self.lock:
                     totals = self._book.totals

@@ -48,7 +48,7 @@ class Merger:
                     tasks = [task for task in tasks if not rounds.ledger[task.peer].dropped]
                     ledger = {task.peer: copy.copy(rounds.ledger[task.peer]) for task in tasks}
                     strikes = {peer: account.strikes for peer, account in ledger.items()}
-                    momentum = pacing.outer_momentum(rounds.expected)
+                    momentum = pacing.outer_momentum(rounds.version, rounds.expected)
                     step_s = median(list(rounds.present.values()) or [0.0])
                     break
             time.sleep(_TICK_S)

@@ -38,7 +38,7 @@ from potluck.volunteer.host.book import Book, write_book
 from potluck.volunteer.host.desk import Desk
 from potluck.volunteer.host.merger import Merger, generation_folder
 from potluck.volunteer.messages import Brief, Generation
-from potluck.volunteer.pacing import SLOTS
+from potluck.volunteer.pacing import RATE_FACTOR, RECEIVING, SENDING
 from potluck.volunteer.referee import BASE, Referee, link_or_copy
 from potluck.volunteer.rounds import Length, Rounds
 from potluck.volunteer.sheet import WORKING_BYTES
@@ -49,7 +49,7 @@ from potluck.volunteer.weights import open_weights, sizes_of, sources_in, write_
 _LEDGER_FILE, _LEDGER_VERSION = "ledger.json", 1
 _PROBED_BATCHES, _LEAST_PROBED = 4, 8  # held out, that score a round's updates
 _NOTE_EVERY_S, _PUBLISH_EVERY_S = 10.0, 5.0
-_TRANSFERS_BYTES, _DAEMON_BYTES = 8 * SLOTS * PART_BYTES + SERVING_BYTES, 96 << 20
+_TRANSFERS_BYTES, _DAEMON_BYTES = 4 * (RECEIVING + SENDING) * PART_BYTES + SERVING_BYTES, 96 << 20
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,11 @@ class CrowdTrainer(Trainer):
     def _open_model(self) -> None:
         super()._open_model()
         self._machine.set_aside(WORKING_BYTES + _TRANSFERS_BYTES + _DAEMON_BYTES)
+
+    def _plan_course(self, counts: Counts) -> Course:
+        course = super()._plan_course(counts)
+        tunes_all = self._options.full and not self._options.from_scratch
+        return course if self._options.lr or tunes_all else replace(course, lr=RATE_FACTOR * course.lr)
 
     def _statement(self, counts: Counts, course: Course, layout: Layout, arrangement: Arrangement) -> Statement:
         sizes, moving = sizes_of(layout)
