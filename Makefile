@@ -12,13 +12,13 @@ WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoT
 demo: .venv/installed
 	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --ram 1GiB --device cpu --max-tokens 96
 
-# Two test processes share the cores, so their idle threads must not spin.
+# The test processes share the cores, so their idle threads must not spin. A third works while others wait for sockets.
 test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/python $(WARM) & $(BIN)/mypy && wait
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadgroup
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 3 --dist loadgroup
 
 # Pools across NATs, in network namespaces. It needs Linux, root, iproute2 and nftables.
 test-nat: .venv/installed-dev

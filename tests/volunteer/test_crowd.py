@@ -38,16 +38,19 @@ def held_back(gate):
     )[1]
 
 
-def small_memory():
-    """So that the state is paged, as a tiny model's never would be."""
+def eager(paged):
+    """At its usual priority, the other tests would starve it. A tiny model's state is never paged by itself."""
+    from potluck.cli import join
     from potluck.memory.state import State
 
-    State.load = lambda *_: False
+    join._NICENESS = 1
+    if paged:
+        State.load = lambda *_: False
 
 
 class Run:
     def __init__(self, folder, model, *options):
-        (data := folder / "data.txt").write_text(" ".join(f"{n} squared is {n * n}." for n in range(900)))
+        (data := folder / "data.txt").write_text(" ".join(f"{n} squared is {n * n}." for n in range(260)))
         self.folder, self.out, self.gate, self.started = folder, folder / "out", folder / "gate", []
         self.command = ["train", model, "--data", data, "--out", self.out, "--volunteers", "--listen", "127.0.0.1:0"]
         self.command += ["--seq-len", 32, "--batch-size", 4, "--threads", 1, "--device", "cpu", "--json", *options]
@@ -59,9 +62,9 @@ class Run:
         assert host.running, host.err
         self.host = host
 
-    def join(self, name, *options, **named):
+    def join(self, name, *options, paged=False):
         options = ["--dir", self.folder / name, "--name", name, "--threads", 1, "--device", "cpu", *options]
-        self.started.append(Command("join", self.out / "invite", *options, **named))
+        self.started.append(Command("join", self.out / "invite", *options, prepare=functools.partial(eager, paged)))
         return self.started[-1]
 
     def lines(self):
@@ -94,7 +97,7 @@ class Run:
 
 def test_from_scratch_through_a_killed_host_a_killed_volunteer_and_a_newcomer(tiny, tmp_path):
     (model := Path(shutil.copytree(tiny("llama"), tmp_path / "config")) / "model.safetensors").unlink()
-    options = "--from-scratch", "--steps", 72, "--sync-every", 3, "--wait-for", 2
+    options = "--from-scratch", "--steps", 48, "--sync-every", 2, "--wait-for", 2
     with contextlib.closing(Run(tmp_path, model.parent, *options)) as run:
         run.start_host()
         assert ("can read the model and the training data" in run.host.err, "traffic a day" in run.host.err) == (
@@ -102,7 +105,7 @@ def test_from_scratch_through_a_killed_host_a_killed_volunteer_and_a_newcomer(ti
             True,
         )
         untrained = load_stock(run.out / "latest").state_dict()
-        a, b = run.join("a", "--listen", "127.0.0.1:0"), run.join("b", prepare=small_memory)
+        a, b = run.join("a", "--listen", "127.0.0.1:0"), run.join("b", paged=True)
         run.reach(4)
         assert (os.getpriority(os.PRIO_PROCESS, a.pid) > os.getpriority(os.PRIO_PROCESS, 0), "disk " in a.err) == (
             True,
@@ -138,7 +141,7 @@ def test_from_scratch_through_a_killed_host_a_killed_volunteer_and_a_newcomer(ti
 def test_an_adapter_for_an_epoch_beside_a_stranger_who_lies(tiny, tmp_path):
     model = tiny("gpt2")
     with contextlib.closing(
-        Run(tmp_path, model, "--epochs", 1, "--sync-every", 6, "--lr", 0.02, "--wait-for", 2)
+        Run(tmp_path, model, "--epochs", 1, "--sync-every", 3, "--lr", 0.02, "--wait-for", 2)
     ) as run:
         run.start_host()
         first = load_file(run.out / "latest" / "adapter_model.safetensors")
@@ -167,13 +170,14 @@ def test_an_adapter_for_an_epoch_beside_a_stranger_who_lies(tiny, tmp_path):
                     link.inbox.get(30)
 
             with pytest.raises(LinkError):
-                lie(7)
+                lie(4)
             for _ in range(5):
-                lie(6)
+                lie(3)
             with pytest.raises(potluck.PotluckError, match="has dropped this volunteer"):
                 line.wait(lambda: False, 60)
             liar = contact.ask("status", Ledger)[1].members[-1]
             assert (liar.name, liar.state, liar.tokens) == ("liar", "dropped", 0)
+            line.records.close()
         run.reach(9)
         honest.signal(signal.SIGINT)
         assert honest.wait()[0] == 130

@@ -30,7 +30,7 @@ class Door:
     ) -> None:  # fmt: skip
         self.roster, self.lock = folder.read(), threading.RLock()
         self._folder, self._catalogue, self._most, self._removed = folder, catalogue, most_members, removed
-        self._handlers, self._note = {"files": self._files, **handlers}, note
+        self.handlers, self._note = {"files": self._files, **handlers}, note
         self._admitted: dict[Stream, Hello] = {}
         self._sending, self._hashing = threading.Semaphore(_CHUNKS_SENT), threading.Lock()
 
@@ -53,7 +53,7 @@ class Door:
         return Refusal(reason="this invite is outdated or wrong. Ask the host for the present one.", kind="mistake")
 
     def handle(self, stream: Stream, first: Message) -> None:
-        if not isinstance(hello := first, Hello) or hello.purpose not in self._handlers:
+        if not isinstance(hello := first, Hello) or hello.purpose not in self.handlers:
             return None
         with self.lock:
             self.reread()
@@ -69,7 +69,7 @@ class Door:
         if refusal:
             return stream.end_with(refusal)
         try:
-            self._handlers[hello.purpose](stream, hello)
+            self.handlers[hello.purpose](stream, hello)
         finally:
             with self.lock:
                 del self._admitted[stream]

@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from potluck.backprop.layout import Layout
 from potluck.cache import write_whole
 from potluck.data import tokenfile
 from potluck.data.dataset import Counts
+from potluck.data.examples import Example
 from potluck.errors import PotluckError
 from potluck.formats import F32
 from potluck.loading.learner import Arrangement
@@ -36,6 +37,7 @@ from potluck.training.watcher import Watcher
 from potluck.volunteer.host import latest, terms
 from potluck.volunteer.host.book import Book, write_book
 from potluck.volunteer.host.desk import Desk
+from potluck.volunteer.host.errands import Errands
 from potluck.volunteer.host.merger import Merger, generation_folder
 from potluck.volunteer.messages import Brief, Generation
 from potluck.volunteer.pacing import RATE_FACTOR, RECEIVING, SENDING
@@ -155,8 +157,11 @@ class CrowdTrainer(Trainer):
         probed = (held_out or range(len(examples)))[: max(_LEAST_PROBED, _PROBED_BATCHES * course.batch_size)]
         metrics = Metrics(folder.path / METRICS_FILE, book.metrics_bytes)
 
+        def batch(number: int) -> Iterable[Example]:
+            return map(examples.__getitem__, order.batch(number))
+
         def tokens_in(batches: Sequence[int]) -> int:
-            return sum(examples.length(index) for batch in batches for index in order.batch(batch))
+            return sum(examples.length(index) for number in batches for index in order.batch(number))
 
         with contextlib.ExitStack() as resources:
             weights = resources.enter_context(
@@ -174,11 +179,10 @@ class CrowdTrainer(Trainer):
             node = resources.enter_context(
                 listening(self._door, hosting.listen, hosting.announce, hosting.up_rate, volunteers=True)
             )
-            desk = Desk(
-                node, self._door, catalogue, book, store, own,
-                lambda batch: map(examples.__getitem__, order.batch(batch)), watcher.note,
-            )  # fmt: skip
-            resources.callback(desk.close)
+            desk = resources.enter_context(
+                contextlib.closing(Desk(node, self._door, catalogue, book, own, watcher.note))
+            )
+            desk.open(Errands(desk, book, store, own, batch, watcher.note).handlers)
             watcher.warn("whoever has the invite can read the model and the training data.")
             invite_all(self._door, hosting.show, watcher.note)
             merger = Merger(book, desk, referee, store, state, metrics, tokens_in)
@@ -206,6 +210,8 @@ class CrowdTrainer(Trainer):
         watcher, rounds, out = self._watcher, book.rounds, self.folder.path
         if rounds.version:
             watcher.note(f"Going on after round {rounds.version:,}.")
+        else:
+            watcher.note(f"Waiting for {(count := self._hosting.wait_for):,} volunteer{'s' * (count > 1)}.")
         noted_at, publish_at = -_NOTE_EVERY_S, 0.0
         while not rounds.ended:
             try:

@@ -126,4 +126,5 @@ def _train(
         open_weights(machine, files, sources, layout, arrangement, options, progress) as weights,
         contextlib.closing(Replica(folder, weights)) as replica,
     ):
+        note("Ready. Training begins with the first task from the host.")
         Work(line, fetcher, weights, replica, brief, vocabulary, folder, note).run()
