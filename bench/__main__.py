@@ -23,12 +23,13 @@ from bench import (
     rates,
     resident,
     scaling,
+    serving,
     soak,
     volunteering,
 )
 
 MODULES = (decode, prompt, large, drafting, resident, perplexity, batch, experts, lora, full, scaling)
-MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight)
+MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight, serving)
 BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
 CAPS = {"1024": 1024, "2560": 2560, "none": None}
 PEERS = ("llama.cpp", "accelerate")

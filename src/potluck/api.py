@@ -11,7 +11,7 @@ from potluck.data.prompts import Prompt
 from potluck.errors import UsageError
 from potluck.generation.answering import Answerer, Completion, Request
 from potluck.generation.decoding import Decoder
-from potluck.loading.loader import Loader
+from potluck.loading.loader import Loaded, Loader
 from potluck.loading.trainer import Trained, Trainer
 from potluck.planner.placement import Workload
 from potluck.pool.advice import check_invite
@@ -60,7 +60,7 @@ def _meet(pool: str | os.PathLike[str] | None, model: str, resources: contextlib
 def make_request(
     loader: Loader, prompt: Prompt, *, system: str | None = None, raw: bool = False, max_tokens: int | None = None,
     ignore_eos: bool = False, temperature: float | None = None, top_p: float | None = None, top_k: int | None = None,
-    stop: str | Sequence[str] = (), seed: int | None = None,
+    stop: str | Sequence[str] = (), seed: int | None = None, tools: Sequence[Mapping[str, Any]] = (),
 ) -> Request:  # fmt: skip
     stops = (stop,) if isinstance(stop, str) else tuple(stop)
     if "" in stops:
@@ -68,9 +68,13 @@ def make_request(
     if max_tokens is not None and max_tokens < 1:
         raise UsageError(f"max-tokens must be 1 or more, not {max_tokens}.")
     sampling = loader.defaults.resolve(temperature, top_p, top_k, seed)
-    tokens = loader.prompter.encode(prompt, system, raw)
+    tokens = loader.prompter.encode(prompt, system, raw, tools)
     end_tokens = frozenset() if ignore_eos else loader.defaults.end_tokens
     return Request(tokens, raw or not loader.prompter.has_template, sampling, max_tokens, stops, end_tokens)
+
+
+def answerer_of(loader: Loader, loaded: Loaded, kept: int = 1) -> Answerer:
+    return Answerer(Decoder(loaded.chain, loaded.drafter), loader.prompter.decode, loaded.load_s, kept)
 
 
 class Stream(Iterator[str]):
@@ -99,9 +103,7 @@ class Model:
     def __init__(self, loader: Loader, workload: Workload, progress: Progress) -> None:
         self._loader = loader
         self._loaded = loaded = loader.load(workload)
-        self._answerer = Answerer(
-            Decoder(loaded.chain, loaded.drafter), loader.prompter.decode, loaded.load_s, progress
-        )
+        self._answerer, self._progress = answerer_of(loader, loaded), progress
         self.placement = MappingProxyType(loaded.placement)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
@@ -133,11 +135,12 @@ class Model:
         self.close()
 
     def _stream(self, request: Request) -> Stream:
-        return Stream(self._answerer.answer([(0, request)]))
+        return Stream(self._answerer.answer([(0, request)], self._progress))
 
     def _completions(self, requests: Iterable[tuple[int, Request]]) -> Iterator[tuple[int, Completion]]:
         """In the order in which they finish."""
-        return ((index, event) for index, event in self._answerer.answer(requests) if isinstance(event, Completion))
+        events = self._answerer.answer(requests, self._progress)
+        return ((index, event) for index, event in events if isinstance(event, Completion))
 
 
 def load(

@@ -14,12 +14,14 @@ from potluck.cli.join import join
 from potluck.cli.members import members
 from potluck.cli.merge import merge
 from potluck.cli.run import run
+from potluck.cli.serve import serve
 from potluck.cli.status import status
 from potluck.cli.train import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(run)
 app.command()(chat)
+app.command()(serve)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(merge)

@@ -64,11 +64,11 @@ def running(debug: bool) -> Iterator[tuple[ProgressBar, Interrupts]]:
         if interrupts.watchdog or isinstance(error, KeyboardInterrupt):
             _leave(INTERRUPTED)
         if not isinstance(error, BrokenPipeError):
-            complain("error", _explain(error))
+            complain("error", explain(error))
         _leave(2 if isinstance(error, UsageError) else 1)
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     if isinstance(error, PotluckError):
         return str(error)
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:

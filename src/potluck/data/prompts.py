@@ -12,6 +12,7 @@ import transformers
 from potluck.errors import UsageError, first_line
 
 Prompt = str | Sequence[Mapping[str, str]]
+Tools = Sequence[Mapping[str, Any]]
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken", "tekken.json")
 _PIECE_CHARACTERS = 20_000
@@ -42,7 +43,7 @@ class Prompter:
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
-    def encode(self, prompt: Prompt, system: str | None = None, raw: bool = False) -> list[int]:
+    def encode(self, prompt: Prompt, system: str | None = None, raw: bool = False, tools: Tools = ()) -> list[int]:
         """A string is one user turn, unless `raw` is set or the model has no template; then it is text to continue."""
         if isinstance(prompt, str) and system is None and (raw or not self.has_template):
             tokens = self._tokenize(prompt, add_special_tokens=True)
@@ -51,7 +52,7 @@ class Prompter:
         elif raw:
             raise UsageError("a raw prompt skips the chat template, so it cannot have a system prompt or messages.")
         else:
-            tokens = self._tokenize(self._render(prompt, system), add_special_tokens=False)
+            tokens = self._tokenize(self._render(prompt, system, tools), add_special_tokens=False)
         if not tokens:
             raise UsageError("the prompt is empty.")
         self.check_known(max(tokens), "the prompt")
@@ -126,15 +127,27 @@ class Prompter:
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def render(self, messages: Sequence[Mapping[str, Any]], cue: bool = False) -> str:
+    def spell(self, token: int) -> str:
+        """One token, as it reads inside a text. Some tokenizers drop the space of a first one."""
+        before = self._word
+        texts = [self.tokenizer.decode(one, clean_up_tokenization_spaces=False) for one in (before, [*before, token])]
+        return texts[1][len(texts[0]) :]
+
+    @cached_property
+    def _word(self) -> list[int]:
+        return self._tokens("a", False)
+
+    def render(self, messages: Sequence[Mapping[str, Any]], cue: bool = False, tools: Tools = ()) -> str:
         """With `cue`, the text ends with what asks for the assistant's turn."""
         try:
-            return self.tokenizer.apply_chat_template(messages, add_generation_prompt=cue, tokenize=False)
+            return self.tokenizer.apply_chat_template(
+                messages, list(tools) or None, add_generation_prompt=cue, tokenize=False
+            )
         except Exception as error:
             what = "prompt" if cue else "chat"
             raise UsageError(f"the chat template of {self._name} refused the {what}: {first_line(error)}.") from error
 
-    def _render(self, prompt: Prompt, system: str | None) -> str:
+    def _render(self, prompt: Prompt, system: str | None, tools: Tools) -> str:
         if not self.has_template:
             raise UsageError(
                 f"{self._name} has no chat template, so it cannot take a system prompt or hold a conversation. "
@@ -144,7 +157,10 @@ class Prompter:
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise UsageError('a prompt is a string, or a list of messages like {"role": "user", "content": "Hello"}.')
         opening = [] if system is None else [{"role": "system", "content": system}]
-        return self.render(opening + messages, cue=True)
+        text = self.render(opening + messages, True, tools)
+        if tools and text == self.render(opening + messages, True):
+            raise UsageError(f"the chat template of {self._name} has no place for tools. Leave them out.")
+        return text
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         try:

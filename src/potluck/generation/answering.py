@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from potluck.data.textstream import TextStream
-from potluck.generation.context import Context
+from potluck.generation.context import Context, Contexts
 from potluck.generation.decoding import Decoder, Text
-from potluck.generation.sampling import Sampling
+from potluck.generation.sampling import Sampling, Score
 from potluck.memory.process import peak_resident_bytes
 from potluck.progress import Progress, silent
 
@@ -27,6 +27,7 @@ class Request:
     max_tokens: int | None
     stops: tuple[str, ...]
     end_tokens: frozenset[int]
+    top_scores: int | None = None  # the alternatives to give with each token's log-probability, if that is wanted
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,20 @@ class Completion:
     peak_ram_bytes: int
 
 
+@dataclass(frozen=True)
+class Event:
+    """What one pass added to an answer."""
+
+    text: str
+    scores: Sequence[Score]
+    completion: Completion | None
+
+
 class _Answer:
-    def __init__(self, index: int, request: Request, context: Context, spell: Callable[[Sequence[int]], str]) -> None:
+    def __init__(self, request: Request, context: Context, spell: Callable[[Sequence[int]], str]) -> None:
         chain, prompt = context.chain, request.tokens
         limit = min(len(prompt) + (request.max_tokens or sys.maxsize), chain.context or sys.maxsize)
-        self.index, self.text = index, Text(context, list(prompt), request.sampling, limit)
+        self.text = Text(context, list(prompt), request.sampling, limit, request.top_scores)
         self.tokens: list[int] = []
         self.finish_reason: Literal["stop", "length"] | None = None
         self._request = request
@@ -58,11 +68,11 @@ class _Answer:
         self._started = self._first = self._last = time.perf_counter()
         self._passes, self._bytes_read = chain.passes, chain.bytes_read
 
-    def take_new(self) -> str:
-        """Deal with the tokens that the last pass added, and return their text."""
+    def take_new(self, load_s: float) -> Event:
+        """Deal with the tokens that the last pass added."""
         self._last = time.perf_counter()
         self._first = self._first if self.tokens else self._last
-        prompt_tokens, piece = len(self._request.tokens), ""
+        prompt_tokens, piece, before = len(self._request.tokens), "", len(self.tokens)
         for token in self.text.tokens[prompt_tokens + len(self.tokens) :]:
             self.tokens.append(token)
             ends = token in self._request.end_tokens
@@ -72,9 +82,11 @@ class _Answer:
                 self.finish_reason = "stop" if ends or self._stream.stopped else "length"
                 break
         self._written += piece
-        return piece
+        scores = self.text.scores[: len(self.tokens) - before - (self.tokens[-1] in self._request.end_tokens)]
+        self.text.scores.clear()
+        return Event(piece, scores, self._completion(load_s) if self.finish_reason else None)
 
-    def completion(self, load_s: float) -> Completion:
+    def _completion(self, load_s: float) -> Completion:
         assert self.finish_reason
         chain, later = self.text.context.chain, len(self.tokens) - 1
         return Completion(
@@ -92,47 +104,57 @@ class _Answer:
 
 
 class Answerer:
-    def __init__(
-        self, decoder: Decoder, spell: Callable[[Sequence[int]], str], load_s: float, progress: Progress
-    ) -> None:
-        self._decoder, self._spell, self._load_s, self._progress = decoder, spell, load_s, progress
-        self._idle: list[Context] = []  # the last answer's, in case the next prompt starts the same way
+    """The sequences of the last `kept` answers stay, in case a later prompt starts the same way."""
 
-    def answer(self, requests: Iterable[tuple[int, Request]]) -> Generator[tuple[int, str | Completion], None, None]:
+    def __init__(self, decoder: Decoder, spell: Callable[[Sequence[int]], str], load_s: float, kept: int) -> None:
+        self.decoder, self.spell, self.load_s, self.contexts = decoder, spell, load_s, Contexts(decoder.chain, kept)
+
+    def answer(
+        self, requests: Iterable[tuple[int, Request]], progress: Progress
+    ) -> Generator[tuple[int, str | Completion], None, None]:
         """For each numbered request, pieces of text and then its completion. A request is taken when there is room."""
-        waiting = iter(requests)
-        active: list[_Answer] = []
-        progress = self._progress
+        waiting, batch = iter(requests), Batch(self)
         try:
             while True:
-                while self._has_room(active) and (entry := next(waiting, None)):
-                    active.append(_Answer(*entry, self._take_context(), self._spell))
-                if not active:
+                while batch.has_room() and (entry := next(waiting, None)):
+                    batch.admit(*entry)
+                if not batch.active:
                     return
-                self._decoder.advance([answer.text for answer in active], progress)
-                progress = silent
-                for answer, piece in [(answer, answer.take_new()) for answer in active]:
-                    if piece:
-                        yield answer.index, piece
-                    if answer.finish_reason:
-                        active.remove(answer)
-                        self._retire(answer.text.context)
-                        yield answer.index, answer.completion(self._load_s)
+                events, progress = batch.advance(progress), silent
+                for index, event in events:
+                    if event.text:
+                        yield index, event.text
+                    if event.completion:
+                        yield index, event.completion
         finally:
-            for answer in active:
-                self._retire(answer.text.context)
+            for index in list(batch.active):
+                batch.drop(index)
 
-    def _has_room(self, active: Sequence[_Answer]) -> bool:
-        chain, held = self._decoder.chain, sum(len(answer.text.tokens) for answer in active)
+
+class Batch:
+    """Answers that share passes, by their numbers."""
+
+    def __init__(self, answerer: Answerer) -> None:
+        self.active: dict[int, _Answer] = {}
+        self._answerer = answerer
+
+    def has_room(self) -> bool:
+        chain, active = self._answerer.decoder.chain, self.active
+        held = sum(len(answer.text.tokens) for answer in active.values())
         return not active or (len(active) < min(_MOST_AT_ONCE, chain.most_rows()) and held < chain.most_held_tokens())
 
-    def _take_context(self) -> Context:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return Context(self._decoder.chain)
+    def admit(self, index: int, request: Request) -> None:
+        self.active[index] = _Answer(request, self._answerer.contexts.take(request.tokens), self._answerer.spell)
 
-    def _retire(self, context: Context) -> None:
-        older, self._idle = self._idle, [context]
-        for other in older:
-            other.free()
+    def advance(self, progress: Progress) -> list[tuple[int, Event]]:
+        """One pass. An answer that it completes leaves the batch."""
+        self._answerer.decoder.advance([answer.text for answer in self.active.values()], progress)
+        events = [(index, answer.take_new(self._answerer.load_s)) for index, answer in self.active.items()]
+        for index, event in events:
+            if event.completion:
+                self.drop(index)
+        return events
+
+    def drop(self, index: int) -> None:
+        if answer := self.active.pop(index, None):
+            self._answerer.contexts.retire(answer.text.context)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -10,7 +10,7 @@ from potluck.errors import StateLostError
 from potluck.generation.context import Context
 from potluck.generation.drafters import Brief, Drafter
 from potluck.generation.economy import Economy
-from potluck.generation.sampling import Sampling, sample
+from potluck.generation.sampling import Sampling, Score, sample, score
 from potluck.generation.tree import ROOT, Tree
 from potluck.model.chain import Chain
 from potluck.model.step import Step
@@ -25,6 +25,14 @@ class Text:
     tokens: list[int]
     sampling: Sampling
     limit: int  # the most tokens that it may come to
+    top_scores: int | None = None
+    scores: list[Score] = field(default_factory=list)  # of its newest tokens, if `top_scores` is set
+
+    def choose(self, logits: torch.Tensor, history: list[int]) -> None:
+        """Add to `history` the token that follows it."""
+        history.append(sample(logits, self.sampling, history))
+        if self.top_scores is not None:
+            self.scores.append(score(logits, history[-1], self.top_scores))
 
 
 class Decoder:
@@ -40,6 +48,7 @@ class Decoder:
             except StateLostError:
                 for text in texts:
                     text.context.free()
+                    text.scores.clear()
 
     def _advance_all(self, texts: Sequence[Text], progress: Progress) -> None:
         tokens: list[int] = []
@@ -50,7 +59,7 @@ class Decoder:
             wanted.append(len(tokens) - 1)
         for text, logits in zip(texts, self.chain.forward(tokens, step, wanted, progress), strict=True):
             text.context.holds(text.tokens)
-            text.tokens.append(sample(logits, text.sampling, text.tokens))
+            text.choose(logits, text.tokens)
 
     def _advance_one(self, text: Text, progress: Progress) -> None:
         chain, context, length = self.chain, text.context, len(text.tokens)
@@ -85,7 +94,7 @@ class Decoder:
         path: list[int] = []
         history, node, claimed = list(text.tokens), ROOT, 0.0
         while True:
-            history.append(sample(logits[node + 1], text.sampling, history))
+            text.choose(logits[node + 1], history)
             children = tree.children(node)
             claimed += sum(tree.nodes[child].claim for child in children.values())
             if history[-1] not in children:

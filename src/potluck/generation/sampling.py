@@ -32,6 +32,21 @@ class Sampling:
                 raise UsageError(f"{name.replace('_', '-')} must be {expected}, not {getattr(self, name)}.")
 
 
+@dataclass(frozen=True)
+class Score:
+    """The model's own log-probabilities, before any setting of the sampling."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+def score(logits: torch.Tensor, token: int, count: int) -> Score:
+    values = logits.log_softmax(0).clamp_(min=-9999)  # JSON has no infinity
+    top = values.topk(min(count, len(values)))
+    return Score(token, float(values[token]), list(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
+
+
 def sample(logits: torch.Tensor, sampling: Sampling, history: Sequence[int]) -> int:
     """The token that follows `history`."""
     return int(noisy_scores(logits, sampling, history).argmax())

@@ -72,6 +72,10 @@ class Loader:
         )
         self._check_budget()
 
+    def set_aside(self, size_bytes: int) -> None:
+        """Keep this much of the budget for the caller's own work."""
+        self._machine.set_aside(size_bytes)
+
     def load(self, workload: Workload) -> Loaded:
         files = self._files
         files.fetch()

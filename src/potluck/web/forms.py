@@ -1,0 +1,132 @@
+"""The bodies of OpenAI's requests, as far as potluck can honour them. Anything else is refused, never ignored."""
+
+import json
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MOST_CHOICES = 16
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_LABELS = ("user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")  # change no answer
+
+
+class _Form(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    _neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "frequency_penalty": (0,),
+        "presence_penalty": (0,),
+        "logit_bias": ({},),
+        "best_of": (1,),
+        "echo": (False,),
+        "suffix": ("",),
+        "response_format": ({"type": "text"},),
+        "modalities": (["text"],),
+        "parallel_tool_calls": (True,),
+    }
+
+    model: str = ""
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    ignore_eos: bool | None = None
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    stream: bool = False
+    stream_options: dict[Literal["include_usage", "include_obfuscation"], bool] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_what_is_neutral(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        idle = {key for key, value in body.items() if value is None or value in cls._neutral.get(key, ())}
+        return {key: value for key, value in body.items() if key not in idle and key not in _LABELS}
+
+    def settings(self) -> dict[str, Any]:
+        """Those that were given, as `make_request` names them."""
+        names = ("max_tokens", "temperature", "top_p", "top_k", "stop", "ignore_eos")
+        given = {name: getattr(self, name) for name in names} | {"seed": self.seed and self.seed % (1 << 64)}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class CompletionForm(_Form):
+    prompt: str | Annotated[list[str], Field(min_length=1, max_length=MOST_CHOICES)]
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+
+
+class _TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str = "{}"
+
+
+class _Call(BaseModel):
+    id: str = ""
+    function: _Function
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[_TextPart] = []
+    name: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_parts(cls, message: Any) -> Any:
+        if isinstance(message, dict) and isinstance(content := message.get("content"), str | None):
+            return message | {"content": [{"type": "text", "text": content or ""}]}
+        return message
+
+    def for_a_template(self) -> dict[str, Any]:
+        """Templates take text as one string, and a call's arguments as an object."""
+        fields = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+        fields |= {"role": "system" if self.role == "developer" else self.role}
+        fields |= {"content": "\n".join(part.text for part in self.content)}
+        calls = [
+            {"id": one.id, "type": "function", "function": {"name": one.function.name, "arguments": _parsed(one)}}
+            for one in self.tool_calls or ()
+        ]
+        return fields | ({"tool_calls": calls} if calls else {})
+
+
+def _parsed(call: _Call) -> Any:
+    try:
+        return json.loads(call.function.arguments)
+    except (ValueError, RecursionError):
+        return call.function.arguments
+
+
+class _Signature(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    name: str
+    strict: Literal[False] | None = None
+
+
+class _Tool(BaseModel):
+    type: Literal["function"]
+    function: _Signature
+
+
+class ChatForm(_Form):
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    tools: list[_Tool] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+
+    @model_validator(mode="after")
+    def _settled(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        self.tools = self.tools if self.tool_choice == "auto" else []
+        return self
