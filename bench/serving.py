@@ -1,4 +1,4 @@
-"""The server: what eight clients gain by sharing passes, and a thousand mixed requests of which a tenth are abandoned."""
+"""The server: what eight clients gain by sharing passes, and a thousand mixed requests, a tenth of them abandoned."""
 
 import contextlib
 import random

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from chains import LazyCard, greedy, open_chain, open_skeleton
 from families import FAMILIES, random_tokens, stock_greedy, stock_logits, write_checkpoint
-from potluck.errors import BudgetError, StateLostError, UnsupportedError
+from potluck.errors import Abandoned, BudgetError, StateLostError, UnsupportedError
 from potluck.memory.accelerator import Accelerator
 from potluck.model import fused, stage
 from potluck.model.step import Step
@@ -174,3 +174,17 @@ def test_activations_stay_below_the_planners_bound(tmp_path, family):
     peak = max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
     bound = pass_bytes(open_skeleton(tmp_path)[2], 64 * KIB, 512)
     assert bound / 5 < peak < bound
+
+
+def test_an_abandoned_prompt_leaves_the_other_sequences(tiny, stock):
+    def stop(task, done, total):
+        if done:
+            raise Abandoned
+
+    with open_chain(tiny("llama")) as chain, pytest.MonkeyPatch.context() as patch:
+        chain.forward([1, 2, 3], Step.text(0, 0, 3), [2])
+        patch.setattr(chain.stages[0], "pass_tokens", lambda: 4)
+        with pytest.raises(Abandoned):
+            chain.forward([5] * 9, Step.text(1, 0, 9), [8], stop)
+        logits = chain.forward([4], Step.text(0, 3, 1), [0])
+    torch.testing.assert_close(logits[0], stock_logits(stock("llama"), [1, 2, 3, 4])[-1], atol=1e-4, rtol=0)

@@ -74,6 +74,7 @@ class Server:
 
     def passes(self):
         """Since this was last asked."""
+        (self.folder / "passes").touch()
         lines = (self.folder / "passes").read_text().splitlines()
         (self.folder / "passes").write_text("")
         return [json.loads(line) for line in lines]
@@ -164,6 +165,15 @@ def test_clients_share_passes_and_each_conversation_keeps_its_prefix(server, sto
         assert server.passes()[0][1] <= len(server.tokens(longer)) - len(server.tokens(chat))
 
 
+def test_conversations_share_a_system_prompt_and_keep_their_own_turns(server, stock):
+    chats = [[{"role": "system", "content": "s" * 100}, {"role": "user", "content": letter * 40}] for letter in "xy"]
+    for chat, most in zip([*chats, *chats], (999, 60, 1, 1), strict=True):
+        server.passes()
+        answer = server.chat(messages=chat, **GREEDY | {"temperature": None, "top_p": 0, "stop": ""}).choices[0].message
+        assert answer.content == server.text(stock_greedy(stock("llama"), server.tokens(chat), 12))
+        assert server.passes()[0][1] <= most
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_says_so_and_those_who_hang_up_cost_nothing(server, stream):
     body = {"prompt": "Hi", "max_tokens": 200, "ignore_eos": True, "stream": stream}
@@ -190,6 +200,8 @@ def test_a_full_queue_says_so_and_those_who_hang_up_cost_nothing(server, stream)
         ("[" * 9999, {}, 400, "Invalid JSON"),
         (b"\xff\xfe", {}, 400, "Invalid JSON"),
         (" " * (2**21 + 1), {}, 413, "larger than 2 MiB"),
+        ({"messages": [0] * 99_999}, {}, 413, "commas"),
+        ({"stop": ["a"] * 17}, {}, 400, "stop: List should have at most 16"),
         ({"messages": []}, {}, 400, "messages"),
         ({"messages": [{"role": "user", "content": "a" * 999}]}, {}, 400, "the context of"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, {}, 400, "Invalid JSON"),
@@ -204,7 +216,7 @@ def test_a_full_queue_says_so_and_those_who_hang_up_cost_nothing(server, stream)
         ({}, {"Origin": "http://elsewhere.example"}, 403, "other sites"),
         ({}, {"Origin": "null"}, 403, "other sites"),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_a_bad_request_gets_its_reason(server, body, headers, status, words):
     found = server.ask(

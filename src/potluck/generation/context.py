@@ -1,9 +1,14 @@
 """One sequence in a chain, and the reuse of whatever prefix it already holds."""
 
+import contextlib
+import threading
 from collections.abc import Sequence
 
+from potluck.errors import StateLostError
 from potluck.model.chain import Chain
 from potluck.model.step import Step
+
+_CUE_TOKENS, _WORTH_COPYING = 8, 64  # the end of a prompt, which a template may spell otherwise in the next turn
 
 
 class Context:
@@ -11,7 +16,14 @@ class Context:
         self.chain = chain
         self.sequence = chain.new_sequence()
         self._held: list[int] = []
-        self._epoch = chain.epoch
+        self._epoch, self.prompt_tokens = chain.epoch, 0
+
+    def copy(self) -> "Context":
+        other = Context(self.chain)
+        with contextlib.suppress(StateLostError):
+            other.sequence = self.chain.fork(self.sequence)
+            other.holds(self._held)
+        return other
 
     def __len__(self) -> int:
         return len(self._held)
@@ -46,18 +58,25 @@ class Contexts:
     """Those of finished answers, the oldest first."""
 
     def __init__(self, chain: Chain, kept: int) -> None:
-        self._chain, self._kept, self._idle = chain, kept, list[Context]()
+        self._chain, self._idle, self._lock = chain, list[Context](), threading.RLock()
+        self._kept = kept if chain.takes_trees else max(1, min(kept, chain.most_rows() // 4))  # states cannot spill
 
     def take(self, tokens: Sequence[int]) -> Context:
-        """One that shares only a template's start is left to its own conversation, while there is room for another."""
-        fitting = [context for context in self._idle if 2 * context.reusable(tokens) >= len(context)]
-        if not fitting and len(self._idle) < self._kept:
-            return Context(self._chain)
-        self._idle.remove(taken := max(fitting or self._idle[:1], key=lambda context: context.reusable(tokens)))
+        """A conversation gets its own back. A new one copies a long start that it shares with another."""
+        with self._lock:
+            shared = {context: context.reusable(tokens) for context in self._idle}
+            own = [one for one, count in shared.items() if count >= max(1, one.prompt_tokens - _CUE_TOKENS)]
+            taken = max(own or shared, key=shared.__getitem__, default=None)
+            if taken is not None and (own or self._kept == 1):
+                self._idle.remove(taken)
+            else:
+                taken = taken.copy() if taken and shared[taken] >= _WORTH_COPYING else Context(self._chain)
+        taken.prompt_tokens = len(tokens)
         return taken
 
     def retire(self, context: Context) -> None:
-        idle, most_tokens = self._idle, self._chain.most_held_tokens() // 4
-        idle.append(context)
-        while len(idle) > self._kept or (len(idle) > 1 and sum(map(len, idle)) > most_tokens):
-            idle.pop(0).free()
+        with self._lock:
+            idle, most_tokens = self._idle, self._chain.most_held_tokens() // 4
+            idle.append(context) if len(context) else context.free()
+            while len(idle) > self._kept or (len(idle) > 1 and sum(map(len, idle)) > most_tokens):
+                idle.pop(0).free()

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from potluck.errors import UsageError
+from potluck.errors import Abandoned, UsageError
 from potluck.kernels.jit import sleeping_when_idle
 from potluck.memory.disk import Reader
 from potluck.memory.process import trim_heap
@@ -215,6 +215,8 @@ class Chain:
             self._running = None
             try:
                 yield
+            except Abandoned:
+                raise
             except BaseException as error:
                 self.epoch += 1
                 for stage in self.stages:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from potluck.api import make_request
@@ -21,6 +22,7 @@ class Asker:
     def __init__(self, loader: Loader, name: str, settings: Mapping[str, Any]) -> None:
         self.name, self._loader, self._lock = name, loader, threading.Lock()
         self._settings = {key: value for key, value in settings.items() if value is not None}
+        self._spell = lru_cache(4096)(loader.prompter.spell)
         self._system = self._settings.pop("system", None)
 
     def prepare(self, form: ChatForm | CompletionForm) -> tuple[list[Request], Reply]:
@@ -33,7 +35,7 @@ class Asker:
                 firsts = [make_request(self._loader, messages, system=system, tools=tools, **settings)]
                 top = form.top_logprobs if form.logprobs else None
             else:
-                prompts, top = [form.prompt] if isinstance(form.prompt, str) else form.prompt, form.logprobs
+                prompts, top = form.prompt, form.logprobs
                 if len(prompts) * form.n > MOST_CHOICES:
                     raise UsageError(f"a request can have up to {MOST_CHOICES} choices, over all its prompts.")
                 settings = {"max_tokens": _COMPLETION_TOKENS} | settings
@@ -44,5 +46,15 @@ class Asker:
             for number in range(form.n)
         ]
         names, counts = {tool["function"]["name"] for tool in tools}, [len(one.tokens) for one in firsts]
-        spell = self._loader.prompter.spell
-        return requests, Reply(self.name, isinstance(form, ChatForm), counts, form.n, top is not None, names, spell)
+        most_calls = None if form.parallel_tool_calls else 1
+        return requests, Reply(
+            self.name,
+            isinstance(form, ChatForm),
+            counts,
+            form.n,
+            top is not None,
+            names,
+            self._spell,
+            form.stream,
+            most_calls,
+        )

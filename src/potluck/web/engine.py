@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+from potluck.errors import Abandoned
 from potluck.generation.answering import Answerer, Batch, Event, Request
 
 _MOST_WAITING, _MOST_WAITING_TOKENS = 64, 500_000
@@ -15,10 +16,6 @@ Emit = Callable[[int, Event | Exception], None]  # is given the place of a reque
 
 class QueueFull(Exception):
     pass
-
-
-class _Abandoned(Exception):
-    """Nobody waits for the pass at hand."""
 
 
 @dataclass(eq=False)
@@ -57,7 +54,7 @@ class Engine:
         while True:
             try:
                 self._turn()
-            except _Abandoned:
+            except Abandoned:
                 pass
             except Exception as error:  # it ends the answers that shared the pass, and the server goes on
                 complain(error)
@@ -80,7 +77,7 @@ class Engine:
 
     def _between_chunks(self, task: str, done: int, total: int) -> None:
         if 0 < done < total and all(ticket.cancelled for ticket, _ in self._active.values()):
-            raise _Abandoned
+            raise Abandoned
 
     def _drop(self, number: int) -> None:
         del self._active[number]

@@ -3,11 +3,15 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MOST_CHOICES = 16
-_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_Stop = Annotated[str, Field(max_length=256)]
 _LABELS = ("user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")  # change no answer
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 class _Form(BaseModel):
@@ -21,7 +25,9 @@ class _Form(BaseModel):
         "suffix": ("",),
         "response_format": ({"type": "text"},),
         "modalities": (["text"],),
-        "parallel_tool_calls": (True,),
+        "repetition_penalty": (1,),
+        "min_p": (0,),
+        "functions": ([],),
     }
 
     model: str = ""
@@ -30,11 +36,12 @@ class _Form(BaseModel):
     top_p: float | None = None
     top_k: int | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    stop: Annotated[list[_Stop], Field(max_length=16), BeforeValidator(_listed)] | None = None
     ignore_eos: bool | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     stream: bool = False
-    stream_options: dict[Literal["include_usage", "include_obfuscation"], bool] = {}
+    stream_options: dict[Literal["include_usage", "include_obfuscation"], bool | None] = {}
+    parallel_tool_calls: bool = True
 
     @model_validator(mode="before")
     @classmethod
@@ -48,11 +55,13 @@ class _Form(BaseModel):
         """Those that were given, as `make_request` names them."""
         names = ("max_tokens", "temperature", "top_p", "top_k", "stop", "ignore_eos")
         given = {name: getattr(self, name) for name in names} | {"seed": self.seed and self.seed % (1 << 64)}
+        given |= {"stop": self.stop and [*filter(None, self.stop)], "top_k": 0 if self.top_k == -1 else self.top_k}
+        given |= {"top_p": None, "temperature": 0} if self.top_p == 0 else {}
         return {name: value for name, value in given.items() if value is not None}
 
 
 class CompletionForm(_Form):
-    prompt: str | Annotated[list[str], Field(min_length=1, max_length=MOST_CHOICES)]
+    prompt: Annotated[list[str], Field(min_length=1, max_length=MOST_CHOICES), BeforeValidator(_listed)]
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 
 

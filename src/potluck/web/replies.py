@@ -24,7 +24,7 @@ class Reply:
 
     def __init__(
         self, model: str, chat: bool, prompt_tokens: Sequence[int], repeats: int, scored: bool, tools: Collection[str],
-        spell: Callable[[int], str],
+        spell: Callable[[int], str], streams: bool, most_calls: int | None,
     ) -> None:  # fmt: skip
         self._chat, self._scored, self._spell, self._prompt_tokens, self._tokens = (
             chat,
@@ -33,6 +33,7 @@ class Reply:
             sum(prompt_tokens),
             0,
         )
+        self._streams, self._most_calls, self.kept_scores = streams, most_calls, 0
         self._head: Json = {"id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}", "model": model}
         self._head |= {"created": int(time.time())}
         self._choices = [_Choice(tools) for _ in range(len(prompt_tokens) * repeats)]
@@ -50,11 +51,15 @@ class Reply:
         choice = self._choices[index]
         text = choice.finder.push(event.text)
         if event.completion:
-            rest, choice.calls = choice.finder.finish()
+            rest, calls_found = choice.finder.finish()
+            choice.calls = calls_found[: self._most_calls]
             text, self._tokens = text + rest, self._tokens + len(event.completion.token_ids)
             choice.finish_reason = "tool_calls" if choice.calls else event.completion.finish_reason
-        choice.text += text
-        choice.scores += event.scores
+        if not self._streams:
+            choice.text += text
+            choice.scores += event.scores
+            self.kept_scores += sum(1 + len(score.top) for score in event.scores)
+            return None
         if not (text or event.scores or event.completion):
             return None
         calls = {"tool_calls": [{"index": at} | call for at, call in enumerate(choice.calls)]} if choice.calls else {}

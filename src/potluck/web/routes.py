@@ -21,6 +21,7 @@ from potluck.web.guard import Refusal
 from potluck.web.replies import Json, Reply
 
 BODY_BYTES, MOST_READING = 2 * MIB, 8
+_MOST_VALUES = _MOST_SCORES = 30_000  # each takes up to a kilobyte while it is checked or written
 _READ_S, _QUIET_S = 30.0, 15.0  # for a body to arrive; and between signs of life in a stream
 _Events = asyncio.Queue[tuple[int, Event | Exception]]
 
@@ -67,7 +68,7 @@ class Routes:
         async with self._reading:
             form = _parse(await _body(request), kind)
             requests, reply = await asyncio.to_thread(asker.prepare, form)
-        streams, with_usage = form.stream, form.stream_options.get("include_usage", False)
+        streams, with_usage = form.stream, bool(form.stream_options.get("include_usage"))
         del form
 
         def emit(place: int, event: Event | Exception) -> None:
@@ -84,6 +85,10 @@ class Routes:
             return StreamingResponse(_stream(reply, events, with_usage), 200, headers, "text/event-stream")
         while not reply.finished:
             _take(reply, *await events.get())
+            if reply.kept_scores > _MOST_SCORES:
+                raise Refusal(
+                    400, f"the answer has over {_MOST_SCORES:,} log-probabilities. Stream it, or ask for fewer."
+                )
         return JSONResponse(reply.whole())
 
 
@@ -101,11 +106,13 @@ async def _body(request: Request) -> bytearray:
 
 
 def _parse(body: bytearray, kind: type[ChatForm | CompletionForm]) -> ChatForm | CompletionForm:
+    if sum(map(body.count, (b",", b"[", b"{"))) > _MOST_VALUES:
+        raise Refusal(413, f"the request has more than {_MOST_VALUES:,} commas and brackets.")
     try:
         return kind.model_validate_json(body)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        path = ".".join(str(part) for part in first["loc"] if "[" not in str(part) and part != "str")[:200]
+        path = ".".join(map(str, first["loc"]))[:200]
         reason = "potluck does not support this option" if first["type"] == "extra_forbidden" else first["msg"]
         raise Refusal(400, f"{path}: {reason}." if path else f"{reason}.", param=path or None) from None
 
@@ -120,21 +127,25 @@ async def _watch(request: Request, engine: Engine, ticket: Ticket, events: _Even
 
 def _take(reply: Reply, place: int, event: Event | Exception) -> Json | None:
     if isinstance(event, Exception):
-        raise _refusal(event)
+        cause = str(event) if isinstance(event, PotluckError) else f"{type(event).__name__}: {first_line(event)}."
+        raise Refusal(503, cause)
     return reply.take(place, event)
 
 
 async def _stream(reply: Reply, events: _Events, with_usage: bool) -> AsyncIterator[str]:
     for chunk in reply.opening():
         yield _line(chunk)
+    spoke_at, now = asyncio.get_running_loop().time(), asyncio.get_running_loop().time
     while not reply.finished:
         try:
-            async with asyncio.timeout(_QUIET_S):
+            async with asyncio.timeout_at(spoke_at + _QUIET_S):
                 entry = await events.get()
             if taken := _take(reply, *entry):
                 yield _line(taken)
+                spoke_at = now()
         except TimeoutError:
-            yield ": working\n\n"  # a paged prompt can outlast a client's patience
+            yield ": working\n\n"  # a paged prompt, or a call that is held back, can outlast a client's patience
+            spoke_at = now()
         except Refusal as refusal:
             yield _line(refusal.body)
             return
@@ -148,15 +159,7 @@ def _line(value: Any) -> str:
 
 
 def _refusal(error: Exception) -> Refusal:
-    match error:
-        case Refusal():
-            return error
-        case HTTPException():
-            return Refusal(error.status_code, f"{error.detail}. The routes are under /v1.")
-        case ClientDisconnect():
-            return Refusal(400, "the client has gone.")
-        case UsageError():
-            return Refusal(400, str(error), "context_length_exceeded" if "the context of" in str(error) else None)
-        case PotluckError():
-            return Refusal(503, str(error))
-    return Refusal(500, f"unexpected {type(error).__name__}: {first_line(error)}.")
+    if isinstance(error, HTTPException):
+        return Refusal(error.status_code, f"{error.detail}. The routes are under /v1.")
+    code = "context_length_exceeded" if "the context of" in str(error) else None
+    return error if isinstance(error, Refusal) else Refusal(400, str(error), code)
