@@ -150,4 +150,5 @@ def test_no_update_counts_twice_in_any_order(groups, chance):
     kept = choose(inputs)[0]
     assert choose(chance.sample(inputs, len(inputs)))[0] == kept
     header, shares = joined(kept)
-    assert (header.tokens, sum(shares)) == (sum(map(ord, set().union(*groups))), pytest.approx(1))
+    assert header.tokens == sum(map(ord, set().union(*groups)))
+    assert shares == [sum(map(ord, one.path.name)) / header.tokens for one in kept]

@@ -167,7 +167,7 @@ def test_clients_share_passes_and_each_conversation_keeps_its_prefix(server, sto
 
 def test_conversations_share_a_system_prompt_and_keep_their_own_turns(server, stock):
     chats = [[{"role": "system", "content": "s" * 100}, {"role": "user", "content": letter * 40}] for letter in "xy"]
-    for chat, most in zip([*chats, *chats], (999, 60, 1, 1), strict=True):
+    for chat, most in zip([*chats, *chats], (999, 60, 12, 12), strict=True):  # the last token, and its draft
         server.passes()
         answer = server.chat(messages=chat, **GREEDY | {"temperature": None, "top_p": 0, "stop": ""}).choices[0].message
         assert answer.content == server.text(stock_greedy(stock("llama"), server.tokens(chat), 12))
