@@ -149,9 +149,10 @@ class Crowd(Arithmetic):
 
             def forged(span: Span) -> torch.Tensor:
                 values = honest.read(span)
-                if attack == "noise":
-                    return torch.randn_like(values) * values.square().mean().sqrt()
-                return values * {"reversed": -1, "huge": 100, "copied": 1.01}[attack]
+                noise = torch.randn_like(values) * values.square().mean().sqrt()
+                return {"noise": noise, "reversed": -values, "huge": 100 * (values + noise), "copied": 1.01 * values}[
+                    attack
+                ]
 
             write_update(path, header, shapes_of(self.probe.sizes), UP_BITS, forged)
 

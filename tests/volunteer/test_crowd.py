@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import json
 import os
 import shutil
@@ -33,9 +34,10 @@ def held_back(gate):
 
     next_round = Merger.next_round
     Merger.next_round = lambda self: (
+        gc.collect(),  # which must not take the DHT with it
         until(lambda: self._book.rounds.version < int(gate.read_text() or 0), 600),
         next_round(self),
-    )[1]
+    )[2]
 
 
 def eager(paged):
@@ -116,14 +118,17 @@ def test_from_scratch_through_a_killed_host_a_killed_volunteer_and_a_newcomer(ti
         run.start_host()
         run.reach(20)
         a.kill()
+        earlier = set(run.book()["rounds"]["ledger"])
         c, base = run.join("c"), run.out / "state" / "rounds" / "20" / "base.bin"
         for name in "bc":
             copy = tmp_path / name / "run" / "store" / hashing.name_of(hashing.digests_of(base))
             assert until(copy.exists) and copy.read_bytes() == base.read_bytes()
+        until(lambda: len({task["peer"] for task in run.book()["rounds"]["tasks"].values()} - earlier) == 1)
         status = json.loads(forked("status", run.out, "--json")[1])
         assert {one["name"]: one["tokens"] > 0 for one in status["members"]} == {"a": True, "b": True, "c": False}
         result = run.finish(b, c)
 
+    assert not any("Task was destroyed" in one.err for one in run.started)
     ledger = {one["name"]: one["tokens"] for one in json.loads((run.out / "ledger.json").read_text())["members"]}
     assert ([line["step"] for line in run.lines()], ledger["c"] > 0) == (list(range(1, 25)), True)
     assert sum(ledger.values()) == sum(line["tokens"] for line in run.lines())
@@ -177,7 +182,7 @@ def test_an_adapter_for_an_epoch_beside_a_stranger_who_lies(tiny, tmp_path):
                 line.wait(lambda: False, 60)
             liar = contact.ask("status", Ledger)[1].members[-1]
             assert (liar.name, liar.state, liar.tokens) == ("liar", "dropped", 0)
-            line.records.close()
+            line.close()
         run.reach(9)
         honest.signal(signal.SIGINT)
         assert honest.wait()[0] == 130

@@ -135,7 +135,7 @@ def test_a_round_is_longer_for_a_slower_link_or_a_larger_crowd():
     def steps(rate, count):
         return pacing.round_steps(Traffic(10**8, 2 * 10**8, rate).exchange_s(count, 0), 5, 10**6)
 
-    assert 15 < steps(1e8, 10) < steps(1e8, 100) < steps(1e7, 30) < steps(1e6, 100) == 1200
+    assert 15 < steps(1e8, 10) < steps(1e8, 100) < steps(1e7, 30) < steps(1e6, 100) == 2 * 3600 / 5
 
 
 def test_the_book_comes_back_whole_and_names_a_way_from_any_base(tmp_path):

@@ -145,7 +145,8 @@ class Rounds:
         live = self._live(self.version)
         delivered, taken_s = sum(task.delivered is not None for task in live), round.called - round.started
         if round.deadline is None and 2 * delivered >= len(live):
-            round.deadline = now + max(_LEAST_DEADLINE_S, now - round.called, taken_s / 4)
+            share = max(0.25, min(1.0, 2 / round.steps))  # a step that has begun is finished
+            round.deadline = now + max(_LEAST_DEADLINE_S, now - round.called, share * taken_s)
         stalled = (delivered or self._others(live)) and now > round.called + max(_STALLED_S, 2 * taken_s)
         if delivered < len(live) and now < (round.deadline or math.inf) and not stalled:
             return None

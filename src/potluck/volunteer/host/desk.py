@@ -61,7 +61,8 @@ class Desk:
             book.rounds.arrive(peer)
         self._closed = threading.Event()
         self._record_keys: dict[str, str] = {}
-        Records(node, self._record_keys.get).keep()
+        self._records = Records(node, self._record_keys.get)
+        self._records.keep()
         self._ticker = threading.Thread(target=self._keep_time, daemon=True)
         self._ticker.start()
 
@@ -108,6 +109,7 @@ class Desk:
     def close(self) -> None:
         self._closed.set()
         self._ticker.join()
+        self._records.close()
 
     def _keep_time(self) -> None:
         try:

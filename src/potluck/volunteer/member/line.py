@@ -81,6 +81,7 @@ class Line:
         """The host is told, so that this volunteer's data is dealt again at once."""
         self._leaving = True
         self._link.end_with(Leave(), wait_s=0.3)
+        self.records.close()
 
     def _enter(self, welcome: Welcome) -> None:
         self._record_key, self._skew_s = welcome.record_key, welcome.time - time.time()

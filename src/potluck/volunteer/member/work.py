@@ -118,7 +118,7 @@ class Work:
         if time.monotonic() > self._noted_at + _NOTE_EVERY_S:
             self._noted_at, news = time.monotonic(), line.news
             self._note(
-                f"Round {task.round + 1:,} of {max(news.rounds, task.round + 1):,}: {len(losses):,} steps, loss "
+                f"Round {task.round + 1:,} of {max(news.rounds, task.round + 1):,}: {tokens:,} tokens, loss "
                 f"{loss:.3f}. Tokens accepted so far: {news.tokens:,}."
             )
 
