@@ -9,12 +9,12 @@ from statistics import mean
 import torch
 
 from bench import report
-from bench.replicas import STEPS, alone, together
+from bench.replicas import STEPS, TINY, alone, together
 from bench.tools import log, sample_text
 
 _ATTACKS = ("noise", "reversed", "huge", "copied")
 _ONE_RATE, _AVERAGED_RATE = 0.01, 0.02  # the best of those tried, by factors of two or three
-_SHORT_STEPS = 60
+_SHORT_STEPS = 300
 
 
 def run(options: Namespace) -> None:
@@ -34,13 +34,13 @@ def run(options: Namespace) -> None:
             ]
             for name, (work, named) in cases.items()
         }
-        short = [workers.submit(together, text, 0, count, steps=_SHORT_STEPS) for count in (200, 8)]
+        short = [workers.submit(together, text, 0, count, steps=_SHORT_STEPS, size=TINY) for count in (200, 8)]
         results = {}
         for name, own in running.items():
             results[name] = [one.result() for one in own]
             log(f"  {name}: {results[name]}")
         many, few = (one.result().loss for one in short)
-    print(f"\nHeld-out loss after {_SHORT_STEPS} steps, one seed: {many:.4f} with 200, and {few:.4f} with 8.")
+    print(f"\nThe tiny model after {_SHORT_STEPS} steps, one seed: {many:.4f} with 200, and {few:.4f} with 8.")
     each = {name: [getattr(one, "loss", one) for one in own] for name, own in results.items()}
     one, averaged, crowd, disturbed, _, *others = map(mean, each.values())
     six = mean(each["6 volunteers"][:attacked])

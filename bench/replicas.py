@@ -9,6 +9,7 @@ import random
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,6 +28,7 @@ from potluck.volunteer.sheet import Sheet, Span
 from potluck.volunteer.update import Header, UpdateFile, coded_bytes, write_update
 
 WIDTH, LAYERS, HEADS, HIDDEN = 64, 2, 4, 176
+SMALL, TINY = (WIDTH, LAYERS, HIDDEN), (32, 1, 88)
 BATCH, LENGTH, STEPS, SYNC_EVERY = 8, 48, 900, 15
 RATE = pacing.RATE_FACTOR * default_rate(Options(from_scratch=True, optimizer="muon"), WIDTH)
 _HELD_OUT, _PROBED = 1024, 32
@@ -49,11 +51,12 @@ class Text:
 class Network:
     """Shaped like Llama."""
 
-    def __init__(self, text: Text, seed: int) -> None:
-        shapes = {"embed": (text.vocabulary, WIDTH), "head": (text.vocabulary, WIDTH), "norm": (WIDTH,)}
-        layer = dict.fromkeys("qkvo", (WIDTH, WIDTH)) | dict.fromkeys(("norm1", "norm2"), (WIDTH,))
-        layer |= {"gate": (HIDDEN, WIDTH), "up": (HIDDEN, WIDTH), "down": (WIDTH, HIDDEN)}
-        shapes |= {f"{number}.{name}": shape for number in range(LAYERS) for name, shape in layer.items()}
+    def __init__(self, text: Text, seed: int, size: tuple[int, int, int] = SMALL) -> None:
+        width, self._layers, hidden = size
+        shapes = {"embed": (text.vocabulary, width), "head": (text.vocabulary, width), "norm": (width,)}
+        layer = dict.fromkeys("qkvo", (width, width)) | dict.fromkeys(("norm1", "norm2"), (width,))
+        layer |= {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+        shapes |= {f"{number}.{name}": shape for number in range(self._layers) for name, shape in layer.items()}
         chance = torch.Generator().manual_seed(seed)
         self.values = {
             name: (0.02 * torch.randn(shape, generator=chance) if shape[1:] else torch.ones(shape)).requires_grad_()
@@ -65,15 +68,15 @@ class Network:
 
     def loss(self, examples: torch.Tensor) -> torch.Tensor:
         w, x = self.values, functional.embedding(examples[:, :-1], self.values["embed"])
-        for n in range(LAYERS):
-            h = functional.rms_norm(x, [WIDTH], w[f"{n}.norm1"])
-            q, k, v = ((h @ w[f"{n}.{name}"].T).unflatten(2, (HEADS, -1)) for name in "qkv")
+        for n in range(self._layers):
+            h = functional.rms_norm(x, x.shape[2:], w[f"{n}.norm1"])
+            q, k, v = ((h @ w[f"{n}.{name}"].T).unflatten(2, (-1, WIDTH // HEADS)) for name in "qkv")
             q, k = (torch.view_as_real(torch.view_as_complex(t.unflatten(3, (-1, 2))) * _TURNS[:-1]) for t in (q, k))
             q, k, v = (t.flatten(3).transpose(1, 2) for t in (q, k, v))
             h = functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-            h = functional.rms_norm(x := x + h @ w[f"{n}.o"].T, [WIDTH], w[f"{n}.norm2"])
+            h = functional.rms_norm(x := x + h @ w[f"{n}.o"].T, x.shape[2:], w[f"{n}.norm2"])
             x = x + (functional.silu(h @ w[f"{n}.gate"].T) * (h @ w[f"{n}.up"].T)) @ w[f"{n}.down"].T
-        logits = functional.rms_norm(x, [WIDTH], w["norm"]) @ w["head"].T
+        logits = functional.rms_norm(x, x.shape[2:], w["norm"]) @ w["head"].T
         return functional.cross_entropy(logits.flatten(0, 1), examples[:, 1:].flatten())
 
     def step(self, batch: int, place: int, rate: float, steps: int) -> None:
@@ -116,10 +119,18 @@ def alone(text: str, seed: int, rate: float, machines: int = 1, steps: int = STE
 class Crowd(Arithmetic):
     """`attacks` are by machine."""
 
-    def __init__(self, folder: Path, text: Text, seed: int, rate: float, steps: int, attacks: dict[str, str]) -> None:
-        self._folder, self._text, self._seed, self._rate, self._steps = folder, text, seed, rate, steps
+    def __init__(
+        self,
+        folder: Path,
+        new_network: Callable[[], Network],
+        seed: int,
+        rate: float,
+        steps: int,
+        attacks: dict[str, str],
+    ) -> None:
+        self._folder, self._new_network, self._rate, self._steps = folder, new_network, rate, steps
         self._attacks, self._replicas, self._last_honest = attacks, {}, None
-        self.probe = Network(text, seed)
+        self.probe = new_network()
         (folder / "0").mkdir()
         with Sheet(folder / "0" / BASE, self.probe.sizes, new=True) as sheet:
             self.probe.show(sheet.write)
@@ -129,7 +140,7 @@ class Crowd(Arithmetic):
     def rebase(self, machine: Machine) -> None:
         if machine.name not in self._replicas:
             (own := self._folder / machine.name).mkdir()
-            self._replicas[machine.name] = (network := Network(self._text, self._seed)), Replica(own, network)
+            self._replicas[machine.name] = (network := self._new_network()), Replica(own, network)
         self._replicas[machine.name][1].rebase(self._folder / str(machine.version) / BASE)
 
     def step(self, machine: Machine, batch: int, place: int) -> None:
@@ -185,15 +196,16 @@ class Result:
 
 def together(
     text: str, seed: int, count: int = 8, attack: str = "", disturbed: bool = False, steps: int = STEPS,
-    rate: float = RATE, exchange_steps: float = 3, sync_every: int = SYNC_EVERY,
+    rate: float = RATE, exchange_steps: float = 3, sync_every: int = SYNC_EVERY, size: tuple[int, int, int] = SMALL,
 ) -> Result:  # fmt: skip
     """Links are such that a round's exchange takes `exchange_steps`. Two machines make the `attack`."""
     machines = [Machine(f"m{number}", 0.4 if disturbed and not number else 0.1) for number in range(count)]
     attacks = {machine.name: attack for machine in machines[-2:] if attack}
+    new_network = partial(Network, Text(text, seed), seed, size)
     torch.manual_seed(seed)
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
-        contextlib.closing(crowd := Crowd(Path(folder), Text(text, seed), seed, rate, steps, attacks)),
+        contextlib.closing(crowd := Crowd(Path(folder), new_network, seed, rate, steps, attacks)),
     ):
         sizes = [coded_bytes(crowd.probe.sizes, bits) for bits in (UP_BITS, DOWN_BITS)]
         traffic = pacing.Traffic(*sizes, 1e12, 0.1 * exchange_steps)
