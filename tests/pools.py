@@ -60,7 +60,11 @@ class Pool:
             layers = {member.name: member.layers for member in status.members if member.layers}
             return status.ready and set(layers) == set(names) and layers
 
-        return until(held, pause_s=0.2)
+        try:
+            return until(held, pause_s=0.2)
+        except AssertionError as error:
+            error.add_note("\n".join([str(self.status()), *(one.err for one in self.started)]))
+            raise
 
     def close(self):
         for command in self.started:
