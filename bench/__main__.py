@@ -18,6 +18,7 @@ from bench import (
     lora,
     merging,
     perplexity,
+    planning,
     pooled,
     prompt,
     rates,
@@ -29,7 +30,7 @@ from bench import (
 )
 
 MODULES = (decode, prompt, large, drafting, resident, perplexity, batch, experts, lora, full, scaling)
-MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight, serving)
+MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight, serving, planning)
 BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
 CAPS = {"1024": 1024, "2560": 2560, "none": None}
 PEERS = ("llama.cpp", "accelerate")

@@ -30,7 +30,7 @@ def _served(tools: Tools, cap_mib: int) -> Iterator[tuple[openai.OpenAI, Party]]
         command = [*prefix, *POTLUCK, "serve", tools.folder, "--listen", "127.0.0.1:0", "--ram", f"{cap_mib}MiB"]
         server = Party([*command, "--draft", "none", "--device", "cpu"])
         try:
-            while not server.said("http://"):
+            while not server.said("/v1"):
                 assert server.process.poll() is None, server.lines
                 time.sleep(0.1)
             yield openai.OpenAI(base_url=server.lines[-1][1], api_key="none", max_retries=0), server

@@ -7,7 +7,7 @@ import potluck
 from chains import LazyCard
 from families import stock_greedy
 from potluck.loading import machine
-from potluck.planner.placement import Processor
+from potluck.planner.cost import Processor
 from potluck.units import MIB
 
 GREEDY = {"max_tokens": 12, "ignore_eos": True, "temperature": 0}

@@ -13,6 +13,7 @@ _UNITS = {"b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024), ("", 1024))
 }
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*([a-z]*)")
+_COUNT = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,6})?) ?([kmbt]?)")
 _RATE = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,12})?) ?([kmgt]i?)(bit|b)s?(?:/s|ps)?", re.IGNORECASE)
 
 
@@ -50,3 +51,34 @@ def format_size(size_bytes: int) -> str:
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def parse_count(text: str) -> int:
+    """A number such as "5000", "10M" or "1.5B"."""
+    if not (match := _COUNT.fullmatch(text.strip().lower())):
+        raise UsageError(f"cannot read the number {text!r}. Write it like 5000, 10M or 1.5B.")
+    return int(Decimal(match[1]) * 1000 ** " kmbt".index(match[2] or " "))
+
+
+def format_count(count: float) -> str:
+    return "".join(_scaled(count, ("", "K", "M", "B", "T")))
+
+
+def format_roughly(size_bytes: float) -> str:
+    """In decimal units, as disks and downloads are."""
+    return " ".join(_scaled(size_bytes, ("B", "KB", "MB", "GB", "TB", "PB")))
+
+
+def format_speed(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 9.95 else f"{Decimal(f'{rate:.2g}'):f}"
+
+
+def format_duration(seconds: float) -> str:
+    spans = (("years", 365 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60))
+    name, size = next(((name, size) for name, size in spans if seconds >= 2 * size), ("seconds", 1))
+    return f"{format_speed(seconds / size)} {name}"
+
+
+def _scaled(value: float, units: tuple[str, ...]) -> tuple[str, str]:
+    power = next((power for power in range(len(units)) if value < 999.5 * 1000**power), len(units) - 1)
+    return format_speed(value / 1000**power), units[power]

@@ -44,13 +44,9 @@ def folder():
 
 @pytest.fixture(scope="module")
 def least_mib(folder, own_cache):
-    code, out, err = potluck(
-        "run", MODEL, "Hi", "--ram", "100MiB", "--device", "cpu", env={"POTLUCK_CACHE": str(own_cache / "a")}
-    )
-    assert (code, out) == (2, "")
-    return int(
-        re.fullmatch(r"error: this model needs at least (\d+) MiB of RAM, and --ram is 100 MiB. Raise --ram.\n", err)[1]
-    )
+    code, out, err = potluck("plan", MODEL, "--device", "cpu", "--json", env={"POTLUCK_CACHE": str(own_cache / "a")})
+    assert code == 0, err
+    return json.loads(out)["min_ram_bytes"] >> 20
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["chat", "--help"], ["--version"]], ids=" ".join)
@@ -172,12 +168,13 @@ def test_ctrl_c_exits_130_and_leaves_no_spill_file(folder, least_mib, own_cache)
     [
         (["Hi", "--ram", "[bold]lots"], b"", "--ram: cannot read the size '[bold]lots'"),
         (["Hi", "--threads", "0"], b"", "--threads must be"),
+        (["Hi", "--ram", "100MiB"], b"", "MiB of RAM, and --ram is 100 MiB. Raise --ram"),
         ([], b" \n", "the prompt is empty"),
         ([], b"caf\xe9", "not UTF-8"),
         ([], b"x" * 9_000_000, "larger than the limit of 8 MiB"),
         (["Hi"], b"", "is truncated"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_mistake_is_one_line_and_exit_2(llama_copy, arguments, stdin, message):
     os.truncate(llama_copy / "model.safetensors", 100_000)

@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from potluck.planner.placement import Processor, Span, Workload, place
+from potluck.planner.cost import Processor
+from potluck.planner.placement import Span, Workload, place
 from potluck.planner.shape import LayerShape, ModelShape
 
 GB = 10**9

@@ -12,7 +12,7 @@ LAPTOP = Offer(((20 * GB, 20e9),), 1e9, 100 * GB, 0.001, 1e8)
 
 
 def menu(layers=12):
-    return Menu(ModelShape((LayerShape(GB, GB, 0),) * layers, LayerShape(0, 0, 0), 2, 1, 1, 1, 1), [GB] * layers, 4096)
+    return Menu(ModelShape((LayerShape(GB, GB, 0),) * layers, LayerShape(0, 0, 0), 2, 1, 1, 1, 1, 4096), [GB] * layers)
 
 
 def counts(*offers, present=None):

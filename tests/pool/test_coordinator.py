@@ -9,7 +9,7 @@ from potluck.pool.host.coordinator import Coordinator
 from potluck.pool.messages import Report
 
 GB = 10**9
-MENU = Menu(ModelShape((LayerShape(GB, GB, 0),) * 12, LayerShape(0, 0, 0), 2, 1, 1, 1, 1), [GB] * 12, 4096)
+MENU = Menu(ModelShape((LayerShape(GB, GB, 0),) * 12, LayerShape(0, 0, 0), 2, 1, 1, 1, 1, 4096), [GB] * 12)
 OFFER = Offer(((20 * GB, 20e9),), 1e9, 100 * GB, 0.001, 1e8)
 THIRDS = {"a": (0, 4), "b": (4, 8), "c": (8, 12)}
 

@@ -1,17 +1,15 @@
 """Where a member's layers come from: a small hub on loopback, the host, or a copy. All are checked by hash."""
 
 import contextlib
-import hashlib
 import json
 import shutil
-import threading
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 import potluck
 from families import FAMILIES, write_checkpoint
+from hubs import COMMIT, open_hub
 from pools import CHUNK_BYTES, open_pool
 from potluck.checkpoint.safetensors import index_folder
 from potluck.net.invite import read_invite
@@ -21,50 +19,16 @@ from potluck.pool.messages import AskChunk
 from potluck.pool.mirror import Mirror
 from potluck.progress import silent
 
-COMMIT = "b" * 40
-
-
-class Handler(BaseHTTPRequestHandler):
-    """It gives the host the truth, and anyone who logs in wrong bytes for part of each file."""
-
-    def do_GET(self):
-        path, files = self.path.partition("?")[0], self.server.files
-        if path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in files]
-            return self.reply(200, json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).encode())
-        data = files[name := path.rpartition("/")[2]]
-        if not (wanted := self.headers.get("Range")):
-            self.server.whole += [name] * (self.command == "GET")
-            return self.reply(200, data)
-        first, last = map(int, wanted.removeprefix("bytes=").split("-"))
-        self.server.parts.append(path)
-        lying = first == 3 * CHUNK_BYTES and self.headers.get("Authorization")
-        return self.reply(206, bytes(last + 1 - first) if lying else data[first : last + 1])
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body):
-        self.send_response(status)
-        headers = {"Content-Length": len(body), "X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
 
 def test_a_host_without_weights_serves_a_sharded_model_from_the_hub(tmp_path):
     folder = write_checkpoint(tmp_path / "model", *FAMILIES["llama"], max_shard_size=150_000)
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files, server.whole, server.parts = {p.name: p.read_bytes() for p in folder.iterdir()}, [], []
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "hub")}
-    env |= {"no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     with contextlib.ExitStack() as resources:
-        resources.callback(server.shutdown)
+        # It gives the host the truth, and anyone who logs in wrong bytes for part of each file.
+        server = resources.enter_context(
+            open_hub(folder, lambda at, headers: at == 3 * CHUNK_BYTES and headers["Authorization"])
+        )
+        env = {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "hub")}
+        env |= {"no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         pool = resources.enter_context(open_pool("owner/model", "--quant", "int8", env=env))
         env["HF_TOKEN"] = "hf_member"
         member = pool.join("a")

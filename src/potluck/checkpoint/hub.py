@@ -3,8 +3,10 @@
 import errno
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,8 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from huggingface_hub.utils.tqdm import tqdm
 
-from potluck.checkpoint.safetensors import INDEX_FILE, SINGLE_FILE, no_weights, shard_names
+from potluck.checkpoint.safetensors import INDEX_FILE, SINGLE_FILE, index_file, index_header, no_weights, shard_names
+from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError, UsageError, first_line
 from potluck.progress import Progress
 from potluck.units import format_size
@@ -21,7 +24,7 @@ from potluck.units import format_size
 _SETTINGS = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _OLDER_TOKENIZERS = ("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
-_TIMEOUT_S = 15
+_TIMEOUT_S, _AT_ONCE = 15, 8
 
 
 class Repository:
@@ -30,6 +33,7 @@ class Repository:
     def __init__(self, name: str, with_code: bool, progress: Progress) -> None:
         self._name, self._progress = name, progress
         self.weight_files: list[str] = []  # none without a network
+        self._sizes: dict[str, tuple[int, bool]] = {}  # with whether it is new to the hub's cache
         with _explained(name):
             try:
                 files = [file.rfilename for file in huggingface_hub.model_info(name, timeout=_TIMEOUT_S).siblings or ()]
@@ -50,12 +54,36 @@ class Repository:
                     self._download(file, tqdm_class=self._bar())
             self.weight_files = [SINGLE_FILE] if SINGLE_FILE in files else shard_names(self.folder / INDEX_FILE)
 
+    def absent_files(self) -> dict[str, int]:
+        """The files of weights that are not in the folder, with the bytes that each takes to download."""
+        names = [file for file in self.weight_files if not (self.folder / file).exists()]
+        with _explained(self._name), ThreadPoolExecutor(_AT_ONCE) as threads:
+            unknown = [file for file in names if file not in self._sizes]
+            for file in threads.map(lambda file: self._download(file, dry_run=True), unknown):
+                self._sizes[file.filename] = file.file_size or 0, file.will_download
+        return {file: self._sizes[file][0] * self._sizes[file][1] for file in names}
+
+    def index_remotely(self) -> dict[str, StoredTensor]:
+        """From the starts of the files. It is empty if the server does not send parts of files."""
+
+        def index(file: str) -> list[StoredTensor]:
+            if file not in absent:
+                return index_file(self.folder / file)
+            read = partial(read_range, self._name, self.folder.name, file)
+            return index_header(self.folder / file, self._sizes[file][0], read)[0]
+
+        absent = self.absent_files()
+        try:
+            with ThreadPoolExecutor(_AT_ONCE) as threads:
+                return {tensor.name: tensor for found in threads.map(index, self.weight_files) for tensor in found}
+        except UsageError:
+            raise
+        except PotluckError:
+            return {}
+
     def download_weights(self) -> None:
+        sizes = self.absent_files()
         with _explained(self._name):
-            absent = [
-                self._download(file, dry_run=True) for file in self.weight_files if not (self.folder / file).exists()
-            ]
-            sizes = {file.filename: (file.file_size or 0) * file.will_download for file in absent}
             total, free = sum(sizes.values()), shutil.disk_usage(self.folder).free
             if total > free:
                 raise PotluckError(

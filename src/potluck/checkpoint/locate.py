@@ -72,6 +72,14 @@ class Checkpoint:
             self.repository.download_weights()
         return index_folder(self.folder)
 
+    def headers(self) -> dict[str, StoredTensor]:
+        """The same without downloading them. It is empty if there are no weights, or they cannot be looked at."""
+        if self.repository and self.repository.absent_files():
+            return self.repository.index_remotely()
+        if not any(self.folder.glob("*.safetensors")) and not any(self.folder.glob("*.bin")):
+            return {}
+        return index_folder(self.folder)
+
 
 def config_digest(folder: Path) -> str:
     """The same for a copy that only names another dtype or path."""

@@ -1,6 +1,7 @@
 """Index the tensors of safetensors files. The `safetensors` package maps whole files and hides the offsets."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -81,20 +82,25 @@ def index_file(path: Path) -> list[StoredTensor]:
 def index_with_metadata(path: Path, most_bytes: int = MAX_JSON_BYTES) -> tuple[list[StoredTensor], dict[str, str]]:
     try:
         with path.open("rb") as file:
-            file_bytes = path.stat().st_size
-            start = file.read(8)
-            header_bytes = int.from_bytes(start, "little")
-            if start == b"version ":
-                raise UsageError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
-            if header_bytes > most_bytes:
-                raise _damaged(path, f"its header claims more than the limit of {format_size(most_bytes)}")
-            if 8 + header_bytes > file_bytes:
-                raise _truncated(path, file_bytes, 8 + header_bytes)
-            header = json.loads(file.read(header_bytes))
+            return index_header(path, path.stat().st_size, lambda _, size_bytes: file.read(size_bytes), most_bytes)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check that the whole model is there.") from error
-    except UsageError:
-        raise
+
+
+def index_header(
+    path: Path, file_bytes: int, read: Callable[[int, int], bytes], most_bytes: int = MAX_JSON_BYTES
+) -> tuple[list[StoredTensor], dict[str, str]]:
+    """`read(offset, size_bytes)` is asked for one piece after another, from the file's start."""
+    header_bytes = int.from_bytes(start := read(0, 8), "little")
+    if start == b"version ":
+        raise UsageError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    if header_bytes > most_bytes:
+        raise _damaged(path, f"its header claims more than the limit of {format_size(most_bytes)}")
+    if 8 + header_bytes > file_bytes:
+        raise _truncated(path, file_bytes, 8 + header_bytes)
+    text = read(8, header_bytes)
+    try:
+        header = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise _damaged(path, "its header is not JSON") from error
     if not isinstance(header, dict):

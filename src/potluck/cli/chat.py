@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from potluck.cli import options
-from potluck.cli.display import complain, console, note, show_answer, show_placement
+from potluck.cli.display import complain, console, note, show_answer, show_download, show_placement
 from potluck.cli.pooling import meet
 from potluck.cli.running import running
 from potluck.data.text import decode_text
@@ -51,6 +51,7 @@ def chat(
 
         loader = api.open_loader(model, resources, quant, draft, trust_remote_code, progress, adapter, visit)
         api.make_request(loader, [{"role": "user", "content": "Hello"}], **settings)  # fails before the download
+        show_download(loader, progress)
         with api.Model(loader, api.Workload(), progress) as loaded:
             show_placement(loaded._loaded)
             if interactive:

@@ -14,7 +14,7 @@ from potluck.units import format_size
 
 if TYPE_CHECKING:
     from potluck.api import Completion, Stream
-    from potluck.loading.loader import Loaded
+    from potluck.loading.loader import Loaded, Loader
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -76,6 +76,13 @@ def command(*words: str) -> str:
 
 def complain(kind: str, text: str) -> None:
     console.print(f"{kind}: {text}", style="red" if kind == "error" else "yellow")
+
+
+def show_download(loader: "Loader", progress: ProgressBar) -> None:
+    from potluck.advice.downloads import before_download
+
+    for line in before_download(loader):
+        progress.note(line)
 
 
 def show_placement(loaded: "Loaded") -> None:

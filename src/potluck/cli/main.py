@@ -13,6 +13,7 @@ from potluck.cli.host import host
 from potluck.cli.join import join
 from potluck.cli.members import members
 from potluck.cli.merge import merge
+from potluck.cli.plan import plan
 from potluck.cli.run import run
 from potluck.cli.serve import serve
 from potluck.cli.status import status
@@ -24,6 +25,7 @@ app.command()(chat)
 app.command()(serve)
 app.command()(train)
 app.command("eval")(evaluate)
+app.command()(plan)
 app.command()(merge)
 app.command()(export)
 app.command()(host)

@@ -20,7 +20,7 @@ class Meter(Watcher):
         self._progress, self._on_interrupt = progress, on_interrupt
         self._bar: bars.Progress | None = None
         self._first: tuple[float, float] | None = None  # the time, and the steps done by then
-        self._steps, self._figures, self._held, self._shown_at = 0, "", "", float("-inf")
+        self.steps, self._figures, self._held, self._shown_at = 0, "", "", float("-inf")
 
     def progress(self, task: str, done: int, total: int) -> None:
         self.close()
@@ -33,7 +33,7 @@ class Meter(Watcher):
         complain("warning", text)
 
     def advance(self, done: float, steps: int) -> None:
-        self._steps = steps
+        self.steps = steps
         if not self._first or done == self._first[1]:
             self._first = time.monotonic(), done
         if not console.is_terminal:
@@ -55,7 +55,7 @@ class Meter(Watcher):
         for key, step in (("held_out_loss_before", 0), ("held_out_loss", line["step"])):
             if key in line:
                 note(f"Held-out loss after {step:,} steps: {line[key]:.4f}")
-        if not self._bar and (time.monotonic() - self._shown_at >= _LINE_EVERY_S or line["step"] == self._steps):
+        if not self._bar and (time.monotonic() - self._shown_at >= _LINE_EVERY_S or line["step"] == self.steps):
             self._shown_at = time.monotonic()
             note(self._describe(line["step"]))
 
@@ -71,8 +71,8 @@ class Meter(Watcher):
 
     def _describe(self, done: float) -> str:
         assert self._first
-        text = f"step {int(done):,}/{self._steps:,}: {self._figures}{format_size(psutil.Process().memory_info().rss)}"
+        text = f"step {int(done):,}/{self.steps:,}: {self._figures}{format_size(psutil.Process().memory_info().rss)}"
         if done <= self._first[1]:
             return text
-        left_s = round((time.monotonic() - self._first[0]) / (done - self._first[1]) * (self._steps - done))
+        left_s = round((time.monotonic() - self._first[0]) / (done - self._first[1]) * (self.steps - done))
         return f"{text}, {left_s // 3600}:{left_s // 60 % 60:02}:{left_s % 60:02} left"

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-_MEMORY, _ANSWER = "Memory and devices", "The answer"
+_MEMORY, _ANSWER, _WEB = "Memory and devices", "The answer", "The web server"
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name, or a folder.", show_default=False)]
 Adapter = Annotated[
@@ -76,3 +76,17 @@ Dtype = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON object for each result.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Let the model run its own Python code.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks and other libraries' warnings.")]
+ApiKey = Annotated[
+    str | None, Option(metavar="KEY", envvar="POTLUCK_API_KEY", help="What visitors must give.", rich_help_panel=_WEB)
+]
+AllowHost = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="Another name by which they reach this machine. Repeatable.", rich_help_panel=_WEB),
+]
+Web = Annotated[bool, Option("--web", help="Show it all on a page, for this machine's browser.", rich_help_panel=_WEB)]
+WebListen = Annotated[
+    str | None,
+    Option(
+        metavar="HOST:PORT", help="The page's address. Beyond this machine, it needs --api-key.", rich_help_panel=_WEB
+    ),
+]

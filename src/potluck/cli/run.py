@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from potluck.cli import options
 from potluck.cli.batch import Batch
-from potluck.cli.display import show_answer, show_placement
+from potluck.cli.display import show_answer, show_download, show_placement
 from potluck.cli.pooling import meet
 from potluck.cli.running import running
 from potluck.data.text import decode_text, open_text
@@ -72,6 +72,7 @@ def run(
         loader = api.open_loader(model, resources, quant, draft, trust_remote_code, progress, adapter, visit)
         request = api.make_request(loader, text, **settings)  # a bad prompt is refused before the download
         workload = api.Workload(len(request.tokens), min(max_tokens or api.Workload.new_tokens, _LONG_ANSWER_TOKENS))
+        show_download(loader, progress)
         with api.Model(loader, workload, progress) as loaded:
             show_placement(loaded._loaded)
             if batch:

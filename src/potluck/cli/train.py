@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -11,6 +12,7 @@ from typer import Option
 from potluck.cli import options
 from potluck.cli.crowd import Crowd
 from potluck.cli.display import command, harmless, note
+from potluck.cli.listening import open_page
 from potluck.cli.meter import Meter
 from potluck.cli.pooling import meet
 from potluck.cli.running import running
@@ -21,6 +23,7 @@ from potluck.units import format_size
 
 if TYPE_CHECKING:
     from potluck.loading.trainer import Trainer
+    from potluck.web.pages import Page
 
 
 def _option(panel: str, metavar: str | None, text: str, *names: str) -> Any:
@@ -103,6 +106,10 @@ def train(
     vram: options.Vram = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
+    web: options.Web = False,
+    web_listen: options.WebListen = None,
+    api_key: options.ApiKey = None,
+    allow_host: options.AllowHost = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show the counts, an example and the disk needed, and stop.")
     ] = False,
@@ -125,6 +132,9 @@ def train(
         progress("Starting", 0, 0)
         crowd = Crowd(listen, announce, wait_for, sync_every, max_up)
         crowd.check(volunteers, {"--pool": pool, "--save-every": save_every, "--trust-remote-code": trust_remote_code})
+        page = (
+            open_page("train", model, web_listen, api_key, allow_host) if (web or web_listen) and not dry_run else None
+        )
         trainer: Trainer
         if volunteers:
             trainer = crowd.open_trainer(model, data, out, chosen, resources, meter, progress)
@@ -142,7 +152,8 @@ def train(
             )
             print(json.dumps(statement.figures() | {"example": marked}) if as_json else shown, flush=True)
             return
-        result = trainer.train()
+        with _shown_on(page, trainer, meter):
+            result = trainer.train()
         meter.close()
         progress.close()
         words = [str(out)] if chosen.full else [model, "--adapter", str(out)]
@@ -166,3 +177,18 @@ def train(
         note(f"{speed}. Peak RAM: {format_size(result.peak_ram_bytes)}.")
         (note if as_json else print)(f"Wrote {out}. Try it:\n  {command('potluck', *trial)}")
         print(json.dumps(dataclasses.asdict(result)) if as_json else "", end="\n" * as_json, flush=True)
+
+
+@contextlib.contextmanager
+def _shown_on(page: "Page | None", trainer: "Trainer", meter: Meter) -> Iterator[None]:
+    if not page:
+        yield
+        return
+    from potluck.training.folder import METRICS_FILE
+    from potluck.web.curves import Curves
+
+    curves, finished = Curves(trainer.folder.path / METRICS_FILE), False
+    page.state = lambda: {**curves.view(), "steps": meter.steps, **meter.company(), "finished": finished}
+    yield
+    finished = True
+    page.show_last()

@@ -53,6 +53,7 @@ class Event:
     text: str
     scores: Sequence[Score]
     completion: Completion | None
+    tokens: int = 0
 
 
 class _Answer:
@@ -84,7 +85,7 @@ class _Answer:
         self._written += piece
         scores = self.text.scores[: len(self.tokens) - before - (self.tokens[-1] in self._request.end_tokens)]
         self.text.scores.clear()
-        return Event(piece, scores, self._completion(load_s) if self.finish_reason else None)
+        return Event(piece, scores, self._completion(load_s) if self.finish_reason else None, len(self.tokens) - before)
 
     def _completion(self, load_s: float) -> Completion:
         assert self.finish_reason

@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -34,6 +35,13 @@ from potluck.planner.shape import ModelShape
 from potluck.progress import Progress
 
 
+@dataclass(frozen=True)
+class Survey:
+    size_bytes: int  # of the weights
+    download_bytes: int
+    weights: Path | None  # the largest of their files that are here
+
+
 class ModelFiles:
     """Ask for shapes and sources before assembling `skeleton`, which changes its modules."""
 
@@ -48,6 +56,7 @@ class ModelFiles:
             self._config = read_config(folder, name, trust_remote_code)
             self.skeleton = Skeleton(self._config, trust_remote_code)
         self.layers = range(len(self.skeleton.layers))  # those that this machine computes
+        self.parameters = sum(parameter.numel() for parameter in self.skeleton.model.parameters())
         self.adapter = adapter
         self.adapted = fit_adapter(self.skeleton, adapter, name) if adapter else {}
         self.formats = [self.skeleton.stated_format]  # of its matrices, the commonest first; a guess until `fetch`
@@ -67,6 +76,10 @@ class ModelFiles:
 
     def shape(self, quant: str | None, format: Format | None = None) -> ModelShape:
         return shape_of(self.skeleton, format or self.formats[0], QUANT_FORMATS[quant] if quant else None)
+
+    def format_of(self, quant: str | None) -> Format:
+        """Of most of the weights."""
+        return QUANT_FORMATS[quant] if quant else self.formats[0]
 
     def formats_in_use(self, quant: str | None) -> set[Format]:
         return {*self.formats, *self._quantised(quant).values()}
@@ -90,6 +103,20 @@ class ModelFiles:
     def new_skeleton(self) -> Skeleton:
         """One that has no adapter and is not paged."""
         return Skeleton(self._config, self._trusted)
+
+    def download_bytes(self) -> int:
+        repository = self.checkpoint.repository
+        return sum(repository.absent_files().values()) if repository else 0
+
+    def survey(self) -> Survey:
+        """Learn from the files' headers what `fetch` would, and download no weights. Without them, go by the config."""
+        tensors = self.checkpoint.headers()
+        if not tensors:
+            return Survey(self.formats[0].size_bytes(self.parameters), self.download_bytes(), None)
+        self.formats = formats_by_size(find_sources(self.skeleton, tensors).values()) or self.formats
+        here = [path for path in {tensor.path for tensor in tensors.values()} if path.exists()]
+        largest = max(here, key=lambda path: path.stat().st_size, default=None)
+        return Survey(sum(tensor.size_bytes for tensor in tensors.values()), self.download_bytes(), largest)
 
     def fetch(self) -> None:
         whole = [source for name, source in self.adapted.items() if not is_factor(name)]

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -21,25 +21,33 @@ from potluck.memory.state import State
 from potluck.model.assemble import Seat
 from potluck.model.fused import can_fuse
 from potluck.model.sources import Source
+from potluck.planner import arrangement as arranging
 from potluck.planner import training
-from potluck.planner.budget import choose_tile_bytes
-from potluck.planner.measure import measure_spilling
+from potluck.planner.arrangement import Arrangement
+from potluck.planner.disks import measure_disk
 from potluck.planner.placement import Workload
 from potluck.planner.shape import ModelShape
 from potluck.planner.training import Grain, Job
-from potluck.planner.wear import Wear, estimate_wear, whole_allotment
 from potluck.progress import Progress
 from potluck.training.folder import STATE_FILES
 from potluck.training.options import Options
 from potluck.units import format_size
 
 
-@dataclass(frozen=True)
-class Arrangement:
-    job: Job
-    grain: Grain
-    spills: bool  # whether products that do not fit go to disk
-    wear: Wear
+def compile_for(files: ModelFiles, options: Options) -> None:
+    for format in [F32] if options.full else files.formats_in_use(options.quant):
+        compile_exact_kernels(format)
+    if can_fuse(files.skeleton):
+        compile_slope_kernels()
+
+
+def job_for(files: ModelFiles, layout: Layout, options: Options, longest: int, step_tokens: int) -> Job:
+    shape = files.shape(None, F32) if options.full else files.shape(options.quant)
+    return job_of(files.skeleton, shape, layout, options.muon, longest, step_tokens)
+
+
+def format_for(files: ModelFiles, options: Options) -> Format:
+    return F32 if options.full else files.format_of(options.quant)
 
 
 def arrange(
@@ -47,12 +55,8 @@ def arrange(
     earlier: Grain | None,
 ) -> Arrangement:  # fmt: skip
     """Refuse a budget that is too small. A run keeps its `earlier` grain, and so its rounding, if that fits."""
-    for format in [F32] if options.full else files.formats_in_use(options.quant):
-        compile_exact_kernels(format)
-    if can_fuse(files.skeleton):
-        compile_slope_kernels()
-    shape = files.shape(None, F32) if options.full else files.shape(options.quant)
-    job = job_of(files.skeleton, shape, layout, options.muon, longest, step_tokens)
+    compile_for(files, options)
+    shape = (job := job_for(files, layout, options, longest, step_tokens)).shape
     machine.settle(replace(shape, head=replace(shape.head, paged_bytes=shape.head.paged_bytes + job.state_bytes)))
     try:
         machine.check(shape, training.needed_bytes(job, training.least_grain(job)))
@@ -61,22 +65,8 @@ def arrange(
             raise
         message = f"{error} A lower --seq-len needs less: the longest example has {longest:,} tokens."
         raise BudgetError(message, error.needed_bytes) from None
-    rooms = [room - shape.fixed_bytes for room in machine.rooms()]
-    room_bytes = min(rooms)
-    tile_bytes = choose_tile_bytes(shape, room_bytes, machine.has_cards)
-    grain = training.choose_grain(job, room_bytes, tile_bytes, machine.has_cards)
-    grain = earlier if earlier and training.needed_bytes(job, earlier) <= room_bytes else grain
-
-    room_bytes = sum(rooms) - (training.needed_bytes(job, grain) - training.working_bytes(job, grain))
-    flops, disk_rate = machine.flops(BF16), measure_spilling()
-    roomy = whole_allotment(job, grain, room_bytes, False, 2 * step_tokens).taped_share == 1
-    spills = not (options.recompute or machine.has_cards or roomy or not disk_rate)
-    spills = spills and training.working_bytes(job, grain) + training.coming_tape_bytes(job, grain) <= room_bytes
-    spills = spills and training.spilling_pays(shape, flops, disk_rate)
-    wear = estimate_wear(job, grain, room_bytes, spills, flops, disk_rate or 1e9)
-    if spills and wear.spill_bytes > free_bytes(spill_folder()) // 2:
-        spills, wear = False, estimate_wear(job, grain, room_bytes, False, flops, disk_rate)
-    return Arrangement(job, grain, spills, wear)
+    computer = machine.computer(format_for(files, options), files.formats[0], training=True)
+    return arranging.arrange(job, computer, options.recompute, free_bytes(spill_folder()), earlier)
 
 
 def open_state(layout: Layout, grain: Grain, in_place: bool = False) -> State:
@@ -110,7 +100,7 @@ def open_share(
         files.formats[0],
         Workload(job.step_tokens, 0),
         0,
-        lambda _: measure_spilling() or 1e9,
+        lambda _: measure_disk().read_rate,
     )
     seats = [replace(seat, dtype=_dtype(seat, files.formats[0])) for seat in plan.seats]
     plan.ram.reserve("messages", messages_bytes)

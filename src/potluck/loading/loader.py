@@ -19,9 +19,10 @@ from potluck.memory.disk import Reader
 from potluck.memory.tiles import cut
 from potluck.model.assemble import Seat, assemble
 from potluck.model.chain import Chain
-from potluck.model.sizes import shape_of
 from potluck.model.sources import Source
 from potluck.model.stage import LocalStage, Stage
+from potluck.planner import budget
+from potluck.planner.forecast import USUAL_CONTEXT, Forecast, forecast
 from potluck.planner.placement import Workload
 from potluck.planner.shape import ModelShape
 from potluck.progress import Progress
@@ -36,6 +37,7 @@ class Loaded:
     drafter: Drafter | None
     drafts_from: str | None  # in words
     placement: dict[str, int]  # bytes of weights in each place
+    model_bytes: int  # with those in a pool
     load_s: float
     resources: contextlib.ExitStack
 
@@ -61,9 +63,9 @@ class Loader:
     ) -> None:
         check_quant(quant)
         self._started = time.perf_counter()
-        self._quant, self._draft_option, self._progress = quant, draft, progress
+        self.quant, self._draft_option, self._progress = quant, draft, progress
         self._machine = Machine(resources)
-        self._files = files = self._open_files(name, trust_remote_code, None if adapter is None else Adapter(adapter))
+        self.files = files = self._open_files(name, trust_remote_code, None if adapter is None else Adapter(adapter))
         self.prompter = files.prompter
         ends = [getattr(files.skeleton.config, "eos_token_id", None), self.prompter.tokenizer.eos_token_id]
         self.defaults = read_defaults(files.settings_folder, ends)
@@ -76,15 +78,19 @@ class Loader:
         """Keep this much of the budget for the caller's own work."""
         self._machine.set_aside(size_bytes)
 
+    def forecast(self) -> Forecast:
+        """The speed to expect without drafts."""
+        computer = self._machine.computer(self.files.format_of(self.quant), self.files.formats[0])
+        return forecast(self.files.shape(self.quant), computer, USUAL_CONTEXT)
+
     def load(self, workload: Workload) -> Loaded:
-        files = self._files
+        files = self.files
         files.fetch()
         shape = self._check_budget()
         files.check_family(self._machine.room_bytes())
-        sources = files.sources(self._quant)
+        sources, model_bytes = files.sources(self.quant), ModelFiles.shape(files, self.quant).paged_bytes
         stand_ins, draft_sources = self._prepare_drafts(shape, workload)
         draft = self._draft
-
         draft_shape = (
             draft.shape(drafts.DRAFT_QUANT) if draft else files.shape(drafts.STAND_IN_QUANT) if stand_ins else None
         )
@@ -93,7 +99,7 @@ class Loader:
             self._machine.settle(shape)
             plan = self._machine.plan(
                 shape, files.layers, files.formats[0], workload,
-                drafts.resident_bytes(draft_shape) if draft_shape else 0,
+                budget.draft_bytes(draft_shape) if draft_shape else 0,
                 lambda tile_bytes: try_disk(reader, sources, tile_bytes),
             )  # fmt: skip
             chain, stages = assemble(
@@ -123,7 +129,7 @@ class Loader:
                 drafter = NgramDrafter()
             fill([*draft_stages, *stages], self._progress)
             load_s = time.perf_counter() - self._started
-            return Loaded(chain, drafter, drafts_from, placement_of(stages), load_s, resources.pop_all())
+            return Loaded(chain, drafter, drafts_from, placement_of(stages), model_bytes, load_s, resources.pop_all())
 
     def _open_files(self, name: str, trust_remote_code: bool, adapter: Adapter | None) -> ModelFiles:
         return ModelFiles(name, trust_remote_code, self._progress, adapter)
@@ -132,8 +138,8 @@ class Loader:
         return []
 
     def _check_budget(self) -> ModelShape:
-        self._files.compile(self._quant)
-        shape = self._files.shape(self._quant)
+        self.files.compile(self.quant)
+        shape = self.files.shape(self.quant)
         self._machine.check(shape)
         if self._draft:
             drafts.check_fit(self._draft, self._machine.spare_bytes(shape), self._machine.ram_bytes)
@@ -145,7 +151,7 @@ class Loader:
         """The stand-ins' sources, or a draft model's, or neither."""
         if self._draft:
             return None, self._draft_sources(self._draft)
-        files, machine = self._files, self._machine
+        files, machine = self.files, self._machine
         # With resident weights a pass is cheap, and so is a short answer: there, n-grams are all that pays.
         if (
             self._draft_option == "none"
@@ -155,17 +161,10 @@ class Loader:
             return None, None
         spare_bytes = machine.spare_bytes(shape)
         try:
-            if (
-                self._quant != drafts.STAND_IN_QUANT
-                and files.layers
-                and not machine.has_cards
-                and drafts.stand_ins_fit(files, spare_bytes)
-            ):
+            if drafts.takes_stand_ins(files, self.quant, machine.has_cards, spare_bytes):
                 files.compile(drafts.STAND_IN_QUANT)
                 return files.sources(drafts.STAND_IN_QUANT), None
-            if sibling := drafts.find_sibling(
-                files, shape_of(files.skeleton, files.formats[0]), spare_bytes, self._progress
-            ):
+            if sibling := drafts.find_sibling(files, spare_bytes, self._progress):
                 sources, self._draft = self._draft_sources(sibling), sibling
                 return None, sources
         except PotluckError as error:
@@ -208,6 +207,7 @@ def try_disk(reader: Reader, sources: Mapping[str, Source], tile_bytes: int) -> 
 def placement_of(stages: Sequence[LocalStage]) -> dict[str, int]:
     places: Counter[str] = Counter()
     for stage in stages:
-        places.update(stage.placement())
+        for homes in stage.homes().values():
+            places.update({name or kind.replace("ram", "RAM"): size for (kind, name), size in homes.items()})
     order = sorted(places, key=lambda place: (place == "disk", place == "RAM"))
     return {place: places[place] for place in order if places[place]}

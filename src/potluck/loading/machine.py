@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
@@ -15,14 +16,15 @@ from potluck.memory.device_pager import LANES
 from potluck.memory.tier import Tier
 from potluck.model.assemble import Seat
 from potluck.planner import budget
+from potluck.planner.cost import Computer
+from potluck.planner.disks import measure_disk
 from potluck.planner.measure import measure_card, measure_cpu
-from potluck.planner.placement import Processor, Span, Workload, place
+from potluck.planner.placement import Span, Workload, place
 from potluck.planner.shape import ModelShape
 from potluck.resources import Resources
 from potluck.units import MIB, format_size, round_up
 
 _SHARE_OF_FREE = 0.92  # a default budget leaves the rest for other programs, and for fragmentation
-_START_UP_BYTES = 4 * MIB  # what the peak may still gain before the first trimming
 
 
 @dataclass(frozen=True)
@@ -54,19 +56,16 @@ class Machine:
     def check(self, shape: ModelShape, working_bytes: int = 0) -> None:
         """Refuse budgets that the model cannot run in. `working_bytes` is for work that needs more than generating."""
         self.settle(shape)
-        extra_bytes = max(0, working_bytes - budget.working_bytes(shape, budget.least_tile_bytes(shape)))
-        needed = self.ram_bytes - self.spare_bytes(shape) + extra_bytes
-        if (peak := process.peak_resident_bytes()) > self._earlier_peak_bytes:
-            needed = max(needed, peak + _START_UP_BYTES)
-        if self.ram_bytes < needed:
-            needed = round_up(needed + budget.NOISE_BYTES, MIB)
+        footprint, room_bytes = self.footprint(), budget.least_room_bytes(shape, len(self._cards), working_bytes)
+        if self.ram_bytes < footprint.needed_bytes(room_bytes):
+            needed = footprint.quoted_bytes(room_bytes)
             given, advice = f"--ram is {format_size(self.ram_bytes)}", "Raise --ram"
             if self.ram_bytes != self._resources.ram_bytes:
                 given, advice = f"only {format_size(self.ram_bytes)} is available", "Close other programs"
             advice += ", or pass --device cpu, which needs less" if self._cards else ""
             raise BudgetError(f"this model needs at least {format_size(needed)} of RAM, and {given}. {advice}.", needed)
         for card, size_bytes in list(self._cards.items()):
-            needed = shape.fixed_bytes + budget.working_bytes(shape, budget.least_tile_bytes(shape)) + extra_bytes
+            needed = budget.least_room_bytes(shape, 0, working_bytes)
             if size_bytes < needed:
                 needed = round_up(needed + card.runtime_bytes + card.slack_bytes, MIB)
                 message = f"this model needs at least {format_size(needed)} on {card.name}, which has less"
@@ -84,15 +83,16 @@ class Machine:
     def has_cards(self) -> bool:
         return bool(self._cards)
 
+    def footprint(self) -> budget.Footprint:
+        peak = process.peak_resident_bytes()
+        return budget.Footprint(self._used_bytes(), peak if peak > self._earlier_peak_bytes else 0)
+
     def spare_bytes(self, shape: ModelShape) -> int:
         """The RAM beyond the least that the model needs."""
-        for_cards = len(self._cards) * budget.working_bytes(shape, budget.least_tile_bytes(shape))
-        return self.ram_bytes - budget.least_ram_bytes(shape, self._used_bytes()) - for_cards
+        return self.room_bytes() - budget.least_room_bytes(shape, len(self._cards))
 
     def holds(self, shape: ModelShape) -> bool:
-        """Whether the weights nearly all fit where they are computed: on the cards if there are any, or else in RAM."""
-        sizes = [size for card, size in self._cards.items() if not card.shares_ram]
-        return 0.9 * shape.paged_bytes <= (sum(sizes) or self.spare_bytes(shape))
+        return budget.holds(shape, self.spare_bytes(shape), self.rooms()[1:])
 
     def room_bytes(self) -> int:
         """The RAM that is left for a model."""
@@ -102,21 +102,28 @@ class Machine:
         """The room in RAM, and then on each card that has memory of its own."""
         return [self.room_bytes(), *(size for card, size in self._cards.items() if not card.shares_ram)]
 
-    def processors(self, format: Format) -> list[Processor]:
-        """Each card, and then the CPU, whose disk is not measured."""
-        room_bytes = self.room_bytes()
-        cards = [
-            measure_card(card, format, _dtype(card, format), size, room_bytes) for card, size in self._cards.items()
-        ]
-        cpu = replace(measure_cpu(format, min(room_bytes, 256 * MIB), 0), room_bytes=room_bytes)
-        shared = any(card.shares_ram for card in self._cards)
-        return [replace(cards[0], room_bytes=min(room_bytes, cards[0].room_bytes))] if shared else [*cards, cpu]
+    def computer(
+        self,
+        format: Format,
+        stored: Format,
+        training: bool = False,
+        weights: Path | None = None,
+        thorough: bool = False,
+    ) -> Computer:
+        """Its rates, for weights in `format` that are `stored` in another, in a file such as `weights`.
 
-    def flops(self, format: Format) -> float:
-        """Of the fastest processor."""
-        if self._cards:
-            return max(one.flops for one in self.processors(format))
-        return measure_cpu(format, min(self.room_bytes(), 64 * MIB), 0).flops
+        A `thorough` measurement takes more RAM, so that a large cache in the processor cannot flatter it.
+        """
+        room_bytes, disk = self.room_bytes(), measure_disk(weights)
+        cards = [
+            measure_card(card, format, _dtype(card, stored), size, room_bytes) for card, size in self._cards.items()
+        ]
+        if any(card.shares_ram for card in self._cards):
+            cpu, cards = replace(cards[0], room_bytes=min(room_bytes, cards[0].room_bytes)), []
+        else:
+            sample_bytes = room_bytes if thorough else min(room_bytes, 128 * MIB)
+            cpu = replace(measure_cpu(format, sample_bytes, training), room_bytes=room_bytes)
+        return Computer(replace(cpu, link_rate=disk.read_rate), tuple(cards), disk, self.has_cards)
 
     def plan(
         self, shape: ModelShape, layers: range, format: Format, workload: Workload, draft_bytes: int,
@@ -124,8 +131,8 @@ class Machine:
     ) -> Plan:  # fmt: skip
         """`try_disk(tile_bytes)` measures the disk. It is called only if weights may have to stream from there."""
         shape = replace(shape, layers=shape.layers[layers.start : layers.stop])
-        rooms = [(self.room_bytes() - draft_bytes) // (1 + len(self._cards)), *self._cards.values()]
-        tile_bytes = budget.choose_tile_bytes(shape, min(rooms) - shape.fixed_bytes, bool(self._cards))
+        sizes = list(self._cards.values())
+        tile_bytes = budget.tile_bytes_for(shape, self.room_bytes() - draft_bytes, sizes, self.has_cards)
         if any(card.shares_ram for card in self._cards):  # Metal's allocator takes 1 GiB at a time for larger ones
             tile_bytes = min(tile_bytes, max(8 * MIB, budget.least_tile_bytes(shape)))
         working_bytes = budget.working_bytes(shape, tile_bytes)
@@ -140,7 +147,7 @@ class Machine:
                 measure_card(card, format, _dtype(card, format), size - working_bytes - LANES * tile_bytes, room_bytes)
                 for card, size in self._cards.items()
             ]
-            spans = place(shape, measure_cpu(format, room_bytes, disk_rate), rates, workload)
+            spans = place(shape, replace(measure_cpu(format, room_bytes), link_rate=disk_rate), rates, workload)
 
         ram = Tier(self.ram_bytes - budget.MARGIN_BYTES, self._used_bytes)
         seats = []

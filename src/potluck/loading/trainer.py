@@ -20,11 +20,11 @@ from potluck.data.files import contents_digest, data_files
 from potluck.errors import PotluckError, UsageError
 from potluck.loading import learner
 from potluck.loading.files import ModelFiles
-from potluck.loading.learner import Arrangement
 from potluck.loading.machine import Machine
 from potluck.memory.spill import is_in_memory
 from potluck.model.sources import Source
 from potluck.model.values import untied_names
+from potluck.planner.arrangement import Arrangement
 from potluck.planner.training import Grain
 from potluck.progress import Progress
 from potluck.resources import Resources
@@ -247,7 +247,7 @@ class Trainer:
 
     def _statement(self, counts: Counts, course: Course, layout: Layout, arrangement: Arrangement) -> Statement:
         out_bytes = 2 * layout.state_bytes(self._options.muon) + tokenfile.size_bytes(counts.examples, counts.tokens)
-        return Statement(counts, course, layout.parameters, out_bytes, arrangement.wear)
+        return Statement(counts, course, layout.parameters, out_bytes, arrangement.step.wear)
 
     def _announce(self, statement: Statement) -> None:
         folder = self.folder

@@ -105,7 +105,7 @@ class Reader:
     """Reads tensors in place from a checkpoint's files, and counts the bytes."""
 
     def __init__(self) -> None:
-        self.bytes_read = 0
+        self.bytes_read, self.waited_s = 0, 0.0  # the time is that for which computing has stood still
         self.direct = True
         self._files: dict[tuple[Path, bool], DiskFile] = {}
         self._lock = threading.Lock()

@@ -1,6 +1,7 @@
 """Reading tiles before they are needed, through a ring of reused buffers."""
 
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -11,7 +12,7 @@ from potluck.memory.disk import Reader
 from potluck.memory.tiles import Tile
 
 DEPTH = 4  # buffers: one in use, and enough in flight that the disk has work while Python holds its lock
-_THREADS = 2
+THREADS = 2
 
 
 class ReadAhead:
@@ -29,7 +30,7 @@ class ReadAhead:
         self._start()
 
     def _start(self) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS, "potluck-read")
+        self._threads = ThreadPoolExecutor(THREADS, "potluck-read")
         self._pending: dict[Tile, tuple[Future[torch.Tensor], torch.Tensor | None]] = {}
         self._free: list[torch.Tensor] = []
         self._in_use: torch.Tensor | None = None
@@ -68,7 +69,9 @@ class ReadAhead:
         while (first := next(iter(self._pending))) is not tile:
             self._discard(first)
         future, self._in_use = self._pending.pop(tile)
-        return future.result(), self._in_use is None
+        start, data = time.perf_counter(), future.result()
+        self._reader.waited_s += time.perf_counter() - start
+        return data, self._in_use is None
 
     def release(self) -> None:
         if self._in_use is not None:

@@ -37,6 +37,7 @@ class Chain:
         self.context, self.rope_switch = skeleton.context, skeleton.rope_switch
         self.vocabulary, self.takes_trees = shape.vocabulary, not any(skeleton.recurrent)
         self.passes = 0  # over the real weights
+        self.stage_seconds = dict.fromkeys(stages, 0.0)
         self.epoch = 0  # counts the times that every sequence was dropped
         layers = zip(shape.layers, skeleton.recurrent, strict=True)
         self._state_bytes = sum(layer.fixed_bytes for layer, recurrent in layers if recurrent)
@@ -53,6 +54,11 @@ class Chain:
     def bytes_read(self) -> int:
         """Of weights, from the disk."""
         return self._reader.bytes_read
+
+    @property
+    def waited_s(self) -> float:
+        """For those bytes."""
+        return self._reader.waited_s
 
     def new_sequence(self) -> int:
         return next(self._numbers)
@@ -167,7 +173,8 @@ class Chain:
     def _through_stages(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
         for stage in self.stages:
             self._running = stage  # the last one stays so, as it multiplies for the head
-            hidden = stage.forward(hidden, step)
+            start, hidden = time.perf_counter(), stage.forward(hidden, step)
+            self.stage_seconds[stage] += time.perf_counter() - start
         self.passes += not step.stand_in
         return hidden
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from potluck.formats import Q8_0, Format
 from potluck.model.experts import is_experts
+from potluck.model.fused import can_fuse
 from potluck.model.lora import is_transposed
 from potluck.model.paged import paged_names
 from potluck.model.skeleton import Skeleton
@@ -65,13 +66,15 @@ def shape_of(skeleton: Skeleton, format: Format, quant: Format | None = None) ->
         token_bytes=4 * (wide_values + _HIDDEN_COPIES * config.hidden_size),
         kv_bytes=2 * groups * head_size * 4,
         vocabulary=config.vocab_size,
+        width=config.hidden_size,
+        fused=can_fuse(skeleton),
     )
 
 
 def _sum(
     modules: Iterable[nn.Module], config: Any, format: Format, quant: Format | None, fixed_bytes: int
 ) -> LayerShape:
-    paged_bytes = active_bytes = inputs = outputs = 0
+    paged_bytes = active_bytes = expert_bytes = inputs = outputs = weights = 0
     for module in modules:
         paged = paged_names(module)
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
@@ -85,7 +88,8 @@ def _sum(
                 uses = _first(config, "num_experts_per_tok") or 1 if is_experts(module) else 1
                 rows, columns = tensor.shape[-2:][:: -1 if is_transposed(module) else 1]
                 inputs, outputs = inputs + uses * columns, outputs + uses * rows
-    return LayerShape(paged_bytes, active_bytes, fixed_bytes, inputs, outputs)
+                expert_bytes, weights = expert_bytes + size * is_experts(module), weights + uses * rows * columns
+    return LayerShape(paged_bytes, active_bytes, fixed_bytes, inputs, outputs, False, expert_bytes, weights)
 
 
 def _state_bytes(config: Any, width: int) -> int:

@@ -3,7 +3,8 @@
 import copy
 import itertools
 import traceback
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -26,6 +27,7 @@ from potluck.planner.shape import ModelShape
 
 _BATCH_SEQUENCES = 4
 _TRIAL = -1  # the sequence on which the fused layers are checked
+Homes = Mapping[int | None, Mapping[tuple[str, str], int]]
 
 
 class Stage(Protocol):
@@ -48,6 +50,9 @@ class Stage(Protocol):
 
     def reset(self, error: BaseException | None) -> None:
         """Drop every sequence after a failed pass. If `error` arose here and a retry may work, raise StateLostError."""
+
+    def homes(self) -> Homes:
+        """For each layer, and None for the head: bytes by kind of place (vram, ram, disk or member) and its name."""
 
     def close(self) -> None: ...
 
@@ -83,13 +88,17 @@ class LocalStage:
     def resident_bytes(self) -> int:
         return sum(tile.stored.size_bytes for pager in self.weights.pagers for tile in pager.homes())
 
-    def placement(self) -> dict[str, int]:
-        """The bytes of weights in each place."""
-        homes = {tile: "disk" for matrix in self.weights.matrices for tile in matrix.tiles}
-        homes |= self.weights.pager.homes()
+    def homes(self) -> Homes:
+        resident, prefix = self.weights.pager.homes(), f"{self._skeleton.layers_name}."
+        found = defaultdict[int | None, Counter[str]](Counter)
+        for matrix, name in self.weights.names.items():
+            layer = int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None
+            for tile in matrix.tiles:
+                found[layer][resident.get(tile, "disk")] += tile.stored.size_bytes
+        places = {self.accelerator.name: ("vram", self.accelerator.name)} if self.accelerator else {}
+        places |= {"RAM": ("ram", ""), "disk": ("disk", "")}
         return {
-            place: sum(tile.stored.size_bytes for tile in homes if homes[tile] == place)
-            for place in set(homes.values())
+            layer: {home: own[place] for place, home in places.items() if own[place]} for layer, own in found.items()
         }
 
     def pass_tokens(self) -> int:

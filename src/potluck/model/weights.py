@@ -45,6 +45,7 @@ class Weights:
     ) -> None:  # fmt: skip
         self.device, self.dtype = device, dtype
         self.matrices: list[Matrix] = []
+        self.names: dict[Matrix, str] = {}
         self.stand_ins: dict[Matrix, Matrix] = {}
         self.product, self._tile_bytes, self._stand_in_sources = product, tile_bytes, stand_in_sources
 
@@ -56,6 +57,7 @@ class Weights:
         """A parameter's matrix, or if it has three dimensions, one for each expert."""
         matrices = self._cut(source)
         self.matrices += matrices
+        self.names |= dict.fromkeys(matrices, name)
         if self._stand_in_sources:
             self.stand_ins.update(zip(matrices, self._cut(self._stand_in_sources[name]), strict=True))
         return matrices

@@ -66,7 +66,7 @@ class Address:
         return sorted(found, key=lambda address: ("anyone", "network", "machine").index(address.scope))
 
 
-def free_address(wanted: Address) -> Address:
+def free_address(wanted: Address, option: str = "--listen") -> Address:
     """`wanted` in numbers, if it can be listened on. Port 0 becomes a free one."""
     try:
         family, *_, place = socket.getaddrinfo(wanted.host, wanted.port, type=socket.SOCK_STREAM)[0]
@@ -74,9 +74,9 @@ def free_address(wanted: Address) -> Address:
             return Address(*server.getsockname()[:2])
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise PotluckError(f"port {wanted.port} is in use. Stop what uses it, or give --listen another.") from error
+            raise PotluckError(f"port {wanted.port} is in use. Stop what uses it, or give {option} another.") from error
         raise UsageError(
-            f"cannot listen on {wanted}: {_cause(error)}. Give --listen one of this machine's addresses, such as "
+            f"cannot listen on {wanted}: {_cause(error)}. Give {option} one of this machine's addresses, such as "
             "0.0.0.0:7685. A public name goes in --announce."
         ) from error
 

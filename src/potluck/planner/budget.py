@@ -1,14 +1,33 @@
 """How much memory a model needs to run at all, and how finely to cut its work to fit."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from potluck.memory.readahead import DEPTH
 from potluck.planner.shape import ModelShape
-from potluck.units import MIB
+from potluck.units import MIB, round_up
 
 MARGIN_BYTES = 48 * MIB  # for library code, threads' stacks and the heap, which grow during the first pass
 NOISE_BYTES = 24 * MIB  # the process's size differs a little from run to run, and a quoted minimum must work
 LEAST_PASS_TOKENS = 16
 _SMALLEST_TILE_BYTES = MIB
 _TILES_IN_BUDGET = 48  # so that the buffers, which hold nothing for long, take about a seventh of it
+_START_UP_BYTES = 4 * MIB  # what the peak may still gain before the first trimming
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What the process takes without a model."""
+
+    now_bytes: int
+    peak_bytes: int
+
+    def needed_bytes(self, room_bytes: int) -> int:
+        """The budget that leaves this much room."""
+        return max(self.now_bytes + MARGIN_BYTES + room_bytes, self.peak_bytes + _START_UP_BYTES)
+
+    def quoted_bytes(self, room_bytes: int) -> int:
+        return round_up(self.needed_bytes(room_bytes) + NOISE_BYTES, MIB)
 
 
 def least_tile_bytes(shape: ModelShape) -> int:
@@ -21,6 +40,12 @@ def choose_tile_bytes(shape: ModelShape, room_bytes: int, accelerated: bool) -> 
     while tile_bytes * 2 <= min(largest, room_bytes // _TILES_IN_BUDGET):
         tile_bytes *= 2
     return tile_bytes
+
+
+def tile_bytes_for(shape: ModelShape, ram_bytes: int, cards_bytes: Sequence[int], accelerated: bool) -> int:
+    """For the rooms in RAM and on each card. Every stage has its own buffers in RAM."""
+    room_bytes = min([ram_bytes // (1 + len(cards_bytes)), *cards_bytes])
+    return choose_tile_bytes(shape, room_bytes - shape.fixed_bytes, accelerated)
 
 
 def pass_bytes(shape: ModelShape, tile_bytes: int, tokens: int) -> int:
@@ -56,5 +81,18 @@ def working_bytes(shape: ModelShape, tile_bytes: int) -> int:
     return buffers * tile_bytes + pass_bytes(shape, tile_bytes, LEAST_PASS_TOKENS) + logits_bytes(shape, 1)
 
 
-def least_ram_bytes(shape: ModelShape, process_bytes: int) -> int:
-    return process_bytes + MARGIN_BYTES + shape.fixed_bytes + working_bytes(shape, least_tile_bytes(shape))
+def least_room_bytes(shape: ModelShape, cards: int, needed_bytes: int = 0) -> int:
+    """In RAM, beside the process and its margin. `needed_bytes` is for work that takes more than generating."""
+    least_bytes = working_bytes(shape, least_tile_bytes(shape))
+    return shape.fixed_bytes + max(least_bytes, needed_bytes) + cards * least_bytes
+
+
+def holds(shape: ModelShape, spare_bytes: int, cards_bytes: Sequence[int]) -> bool:
+    """Whether the weights nearly all fit where they are computed: on the cards if there are any, or else in RAM."""
+    return 0.9 * shape.paged_bytes <= (sum(cards_bytes) or spare_bytes)
+
+
+def draft_bytes(shape: ModelShape) -> int:
+    """What a draft takes. It is always resident: one that was paged would be no faster than its target."""
+    activations_bytes = pass_bytes(shape, least_tile_bytes(shape), LEAST_PASS_TOKENS) + logits_bytes(shape, 1)
+    return int(shape.paged_bytes * 1.02) + shape.fixed_bytes + activations_bytes

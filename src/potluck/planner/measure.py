@@ -1,107 +1,112 @@
-"""Measuring processors, by timing the same code that a pass runs."""
+"""Measuring processors, by timing the same code that a pass runs. Each result is kept in the cache."""
 
-import contextlib
 import platform
+import statistics
 import time
 from collections.abc import Callable
 
 import torch
 
 from potluck.cache import remember
-from potluck.errors import PotluckError
 from potluck.formats import Format
-from potluck.kernels.product import CpuProduct, Product
-from potluck.kernels.quantise import dtype_of
+from potluck.kernels.product import CpuProduct, ExactCpuProduct, Product
+from potluck.kernels.quantise import dtype_of, quantise
 from potluck.memory.accelerator import Accelerator
 from potluck.memory.buffers import allocate
-from potluck.memory.spill import explained, open_spill
-from potluck.planner.placement import Processor
+from potluck.planner.cost import Processor
 from potluck.units import MIB, round_up
 
-_COLUMNS = 2048
-_SAMPLE_BYTES = 128 * MIB  # more than most processors' caches
-_BATCH = 256
+_COLUMNS, _BATCH, _BATCH_ROWS, _CALLS = 2048, 256, 2048, 50
+_SAMPLE_BYTES = 256 * MIB  # more than most processors' caches
+_LEAST_TRIALS, _MOST_TRIALS, _TRIALS_S = 3, 25, 0.2
+Wait = Callable[[], None]
 
 
-def measure_cpu(format: Format, room_bytes: int, disk_rate: float) -> Processor:
+def measure_cpu(format: Format, room_bytes: int, training: bool = False) -> Processor:
+    """Its link is the disk, which is not measured here. In training, its memory's rate is that of torch's own loops."""
+
     def measure() -> list[float]:
-        return _rates(CpuProduct, _sample(format, room_bytes, torch.device("cpu")), format, torch.float32, lambda: None)
+        data = _fill(allocate(_sample_bytes(room_bytes)), format)
+        if not training:
+            return _rates(CpuProduct, data, format, torch.float32, lambda: None)
+        flops, call_s = _arithmetic(ExactCpuProduct, data, format, torch.float32, lambda: None)
+        values = data.view(torch.float32).fill_(1)
+        return [len(data) / _typical(values.neg_, lambda: None), flops, call_s]
 
-    memory_rate, flops = remember("rates", _key("cpu", format, torch.get_num_threads(), room_bytes), measure)
-    return Processor(room_bytes, memory_rate, flops, disk_rate)
+    key = _key("cpu", format, (torch.get_num_threads(), training), room_bytes)
+    memory_rate, flops, call_s = remember("rates", key, measure)
+    return Processor(room_bytes, memory_rate, flops, 0, call_s)
 
 
 def measure_card(card: Accelerator, format: Format, dtype: torch.dtype, room_bytes: int, ram_bytes: int) -> Processor:
     def measure() -> list[float]:
-        data = _sample(format, room_bytes, card.device)
+        data = _fill(torch.empty(_sample_bytes(room_bytes), dtype=torch.uint8, device=card.device), format)
         return [*_rates(Product, data, format, dtype, card.synchronize), _link_rate(card, data, ram_bytes)]
 
-    memory_rate, flops, link_rate = remember("rates", _key(card.name, format, dtype, room_bytes), measure)
+    memory_rate, flops, call_s, link_rate = remember("rates", _key(card.name, format, dtype, room_bytes), measure)
     card.release()
-    return Processor(room_bytes, memory_rate, flops, link_rate)
-
-
-def measure_spilling() -> float:
-    """Bytes a second that can be written to the spill folder, or 0 if nothing can spill there."""
-
-    def measure() -> float:
-        buffer = allocate(4 * MIB).fill_(1)
-        with contextlib.closing(open_spill()) as file, explained():
-            start = time.perf_counter()
-            for offset in range(0, _SAMPLE_BYTES // 2, len(buffer)):
-                file.write(offset, buffer)
-            file.sync()
-            return _SAMPLE_BYTES // 2 / (time.perf_counter() - start)
-
-    try:
-        return remember("rates", repr((platform.node(), "spilling")), measure)
-    except PotluckError:
-        return 0.0
+    return Processor(room_bytes, memory_rate, flops, link_rate, call_s)
 
 
 def _key(name: str, format: Format, setting: object, room_bytes: int) -> str:
-    return repr((platform.node(), torch.__version__, name, format.name, setting, _sample_bytes(room_bytes)))
+    return repr(
+        ("processor", platform.node(), torch.__version__, name, format.name, setting, _sample_bytes(room_bytes))
+    )
 
 
 def _sample_bytes(room_bytes: int) -> int:
-    return min(_SAMPLE_BYTES, round_up(max(1, room_bytes // 4), 4 * MIB))
+    """A power of two, so that budgets share their measurements."""
+    return min(_SAMPLE_BYTES, 1 << (round_up(max(1, room_bytes // 2), 4 * MIB).bit_length() - 1))
 
 
-def _sample(format: Format, room_bytes: int, device: torch.device) -> torch.Tensor:
-    count = _sample_bytes(room_bytes) // format.block_bytes
-    return torch.full((count,), 0.01, dtype=dtype_of(format), device=device).view(torch.uint8)
+def _fill(data: torch.Tensor, format: Format) -> torch.Tensor:
+    values = torch.linspace(-0.01, 0.01, _COLUMNS)
+    row = quantise(values, format) if format.quantised else values.to(dtype_of(format)).view(torch.uint8)
+    data[: len(data) // len(row) * len(row)].view(-1, len(row)).copy_(row.to(data.device))
+    return data
 
 
-def _rates(
-    product: type[Product], data: torch.Tensor, format: Format, dtype: torch.dtype, wait: Callable[[], None]
-) -> list[float]:
-    """Bytes a second for one token, and FLOP/s for a batch."""
-    row_bytes = format.size_bytes(_COLUMNS)
+def _rates(product: type[Product], data: torch.Tensor, format: Format, dtype: torch.dtype, wait: Wait) -> list[float]:
+    """Bytes a second for one token, FLOP/s for a batch, and the seconds of the smallest product."""
+    rows = len(data) // format.size_bytes(_COLUMNS)
+    seconds = _typical(_multiplying(product, data, format, dtype, 1, rows), wait)
+    return [len(data) / seconds, *_arithmetic(product, data, format, dtype, wait)]
 
-    def seconds(tokens: int, rows: int) -> float:
-        x = torch.ones(tokens, _COLUMNS, dtype=dtype, device=data.device)
-        return _best(lambda: product(x, rows, _COLUMNS).add(data[: rows * row_bytes], format, 0, rows), wait)
 
-    rows = len(data) // row_bytes
-    few = min(rows, 8192)
-    return [len(data) / seconds(1, rows), 2 * _BATCH * few * _COLUMNS / seconds(_BATCH, few)]
+def _arithmetic(
+    product: type[Product], data: torch.Tensor, format: Format, dtype: torch.dtype, wait: Wait
+) -> tuple[float, float]:
+    rows = min(len(data) // format.size_bytes(_COLUMNS), _BATCH_ROWS * (1 if data.is_cpu else 16))
+    tokens = _BATCH * (1 if data.is_cpu else 4)
+    flops = 2 * tokens * rows * _COLUMNS / _typical(_multiplying(product, data, format, dtype, tokens, rows), wait)
+    smallest = _multiplying(product, data, format, dtype, 1, 4)
+    return flops, _typical(lambda: [smallest() for _ in range(_CALLS)], wait) / _CALLS
+
+
+def _multiplying(
+    product: type[Product], data: torch.Tensor, format: Format, dtype: torch.dtype, tokens: int, rows: int
+) -> Callable[[], None]:
+    x, part = torch.ones(tokens, _COLUMNS, dtype=dtype, device=data.device), data[: rows * format.size_bytes(_COLUMNS)]
+    return lambda: product(x, rows, _COLUMNS).add(part, format, 0, rows)
 
 
 def _link_rate(card: Accelerator, target: torch.Tensor, ram_bytes: int) -> float:
     """A streamed tile is copied twice, into staging and across the link. The two overlap."""
-    size = min(len(target), _sample_bytes(ram_bytes))
+    size = min(len(target), _sample_bytes(ram_bytes // 2))
     source, staging = torch.ones(size, dtype=torch.uint8), card.staging(size)
-    gather = _best(lambda: staging.copy_(source), lambda: None)
-    send = _best(lambda: card.copy(staging, target[:size], card.mark_compute()), card.synchronize)
+    gather = _typical(lambda: staging.copy_(source), lambda: None)
+    send = _typical(lambda: card.copy(staging, target[:size], card.mark_compute()), card.synchronize)
     return size / max(gather, send)
 
 
-def _best(work: Callable[[], object], wait: Callable[[], None]) -> float:
-    times = []
-    for _ in range(4):
+def _typical(work: Callable[[], object], wait: Wait) -> float:
+    """The median, as a model has to live with this machine's interruptions too. The first call may compile."""
+    work()
+    times: list[float] = []
+    while len(times) < _LEAST_TRIALS or (len(times) < _MOST_TRIALS and sum(times) < _TRIALS_S):
         wait()
         start = time.perf_counter()
         work()
         wait()
         times.append(time.perf_counter() - start)
-    return min(times)
+    return statistics.median(times)

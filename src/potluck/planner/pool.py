@@ -1,13 +1,16 @@
 """Which member of a pool holds which layers. These are pure functions of sizes and measured rates."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from potluck.planner import budget
+from potluck.planner.cost import Computer, Cost, Load, Processor, hop_cost, pass_cost
 from potluck.planner.shape import ModelShape
 
-_LAYER_S = 3e-4  # what a layer takes beside reading its weights
+MOST_MEMBERS = 64
 _HELD_TOKENS = 1024  # of KV cache that each member leaves room for
 # An even split lets members work at once on prompts, clients and training. It may cost a single token this much.
 _SLOWER, _UNNOTICED_S = 1.05, 0.01
@@ -23,12 +26,25 @@ class Offer:
     disk_bytes: int  # for its layers' files
     round_trip_s: float  # to the host
     link_rate: float  # upwards
+    flops: float = 1e11  # of its fastest processor
 
     def __post_init__(self) -> None:
-        rates = [self.disk_rate, self.link_rate, *(rate for _, rate in self.rooms)]
+        rates = [self.disk_rate, self.link_rate, self.flops, *(rate for _, rate in self.rooms)]
         sizes = [self.disk_bytes, self.round_trip_s, *(size for size, _ in self.rooms)]
         if not 0 < len(self.rooms) <= 32 or min(rates) < 1 or min(sizes) < 0 or max(*rates, *sizes) > 1e18:
             raise ValueError("an offer's figures are out of range")
+
+
+def offer_of(
+    shape: ModelShape, computer: Computer, aside_bytes: int, disk_bytes: int, round_trip_s: float, link_rate: float
+) -> Offer:
+    rooms, processors = [], (*computer.cards, computer.cpu)
+    for one in processors:
+        tile_bytes = budget.choose_tile_bytes(shape, one.room_bytes, computer.accelerated)
+        room_bytes = one.room_bytes - budget.pass_bytes(shape, tile_bytes, budget.LEAST_PASS_TOKENS) - aside_bytes
+        rooms.append((max(0, room_bytes), one.memory_rate))
+    flops = max(one.flops for one in processors)
+    return Offer(tuple(rooms), computer.disk.rate(tile_bytes), disk_bytes, round_trip_s, link_rate, flops)
 
 
 @dataclass(frozen=True)
@@ -37,23 +53,57 @@ class Menu:
 
     shape: ModelShape
     file_bytes: Sequence[int]  # of each layer, with its quantised copy
-    width: int
+
+
+def member_cost(load: Load, offer: Offer, tokens: int = 1) -> Cost:
+    """The fastest memory fills first. What fits in none is paged through the last."""
+    rooms, cost, left = sorted(offer.rooms, key=lambda room: -room[1]), Cost(), 1.0
+    for number, (size_bytes, rate) in enumerate(rooms, 1):
+        share = left if number == len(rooms) else min(left, size_bytes / max(1, load.size_bytes))
+        cost += pass_cost(load.part(share), Processor(size_bytes, rate, offer.flops, offer.disk_rate), None, tokens)
+        left -= share
+    return cost
+
+
+def chain_cost(
+    shape: ModelShape, offers: Sequence[Offer], split: Sequence[range], tokens: int = 1, context: int = _HELD_TOKENS
+) -> Cost:
+    """A pass through the members, without the client's own part."""
+    cost = Cost()
+    for offer, own in zip(offers, split, strict=True):
+        if own:
+            cost += member_cost(Load.of(shape, shape.layers[own.start : own.stop], context), offer, tokens)
+            cost += hop_cost(shape.width, tokens, offer.round_trip_s, offer.link_rate)
+    return cost
+
+
+def even_split(layers: int, members: int) -> list[range]:
+    return [range(layers * number // members, layers * (number + 1) // members) for number in range(members)]
+
+
+def assign_alike(shape: ModelShape, offer: Offer, members: int) -> list[range]:
+    """What `assign` does with members that are all alike, for any number of them."""
+    splits = [even_split(len(shape.layers), count) for count in range(1, min(members, len(shape.layers)) + 1)]
+    times = [chain_cost(shape, [offer] * len(split), split).seconds for split in splits]
+    return [split for split, seconds in zip(splits, times, strict=True) if seconds <= _tolerated(min(times))][-1]
+
+
+def _tolerated(seconds: float) -> float:
+    return seconds * _SLOWER + _UNNOTICED_S
 
 
 class _Costs:
     def __init__(self, menu: Menu, offers: Sequence[Offer]) -> None:
-        shape = menu.shape
+        shape, files = menu.shape, [0, *itertools.accumulate(menu.file_bytes)]
         self.layers = len(shape.layers)
-        self.links = [offer.round_trip_s + 4 * menu.width / offer.link_rate for offer in offers]
-        held = [layer.paged_bytes + layer.fixed_bytes + _HELD_TOKENS * shape.kv_bytes for layer in shape.layers]
-        sums = [
-            [0, *itertools.accumulate(sizes)]
-            for sizes in (held, [layer.active_bytes for layer in shape.layers], menu.file_bytes)
-        ]
+        self.links = [hop_cost(shape.width, 1, offer.round_trip_s, offer.link_rate).seconds for offer in offers]
+        spans = list(itertools.combinations(range(self.layers + 1), 2))
+        loads = [Load.of(shape, shape.layers[start:stop], _HELD_TOKENS) for start, stop in spans]
+        seconds = functools.cache(lambda load, offer: member_cost(load, offer).seconds)  # most layers are alike
         self.stages = [
             {
-                (start, stop): _seconds(offer, stop - start, *(one[stop] - one[start] for one in sums))
-                for start, stop in itertools.combinations(range(self.layers + 1), 2)
+                (start, stop): seconds(load, offer) if files[stop] - files[start] <= offer.disk_bytes else math.inf
+                for (start, stop), load in zip(spans, loads, strict=True)
             }
             for offer in offers
         ]
@@ -77,17 +127,6 @@ class _Costs:
         return best[self.layers][1] if self.layers in best else None
 
 
-def _seconds(offer: Offer, layers: int, held_bytes: int, active_bytes: int, file_bytes: int) -> float:
-    """For one token. The fastest memory fills first, and what fits in none is read from the disk."""
-    if file_bytes > offer.disk_bytes:
-        return math.inf
-    seconds, left = 0.0, held_bytes
-    for size_bytes, rate in sorted(offer.rooms, key=lambda room: -room[1]):
-        seconds, left = seconds + min(left, size_bytes) / rate, max(0, left - size_bytes)
-    seconds += left / offer.disk_rate + left / max(rate for _, rate in offer.rooms)
-    return layers * _LAYER_S + seconds * active_bytes / held_bytes
-
-
 def assign(menu: Menu, offers: Sequence[Offer], present: Sequence[range] | None = None) -> list[range] | None:
     """A range for each member, in their order: the most even split among those that are about as fast as any.
 
@@ -97,7 +136,7 @@ def assign(menu: Menu, offers: Sequence[Offer], present: Sequence[range] | None 
     costs = _Costs(menu, offers)
     if not (split := costs.fastest(math.inf)):
         return None
-    limit_s = costs.of(split)[0] * _SLOWER + _UNNOTICED_S
+    limit_s = _tolerated(costs.of(split)[0])
     low, high = 0.0, costs.of(split)[1]
     for _ in range(12):
         evener = costs.fastest(middle := (low + high) / 2)

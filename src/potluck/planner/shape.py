@@ -11,6 +11,8 @@ class LayerShape:
     product_inputs: int = 0  # the values that go into its matrices for one token
     product_outputs: int = 0  # and that come out
     recurrent: bool = False
+    expert_bytes: int = 0  # of its matrices
+    weights: int = 0  # that one token is multiplied by, if their formats differ
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,11 @@ class ModelShape:
     token_bytes: int  # a bound on the activations alive at once, for each token of a pass
     kv_bytes: int  # an estimate of the keys and values that one token adds to one layer, in float32
     vocabulary: int
+    width: int = 0
+    fused: bool = False  # whether a few kernel calls stand in for a layer on the CPU
+
+    def weights_in(self, layer: LayerShape) -> float:
+        return layer.weights or layer.active_bytes / self.weight_bytes
 
     def only(self, layers: range, head: bool) -> "ModelShape":
         """One machine's part of the model. The other layers keep their numbers, and take no room."""

@@ -178,6 +178,7 @@ class Standing(Message):
     state: Literal["ready", "loading", "spare", "away"]
     room_bytes: Count
     round_trip_s: float
+    offer: Offer | None
 
 
 class Status(Message):
@@ -189,6 +190,11 @@ class Status(Message):
     joining: Count  # machines that are still measuring themselves
     members: tuple[Standing, ...]
     problem: Text
+
+    def chain(self) -> tuple[list[Offer], list[range]]:
+        """The offers of those who hold layers, and the layers."""
+        held = [(one.offer, one.layers) for one in self.members if one.offer and one.layers]
+        return [offer for offer, _ in held], [range(own[0], own[-1] + 1) for _, own in held]
 
 
 # Setting up a ring

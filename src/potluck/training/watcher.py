@@ -10,6 +10,9 @@ class Watcher:
 
     def __init__(self, on_step: Callable[[Mapping[str, Any]], None] | None = None) -> None:
         self._on_step = on_step
+        self.company: Callable[[], Mapping[str, Any]] = (
+            dict  # a pool's members or the volunteers, asked from any thread
+        )
 
     def progress(self, task: str, done: int, total: int) -> None:
         """Slow work before and after the steps."""

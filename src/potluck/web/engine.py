@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from potluck.errors import Abandoned
 from potluck.generation.answering import Answerer, Batch, Event, Request
+from potluck.web.monitor import Monitor
 
 _MOST_WAITING, _MOST_WAITING_TOKENS = 64, 500_000
 Emit = Callable[[int, Event | Exception], None]  # is given the place of a request in its ticket
@@ -26,6 +27,7 @@ class Ticket:
 
 class Engine:
     def __init__(self, answerer: Answerer) -> None:
+        self.monitor = Monitor(answerer.decoder.chain)
         self._batch, self._changed, self._numbers = Batch(answerer), threading.Condition(), itertools.count()
         self._waiting: deque[tuple[Ticket, int, Request]] = deque()
         self._active: dict[int, tuple[Ticket, int]] = {}
@@ -65,13 +67,19 @@ class Engine:
     def _turn(self) -> None:
         for number in [number for number, (ticket, _) in self._active.items() if ticket.cancelled]:
             self._drop(number)
+        if not self._active and not self._waiting:
+            self.monitor.look()
         with self._changed:
             self._changed.wait_for(lambda: self._active or self._waiting)
+            earlier = len(self._active)
             while self._waiting and self._batch.has_room():
                 ticket, place, request = self._waiting.popleft()
                 self._active[number := next(self._numbers)] = ticket, place
                 self._batch.admit(number, request)
-        for number, event in self._batch.advance(self._between_chunks):
+        with self.monitor.timing() as turn:
+            events = self._batch.advance(self._between_chunks)
+            turn.tokens, turn.decodes = sum(event.tokens for _, event in events), len(events) == earlier
+        for number, event in events:
             ticket, place = self._active.pop(number) if event.completion else self._active[number]
             ticket.emit(place, event)
 

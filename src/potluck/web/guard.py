@@ -10,6 +10,8 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from potluck.web.pages import OPEN_PATHS
+
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -42,7 +44,7 @@ class Guard:
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
             return Refusal(403, "this server does not answer pages of other sites.")
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        if not self._key or path == "/health":
+        if not self._key or path == "/health" or path in OPEN_PATHS:
             return None
         if scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), self._key.encode()):
             return None

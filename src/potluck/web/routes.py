@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -13,11 +13,13 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from potluck.errors import PotluckError, UsageError, first_line
 from potluck.generation.answering import Event
+from potluck.memory.process import resident_bytes
 from potluck.units import MIB, format_size
 from potluck.web.asking import Asker
 from potluck.web.engine import Engine, QueueFull, Ticket
 from potluck.web.forms import ChatForm, CompletionForm
 from potluck.web.guard import Refusal
+from potluck.web.pages import Page
 from potluck.web.replies import Json, Reply
 
 BODY_BYTES, MOST_READING = 2 * MIB, 8
@@ -34,6 +36,8 @@ class Routes:
         self.app = app = FastAPI(openapi_url=None)
         self._model = {"id": name, "object": "model", "created": 0, "owned_by": "potluck"}
         self._reading, self._watchers = asyncio.Semaphore(MOST_READING), set[asyncio.Task[None]]()
+        self.page = Page("serve", name)
+        app.router.routes += self.page.routes
         app.get("/health")(self._health)
         app.get("/v1/models")(self._models)
         app.get("/v1/models/{name:path}")(self._one_model)
@@ -41,6 +45,13 @@ class Routes:
         app.post("/v1/chat/completions")(self._chat)
         for kind in (Refusal, HTTPException, UsageError, ClientDisconnect):
             app.add_exception_handler(kind, lambda _, error: _refusal(error).response())
+
+    def open(self, asker: Asker, engine: Engine, about: Mapping[str, Any]) -> None:
+        def state() -> Mapping[str, Any]:
+            active, waiting = engine.load
+            return {**about, **engine.monitor.view, "active": active, "waiting": waiting, "ram_bytes": resident_bytes()}
+
+        self.ready, self.page.state = (asker, engine), state
 
     async def _health(self) -> Response:
         if not self.ready:

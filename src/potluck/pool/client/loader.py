@@ -54,7 +54,7 @@ class PoolLoader(Loader):
         return False
 
     def _remote_stages(self, resources: contextlib.ExitStack) -> list[Stage]:
-        guide, skeleton = self._visit.guide, self._files.skeleton
+        guide, skeleton = self._visit.guide, self.files.skeleton
         resources.callback(guide.close)
         layers = range(len(skeleton.layers))
         stage = RemoteStage(guide, layers, skeleton.config.hidden_size, any(skeleton.recurrent), self._adapter)

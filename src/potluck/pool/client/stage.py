@@ -8,6 +8,7 @@ import torch
 
 from potluck.errors import PotluckError, StateLostError
 from potluck.model.sources import Source
+from potluck.model.stage import Homes
 from potluck.model.step import Step
 from potluck.model.values import read_whole
 from potluck.net.link import Inbox, payload_of
@@ -93,6 +94,10 @@ class RemoteStage:
         self.close()
         if isinstance(error, StateLostError):
             self.connect()  # now, so that the wait is not taken for the time of a pass
+
+    def homes(self) -> Homes:
+        hops = self._ring.hops if self._ring else ()
+        return {layer: {("member", hop.name): 0} for hop in hops for layer in range(*hop.layers)}
 
     def close(self) -> None:
         if self._ring:

@@ -10,9 +10,9 @@ from potluck.backprop.layout import Layout
 from potluck.data.dataset import Counts
 from potluck.errors import StateLostError
 from potluck.kernels.jit import sleeping_when_idle
-from potluck.loading.learner import Arrangement
 from potluck.loading.trainer import Trainer
 from potluck.model.sources import Source
+from potluck.planner.arrangement import Arrangement
 from potluck.planner.wear import Wear
 from potluck.pool.client.loader import open_files
 from potluck.pool.client.share import PoolShare
@@ -44,7 +44,7 @@ class PoolTrainer(Trainer):
         return layout.only(range(0), True)
 
     def _statement(self, counts: Counts, course: Course, layout: Layout, arrangement: Arrangement) -> Statement:
-        return super()._statement(counts, course, layout, replace(arrangement, wear=Wear(0, 0, 0)))
+        return replace(super()._statement(counts, course, layout, arrangement), wear=Wear(0, 0, 0))
 
     def _take_steps(
         self, counts: Counts, course: Course, layout: Layout, arrangement: Arrangement, sources: Mapping[str, Source]
@@ -55,6 +55,9 @@ class PoolTrainer(Trainer):
         untied = frozenset(one.names[0] for one in layout.trained if one.names[0] in tied)
         sweep = sweep_tokens(arrangement.grain, self._machine.room_bytes(), width)
         guide.claim()
+        self._watcher.company = lambda: {
+            "members": [{"name": hop.name, "layers": [*range(*hop.layers)]} for hop in guide.route.hops]
+        }
         while True:
             saved = folder.saved
             assert saved

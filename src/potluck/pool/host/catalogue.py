@@ -83,7 +83,7 @@ class Catalogue:
             own.paged_bytes + copy.paged_bytes * bool(quant)
             for own, copy in zip(stored.layers, shape.layers, strict=True)
         ]
-        self.menu = Menu(shape, file_bytes, files.skeleton.config.hidden_size)
+        self.menu = Menu(shape, file_bytes)
         self._path, self._lock = folder / "hashes.json", threading.Lock()
         self._key = [VERSION, self.description.edition, self.description.chunk_bytes]
         self._hashes: dict[str, str] = {}

@@ -5,7 +5,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from potluck.errors import PotluckError
 from potluck.net.link import Link
@@ -13,6 +13,7 @@ from potluck.net.message import LinkError, Message
 from potluck.net.node import Node
 from potluck.net.records import Records
 from potluck.net.stream import Stream
+from potluck.planner.pool import MOST_MEMBERS
 from potluck.pool.host import views
 from potluck.pool.host.catalogue import Catalogue
 from potluck.pool.host.coordinator import GRACE_S, Coordinator
@@ -20,14 +21,12 @@ from potluck.pool.host.door import TICK_S, Door
 from potluck.pool.host.folder import HostFolder
 from potluck.pool.messages import Claim, Done, Hello, Leave, Offered, Refusal, Report, expect
 
-_MOST_MEMBERS = 64
-
 
 class Host:
     def __init__(self, node: Node, folder: HostFolder, catalogue: Catalogue, note: Callable[[str], None]) -> None:
         self._node, self._folder, self._catalogue, self._note = node, folder, catalogue, note
         handlers = {"join": self._join, "use": self._use, "status": self._status, "relay": self._relay}
-        self._door = door = Door(folder, catalogue, _MOST_MEMBERS, handlers, self._forget, note)
+        self._door = door = Door(folder, catalogue, MOST_MEMBERS, handlers, self._forget, note)
         self._lock, roster = door.lock, door.roster
         layers = roster.layers if roster.edition == catalogue.description.edition else {}
         earlier = {peer: (a, b) for peer, (a, b) in layers.items()}
@@ -57,6 +56,11 @@ class Host:
                     self._note("The pool is ready.")
             self._node.check()
             time.sleep(TICK_S)
+
+    def overview(self) -> dict[str, Any]:
+        with self._lock:
+            status = views.status_of(self._pool, self._door.roster, self._catalogue.description, len(self._clients), {})
+        return views.overview_of(status, self._catalogue.menu.shape)
 
     def _keep_plan(self) -> None:
         with self._folder.changing() as roster:

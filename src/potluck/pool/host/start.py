@@ -1,9 +1,9 @@
 """Starting a host: first all that can be refused quickly, then the model, then the port."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from potluck.errors import PotluckError, UsageError
 from potluck.net.address import Address, free_address
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 def run_host(
     model: str, path: Path, listen: Address, announce: Address | None, quant: str | None, progress: Progress,
     note: Callable[[str], None], show: Callable[[Invite], None],
+    watch: Callable[[Callable[[], Mapping[str, Any]]], None],
 ) -> NoReturn:  # fmt: skip
     folder = HostFolder(path)
     with folder.claimed():
@@ -32,6 +33,7 @@ def run_host(
         catalogue = Catalogue(model, quant, path, progress)
         with listening(folder, listen, announce) as node:
             host = Host(node, folder, catalogue, note)
+            watch(host.overview)
             invite_all(folder, show, note)
             host.run()
 

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from potluck.cache import digest
+from potluck.planner.forecast import USUAL_CONTEXT
+from potluck.planner.pool import chain_cost
+from potluck.planner.shape import ModelShape
 from potluck.pool.host.coordinator import Coordinator
 from potluck.pool.host.folder import Roster
 from potluck.pool.messages import Description, Hop, Orders, Route, Standing, Status
@@ -53,7 +56,7 @@ def status_of(
                 name=roster.members.get(peer, ""), layers=tuple(range(*span or (0,))), state=state,
                 loaded=_layers(records.get(peer)),
                 room_bytes=sum(size for size, _ in member.offer.rooms) if member.offer else 0,
-                round_trip_s=member.offer.round_trip_s if member.offer else 0.0,
+                round_trip_s=member.offer.round_trip_s if member.offer else 0.0, offer=member.offer,
             )
         )  # fmt: skip
     joining = sum(one.connected and one.absent_since is not None for one in pool.members.values())
@@ -62,6 +65,15 @@ def status_of(
         training=pool.training, clients=clients, joining=joining, members=tuple(standings),
         problem=_problem(pool, roster),
     )  # fmt: skip
+
+
+def overview_of(status: Status, shape: ModelShape) -> dict[str, Any]:
+    """For the page. Its speed is the members' alone, without a client's head and link."""
+    found = status.model_dump(exclude={"members": {"__all__": {"offer", "loaded"}}})
+    if status.ready:
+        cost = chain_cost(shape, *status.chain(), context=USUAL_CONTEXT)
+        found |= {"tokens_per_s": 1 / cost.seconds, "limited_by": cost.limited_by}
+    return found | {"layer_count": len(shape.layers), "model_bytes": shape.paged_bytes}
 
 
 def _problem(pool: Coordinator, roster: Roster) -> str:

@@ -97,7 +97,10 @@ class Pupil:
             machine, files, self._layout, options, lesson.longest, lesson.step_tokens, None
         )
         learner.check_disk(
-            path.parent, 2 * arranged.job.state_bytes - self._held.size_bytes(), arranged.wear.spill_bytes, "its --dir"
+            path.parent,
+            2 * arranged.job.state_bytes - self._held.size_bytes(),
+            arranged.step.wear.spill_bytes,
+            "its --dir",
         )
         self._sources = files.sources(options.quant)
         if not lesson.step:

@@ -7,8 +7,7 @@ from potluck.loading.machine import Machine
 from potluck.net.link import Link
 from potluck.net.node import OPEN_S
 from potluck.planner import budget
-from potluck.planner.measure import measure_spilling
-from potluck.planner.pool import Offer
+from potluck.planner.pool import Offer, offer_of
 from potluck.pool.contact import Contact
 from potluck.pool.files import PoolFiles
 from potluck.pool.messages import Done, Echo, expect
@@ -18,7 +17,6 @@ from potluck.resources import Resources
 from potluck.units import KIB
 
 _SAMPLE_BYTES = 256 * KIB
-_USUAL_DISK_RATE = 5e8
 
 
 def measure(contact: Contact, mirror: Mirror, resources: Resources) -> Offer:
@@ -31,12 +29,8 @@ def measure(contact: Contact, mirror: Mirror, resources: Resources) -> Offer:
     files.compile(quant)
     shape = files.shape(quant)
     machine.check(shape, budget.working_bytes(shape, budget.least_tile_bytes(shape)) + FETCHING_BYTES)
-    rooms = []
-    for one in machine.processors(files.formats[0]):
-        tile_bytes = budget.choose_tile_bytes(shape, one.room_bytes, machine.has_cards)
-        room_bytes = one.room_bytes - budget.pass_bytes(shape, tile_bytes, budget.LEAST_PASS_TOKENS) - FETCHING_BYTES
-        rooms.append((max(0, room_bytes), one.memory_rate))
-    return Offer(tuple(rooms), measure_spilling() or _USUAL_DISK_RATE, mirror.room_bytes(), *_measure_link(contact))
+    computer = machine.computer(files.format_of(quant), files.formats[0])
+    return offer_of(shape, computer, FETCHING_BYTES, mirror.room_bytes(), *_measure_link(contact))
 
 
 def _measure_link(contact: Contact) -> tuple[float, float]:

@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from potluck.errors import PotluckError
 from potluck.net.link import Link
@@ -99,6 +100,11 @@ class Desk:
             model=self._model, ready=self._book.began_s is not None, round=rounds.version, rounds=rounds.expected,
             held_out_loss=self.held_out_loss, members=tuple(members[: 2 * MOST_VOLUNTEERS]),
         )  # fmt: skip
+
+    def overview(self) -> dict[str, Any]:
+        with self.lock:
+            ledger = self.ledger()
+        return {"volunteers": ledger.model_dump()["members"], "steps": ledger.rounds, "waiting": not ledger.ready}
 
     def see_off(self) -> None:
         """Wait until the volunteers have heard that the run has ended."""

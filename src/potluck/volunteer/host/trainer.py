@@ -15,12 +15,11 @@ from potluck.data import tokenfile
 from potluck.data.dataset import Counts
 from potluck.data.examples import Example
 from potluck.errors import PotluckError
-from potluck.formats import F32
-from potluck.loading.learner import Arrangement
 from potluck.loading.trainer import Trained, Trainer
 from potluck.model.sources import Source
 from potluck.net.address import Address
 from potluck.net.invite import Invite
+from potluck.planner.arrangement import Arrangement
 from potluck.planner.wear import Wear
 from potluck.pool.host.catalogue import Catalogue
 from potluck.pool.host.door import SERVING_BYTES
@@ -115,7 +114,7 @@ class CrowdTrainer(Trainer):
         sizes, moving = sizes_of(layout)
         out_bytes = terms.disk_bytes(sizes, moving) + tokenfile.size_bytes(counts.examples, counts.tokens)
         notes = self._terms(counts, course, layout, arrangement, 0).lines(self._length(course))
-        wear = Wear(arrangement.wear.spill_bytes, 0, 0)
+        wear = Wear(arrangement.step.wear.spill_bytes, 0, 0)
         return Statement(counts, course, sum(moving.values()), out_bytes, wear, notes)
 
     def _length(self, course: Course) -> Length:
@@ -134,8 +133,7 @@ class CrowdTrainer(Trainer):
             disk_bytes=model_bytes + job.state_bytes + 4 * sheet_bytes + 8 * sum(moving.values()),
             daily_up_bytes=0, daily_down_bytes=0,
         )  # fmt: skip
-        active = sum(one.active_bytes for one in (job.shape.head, *job.shape.layers)) / job.shape.weight_bytes
-        step_s = (6 if options.full else 4) * active * job.step_tokens / self._machine.flops(F32)
+        step_s = arrangement.step.cost.seconds
         return terms.Terms(self.folder.state, moving, self._hosting.wait_for, self._hosting.up_rate, step_s, brief)
 
     def _take_steps(
@@ -183,6 +181,7 @@ class CrowdTrainer(Trainer):
                 contextlib.closing(Desk(node, self._door, catalogue, book, own, watcher.note))
             )
             desk.open(Errands(desk, book, store, own, batch, watcher.note).handlers)
+            watcher.company = desk.overview
             watcher.warn("whoever has the invite can read the model and the training data.")
             invite_all(self._door, hosting.show, watcher.note)
             merger = Merger(book, desk, referee, store, state, metrics, tokens_in)

@@ -99,8 +99,8 @@ def _train(
     arrangement = learner.arrange(machine, files, layout, options, brief.longest, brief.step_tokens, None)
     there = sum(disk_bytes(path) for top in (folder, mirror.folder) for path in top.rglob("*") if path.is_file())
     there += sum(file.size_bytes for file in mirror.description.files) * bool(mirror.local)
-    learner.check_disk(folder, brief.disk_bytes - there, arrangement.wear.spill_bytes, "--dir")
-    if (daily_bytes := arrangement.wear.daily_bytes) > 500e9:
+    learner.check_disk(folder, brief.disk_bytes - there, arrangement.step.wear.spill_bytes, "--dir")
+    if (daily_bytes := arrangement.step.wear.daily_bytes) > 500e9:
         note(f"With this much memory, paging writes about {daily_bytes / 1e9:,.0f} GB a day, which wears an SSD.")
 
     def fetch(trained: bool) -> None:

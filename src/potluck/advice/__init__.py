@@ -1,0 +1,1 @@
+"""Answers to "will it run, and how fast?", from a model's small files."""

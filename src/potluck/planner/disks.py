@@ -1,0 +1,79 @@
+"""Measuring a disk, by reading it as the pager does."""
+
+import contextlib
+import platform
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from potluck.cache import remember
+from potluck.errors import PotluckError
+from potluck.memory.buffers import allocate
+from potluck.memory.disk import DiskFile
+from potluck.memory.readahead import THREADS
+from potluck.memory.spill import explained, open_spill
+from potluck.planner.cost import Disk
+from potluck.units import MIB
+
+USUAL_DISK = Disk(5e8, 0)
+_SCRATCH_BYTES, _SAMPLE_BYTES = 64 * MIB, 256 * MIB
+_SMALL_BYTES, _LARGE_BYTES = MIB, 8 * MIB
+_MOST_S = 0.5  # for one sweep of a slow disk
+
+
+def measure_disk(weights: Path | None = None) -> Disk:
+    """The spill folder's. Reading is timed on a file of `weights` if there is a large one, which may be elsewhere."""
+
+    def on_scratch() -> list[float]:
+        buffer = allocate(_LARGE_BYTES).random_()
+        with contextlib.closing(open_spill()) as file, explained():
+            start = time.perf_counter()
+            for offset in range(0, _SCRATCH_BYTES, len(buffer)):
+                file.write(offset, buffer)
+            file.sync()
+            write_rate = _SCRATCH_BYTES / (time.perf_counter() - start)
+            del buffer
+            read_rate, read_s = _time_reads(file, _SCRATCH_BYTES)
+        return [read_rate, write_rate, read_s]
+
+    def on_weights(path: Path) -> list[float]:
+        with contextlib.closing(DiskFile(path.open("rb", buffering=0), direct=True)) as file:
+            return _time_reads(file, path.stat().st_size)
+
+    disk = USUAL_DISK
+    with contextlib.suppress(PotluckError):
+        disk = Disk(*remember("rates", repr((platform.node(), "disk")), on_scratch))
+    if weights and (status := weights.stat()).st_size >= _SCRATCH_BYTES:
+        key = repr((platform.node(), "reading", status.st_dev, status.st_size >= _SAMPLE_BYTES))
+        read_rate, read_s = remember("rates", key, lambda: on_weights(weights))
+        return replace(disk, read_rate=read_rate, read_s=read_s)
+    return disk
+
+
+def _time_reads(file: DiskFile, size_bytes: int) -> list[float]:
+    """The rate, and the time that each read adds. Paging reads the same bytes over and over, and so does this."""
+    ring = allocate(THREADS * _LARGE_BYTES).zero_().chunk(THREADS)
+    gap_bytes = max(1, size_bytes // _SAMPLE_BYTES) * _LARGE_BYTES
+    places = range(0, size_bytes - _LARGE_BYTES + 1, gap_bytes)
+
+    def sweep(read_bytes: int) -> float:
+        def read(thread: int) -> int:
+            done = 0
+            for place in places[thread::THREADS]:
+                file.forget(place, _LARGE_BYTES)
+                for offset in range(0, _LARGE_BYTES, read_bytes):
+                    done += file.read(place + offset, ring[thread][offset : offset + read_bytes], read_bytes)
+                if time.perf_counter() > start + _MOST_S:
+                    break
+            return done
+
+        start = time.perf_counter()
+        done = sum(threads.map(read, range(THREADS)))
+        return (time.perf_counter() - start) / done
+
+    with ThreadPoolExecutor(THREADS) as threads:
+        large, small = (statistics.median(sweep(size) for _ in range(3)) for size in (_LARGE_BYTES, _SMALL_BYTES))
+    read_s = min(max(0.0, small - large) / (1 / _SMALL_BYTES - 1 / _LARGE_BYTES), large * _LARGE_BYTES / 2)
+    return [1 / (large - read_s / _LARGE_BYTES), read_s]

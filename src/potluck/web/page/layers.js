@@ -1,0 +1,44 @@
+// A model as a bar for each layer, coloured by where its weights are.
+
+import { card, colourOf, dot, faint, make, size } from "./parts.js";
+
+const PLACES = { vram: "VRAM", ram: "RAM", disk: "read from disk" };
+
+const label = (home) => (home.kind === "member" ? home.name : `${PLACES[home.kind]}${home.name ? ` of ${home.name}` : ""}`);
+
+function bar(homes, name, className) {
+  const parts = homes.map((home) =>
+    make("div", {
+      className: `${home.kind} ${home.pending ? "pending" : ""}`,
+      style: { flex: `${home.bytes || 1} 0 0`, background: home.kind === "member" ? colourOf(home.name) : "" },
+    }),
+  );
+  return make("div", { className, title: `${name}: ${homes.map(label).join(", ") || "nowhere yet"}` }, ...parts);
+}
+
+export function layersCard() {
+  const bars = make("div", { className: "layers", role: "img" });
+  const ends = make("div", { className: "ends" });
+  const legend = make("div", { className: "legend" });
+  let shown;
+
+  function update(layers, head, busy) {
+    bars.classList.toggle("busy", Boolean(busy));
+    if (shown === (shown = JSON.stringify([layers, head]))) return;
+    bars.replaceChildren(...layers.map((homes, index) => bar(homes, `Layer ${index}`, "layer")));
+    if (head) bars.append(bar(head, "The head", "layer head"));
+    ends.replaceChildren(faint("layer 0"), faint(head ? `${layers.length - 1}, and the head` : `${layers.length - 1}`));
+    const totals = new Map();
+    for (const home of [...layers.flat(), ...(head ?? [])]) {
+      const key = `${home.kind} ${home.name}`;
+      totals.set(key, { ...home, bytes: (totals.get(key)?.bytes ?? 0) + (home.bytes ?? 0) });
+    }
+    const entries = [...totals.values()].map((home) => {
+      const mark = home.kind === "member" ? dot("", colourOf(home.name)) : dot(home.kind);
+      return make("span", {}, mark, make("bdi", {}, label(home)), home.bytes ? `, ${size(home.bytes)}` : "");
+    });
+    legend.replaceChildren(...entries);
+    bars.ariaLabel = `${layers.length} layers: ${entries.map((entry) => entry.textContent).join("; ")}`;
+  }
+  return { element: card("Where the layers are", bars, ends, legend), update };
+}

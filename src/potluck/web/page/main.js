@@ -1,0 +1,49 @@
+// Asks for the state once a second, and hands it to the view of its kind. A view returns the words for the header.
+
+import { poolView } from "./pool.js";
+import { ask, hasKey, keepKey } from "./server.js";
+import { serveView } from "./serve.js";
+import { trainView } from "./train.js";
+
+const VIEWS = { serve: serveView, pool: poolView, train: trainView };
+const [root, lock, status] = ["view", "lock", "status"].map((id) => document.getElementById(id));
+let show, timer, finished;
+
+function say(text, live = false) {
+  if (status.textContent !== text) status.textContent = text;
+  status.classList.toggle("live", live);
+}
+
+async function poll() {
+  let response, state;
+  try {
+    response = await ask("page/state");
+    state = await response.json();
+  } catch {
+    if (!finished) say("Not running");
+  }
+  if (state) lock.hidden = !(root.hidden = response.status === 401);
+  if (state && root.hidden) {
+    document.getElementById("wrong").hidden = !hasKey();
+    return say("Locked");
+  }
+  clearTimeout(timer);
+  timer = setTimeout(poll, 1000);
+  if (!state?.kind) return;
+  if (root.className !== state.kind) {
+    root.className = state.kind;
+    root.replaceChildren();
+    show = VIEWS[state.kind](root);
+  }
+  document.getElementById("model").textContent = state.model;
+  document.title = `${state.model} · potluck`;
+  finished = state.finished;
+  say(state.loading ? "Starting" : show(state), !state.loading);
+}
+
+lock.addEventListener("submit", (event) => {
+  event.preventDefault();
+  keepKey(document.getElementById("key").value.trim());
+  poll();
+});
+poll();
