@@ -90,11 +90,23 @@ def test_a_budget_that_is_too_small_is_an_answer_and_not_an_error(tiny):
     assert f"It needs --ram {(command := shlex.split(out.splitlines()[-1]))[command.index('--ram') + 1]}" in out
 
 
+def with_a_full_disk():
+    usage = shutil.disk_usage("/")._replace(free=1000)
+    shutil.disk_usage = lambda _: usage
+
+
+def test_a_disk_that_is_too_full_gets_a_note(tiny):
+    for prepare in (None, with_a_full_disk):
+        notes = plan(tiny("llama"), "--quant", "int8", "--device", "cpu", prepare=prepare)["notes"]
+        assert any("Make room" in note for note in notes) == bool(prepare)
+
+
 def test_training_alone_in_a_pool_and_with_volunteers():
     options = ["7B", *PC, "--method", "full", "--tokens", "2B"]
     crowd, pool = plan(*options, "--volunteers", 200), plan(*options, "--machines", 4, "--link", "1Mbit/s")
     full, lora = (crowd["choices"][name] for name in ("full", "LoRA"))
-    assert 0.4 < full["tokens_per_s"] / (500e9 / 6 / 7e9) < lora["tokens_per_s"] / (500e9 / 6 / 7e9) < 1.5
+    limit = 500e9 / 6 / 6.5e9  # three products with each weight outside the embedding, and two for LoRA
+    assert 0.4 < full["tokens_per_s"] / limit < lora["tokens_per_s"] / limit < 1.5
     assert (full["seconds"], full["disk_bytes"] > 2 * 12 * 7e9) == (pytest.approx(2e9 / full["tokens_per_s"]), True)
     assert 150 < crowd["tokens_per_s"] / full["tokens_per_s"] < 200
     assert (pool["limited_by"], pool["tokens_per_s"] < 1e6 / 8 / (2 * 4 * 4096)) == ("network", True)
