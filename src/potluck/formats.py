@@ -15,7 +15,11 @@ class Format:
 
     @property
     def alignment(self) -> int:
-        return 2 if self.quantised else self.block_bytes
+        return 1 if self.quantised else self.block_bytes
+
+    @property
+    def value_bytes(self) -> float:
+        return self.block_bytes / self.block
 
     def size_bytes(self, values: int) -> int:
         return values // self.block * self.block_bytes
@@ -24,9 +28,34 @@ class Format:
 F32 = Format("float32", 4)
 F16 = Format("float16", 2)
 BF16 = Format("bfloat16", 2)
-# A block starts with a float16 scale. Then come 32 signed bytes, or 16 bytes whose low halves are the first 16 values
-# and whose high halves are the rest, each stored plus 8.
+FLOAT_FORMATS = (F32, F16, BF16)
+
+# ggml's layouts. A block starts with a float16 scale. Then come 32 signed bytes, or 16 bytes whose low halves are the
+# first 16 values and whose high halves are the rest, each stored plus 8. Q5_0 has 32 fifth bits before those.
 Q8_0 = Format("q8_0", 34, 32)
 Q4_0 = Format("q4_0", 18, 32)
-WEIGHT_FORMATS = (F32, F16, BF16, Q8_0, Q4_0)
+Q5_0 = Format("q5_0", 22, 32)
+# Two float16 factors, a 6-bit scale and minimum for each 32 values, Q5_K's fifth bits, and then the low four.
+Q4_K = Format("q4_k", 144, 256)
+Q5_K = Format("q5_k", 176, 256)
+# The low four bits, the high two, a signed byte of scale for each 16 values, and a float16 factor.
+Q6_K = Format("q6_k", 210, 256)
+# A byte of exponent, and then places in a table, laid out as in Q4_0.
+MXFP4 = Format("mxfp4", 17, 32)
+
+# Checkpoints that keep scales apart from values are read into these: a scale, and then the values as they are stored.
+MXFP4_PAIRS = Format("mxfp4_pairs", 17, 32)  # neighbours share a byte, the first in its low half
+NF4 = Format("nf4", 20, 32)  # the scale is float32, and the first of two neighbours is in the high half
+FP8 = Format("fp8", 36, 32)  # the scale is float32, and the values are E4M3
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+_NORMAL_QUANTILES = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
+    -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
+TABLES = {MXFP4: _E2M1, MXFP4_PAIRS: _E2M1, NF4: _NORMAL_QUANTILES}
+
+# Those that the kernels take. ggml's others are expanded by the gguf package.
+FUSED_FORMATS = (*FLOAT_FORMATS, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, MXFP4, MXFP4_PAIRS, NF4, FP8)
 QUANT_FORMATS = {"int8": Q8_0, "int4": Q4_0}

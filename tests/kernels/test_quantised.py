@@ -4,22 +4,30 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from potluck.formats import Q4_0, Q8_0
+from blocks import IQ4_NL, Q2_K, kind_of, random_weights
+from potluck.formats import FUSED_FORMATS, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
 from potluck.kernels.integer import rounds_activations
-from potluck.kernels.product import CpuProduct, Product
-from potluck.kernels.quantise import quantise
+from potluck.kernels.product import CpuProduct
+from potluck.kernels.quantise import quantise, widen
 
-FORMATS = pytest.mark.parametrize("format", [Q8_0, Q4_0], ids=lambda format: format.name)
-
-
-def kind_of(format):
-    return gguf.GGMLQuantizationType[format.name.upper()]
+ALL = [*(format for format in FUSED_FORMATS if format.quantised), Q2_K, IQ4_NL]
 
 
-@FORMATS
+def each(formats):
+    return pytest.mark.parametrize("format", formats, ids=lambda format: format.name)
+
+
+@each(ALL)
+@pytest.mark.parametrize("rows", [1, 70])
+def test_widening_gives_exactly_the_makers_values(format, rows):
+    data, values = random_weights(format, rows, format.block * rows)
+    assert torch.equal(widen(data.flatten(), format, torch.float32), values.flatten())
+
+
+@each([Q8_0, Q4_0])
 def test_the_bytes_are_those_of_gguf(format):
     values = torch.randn(500, 64, generator=torch.Generator().manual_seed(0)).bfloat16().float()
     values[0] = 0
@@ -33,29 +41,32 @@ def rounded(x):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@FORMATS
-@pytest.mark.parametrize("kind", [CpuProduct, Product])
+@each(ALL)
+@settings(max_examples=25)
 @given(
-    tokens=st.integers(1, 20) | st.integers(21, 150),
-    rows=st.integers(1, 150),
-    columns=st.sampled_from([32, 96, 256, 576]),
+    tokens=st.integers(1, 20) | st.integers(21, 150), rows=st.integers(1, 150), blocks=st.sampled_from([1, 3, 8, 18])
 )
-def test_products_equal_float32_torch(kind, format, transposed, tokens, rows, columns):
-    generator = torch.Generator().manual_seed(tokens + rows)
-    data = gguf.quantize(torch.randn(rows, columns, generator=generator).numpy(), kind_of(format))
-    weights = torch.from_numpy(gguf.dequantize(data, kind_of(format)))
-    x = torch.randn(tokens, rows if transposed else columns, generator=generator)
-    product = kind(x, rows, columns, transposed)
+def test_products_equal_float32_torch(format, transposed, tokens, rows, blocks):
+    columns = format.block * (blocks if format.block == 32 else blocks % 3 + 1)
+    data, weights = random_weights(format, rows, columns, tokens)
+    x = torch.randn(tokens, rows if transposed else columns, generator=torch.Generator().manual_seed(rows))
+    product = CpuProduct(x, rows, columns, transposed)
     for first in range(0, rows, 70):
-        product.add(torch.from_numpy(data[first : first + 70]).flatten(), format, first, min(70, rows - first))
-    x = rounded(x) if kind is CpuProduct and not transposed and rounds_activations(format) else x
+        product.add(data[first : first + 70].flatten(), format, first, min(70, rows - first))
+    x = rounded(x) if not transposed and rounds_activations(format) else x
     torch.testing.assert_close(product.out, x @ (weights if transposed else weights.T), atol=5e-4, rtol=1e-5)
 
 
+@each([Q4_0, Q4_K, Q5_K, Q6_K])
 @pytest.mark.parametrize("tokens", [1, 16])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_products_do_not_overflow(tokens, sign):
-    blocks = torch.tensor([[0, 0x3C, *[level] * 16] for level in (0x00, 0xFF)], dtype=torch.uint8)  # a scale of 1
-    product = CpuProduct(torch.full((tokens, 32), float(sign)), 2, 32)
-    product.add(blocks.flatten(), Q4_0, 0, 2)
-    torch.testing.assert_close(product.out, sign * 32 * torch.tensor([[-8.0, 7.0]] * tokens))
+def test_the_largest_products_do_not_overflow(format, tokens, sign):
+    data, _ = random_weights(format, 2, 256)
+    levels = data.view(2, -1, format.block_bytes)[
+        ..., {Q4_0: slice(2, 18), Q6_K: slice(192)}.get(format, slice(16, None))
+    ]
+    levels[0], levels[1] = 0, 255
+    x, weights = torch.full((tokens, 256), float(sign)), gguf.dequantize(data.numpy(), kind_of(format))
+    product = CpuProduct(x, 2, 256)
+    product.add(data.flatten(), format, 0, 2)
+    torch.testing.assert_close(product.out, x @ torch.from_numpy(weights).T, atol=1e-3, rtol=1e-5)

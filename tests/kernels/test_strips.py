@@ -3,21 +3,25 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from potluck.formats import BF16, F32, Q4_0
+from blocks import random_weights
+from potluck.formats import BF16, F32, NF4, Q4_0, Q4_K
 from potluck.kernels.product import ExactCpuProduct
-from potluck.kernels.quantise import dtype_of, quantise, widen
+from potluck.kernels.quantise import dtype_of, widen
+from potluck.units import round_up
 
 
-@pytest.mark.parametrize("format", [F32, BF16, Q4_0], ids=lambda format: format.name)
+@pytest.mark.parametrize("format", [F32, BF16, Q4_0, Q4_K, NF4], ids=lambda format: format.name)
 @settings(max_examples=40)
 @given(
     tokens=st.integers(1, 70), rows=st.integers(1, 700), blocks=st.integers(1, 36), tile=st.integers(40, 700),
     transposed=st.booleans(),
 )  # fmt: skip
 def test_any_shape_equals_float64_torch(format, tokens, rows, blocks, tile, transposed):
-    generator, columns = torch.Generator().manual_seed(rows), 32 * blocks
+    generator, columns = torch.Generator().manual_seed(rows), round_up(32 * blocks, format.block)
     values = torch.randn(rows, columns, generator=generator)
-    data = quantise(values, format) if format.quantised else values.to(dtype_of(format)).view(torch.uint8)
+    data = (
+        random_weights(format, rows, columns)[0] if format.quantised else values.to(dtype_of(format)).view(torch.uint8)
+    )
     weights = widen(data.flatten(), format, torch.float32).view(rows, columns).double()
     x = torch.randn(tokens, rows if transposed else columns, generator=generator)
     product = ExactCpuProduct(x, rows, columns, transposed)

@@ -117,7 +117,7 @@ class Hardware:
 
     def _cards(self, own: Computer, format: Format, training: bool) -> tuple[Processor, ...]:
         said, sizes = self.described, self._resources.vram_bytes
-        useful = format.size_bytes(32) / 32 / _WIDENING_BYTES if format.quantised and not training else 1
+        useful = format.value_bytes / _WIDENING_BYTES if format.quantised and not training else 1
         usual = Processor(0, _VRAM_RATE * useful, _GPU_TFLOPS * 1e12, _PCIE_RATE, own.cpu.call_s)
         cards = [usual] * len(sizes) if self._imagines_cards else own.cards
         if cards and len(sizes) not in (0, 1, len(cards)):

@@ -6,6 +6,7 @@ from typing import Any
 
 from potluck.formats import Format
 from potluck.kernels import integer
+from potluck.kernels.blocks import Block
 from potluck.kernels.jit import Kernel, next_task
 from potluck.kernels.vectors import BLOCK, FLOAT, I64, WIDE_LANES, Value, Vectors, inline
 
@@ -26,35 +27,35 @@ def _dot(
         return
     starts = [v.at(weights, row, v.b.mul(gap, row_bytes)) for row in range(rows)]
     sums = [[v.variable(v.floats(None)) for _ in range(tokens)] for _ in range(rows)]
-    if integer.rounds_activations(format):
+    if integer.rounds_activations(format) and format.block > BLOCK:
+        _add_long_blocks(v, format, starts, x, first_token, columns, sums)
+    elif integer.rounds_activations(format):
         _add_rounded(v, format, starts, x, first_token, columns, sums)
     else:
         with v.loop(columns, BLOCK) as first:
-            blocks = [v.block(format, start, first) for start in starts]
+            blocks = [Block(v, format, start, first) for start in starts]
             for block in blocks:
-                v.prefetch(v.at(block, _AHEAD_BYTES))
+                v.prefetch(v.at(block.address, _AHEAD_BYTES))
             places = [v.at(first, v.at(first_token, token), columns) for token in range(tokens)]
-            _add_exact(v, format, blocks, x, places, sums)
+            _add_exact(v, blocks, x, places, sums)
     for row in range(rows):
         for token in range(tokens):
             v.store(v.total(v.b.load(sums[row][token])), v.at(v.at(out, token, out_stride), gap, row * 4))
 
 
-def _add_exact(
-    v: Vectors, format: Format, blocks: list[Value], x: Value, places: list[Value], sums: list[list[Value]]
-) -> None:
-    if format.quantised and len(places) == 1:  # scale each block's sum, rather than its weights
+def _add_exact(v: Vectors, blocks: list[Block], x: Value, places: list[Value], sums: list[list[Value]]) -> None:
+    if blocks[0].has_one_scale and len(places) == 1:  # scale each block's sum, rather than its weights
         inputs = {lane: v.load(v.at(x, v.at(places[0], lane), 4)) for lane in range(0, BLOCK, v.lanes)}
         for block, (total,) in zip(blocks, sums, strict=True):
             part = v.floats(-0.0)
             for lane, input in inputs.items():
-                part = v.multiply_add(v.weights(format, block, lane, scaled=False), input, part)
-            v.accumulate(total, part, v.scale(block))
+                part = v.multiply_add(block.unscaled(lane), input, part)
+            v.accumulate(total, part, v.splat(block.scale()))
         return
     for lane in range(0, BLOCK, v.lanes):
         activations = [v.load(v.at(x, v.at(place, lane), 4)) for place in places]
         for block, totals in zip(blocks, sums, strict=True):
-            values = v.weights(format, block, lane)
+            values = block.weights(lane)
             for total, input in zip(totals, activations, strict=True):
                 v.accumulate(total, values, input)
 
@@ -79,6 +80,20 @@ def _add_rounded(
         add(span, lambda index: index)
     with b.if_then(b.icmp_unsigned("<", whole, spans)):  # past a row's end x is zero, so any of its blocks will do
         add(whole, lambda index: b.select(b.icmp_unsigned("<", index, blocks), index, I64(0)))
+
+
+def _add_long_blocks(
+    v: Vectors, format: Format, starts: list[Value], x: Value, first_token: Value, columns: Value,
+    sums: list[list[Value]],
+) -> None:  # fmt: skip
+    blocks = v.b.udiv(columns, I64(format.block))
+    with v.loop(blocks) as index:
+        places = [v.at(index, v.at(first_token, token), blocks) for token in range(len(sums[0]))]
+        for start, totals in zip(starts, sums, strict=True):
+            block = v.at(start, index, format.block_bytes)
+            for line in range(0, format.block_bytes, 64):
+                v.prefetch(v.at(block, _AHEAD_BYTES + line))
+            integer.add_long_block(v, format, block, [v.at(x, one, integer.LONG_BYTES) for one in places], totals)
 
 
 _dot_1x1, _dot_4x1, _dot_4x2, _dot_4x3 = (
@@ -134,8 +149,8 @@ def _add_rows(
         for lane in range(0, BLOCK, v.lanes):
             total = v.load(place := v.at(out, v.at(column, lane), 4))
             for row in range(rows):
-                block = v.block(format, v.at(weights, row, row_bytes), column)
-                total = v.multiply_add(v.weights(format, block, lane), factors[row], total)
+                block = Block(v, format, v.at(weights, row, row_bytes), column)
+                total = v.multiply_add(block.weights(lane), factors[row], total)
             v.store(total, place)
 
 

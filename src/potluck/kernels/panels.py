@@ -5,14 +5,15 @@ library's GEMM this never copies a tile to memory, which is most of the cost for
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
 from llvmlite import ir
 
-from potluck.formats import Q4_0, Format
+from potluck.formats import FUSED_FORMATS, Q6_K, Format
 from potluck.kernels import integer
+from potluck.kernels.blocks import CENTRES, WITH_MINIMUM, Block
 from potluck.kernels.integer import PANEL
 from potluck.kernels.jit import Kernel, floats, next_task, stack_floats
 from potluck.kernels.vectors import BLOCK, FLOAT, I8, I16, I32, I64, WIDE_LANES, Value, Vectors, inline
@@ -43,14 +44,22 @@ def pack(x: torch.Tensor) -> torch.Tensor:
 
 
 def _emit_widen(v: Vectors, format: Format, row: Value, first: Value, count: Value, out: Value) -> None:
-    with v.loop(count, BLOCK) as start:
-        block, target = v.block(format, row, v.at(first, start)), v.at(out, start, 4)
-        if integer.rounds_activations(format):
-            v.store(integer.levels(v, block), target)
-            v.store(v.scale(block), v.at(target, BLOCK))
-        else:
-            for lane in range(0, BLOCK, v.lanes):
-                v.store(v.weights(format, block, lane), v.at(target, lane, 4))
+    """A rounded block is its levels, its scale, and then its second half's scale or the weight at its centre."""
+    size = max(BLOCK, format.block)
+    with v.loop(count, size) as start:
+        long = Block(v, format, row, v.at(first, start)).address
+        for part in range(0, size, BLOCK):
+            block, target = Block(v, format, long, I64(part)), v.at(out, v.at(start, part), 4)
+            if not integer.rounds_activations(format):
+                for lane in range(0, BLOCK, v.lanes):
+                    v.store(block.weights(lane), v.at(target, lane, 4))
+                continue
+            v.store(block.levels, target)
+            v.store(scale := block.scale(), v.at(target, BLOCK))
+            if format in WITH_MINIMUM:
+                v.store(v.b.fsub(v.b.fmul(scale, FLOAT(CENTRES[format])), block.minimum()), v.at(target, BLOCK + 4))
+            elif format == Q6_K:
+                v.store(block.scale(BLOCK // 2), v.at(target, BLOCK + 4))
 
 
 def _emit_multiply(
@@ -60,11 +69,12 @@ def _emit_multiply(
     """sums[row, token] += widened[row, :count] @ panel[:count, token], while the next weights come from RAM."""
 
     def fetch(row: Value | int, start: Value) -> None:
-        v.prefetch(v.block(format, v.at(next_rows, row, row_bytes), v.at(next_first, start)))
+        offset = v.b.udiv(v.b.mul(v.at(next_first, start), I64(format.size_bytes(_DEPTH))), I64(_DEPTH))
+        v.prefetch(v.at(v.at(next_rows, row, row_bytes), offset))
 
     places = [[v.at(sums, row * PANEL + vector * v.lanes, 4) for vector in range(_VECTORS)] for row in range(_ROWS)]
     if integer.rounds_activations(format):
-        _multiply_rounded(v, widened, panel, count, places, fetch)
+        _multiply_rounded(v, format, widened, panel, count, places, fetch)
         return
     totals = [[v.variable(v.load(place)) for place in own] for own in places]
     steps = BLOCK // _UNROLLED  # in a block
@@ -87,36 +97,50 @@ def _emit_multiply(
 
 
 def _multiply_rounded(
-    v: Vectors,
-    widened: Value,
-    panel: Value,
-    count: Value,
-    places: list[list[Value]],
+    v: Vectors, format: Format, widened: Value, panel: Value, count: Value, places: list[list[Value]],
     fetch: Callable[[int, Value], None],
-) -> None:
-    """A block's products are summed in 16 bits, which 16 of them cannot overflow, and only then scaled."""
+) -> None:  # fmt: skip
+    """Products that share a scale are summed as integers. Taken from the levels' centre, they fit in 16 bits."""
     b, bytes_, words = v.b, ir.VectorType(I8, 4 * v.lanes), ir.VectorType(I16, 2 * v.lanes)
+    fours, spans = integer.multiplies_fours(), [(0,), (1,)] if format == Q6_K else [(0, 1)]
     with v.loop(count, BLOCK) as start:
         inputs = v.at(panel, start, integer.PANEL_BLOCK_BYTES // BLOCK)
         rows = [v.at(widened, v.at(start, row * _PITCH), 4) for row in range(_ROWS)]
 
-        def part(group: Value | int, vector: int, kind: Any) -> Value:
+        def part(group: Value | int, vector: int, kind: Any = None) -> Value:
             return v.load(v.at(v.at(inputs, group, PANEL * 4), vector, v.lanes * 4), kind)
 
-        totals = [[v.variable(part(8, vector, words)) for vector in range(_VECTORS)] for _ in rows]
-        # LLVM would unroll a loop of known length, and reorder the sums until they no longer fit in registers.
-        with v.loop(v.opaque(I64(8))) as group:
-            values = [part(group, vector, bytes_) for vector in range(_VECTORS)]
-            for row, own in zip(rows, totals, strict=True):
-                levels = b.bitcast(v.splat(v.load(v.at(row, group, 4), I32)), bytes_)
-                for total, value in zip(own, values, strict=True):
-                    b.store(b.add(b.load(total), integer.multiply_pairs(v, levels, value)), total)
-        for index, (row, own, targets) in enumerate(zip(rows, totals, places, strict=True)):
-            fetch(index, start)
-            for vector in range(_VECTORS):
-                scale = b.fmul(v.load(v.at(row, BLOCK)), part(9, vector, v.floats))
-                total = v.multiply_add(integer.add_pairs(v, b.load(own[vector])), scale, v.load(targets[vector]))
-                v.store(total, targets[vector])
+        def offset(halves: tuple[int, ...], vector: int) -> Value:
+            sums = reduce(b.add, (part(integer.PANEL_HALF_SUMS + half, vector, words) for half in halves))
+            sums = b.mul(sums, words(-CENTRES[format]))
+            return integer.add_pairs(v, sums) if fours else sums
+
+        def add(total: Value, levels: Value, values: Value) -> Value:
+            if fours:
+                return integer.multiply_fours(v, total, levels, values)
+            return b.add(total, integer.multiply_pairs(v, levels, values))
+
+        for halves in spans:
+            totals = [[v.variable(offset(halves, vector)) for vector in range(_VECTORS)] for _ in rows]
+            # LLVM would unroll a loop of known length, and reorder the sums until they no longer fit in registers.
+            with v.loop(v.opaque(I64(4 * len(halves)))) as step:
+                group = v.at(step, 4 * halves[0])
+                values = [part(group, vector, bytes_) for vector in range(_VECTORS)]
+                for row, own in zip(rows, totals, strict=True):
+                    levels = b.bitcast(v.splat(v.load(v.at(row, group, 4), I32)), bytes_)
+                    for total, value in zip(own, values, strict=True):
+                        b.store(add(b.load(total), levels, value), total)
+            for index, (row, own, targets) in enumerate(zip(rows, totals, places, strict=True)):
+                if not halves[0]:
+                    fetch(index, start)
+                first, second = (v.splat(v.load(v.at(row, BLOCK + at), FLOAT)) for at in (0, 4))
+                for vector, target in enumerate(targets):
+                    whole = b.load(own[vector]) if fours else integer.add_pairs(v, b.load(own[vector]))
+                    scale = b.fmul(second if halves[0] else first, part(integer.PANEL_SCALES, vector))
+                    total = v.multiply_add(b.sitofp(whole, v.floats), scale, v.load(target))
+                    if format in WITH_MINIMUM:
+                        total = v.multiply_add(second, part(integer.PANEL_SUMS, vector), total)
+                    v.store(total, target)
 
 
 def _emit_clear(v: Vectors, format: Format, address: Value, count: Value) -> None:
@@ -130,7 +154,7 @@ _widen, _multiply, _clear = (inline(emit, lanes=WIDE_LANES) for emit in (_emit_w
 @cache
 def panel_kernel(name: str) -> Kernel:
     """out = x @ weights.T, from x in panels: packed, or rounded if the format takes it so."""
-    rounded = name == Q4_0.name and integer.rounds_activations(Q4_0)
+    rounded = any(format.name == name and integer.rounds_activations(format) for format in FUSED_FORMATS)
     column_bytes = integer.PANEL_BLOCK_BYTES // BLOCK if rounded else PANEL * 4
 
     def panel(job: Any) -> None:

@@ -7,19 +7,13 @@ from functools import cache
 import torch
 
 from potluck.cache import remember
-from potluck.formats import BF16, Format
+from potluck.formats import BF16, FUSED_FORMATS, Format
 from potluck.kernels import scratch, strips
 from potluck.kernels.dot import dot_kernel, transposed_dot_kernel
-from potluck.kernels.integer import (
-    PANEL,
-    PANEL_BLOCK_BYTES,
-    SPAN_BLOCKS,
-    SPAN_BYTES,
-    rounding_kernel,
-    rounds_activations,
-)
+from potluck.kernels.integer import PANEL, rounds_activations
 from potluck.kernels.panels import pack, panel_kernel
 from potluck.kernels.quantise import dtype_of, widen
+from potluck.kernels.rounding import AS_LONG_BLOCKS, AS_PANELS, AS_SPANS, rounded_bytes, rounding_kernel
 from potluck.kernels.vectors import BLOCK, has_feature
 from potluck.units import MIB, round_up
 
@@ -62,27 +56,25 @@ class Operand:
     def __init__(self, x: torch.Tensor) -> None:
         self._x = x
         self._tokens, self._columns = x.shape
-        self._forms: dict[bool, torch.Tensor] = {}
+        self._forms: dict[int | None, torch.Tensor] = {}
 
     def multiply(self, weights: int, format: Format, rows: int, out: int, out_stride: int) -> None:
         """Write x @ W.T at the address `out`, for the rows at the address `weights`."""
         rounded = rounds_activations(format)
         as_panels = self._tokens > (_ROUNDED_DOT_TOKENS if rounded else _DOT_TOKENS)
-        if rounded not in self._forms:
-            self._forms[rounded] = self._round(as_panels) if rounded else pack(self._x) if as_panels else self._x
+        rows_layout = AS_SPANS if format.block == BLOCK else AS_LONG_BLOCKS
+        layout = (AS_PANELS if as_panels else rows_layout) if rounded else None
+        if layout not in self._forms:
+            self._forms[layout] = self._round(layout) if layout is not None else pack(self._x) if as_panels else self._x
         tile = (weights, rows, self._columns, format.size_bytes(self._columns))
         kernel = panel_kernel(format.name) if as_panels else dot_kernel(format.name)
-        kernel.run(*tile, self._forms[rounded].data_ptr(), self._tokens, out, out_stride)
+        kernel.run(*tile, self._forms[layout].data_ptr(), self._tokens, out, out_stride)
 
-    def _round(self, as_panels: bool) -> torch.Tensor:
+    def _round(self, layout: int) -> torch.Tensor:
         blocks = self._columns // BLOCK
-        if as_panels:
-            size_bytes = -(-self._tokens // PANEL) * blocks * PANEL_BLOCK_BYTES
-        else:
-            size_bytes = self._tokens * -(-blocks // SPAN_BLOCKS) * SPAN_BYTES
-        rounded = torch.zeros(size_bytes, dtype=torch.uint8)
+        rounded = torch.zeros(rounded_bytes(layout, self._tokens, blocks), dtype=torch.uint8)
         run = rounding_kernel().run if self._tokens > PANEL else rounding_kernel().run_alone
-        run(self._x.data_ptr(), self._tokens, blocks, rounded.data_ptr(), as_panels)
+        run(self._x.data_ptr(), self._tokens, blocks, rounded.data_ptr(), layout)
         return rounded
 
 
@@ -93,7 +85,7 @@ class CpuProduct(Product):
 
     def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
         x, columns, tokens = self._x, self._columns, len(self._x)
-        if columns % BLOCK or (self._transposed and tokens > _DOT_TOKENS):
+        if columns % BLOCK or format not in FUSED_FORMATS or (self._transposed and tokens > _DOT_TOKENS):
             self._add_by_gemm(data, format, first, rows)
         elif self._transposed:
             tile = (data.data_ptr(), rows, columns, format.size_bytes(columns))
@@ -122,7 +114,7 @@ class ExactCpuProduct(Product):
         return scratch.empty(len(x), width)
 
     def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
-        by_library = self._columns % BLOCK or (not format.quantised and not strips_are_fast())
+        by_library = self._columns % BLOCK or not _takes_strips(format)
         (self._add_by_gemm if by_library else self._add_by_kernel)(data, format, first, rows)
 
     def _add_by_kernel(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
@@ -137,8 +129,12 @@ class ExactCpuProduct(Product):
 
 
 def compile_exact_kernels(format: Format) -> None:
-    if format.quantised or strips_are_fast():
+    if _takes_strips(format):
         strips.strip_kernel(format.name)
+
+
+def _takes_strips(format: Format) -> bool:
+    return format in FUSED_FORMATS and (format.quantised or strips_are_fast())
 
 
 def strips_are_fast() -> bool:
@@ -148,6 +144,8 @@ def strips_are_fast() -> bool:
 
 def compile_kernels(format: Format, transposed: bool) -> None:
     """Compile now what products will need, so that the compiler's memory is not taken on top of the weights'."""
+    if format not in FUSED_FORMATS:
+        return
     dot_kernel(format.name)
     panel_kernel(format.name)
     if transposed:

@@ -5,6 +5,7 @@ order in which the registers take them, and runs every token past it while the n
 GEMM would need the tile widened in memory first, and would then copy it again.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 
 from potluck.formats import Format
 from potluck.kernels import scratch
+from potluck.kernels.blocks import Block
 from potluck.kernels.jit import Kernel, floats, next_task, stack_floats
 from potluck.kernels.vectors import BLOCK, FLOAT, I64, WIDE_LANES, Value, Vectors, inline
 from potluck.units import round_up
@@ -54,7 +56,14 @@ def multiply(
     (tokens, width), threads = out.shape, torch.get_num_threads()
     strip = round_up(-(-width // round_up(-(-width // _STRIP), threads)), max(_WIDTH, BLOCK))
     shares = min(-(-threads // -(-width // strip)), -(-tokens // (4 * _GROUP)))  # of the tokens, if strips are too few
-    weights = (data.data_ptr(), rows, columns, format.size_bytes(columns), format.size_bytes(BLOCK), transposed)
+    weights = (
+        data.data_ptr(),
+        rows,
+        columns,
+        format.size_bytes(columns),
+        math.ceil(format.value_bytes * BLOCK),
+        transposed,
+    )
     work = (tokens, out.data_ptr(), out.stride(0) * 4, strip, round_up(-(-tokens // shares), _GROUP))
     strip_kernel(format.name).run(*weights, packed.data_ptr(), *work)
 
@@ -62,11 +71,11 @@ def multiply(
 def _emit_spread(v: Vectors, format: Format, row: Value, first: Value, count: Value, out: Value) -> None:
     """Part of one row of weights, as one term of each panel."""
     with v.loop(count, BLOCK) as start:
-        block = v.block(format, row, v.at(first, start))
+        block = Block(v, format, row, v.at(first, start))
         for lane in range(0, BLOCK, v.lanes):
             column = v.at(start, lane)
             panel = v.at(out, v.b.udiv(column, I64(_WIDTH)), _PANEL * 4)
-            v.store(v.weights(format, block, lane), v.at(panel, v.b.urem(column, I64(_WIDTH)), 4))
+            v.store(block.weights(lane), v.at(panel, v.b.urem(column, I64(_WIDTH)), 4))
 
 
 def _emit_turn(
@@ -77,7 +86,7 @@ def _emit_turn(
     rows = [v.at(top, b.select(b.icmp_signed("<", last, I64(row)), last, I64(row)), row_bytes) for row in range(lanes)]
     with v.loop(count, BLOCK) as start:
         for lane in range(0, BLOCK, lanes):
-            square = [v.weights(format, v.block(format, row, v.at(first, start)), lane) for row in rows]
+            square = [Block(v, format, row, v.at(first, start)).weights(lane) for row in rows]
             for span in (1 << bit for bit in range(lanes.bit_length() - 1)):
                 low = v.ints([lanes + index - span if index & span else index for index in range(lanes)])
                 high = v.ints([lanes + index if index & span else index + span for index in range(lanes)])

@@ -4,7 +4,7 @@ The vectors are LLVM's generic ones, so the same code becomes AVX-512, AVX2, SSE
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from potluck.formats import BF16, F16, F32, Q8_0, WEIGHT_FORMATS, Format
+from potluck.formats import FUSED_FORMATS
 
 Value = Any  # an llvmlite value
 _HALVES = "potluck.halves"
@@ -76,6 +76,10 @@ class Vectors:
         first = self.b.insert_element(kind(ir.Undefined), scalar, I32(0))
         return self.b.shuffle_vector(first, first, self.ints(None))
 
+    def pick(self, vector: Value, lanes: Iterable[int]) -> Value:
+        order = list(lanes)
+        return self.b.shuffle_vector(vector, vector, ir.VectorType(I32, len(order))(order))
+
     def join(self, parts: list[Value]) -> Value:
         """Vectors of one type end to end. Their number is a power of two."""
         while len(parts) > 1:
@@ -120,40 +124,29 @@ class Vectors:
             series = self.multiply_add(series, x, self.floats(1 / math.factorial(power)))
         return b.fmul(series, b.bitcast(b.shl(b.add(n, self.ints(127)), self.ints(23)), self.floats))
 
-    def block(self, format: Format, row: Value, first: Value) -> Value:
-        """The address of the BLOCK weights from column `first` of a row."""
-        return self.at(row, self.b.lshr(first, I64(5)), format.size_bytes(BLOCK))
-
-    def weights(self, format: Format, block: Value, lane: int, scaled: bool = True) -> Value:
-        """A vector of a block's weights, from `lane` on, as float32."""
-        b, narrow = self.b, self.vector(I8)
-        if format == F32:
-            return self.load(self.at(block, lane, 4))
-        if format == BF16:
-            return b.bitcast(
-                b.shl(b.zext(self.load(self.at(block, lane, 2), self.vector(I16)), self.ints), self.ints(16)),
-                self.floats,
-            )
-        if format == F16:
-            return self._from_half(self.load(self.at(block, lane, 2), self.vector(I16)))
-        if format == Q8_0:
-            levels = b.sext(self.load(self.at(block, 2 + lane), narrow), self.ints)
-        else:
-            both = b.zext(self.load(self.at(block, 2 + lane % 16), narrow), self.ints)
-            levels = b.sub(b.and_(both, self.ints(15)) if lane < 16 else b.lshr(both, self.ints(4)), self.ints(8))
-        values = b.sitofp(levels, self.floats)
-        return b.fmul(values, self.scale(block)) if scaled else values
-
-    def scale(self, block: Value) -> Value:
-        """A quantised block's scale, in every lane. A table needs no vector unit, and those are what is scarce."""
+    def half(self, address: Value) -> Value:
+        """A float16 as a float32. A table needs no vector unit, and those are what is scarce."""
         b = self.b
         if _HALVES not in b.module.globals:
             values = bytearray(np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32).tobytes())
             cgutils.global_constant(b, _HALVES, cgutils.make_bytearray(values))
         table = b.ptrtoint(b.module.globals[_HALVES], I64)
-        return self.splat(self.load(self.at(table, b.zext(self.load(block, I16), I64), 4), FLOAT))
+        return self.load(self.at(table, b.zext(self.load(address, I16), I64), 4), FLOAT)
 
-    def _from_half(self, bits: Value) -> Value:
+    def look_up(self, table: Sequence[float], places: Value) -> Value:
+        """In a table of 16 values."""
+        b = self.b
+        if self.lanes == 16:
+            return self.call("llvm.x86.avx512.permvar.sf.512", self.floats, self.floats(table), places)
+        if has_feature("avx2"):
+            halves = (self.call("llvm.x86.avx2.permps", FLOATS, FLOATS(table[at : at + 8]), places) for at in (0, 8))
+            return b.select(b.icmp_unsigned("<", places, INTS(8)), *halves)
+        values, whole = self.floats(ir.Undefined), ir.VectorType(FLOAT, 16)(table)
+        for lane in map(I32, range(self.lanes)):
+            values = b.insert_element(values, b.extract_element(whole, b.extract_element(places, lane)), lane)
+        return values
+
+    def from_half(self, bits: Value) -> Value:
         if any(map(has_feature, ("f16c", "aarch64", "arm64"))):
             return self.b.fpext(self.b.bitcast(bits, self.vector(ir.HalfType())), self.floats)
         return self._widen_half(self.b.zext(bits, self.ints))
@@ -177,7 +170,7 @@ def inline(emit: Callable[..., None], *constants: Any, lanes: int = LANES) -> An
 
     def typer(typing_context: Any, name: Any, integers: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
-            format = next(format for format in WEIGHT_FORMATS if format.name == name.literal_value)
+            format = next(format for format in FUSED_FORMATS if format.name == name.literal_value)
             emit(Vectors(builder, lanes), format, *constants, *cgutils.unpack_tuple(builder, arguments[1]))
             return context.get_dummy_value()
 

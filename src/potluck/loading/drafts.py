@@ -34,7 +34,7 @@ class Sibling:
 
     def shape(self) -> ModelShape:
         """Near enough for a forecast, without its config."""
-        weight_bytes = QUANT_FORMATS[DRAFT_QUANT].size_bytes(32) / 32
+        weight_bytes = QUANT_FORMATS[DRAFT_QUANT].value_bytes
         size_bytes = int(self.parameters * weight_bytes / self.layers)
         layers = (LayerShape(size_bytes, size_bytes, 0),) * self.layers
         return ModelShape(layers, LayerShape(0, 0, 0), weight_bytes, 0, 0, 0, self.vocabularies[0], fused=True)

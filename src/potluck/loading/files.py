@@ -18,7 +18,7 @@ from potluck.checkpoint.safetensors import MAX_JSON_BYTES, index_folder, read_js
 from potluck.data.prompts import Prompter
 from potluck.data.text import checked, open_text
 from potluck.errors import UsageError
-from potluck.formats import QUANT_FORMATS, WEIGHT_FORMATS, Format
+from potluck.formats import FLOAT_FORMATS, QUANT_FORMATS, Format
 from potluck.kernels.layer import attention_kernel, compile_layer_kernels
 from potluck.kernels.product import compile_kernels
 from potluck.memory.process import drop_library_code
@@ -180,4 +180,4 @@ def formats_by_size(sources: Iterable[Source]) -> list[Format]:
     for source in sources:
         for part in source.parts if len(source.shape) > 1 else ():
             sizes[part.format] += part.size_bytes
-    return [format for format, _ in sizes.most_common() if format in WEIGHT_FORMATS]
+    return [format for format, _ in sizes.most_common() if format.quantised or format in FLOAT_FORMATS]

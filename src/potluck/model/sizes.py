@@ -61,7 +61,7 @@ def shape_of(skeleton: Skeleton, format: Format, quant: Format | None = None) ->
     return ModelShape(
         layers=tuple(layers),
         head=_sum(outside, config, format, quant and Q8_0, 0),
-        weight_bytes=(quant or format).size_bytes(32) / 32,
+        weight_bytes=(quant or format).value_bytes,
         row_bytes=format.size_bytes(widest),
         token_bytes=4 * (wide_values + _HIDDEN_COPIES * config.hidden_size),
         kv_bytes=2 * groups * head_size * 4,

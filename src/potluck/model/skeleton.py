@@ -10,7 +10,7 @@ from torch import nn
 
 from potluck.checkpoint.safetensors import read_json
 from potluck.errors import UnsupportedError, UsageError, first_line
-from potluck.formats import BF16, F32, WEIGHT_FORMATS
+from potluck.formats import BF16, F32, FLOAT_FORMATS
 from potluck.model.hooks import IMPLEMENTATION
 
 _STATELESS = ("full_attention", "sliding_attention", "attention", "moe", "mlp")
@@ -56,7 +56,7 @@ class Skeleton:
     def __init__(self, config: Any, trust_remote_code: bool = False) -> None:
         self.family: str = config.model_type
         stated = str(config.dtype).removeprefix("torch.") if config.dtype else F32.name
-        self.stated_format = next((format for format in WEIGHT_FORMATS if format.name == stated), BF16)
+        self.stated_format = next((format for format in FLOAT_FORMATS if format.name == stated), BF16)
         try:
             self.model = _build(copy.deepcopy(config), trust_remote_code)
         except Exception as error:

@@ -8,7 +8,7 @@ import torch
 
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UnsupportedError
-from potluck.formats import WEIGHT_FORMATS
+from potluck.formats import FLOAT_FORMATS
 from potluck.kernels.product import Product
 from potluck.memory.pager import Phase
 from potluck.memory.tiles import Matrix, Tile, cut
@@ -99,8 +99,9 @@ class Weights:
 
 def floating_parts(source: Source) -> tuple[StoredTensor, ...]:
     for part in source.parts:
-        if part.format not in WEIGHT_FORMATS:
+        if not part.format.quantised and part.format not in FLOAT_FORMATS:
             raise UnsupportedError(
-                f"{part.name} is stored as {part.format.name}. potluck reads float32, float16 and bfloat16 weights."
+                f"{part.name} is stored as {part.format.name}, in no scheme that potluck knows. It reads float32, "
+                "float16, bfloat16, MXFP4, FP8, bitsandbytes NF4 and GGUF."
             )
     return source.parts

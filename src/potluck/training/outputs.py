@@ -17,7 +17,7 @@ from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_
 from potluck.checkpoint.safetensors import read_json
 from potluck.checkpoint.writer import lay_out_file, lay_out_model
 from potluck.errors import UsageError
-from potluck.formats import F32, WEIGHT_FORMATS, Format
+from potluck.formats import F32, FLOAT_FORMATS, Format
 from potluck.kernels.quantise import dtype_of
 from potluck.memory.disk import write_streaming
 from potluck.model.lora import is_transposed
@@ -32,7 +32,7 @@ _GENERATION_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def format_named(dtype: str) -> Format:
-    return next(format for format in WEIGHT_FORMATS if format.name == dtype)
+    return next(format for format in FLOAT_FORMATS if format.name == dtype)
 
 
 def write_model(

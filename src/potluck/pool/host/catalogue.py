@@ -20,7 +20,7 @@ from potluck.checkpoint import hub
 from potluck.checkpoint.locate import GENERATION_FILE, TOKENIZER_FILES, config_digest
 from potluck.checkpoint.safetensors import INDEX_FILE, MAX_JSON_BYTES, SINGLE_FILE, index_file, weight_files
 from potluck.errors import PotluckError, UsageError
-from potluck.formats import WEIGHT_FORMATS
+from potluck.formats import FLOAT_FORMATS
 from potluck.loading.files import ModelFiles, formats_by_size
 from potluck.memory.process import available_bytes
 from potluck.model.selfcheck import TESTED_FAMILIES
@@ -56,7 +56,7 @@ class Catalogue:
             progress(f"Looking at {name} on the hub", 0, 0)
             facts = remember("hub", repr(self._hub), lambda: self._survey(files, shards))
             sizes, found = facts["sizes"], facts["fingerprint"]
-            files.formats = [format for format in WEIGHT_FORMATS if format.name == facts["format"]]
+            files.formats = [format for format in FLOAT_FORMATS if format.name == facts["format"]]
         patterns = (
             "config.json",
             GENERATION_FILE,

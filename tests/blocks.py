@@ -1,0 +1,44 @@
+"""Random weights in every block format, with their values as the format's own makers expand them."""
+
+import gguf
+import numpy as np
+import torch
+
+from potluck.formats import FP8, MXFP4, MXFP4_PAIRS, NF4, TABLES, Format
+
+# Where the float16 factors of ggml's blocks are, if not at the start.
+_FACTORS = {"q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,), "q2_k": (80, 82), "q3_k": (108,), "q4_1": (0, 2)}
+Q2_K, Q3_K, IQ4_NL = Format("q2_k", 84, 256), Format("q3_k", 110, 256), Format("iq4_nl", 18, 32)
+
+
+def kind_of(format):
+    return gguf.GGMLQuantizationType[format.name.upper()]
+
+
+def random_weights(format, rows, columns, seed=0, spread=1.0):
+    """Bytes, as (rows, bytes), and their values, whose deviation is about `spread`."""
+    random = np.random.default_rng(seed)
+    blocks = random.integers(256, size=(rows * columns // format.block, format.block_bytes), dtype=np.uint8)
+    if format in (MXFP4, MXFP4_PAIRS):
+        blocks[:, 0] = random.integers(124, 127, len(blocks)) + round(np.log2(spread))
+    else:
+        dtype, places = (np.float32, (0,)) if format in (NF4, FP8) else (np.float16, _FACTORS.get(format.name, (0,)))
+        blocks[:, 4:][(blocks[:, 4:] & 127 == 127) & (format == FP8)] = 0  # NaN
+        factors = random.uniform(0.5, 1, (len(places), len(blocks), 1))
+        for _ in range(2):
+            for place, own in zip(places, factors.astype(dtype), strict=True):
+                blocks[:, place : place + own.itemsize] = own.view(np.uint8)
+            factors *= spread / _expand(blocks, format).square().mean().sqrt().item()
+    return torch.from_numpy(blocks).view(rows, -1), _expand(blocks, format).view(rows, columns)
+
+
+def _expand(blocks, format):
+    if format == MXFP4_PAIRS:
+        places = np.stack([blocks[:, 1:] & 15, blocks[:, 1:] >> 4], axis=2).reshape(-1, 32)
+        return _expand(np.hstack([blocks[:, :1], places[:, :16] | places[:, 16:] << 4]), MXFP4)
+    if format not in (NF4, FP8):
+        return torch.from_numpy(gguf.dequantize(blocks, kind_of(format)))
+    scales, body = torch.from_numpy(blocks[:, :4].copy()).view(torch.float32), torch.from_numpy(blocks[:, 4:].copy())
+    if format == FP8:
+        return body.view(torch.float8_e4m3fn).float() * scales
+    return torch.tensor(TABLES[NF4])[torch.stack([body >> 4, body & 15], dim=2).flatten(1).long()] * scales
