@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import torch
 
-from potluck.checkpoint.safetensors import index_folder
+from potluck.checkpoint.locate import Checkpoint
 from potluck.formats import BF16
 from potluck.generation.context import Context
 from potluck.generation.decoding import Decoder, Text
@@ -16,6 +16,7 @@ from potluck.model.assemble import Seat, assemble
 from potluck.model.sizes import shape_of
 from potluck.model.skeleton import Skeleton, read_config
 from potluck.model.sources import find_sources
+from potluck.model.step import Step
 from potluck.units import GIB, KIB
 
 TILE_BYTES = 4 * KIB  # 16 tokens of a tiny model's keys and values, and a fraction of most of its matrices
@@ -67,8 +68,9 @@ def greedy(chain, prompt):
 
 
 def open_skeleton(folder):
-    skeleton = Skeleton(read_config(folder, str(folder), False))
-    return skeleton, find_sources(skeleton, index_folder(folder)), shape_of(skeleton, BF16)
+    checkpoint = Checkpoint(str(folder))
+    skeleton = Skeleton(read_config(checkpoint.folder, str(folder), False))
+    return skeleton, find_sources(skeleton, checkpoint.tensors()), shape_of(skeleton, BF16)
 
 
 @contextmanager
@@ -87,3 +89,11 @@ def open_chain(folder, ram_bytes=GIB, cuts=(), cards=(), vram_bytes=GIB, dtype=t
         yield chain
     finally:
         chain.close()
+
+
+def logits_of(model, tokens, **arrangement):
+    """From a prompt, and then one token at a time, which takes other kernels."""
+    with open_chain(model, **arrangement) as chain:
+        step, most = Step.text(0, 0, len(tokens)), len(tokens) - 2
+        spans = [slice(most), slice(most, most + 1), slice(most + 1, None)]
+        return torch.cat([chain.forward(tokens[span], step[span], range(len(tokens[span]))) for span in spans])

@@ -35,6 +35,8 @@ _LINEAR = {
     "linear_num_value_heads": 4,
 }
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 16}
+_MINISTRAL = _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}
 _LONGROPE = {"short_factor": [1.0 + 0.1 * n for n in range(8)], "long_factor": [2.0 + n for n in range(8)]}
 
 # name: (model_type, settings, the dtype to save in)
@@ -42,6 +44,7 @@ FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": True}, torch.bfloat16),
     "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **_LLAMA3}}, torch.float16),
     "mistral": ("mistral", {"sliding_window": WINDOW}, torch.bfloat16),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": _MINISTRAL}, torch.bfloat16),
     "qwen2": ("qwen2", {"use_sliding_window": True, **_SLIDING}, torch.float32),
     "qwen3": ("qwen3", {"head_dim": 32}, torch.bfloat16),
     "qwen3_moe": ("qwen3_moe", _EXPERTS, torch.bfloat16),

@@ -212,7 +212,7 @@ def test_cards_are_measured_planned_for_and_checked(tiny, stock, tokenizer, monk
 
     def measure_card(card, *rest):
         measured.append(real(card, *rest))
-        return Processor(300_000, 1e13 if card.name == "fast" else 1e12, 1e15, 1e12)
+        return Processor(300_000, 1e13 if card.name == "fast" else 1e12, 1e15, 1e12, 0)
 
     monkeypatch.setattr(machine, "find_accelerators", lambda device: cards)
     monkeypatch.setattr(machine, "measure_card", measure_card)

@@ -15,7 +15,7 @@ from potluck.errors import UsageError
 
 RECORD_VERSION = 1
 PARTIAL = ".partial"
-QUANTISED, POOLED, MANIFEST = "quantised", "pooled", "manifest.json"
+QUANTISED, POOLED, DERIVED, MANIFEST = "quantised", "pooled", "derived", "manifest.json"
 KINDS = {  # its folders
     QUANTISED: "quantised copies",
     "kernels": "compiled kernels",
@@ -23,6 +23,7 @@ KINDS = {  # its folders
     "checks": "families that passed their check",
     "spill": "spill files",
     POOLED: "parts of pools' models",
+    DERIVED: "settings and tokenizers from GGUF files",
     "hub": "facts about models on the hub",
 }
 

@@ -103,7 +103,10 @@ def test_a_disk_that_is_too_full_gets_a_note(tiny):
 
 def test_training_alone_in_a_pool_and_with_volunteers():
     options = ["7B", *PC, "--method", "full", "--tokens", "2B"]
-    crowd, pool = plan(*options, "--volunteers", 200), plan(*options, "--machines", 4, "--link", "1Mbit/s")
+    crowd, pool = (
+        plan(*options, "--volunteers", 200, "--link", "10Gbit/s"),
+        plan(*options, "--machines", 4, "--link", "1Mbit/s"),
+    )
     full, lora = (crowd["choices"][name] for name in ("full", "LoRA"))
     limit = 500e9 / 6 / 6.5e9  # three products with each weight outside the embedding, and two for LoRA
     assert 0.4 < full["tokens_per_s"] / limit < lora["tokens_per_s"] / limit < 1.5

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save
 
-from potluck.checkpoint.safetensors import INDEX_FILE, index_file, index_folder
+from potluck.checkpoint.safetensors import INDEX_FILE, index_file
+from potluck.checkpoint.shards import index_folder
 from potluck.errors import UsageError
 from potluck.memory.disk import Reader
 

@@ -34,7 +34,7 @@ def test_greedy_and_seeded_tokens_do_not_change(tiny, stock, slow_passes, monkey
         expected = model.generate(PROMPT, **sampled).token_ids
         prompt = model._loader.prompter.encode(PROMPT, raw=True)
     if source == "n-grams":
-        monkeypatch.setattr(drafts, "stand_ins_fit", lambda *_: False)
+        monkeypatch.setattr(drafts, "takes_stand_ins", lambda *_: False)
     # A model's int8 copy drafts for it: right often enough to be accepted, and wrong often enough to be rejected.
     with potluck.load(tiny(family), device="cpu", draft=tiny(family) if source == "model" else "auto") as model:
         assert type(model._loaded.drafter).__name__.lower().startswith(source[:1])
@@ -99,8 +99,8 @@ def test_a_draft_that_does_not_fit_is_refused_before_its_weights_are_read(tiny, 
 
 def test_a_sibling_is_used_if_it_is_downloaded_and_named_if_not(tiny, tmp_path, slow_passes, monkeypatch):
     small = write_checkpoint(tmp_path, "llama", FAMILIES["llama"][1] | {"num_hidden_layers": 1}, torch.bfloat16)
-    monkeypatch.setattr(drafts, "stand_ins_fit", lambda *_: False)
-    monkeypatch.setattr(drafts, "_SIBLINGS", [drafts._Sibling("owner/small", 1000, ("llama",), (272,))])
+    monkeypatch.setattr(drafts, "takes_stand_ins", lambda *_: False)
+    monkeypatch.setattr(drafts, "_SIBLINGS", [drafts.Sibling("owner/small", 1000, 1, ("llama",), (272,))])
     monkeypatch.setattr(drafts.huggingface_hub, "try_to_load_from_cache", lambda *_: None)
     with pytest.warns(UserWarning, match="--draft owner/small"), potluck.load(tiny("llama"), device="cpu") as model:
         assert model._loaded.drafts_from is None

@@ -11,7 +11,7 @@ import potluck
 from families import FAMILIES, write_checkpoint
 from hubs import COMMIT, open_hub
 from pools import CHUNK_BYTES, open_pool
-from potluck.checkpoint.safetensors import index_folder
+from potluck.checkpoint.shards import index_folder
 from potluck.net.invite import read_invite
 from potluck.net.link import Link
 from potluck.pool.contact import Contact

@@ -173,7 +173,7 @@ def test_mistakes_are_named(pool, six, tiny, tmp_path, monkeypatch):
 
     commands = {
         "needs at least": pool.join("small", "--ram", "100MiB"),
-        "does not hold the pool's model": pool.join("other", "--model", other),
+        "does not hold the host's model": pool.join("other", "--model", other),
         "another member is running": pool.start("join", pool.invite, "--dir", pool.folder / "a"),
         "another host is running": pool.start("host", six, "--dir", pool.folder / "host"),
     }

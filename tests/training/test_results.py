@@ -95,7 +95,7 @@ def test_an_adapter_is_the_same_model_in_peft_in_potluck_and_folded(tiny, chats,
         tokens = model.generate("Say 1", max_tokens=8, ignore_eos=True, raw=True).token_ids
         assert tokens == stock_greedy(adapted, model._loader.prompter.encode("Say 1", raw=True), 8)
     monkeypatch.setattr(writer, "SHARD_BYTES", 200_000)
-    export(str(tmp_path / "a"), tmp_path / "b", None, "float32", Resources(device="cpu"), False, silent)
+    export(str(tmp_path / "a"), tmp_path / "b", None, "float32", None, Resources(device="cpu"), False, silent)
     assert len(list((tmp_path / "b").glob("*.safetensors"))) > 1
     assert_same_logits(load_stock(tmp_path / "b"), adapted)
 
@@ -130,7 +130,7 @@ def test_adapters_from_peft_run_and_fold(tiny, tmp_path, settings):
     with potluck.load(tiny("llama"), adapter=tmp_path / "a", device="cpu") as model:
         tokens = model.generate("Hello", max_tokens=8, ignore_eos=True, raw=True).token_ids
         assert tokens == stock_greedy(adapted.base_model.model, model._loader.prompter.encode("Hello", raw=True), 8)
-    export(str(tmp_path / "a"), tmp_path / "b", None, "float32", Resources(device="cpu"), False, silent)
+    export(str(tmp_path / "a"), tmp_path / "b", None, "float32", None, Resources(device="cpu"), False, silent)
     assert_same_logits(load_stock(tmp_path / "b"), adapted)
 
 
@@ -183,7 +183,7 @@ def test_float16_on_an_old_card_scales_the_loss_down_until_it_fits(chats, tmp_pa
     card = LazyCard()
     card.has_bf16, card.shares_ram = False, True
     monkeypatch.setattr(machine, "find_accelerators", lambda _: [card])
-    monkeypatch.setattr("potluck.training.loop._LOSS_SCALE", 2.0**22)
+    monkeypatch.setattr("potluck.training.stepping._LOSS_SCALE", 2.0**22)
     scales = []
 
     def note_scale(_):

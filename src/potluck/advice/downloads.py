@@ -9,13 +9,13 @@ _GGUF_BITS = {"int8": 8.5, "int4": 4.9}  # for each parameter, in Q8_0 and in Q4
 
 
 def gguf_advice(files: ModelFiles, download_bytes: int, quant: str | None, pages: bool) -> list[str]:
-    if download_bytes < LARGE_BYTES or not (quant or pages):
+    if download_bytes < LARGE_BYTES or not (quant or pages) or files.is_rounded:
         return []
     size = format_roughly(files.parameters * _GGUF_BITS[quant or "int4"] / 8)
     gain = "with no copy to make" if quant else "and faster, with answers that differ a little"
     return [
         f"A ready-made {'8' if quant == 'int8' else '4'}-bit GGUF would be a download of about {size}, {gain}. "
-        "potluck does not read GGUF, and llama.cpp does."
+        f"Give one as MODEL, like owner/model-GGUF:{'Q8_0' if quant == 'int8' else 'Q4_K_M'}."
     ]
 
 

@@ -43,7 +43,9 @@ def open_subject(question: Question, progress: Progress) -> Iterator[Subject]:
     name, adapter = question.model, None if question.adapter is None else Adapter(question.adapter)
     if os.path.exists(name) or not _SIZE.fullmatch(name):
         files = ModelFiles(name, question.trust_remote_code, progress, adapter)
-        has_tokenizer = any(any(files.folder.glob(pattern)) for pattern in TOKENIZER_FILES)
+        has_tokenizer = bool(files.checkpoint.gguf) or any(
+            any(files.folder.glob(pattern)) for pattern in TOKENIZER_FILES
+        )
         survey = files.survey()
         notes = (
             [] if survey.weights or survey.download_bytes else ["The weights are not here, so sizes follow the config."]

@@ -44,6 +44,7 @@ class Adapter:
         self.base_name = str(settings.get("base_model_name_or_path") or "")
         record = read_json(folder / RECORD_FILE) if (folder / RECORD_FILE).exists() else {}
         self.base_fingerprint: str | None = record.get("fingerprint")
+        self.base_is_rounded = bool(record.get("base_is_rounded"))
 
     def scale(self, module: str, rank: int) -> float:
         try:

@@ -4,19 +4,23 @@ import errno
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 from huggingface_hub.utils.tqdm import tqdm
 
-from potluck.checkpoint.safetensors import INDEX_FILE, SINGLE_FILE, index_file, index_header, no_weights, shard_names
-from potluck.checkpoint.tensors import StoredTensor
+from potluck.checkpoint.gguf import sets
+from potluck.checkpoint.gguf.model import open_here
+from potluck.checkpoint.safetensors import index_file, index_header
+from potluck.checkpoint.shards import entry_among, files_behind, is_pickled, no_weights
+from potluck.checkpoint.tensors import Read, StoredTensor
 from potluck.errors import PotluckError, UsageError, first_line
 from potluck.progress import Progress
 from potluck.units import format_size
@@ -28,31 +32,51 @@ _TIMEOUT_S, _AT_ONCE = 15, 8
 
 
 class Repository:
-    """A model on the hub, at its newest commit. Without a network it is whatever the hub's cache holds."""
+    """`owner/model[@revision][:TAG]` on the hub. Without a network it is whatever the hub's cache holds."""
 
     def __init__(self, name: str, with_code: bool, progress: Progress) -> None:
         self._name, self._progress = name, progress
+        self._id, self._revision, tag = _split(name)
         self.weight_files: list[str] = []  # none without a network
         self._sizes: dict[str, tuple[int, bool]] = {}  # with whether it is new to the hub's cache
         with _explained(name):
             try:
-                files = [file.rfilename for file in huggingface_hub.model_info(name, timeout=_TIMEOUT_S).siblings or ()]
+                info = huggingface_hub.model_info(self._id, revision=self._revision, timeout=_TIMEOUT_S)
             except Exception:
                 # The kind of error that a lost connection raises varies with the version of huggingface_hub.
-                if not (folder := cached_folder(name)):
+                if not cached_copy(name):
                     raise
-                self.folder = folder
+                self.folder = _snapshot(name)
                 return
-            if SINGLE_FILE not in files and INDEX_FILE not in files:
+            files = [file.rfilename for file in info.siblings or ()]
+            if tag or (not entry_among(files) and sets.first_parts(files)):
+                self.weight_files = sets.choose_in_repository(name.partition(":")[0], files, tag)
+                self.folder = _snapshot(name, info.sha)
+                return
+            if not (entry := entry_among(files)):
                 raise no_weights(name, files)
-            self.folder = Path(huggingface_hub.hf_hub_download(name, "config.json", tqdm_class=self._bar())).parent
-            patterns = [*_SETTINGS, *_TEMPLATES, "tokenizer.json", INDEX_FILE]
+            self.folder = Path(self._download("config.json", self._revision, tqdm_class=self._bar())).parent
+            patterns = [*_SETTINGS, *_TEMPLATES, "tokenizer.json", *[entry] * entry.endswith(".json")]
             patterns += _OLDER_TOKENIZERS if with_code or "tokenizer.json" not in files else ()
             patterns += ["*.py"] if with_code else ()
             for file in files:
                 if "/" not in file and any(fnmatch(file, pattern) for pattern in patterns):
                     self._download(file, tqdm_class=self._bar())
-            self.weight_files = [SINGLE_FILE] if SINGLE_FILE in files else shard_names(self.folder / INDEX_FILE)
+            self.weight_files = files_behind(self.folder / entry)
+
+    def open(self, path: Path) -> tuple[int, Read]:
+        """One of the files of weights, here or on the hub. It is downloaded if the server sends no parts of files."""
+        if (file := path.relative_to(self.folder).as_posix()) not in self.absent_files():
+            return open_here(path)
+
+        def read(offset: int, size_bytes: int) -> bytes:
+            if not path.exists():
+                with suppress(PotluckError):
+                    return read_range(self._name, self.folder.name, file, offset, size_bytes)
+                self.download_weights()
+            return open_here(path)[1](offset, size_bytes)
+
+        return self._sizes[file][0], read
 
     def absent_files(self) -> dict[str, int]:
         """The files of weights that are not in the folder, with the bytes that each takes to download."""
@@ -73,6 +97,8 @@ class Repository:
             return index_header(self.folder / file, self._sizes[file][0], read)[0]
 
         absent = self.absent_files()
+        if any(map(is_pickled, absent)):
+            return {}
         try:
             with ThreadPoolExecutor(_AT_ONCE) as threads:
                 return {tensor.name: tensor for found in threads.map(index, self.weight_files) for tensor in found}
@@ -84,6 +110,7 @@ class Repository:
     def download_weights(self) -> None:
         sizes = self.absent_files()
         with _explained(self._name):
+            self.folder.mkdir(parents=True, exist_ok=True)
             total, free = sum(sizes.values()), shutil.disk_usage(self.folder).free
             if total > free:
                 raise PotluckError(
@@ -92,11 +119,12 @@ class Repository:
                 )
             done = 0
             for file, size in sizes.items():
-                self._download(file, tqdm_class=self._bar(done, total))
+                # Asking by name makes the hub's cache note the commit, by which it is found without a network.
+                self._download(file, self._revision if sets.is_gguf(file) else None, tqdm_class=self._bar(done, total))
                 done += size
 
-    def _download(self, file: str, **options: Any) -> Any:
-        return huggingface_hub.hf_hub_download(self._name, file, revision=self.folder.name, **options)
+    def _download(self, file: str, revision: str | None = None, **options: Any) -> Any:
+        return huggingface_hub.hf_hub_download(self._id, file, revision=revision or self.folder.name, **options)
 
     def _bar(self, before: int = 0, total: int = 0) -> Any:
         """A stand-in for the hub's progress bars, which reports to `progress` if there is a total."""
@@ -119,14 +147,17 @@ class Repository:
 
 def file_bytes(name: str, revision: str, file: str) -> int:
     with _explained(name):
-        url = huggingface_hub.hf_hub_url(name, file, revision=revision)
+        url = huggingface_hub.hf_hub_url(_split(name)[0], file, revision=revision)
         return huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT_S).size or 0
 
 
 def read_range(name: str, revision: str, file: str, offset: int, size_bytes: int) -> bytes:
     headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size_bytes - 1}", "Accept-Encoding": "identity"}
     with _explained(name):
-        url, session = huggingface_hub.hf_hub_url(name, file, revision=revision), huggingface_hub.get_session()
+        url, session = (
+            huggingface_hub.hf_hub_url(_split(name)[0], file, revision=revision),
+            huggingface_hub.get_session(),
+        )
         with session.stream("GET", url, headers=headers, timeout=_TIMEOUT_S, follow_redirects=True) as response:
             hf_raise_for_status(response)
             if response.headers.get("Content-Length") != str(size_bytes) or (offset and response.status_code != 206):
@@ -142,8 +173,11 @@ def _explained(name: str) -> Iterator[None]:
         raise
     except errors.GatedRepoError as error:
         raise UsageError(
-            f"{name} is gated. Ask for access at https://huggingface.co/{name}, then log in with `hf auth login`."
+            f"{name} is gated. Ask for access at https://huggingface.co/{_split(name)[0]}, "
+            "then log in with `hf auth login`."
         ) from error
+    except errors.RevisionNotFoundError as error:
+        raise UsageError(f"{_split(name)[0]} has no branch, tag or commit named {_split(name)[1]}.") from error
     except errors.RemoteEntryNotFoundError as error:
         raise UsageError(f"{name} lacks a file that a transformers model has: {_file_of(error)}.") from error
     except Exception as error:
@@ -163,12 +197,30 @@ def _explained(name: str) -> Iterator[None]:
         ) from error
 
 
-def cached_folder(name: str, revision: str | None = None) -> Path | None:
-    try:
-        cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-    except errors.HFValidationError:
-        return None
-    return Path(cached).parent if isinstance(cached, str) else None
+def cached_copy(name: str, commit: str | None = None) -> Path | None:
+    """A transformers folder in the hub's cache, or the first file of a GGUF model there."""
+    with suppress(OSError, ValueError, UsageError):
+        folder, tag = _snapshot(name, commit), _split(name)[2]
+        if not tag and (folder / "config.json").is_file():
+            return folder
+        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        return folder / sets.choose_in_repository(name, files, tag)[0]
+    return None
+
+
+def _snapshot(name: str, commit: str | None = None) -> Path:
+    id, revision, _ = _split(name)
+    validate_repo_id(id)
+    top = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=id, repo_type="model"))
+    if not commit and (reference := top / "refs" / revision).is_file():
+        commit = reference.read_text("utf-8").strip()
+    return top / "snapshots" / (commit or revision)
+
+
+def _split(name: str) -> tuple[str, str, str | None]:
+    rest, _, tag = name.partition(":")
+    id, _, revision = rest.partition("@")
+    return id, revision or "main", tag or None
 
 
 def _file_of(error: errors.RemoteEntryNotFoundError) -> str:

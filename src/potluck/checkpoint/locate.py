@@ -1,4 +1,4 @@
-"""Turn what the user typed as MODEL into a folder of files."""
+"""Turn what the user typed as MODEL into a folder of settings and the places of its tensors."""
 
 import codecs
 import os
@@ -10,8 +10,12 @@ from pathlib import Path
 
 from potluck.cache import digest
 from potluck.checkpoint.adapter import CONFIG_FILE
-from potluck.checkpoint.hub import Repository, cached_folder
-from potluck.checkpoint.safetensors import index_folder, read_json
+from potluck.checkpoint.gguf import sets
+from potluck.checkpoint.gguf.model import GgufModel
+from potluck.checkpoint.hub import Repository, cached_copy
+from potluck.checkpoint.packed import NF4_STATE, unpack
+from potluck.checkpoint.safetensors import read_json
+from potluck.checkpoint.shards import entry_among, index_folder, weight_files
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UsageError
 from potluck.progress import Progress, silent
@@ -31,18 +35,29 @@ class Checkpoint:
     def __init__(self, name: str, with_code: bool = False, progress: Progress = silent) -> None:
         self.name = name
         self.repository: Repository | None = None
-        path = Path(os.path.expanduser(name))
+        path, repository = Path(os.path.expanduser(name)), name.partition(":")[0].partition("@")[0]
         if not name.strip():
-            raise UsageError("the model's name is empty. Give a Hugging Face name or a folder.")
-        if os.path.isdir(path):
-            self.folder = path
-        elif os.path.exists(path):
-            raise UsageError(f"{name} is a file. Give the folder that holds config.json and the safetensors files.")
-        elif path.is_absolute() or name.startswith(".") or name.count("/") > 1 or name.endswith("/") or "\\" in name:
+            raise UsageError("the model's name is empty. Give a Hugging Face name, a folder or a GGUF file.")
+        if os.path.exists(path):
+            self.folder, self.gguf = path, _gguf_at(path)
+        elif sets.is_gguf(repository) and not repository.endswith(".GGUF"):  # as repositories end
+            raise UsageError(f"there is no file named {name}. For one on Hugging Face, write owner/model:Q4_K_M.")
+        elif (
+            path.is_absolute()
+            or name.startswith(".")
+            or repository.count("/") > 1
+            or name.endswith("/")
+            or "\\" in name
+        ):
             raise UsageError(f"there is no folder named {name}.")
         else:
             self.repository = Repository(name, with_code, progress)
-            self.folder = self.repository.folder
+            self.folder, files = self.repository.folder, self.repository.weight_files
+            if files and sets.is_gguf(files[0]):
+                self.gguf = GgufModel([self.folder / file for file in files], self.repository.open)
+            else:
+                self.gguf = None if files else _gguf_at(cached_copy(name) or self.folder)
+        self.folder = self.gguf.folder if self.gguf else self.folder
         if not (self.folder / "config.json").is_file():
             if (self.folder / CONFIG_FILE).is_file():
                 raise UsageError(
@@ -52,8 +67,10 @@ class Checkpoint:
             raise UsageError(f"{name} has no config.json, so it is not a transformers model.")
 
     @contextmanager
-    def settings(self) -> Iterator[Path]:
+    def settings(self, with_tokenizer: bool = True) -> Iterator[Path]:
         """A folder with the config and the tokenizer as transformers needs them: without byte-order marks."""
+        if self.gguf and with_tokenizer:
+            self.gguf.make_tokenizer()
         files = [path for path in self.folder.iterdir() if path.suffix in _SETTINGS and path.is_file()]
         marked = {path: encoding for path in files if (encoding := _marked_encoding(path))}
         if not marked:
@@ -70,15 +87,42 @@ class Checkpoint:
     def tensors(self) -> dict[str, StoredTensor]:
         if self.repository:
             self.repository.download_weights()
-        return index_folder(self.folder)
+        return self.gguf.tensors if self.gguf else index_folder(self.folder)
 
     def headers(self) -> dict[str, StoredTensor]:
         """The same without downloading them. It is empty if there are no weights, or they cannot be looked at."""
+        if self.gguf:
+            return self.gguf.tensors
         if self.repository and self.repository.absent_files():
-            return self.repository.index_remotely()
+            tensors = self.repository.index_remotely()
+            needs_values = any(name.endswith(NF4_STATE) for name in tensors)
+            return {} if needs_values else unpack(tensors, read_json(self.folder / "config.json"))
         if not any(self.folder.glob("*.safetensors")) and not any(self.folder.glob("*.bin")):
             return {}
         return index_folder(self.folder)
+
+    def weight_files(self) -> dict[str, Path]:
+        """By their names in a copy of the model. Those on the hub may not be here yet."""
+        if self.repository and self.repository.weight_files:
+            return {file: self.repository.folder / file for file in self.repository.weight_files}
+        if self.gguf:
+            return {path.name + sets.SUFFIX * (not sets.is_gguf(path.name)): path for path in self.gguf.paths}
+        return {file: self.folder / file for file in weight_files(self.folder)}
+
+
+def _gguf_at(path: Path) -> GgufModel | None:
+    try:
+        if path.is_dir():
+            names = {one.name for one in path.iterdir()}
+            has_others = entry_among(names) or CONFIG_FILE in names
+            return None if has_others or not (paths := sets.find_here(path)) else GgufModel(paths)
+        with path.open("rb") as file:
+            is_gguf = sets.is_gguf(path.name) or file.read(4) == b"GGUF"  # Ollama names its files by their hashes
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from error
+    if not is_gguf:
+        raise UsageError(f"{path} is a file, and not a GGUF. Give the folder that holds config.json and the weights.")
+    return GgufModel(sets.find_here(path))
 
 
 def config_digest(folder: Path) -> str:
@@ -88,8 +132,8 @@ def config_digest(folder: Path) -> str:
 
 
 def local_copy(name: str) -> Path | None:
-    """The folder of a model that is already on this machine."""
-    return Path(name) if name and os.path.isdir(name) else cached_folder(name)
+    """The folder or the GGUF file of a model that is already on this machine."""
+    return Path(name) if name and os.path.exists(name) else cached_copy(name)
 
 
 def _marked_encoding(path: Path) -> str | None:

@@ -1,11 +1,10 @@
 """Index the tensors of safetensors files. The `safetensors` package maps whole files and hides the offsets."""
 
 import json
-from collections.abc import Callable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from potluck.checkpoint.tensors import StoredTensor
+from potluck.checkpoint.tensors import MAX_TENSORS, Read, StoredTensor, check_not_a_pointer, truncated
 from potluck.errors import UnsupportedError, UsageError
 from potluck.formats import BF16, F16, F32, Format
 from potluck.units import MIB, format_size
@@ -14,7 +13,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_JSON_BYTES = 32 * MIB
 
-# Masks and counters are stored in the formats after the first three.
+# Masks, counters and the parts of quantised weights are stored in the formats after the first three.
 DTYPES = {
     "F32": F32,
     "F16": F16,
@@ -25,6 +24,7 @@ DTYPES = {
     "I16": Format("int16", 2),
     "I8": Format("int8", 1),
     "U8": Format("uint8", 1),
+    "F8_E4M3": Format("float8_e4m3fn", 1),
     "BOOL": Format("bool", 1),
 }
 
@@ -44,37 +44,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def shard_names(index: Path) -> list[str]:
-    """The files that an index names."""
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not places or not all(isinstance(name, str) for name in places.values()):
-        raise UsageError(f"{index} has no usable weight_map. Download the model again.")
-    names = sorted(set(places.values()))
-    for name in names:
-        if name.startswith("/") or ".." in PurePosixPath(name).parts or any(mark in name for mark in "\\:\0"):
-            raise UsageError(f"{index} names the file {name!r}, which is outside its folder.")
-    return names
-
-
-def weight_files(folder: Path) -> list[str]:
-    if (folder / SINGLE_FILE).exists():
-        return [SINGLE_FILE]
-    if (folder / INDEX_FILE).exists():
-        return shard_names(folder / INDEX_FILE)
-    raise no_weights(str(folder), [path.name for path in folder.iterdir()])
-
-
-def no_weights(model: str, files: list[str]) -> UsageError:
-    other = next((name for name in sorted(files) if name.endswith((".gguf", "model.bin", ".bin.index.json"))), None)
-    hint = f"potluck cannot read {other}: use a safetensors copy of the model" if other else "Download the model again"
-    return UsageError(f"{model} has neither {SINGLE_FILE} nor {INDEX_FILE}. {hint}.")
-
-
-def index_folder(folder: Path) -> dict[str, StoredTensor]:
-    """Every tensor of the checkpoint in `folder`, by its name there."""
-    return {tensor.name: tensor for name in weight_files(folder) for tensor in index_file(folder / name)}
-
-
 def index_file(path: Path) -> list[StoredTensor]:
     return index_with_metadata(path)[0]
 
@@ -88,16 +57,15 @@ def index_with_metadata(path: Path, most_bytes: int = MAX_JSON_BYTES) -> tuple[l
 
 
 def index_header(
-    path: Path, file_bytes: int, read: Callable[[int, int], bytes], most_bytes: int = MAX_JSON_BYTES
+    path: Path, file_bytes: int, read: Read, most_bytes: int = MAX_JSON_BYTES
 ) -> tuple[list[StoredTensor], dict[str, str]]:
     """`read(offset, size_bytes)` is asked for one piece after another, from the file's start."""
     header_bytes = int.from_bytes(start := read(0, 8), "little")
-    if start == b"version ":
-        raise UsageError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    check_not_a_pointer(path, start)
     if header_bytes > most_bytes:
         raise _damaged(path, f"its header claims more than the limit of {format_size(most_bytes)}")
     if 8 + header_bytes > file_bytes:
-        raise _truncated(path, file_bytes, 8 + header_bytes)
+        raise truncated(path, file_bytes, 8 + header_bytes)
     text = read(8, header_bytes)
     try:
         header = json.loads(text)
@@ -105,10 +73,12 @@ def index_header(
         raise _damaged(path, "its header is not JSON") from error
     if not isinstance(header, dict):
         raise _damaged(path, "its header is not a JSON object")
+    if len(header) > MAX_TENSORS:
+        raise _damaged(path, f"it has more than the limit of {MAX_TENSORS:,} tensors")
     tensors = [_entry(path, name, entry, 8 + header_bytes) for name, entry in header.items() if name != "__metadata__"]
     end = max((tensor.offset + tensor.size_bytes for tensor in tensors), default=0)
     if end > file_bytes:
-        raise _truncated(path, file_bytes, end)
+        raise truncated(path, file_bytes, end)
     metadata = header["__metadata__"] if isinstance(header.get("__metadata__"), dict) else {}
     return tensors, {key: value for key, value in metadata.items() if isinstance(value, str)}
 
@@ -120,7 +90,7 @@ def _entry(path: Path, name: str, entry: Any, data_offset: int) -> StoredTensor:
         ):
             if dtype not in DTYPES:
                 raise UnsupportedError(
-                    f"{path} stores {name} as {dtype[:20]}. potluck reads float32, float16 and bfloat16 weights."
+                    f"{path} stores {name} as {dtype[:20]}, which potluck cannot read. Use the original model."
                 )
             tensor = StoredTensor(name, tuple(shape), DTYPES[dtype], path, data_offset + start)
             if tensor.size_bytes == end - start:
@@ -130,10 +100,3 @@ def _entry(path: Path, name: str, entry: Any, data_offset: int) -> StoredTensor:
 
 def _damaged(path: Path, reason: str) -> UsageError:
     return UsageError(f"{path} is not a valid safetensors file: {reason}. Download it again.")
-
-
-def _truncated(path: Path, size_bytes: int, needed_bytes: int) -> UsageError:
-    return UsageError(
-        f"{path} is truncated: it has {size_bytes:,} bytes of at least {needed_bytes:,}. "
-        f"Delete {path.resolve() if path.is_symlink() else 'it'} and download it again."
-    )

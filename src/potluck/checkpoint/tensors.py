@@ -1,21 +1,42 @@
 """Where a tensor's bytes lie."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from potluck.errors import UsageError
 from potluck.formats import Format
+
+MAX_TENSORS = 200_000  # in one file
+Bytes = NDArray[np.uint8]
+Read = Callable[[int, int], bytes]  # from an offset, so many
+
+
+class Recipe(Protocol):
+    """Makes a tensor's bytes, in units of `unit_bytes`, from tensors that are stored plainly."""
+
+    @property
+    def unit_bytes(self) -> int: ...
+    def inputs(self, first: int, count: int) -> list["StoredTensor"]: ...
+    def make(self, first: int, count: int, inputs: list[Bytes]) -> Bytes: ...
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A contiguous, row-major tensor in a file."""
+    """A contiguous, row-major tensor in a file or, at `offset`, in what a `recipe` makes."""
 
     name: str
     shape: tuple[int, ...]
     format: Format
     path: Path
     offset: int
+    recipe: Recipe | None = None
+    turned: bool = False  # whether the model has its last two dimensions the other way round
 
     @property
     def size_bytes(self) -> int:
@@ -31,3 +52,26 @@ class StoredTensor:
     def item(self, index: int) -> "StoredTensor":
         """The tensor at [index]."""
         return replace(self.rows(index, 1), shape=self.shape[1:])
+
+    def units(self) -> range:
+        """Those of its recipe that it touches."""
+        assert self.recipe
+        return range(
+            self.offset // self.recipe.unit_bytes, -(-(self.offset + self.size_bytes) // self.recipe.unit_bytes)
+        )
+
+    def extents(self) -> list["StoredTensor"]:
+        """What must be in the files for it to be read."""
+        return self.recipe.inputs(self.units().start, len(self.units())) if self.recipe else [self]
+
+
+def check_not_a_pointer(path: Path, start: bytes) -> None:
+    if start == b"version ":
+        raise UsageError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+
+
+def truncated(path: Path, size_bytes: int, needed_bytes: int) -> UsageError:
+    return UsageError(
+        f"{path} is truncated: it has {size_bytes:,} bytes of at least {needed_bytes:,}. "
+        f"Delete {path.resolve() if path.is_symlink() else 'it'} and download it again."
+    )

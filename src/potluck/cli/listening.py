@@ -35,7 +35,7 @@ class Port:
 
 def shown_name(model: str) -> str:
     """A folder's place on this machine is nobody else's business."""
-    return os.path.basename(os.path.abspath(path)) if os.path.isdir(path := os.path.expanduser(model)) else model
+    return os.path.basename(os.path.abspath(path)) if os.path.exists(path := os.path.expanduser(model)) else model
 
 
 def open_page(kind: str, model: str, listen: str | None, api_key: str | None, names: Sequence[str] | None) -> "Page":

@@ -115,10 +115,10 @@ class Prompter:
     def differs_from(self, other: "Prompter") -> str | None:
         """How two vocabularies differ, if they do in more than added tokens."""
         size, other_size = self.tokenizer.vocab_size, other.tokenizer.vocab_size
-        if size != other_size:
-            return f"{other_size:,} tokens against {size:,}"
         added = {*self.tokenizer.added_tokens_decoder, *other.tokenizer.added_tokens_decoder}
-        for index in range(size):
+        if not added.issuperset(range(*sorted((size, other_size)))):
+            return f"{other_size:,} tokens against {size:,}"
+        for index in range(min(size, other_size)):
             own, theirs = (one.tokenizer.convert_ids_to_tokens(index) for one in (self, other))
             if own != theirs and index not in added:
                 return f"token {index} is {theirs!r} against {own!r}"

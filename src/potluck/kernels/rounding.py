@@ -70,7 +70,7 @@ def _emit_panel_block(v: Vectors, format: Format, source: Value, target: Value) 
     v.store(_scaled_sum(v, b.add(*halves), 1, scale), v.at(target, integer.PANEL_SUMS, PANEL * 4))
 
 
-_span_block, _long_part, _panel_block = map(inline, (_emit_span_block, _emit_long_part, _emit_panel_block))
+_span_block, _long_part, _panel_block = inline(_emit_span_block), inline(_emit_long_part), inline(_emit_panel_block)
 
 
 @cache

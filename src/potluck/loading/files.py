@@ -14,11 +14,11 @@ import torch
 from potluck.cache import remember
 from potluck.checkpoint.adapter import Adapter
 from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE, Checkpoint, local_copy
-from potluck.checkpoint.safetensors import MAX_JSON_BYTES, index_folder, read_json
+from potluck.checkpoint.safetensors import MAX_JSON_BYTES, read_json
 from potluck.data.prompts import Prompter
 from potluck.data.text import checked, open_text
 from potluck.errors import UsageError
-from potluck.formats import FLOAT_FORMATS, QUANT_FORMATS, Format
+from potluck.formats import FLOAT_FORMATS, FUSED_FORMATS, QUANT_FORMATS, Format
 from potluck.kernels.layer import attention_kernel, compile_layer_kernels
 from potluck.kernels.product import compile_kernels
 from potluck.memory.process import drop_library_code
@@ -27,7 +27,7 @@ from potluck.model.fused import can_fuse
 from potluck.model.lora import is_factor, is_transposed
 from potluck.model.quantised import quantised_sources
 from potluck.model.selfcheck import TESTED_FAMILIES, self_check
-from potluck.model.sizes import quantised_formats, shape_of
+from potluck.model.sizes import gains, quantised_formats, shape_of
 from potluck.model.skeleton import Skeleton, read_config
 from potluck.model.sources import Source, find_sources
 from potluck.model.values import fingerprint
@@ -52,7 +52,7 @@ class ModelFiles:
         self.checkpoint, name = Checkpoint(name, trust_remote_code, progress), shown_as or name
         self.name, self._trusted, self._progress = name, trust_remote_code, progress
         self.folder = self.checkpoint.folder
-        with self.checkpoint.settings() as folder:
+        with self.checkpoint.settings(with_tokenizer=False) as folder:
             self._config = read_config(folder, name, trust_remote_code)
             self.skeleton = Skeleton(self._config, trust_remote_code)
         self.layers = range(len(self.skeleton.layers))  # those that this machine computes
@@ -60,6 +60,9 @@ class ModelFiles:
         self.adapter = adapter
         self.adapted = fit_adapter(self.skeleton, adapter, name) if adapter else {}
         self.formats = [self.skeleton.stated_format]  # of its matrices, the commonest first; a guess until `fetch`
+        self._formats_by_name: dict[str, Format] = {}
+        if self.checkpoint.gguf:
+            self._note_formats(find_sources(self.skeleton, self.checkpoint.headers()))
 
     @cached_property
     def prompter(self) -> Prompter:
@@ -75,14 +78,23 @@ class ModelFiles:
         return prompter
 
     def shape(self, quant: str | None, format: Format | None = None) -> ModelShape:
-        return shape_of(self.skeleton, format or self.formats[0], QUANT_FORMATS[quant] if quant else None)
+        stored = {} if format else self._formats_by_name
+        return shape_of(self.skeleton, format or self.formats[0], QUANT_FORMATS[quant] if quant else None, stored)
 
     def format_of(self, quant: str | None) -> Format:
         """Of most of the weights."""
-        return QUANT_FORMATS[quant] if quant else self.formats[0]
+        return QUANT_FORMATS[quant] if quant and gains(self.formats[0], QUANT_FORMATS[quant]) else self.formats[0]
 
     def formats_in_use(self, quant: str | None) -> set[Format]:
         return {*self.formats, *self._quantised(quant).values()}
+
+    def warn_if_slow(self, quant: str | None) -> None:
+        if not quant and (slow := [format.name.upper() for format in self.formats if format not in FUSED_FORMATS]):
+            warnings.warn(
+                f"{self.name} has weights in {' and '.join(slow)}, which are expanded for every token, and that is "
+                "many times slower. Use a Q4_K_M file, or pass --quant int8 to convert them once.",
+                stacklevel=1,
+            )
 
     def compile(self, quant: str | None) -> None:
         """The compiler's memory counts towards the budget, so it must be spent before the budget is checked."""
@@ -113,19 +125,24 @@ class ModelFiles:
         tensors = self.checkpoint.headers()
         if not tensors:
             return Survey(self.formats[0].size_bytes(self.parameters), self.download_bytes(), None)
-        self.formats = formats_by_size(find_sources(self.skeleton, tensors).values()) or self.formats
+        self._note_formats(sources := find_sources(self.skeleton, tensors))
         here = [path for path in {tensor.path for tensor in tensors.values()} if path.exists()]
         largest = max(here, key=lambda path: path.stat().st_size, default=None)
-        return Survey(sum(tensor.size_bytes for tensor in tensors.values()), self.download_bytes(), largest)
+        size_bytes = sum(part.size_bytes for source in set(sources.values()) for part in source.parts)
+        return Survey(size_bytes, self.download_bytes(), largest)
 
     def fetch(self) -> None:
-        whole = [source for name, source in self.adapted.items() if not is_factor(name)]
-        self.formats = formats_by_size([*self._stored.values(), *whole]) or self.formats
+        self._note_formats(self._stored)
         if self.adapter:
             self._check_base(self.adapter)
 
     def fingerprint(self) -> str:
         return fingerprint(self._stored)
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether it may be another model's weights with fewer bits."""
+        return bool(self.checkpoint.gguf) or any(format.quantised for format in self.formats)
 
     def check_family(self, room_bytes: int, sources: Mapping[str, Source] | None = None) -> None:
         """`sources` stand in for a checkpoint that is not used."""
@@ -152,17 +169,26 @@ class ModelFiles:
     def _stored(self) -> dict[str, Source]:
         return find_sources(self.skeleton, self.checkpoint.tensors())
 
+    def _note_formats(self, stored: Mapping[str, Source]) -> None:
+        sources = {**stored, **{name: source for name, source in self.adapted.items() if not is_factor(name)}}
+        self.formats = formats_by_size(sources.values()) or self.formats
+        self._formats_by_name = {name: source.parts[0].format for name, source in sources.items()}
+
     def _check_base(self, adapter: Adapter) -> None:
         """Shapes cannot tell a model from its fine-tuned relatives. Weights can, if the adapter's own base is known."""
-        expected, folder = adapter.base_fingerprint, local_copy(adapter.base_name)
+        expected, folder, rounded = adapter.base_fingerprint, local_copy(adapter.base_name), adapter.base_is_rounded
         if not expected and folder and not folder.samefile(self.folder):
             with contextlib.suppress(UsageError):
-                expected = fingerprint(find_sources(self.skeleton, index_folder(folder)))
+                sources = find_sources(self.skeleton, Checkpoint(str(folder)).tensors())
+                expected = fingerprint(sources)
+                rounded = any(format.quantised for format in formats_by_size(sources.values()))
         if expected and expected != self.fingerprint():
-            raise UsageError(
-                f"the adapter in {adapter.folder} was made for {adapter.base_name}, and {self.name} has other weights. "
-                "Use it with that model."
+            problem = (
+                f"the adapter in {adapter.folder} was made for {adapter.base_name}, and {self.name} has other weights"
             )
+            if not rounded and not self.is_rounded:
+                raise UsageError(f"{problem}. Use it with that model.")
+            warnings.warn(f"{problem}. That is as it should be if they are one model, quantised.", stacklevel=1)
         names = {path.name.lower() for path in (Path(self.name), self.folder.resolve())}
         if not expected and not folder and adapter.base_name and Path(adapter.base_name).name.lower() not in names:
             warnings.warn(
@@ -172,7 +198,7 @@ class ModelFiles:
             )
 
     def _quantised(self, quant: str | None) -> dict[str, Format]:
-        return quantised_formats(self.skeleton, QUANT_FORMATS[quant]) if quant else {}
+        return quantised_formats(self.skeleton, QUANT_FORMATS[quant], self._formats_by_name) if quant else {}
 
 
 def formats_by_size(sources: Iterable[Source]) -> list[Format]:

@@ -120,7 +120,9 @@ def _dtype(seat: Seat, format: Format) -> torch.dtype:
     """Without bf16, a model that was made in it gets float32, as it may overflow float16."""
     if not seat.accelerator:
         return torch.float32
-    return torch.bfloat16 if seat.accelerator.has_bf16 else torch.float32 if format == BF16 else torch.float16
+    if seat.accelerator.has_bf16:
+        return torch.bfloat16
+    return torch.float32 if format == BF16 or format.quantised else torch.float16
 
 
 def _existing(path: Path) -> Path:

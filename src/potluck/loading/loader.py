@@ -86,6 +86,7 @@ class Loader:
     def load(self, workload: Workload) -> Loaded:
         files = self.files
         files.fetch()
+        files.warn_if_slow(self.quant)
         shape = self._check_budget()
         files.check_family(self._machine.room_bytes())
         sources, model_bytes = files.sources(self.quant), ModelFiles.shape(files, self.quant).paged_bytes
@@ -200,7 +201,7 @@ def _assemble_draft(
 def try_disk(reader: Reader, sources: Mapping[str, Source], tile_bytes: int) -> float:
     """Let the reader choose how to read, on tiles from all over the checkpoint. Return the disk's rate."""
     parts = {part: None for source in sources.values() if len(source.shape) > 1 for part in source.parts}
-    large = sorted(parts, key=lambda part: -part.size_bytes)[:_DISK_SAMPLES]
+    large = sorted(parts, key=lambda part: (bool(part.recipe), -part.size_bytes))[:_DISK_SAMPLES]
     return reader.choose_mode([cut([part], tile_bytes).tiles[0].stored for part in large])
 
 

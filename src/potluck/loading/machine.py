@@ -185,4 +185,5 @@ class Machine:
 
 def _dtype(card: Accelerator, format: Format) -> torch.dtype:
     """Compute in the weights' own format. Without bf16 use float32: such models can overflow float16."""
+    format = BF16 if format.quantised else format
     return torch.float32 if format == BF16 and not card.has_bf16 else dtype_of(format)

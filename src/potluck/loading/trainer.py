@@ -69,7 +69,7 @@ class Trainer:
     ) -> None:  # fmt: skip
         self._options, self._watcher, self._resources, self._trusted = options, watcher, resources, trust_remote_code
         self._model = model
-        self.base_name = os.path.abspath(path) if os.path.isdir(path := os.path.expanduser(model)) else model
+        self.base_name = os.path.abspath(path) if os.path.exists(path := os.path.expanduser(model)) else model
         self.folder = RunFolder(out)
         self._data_files = data_files(data, out, watcher.warn)
         self._data = contents_digest(self._data_files)
@@ -149,7 +149,7 @@ class Trainer:
         if not saved or saved.step < course.steps:
             self._announce(self._statement(counts, course, layout, arrangement))
         if not saved:
-            folder.note(fingerprint=fingerprint, chats=counts.chats)
+            folder.note(fingerprint=fingerprint, base_is_rounded=files.is_rounded, chats=counts.chats)
             self._write_start(layout, stored)
             saved = Saved(0, file, layout.digest, asdict(counts), asdict(course), {})
         elif saved.layout != layout.digest or not layout.is_whole():

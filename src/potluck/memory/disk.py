@@ -11,13 +11,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 import torch
 
-from potluck.checkpoint.tensors import StoredTensor
+from potluck.checkpoint.safetensors import DTYPES
+from potluck.checkpoint.tensors import Bytes, StoredTensor
 from potluck.errors import ReadError
+from potluck.kernels.quantise import widen
 from potluck.memory.buffers import ALIGNMENT, allocate, span_bytes
 from potluck.units import MIB
 
+_MADE_BYTES = MIB  # of a recipe's, at a time
 _CACHED_BYTES = 32 * MIB  # written and not yet flushed
 
 
@@ -112,6 +116,8 @@ class Reader:
 
     def read_into(self, stored: StoredTensor, buffer: torch.Tensor) -> torch.Tensor:
         """Read through an aligned buffer of at least `span_bytes`, and return the part of it that is the tensor."""
+        if stored.recipe:
+            return self._make(stored, buffer[: stored.size_bytes], self._read_aside)
         skip, size = stored.offset % ALIGNMENT, stored.size_bytes
         span = buffer[: span_bytes(stored.offset, size)]
         file = self._read(stored, self.direct, stored.offset - skip, span, skip + size)
@@ -128,7 +134,12 @@ class Reader:
     def read_small(self, stored: StoredTensor) -> torch.Tensor:
         """A tensor of a few KB, such as a norm or one row of an embedding. These go through the page cache."""
         data = torch.empty(stored.size_bytes, dtype=torch.uint8)
-        self._read(stored, False, stored.offset, data, len(data))
+        if stored.recipe:
+            self._make(stored, data, lambda one: self.read_small(_as_bytes(one)).numpy())
+        else:
+            self._read(stored, False, stored.offset, data, len(data))
+        if stored.format.quantised:
+            return widen(data, stored.format, torch.float32).view(stored.shape)
         return data.view(getattr(torch, stored.format.name)).view(stored.shape)
 
     def choose_mode(self, samples: Sequence[StoredTensor]) -> float:
@@ -150,6 +161,24 @@ class Reader:
             file.close()
         self._files.clear()
 
+    def _make(self, stored: StoredTensor, into: torch.Tensor, read: Callable[[StoredTensor], Bytes]) -> torch.Tensor:
+        assert stored.recipe
+        recipe, units, target = stored.recipe, stored.units(), into.numpy()
+        step = max(1, _MADE_BYTES // recipe.unit_bytes)
+        for first in units[::step]:
+            count, start = min(step, units.stop - first), first * recipe.unit_bytes - stored.offset
+            made = recipe.make(first, count, [read(one) for one in recipe.inputs(first, count)])
+            if 0 <= start <= len(target) - made.size:
+                np.copyto(target[start : start + made.size].reshape(made.shape), made)
+            else:
+                target[max(0, start) : start + made.size] = made.ravel()[max(0, -start) : len(target) - start]
+        return into
+
+    def _read_aside(self, stored: StoredTensor) -> Bytes:
+        size_bytes = span_bytes(stored.offset, stored.size_bytes)
+        room = torch.from_numpy(np.empty(size_bytes + ALIGNMENT, np.uint8))
+        return self.read_into(stored, room[-room.data_ptr() % ALIGNMENT :]).numpy()
+
     def _open(self, path: Path, direct: bool) -> DiskFile:
         with self._lock:
             if (path, direct) not in self._files:
@@ -167,3 +196,7 @@ class Reader:
         with self._lock:
             self.bytes_read += count
         return file
+
+
+def _as_bytes(stored: StoredTensor) -> StoredTensor:
+    return StoredTensor(stored.name, (stored.size_bytes,), DTYPES["U8"], stored.path, stored.offset)

@@ -10,6 +10,7 @@ from potluck.model.sources import Source, renamer
 from potluck.model.weights import floating_parts
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
+_VISION = re.compile(r"(^|\.)(vision_tower|visual|multi_modal_projector)\.")
 _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")
 
 
@@ -23,6 +24,8 @@ def fit_adapter(skeleton: Skeleton, adapter: Adapter, model_name: str) -> dict[s
         return UsageError(f"the adapter in {adapter.folder} does not fit {model_name}: {reason}.{made_for}")
 
     for saved, tensor in adapter.tensors.items():
+        if skeleton.wrapper and _VISION.search(saved):
+            continue
         if "lora_embedding" in saved or (".experts." in saved and ".lora_" in saved):
             raise UnsupportedError(
                 f"the adapter in {adapter.folder} changes an embedding or experts ({saved}), and potluck adapts "

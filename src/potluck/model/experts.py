@@ -72,12 +72,12 @@ class PagedExperts:
 
     def _run(self, expert: int, x: torch.Tensor) -> torch.Tensor:
         stock, (up, down) = self._stock, self.matrices[expert]
-        x = self._weights.multiply(x, up, stock.is_transposed)
+        transposed = stock.is_transposed and not up.tiles[0].stored.turned
+        x = self._weights.multiply(x, up, transposed)
         if stock.has_bias:
             x += getattr(stock, f"{expert_names(stock)[0]}_bias")[expert]
-        x = self._weights.multiply(
-            stock._apply_gate(x) if stock.has_gate else stock.act_fn(x), down, stock.is_transposed
-        )
+        transposed = stock.is_transposed and not down.tiles[0].stored.turned
+        x = self._weights.multiply(stock._apply_gate(x) if stock.has_gate else stock.act_fn(x), down, transposed)
         return x + stock.down_proj_bias[expert] if stock.has_bias else x
 
 

@@ -52,7 +52,7 @@ def quantised_sources(
     folder = cache_folder() / QUANTISED / f"{label}-{digest(origin or repr(files))}"
     copies, offset = {}, 0
     for part, format in originals.items():
-        copies[part] = replace(part, format=format, path=folder / "weights.bin", offset=offset)
+        copies[part] = replace(part, format=format, path=folder / "weights.bin", offset=offset, recipe=None)
         offset = round_up(offset + copies[part].size_bytes, ALIGNMENT)
     recipe = [(part.name, part.shape, part.offset, format.name) for part, format in originals.items()]
     identity = {
@@ -117,7 +117,7 @@ def _complete(folder: Path, identity: dict[str, Any], copies: Mapping[StoredTens
 
 
 def _write(file: DiskFile, reader: Reader, original: StoredTensor, copy: StoredTensor) -> int:
-    tiles = cut([original], _PIECE_BYTES).tiles
+    tiles = cut([original], int(_PIECE_BYTES * min(1, original.format.value_bytes / 2))).tiles
     buffer, checksum = allocate(max(tile.span_bytes for tile in tiles)), 0
     for tile in tiles:
         data = quantise(widen(reader.read_into(tile.stored, buffer), original.format, torch.float32), copy.format)

@@ -16,8 +16,8 @@ from potluck.planner.budget import least_tile_bytes
 from potluck.planner.shape import ModelShape
 
 TESTED_FAMILIES = frozenset({
-    "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss", "llama", "mistral", "mixtral", "olmo2", "phi3",
-    "qwen2", "qwen3", "qwen3_5_text", "qwen3_moe", "qwen3_next",
+    "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss", "llama", "ministral3", "mistral", "mixtral", "olmo2",
+    "phi3", "qwen2", "qwen3", "qwen3_5_text", "qwen3_moe", "qwen3_next",
 })  # fmt: skip
 _TOKENS = 8
 _TOLERANCE = 2e-3  # of the logits' spread

@@ -1,13 +1,14 @@
 """The sizes of a skeleton, for the planner. They are known before any weights are downloaded."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from potluck.formats import Q8_0, Format
+from potluck.formats import F32, FUSED_FORMATS, Q8_0, Format
 from potluck.model.experts import is_experts
 from potluck.model.fused import can_fuse
 from potluck.model.lora import is_transposed
@@ -18,9 +19,10 @@ from potluck.planner.shape import LayerShape, ModelShape
 # Activations alive at once, in multiples of a layer's widest matrix and of the hidden size. Tests measure each family.
 _WIDE_COPIES, _RECURRENT_WIDE_COPIES, _HIDDEN_COPIES = 5, 18, 12
 _LEAST_QUANTISED_ROWS = 32
+_NONE: Mapping[str, Format] = {}
 
 
-def quantised_formats(skeleton: Skeleton, quant: Format) -> dict[str, Format]:
+def quantised_formats(skeleton: Skeleton, quant: Format, stored: Mapping[str, Format] = _NONE) -> dict[str, Format]:
     """The parameters that `--quant` changes, and to what. The head, where errors cost most, never goes below 8 bits."""
     inside = {module for layer in skeleton.layers for module in layer.modules()}
     formats = {
@@ -30,7 +32,12 @@ def quantised_formats(skeleton: Skeleton, quant: Format) -> dict[str, Format]:
         for prefix, module in skeleton.model.named_modules()
         for name in paged_names(module)
     }
-    return {name: format for name, format in formats.items() if format}
+    return {name: format for name, format in formats.items() if format and gains(stored.get(name, F32), format)}
+
+
+def gains(stored: Format, quant: Format) -> bool:
+    """Whether a copy would be smaller, or faster."""
+    return quant.value_bytes < stored.value_bytes or stored not in FUSED_FORMATS
 
 
 def _quantised(module: nn.Module, weight: torch.Tensor, config: Any, quant: Format | None) -> Format | None:
@@ -43,8 +50,15 @@ def _quantised(module: nn.Module, weight: torch.Tensor, config: Any, quant: Form
     return quant if suits and not router and weight.shape[-2] >= _LEAST_QUANTISED_ROWS else None
 
 
-def shape_of(skeleton: Skeleton, format: Format, quant: Format | None = None) -> ModelShape:
-    config = skeleton.config
+def shape_of(
+    skeleton: Skeleton, format: Format, quant: Format | None = None, stored: Mapping[str, Format] = _NONE
+) -> ModelShape:
+    """Matrices are in `format` unless `stored` has them."""
+    config, modules = skeleton.config, dict(skeleton.model.named_modules())
+    names = {(module, name): f"{prefix}.{name}" for prefix, module in modules.items() for name in paged_names(module)}
+    own = {name: stored.get(name, format) for name in names.values()}
+    own |= quantised_formats(skeleton, quant, own) if quant else {}
+    formats = {place: own[name] for place, name in names.items()}
     inside = {module for layer in skeleton.layers for module in layer.modules()}
     outside = [module for module in skeleton.model.modules() if module not in inside]
     layers, widest, wide_values = [], config.hidden_size, 0
@@ -53,16 +67,16 @@ def shape_of(skeleton: Skeleton, format: Format, quant: Format | None = None) ->
         width = max([config.hidden_size, *sides])
         widest = max(widest, width)
         wide_values = max(wide_values, width * (_RECURRENT_WIDE_COPIES if recurrent else _WIDE_COPIES))
-        sizes = _sum(layer.modules(), config, format, quant, _state_bytes(config, width) if recurrent else 0)
+        sizes = _sum(layer.modules(), config, formats, _state_bytes(config, width) if recurrent else 0)
         layers.append(replace(sizes, recurrent=recurrent))
     heads = _first(config, "num_attention_heads") or 1
     groups = _first(config, "num_key_value_heads") or heads
     head_size = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // heads
     return ModelShape(
         layers=tuple(layers),
-        head=_sum(outside, config, format, quant and Q8_0, 0),
-        weight_bytes=(quant or format).value_bytes,
-        row_bytes=format.size_bytes(widest),
+        head=_sum(outside, config, formats, 0),
+        weight_bytes=(quant if quant and gains(format, quant) else format).value_bytes,
+        row_bytes=math.ceil(widest * max(one.value_bytes for one in (format, *own.values()))),
         token_bytes=4 * (wide_values + _HIDDEN_COPIES * config.hidden_size),
         kv_bytes=2 * groups * head_size * 4,
         vocabulary=config.vocab_size,
@@ -72,7 +86,7 @@ def shape_of(skeleton: Skeleton, format: Format, quant: Format | None = None) ->
 
 
 def _sum(
-    modules: Iterable[nn.Module], config: Any, format: Format, quant: Format | None, fixed_bytes: int
+    modules: Iterable[nn.Module], config: Any, formats: Mapping[tuple[nn.Module, str], Format], fixed_bytes: int
 ) -> LayerShape:
     paged_bytes = active_bytes = expert_bytes = inputs = outputs = weights = 0
     for module in modules:
@@ -81,7 +95,7 @@ def _sum(
             if name not in paged:
                 fixed_bytes += tensor.numel() * 4
             elif not isinstance(module, nn.Embedding):
-                size = (_quantised(module, tensor, config, quant) or format).size_bytes(tensor.numel())
+                size = formats[module, name].size_bytes(tensor.numel())
                 chosen = min(_first(config, "num_experts_per_tok") or 1, len(tensor) - 1)
                 paged_bytes += size
                 active_bytes += size * chosen // len(tensor) if is_experts(module) else size

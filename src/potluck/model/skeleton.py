@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 
+from potluck.checkpoint.packed import check_scheme
 from potluck.checkpoint.safetensors import read_json
 from potluck.errors import UnsupportedError, UsageError, first_line
 from potluck.formats import BF16, F32, FLOAT_FORMATS
@@ -15,15 +16,14 @@ from potluck.model.hooks import IMPLEMENTATION
 
 _STATELESS = ("full_attention", "sliding_attention", "attention", "moe", "mlp")
 _RECURRENT = ("linear_attention", "mamba", "conv")
+_WRAPPERS = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")  # whose text model is all that text goes through
 _CAUSAL_NAMES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
     settings = read_json(folder / "config.json")
     family = str(settings.get("model_type", "unnamed"))
-    if scheme := settings.get("quantization_config"):
-        method = scheme.get("quant_method", "an unnamed scheme") if isinstance(scheme, dict) else scheme
-        raise UnsupportedError(f"{name} is quantised with {method}, which potluck cannot read. Use the original.")
+    check_scheme(settings, name)
     own_code = "AutoModelForCausalLM" in (settings.get("auto_map") or ())
     if family not in transformers.CONFIG_MAPPING and not (own_code and trust_remote_code):
         if own_code:
@@ -37,7 +37,7 @@ def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise UsageError(f"cannot use the config.json of {name}: {first_line(error)}.") from error
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(_unwrapped(config)), None)
     saved_as = config.architectures[0] if config.architectures else None
     if (
         causal is None
@@ -54,11 +54,13 @@ class Skeleton:
     """`model` has its parameters on the meta device, and real buffers."""
 
     def __init__(self, config: Any, trust_remote_code: bool = False) -> None:
+        self.wrapper: str | None = config.model_type if config.model_type in _WRAPPERS else None
+        config = _unwrapped(config)
         self.family: str = config.model_type
         stated = str(config.dtype).removeprefix("torch.") if config.dtype else F32.name
         self.stated_format = next((format for format in FLOAT_FORMATS if format.name == stated), BF16)
         try:
-            self.model = _build(copy.deepcopy(config), trust_remote_code)
+            self.model = _build(config, trust_remote_code)
         except Exception as error:
             raise self.refusal(f"building it without weights failed ({first_line(error)})") from error
         self.config = self.model.config.get_text_config(decoder=True)
@@ -86,13 +88,19 @@ class Skeleton:
     def rope_switch(self) -> int | None:
         """A text longer than this has other rotary frequencies at every position (longrope)."""
         rope = getattr(self.config, "rope_parameters", None) or {}
-        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+        switches = rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]
+        return rope["original_max_position_embeddings"] if switches else None
 
     def stays_float32(self, name: str, dtype: torch.dtype) -> bool:
         """Whether transformers keeps this parameter in float32 when the rest is in `dtype`."""
         marks = [*(self.model._keep_in_fp32_modules_strict or ())]
         marks += self.model._keep_in_fp32_modules or () if dtype == torch.float16 else ()
         return any(mark in name for mark in marks)
+
+    def stock_name(self, name: str) -> str:
+        """A module's or a parameter's, in the model that transformers opens from the checkpoint, wrapper and all."""
+        stays_wrapped = self.wrapper in ("gemma3", "mistral3") and name.startswith("model.")
+        return f"model.language_model.{name.removeprefix('model.')}" if stays_wrapped else name
 
     def new_cache(self) -> Any:
         """transformers' own cache, which holds one sequence's recurrent state."""
@@ -105,6 +113,16 @@ class Skeleton:
         if not found or not count:
             raise self.refusal("its layers are not one list")
         return max(found, key=lambda item: sum(weight.numel() for layer in item[1] for weight in layer.parameters()))
+
+
+def _unwrapped(config: Any) -> Any:
+    """A copy of the text model's config. The head is the wrapper's, which says whether it is tied."""
+    if config.model_type not in _WRAPPERS:
+        return copy.deepcopy(config)
+    text = copy.deepcopy(config.text_config)
+    text.tie_word_embeddings, text.dtype = config.tie_word_embeddings, config.dtype or text.dtype
+    text.eos_token_id = getattr(config, "eos_token_id", None) or text.eos_token_id
+    return text
 
 
 def _build(config: Any, trust_remote_code: bool) -> Any:

@@ -4,6 +4,7 @@ Its conversions are followed here on offsets, not on values, so that weights sta
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,10 +18,15 @@ from potluck.errors import UsageError
 from potluck.model.lora import is_factor
 from potluck.model.skeleton import Skeleton
 
+_WRAPPED = re.compile(r"^(language_model\.model|model\.language_model)\.")
+
 
 @dataclass(frozen=True)
 class Source:
-    """A tensor whose rows (along its last dimension) are those of the 2-D `parts`, in order."""
+    """A tensor whose rows (along its last dimension) are those of the 2-D `parts`, in order.
+
+    If the parts are `turned`, their rows are its columns.
+    """
 
     shape: tuple[int, ...]
     parts: tuple[StoredTensor, ...]
@@ -30,7 +36,8 @@ class Source:
         rows = (
             (math.prod(stored.shape[:-1]), stored.shape[-1]) if len(stored.shape) > 1 else (math.prod(stored.shape), 1)
         )
-        return cls(stored.shape, (replace(stored, shape=rows),))
+        shape = (*stored.shape[:-2], *stored.shape[:-3:-1]) if stored.turned else stored.shape
+        return cls(shape, (replace(stored, shape=rows),))
 
     def split(self, count: int) -> list["Source"]:
         """Equal pieces along the first dimension."""
@@ -53,6 +60,7 @@ def renamer(skeleton: Skeleton) -> Callable[[str], tuple[str, str | None]]:
     renamings, converters = (_transforms(skeleton, kind) for kind in (loading.WeightRenaming, loading.WeightConverter))
 
     def rename(saved: str) -> tuple[str, str | None]:
+        saved = _WRAPPED.sub("model.", saved).removeprefix("language_model.") if skeleton.wrapper else saved
         name, pattern = loading.rename_source_key(saved, renamings, converters, model.base_model_prefix, wanted)
         return (saved, None) if name not in wanted and saved in wanted else (name, pattern)
 

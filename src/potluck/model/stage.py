@@ -10,6 +10,8 @@ from typing import Protocol
 import torch
 
 from potluck.errors import BudgetError, StateLostError, UnsupportedError
+from potluck.formats import FUSED_FORMATS
+from potluck.kernels.integer import rounds_activations
 from potluck.memory.accelerator import Accelerator
 from potluck.memory.pager import Pager
 from potluck.memory.tier import Tier
@@ -180,6 +182,9 @@ class LocalStage:
     @torch.inference_mode()
     def _fuse(self) -> fused.FusedLayers | None:
         """The fused layers, if the first of them agrees with the stock one."""
+        matrices = [*self.weights.matrices, *self.weights.stand_ins.values()]
+        if not {tile.stored.format for matrix in matrices for tile in matrix.tiles} <= {*FUSED_FORMATS}:
+            return None
         step, first = Step.text(_TRIAL, 0, 3), self.layers[0]
         calls = self._calls(step)
         hidden = torch.randn(len(step), self._skeleton.config.hidden_size, generator=torch.Generator().manual_seed(0))
@@ -189,7 +194,8 @@ class LocalStage:
         actual = layers.forward(self.layers[:1], self.store.begin(step), hidden, calls[first])
         self.store.clear()
         # Rounding activations to 8 bits magnifies the smallest difference.
-        tolerance = 2e-2 if self._shape.weight_bytes < 1 else 1e-4
+        rounds = any(rounds_activations(matrix.tiles[0].stored.format) for matrix in self.weights.matrices)
+        tolerance = 2e-2 if rounds else 1e-4
         return layers if (actual - expected).norm() <= tolerance * (expected - hidden).norm() else None
 
     def _shrink(self) -> None:

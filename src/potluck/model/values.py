@@ -2,27 +2,39 @@
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.kernels.quantise import dtype_of, widen
-from potluck.memory.buffers import allocate
+from potluck.memory.buffers import allocate, span_bytes
 from potluck.memory.disk import Reader
 from potluck.memory.tiles import cut
 from potluck.model.skeleton import Skeleton
 from potluck.model.sources import Source
-from potluck.units import MIB
+from potluck.units import MIB, round_up
 
 Values = Callable[[str], Iterator[torch.Tensor]]  # a parameter's rows in float32, a few at a time and in order
-_PIECE_BYTES = 2 * MIB
+_PIECE_BYTES, _TURNED_BYTES = 2 * MIB, 8 * MIB
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 256, 64
 
 
 def read_rows(source: Source) -> Iterator[torch.Tensor]:
     """Its rows in float32, in order. Each piece is valid until the next is asked for."""
-    tiles = cut(source.parts, _PIECE_BYTES).tiles
+    if not source.parts[0].turned:
+        yield from _stored_rows(source)
+        return
+    rows, columns = source.shape[-2:]
+    for expert in source.split(source.shape[0]):
+        for first in range(0, rows, step := max(1, _TURNED_BYTES // (4 * columns))):
+            yield torch.cat([one[:, first : first + step].T.clone() for one in _stored_rows(expert)], dim=1)
+
+
+def _stored_rows(source: Source) -> Iterator[torch.Tensor]:
+    tiles = cut(source.parts, int(_PIECE_BYTES * min(1, source.parts[0].format.value_bytes / 2))).tiles
     buffer = allocate(max(tile.span_bytes for tile in tiles))
     with contextlib.closing(Reader()) as reader:
         for tile in tiles:
@@ -32,6 +44,24 @@ def read_rows(source: Source) -> Iterator[torch.Tensor]:
 
 def read_whole(source: Source) -> torch.Tensor:
     return torch.cat([rows.clone() for rows in read_rows(source)]).view(source.shape)
+
+
+def read_span(reader: Reader, source: Source, start: int, count: int) -> torch.Tensor:
+    """Some of its values in float32, as if it were flat."""
+    if source.parts[0].turned:
+        size, experts = math.prod(source.shape[1:]), source.split(source.shape[0])
+        values = [read_whole(expert).flatten() for expert in experts[start // size : -(-(start + count) // size)]]
+        return torch.cat(values)[start % size :][:count]
+    pieces, top = [], 0
+    for part in source.parts:
+        size, block = math.prod(part.shape), part.format.block
+        if (first := max(start - top, 0)) < (end := min(start + count - top, size)):
+            low = first // block * block
+            piece = replace(part, shape=(size,)).rows(low, round_up(end, block) - low)
+            data = reader.read_into(piece, allocate(span_bytes(piece.offset, piece.size_bytes)))
+            pieces.append(widen(data, part.format, torch.float32)[first - low : end - low])
+        top += size
+    return torch.cat(pieces)
 
 
 def pour(
@@ -79,4 +109,5 @@ def sampled_rows(sources: Mapping[str, Source]) -> list[StoredTensor]:
     """All that `fingerprint` reads."""
     names = sorted(name for name, source in sources.items() if len(source.shape) > 1)
     parts = [sources[name].parts[0] for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]]
-    return [part.item(min(5, part.shape[0] - 1)).rows(0, min(_SAMPLED_VALUES, part.shape[1])) for part in parts]
+    rows = [part.item(min(5, part.shape[0] - 1)) for part in parts]
+    return [row.rows(0, min(round_up(_SAMPLED_VALUES, row.format.block), row.shape[0])) for row in rows]

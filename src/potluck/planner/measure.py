@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 
 from potluck.cache import remember
-from potluck.formats import Format
+from potluck.formats import FUSED_FORMATS, Format
 from potluck.kernels.product import CpuProduct, ExactCpuProduct, Product
-from potluck.kernels.quantise import dtype_of, quantise
+from potluck.kernels.quantise import dtype_of
 from potluck.memory.accelerator import Accelerator
 from potluck.memory.buffers import allocate
 from potluck.planner.cost import Processor
@@ -18,6 +18,7 @@ from potluck.units import MIB, round_up
 
 _COLUMNS, _BATCH, _BATCH_ROWS, _CALLS = 2048, 256, 2048, 50
 _SAMPLE_BYTES = 256 * MIB  # more than most processors' caches
+_EXPANDED_BYTES = MIB  # enough of a format that has no kernel
 _LEAST_TRIALS, _MOST_TRIALS, _TRIALS_S = 3, 25, 0.2
 Wait = Callable[[], None]
 
@@ -26,7 +27,7 @@ def measure_cpu(format: Format, room_bytes: int, training: bool = False) -> Proc
     """Its link is the disk, which is not measured here. In training, its memory's rate is that of torch's own loops."""
 
     def measure() -> list[float]:
-        data = _fill(allocate(_sample_bytes(room_bytes)), format)
+        data = _fill(allocate(_sample_bytes(room_bytes) if format in FUSED_FORMATS else _EXPANDED_BYTES), format)
         if not training:
             return _rates(CpuProduct, data, format, torch.float32, lambda: None)
         flops, call_s = _arithmetic(ExactCpuProduct, data, format, torch.float32, lambda: None)
@@ -40,7 +41,8 @@ def measure_cpu(format: Format, room_bytes: int, training: bool = False) -> Proc
 
 def measure_card(card: Accelerator, format: Format, dtype: torch.dtype, room_bytes: int, ram_bytes: int) -> Processor:
     def measure() -> list[float]:
-        data = _fill(torch.empty(_sample_bytes(room_bytes), dtype=torch.uint8, device=card.device), format)
+        size_bytes = _sample_bytes(room_bytes) if format in FUSED_FORMATS else _EXPANDED_BYTES
+        data = _fill(torch.empty(size_bytes, dtype=torch.uint8, device=card.device), format)
         return [*_rates(Product, data, format, dtype, card.synchronize), _link_rate(card, data, ram_bytes)]
 
     memory_rate, flops, call_s, link_rate = remember("rates", _key(card.name, format, dtype, room_bytes), measure)
@@ -60,8 +62,9 @@ def _sample_bytes(room_bytes: int) -> int:
 
 
 def _fill(data: torch.Tensor, format: Format) -> torch.Tensor:
-    values = torch.linspace(-0.01, 0.01, _COLUMNS)
-    row = quantise(values, format) if format.quantised else values.to(dtype_of(format)).view(torch.uint8)
+    if format.quantised:  # in every format, these bytes are ordinary numbers
+        return data.fill_(0x21)
+    row = torch.linspace(-0.01, 0.01, _COLUMNS).to(dtype_of(format)).view(torch.uint8)
     data[: len(data) // len(row) * len(row)].view(-1, len(row)).copy_(row.to(data.device))
     return data
 

@@ -14,7 +14,8 @@ from potluck.planner.pool import Offer
 from potluck.training.options import Options
 from potluck.units import MIB
 
-FILE_KINDS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".safetensors")  # none of them is code
+SETTINGS_KINDS, WEIGHTS_KINDS = (".json", ".jinja", ".txt", ".model", ".tiktoken"), (".safetensors", ".gguf")
+_FILE_KINDS = (*SETTINGS_KINDS, *WEIGHTS_KINDS)  # none of them is code
 CHUNK_BYTES, CHUNKS_AT_ONCE = 4 * MIB, 16
 _Kind = TypeVar("_Kind", bound=Message)
 
@@ -22,7 +23,7 @@ _Kind = TypeVar("_Kind", bound=Message)
 def _inside_a_folder(name: str) -> str:
     path = PurePosixPath(name)
     plain = name.isprintable() and "\\" not in name and str(path) == name
-    if not plain or path.is_absolute() or any(part[0] == "." for part in path.parts) or path.suffix not in FILE_KINDS:
+    if not plain or path.is_absolute() or any(part[0] == "." for part in path.parts) or path.suffix not in _FILE_KINDS:
         raise ValueError("not the name of a model's file")
     return name
 

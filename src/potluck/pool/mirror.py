@@ -22,13 +22,26 @@ import filelock
 
 from potluck.cache import digest, disk_bytes, write_whole
 from potluck.checkpoint import hub
-from potluck.checkpoint.safetensors import MAX_JSON_BYTES
+from potluck.checkpoint.gguf import sets
+from potluck.checkpoint.gguf.model import GgufModel
+from potluck.checkpoint.packed import NF4_STATE
+from potluck.checkpoint.safetensors import MAX_JSON_BYTES, index_file
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError, UsageError
 from potluck.net.link import Link
 from potluck.net.message import LinkError, ProtocolError
 from potluck.net.stream import Stream
-from potluck.pool.messages import CHUNK_BYTES, CHUNKS_AT_ONCE, AskChunk, AskHashes, Description, Hashes, Piece, expect
+from potluck.pool.messages import (
+    CHUNK_BYTES,
+    CHUNKS_AT_ONCE,
+    WEIGHTS_KINDS,
+    AskChunk,
+    AskHashes,
+    Description,
+    Hashes,
+    Piece,
+    expect,
+)
 from potluck.progress import Progress
 from potluck.units import format_size
 
@@ -37,13 +50,15 @@ _HUB_THREADS = 3
 FETCHING_BYTES = 2 * _HUB_THREADS * CHUNK_BYTES  # of memory
 
 
-def has_weights(folder: Path | None, description: Description) -> bool:
-    """Whether a folder has files of the right names and sizes."""
-    return folder is not None and all(
-        (folder / file.name).is_file() and (folder / file.name).stat().st_size == file.size_bytes
-        for file in description.files
-        if file.name.endswith(".safetensors")
-    )
+def weights_in(copy: Path | None, description: Description) -> dict[str, Path]:
+    """The files of weights in a model's folder or behind a GGUF file, if they all have the right sizes."""
+    files = [file for file in description.files if file.name.endswith(WEIGHTS_KINDS)]
+    if not copy:
+        return {}
+    paths = [copy.absolute() / file.name for file in files] if copy.is_dir() else sets.find_here(copy.absolute())
+    sizes = [path.stat().st_size for path in paths if path.is_file()]
+    same = sizes == [file.size_bytes for file in files] and len(sizes) == len(paths)
+    return {file.name: path for file, path in zip(files, paths, strict=True)} if same else {}
 
 
 class Mirror:
@@ -53,9 +68,9 @@ class Mirror:
         self, description: Description, parent: Path, local: Path | None, connect: Callable[..., Stream]
     ) -> None:
         if not local and description.revision:
-            local = hub.cached_folder(description.name, description.revision)
+            local = hub.cached_copy(description.name, description.revision)
         self.description, self._connect = description, connect
-        self.local = local.absolute() if local and has_weights(local, description) else None
+        self.local = weights_in(local, description)
         self.folder = parent / digest(repr((description.fingerprint, description.files, self.local)))
         self._numbers = {self.folder / file.name: number for number, file in enumerate(description.files)}
         self._from_hub = bool(description.revision)
@@ -65,8 +80,8 @@ class Mirror:
                 if os.path.lexists(path):
                     continue
                 path.parent.mkdir(parents=True, exist_ok=True)
-                if self.local and path.suffix == ".safetensors":
-                    path.symlink_to(self.local / file.name)
+                if file.name in self.local:
+                    path.symlink_to(self.local[file.name])
                 else:
                     path.touch()
 
@@ -77,15 +92,25 @@ class Mirror:
 
     def fetch_settings(self, with_tokenizer: bool, progress: Progress) -> None:
         """All that it takes to open the model: its small files, and the headers of the others."""
-        shards = [path for path in self._numbers if path.suffix == ".safetensors"]
+        if parts := [path for path in self._numbers if path.suffix == sets.SUFFIX]:
+            GgufModel(parts, lambda path: (self._size(path), partial(self._fetched, path, progress)))
+            return
+        shards = [path for path in self._numbers if path.suffix in WEIGHTS_KINDS]
         small = [path for path in self._numbers if path not in shards]
         small = [path for path in small if with_tokenizer or path.name.endswith(("config.json", "index.json"))]
         self._fetch([*((path, 0, self._size(path)) for path in small), *((path, 0, 8) for path in shards)], progress)
         headers = [min(int.from_bytes(_read(path, 0, 8), "little"), MAX_JSON_BYTES) for path in shards]
         self._fetch([(path, 8, size) for path, size in zip(shards, headers, strict=True)], progress)
+        self.fetch((one for path in shards for one in index_file(path) if one.name.endswith(NF4_STATE)), progress)
 
     def fetch(self, tensors: Iterable[StoredTensor], progress: Progress) -> None:
-        self._fetch([(tensor.path, tensor.offset, tensor.size_bytes) for tensor in tensors], progress)
+        self._fetch(
+            [(one.path, one.offset, one.size_bytes) for tensor in tensors for one in tensor.extents()], progress
+        )
+
+    def _fetched(self, path: Path, progress: Progress, offset: int, size_bytes: int) -> bytes:
+        self._fetch([(path, offset, size_bytes)], progress)
+        return _read(path, offset, size_bytes)
 
     def _fetch(self, extents: Sequence[tuple[Path, int, int]], progress: Progress) -> None:
         step, wanted = self.description.chunk_bytes, dict[Path, set[int]]()
@@ -147,7 +172,7 @@ class Mirror:
     def _from_the_hub(self, path: Path, chunks: Sequence[int]) -> dict[int, str]:
         """Which spares the host's uplink. Return the hashes of what came."""
         description = self.description
-        if not (self._from_hub and chunks and path.suffix == ".safetensors"):
+        if not (self._from_hub and chunks and path.suffix in WEIGHTS_KINDS):
             return {}
         read = partial(
             hub.read_range, description.name, description.revision or "", path.relative_to(self.folder).as_posix()

@@ -61,6 +61,8 @@ def write_model(
     config = read_json(base / "config.json")
     if config.get("model_type") != model.config.model_type:  # the text model of a larger one
         config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+    config = {key: value for key, value in config.items() if key != "quantization_config"}
+    config.setdefault("architectures", [type(model).__name__])
     config |= {key: format.name for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
     _write_json(folder / "config.json", config | ({"tie_word_embeddings": False} if untied else {}))
 
@@ -69,7 +71,9 @@ def write_adapter(
     folder: Path, base_name: str, skeleton: Skeleton, targets: Sequence[str], factors: Mapping[str, Source],
     values: Values, options: Options, progress: Progress,
 ) -> None:  # fmt: skip
-    names = {name: f"{adapter.PREFIX}{name.replace('.lora.', '.lora_')}.weight" for name in factors}
+    names = {
+        name: f"{adapter.PREFIX}{skeleton.stock_name(name).replace('.lora.', '.lora_')}.weight" for name in factors
+    }
     path, format = folder / adapter.WEIGHTS_FILE, format_named(options.dtype)
     header, places = lay_out_file(path, {names[name]: (factors[name].shape, format) for name in factors})
     _write_weights({path: header}, {name: Source.of(places[names[name]]) for name in factors}, values, progress)

@@ -37,11 +37,12 @@ def choose_targets(skeleton: Skeleton, wanted: Sequence[str]) -> list[str]:
 
 
 def shortest_names(skeleton: Skeleton, targets: Sequence[str]) -> list[str]:
-    """Names by which peft finds these modules and nothing else. It would take a short one to mean experts too."""
+    """Names by which peft finds these modules and nothing else. A short one would mean experts or vision too."""
     model, ends = skeleton.model, sorted({name.rpartition(".")[2] for name in targets})
     matched = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in ends}
     has_experts = any(parameter.dim() == 3 for parameter in model.parameters())
-    return ends if matched == set(targets) and not has_experts else list(targets)
+    is_plain = matched == set(targets) and not has_experts and not skeleton.wrapper
+    return ends if is_plain else [*map(skeleton.stock_name, targets)]
 
 
 def _matches(name: str, end: str) -> bool:

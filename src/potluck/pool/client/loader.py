@@ -4,7 +4,6 @@ import contextlib
 from typing import Any
 
 from potluck.checkpoint.adapter import Adapter
-from potluck.checkpoint.safetensors import index_folder
 from potluck.errors import UnsupportedError, UsageError
 from potluck.loading.loader import Loader
 from potluck.model.lora import FACTORS, is_factor
@@ -24,8 +23,8 @@ def open_files(visit: Visit, progress: Progress, adapter: Adapter | None = None)
     """A fine-tuned relative has the same config and files, so the user's own copy is told apart by its weights."""
     if visit.local:
         try:
-            skeleton = Skeleton(read_config(visit.local, visit.named, False))
-            same = fingerprint(find_sources(skeleton, index_folder(visit.local))) == visit.guide.description.fingerprint
+            skeleton = Skeleton(read_config(visit.local.folder, visit.named, False))
+            same = fingerprint(find_sources(skeleton, visit.local.tensors())) == visit.guide.description.fingerprint
         except UsageError as error:
             raise visit.another_model() from error
         if not same:

@@ -5,10 +5,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from potluck.cache import POOLED, cache_folder
-from potluck.checkpoint.locate import config_digest, local_copy
+from potluck.checkpoint.locate import Checkpoint, config_digest, local_copy
 from potluck.errors import UsageError
 from potluck.net.invite import Invite
 from potluck.pool.client.guide import Guide
@@ -21,7 +20,7 @@ class Visit:
     guide: Guide
     mirror: Mirror
     named: str
-    local: Path | None  # the user's own copy, whose weights are still to be compared with the pool's
+    local: Checkpoint | None  # the user's own copy, whose weights are still to be compared with the pool's
 
     def another_model(self) -> UsageError:
         return _another_model(self.named, self.guide.description.name)
@@ -33,12 +32,13 @@ def visit(invite: Invite, model: str, progress: Progress, note: Callable[[str], 
     with contextlib.ExitStack() as failing:
         failing.callback(guide.close)
         description, path = guide.description, os.path.expanduser(model)
-        local = None
-        if os.path.isdir(path) or model.lower() != description.name.lower():
-            local = local_copy(path)
-            if not local or not (local / "config.json").is_file() or config_digest(local) != description.config:
+        copy = local = None
+        if os.path.exists(path) or model.lower() != description.name.lower():
+            with contextlib.suppress(UsageError):
+                local = Checkpoint(str(copy)) if (copy := local_copy(path)) else None
+            if not local or config_digest(local.folder) != description.config:
                 raise _another_model(model, description.name)
-        mirror = Mirror(description, cache_folder() / POOLED, local, partial(guide.contact.open, "files"))
+        mirror = Mirror(description, cache_folder() / POOLED, copy, partial(guide.contact.open, "files"))
         failing.pop_all()
     return Visit(guide, mirror, model, local)
 

@@ -9,7 +9,7 @@ import json
 import os
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
@@ -18,7 +18,8 @@ from typing import Any
 from potluck.cache import digest, remember, write_whole
 from potluck.checkpoint import hub
 from potluck.checkpoint.locate import GENERATION_FILE, TOKENIZER_FILES, config_digest
-from potluck.checkpoint.safetensors import INDEX_FILE, MAX_JSON_BYTES, SINGLE_FILE, index_file, weight_files
+from potluck.checkpoint.safetensors import INDEX_FILE, MAX_JSON_BYTES, SINGLE_FILE, index_file, read_json
+from potluck.checkpoint.shards import is_pickled
 from potluck.errors import PotluckError, UsageError
 from potluck.formats import FLOAT_FORMATS
 from potluck.loading.files import ModelFiles, formats_by_size
@@ -29,7 +30,7 @@ from potluck.model.values import fingerprint, sampled_rows
 from potluck.net.message import ProtocolError, printable
 from potluck.planner.pool import Menu
 from potluck.pool import messages
-from potluck.pool.messages import FILE_KINDS, Description, File
+from potluck.pool.messages import SETTINGS_KINDS, Description, File
 from potluck.progress import Progress
 from potluck.units import GIB
 
@@ -42,42 +43,40 @@ class Catalogue:
         """Without `weights` it is only the config and the tokenizer."""
         files = _open(name, progress)
         files.prompter  # noqa: B018  (a tokenizer that cannot be used is refused now)
-        repository, self._folder = files.checkpoint.repository, files.folder
-        self._hub = (name, files.folder.name) if repository else None
-        shards = ((repository and repository.weight_files) or weight_files(files.folder)) if weights else []
-        here = all((files.folder / shard).exists() for shard in shards)
+        repository, shards = files.checkpoint.repository, files.checkpoint.weight_files() if weights else {}
+        self._hub = (name, repository.folder.name) if repository else None
+        if any(map(is_pickled, shards)):
+            raise UsageError(
+                f"{name} is a pickle, which members are never sent. Host the copy that "
+                f"`potluck export {name} --out DIR --dtype bfloat16` makes."
+            )
+        self._paths = _settings_files(files, shards) | shards
+        plain = not files.checkpoint.gguf and "quantization_config" not in read_json(files.folder / "config.json")
         if not weights:
             sizes, found = dict[str, int](), config_digest(files.folder)
-        elif here or not repository or files.skeleton.family not in TESTED_FAMILIES:
+        elif all(map(Path.exists, shards.values())) or not (
+            repository and plain and files.skeleton.family in TESTED_FAMILIES
+        ):
             files.fetch()
             files.check_family(min(available_bytes() // 2, GIB))
-            sizes, found = {shard: (files.folder / shard).stat().st_size for shard in shards}, files.fingerprint()
+            sizes, found = {shard: path.stat().st_size for shard, path in shards.items()}, files.fingerprint()
         else:
             progress(f"Looking at {name} on the hub", 0, 0)
-            facts = remember("hub", repr(self._hub), lambda: self._survey(files, shards))
+            facts = remember("hub", repr(self._hub), lambda: self._survey(files, list(shards)))
             sizes, found = facts["sizes"], facts["fingerprint"]
             files.formats = [format for format in FLOAT_FORMATS if format.name == facts["format"]]
-        patterns = (
-            "config.json",
-            GENERATION_FILE,
-            *TOKENIZER_FILES,
-            *[INDEX_FILE] * (weights and SINGLE_FILE not in shards),
-        )
-        small = [path for path in sorted(files.folder.iterdir()) if path.is_file() and path.suffix in FILE_KINDS[:-1]]
-        sizes = {
-            path.name: path.stat().st_size for path in small if any(fnmatch(path.name, p) for p in patterns)
-        } | sizes
-        stamps = self._hub or [(files.folder / file).stat().st_mtime_ns for file in sizes]
+        sizes = {file: path.stat().st_size for file, path in self._paths.items() if file not in shards} | sizes
+        stamps = self._hub or [self._paths[file].stat().st_mtime_ns for file in sizes]
         try:
             self.description = Description(
-                name=name if repository else printable(files.folder.resolve().name),
-                revision=files.folder.name if repository else None,
+                name=name if repository else printable(os.path.basename(os.path.abspath(os.path.expanduser(name)))),
+                revision=repository.folder.name if repository else None,
                 files=tuple(File(name=file, size_bytes=size) for file, size in sizes.items()),
                 chunk_bytes=messages.CHUNK_BYTES, edition=digest(repr((sizes, stamps, found))),
                 config=config_digest(files.folder), fingerprint=found, quant=quant,
             )  # fmt: skip
         except ValueError as error:
-            raise UsageError(f"{name} has weights whose files are not named like *.safetensors.") from error
+            raise UsageError(f"{name} has weights whose files are not named like *.safetensors or *.gguf.") from error
         shape, stored = files.shape(quant), files.shape(None)
         file_bytes = [
             own.paged_bytes + copy.paged_bytes * bool(quant)
@@ -114,10 +113,10 @@ class Catalogue:
                 self._kept = len(hashes)
 
     def _read(self, file: str, offset: int, size_bytes: int) -> bytes:
-        if self._hub and not (self._folder / file).exists():
+        if self._hub and not self._paths[file].exists():
             return hub.read_range(*self._hub, file, offset, size_bytes)
         try:
-            with (self._folder / file).open("rb", buffering=0) as opened:
+            with self._paths[file].open("rb", buffering=0) as opened:
                 return os.pread(opened.fileno(), size_bytes, offset)
         except OSError as error:
             raise PotluckError(f"cannot read {file}: {error.strerror}.") from error
@@ -145,6 +144,19 @@ class Catalogue:
             list(threads.map(lambda row: copy(row.path, row.offset, row.size_bytes), sampled_rows(sources)))
             formats = formats_by_size(sources.values()) or files.formats
             return {"sizes": sizes, "fingerprint": fingerprint(sources), "format": formats[0].name}
+
+
+def _settings_files(files: ModelFiles, shards: Collection[str]) -> dict[str, Path]:
+    if files.checkpoint.gguf and shards:
+        return {}
+    patterns = (
+        "config.json",
+        GENERATION_FILE,
+        *TOKENIZER_FILES,
+        *[INDEX_FILE] * bool(shards and SINGLE_FILE not in shards),
+    )
+    small = [path for path in sorted(files.folder.iterdir()) if path.is_file() and path.suffix in SETTINGS_KINDS]
+    return {path.name: path for path in small if any(fnmatch(path.name, pattern) for pattern in patterns)}
 
 
 def _open(name: str, progress: Progress) -> ModelFiles:

@@ -45,8 +45,10 @@ class Joining:
 @contextlib.contextmanager
 def equipped(invite: Invite, joining: Joining) -> Iterator[tuple["Contact", Path, list[str]]]:
     """This machine on the network, its folder, and the addresses at which others may reach it."""
-    if joining.model and not joining.model.is_dir():
-        raise UsageError(f"--model must be a folder with a copy of the host's model, and {joining.model} is not one.")
+    if joining.model and not joining.model.exists():
+        raise UsageError(
+            f"--model must be a folder or a GGUF file with the host's model, and there is no {joining.model}."
+        )
     listen = free_address(joining.listen) if joining.listen else None
     addresses = listen.spelled_out() if listen else []
     if joining.announce and listen:
@@ -59,9 +61,9 @@ def equipped(invite: Invite, joining: Joining) -> Iterator[tuple["Contact", Path
 
 
 def open_mirror(contact: "Contact", joining: Joining, folder: Path, description: "Description") -> "Mirror":
-    from potluck.pool.mirror import Mirror, has_weights
+    from potluck.pool.mirror import Mirror, weights_in
 
-    if joining.model and not has_weights(joining.model, description):
+    if joining.model and not weights_in(joining.model, description):
         raise UsageError(
             f"{joining.model} does not hold the host's model, {description.name}: its weights' files differ. "
             "Leave out --model, and what is needed will be fetched."

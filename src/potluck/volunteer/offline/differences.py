@@ -2,37 +2,28 @@
 
 import contextlib
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 
 from potluck.checkpoint.adapter import Adapter
-from potluck.checkpoint.safetensors import index_folder
+from potluck.checkpoint.shards import index_folder
 from potluck.errors import UsageError
-from potluck.kernels.quantise import widen
 from potluck.loading.files import ModelFiles
+from potluck.memory.disk import Reader
 from potluck.model.adapted import fit_adapter
 from potluck.model.lora import FACTORS, is_transposed
 from potluck.model.sources import Source, find_sources
-from potluck.model.values import read_whole
+from potluck.model.values import read_span, read_whole
 from potluck.volunteer.offline.inputs import Input
-from potluck.volunteer.sheet import Pieces, Read, Span
+from potluck.volunteer.sheet import Read, Span
 from potluck.volunteer.update import Shapes, UpdateFile, specs_of
 
 
 def stored_values(sources: Mapping[str, Source], resources: contextlib.ExitStack) -> Read:
-    paths = {part.path for source in sources.values() for part in source.parts}
-    files: dict[Path, Pieces] = {path: resources.enter_context(Pieces(path)) for path in paths}
+    reader = resources.enter_context(contextlib.closing(Reader()))
 
     def read(span: Span) -> torch.Tensor:
-        pieces, top = [], 0
-        for part in sources[span.name].parts:
-            step, count = part.format.block_bytes, part.shape[0] * part.shape[1]
-            if (first := max(span.start - top, 0)) < (end := min(span.start + span.size - top, count)):
-                data = files[part.path].read_bytes(part.offset + step * first, step * (end - first))
-                pieces.append(widen(data, part.format, torch.float32))
-            top += count
-        return torch.cat(pieces)
+        return read_span(reader, sources[span.name], span.start, span.size)
 
     return read
 

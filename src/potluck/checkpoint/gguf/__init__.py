@@ -1,0 +1,1 @@
+"""GGUF files, as the config, tokenizer and tensors of a transformers model."""

@@ -1,0 +1,53 @@
+"""A tokenizer as the fields of a GGUF header."""
+
+import json
+import re
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from potluck.checkpoint.gguf.vocabulary import SPLITS, Kind, splitter
+
+# Any two ways of splitting that we know cut this differently.
+PROBE = "I'M sure it's camelCase: 1234567 + 8.9 =\n\n  naïve ज़मीन 日本語!\n/x\t(a)  🙂\r\n 12 end "
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
+
+
+def fields_of(tokenizer: Tokenizer, size: int) -> dict[str, Any]:
+    """`size` is the number of embeddings. What llama.cpp could not follow raises a NotImplementedError."""
+    model = json.loads(tokenizer.to_str())["model"]
+    if model["type"] != "BPE":
+        raise NotImplementedError(f"its tokenizer is of the kind {model['type']}")
+    tokens, added = [tokenizer.id_to_token(index) for index in range(size)], tokenizer.get_added_tokens_decoder()
+
+    def kind(index: int, token: str | None) -> Kind:
+        if token is None or token == model["unk_token"]:
+            return Kind.UNUSED if token is None else Kind.UNKNOWN
+        if model["byte_fallback"] and _BYTE.fullmatch(token):
+            return Kind.BYTE
+        return Kind.NORMAL if index not in added else Kind.CONTROL if added[index].special else Kind.USER_DEFINED
+
+    fields: dict[str, Any] = {
+        "tokens": [f"[PAD{index}]" if token is None else token for index, token in enumerate(tokens)],
+        "token_type": [int(kind(index, token)) for index, token in enumerate(tokens)],
+    }
+    if model["byte_fallback"]:
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
+        scores = [-float(ranks.get(token or "", len(model["merges"]))) for token in tokens]
+        spaced = tokenizer.encode("a", add_special_tokens=False).tokens != ["a"]
+        fields |= {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": spaced}
+    else:
+        merges = [" ".join(pair) for pair in model["merges"]]
+        fields |= {"model": "gpt2", "pre": _split_of(tokenizer, model["ignore_merges"]), "merges": merges}
+    return {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+
+
+def _split_of(tokenizer: Tokenizer, ignores_merges: bool) -> str:
+    """Tokenizers spell one rule in many ways, so it is told by what it does."""
+
+    def pieces(rule: Any) -> list[str]:
+        return [piece for piece, _ in rule.pre_tokenize_str(PROBE)] if rule else []
+
+    if not (names := [name for name in SPLITS if pieces(splitter(name)) == pieces(tokenizer.pre_tokenizer)]):
+        raise NotImplementedError("its tokenizer splits text by a rule that has no name in GGUF")
+    return min(names, key=lambda name: SPLITS[name][1] != ignores_merges)

@@ -1,0 +1,140 @@
+"""Tensors that a file holds in another arrangement than the model's. They are put right as they are read."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from potluck.checkpoint.tensors import Bytes, Recipe, StoredTensor
+
+
+def made(stored: StoredTensor, recipe: Recipe, **changes: Any) -> StoredTensor:
+    return replace(stored, offset=0, recipe=recipe, **changes)
+
+
+def as_floats(data: Bytes, format_name: str) -> NDArray[np.float32]:
+    if format_name == "bfloat16":
+        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return data.view(format_name).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Unpaired:
+    """llama.cpp rotates neighbouring rows of a head together, and transformers its two halves. A unit is a head."""
+
+    stored: StoredTensor
+    head_rows: int
+
+    @property
+    def unit_bytes(self) -> int:
+        return self.stored.rows(0, self.head_rows).size_bytes
+
+    def inputs(self, first: int, count: int) -> list[StoredTensor]:
+        return [self.stored.rows(first * self.head_rows, count * self.head_rows)]
+
+    def make(self, first: int, count: int, inputs: list[Bytes]) -> Bytes:
+        return inputs[0].reshape(count, self.head_rows // 2, 2, -1).swapaxes(1, 2)
+
+
+@dataclass(frozen=True)
+class LessOne:
+    """Gemma's norms multiply by one plus their weight, and GGUF stores the sum. A unit is a float32 value."""
+
+    stored: StoredTensor
+    unit_bytes = 4
+
+    def inputs(self, first: int, count: int) -> list[StoredTensor]:
+        return [self.stored.rows(first, count)]
+
+    def make(self, first: int, count: int, inputs: list[Bytes]) -> Bytes:
+        return (as_floats(inputs[0], self.stored.format.name) - 1).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class Alternating:
+    """A row of one tensor, and then one of the other. A unit is such a pair."""
+
+    even: StoredTensor
+    odd: StoredTensor
+
+    @property
+    def unit_bytes(self) -> int:
+        return 2 * self.even.rows(0, 1).size_bytes
+
+    def inputs(self, first: int, count: int) -> list[StoredTensor]:
+        return [self.even.rows(first, count), self.odd.rows(first, count)]
+
+    def make(self, first: int, count: int, inputs: list[Bytes]) -> Bytes:
+        return np.stack([one.reshape(count, -1) for one in inputs], axis=1)
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """Quantised values and their scales, stored apart, as blocks that each start with their scale. A unit is a row.
+
+    `body` is (rows, blocks, bytes). Each of the flat `scales` serves `span` blocks, in `height` rows.
+    """
+
+    body: StoredTensor
+    scales: StoredTensor
+    span: int = 1
+    height: int = 1
+
+    @property
+    def unit_bytes(self) -> int:
+        _, blocks, size = self.body.shape
+        return blocks * (size + (1 if self._bare else 4))
+
+    def inputs(self, first: int, count: int) -> list[StoredTensor]:
+        places = self._places(first, count)
+        return [self.body.rows(first, count), self.scales.rows(low := int(places[0, 0]), int(places[-1, -1]) + 1 - low)]
+
+    def make(self, first: int, count: int, inputs: list[Bytes]) -> Bytes:
+        places = self._places(first, count)
+        scales = self._values(int(places[0, 0]), inputs[1:])[places - places[0, 0]]
+        blocks = (count, self.body.shape[1], -1)
+        return np.concatenate([scales.view(np.uint8).reshape(blocks), inputs[0].reshape(blocks)], axis=2)
+
+    @property
+    def _bare(self) -> bool:
+        """Whether a scale is a byte that the kernels take as it is."""
+        return self.scales.format.block_bytes == 1
+
+    def _places(self, first: int, count: int) -> NDArray[np.int64]:
+        rows, blocks = np.arange(first, first + count)[:, None], np.arange(self.body.shape[1])
+        return rows // self.height * math.ceil(len(blocks) / self.span) + blocks // self.span
+
+    def _values(self, first: int, inputs: list[Bytes]) -> NDArray[np.generic]:
+        return inputs[0] if self._bare else as_floats(inputs[0], self.scales.format.name)
+
+
+@dataclass(frozen=True)
+class FlatScaled(Scaled):
+    """The same, where a scale's blocks run on from row to row, as in bitsandbytes."""
+
+    def _places(self, first: int, count: int) -> NDArray[np.int64]:
+        blocks = self.body.shape[1]
+        return np.arange(first * blocks, (first + count) * blocks).reshape(count, blocks) // self.span
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwiceScaled(FlatScaled):
+    """The scales are quantised too: each is `shift` plus an entry of `table`, times a factor that `group` share."""
+
+    table: StoredTensor
+    factors: StoredTensor
+    group: int
+    shift: float
+    _bare = False
+
+    def inputs(self, first: int, count: int) -> list[StoredTensor]:
+        places = self._places(first, count) // self.group
+        factors = self.factors.rows(low := int(places[0, 0]), int(places[-1, -1]) + 1 - low)
+        return [*super().inputs(first, count), self.table, factors]
+
+    def _values(self, first: int, inputs: list[Bytes]) -> NDArray[np.generic]:
+        codes, table, factors = inputs[0], inputs[1].view(np.float32), inputs[2].view(np.float32)
+        groups = np.arange(first, first + len(codes)) // self.group - first // self.group
+        return table[codes] * factors[groups] + np.float32(self.shift)
