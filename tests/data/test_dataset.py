@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import itertools
 import json
@@ -9,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
+from data.saving import workbook
 from families import TEMPLATE, VOCABULARY, write_tokenizer
-from potluck.data import records
 from potluck.data.dataset import Dataset
 from potluck.data.examples import Example
 from potluck.data.files import data_files
@@ -102,16 +103,6 @@ def test_however_it_was_saved(read, tmp_path, name, change):
     assert read(tmp_path / name)[::2] == (EXPECTED, [])
 
 
-@given(
-    st.lists(st.dictionaries(st.text(), st.text() | st.lists(st.integers())), min_size=1), st.sampled_from([None, 1])
-)
-def test_an_array_read_in_small_chunks_equals_json(tmp_path_factory, rows, indent):
-    (path := tmp_path_factory.getbasetemp() / "array.json").write_text(json.dumps(rows, indent=indent))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(records, "_CHUNK_CHARACTERS", 5)
-        assert [row for _, row in records.read_rows(path, bool)] == rows
-
-
 def test_text_becomes_windows_and_each_document_ends(read, tmp_path):
     (tmp_path / "deep").mkdir()
     for name, text in [("b.txt", "one two six"), ("deep/a.md", "ten"), (".hidden.txt", "no"), ("README.md", "no")]:
@@ -120,6 +111,17 @@ def test_text_becomes_windows_and_each_document_ends(read, tmp_path):
     examples, _, warnings = read(tmp_path, seq_len=7)
     assert examples == ["H[i<|end|>]", "o[ne two]", " [six<|end|>]", "t[en<|end|>]"]
     assert "such as README.md" in warnings[0]
+
+
+def test_a_folder_gives_its_packed_files_and_workbooks_once_each(read, tmp_path):
+    first, second = FORMS["prompt"]
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(json.dumps(first).encode()))
+    (tmp_path / "b.xlsx").write_bytes(workbook([list(second), list(second.values())]))
+    (tmp_path / "~$b.xlsx").write_text("a lock")
+    assert read(tmp_path)[::2] == (EXPECTED, [])
+    save(tmp_path / "a.jsonl", [first])
+    examples, _, (warning,) = read(tmp_path)
+    assert (examples, "such as a.jsonl.gz" in warning) == (EXPECTED, True)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +149,9 @@ def test_only_answers_and_their_end_tokens_are_trained(read, tmp_path, template,
 def test_bad_rows_are_named_and_the_rest_is_counted_aloud(read, tmp_path):
     rows = [{"prompt": "a"}, {"prompt": "a", "completion": " "}, {"prompt": "a", "completion": "b" * 99}]
     rows += [{"prompt": "a" * 99, "completion": "b"}, {"messages": [{"role": "robot", "content": "a"}]}]
-    (path := tmp_path / "a.jsonl").write_bytes("\n".join(map(json.dumps, rows)).encode() + b'\n\n{"a\n{"text": "\xe9"}')
+    (path := tmp_path / "a.jsonl").write_bytes(
+        "\n".join(map(json.dumps, rows)).encode() + b'\n\n{"a\n{"text": "\xc3\xa9\xe9"}'
+    )
     _, counts, warnings = read(path, seq_len=40)
     assert (counts.examples, counts.skipped, counts.truncated) == (1, 6, 1)
     reasons = ["1: its columns are 'prompt'", "2: its completion is empty", "5: a message has the role 'robot'"]
@@ -196,7 +200,7 @@ def test_unknown_columns_are_listed_with_the_option_that_maps_them(read, tmp_pat
         ("a.csv", b"role,content\nuser,a\n", "--columns conversation="),
         ("a.parquet", b"PAR1 cut", "not a readable Parquet file"),
         ("a.csv", b'text\nab\n"cd\nef\n', "line 3: a quote is not closed by line 4"),
-        ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
+        ("a.xlsx", b"PK\x03\x04", "not a readable .xlsx workbook"),
         ("a.jsonl", b'{"text": "' + b"a" * 8_000_001, "longer than the limit"),
     ],
     ids=range(9),

@@ -4,10 +4,10 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 from potluck.cli.display import note, show_result
-from potluck.data.promptfile import read_prompts
+from potluck.data.rows import Row
 from potluck.errors import UsageError
 from potluck.units import format_size
 
@@ -16,13 +16,10 @@ if TYPE_CHECKING:
 
 
 class Batch:
-    def __init__(self, file: TextIO, path: Path) -> None:
-        lines = read_prompts(file, path)
-        first = list(itertools.islice(lines, 2))
-        if not first:
-            raise UsageError(f"{path} has no prompts.")
+    def __init__(self, prompts: Iterator[Row], path: Path) -> None:
+        first = list(itertools.islice(prompts, 2))
         self.several = len(first) > 1
-        self._path, self._lines = path, itertools.chain(first, lines)
+        self._path, self._prompts = path, itertools.chain(first, prompts)
         self._failures = 0
 
     def answer(self, model: "Model", make_request: Callable[[Any], "Request"], as_json: bool) -> None:
@@ -39,11 +36,11 @@ class Batch:
             )
 
     def _requests(self, make_request: Callable[[Any], "Request"], as_json: bool) -> Iterator[tuple[int, "Request"]]:
-        for index, (number, prompt) in enumerate(self._lines):
+        for index, (place, prompt) in enumerate(self._prompts):
             try:
                 if isinstance(prompt, UsageError):
                     raise prompt
                 yield index, make_request(prompt)
             except UsageError as error:
                 self._failures += 1
-                show_result(index, f"line {number} of {self._path}: {error}", as_json)
+                show_result(index, f"{place} of {self._path}: {error}", as_json)

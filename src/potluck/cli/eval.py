@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -15,9 +15,10 @@ from potluck.cli import options
 from potluck.cli.display import complain, show_placement
 from potluck.cli.pooling import meet
 from potluck.cli.running import running
-from potluck.data.columns import parse_columns
-from potluck.data.records import read_rows
-from potluck.data.text import open_text, pieces
+from potluck.data.columns import Columns, parse_columns
+from potluck.data.records import Contents, open_contents
+from potluck.data.rows import Reading
+from potluck.data.text import pieces
 from potluck.errors import UsageError
 from potluck.progress import Progress, silent
 from potluck.resources import Resources
@@ -49,8 +50,9 @@ def evaluate(
 ) -> None:
     """Measure the loss and perplexity of a text, for instance to see what --quant costs."""
     with running(debug) as (progress, _), contextlib.ExitStack() as files:
-        is_text = not data.is_dir() and (not data.is_file() or read_rows(data, bool) is None)
-        file = files.enter_context(open_text(data)) if is_text else None
+        warn, meanings = partial(complain, "warning"), parse_columns(columns)
+        reading = Reading(Columns(meanings).used, warn)
+        file = None if data.is_dir() else files.enter_context(open_contents(data, reading))
         resources = Resources.parse(ram, vram, device, threads, own_process=True)
         progress("Starting", 0, 0)
         visit = meet(pool, model, progress)
@@ -67,15 +69,14 @@ def evaluate(
         window = seq_len or min(_USUAL_SEQ_LEN, context or _USUAL_SEQ_LEN)
         with loader.load(Workload(window, 0)) as loaded:
             show_placement(loaded)
-            if file:
-                tokens = loader.prompter.encode_pieces(_pieces(file, data, progress if not max_tokens else None))
+            if file and file.text:
+                tokens = loader.prompter.encode_pieces(_pieces(file, progress if not max_tokens else None))
                 tokens = _counted(tokens, max_tokens, progress) if max_tokens else tokens
                 result = score(loaded.chain, tokens, window, loader.prompter.opening)
             else:
                 progress("Scoring", 0, 0)
-                warn = partial(complain, "warning")
                 examples = Dataset(
-                    data_files(data, data, warn), parse_columns(columns), loader.prompter, seq_len, warn, silent
+                    [file] if file else data_files(data, data, warn), meanings, loader.prompter, seq_len, warn, silent
                 )
                 result = score_examples(loaded.chain, _until(examples, max_tokens))
         progress.close()
@@ -87,9 +88,10 @@ def evaluate(
             )
 
 
-def _pieces(file: TextIO, path: Path, progress: Progress | None) -> Iterator[str]:
-    done, total = 0, path.stat().st_size
-    for piece in pieces(file, str(path)):
+def _pieces(file: Contents, progress: Progress | None) -> Iterator[str]:
+    assert file.text
+    done, total = 0, file.size_bytes
+    for piece in pieces(file.text, str(file.path)):
         if progress:
             progress("Scoring", min(done, total - 1), total)
         yield piece

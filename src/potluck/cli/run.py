@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,10 +10,11 @@ from typer import Argument, Option
 
 from potluck.cli import options
 from potluck.cli.batch import Batch
-from potluck.cli.display import show_answer, show_download, show_placement
+from potluck.cli.display import complain, show_answer, show_download, show_placement
 from potluck.cli.pooling import meet
 from potluck.cli.running import running
-from potluck.data.text import decode_text, open_text
+from potluck.data.promptfile import open_prompts
+from potluck.data.text import decode_text
 from potluck.errors import UsageError
 from potluck.resources import Resources
 from potluck.units import MIB, format_size
@@ -27,7 +29,7 @@ def run(
         str | None, Argument(metavar="PROMPT", help="Default: standard input.", show_default=False)
     ] = None,
     prompts: Annotated[
-        Path | None, Option(metavar="FILE", help="Many prompts, which share each pass: one a line, or JSON Lines.")
+        Path | None, Option(metavar="FILE", help="Many prompts, which share each pass: one a line, JSON, CSV or .xlsx.")
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
     system: options.System = None,
@@ -55,7 +57,8 @@ def run(
         resources = Resources.parse(ram, vram, device, threads, own_process=True)
         if prompts and prompt is not None:
             raise UsageError("give either a prompt or --prompts, not both.")
-        batch = Batch(files.enter_context(open_text(prompts)), prompts) if prompts else None
+        warn = partial(complain, "warning")
+        batch = Batch(files.enter_context(open_prompts(prompts, warn)), prompts) if prompts else None
         text = (
             "Hello" if batch else _read_prompt() if prompt in (None, "-") else prompt
         )  # for a batch, tries the options

@@ -1,12 +1,11 @@
-"""What a row means: a text, a chat, or one message of a chat. Its columns' names decide."""
+"""What a row means: a text, a chat, one message of a chat, or a prompt. Its columns' names decide."""
 
-import json
-import re
-import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from potluck.data.jsonrows import parse_json
+from potluck.data.rows import plain
 from potluck.errors import UsageError
 
 Chat = list[dict[str, Any]]
@@ -34,6 +33,12 @@ _KINDS = (
     (("prompt", "completion"), ("input", "system")),
     (("text",), ()),
 )
+# With no answer beside it, `user` is more likely to say who asked.
+_PROMPT_NAMES = {
+    "messages": _NAMES["messages"],
+    "prompt": (*(name for name in _NAMES["prompt"] if name != "user"), "prompts", "questions"),
+    **{meaning: _NAMES[meaning] for meaning in ("input", "system", "text")},
+}
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "ai", "model"), "assistant"),
@@ -62,14 +67,14 @@ class Columns:
     def __init__(self, given: Mapping[str, str]) -> None:
         if unknown := set(given) - set(_NAMES):
             raise UsageError(f"--columns cannot set {min(unknown)!r}. It takes {', '.join(_NAMES)}.")
-        self._given = {meaning: _plain(name) for meaning, name in given.items()}
+        self._given = {meaning: plain(name) for meaning, name in given.items()}
         self._kinds = [kind for kind in _KINDS if set(given) <= {*kind[0], *kind[1]}]
         if not self._kinds:
             raise UsageError(f"--columns mixes {' and '.join(given)}, which belong to different kinds of data.")
 
     def find(self, names: Iterable[str]) -> dict[str, str] | None:
         """The column that has each meaning, if these columns make an example."""
-        present = {_plain(name): name for name in names}
+        present = {plain(name): name for name in names}
         if not set(self._given.values()) <= set(present):
             return None
         for needed, optional in self._kinds:
@@ -80,6 +85,9 @@ class Columns:
             if set(needed) <= set(found):
                 return {meaning: present[name] for meaning, name in found.items()}
         return None
+
+    def used(self, names: Iterable[str]) -> list[str]:
+        return list((self.find(names) or {}).values())
 
     def interpret(self, row: Any) -> str | Chat | Turn:
         if isinstance(row, str):
@@ -95,28 +103,20 @@ class Columns:
             found = other if ("messages" in other) != ("messages" in found) and "text" not in other and other else found
         if not found:
             raise UsageError(self._advice(list(row)))
-        fields = {meaning: row[name] for meaning, name in found.items()}
+        fields = _fields(row, found)
         if "text" in fields:
             return _text(fields["text"], found["text"])
         if "role" in fields:
             return _turn(fields)
-        system = _text(fields.get("system"), "system", optional=True)
-        opening = [{"role": "system", "content": system}] if system else []
         if "messages" in fields:
-            chat = _chat(fields["messages"])
-            return chat if chat[0]["role"] == "system" else opening + chat
-        extra = _text(fields.get("input"), "input", optional=True)
-        if extra and fields["prompt"] in (None, ""):
-            fields["prompt"], extra = extra, ""
+            return _opening(fields, found)
         # Answers inside the prompt are context.
-        asked: Chat = [message | {"weight": 0} for message in _side(fields["prompt"], found["prompt"], "user")]
-        asked[-1]["content"] += f"\n\n{extra}" if extra else ""
-        answer = _side(fields["completion"], found["completion"], "assistant")
-        return opening + asked + answer
+        asked = [message | {"weight": 0} for message in _opening(fields, found)]
+        return asked + _side(fields["completion"], found["completion"], "assistant")
 
     def _advice(self, names: list[str]) -> str:
-        found = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
-        if absent := set(self._given.values()) - set(map(_plain, names)):
+        found = _listed(names)
+        if absent := set(self._given.values()) - set(map(plain, names)):
             return f"--columns names {min(absent)!r}, and its columns are {found}."
         return (
             f"its columns are {found}, which potluck cannot tell the meaning of. "
@@ -124,8 +124,66 @@ class Columns:
         )
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip(" \t\ufeff\u200b.:").lower())
+def prompt_columns(names: Iterable[str]) -> dict[str, str]:
+    """The column that has each meaning, if these columns make a prompt."""
+    free, found = {plain(name): name for name in names}, {}
+    for meaning, known in _PROMPT_NAMES.items():
+        if name := next((name for name in known if name in free), None):
+            found[meaning] = free.pop(name)
+    if "role" in free:  # one message of a chat
+        found.pop("text", None)
+    if "text" in found and "prompt" not in found and "messages" not in found:
+        found["prompt"] = found["text"]
+    found.pop("text", None)
+    return found if "prompt" in found or "messages" in found else {}
+
+
+def prompt_of(row: Any) -> str | Chat:
+    if isinstance(row, list):
+        return _chat(row)
+    if not isinstance(row, dict):
+        return _text(row, "prompt")
+    if not (found := prompt_columns(row)):
+        raise UsageError(f"its columns are {_listed(row)}. Name one of them prompt, or messages.")
+    fields = _fields(row, found)
+    if "messages" in fields and "prompt" in fields:
+        if fields["messages"] in (None, "", []):
+            del fields["messages"]
+        elif fields["prompt"] not in (None, ""):
+            raise UsageError(f"it has both {found['prompt']!r} and {found['messages']!r}. Leave one out.")
+    chat = _opening(fields, found)
+    is_text = "messages" not in fields and len(chat) == 1 and not _is_chat(fields["prompt"])
+    return chat[0]["content"] if is_text else chat
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in list(names)[:20]) or "none"
+
+
+def _fields(row: Mapping[str, Any], found: Mapping[str, str]) -> dict[str, Any]:
+    """Rows from several sources may spell one name in several ways, and fill one of them."""
+    meanings = {plain(name): meaning for meaning, name in found.items()}
+    fields = dict.fromkeys(found)
+    for name, value in row.items():
+        if value is not None and (meaning := meanings.get(plain(name))):
+            if fields[meaning] not in (None, value):
+                raise UsageError(f"it has two columns named {plain(name)!r}. Rename one.")
+            fields[meaning] = value
+    return fields
+
+
+def _opening(fields: Mapping[str, Any], found: Mapping[str, str]) -> Chat:
+    """The system prompt, and then the messages, or the prompt with its input."""
+    if "messages" in fields:
+        chat = _chat(fields["messages"])
+    else:
+        prompt, extra = fields["prompt"], _text(fields.get("input"), "input", optional=True)
+        if extra and prompt in (None, ""):
+            prompt, extra = extra, ""
+        chat = _side(prompt, found["prompt"], "user")
+        chat[-1]["content"] += f"\n\n{extra}" if extra else ""
+    system = _text(fields.get("system"), "system", optional=True)
+    return [{"role": "system", "content": system}, *chat] if system and chat[0]["role"] != "system" else chat
 
 
 def _text(value: Any, name: str, optional: bool = False) -> str:
@@ -148,21 +206,24 @@ def _text(value: Any, name: str, optional: bool = False) -> str:
 
 
 def _side(value: Any, name: str, role: str) -> Chat:
-    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
-        return _chat(value)
-    return [{"role": role, "content": _text(value, name)}]
+    return _chat(value) if _is_chat(value) else [{"role": role, "content": _text(value, name)}]
+
+
+def _is_chat(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and any(plain(name) in _NAMES["role"] for name in first)
 
 
 def _chat(value: Any) -> Chat:
     try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise UsageError("its messages are not a JSON list.") from error
+        value = parse_json(value) if isinstance(value, str) else value
+    except UsageError as error:
+        raise UsageError(f"its messages are not a JSON list: {error}") from error
     if not isinstance(value, list) or not value or not all(isinstance(message, dict) for message in value):
         raise UsageError('its messages should be a list like [{"role": "user", "content": "Hello"}].')
     chat = []
     for message in value:
-        fields = {_plain(name): item for name, item in message.items() if item is not None}
+        fields = {plain(name): item for name, item in message.items() if item is not None}
         role, content = (
             next((fields.pop(name) for name in _NAMES[one] if name in fields), None) for one in ("role", "content")
         )
@@ -171,7 +232,7 @@ def _chat(value: Any) -> Chat:
 
 
 def _message(role: Any, content: Any, may_be_empty: bool = False) -> dict[str, Any]:
-    if not (known := _ROLES.get(_plain(str(role)))):
+    if not (known := _ROLES.get(plain(str(role)))):
         raise UsageError(f"a message has the role {str(role)[:40]!r}, where user, assistant, system or tool should be.")
     return {"role": known, "content": _text(content, f"{known} message", may_be_empty or known == "system")}
 

@@ -7,14 +7,14 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from potluck.data.chats import Chats
 from potluck.data.columns import Chat, Columns, Turn
 from potluck.data.examples import Example
 from potluck.data.prompts import Prompter
-from potluck.data.records import Row, read_rows
-from potluck.data.text import PIECE_CHARACTERS, open_text, pieces
+from potluck.data.records import Contents, open_contents
+from potluck.data.rows import Reading, Row
+from potluck.data.text import PIECE_CHARACTERS, pieces
 from potluck.errors import UsageError
 from potluck.progress import Progress
 
@@ -40,7 +40,7 @@ class Dataset:
     """Iterate over it once. `counts` is complete afterwards."""
 
     def __init__(
-        self, files: Iterable[Path], columns: Mapping[str, str], prompter: Prompter, seq_len: int | None,
+        self, files: Iterable[Path | Contents], columns: Mapping[str, str], prompter: Prompter, seq_len: int | None,
         warn: Callable[[str], None], progress: Progress,
     ) -> None:  # fmt: skip
         self.counts = Counts()
@@ -69,7 +69,8 @@ class Dataset:
                 advice = f" Raise --seq-len: the answers come after the first {self._most:,} tokens."
             elif counts.untrainable:
                 advice = " If its columns are misread, name them with --columns."
-            where = self._files[0] if len(self._files) == 1 else "the data"
+            paths = [file.path if isinstance(file, Contents) else file for file in self._files]
+            where = paths[0] if len(paths) == 1 else "the data"
             raise UsageError(f"{where} has nothing to train on: no text, and no chat with an answer.{advice}")
         if (unreported := counts.skipped - counts.untrainable - _REPORTED_ROWS) > 0:
             self._warn(f"{unreported:,} more rows cannot be used.")
@@ -83,12 +84,15 @@ class Dataset:
                 f"{counts.truncated:,} of the examples are cut short at {self._most:,} tokens. --seq-len sets that."
             )
 
-    def _read(self, path: Path) -> Iterator[Example]:
-        rows = read_rows(path, lambda names: self._columns.find(names) is not None)
-        if rows is None:
-            with open_text(path) as file:
-                yield from self._windows(pieces(file, str(path)))
-            return
+    def _read(self, file: Path | Contents) -> Iterator[Example]:
+        reading = Reading(self._columns.used, self._warn)
+        with open_contents(file, reading) if isinstance(file, Path) else contextlib.nullcontext(file) as contents:
+            if contents.text:
+                yield from self._windows(pieces(contents.text, str(contents.path)))
+            else:
+                yield from self._examples(contents.path, contents.rows or ())
+
+    def _examples(self, path: Path, rows: Iterable[Row]) -> Iterator[Example]:
         waiting: list[str] | None = []  # problems, until some row shows that the file is understood
         for place, item in self._items(rows):
             try:
@@ -110,7 +114,7 @@ class Dataset:
             others = f" The next {len(waiting) - 1:,} rows cannot be used either." * (len(waiting) > 2)
             raise UsageError(waiting[0] + others)
 
-    def _items(self, rows: Iterator[Row]) -> Iterator[tuple[str, str | Chat | UsageError]]:
+    def _items(self, rows: Iterable[Row]) -> Iterator[tuple[str, str | Chat | UsageError]]:
         """Messages that have a row each are gathered in a temporary database, as their chats may be interleaved."""
         with contextlib.closing(sqlite3.connect("")) as store:
             store.execute("create table turns (chat text, turn real, place text, message text)")
@@ -122,7 +126,7 @@ class Dataset:
                     "insert into turns values (?, ?, ?, ?)", (conversation, order, place, json.dumps(message))
                 )
 
-            for place, row in itertools.chain.from_iterable(itertools.starmap(self._unwrapped, rows)):
+            for place, row in rows:
                 try:
                     item = row if isinstance(row, UsageError) else self._columns.interpret(row)
                 except UsageError as error:
@@ -150,14 +154,6 @@ class Dataset:
                     if "error" in one
                 ]
                 yield faults[0] if faults else (turns[0][0], [message for _, message in turns])
-
-    def _unwrapped(self, place: str, row: Any) -> list[Row]:
-        """The rows of an object such as {"data": [...]}."""
-        if isinstance(row, dict) and not self._columns.find(row):
-            lists = [one for one in row.values() if isinstance(one, list) and one and isinstance(one[0], dict)]
-            if len(lists) == 1 and (found := self._columns.find(lists[0][0])) and "role" not in found:
-                return [(f"{place}, item {number}", item) for number, item in enumerate(lists[0], 1)]
-        return [(place, row)]
 
     def _windows(self, text: Iterable[str]) -> Iterator[Example]:
         """A document and an end token, in windows that do not overlap."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from potluck.checkpoint.adapter import RECORD_FILE
 from potluck.data.records import SUFFIXES
+from potluck.data.unpacking import unpacked_name
 from potluck.errors import UsageError
 
 _ABOUT = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict")  # the data, and not of it
@@ -26,10 +27,12 @@ def data_files(path: Path, without: Path, warn: Callable[[str], None]) -> list[P
             if child.startswith((".", "__")) or real in seen or (real / RECORD_FILE).exists():
                 children.remove(child)
             seen.add(real)
-        found += [Path(folder, name) for name in names if not name.startswith(".")]
-    files = sorted(file for file in found if file.suffix.lower() in SUFFIXES and file.stem.lower() not in _ABOUT)
+        found += [Path(folder, name) for name in names if not name.startswith((".", "~$"))]  # the latter: Excel's locks
+    # A file that is there both packed and unpacked counts once.
+    named = {unpacked_name(file): file for file in sorted(found, reverse=True)}
+    files = [named[one] for one in sorted(named) if one.suffix.lower() in SUFFIXES and one.stem.lower() not in _ABOUT]
     if not files:
-        raise UsageError(f"{path} holds no file whose name ends in any of {' '.join(SUFFIXES)}.")
+        raise UsageError(f"{path} holds no file whose name ends in any of {' '.join(SUFFIXES)}, with or without .gz.")
     if others := sorted(set(found) - set(files)):
         warn(f"{len(others):,} of the files in {path} are not taken for data, such as {others[0].name}.")
     return files

@@ -1,57 +1,54 @@
-"""A file of prompts: one a line, or JSON Lines with `prompt` or `messages`."""
+"""A file of prompts: plain text with one a line, or rows in any format that a dataset may have."""
 
-import json
-import re
-import unicodedata
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
 
+from potluck.data.columns import prompt_columns, prompt_of
+from potluck.data.records import Contents, open_contents
+from potluck.data.rows import Reading, Row
 from potluck.data.text import lines
 from potluck.errors import UsageError
 
-MAX_LINE_CHARACTERS = 2_000_000
-_JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-_MEANT_AS_JSON = re.compile(r"""\s*\{\s*("|'?(prompt|messages)'?\s*:)""", re.IGNORECASE)
+MAX_PROMPT_CHARACTERS = 2_000_000
 
 
-def read_prompts(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
-    """For each line that is not blank, its number and its prompt, or the UsageError that says what is wrong with it."""
-    is_json = None
-    for number, line in lines(file, MAX_LINE_CHARACTERS):
-        if isinstance(line, UsageError):
-            yield number, line
-            continue
-        if is_json is None:
-            is_json = path.suffix.lower() in _JSON_SUFFIXES or bool(_MEANT_AS_JSON.match(line))
-        try:
-            yield number, _from_json(line) if is_json else line
-        except UsageError as error:
-            yield number, error
+@contextmanager
+def open_prompts(path: Path, warn: Callable[[str], None]) -> Iterator[Iterator[Row]]:
+    """For each row that is not blank, its place and its prompt, or the UsageError that says what is wrong with it."""
+    reading = Reading(lambda names: prompt_columns(names).values(), warn, MAX_PROMPT_CHARACTERS)
+    with open_contents(path, reading) as contents:
+        prompts = _from_lines(contents, reading) if contents.text else _from_rows(contents)
+        if not (first := list(itertools.islice(prompts, 1))):
+            raise UsageError(f"{path} has no prompts.")
+        yield itertools.chain(first, _until_damage(prompts))
 
 
-def _with_plain_role(message: Any) -> Any:
-    """A template takes "User" for a role that it has never seen, and says nothing."""
-    if isinstance(message, dict) and isinstance(role := message.get("role"), str):
-        return message | {"role": unicodedata.normalize("NFKC", role).strip(" .").lower()}
-    return message
-
-
-def _from_json(line: str) -> Any:
+def _until_damage(prompts: Iterator[Row]) -> Iterator[Row]:
+    """The prompts that came before it still get their answers."""
     try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f"it is not valid JSON ({getattr(error, 'msg', 'too large')}). Put one object on each line."
-        ) from error
-    fields = (
-        {key.strip().lower(): value for key, value in record.items() if value is not None}
-        if isinstance(record, dict)
-        else {}
-    )
-    match fields.get("prompt"), fields.get("messages"):
-        case (str() | int() | float()) as prompt, None if str(prompt).strip() and not isinstance(prompt, bool):
-            return str(prompt)
-        case None, list(messages):
-            return [_with_plain_role(message) for message in messages]
-    raise UsageError('it should be an object with either a "prompt" that is text or a list of "messages".')
+        yield from prompts
+    except UsageError as error:
+        yield "the rest", error
+
+
+def _from_lines(contents: Contents, reading: Reading) -> Iterator[Row]:
+    assert contents.text
+    for number, line in lines(contents.text, str(contents.path), reading.most_characters):
+        if number == 1 and isinstance(line, str) and reading.used([line]):
+            reading.warn(
+                f"the first line of {contents.path}, {line!r}, is taken for a prompt. "
+                "If it is a header, give the file a name that ends in .csv."
+            )
+        yield f"line {number}", line
+
+
+def _from_rows(contents: Contents) -> Iterator[Row]:
+    for place, row in contents.rows or ():
+        try:
+            yield place, row if isinstance(row, UsageError) else prompt_of(row)
+        except UsageError as error:
+            if contents.is_table and not prompt_columns(row):
+                raise UsageError(f"{contents.path}: {error} For one prompt a line, use a .txt file.") from error
+            yield place, error

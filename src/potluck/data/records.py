@@ -1,151 +1,106 @@
-"""The rows of a dataset's files, one at a time: JSON Lines, JSON, CSV and Parquet."""
+"""Opening a user's file or pipe: its contents and its name decide which reader gets it."""
 
-import csv
 import itertools
-import json
+import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import BinaryIO, TextIO
 
-from potluck.data.text import checked, lines, open_text
+from potluck.data.csvrows import csv_rows, starts_with_header
+from potluck.data.decoding import decode
+from potluck.data.jsonrows import json_rows
+from potluck.data.rows import Reading, Row
+from potluck.data.text import as_file, checked
+from potluck.data.unpacking import GZIP, chunks_of, gunzipped, open_file, peek, unpacked_name
+from potluck.data.workbook import workbook_rows
 from potluck.errors import UsageError, first_line
 from potluck.units import MIB
 
-MAX_ROW_CHARACTERS = 8_000_000
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
-SUFFIXES = (*_JSON, *_TABLES, ".parquet", ".txt", ".text", ".md")
-_MEANT_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
-_ARCHIVES = {b"PK\x03\x04": "a workbook or a zip file. Save it as CSV", b"\x1f\x8b": "compressed. Unpack it"}
-_GAP = re.compile(r"[\s,]*")
-_CHUNK_CHARACTERS = 1 << 16
-_TITLE_LINES = 10
-
-Row = tuple[str, Any]  # its place in the file, and its value or the UsageError that says what is wrong with it
-
-
-def read_rows(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Row] | None:
-    """None for plain text."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(4)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}.") from error
-    if start == b"PAR1" or path.suffix.lower() == ".parquet":
-        return _parquet(path)
-    for mark, advice in _ARCHIVES.items():
-        if start.startswith(mark):
-            raise UsageError(f"{path} is {advice}.")
-    with open_text(path) as text:
-        head = text.read(_CHUNK_CHARACTERS)
-    if "\0" in head:
-        checked(head, str(path))
-    if path.suffix.lower() in _JSON or _MEANT_AS_JSON.match(head):
-        return _json(path, head)
-    return _table(path, head, is_header) if path.suffix.lower() in _TABLES else None
+SUFFIXES = (*_JSON, *_TABLES, ".xlsx", ".parquet", ".txt", ".text", ".md")
+_MEANT_AS_JSON = re.compile(
+    r"""\s*((\[\s*){0,2}\{\s*("|'?(prompt|messages)'?\s*:)|\[\s*"([^"\\\n]|\\.)*"\s*(,\s*"|\]\s*$))""", re.IGNORECASE
+)
+_OLD_EXCEL = "an old Excel workbook (.xls), or one with a password. Save it as .xlsx or CSV"
+_REFUSED = {
+    rb"\xd0\xcf\x11\xe0": _OLD_EXCEL,
+    rb"BZh\d1AY|\xfd7zX|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a|\x1f\x8b": "compressed, and not just by gzip. Unpack it",
+    rb"(?s).{257}ustar[ \0]": "a tar archive. Unpack it",
+    rb"%PDF-": "a PDF file. Save its text",
+}
+_HEAD_CHARACTERS = 1 << 16
+_TWO_LINES = re.compile(r"\s*+[^\n]++\n\s*+[^\n]++\n")
 
 
-def _json(path: Path, head: str) -> Iterator[Row]:
-    """The name does not decide: an array is often saved as .jsonl, and lines as .json."""
-    first, _, rest = head.lstrip().partition("\n")
-    spread = first.strip() in ("{", "[", "[{")
-    in_array = first.startswith("[") and (spread or not rest.lstrip().startswith("["))
-    with open_text(path) as file:
-        if (
-            in_array
-            or spread
-            or (path.suffix.lower() == ".json" and rest.strip() and not rest.lstrip().startswith("{"))
-        ):
-            yield from _values(file, path, in_array)
-            return
-        for number, line in lines(file, MAX_ROW_CHARACTERS):
-            try:
-                yield f"line {number}", line if isinstance(line, UsageError) else json.loads(line)
-            except (ValueError, RecursionError) as error:
-                yield f"line {number}", UsageError(f"it is not valid JSON ({getattr(error, 'msg', 'too large')}).")
+@dataclass(frozen=True)
+class Contents:
+    """Rows, or else plain text. Either can be read once."""
+
+    path: Path
+    rows: Iterator[Row] | None = None
+    text: TextIO | None = None
+    is_table: bool = False  # so all rows have the same columns
+    size_bytes: int = 0  # of the text, if that is known
 
 
-def _values(file: TextIO, path: Path, in_array: bool) -> Iterator[Row]:
-    """The items of an array, or values that follow each other. After a fault there is no telling where one starts."""
-    decoder, text, line, ended, opened = json.JSONDecoder(), "", 1, False, not in_array
-    while True:
-        gap = _GAP.match(text).end()  # type: ignore[union-attr]
-        text, line = text[gap:], line + text.count("\n", 0, gap)
-        if text and in_array and text[0] == ("]" if opened else "["):
-            text, opened = text[1:], not opened
-            continue
-        if ended and not text and opened != in_array:
-            return
-        try:
-            value, end = decoder.raw_decode(text)
-        except (ValueError, RecursionError) as error:
-            if not ended and len(text) <= MAX_ROW_CHARACTERS:
-                more = file.read(max(_CHUNK_CHARACTERS, len(text)))
-                text, ended = text + more, not more
-                continue
-            where = f"line {line + getattr(error, 'lineno', 1) - 1}"
-            limit = "" if ended else f", or has a row of more than {MAX_ROW_CHARACTERS:,} characters"
-            reason = getattr(error, "msg", "nested too deeply") if text else "it ends too early"
-            raise UsageError(f"{path} is not valid JSON ({where}: {reason}){limit}. Mend it.") from error
-        try:
-            checked(text[:end], "it", line)
-        except UsageError as error:
-            value = error
-        yield f"line {line}", value
-        text, line = text[end:], line + text.count("\n", 0, end)
-
-
-def _table(path: Path, head: str, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    starts = [(number, line) for number, line in enumerate(head.split("\n")[:_TITLE_LINES]) if line.strip(" ,;\t")]
-    options = [(number, mark, next(csv.reader([line], delimiter=mark))) for number, line in starts for mark in ",;\t|"]
-    if not options:
-        return
-    fitting = [option for option in options if is_header(option[2])]
-    first = (fitting or options)[0][0]
-    skipped, mark, header = max((one for one in fitting or options if one[0] == first), key=lambda one: len(one[2]))
-    named = [name.strip().lower() for name in header if name.strip()]
-    if twice := [name for name in named if named.count(name) > 1]:
-        raise UsageError(f"{path} has two columns named {twice[0]!r}. Rename one.")
-    with open_text(path) as file:
-        source = itertools.islice(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), skipped + 1, None)
-        spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # as in "a, b"
-        reader = csv.reader(source, delimiter=mark, skipinitialspace=spaced, strict=True)
-        while True:
-            number = skipped + reader.line_num + 2
-            try:
-                if (cells := next(reader, None)) is None:
-                    return
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    raise UsageError(
-                        f"it has {len(cells)} cells for {len(header)} columns. Quote text that holds {mark!r}."
-                    )
-                if checked("".join(cells), "it", number).strip():
-                    yield f"line {number}", dict(itertools.zip_longest(header, cells[: len(header)]))
-            except csv.Error as error:
-                if (last := skipped + reader.line_num + 1) > number or "field limit" in str(error):
-                    raise UsageError(
-                        f"{path}, line {number}: a quote is not closed by line {last}, or a cell is longer than the "
-                        f"limit of {MAX_ROW_CHARACTERS:,} characters. Mend it."
-                    ) from error
-                yield (
-                    f"line {number}",
-                    UsageError('it has text after a closing quote. Quote the cell, and write " as "".'),
+@contextmanager
+def open_contents(path: Path, reading: Reading) -> Iterator[Contents]:
+    source, suffix = str(path), unpacked_name(path).suffix.lower()
+    with open_file(path) as file:
+        on_disk = file.seekable()
+        start, chunks = peek(chunks_of(file, source, on_disk))
+        if packed := start.startswith(GZIP):
+            start, chunks = peek(gunzipped(chunks, source))
+        for mark, advice in _REFUSED.items():
+            if re.match(mark, start):
+                raise UsageError(f"{path} is {advice}.")
+        is_zip, is_parquet = start.startswith(b"PK\x03\x04"), start.startswith(b"PAR1")
+        if suffix == ".xls" and not is_zip:
+            raise UsageError(f"{path} is {_OLD_EXCEL}.")
+        if is_zip or is_parquet or suffix in (".xlsx", ".parquet"):
+            if packed or not on_disk:
+                raise UsageError(
+                    f"{path} is in a format that cannot be read from gzip or a pipe. Give the file itself."
                 )
-            except UsageError as error:
-                yield f"line {number}", error
+            as_parquet = is_parquet or (suffix == ".parquet" and not is_zip)
+            rows = _parquet_rows(file, source) if as_parquet else workbook_rows(file, source, reading)
+            yield Contents(path, rows, is_table=True)
+            return
+        head, texts = _head(decode(chunks, source, reading.warn), on_disk)
+        if head.count("\0") > 1 + len(head) // 1000:  # a stray one spoils only its row
+            checked(head, source)
+        with as_file(texts) as text:
+            if suffix in _JSON or _MEANT_AS_JSON.match(head):
+                yield Contents(path, json_rows(text, head, source, suffix == ".json", reading))
+            elif suffix in _TABLES or starts_with_header(head, reading):
+                yield Contents(path, csv_rows(text, head, source, reading), is_table=True)
+            else:
+                yield Contents(path, text=text, size_bytes=0 if packed else os.fstat(file.fileno()).st_size)
 
 
-def _parquet(path: Path) -> Iterator[Row]:
+def _head(texts: Iterator[str], waits: bool) -> tuple[str, Iterator[str]]:
+    """Enough to tell the format by, and all of the text again. A pipe is not asked for more than two lines."""
+    head = ""
+    for text in texts:
+        head += text
+        if len(head) >= _HEAD_CHARACTERS or (not waits and _TWO_LINES.match(head)):
+            break
+    return re.sub(r"\r\n?", "\n", head).lstrip("\ufeff"), itertools.chain([head], texts)
+
+
+def _parquet_rows(file: BinaryIO, source: str) -> Iterator[Row]:
     import pyarrow
     from pyarrow import parquet
 
     try:
-        with parquet.ParquetFile(path, buffer_size=MIB, pre_buffer=False) as file:
-            batches = file.iter_batches(batch_size=64, use_threads=False)
+        with parquet.ParquetFile(file, buffer_size=MIB, pre_buffer=False) as table:
+            batches = table.iter_batches(batch_size=64, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 yield f"row {number}", row
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise UsageError(f"{path} is not a readable Parquet file: {first_line(error)}.") from error
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise UsageError(f"{source} is not a readable Parquet file: {first_line(error)}.") from error
     finally:
         pyarrow.default_memory_pool().release_unused()

@@ -1,41 +1,37 @@
-"""Reading text that users saved: UTF-8, or marked UTF-16 or UTF-32, with any line endings."""
+"""Reading text that users saved, with any line endings, in pieces or lines of bounded size."""
 
-import codecs
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from potluck.data.decoding import decode
+from potluck.data.unpacking import ChunkFile, chunks_of, open_file
 from potluck.errors import UsageError
 
 PIECE_CHARACTERS = 4096
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_KEEP_FOR_CHECK = "potluck.keep"  # bytes that cannot be decoded become a lone surrogate, which `checked` finds
-codecs.register_error(_KEEP_FOR_CHECK, lambda error: ("\udcff", error.end))
+_ENDLESS = 10  # times the limit: the end of such a line is not looked for
 
 
 def decode_text(data: bytes, source: str, first_line: int = 1) -> str:
     """Final line endings are dropped."""
-    with _as_text(io.BufferedReader(io.BytesIO(data))) as file:
+    with as_file(decode(iter([data]), source, None)) as file:
         return checked(file.read(), source, first_line).rstrip("\n")
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    """Pass what is read through `checked`, so that one bad line can be told from a bad file."""
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}.") from error
-    with file, _as_text(file) as text:
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Pass what is read through `checked`."""
+    with open_file(path) as file, as_file(decode(chunks_of(file, str(path)), str(path), None)) as text:
         yield text
+
+
+def as_file(texts: Iterable[str]) -> TextIO:
+    """Every line ending becomes a line feed."""
+    chunks = (text.encode(errors="surrogatepass") for text in texts)
+    return io.TextIOWrapper(io.BufferedReader(ChunkFile(chunks)), "utf-8", "surrogatepass")
 
 
 def pieces(file: TextIO, source: str) -> Iterator[str]:
@@ -45,19 +41,20 @@ def pieces(file: TextIO, source: str) -> Iterator[str]:
         line += piece.count("\n")
 
 
-def lines(file: TextIO, most_characters: int) -> Iterator[tuple[int, str | UsageError]]:
+def lines(file: TextIO, source: str, most_characters: int) -> Iterator[tuple[int, str | UsageError]]:
     """Each line that is not blank, with its number. In place of a bad one comes the error that says why."""
     for number in itertools.count(1):
-        line = rest = file.readline(most_characters + 1)
-        if not line:
+        if not (line := file.readline(most_characters + 1)):
             return
         if len(line.rstrip("\n")) > most_characters:
-            while rest and not rest.endswith("\n"):
-                rest = file.readline(most_characters)
-            yield number, UsageError(f"it is longer than the limit of {most_characters:,} characters.")
-        elif line.strip():
+            problem = f"it is longer than the limit of {most_characters:,} characters."
+            rest = (file.readline(most_characters) for _ in range(_ENDLESS - 1))
+            if all(part and not part.endswith("\n") for part in rest):
+                raise UsageError(f"{source}, line {number}: {problem} Put each row on a line of its own.")
+            yield number, UsageError(problem)
+        elif (line := line.rstrip("\n").lstrip("\ufeff")).strip():  # files that were joined keep their marks
             try:
-                yield number, checked(line.rstrip("\n"), "it", number)
+                yield number, checked(line, "it", number)
             except UsageError as error:
                 yield number, error
 
@@ -65,17 +62,14 @@ def lines(file: TextIO, most_characters: int) -> Iterator[tuple[int, str | Usage
 def checked(text: str, source: str, first_line: int = 1) -> str:
     if "\0" in text:
         raise UsageError(
-            f"{source} holds zero bytes, so it is not text, or is UTF-16 without a mark. Save it as UTF-8."
+            f"{source} holds zero bytes, so it is not text, is damaged, or is in an encoding that needs a mark. "
+            "Save it as UTF-8."
         )
     try:
         text.encode()
     except UnicodeEncodeError as error:
         line = first_line + text.count("\n", 0, error.start)
-        raise UsageError(f"{source} is not UTF-8 text, or is damaged (see line {line}). Save it as UTF-8.") from error
+        raise UsageError(
+            f"{source} is not UTF-8 text, or is damaged, or mixes encodings (see line {line}). Save it as UTF-8."
+        ) from error
     return text
-
-
-def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
-    start = file.peek(4)
-    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
-    return io.TextIOWrapper(file, encoding, errors=_KEEP_FOR_CHECK)

@@ -1,0 +1,42 @@
+"""Which of a table's first lines is its header."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from potluck.data.rows import Reading, plain
+from potluck.errors import UsageError
+
+TITLE_LINES = 20  # that are not blank, among which the header is looked for
+
+
+@dataclass(frozen=True)
+class Header:
+    number: int  # of its line or row, from 1
+    names: Sequence[str]
+
+    @property
+    def width(self) -> int:
+        return sum(bool(name.strip()) for name in self.names)
+
+    def is_repeated(self, cells: Sequence[str]) -> bool:
+        """As where two tables were joined."""
+        same = (len(a) < len(b) + 9 and plain(a) == plain(b) for a, b in zip(cells, self.names, strict=False))
+        return len(cells) >= self.width > 1 and all(same)
+
+
+def find_header(lines: Sequence[Header], source: str, reading: Reading) -> Header:
+    """The first line whose columns are understood, or else the first of the widest, for the error to name."""
+    fitting = [index for index, line in enumerate(lines) if reading.used(line.names)]
+    if not fitting:
+        return max(lines[:3], key=lambda line: line.width)
+    index = fitting[0]
+    if lines[index].width == 1:  # a title may be one word that is also a column's name
+        index = next((one for one in fitting[1:] if one == index + 1 or lines[one].width > 1), index)
+    header, above = lines[index], lines[:index]
+    if any(line.width >= header.width for line in above) and (header.width > 1 or len(above) > 1):
+        reading.warn(f"{source} is read from the header in its row {header.number}, and what is above is left out.")
+    counts = Counter(map(plain, header.names))
+    if twice := [name for name in map(plain, reading.used(header.names)) if counts[name] > 1]:
+        raise UsageError(f"{source} has two columns named {twice[0]!r}. Rename one.")
+    return header

@@ -1,0 +1,23 @@
+"""What the readers of all formats have in common: a row, and what the caller wants of the rows."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+MAX_ROW_CHARACTERS = 8_000_000
+
+Row = tuple[str, Any]  # its place in the file, and its value or the UsageError that says what is wrong with it
+
+
+@dataclass(frozen=True)
+class Reading:
+    used: Callable[[Iterable[str]], Collection[str]]  # of these columns; none if they do not make a header
+    warn: Callable[[str], None]
+    most_characters: int = MAX_ROW_CHARACTERS  # in a row
+
+
+def plain(name: str) -> str:
+    """A column's or a role's name, however it was typed."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip(" \t\r\n\ufeff\u200b.:").lower())

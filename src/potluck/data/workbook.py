@@ -1,0 +1,174 @@
+"""The rows of one sheet of an Excel workbook (.xlsx), one at a time."""
+
+import datetime
+import itertools
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any, BinaryIO
+
+from potluck.data.headers import TITLE_LINES, Header, find_header
+from potluck.data.rows import Reading, Row
+from potluck.errors import UsageError, first_line
+from potluck.units import MIB, format_size
+
+MAX_HELD_BYTES = 128 * MIB  # of the parts that openpyxl keeps in memory: above all, every distinct text
+_MAX_ROWS = 1 << 20  # Excel's own limit
+_BYTES_A_CHARACTER = 4
+_STREAMED = re.compile(r"worksheets/[^/]+\.xml$")
+_UNREAD = re.compile(r"/(media|embeddings|pivotCache)/|calcChain|\.bin$")
+_ROW_START = re.compile(rb"<(?:\w{1,20}:)?row[ />]")
+_ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # how Excel writes a control character
+
+_Cells = tuple[int, Sequence[Any]]
+
+
+def workbook_rows(file: BinaryIO, source: str, reading: Reading) -> Iterator[Row]:
+    with _guarded(source):
+        _check_sizes(file, source, reading.most_characters)
+        book = _load(file, data_only=True)
+    sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    starts = {sheet.title: lines for sheet in sheets if (lines := _start(sheet, source))}
+    if not starts:
+        return
+    title = next((one for one in starts if any(reading.used(line.names) for line in starts[one])), next(iter(starts)))
+    if others := [repr(one) for one in starts if one != title]:
+        reading.warn(f"only the sheet {title!r} of {source} is read, and not {', '.join(others[:5])}.")
+    header = find_header(starts[title], source, reading)
+    used = reading.used(header.names) or header.names
+    columns = {name: index for index, name in enumerate(header.names) if name in used}
+    has_formula, warned = _formulas(file, title, source), False
+    for number, cells in _rows(book[title], source):
+        if number <= header.number or header.is_repeated(texts := list(map(_text, cells))):
+            continue
+        needed = [index for index in columns.values() if index < len(cells)]
+        faults = (_fault(cells[index], partial(has_formula, number, index)) for index in needed)
+        if fault := next(filter(None, faults), None):
+            yield f"row {number}", UsageError(fault)
+        elif sum(map(len, texts)) > reading.most_characters:
+            yield f"row {number}", UsageError(f"it is longer than the limit of {reading.most_characters:,} characters.")
+        elif any(text.strip() for text in texts):
+            if not warned and (warned := (index := next((i for i in needed if _is_styled(cells[i])), -1)) >= 0):
+                reading.warn(
+                    f"dates and formatted numbers in {source} are read plainly: {cells[index].coordinate} as "
+                    f"{texts[index]!r}. To keep them as they are shown, save it as CSV."
+                )
+            yield f"row {number}", dict(zip(header.names, itertools.chain(texts, itertools.repeat("")), strict=False))
+
+
+@contextmanager
+def _guarded(source: str) -> Iterator[None]:
+    """openpyxl raises errors of many kinds for a damaged file, and warns of features that do not matter here."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (UsageError, ImportError):
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"{source} is not a readable .xlsx workbook: {first_line(error)}. Save it again, or as CSV."
+        ) from error
+
+
+def _check_sizes(file: BinaryIO, source: str, most_characters: int) -> None:
+    """A small zip file can unpack to more than any RAM."""
+    with zipfile.ZipFile(file) as archive:
+        parts = [part for part in archive.infolist() if not _UNREAD.search(part.filename)]
+        if not any(part.filename.endswith("workbook.xml") for part in parts):
+            raise UsageError(
+                f"{source} is a zip file but not an .xlsx workbook. Unpack it, or save it as .xlsx or CSV."
+            )
+        if (held := sum(part.file_size for part in parts if not _STREAMED.search(part.filename))) > MAX_HELD_BYTES:
+            raise UsageError(
+                f"{source} has {format_size(held)} of text and styles, and the limit for a workbook is "
+                f"{format_size(MAX_HELD_BYTES)}. Save it as CSV, which may have any size."
+            )
+        most_bytes = most_characters * _BYTES_A_CHARACTER
+        for part in (part for part in parts if part.file_size > most_bytes and _STREAMED.search(part.filename)):
+            with archive.open(part) as sheet:
+                unbroken = 0
+                while chunk := sheet.read(MIB):
+                    if (unbroken := 0 if _ROW_START.search(chunk) else unbroken + len(chunk)) > most_bytes:
+                        raise UsageError(
+                            f"{source} has a row longer than the limit of {most_characters:,} characters. Shorten it."
+                        )
+
+
+def _load(file: BinaryIO, data_only: bool) -> Any:
+    import openpyxl
+
+    return openpyxl.load_workbook(file, read_only=True, data_only=data_only, keep_links=False)
+
+
+def _rows(sheet: Any, source: str) -> Iterator[_Cells]:
+    sheet.reset_dimensions()  # some programs state too small a size, and the rest would be dropped
+    rows = sheet.iter_rows()
+    for number in itertools.count(1):
+        with _guarded(source):
+            if (cells := next(rows, None)) is None:
+                return
+            for cell in cells:
+                _ = cell.number_format  # fails for a damaged style
+        if number > _MAX_ROWS:
+            raise UsageError(f"{source} has more than the {_MAX_ROWS:,} rows that a sheet can hold. Save it as CSV.")
+        if cells:
+            yield number, cells
+
+
+def _start(sheet: Any, source: str) -> list[Header]:
+    lines = (Header(number, [_text(cell) for cell in cells]) for number, cells in _rows(sheet, source))
+    return list(itertools.islice((line for line in lines if line.width), TITLE_LINES))
+
+
+def _formulas(file: BinaryIO, title: str, source: str) -> Callable[[int, int], bool]:
+    """Whether a cell has a formula, asked row by row. That takes a second reading, which starts when it is needed."""
+
+    @cache
+    def rows() -> Iterator[_Cells]:
+        with _guarded(source):
+            return _rows(_load(file, data_only=False)[title], source)
+
+    current: _Cells = (0, ())
+
+    def has_formula(number: int, index: int) -> bool:
+        nonlocal current
+        while current[0] < number:
+            current = next(rows())
+        return current[1][index].data_type == "f"
+
+    return has_formula
+
+
+def _fault(cell: Any, has_formula: Callable[[], bool]) -> str | None:
+    if cell.data_type == "e":
+        return f"its cell {cell.coordinate} holds the error {cell.value}. Mend it."
+    if cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate") and has_formula():
+        return (
+            f"its cell {cell.coordinate} is a formula that was never computed. Open and save the workbook, "
+            "or make the cell text."
+        )
+    return None
+
+
+def _is_styled(cell: Any) -> bool:
+    return not isinstance(cell.value, str | bool | None) and cell.number_format not in ("General", "@", "0", "0%")
+
+
+def _text(cell: Any) -> str:
+    match value := cell.value:
+        case None:
+            return ""
+        case str():
+            return re.sub(r"\r\n?", "\n", _ESCAPE.sub(lambda found: chr(int(found[1], 16)), value))
+        case bool():
+            return str(value).upper()
+        case int() | float() if cell.number_format.endswith("%"):
+            return f"{value * 100:.15g}%"
+        case float():
+            return f"{value:.15g}"  # all the digits that Excel shows
+        case datetime.datetime():
+            return str(value).removesuffix(" 00:00:00")
+    return str(value)

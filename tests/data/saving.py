@@ -1,0 +1,81 @@
+"""Files as users save them, and what the readers make of them."""
+
+import csv
+import io
+import json
+import zipfile
+
+import openpyxl
+import pyarrow
+from pyarrow import parquet
+
+from potluck.data.columns import Columns
+from potluck.data.promptfile import open_prompts
+from potluck.data.records import open_contents
+from potluck.data.rows import Reading
+from potluck.errors import UsageError
+
+
+def table(rows, **options):
+    csv.writer(text := io.StringIO(), **{"lineterminator": "\n"} | options).writerows(rows)
+    return text.getvalue()
+
+
+def objects(rows):
+    return [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def columnar(rows):
+    parquet.write_table(pyarrow.Table.from_pylist(objects(rows)), file := io.BytesIO())
+    return file.getvalue()
+
+
+def workbook(*sheets, change=lambda book: None):
+    book = openpyxl.Workbook()
+    for number, rows in enumerate(sheets):
+        sheet = book.create_sheet() if number else book.active
+        for row in rows:
+            sheet.append(row)
+    change(book)
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def rezipped(data, change):
+    """`change` gets the bytes of the first sheet."""
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(file := io.BytesIO(), "w") as new:
+        for name in old.namelist():
+            new.writestr(name, change(old.read(name)) if name.endswith("sheet1.xml") else old.read(name))
+    return file.getvalue()
+
+
+def write(path, data):
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return path
+
+
+def rows_in(path, **limits):
+    """What each row means for training, or "place: problem"; and the warnings."""
+    columns, found, warnings = Columns({}), [], []
+    with open_contents(path, Reading(columns.used, warnings.append, **limits)) as contents:
+        if contents.text:
+            return contents.text.read(), warnings
+        for place, row in contents.rows:
+            try:
+                if isinstance(row, UsageError):
+                    raise row
+                item = columns.interpret(row)
+                found.append([(one["role"], one["content"]) for one in item] if isinstance(item, list) else item)
+            except UsageError as error:
+                found.append(f"{place}: {error}")
+    return found, warnings
+
+
+def prompts_in(path):
+    """Each prompt, or "place: problem"; and the warnings."""
+    with open_prompts(path, (warnings := []).append) as prompts:
+        return [f"{place}: {one}" if isinstance(one, UsageError) else one for place, one in prompts], warnings
