@@ -9,6 +9,7 @@ import re
 import tarfile
 import tracemalloc
 import zipfile
+from decimal import Decimal
 
 import pytest
 
@@ -96,7 +97,7 @@ def test_the_first_accent_may_come_late(tmp_path, encoding, before):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", ["привет мир\n", "一上一下\n这是\n", "a"])
+@pytest.mark.parametrize("text", ["привет мир\n", "一上一下\n这是中文的句子\n", "a"])
 def test_unmarked_utf16_in_other_scripts(tmp_path, encoding, text):
     assert rows_in(write(tmp_path / "a.txt", text.encode(encoding))) == (text, [])
 
@@ -109,8 +110,9 @@ def test_unmarked_utf16_in_other_scripts(tmp_path, encoding, text):
         (b"one\n" + "здравствуйте".encode("cp1251"), ["one"]),
         ("one\nこんにちは、世界\n".encode("shift-jis"), ["one"]),
         (b"one\ntw\0o\n", ["one"]),
+        (b"the first\n\0and a caf\xe9\n", ["the first"]),
     ],
-    ids=["joined", "joined late", "russian", "japanese", "zero"],
+    ids=["joined", "joined late", "russian", "japanese", "zero", "zero like utf-16"],
 )
 def test_a_line_in_another_encoding_is_not_guessed(tmp_path, data, good):
     prompts, _ = prompts_in(write(tmp_path / "a.txt", data))
@@ -125,6 +127,7 @@ def test_a_very_long_cell_is_whole(tmp_path, name, save):
 
 def test_a_number_keeps_the_digits_that_were_written(tmp_path):
     assert rows_in(write(tmp_path / "a.jsonl", '{"text": 3.10}\n{"text": 1e3}'))[0] == ["3.10", "1e3"]
+    assert rows_in(write(tmp_path / "a.parquet", columnar([["text"], [Decimal("3.10")]])))[0] == ["3.10"]
 
 
 @pytest.mark.parametrize(
@@ -133,10 +136,22 @@ def test_a_number_keeps_the_digits_that_were_written(tmp_path):
         ('text\nHello, you; me\n"a ""b"""\n', ["Hello, you; me", 'a "b"']),
         ("Text\ntext\none\n", ["one"]),
         ("Content\nby Ann\nid,text\n1,one\n", ["one"]),
+        ("text\nWell, content\none\n", ["Well, content", "one"]),
+        ('text\n"Mend:\nid,text\n1,a"\n', ["Mend:\nid,text\n1,a"]),
+        ("text\na\nb\nc\nid,text\n", ["a", "b", "c", "id,text"]),
         ("note,note,text\na,b,one\n", ["one"]),
         ("text,\nHello, you\n", ["line 2: it has 2 cells for 1 columns. Quote text that holds ','."]),
     ],
-    ids=["one column", "title like a name", "and a subtitle", "unused twice", "spilt"],
+    ids=[
+        "one column",
+        "title like a name",
+        "and a subtitle",
+        "prose",
+        "table in a cell",
+        "far below",
+        "unused twice",
+        "spilt",
+    ],
 )
 def test_headers_that_could_mislead(tmp_path, text, expected):
     assert rows_in(write(tmp_path / "a.csv", text)) == (expected, [])

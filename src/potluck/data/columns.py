@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from potluck.data.jsonrows import parse_json
@@ -191,7 +192,7 @@ def _text(value: Any, name: str, optional: bool = False) -> str:
         value = "".join(part["text"] for part in value)
     if isinstance(value, bool):
         value = str(value).lower()
-    if not isinstance(value, str | int | float | None):
+    if not isinstance(value, str | int | float | Decimal | None):
         raise UsageError(f"its {name} is not text.")
     text = "" if value is None or value != value else str(value)  # a table's missing number is NaN
     if not text.strip():

@@ -29,8 +29,7 @@ def starts_with_header(head: str, reading: Reading) -> bool:
 def csv_rows(file: TextIO, head: str, source: str, reading: Reading) -> Iterator[Row]:
     most = reading.most_characters
     csv.field_size_limit(max(csv.field_size_limit(), most + 1))
-    filled = ((number, line) for number, line in enumerate(head.split("\n"), 1) if line.strip(f' "{_MARKS}'))
-    if not (starts := [_split(number, line, reading) for number, line in itertools.islice(filled, TITLE_LINES)]):
+    if not (starts := list(itertools.islice(_starts(head, reading), TITLE_LINES))):
         if not any(line.strip(f' "\n{_MARKS}') for line in iter(lambda: file.readline(most), "")):
             return
         raise UsageError(f"{source} has no header near its start. Remove the blank lines.")
@@ -67,12 +66,22 @@ def csv_rows(file: TextIO, head: str, source: str, reading: Reading) -> Iterator
             yield f"line {number}", error
 
 
+def _starts(head: str, reading: Reading) -> Iterator[tuple[Header, str]]:
+    """The lines that may be the header. After one that would do, a cell of several lines is data."""
+    found = False
+    for number, line in enumerate(head.split("\n"), 1):
+        if found and line.count('"') % 2:
+            return
+        if line.strip(f' "{_MARKS}'):
+            header, mark = _split(number, line, reading)
+            found = found or bool(reading.used(header.names))
+            yield header, mark
+
+
 def _split(number: int, line: str, reading: Reading) -> tuple[Header, str]:
     """The line as a header, with the mark that makes the best one."""
     line = line[: csv.field_size_limit()]
-    options = [
-        (Header(number, next(csv.reader([line], delimiter=mark))), mark) for mark in (*_MARKS, _NO_MARK) if mark in line
-    ]
+    options = [(Header(number, next(csv.reader([line], delimiter=mark))), mark) for mark in _MARKS if mark in line]
     return max(
         options or [(Header(number, next(csv.reader([line], delimiter=_NO_MARK))), _NO_MARK)],
         key=lambda one: (bool(reading.used(one[0].names)), len(one[0].names)),

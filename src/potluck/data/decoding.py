@@ -69,7 +69,8 @@ def _unmarked_utf16(start: bytes) -> str | None:
     """Its spaces, line ends and Latin letters have zero bytes. Text with a stray zero must not pass for it."""
     if b"\0" not in start:
         return None
-    otherwise_text = not _NOT_TEXT.search(_start_in(start.replace(b"\0", b""), "utf-8"))
+    narrow = _start_in(start.replace(b"\0", b""), "utf-8")
+    otherwise_text = 10 * len(_NOT_TEXT.findall(narrow)) <= len(narrow)
     fitting = []
     for encoding in ("utf-16-le", "utf-16-be"):
         text = _start_in(start, encoding)

@@ -8,6 +8,7 @@ from potluck.data.rows import Reading, plain
 from potluck.errors import UsageError
 
 TITLE_LINES = 20  # that are not blank, among which the header is looked for
+_SUBTITLES = 2
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ def find_header(lines: Sequence[Header], source: str, reading: Reading) -> Heade
         return max(lines[:3], key=lambda line: line.width)
     index = fitting[0]
     if lines[index].width == 1:  # a title may be one word that is also a column's name
-        index = next((one for one in fitting[1:] if one == index + 1 or lines[one].width > 1), index)
+        below = (one for one in fitting[1:] if one - index <= (_SUBTITLES + 1 if lines[one].width > 1 else 1))
+        index = next((one for one in below if not _is_prose(lines[one], reading)), index)
     header, above = lines[index], lines[:index]
     if any(line.width >= header.width for line in above) and (header.width > 1 or len(above) > 1):
         reading.warn(f"{source} is read from the header in its row {header.number}, and what is above is left out.")
@@ -40,3 +42,9 @@ def find_header(lines: Sequence[Header], source: str, reading: Reading) -> Heade
     if twice := [name for name in map(plain, reading.used(header.names)) if counts[name] > 1]:
         raise UsageError(f"{source} has two columns named {twice[0]!r}. Rename one.")
     return header
+
+
+def _is_prose(line: Header, reading: Reading) -> bool:
+    """Such as "Well, question"."""
+    first, *others = reading.used(line.names)
+    return not others and first.startswith(" ")
