@@ -110,7 +110,7 @@ def test_unmarked_utf16_in_other_scripts(tmp_path, encoding, text):
         (b"one\n" + "здравствуйте".encode("cp1251"), ["one"]),
         ("one\nこんにちは、世界\n".encode("shift-jis"), ["one"]),
         (b"one\ntw\0o\n", ["one"]),
-        (b"the first\n\0and a caf\xe9\n", ["the first"]),
+        (b"the first!\n\0and a caf\xe9\n", ["the first!"]),
     ],
     ids=["joined", "joined late", "russian", "japanese", "zero", "zero like utf-16"],
 )
