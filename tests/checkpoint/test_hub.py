@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
-COMMIT = "a" * 40
+COMMIT, OLDER = "a" * 40, "c" * 40
 NEEDED = {
     "config.json": b"{}",
     "tokenizer.json": b"{ }",
@@ -50,13 +50,17 @@ class Handler(BaseHTTPRequestHandler):
         name = path.split("/", 5)[-1]
         if "/absent" in path:
             self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
+        elif "/v9" in path:
+            self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         elif path.startswith("/api/models/"):
             siblings = [{"rfilename": file} for file in files]
             self.reply(200, json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).encode(), {})
         elif "/gated/" in path:
             self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
         else:
-            headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(files[name]).hexdigest()}
+            older = "/v1/" in path or OLDER in path
+            files |= {"two.safetensors": save({"older": torch.ones(5)})} if older else {}
+            headers = {"X-Repo-Commit": OLDER if older else COMMIT, "ETag": hashlib.sha1(files[name]).hexdigest()}
             if "/huge/" in path and name.endswith(".safetensors"):
                 headers["X-Linked-Size"] = str(2**59)
             if self.command == "GET":
@@ -98,10 +102,12 @@ def test_only_needed_files_are_fetched_once_and_work_offline(hub):
     assert first["reports"][-1] == ["Downloading owner/model", total, total]
     assert hub.fetch("owner/model") == {"tensors": ["a", "b"], "reports": []}
     assert sorted(hub.downloads) == sorted(NEEDED)
+    assert hub.fetch("owner/model@v1")["tensors"] == ["a", "older"]
 
     hub.shutdown()
     hub.server_close()
     assert hub.fetch("owner/model")["tensors"] == ["a", "b"]
+    assert hub.fetch("owner/model@v1")["tensors"] == ["a", "older"]
     assert hub.fetch("owner/other")["error"].startswith("PotluckError: cannot download owner/other")
 
 
@@ -111,6 +117,8 @@ def test_only_needed_files_are_fetched_once_and_work_offline(hub):
         ("owner/absent", "UsageError: there is no folder named owner/absent, and Hugging Face has no such model"),
         ("not a name", "UsageError: there is no folder named not a name"),
         ("./absent", "UsageError: there is no folder named ./absent."),
+        ("owner/model@v9", "UsageError: owner/model has no branch, tag or commit named v9."),
+        ("owner/model:Q4_K_M", "UsageError: owner/model has no GGUF files"),
         ("owner/gated", "UsageError: owner/gated is gated. Ask for access"),
         ("owner/huge", "PotluckError: owner/huge needs 1073741824 GiB more on the disk"),
     ],

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -134,17 +135,11 @@ def test_fp8_with_scales(copy, family, ending, block, scheme):
         open_skeleton(folder)
 
 
-@pytest.mark.parametrize("twice", [False, True])
-def test_bitsandbytes_nf4(copy, twice):
-    from bitsandbytes import functional
-
-    (folder, tensors), packed = copy("llama"), {}
-    for name in [name for name in tensors if name.endswith("proj.weight")]:
-        packed[name], state = functional.quantize_4bit(
-            tensors[name].float(), quant_type="nf4", compress_statistics=twice
-        )
-        packed |= {f"{name}.{key}": value for key, value in state.as_dict(packed=True).items()}
-        tensors[name] = functional.dequantize_4bit(packed[name], state)
+def test_bitsandbytes_nf4(copy):
+    """The file has two random matrices as bitsandbytes 0.50.2 packed and expanded them. One's scales are quantised."""
+    (folder, tensors), packed = copy("llama"), load_file(Path(__file__).with_name("nf4.safetensors"))
+    for name in [name.removesuffix(".expanded") for name in packed if name.endswith(".expanded")]:
+        tensors[name] = packed.pop(f"{name}.expanded")
     resave(folder, tensors)
     stock = load_stock(folder)
     resave(folder, tensors | packed)

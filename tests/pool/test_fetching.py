@@ -9,15 +9,18 @@ import pytest
 
 import potluck
 from families import FAMILIES, write_checkpoint
+from ggufs import write_gguf
 from hubs import COMMIT, open_hub
 from pools import CHUNK_BYTES, open_pool
 from potluck.checkpoint.shards import index_folder
+from potluck.formats import Q8_0
 from potluck.net.invite import read_invite
 from potluck.net.link import Link
 from potluck.pool.contact import Contact
 from potluck.pool.messages import AskChunk
 from potluck.pool.mirror import Mirror
 from potluck.progress import silent
+from processes import forked
 
 
 def test_a_host_without_weights_serves_a_sharded_model_from_the_hub(tmp_path):
@@ -41,6 +44,28 @@ def test_a_host_without_weights_serves_a_sharded_model_from_the_hub(tmp_path):
         assert json.loads(out)["token_ids"] == alone.generate("Hi", max_tokens=16, temperature=0).token_ids
     assert not any(name.endswith(".safetensors") for name in server.whole)
     assert {COMMIT in path for path in server.parts} == {True}
+
+
+def test_a_gguf_on_the_hub_is_planned_from_its_header_hosted_and_then_run_offline(tiny, tmp_path):
+    (tmp_path / "hub").mkdir()
+    path = write_gguf(tiny("llama3"), tmp_path / "hub" / "m-Q8_0.gguf", lambda name: Q8_0, split_max_tensors=25)
+    path.with_name("m-Q4_K_M.gguf").write_bytes(b"never read")
+    name, asking = "owner/model:Q8_0", ["Hi", "--json", "--max-tokens", 16, "--temperature", 0, "--device", "cpu"]
+    with open_hub(path.parent) as server:
+        env = {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "host")}
+        env |= {"no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        code, _, err = forked("plan", name, "--device", "cpu", env=env)
+        assert (code, server.whole) == (0, []), err
+        with open_pool(name, env=env) as pool:
+            env["HF_HUB_CACHE"] = str(tmp_path / "others")
+            pool.join("a")
+            pool.ready("a")
+            results = [pool.start("run", model, *asking, "--pool", pool.invite).wait() for model in (name, path)]
+        assert sorted(server.whole) == ["m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"]
+    results.append(forked("run", name, *asking, env=env | {"HF_HUB_CACHE": str(tmp_path / "host")}))
+    with potluck.load(path, device="cpu") as alone:
+        expected = alone.generate("Hi", max_tokens=16, temperature=0).token_ids
+    assert [err if code else json.loads(out)["token_ids"] for code, out, err in results] == [expected] * 3
 
 
 def test_a_mirror_resumes_mends_and_refuses_a_wrong_copy(six, tmp_path, monkeypatch):

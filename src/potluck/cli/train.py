@@ -37,7 +37,9 @@ def train(
     model: options.ModelName,
     data: Annotated[
         Path,
-        Option(metavar="FILE", help="Text, JSON Lines, JSON, CSV, Parquet, or a folder of them.", show_default=False),
+        Option(
+            metavar="FILE", help="Text, JSON Lines, JSON, CSV, Parquet, Excel, or a folder of them.", show_default=False
+        ),
     ],
     out: Annotated[
         Path, Option(metavar="DIR", help="A new folder, or that of a run to go on with.", show_default=False)
