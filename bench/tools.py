@@ -51,12 +51,18 @@ class Tools:
         *options: object,
         draft: object = "none",
         first_run: bool = False,
+        format: str | None = None,
     ) -> list[Any]:
-        """With `first_run` its cache is empty, so its peak memory includes compiling the kernels."""
-        command = [sys.executable, "-m", "potluck", "run", self.folder, "--json", "--device", "cpu", *options]
+        """With `first_run` its cache is empty, so its peak memory includes compiling the kernels.
+
+        With a `format` it reads llama.cpp's file.
+        """
+        files = [self.gguf(format)] if format else self.files
+        model = files[0] if format else self.folder
+        command = [sys.executable, "-m", "potluck", "run", model, "--json", "--device", "cpu", *options]
         command += ["--temperature", 0, "--ignore-eos", "--max-tokens", count, "--draft", draft]
         command += ["--ram", f"{cap_mib}MiB"] if cap_mib else []
-        drop_from_page_cache([*self.files, *(WORK / "cache").rglob("weights.bin")])
+        drop_from_page_cache([*files, *(WORK / "cache").rglob("weights.bin")])
         with tempfile.TemporaryDirectory(dir=WORK) as empty:
             return run_json_lines(
                 command, cap_mib, prompt, {"POTLUCK_CACHE": empty if first_run else str(WORK / "cache")}
