@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+# Where the first process finds what to import, even if the environment is another checkout's.
+_IMPORTS = os.pathsep.join(str(Path(__file__).parents[1] / name) for name in ("tests", "src"))
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["preloaded"])
 
@@ -37,7 +39,7 @@ class Command:
         self._folder = Path(self._scratch.name)
         for name, data in (("in", stdin), ("out", b""), ("err", b"")):
             (self._folder / name).write_bytes(data)
-        os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # where the first process finds what to import
+        os.environ["PYTHONPATH"] = _IMPORTS
         settings = (list(map(str, arguments)), self._folder, os.environ | (env or {}), prepare)
         self._process = _FORKS.Process(target=_main, args=settings, daemon=True)
         self._process.start()

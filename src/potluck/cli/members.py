@@ -9,7 +9,7 @@ from potluck.cli import options
 from potluck.cli.display import command, note
 from potluck.cli.running import running
 from potluck.errors import UsageError
-from potluck.pool.host.folder import HostFolder
+from potluck.pool.advice import require_network
 
 
 def members(
@@ -23,6 +23,9 @@ def members(
 ) -> None:
     """On the host: remove a member, or make a new invite."""
     with running(debug):
+        require_network()
+        from potluck.pool.host.folder import HostFolder
+
         host = HostFolder(folder.expanduser())
         if (action == "remove") != (name is not None):
             raise UsageError("give either `remove NAME` or `new-invite`.")
