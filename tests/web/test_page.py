@@ -77,7 +77,8 @@ def say(page, text):
 
 
 def test_a_chat_behind_a_key_with_markup_as_text(visit, tiny):
-    tokens = transformers.AutoTokenizer.from_pretrained(tiny("llama"))(f"{MARKUP}é\n```\nx<y\n```<|end|>")["input_ids"]
+    answer = f"**{MARKUP}**`é`\n```\nx<y\n```"
+    tokens = transformers.AutoTokenizer.from_pretrained(tiny("llama"))(f"{answer}<|end|>")["input_ids"]
     options = ["--listen", "127.0.0.1:0", "--api-key", "clé+1", "--draft", "none", *SMALL]
     page = visit(server := Command("serve", tiny("llama"), *options, prepare=functools.partial(saying, tokens)))
     for key in ("wrong", "clé+1"):
@@ -86,7 +87,7 @@ def test_a_chat_behind_a_key_with_markup_as_text(visit, tiny):
         page.locator("#key").fill(key)
         page.keyboard.press("Enter")
     expect(page.locator(".layer")).to_have_count(4 + 1)
-    expect(page.locator(".legend")).to_have_text(re.compile(r"(?=.*RAM, \d+ KB)(?=.*read from disk, \d+ KB)"))
+    expect(page.locator(".legend")).to_have_text(re.compile(r"(?=.*RAM, \d+\sKB)(?=.*read from disk, \d+\sKB)"))
 
     sent = []
     page.on("request", lambda request: request.post_data and sent.append(request.post_data_json["messages"]))
@@ -95,7 +96,7 @@ def test_a_chat_behind_a_key_with_markup_as_text(visit, tiny):
         expect(page.locator(".turn.assistant pre")).to_have_text(["x<y"] * count)
         expect(page.get_by_role("button", name="Send")).to_be_visible()
     assert page.locator(".turn").all_text_contents()[:2] == [MARKUP, f"{MARKUP}é\nx<y\n"]
-    assert [one["content"] for one in sent[1]] == [MARKUP, f"{MARKUP}é\n```\nx<y\n```", "More"]
+    assert [one["content"] for one in sent[1]] == [MARKUP, answer, "More"]
     expect(page.locator(".figures b").first).to_have_text(re.compile(r"^[\d.,]+$"))
 
     say(page, "x" * 300)

@@ -1,12 +1,17 @@
 // A conversation, through the same routes that apps use. A model without a chat template continues the text instead.
 
-import { make } from "./parts.js";
+import { faint, make } from "./parts.js";
 import { events } from "./server.js";
 
 const CONTINUED_TOKENS = 256;
+const MARKED = /(`[^`\n]+`|\*\*[^*\n]+\*\*|^#{1,6} .+)/m;
 
-function withCode(text) {
-  return text.split(/^```.*\n?/m).map((part, index) => (index % 2 ? make("pre", {}, part) : part));
+// The Markdown that is hard to read as it is: code, bold words and headings.
+function formatted(text) {
+  const mark = (part) =>
+    part[0] === "`" ? make("code", {}, part.slice(1, -1)) : make("b", {}, part.replace(/^#+ |\*\*/g, ""));
+  const prose = (part) => part.split(MARKED).map((piece, index) => (index % 2 ? mark(piece) : piece));
+  return text.split(/^```.*\n?/m).flatMap((part, index) => (index % 2 ? make("pre", {}, part) : prose(part)));
 }
 
 export function chatCard() {
@@ -36,7 +41,8 @@ export function chatCard() {
       for await (const { choices: [choice] } of events(...request, running.signal)) {
         const follows = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 60;
         content += choice.delta?.content ?? choice.text ?? "";
-        reply.replaceChildren(...withCode(content));
+        reply.replaceChildren(...formatted(content));
+        if (choice.finish_reason === "length" && reply.isConnected) turns.append(faint("Cut short at the limit of tokens."));
         if (follows) turns.scrollTop = turns.scrollHeight;
       }
     } catch (error) {

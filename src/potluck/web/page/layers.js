@@ -26,8 +26,9 @@ export function layersCard() {
     bars.classList.toggle("busy", Boolean(busy));
     if (shown === (shown = JSON.stringify([layers, head]))) return;
     bars.replaceChildren(...layers.map((homes, index) => bar(homes, `Layer ${index}`, "layer")));
+    bars.classList.toggle("many", layers.length > 48);
     if (head) bars.append(bar(head, "The head", "layer head"));
-    ends.replaceChildren(faint("layer 0"), faint(head ? `${layers.length - 1}, and the head` : `${layers.length - 1}`));
+    ends.replaceChildren(faint("layer 0"), faint(`layer ${layers.length - 1}${head ? ", and the head" : ""}`));
     const totals = new Map();
     for (const home of [...layers.flat(), ...(head ?? [])]) {
       const key = `${home.kind} ${home.name}`;

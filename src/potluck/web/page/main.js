@@ -6,11 +6,15 @@ import { serveView } from "./serve.js";
 import { trainView } from "./train.js";
 
 const VIEWS = { serve: serveView, pool: poolView, train: trainView };
-const [root, lock, status] = ["view", "lock", "status"].map((id) => document.getElementById(id));
+const [root, lock, status, starting] = ["view", "lock", "status", "starting"].map((id) => document.getElementById(id));
 let show, timer, finished;
 
+function write(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
 function say(text, live = false) {
-  if (status.textContent !== text) status.textContent = text;
+  write(status, text);
   status.classList.toggle("live", live);
 }
 
@@ -22,6 +26,7 @@ async function poll() {
   } catch {
     if (!finished) say("Not running");
   }
+  starting.hidden = !state?.loading;
   if (state) lock.hidden = !(root.hidden = response.status === 401);
   if (state && root.hidden) {
     document.getElementById("wrong").hidden = !hasKey();
@@ -35,7 +40,9 @@ async function poll() {
     root.replaceChildren();
     show = VIEWS[state.kind](root);
   }
-  document.getElementById("model").textContent = state.model;
+  const cut = state.model.lastIndexOf("/") + 1;
+  write(document.getElementById("owner"), state.model.slice(0, cut));
+  write(document.getElementById("model"), state.model.slice(cut));
   document.title = `${state.model} · potluck`;
   finished = state.finished;
   say(state.loading ? "Starting" : show(state), !state.loading);

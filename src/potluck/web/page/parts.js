@@ -33,7 +33,7 @@ export const speed = (value) => value.toLocaleString("en", value < 10 ? { maximu
 
 export function size(bytes) {
   const power = Math.min(3, Math.floor(Math.log10(Math.max(1e3, bytes)) / 3) - 1);
-  return `${speed(bytes / 1000 ** (power + 1))} ${"KMGT"[power]}B`;
+  return `${speed(bytes / 1000 ** (power + 1))}\u00a0${"KMGT"[power]}B`;
 }
 
 export function duration(seconds) {

@@ -22,6 +22,11 @@ function member({ name, state, layers, room_bytes: room, round_trip_s: trip }, c
   return person(name, state, layers.length / count, `${held} · ${size(room)} · ${Math.ceil(1000 * trip)} ms`);
 }
 
+function explain({ joining, problem }) {
+  if (joining) return `${joining === 1 ? "A machine is" : `${joining} machines are`} joining.`;
+  return problem && `Not ready: ${problem.replaceAll("`", "").replace("this invite", "the host's invite")}.`;
+}
+
 export function poolView(root) {
   const [figures, words, layers] = [make("div", { className: "figures" }), faint(""), layersCard()];
   const people = make("ul", { className: "people" });
@@ -31,15 +36,15 @@ export function poolView(root) {
     const room = state.members.reduce((sum, one) => sum + one.room_bytes, 0);
     figures.replaceChildren(
       figure(`${state.members.length}`, state.members.length === 1 ? "member" : "members"),
-      figure(size(room), `pooled, for a ${size(state.model_bytes)} model`),
-      figure(state.tokens_per_s ? speed(state.tokens_per_s) : "–", "tokens a second, by estimate"),
+      figure(room ? size(room) : "–", `pooled, for a ${size(state.model_bytes)} model`),
+      figure(state.tokens_per_s ? speed(state.tokens_per_s) : "–", "tokens a second, roughly"),
       figure(LIMITS[state.limited_by] ?? "–", "sets the pace"),
       figure(`${state.clients}`, state.clients === 1 ? "client" : "clients"),
     );
-    words.textContent = state.problem && `Not ready: ${state.problem.replaceAll("`", "")}.`;
+    words.textContent = explain(state);
     layers.update(homesOf(state.members, state.layer_count), null, state.clients && state.ready);
     people.replaceChildren(...state.members.map((one) => member(one, state.layer_count)));
     members.hidden = !state.members.length;
-    return !state.ready ? (state.members.length ? "Loading" : "Waiting") : state.training ? "Training" : "Ready";
+    return !state.ready ? (state.members.length || state.joining ? "Loading" : "Waiting") : state.training ? "Training" : "Ready";
   };
 }

@@ -27,6 +27,7 @@ export function serveView(root) {
     words.textContent = explain(state);
     layers.update(state.layers, state.head, state.active);
     chat.update(state.chats);
-    return state.active ? `Answering${state.active + state.waiting > 1 ? ` ${state.active + state.waiting}` : ""}` : "Ready";
+    const asked = state.active + state.waiting;
+    return state.active ? (asked > 1 ? `Answering ${asked} requests` : "Answering") : "Ready";
   };
 }

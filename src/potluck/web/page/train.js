@@ -7,27 +7,31 @@ import { homesOf, person } from "./pool.js";
 
 function volunteer({ name, state, tokens, updates }, total, most) {
   const words = `${Math.round((100 * tokens) / (total || 1))}% · ${count(tokens)} tokens · ${updates} update${updates === 1 ? "" : "s"}`;
-  return person(name, state, tokens / (most || 1), words);
+  // In a crowd, true shares would be too small to see.
+  return person(name, state, tokens / (Math.min(total, 4 * most) || 1), words);
 }
 
 export function trainView(root) {
   const [top, chart, layers, people] = [card(""), lossChart(), layersCard(), make("ul", { className: "people" })];
   const entries = [make("span", {}, dot("trained"), "training"), make("span", {}, dot("held"), "held out")];
   const crowd = card("Who brought what", people);
-  root.append(top, card("Loss", chart.element, make("div", { className: "legend" }, ...entries)), layers.element, crowd);
+  const losses = card("Loss", chart.element, make("div", { className: "legend" }, ...entries));
   return (state) => {
-    const { done, steps, curves, volunteers = [], members } = state;
+    if (!root.firstChild) root.append(top, losses, layers.element, crowd);
+    const { done, curves, volunteers = [], members } = state;
+    const steps = state.waiting && !done ? 0 : state.steps; // the number of rounds is known once the first is planned
     const unit = state.volunteers ? "round" : "step";
     const loss = (curves.held.at(-1) ?? curves.trained.at(-1))?.[1];
     const figures = [
       figure(loss?.toFixed(3) ?? "–", curves.held.length ? "held-out loss" : "loss"),
-      figure(done.toLocaleString("en"), steps ? `of ${steps.toLocaleString("en")} ${unit}s` : `${unit}s`),
+      figure(done.toLocaleString("en"), steps ? `of ${steps.toLocaleString("en")} ${unit}${steps === 1 ? "" : "s"}` : `${unit}s`),
       figure(state.tokens_per_s ? speed(state.tokens_per_s) : "–", "tokens a second"),
       figure(count(state.tokens), "tokens so far"),
       figure(state.step_s && steps > done ? duration((steps - done) * state.step_s) : "–", "to go"),
     ];
     top.replaceChildren(make("div", { className: "figures" }, ...figures), track(steps ? done / steps : 0));
     chart.update(curves, Math.max(1, steps, done));
+    entries[1].hidden = !curves.held.length;
     layers.element.hidden = !members?.length;
     if (members?.length) layers.update(homesOf(members, members.at(-1).layers.at(-1) + 1), null, !state.finished);
     const total = volunteers.reduce((sum, one) => sum + one.tokens, 0);
