@@ -7,6 +7,7 @@ import typer
 
 from potluck.cli.cache import cache
 from potluck.cli.chat import chat
+from potluck.cli.doctor import doctor
 from potluck.cli.eval import evaluate
 from potluck.cli.export import export
 from potluck.cli.host import host
@@ -33,6 +34,7 @@ app.command()(join)
 app.command()(status)
 app.command()(members)
 app.command()(cache)
+app.command()(doctor)
 
 
 def _show_version(asked: bool) -> None:

@@ -50,8 +50,6 @@ def running(debug: bool) -> Iterator[tuple[ProgressBar, Interrupts]]:
         warnings.filterwarnings("default", category=UserWarning, module=r"potluck\.")
         warnings.showwarning = _show_warning
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")
     progress, interrupts = ProgressBar(), Interrupts()
     try:
         try:

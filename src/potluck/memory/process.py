@@ -17,6 +17,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # The limit, the usage, and the lines of memory.stat that count page cache, which the kernel can take back.
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
 _CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
+_MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _helper_peaks: dict[int, int] = {}  # by process
 _earlier_helpers_bytes = 0
 _HELPERS_GROWTH_BYTES = 12 * MIB
@@ -65,12 +66,17 @@ def _high_water_bytes(pid: int | str) -> int:
 
 def available_bytes() -> int:
     """What this process could add to its resident size now, container limits included."""
-    return min([psutil.virtual_memory().available, *cgroup_room(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+    return min([psutil.virtual_memory().available, *cgroup_room(_MEMBERSHIP, _MOUNT)])
 
 
 def cgroup_room(membership: Path, mount: Path) -> list[int]:
     """The bytes left under each memory limit of this process's control group and its ancestors."""
-    rooms = []
+    return [max(0, limit - used) for limit, used in cgroup_limits(membership, mount)]
+
+
+def cgroup_limits(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> list[tuple[int, int]]:
+    """Each of those limits, and what is used of it."""
+    limits = []
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -81,8 +87,8 @@ def cgroup_room(membership: Path, mount: Path) -> list[int]:
             with contextlib.suppress(OSError, ValueError):  # not mounted here, or the limit is "max"
                 stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
                 used = int((folder / usage).read_text()) - sum(int(stat.get(key, 0)) for key in cached)
-                rooms.append(max(0, int((folder / limit).read_text()) - used))
-    return rooms
+                limits.append((int((folder / limit).read_text()), used))
+    return limits
 
 
 @cache
