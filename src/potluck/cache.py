@@ -5,6 +5,8 @@ import hashlib
 import json
 import os
 import secrets
+import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from potluck.errors import UsageError
 RECORD_VERSION = 1
 PARTIAL = ".partial"
 QUANTISED, POOLED, DERIVED, MANIFEST = "quantised", "pooled", "derived", "manifest.json"
+_PAUSES_S = (0.001, 0.01, 0.1, 0.5, 1.0, 2.0)
 KINDS = {  # its folders
     QUANTISED: "quantised copies",
     "kernels": "compiled kernels",
@@ -82,11 +85,21 @@ def write_whole(path: Path, text: str, durable: bool = False, private: bool = Fa
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(partial, path)
+        replace_file(partial, path)
     finally:
         partial.unlink(missing_ok=True)
     if durable:
         sync_folder(path.parent)
+
+
+def replace_file(source: Path, target: Path) -> None:
+    """Windows refuses while either file is open, and its virus scanner and indexer open new files for a moment."""
+    for pause_s in _PAUSES_S if sys.platform == "win32" else ():
+        try:
+            return os.replace(source, target)
+        except PermissionError:
+            time.sleep(pause_s)
+    return os.replace(source, target)
 
 
 def disk_bytes(path: Path) -> int:

@@ -49,7 +49,7 @@ class ProgressBar:
         downloading = task.startswith("Downloading")
         if console.is_terminal:
             columns: list[bars.ProgressColumn] = [
-                bars.SpinnerColumn(),
+                bars.SpinnerColumn("line" if console.options.ascii_only else "dots"),
                 bars.TextColumn("{task.description}", markup=False),
             ]
             columns += [bars.BarColumn(), bars.TaskProgressColumn()] if total else []

@@ -7,7 +7,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from typing import Any
 
 import filelock
 
-from potluck.cache import is_partial, read_versioned, sync_folder, write_whole
+from potluck.cache import is_partial, read_versioned, replace_file, sync_folder, write_whole
 from potluck.checkpoint.adapter import RECORD_FILE
 from potluck.errors import UsageError
 from potluck.memory.process import peak_resident_bytes
@@ -171,7 +170,7 @@ def move_in(staging: Path, folder: Path) -> list[str]:
     """Return the files' names."""
     names = sorted((path.name for path in staging.iterdir()), key=lambda name: (name in _LAST, name))
     for name in names:
-        os.replace(staging / name, folder / name)
+        replace_file(staging / name, folder / name)
     sync_folder(folder)
     return names
 

@@ -12,6 +12,7 @@ from potluck.generation.answering import Answerer, Batch, Event, Request
 from potluck.web.monitor import Monitor
 
 _MOST_WAITING, _MOST_WAITING_TOKENS = 64, 500_000
+_WAKE_S = 0.25  # on Windows, Ctrl-C does not end a wait
 Emit = Callable[[int, Event | Exception], None]  # is given the place of a request in its ticket
 
 
@@ -70,7 +71,8 @@ class Engine:
         if not self._active and not self._waiting:
             self.monitor.look()
         with self._changed:
-            self._changed.wait_for(lambda: self._active or self._waiting)
+            while not self._active and not self._waiting:
+                self._changed.wait(_WAKE_S)
             earlier = len(self._active)
             while self._waiting and self._batch.has_room():
                 ticket, place, request = self._waiting.popleft()
