@@ -1,4 +1,4 @@
-"""Other systems, forced on Linux. potluck is imported anew, and is given their standard library in place of this one."""
+"""Other systems, forced on Linux. potluck is imported anew, with a stand-in for their standard library."""
 
 import builtins
 import errno
