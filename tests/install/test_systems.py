@@ -56,9 +56,10 @@ def data(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("system", [windows, macos])
-def test_run(system, tiny, usual):
-    result = json.loads(on(system, "run", tiny("llama"), PROMPT, *GREEDY, "--draft", "none", "--json")[0])
+@pytest.mark.parametrize(("system", "locale"), [(windows, "utf-8"), (macos, "ascii")])
+def test_run(system, locale, tiny, usual):
+    prompt = PROMPT.encode().decode(locale, "surrogateescape")  # as Python reads an argument
+    result = json.loads(on(system, "run", tiny("llama"), prompt, *GREEDY, "--draft", "none", "--json")[0])
     assert result["token_ids"] == usual.token_ids
     assert result["bytes_read"] > 24 * 50_000
     assert 100e6 < result["peak_ram_bytes"] < 2e9

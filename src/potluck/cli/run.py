@@ -59,6 +59,8 @@ def run(
             raise UsageError("give either a prompt or --prompts, not both.")
         warn = partial(complain, "warning")
         batch = Batch(files.enter_context(open_prompts(prompts, warn)), prompts) if prompts else None
+        with contextlib.suppress(UnicodeError):  # in an ASCII locale, UTF-8 arrives as escaped bytes
+            prompt = prompt and prompt.encode(errors="surrogateescape").decode()
         text = (
             "Hello" if batch else _read_prompt() if prompt in (None, "-") else prompt
         )  # for a batch, tries the options
