@@ -19,10 +19,13 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection walks all of torch and transformers
 
 
-@pytest.fixture(autouse=True)
-def threads(request):
-    """Waking a second thread costs tiny models more than it gives. Kernels are tested with several."""
-    torch.set_num_threads(2 if request.path.parent.name in ("kernels", "cli") else 1)
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Waking a second thread costs tiny models more than it gives. Kernels are tested with several.
+
+    A fixture would come after those of the module, whose results would then be rounded differently.
+    """
+    torch.set_num_threads(2 if item.path.parent.name in ("kernels", "cli") else 1)
 
 
 @pytest.fixture(scope="session", autouse=True)

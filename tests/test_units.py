@@ -4,7 +4,16 @@ from hypothesis import strategies as st
 
 from potluck.errors import UsageError
 from potluck.resources import Resources
-from potluck.units import MIB, format_size, parse_rate, parse_size
+from potluck.units import (
+    MIB,
+    format_count,
+    format_duration,
+    format_roughly,
+    format_size,
+    parse_count,
+    parse_rate,
+    parse_size,
+)
 
 
 @pytest.mark.parametrize(
@@ -63,3 +72,15 @@ def test_rates(text, rate):
 def test_a_rate_needs_a_unit_and_a_size(text):
     with pytest.raises(UsageError, match="cannot read the rate"):
         parse_rate(text)
+
+
+@pytest.mark.parametrize(("text", "count"), [("5000", 5000), ("10M", 10**7), ("1.5B", 15 * 10**8), ("3T", 3 * 10**12)])
+def test_counts(text, count):
+    assert (parse_count(text), parse_count(format_count(count))) == (count, count)
+    with pytest.raises(UsageError, match="cannot read the number"):
+        parse_count(f"-{text}")
+
+
+def test_rough_figures_turn_to_the_next_unit_as_they_round():
+    assert [*map(format_roughly, (999, 999.6e6, 3.42e9, 14e12))] == ["999 B", "1 GB", "3.4 GB", "14 TB"]
+    assert [*map(format_duration, (119, 120, 3 * 86400))] == ["119 seconds", "2 minutes", "3 days"]
