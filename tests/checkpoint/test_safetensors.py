@@ -71,7 +71,7 @@ def test_any_header_is_refused_or_stays_inside_the_file(path, header):
         (b"version https://git-lfs", "git lfs pull"),
         (b"<!DOCTYPE html><html>", "not a valid safetensors file"),
         ((10**5).to_bytes(8, "little") + b"[" * 10**5, "not JSON"),
-        (with_header({"a": {"dtype": "F8_E4M3", "shape": [1], "data_offsets": [0, 1]}}, b"x"), "F8_E4M3"),
+        (with_header({"a": {"dtype": "F8_E5M2", "shape": [1], "data_offsets": [0, 1]}}, b"x"), "F8_E5M2"),
         (with_header({"a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}}, bytes(8)), "makes no sense"),
     ],
     ids=["pointer", "web page", "nested", "float8", "wrong length"],

@@ -57,6 +57,7 @@ def test_help_does_not_import_torch(arguments):
     assert not re.search(r"\| +(torch|transformers|numba|numpy)$", imports, re.MULTILINE)
 
 
+@pytest.mark.xdist_group("least")
 def test_the_smallest_budget_works_on_a_first_run_and_is_exact(folder, least_mib, own_cache):
     options = ["--ram", f"{least_mib}MiB", "--device", "cpu", "--max-tokens", 12, "--ignore-eos", "--json"]
     measured, fresh = [sys.executable, "-c", MEASURE], {"POTLUCK_CACHE": str(own_cache / "b")}
@@ -76,6 +77,7 @@ def test_the_smallest_budget_works_on_a_first_run_and_is_exact(folder, least_mib
     assert result["token_ids"] == stock_greedy(load_stock(folder), prompt["input_ids"], 12)
 
 
+@pytest.mark.xdist_group("least")
 def test_stand_ins_draft_inside_the_budget_and_change_nothing(folder, least_mib, own_cache):
     # Stand-ins are chosen with 120 to 230 MiB to spare, and the quoted minimum has 25 to 65 to spare already.
     ram_mib, fresh = least_mib + 130, {"POTLUCK_CACHE": str(own_cache / "c")}
@@ -147,6 +149,7 @@ def test_chat_remembers_until_it_is_cleared(folder):
     assert ["Zebedee" in answer["text"] for answer in answers[1:]] == [True, False]
 
 
+@pytest.mark.xdist_group("least")
 def test_ctrl_c_exits_130_and_leaves_no_spill_file(folder, least_mib, own_cache):
     command = [COMMAND, "run", folder, LONG_PROMPT, "--ignore-eos", "--ram", f"{least_mib}MiB", "--device", "cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -91,7 +91,7 @@ def test_the_team_that_stops_the_spinning_outnumbers_the_processors_and_then_lea
 def test_on_a_lesser_processor(name, features, needed):
     if needed and not has_feature(needed):
         pytest.skip("the other tests run this code here")
-    chosen = "every_16_bit or (CpuProduct and (float16 or q4_0 or q8_0)) or (any_shape and q4_0)"
+    chosen = "every_16_bit or (CpuProduct and bfloat16-False) or (products and (q4_0 or q5_k-False or nf4-True))"
     command = [sys.executable, "-m", "pytest", "-q", os.path.dirname(__file__), "-k", chosen]
     done = subprocess.run(
         command, env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}, capture_output=True
