@@ -35,6 +35,13 @@ def test_when_the_disk_sets_the_pace_anyway_the_card_takes_everything():
     assert place(SHAPE, Processor(2 * GB, 50 * GB, 5e11, 3 * GB), [card(8)], Workload()) == [Span(range(20), 0)]
 
 
+def test_a_card_that_is_slower_than_ram_takes_only_what_would_be_paged():
+    slow = card(12, memory_rate=20 * GB)
+    assert place(SHAPE, CPU, [slow], Workload(1, 256)) == [Span(range(20), None)]
+    small = Processor(14 * GB, 50 * GB, 5e11, 3 * GB)
+    assert place(SHAPE, small, [slow], Workload(1, 256)) == [Span(range(14), None), Span(range(14, 20), 0)]
+
+
 def test_the_card_with_the_better_link_streams():
     cards = [card(4, 900 * GB, link_rate=GB), card(4)]
     assert place(SHAPE, CPU, cards, Workload(8000, 1)) == [Span(range(17), 1), Span(range(17, 20), 0)]

@@ -29,10 +29,13 @@ def place(
     spans: list[Span] = []
     stop = len(shape.layers)
     kv_bytes = shape.kv_bytes * (workload.prompt_tokens + workload.new_tokens)
-    useful = [index for index, card in enumerate(cards) if card.memory_rate > cpu.memory_rate]
+    useful = [index for index, card in enumerate(cards) if card.memory_rate > min(cpu.memory_rate, cpu.link_rate)]
+    sizes = [_size(layer) + kv_bytes for layer in shape.layers]
     for index in sorted(useful, key=lambda index: -cards[index].memory_rate):
         start, room = stop, cards[index].room_bytes - (0 if spans else shape.head.paged_bytes)
-        while start and (room := room - _size(shape.layers[start - 1]) - kv_bytes) >= 0:
+        # Widening quantised weights can make a card slower than RAM. It then takes only what RAM cannot hold.
+        left_bytes = -1 if cards[index].memory_rate > cpu.memory_rate else cpu.room_bytes
+        while start and sum(sizes[:start]) > left_bytes and (room := room - sizes[start - 1]) >= 0:
             start -= 1
         if start < stop:
             spans.insert(0, Span(range(start, stop), index))
