@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -55,20 +56,8 @@ def test_only_headers_are_fetched_and_the_advised_command_runs(tmp_path):
 
 
 def test_400b_on_one_pc_or_on_400_devices():
-    found = plan(
-        "400B",
-        *PC,
-        "--vram",
-        "12GB",
-        "--machines",
-        400,
-        "--member-ram",
-        "4GB",
-        "--link",
-        "100Mbit/s",
-        "--quant",
-        "int4",
-    )
+    devices = ["--machines", 400, "--member-ram", "4GB", "--link", "100Mbit/s"]
+    found = plan("400B", *PC, "--vram", "12GB", *devices, "--quant", "int4")
     alone, choices = found["choices"]["int4"], found["choices"]
     assert sum(alone["places"].values()) == pytest.approx(400e9 * 4.5 / 8, rel=0.02)
     assert (alone["limited_by"], alone["tokens_per_s"]) == (
@@ -82,6 +71,23 @@ def test_400b_on_one_pc_or_on_400_devices():
     assert streamed["prompt_tokens_per_s"] > 3 * on_cpu["prompt_tokens_per_s"]
     assert any("only theory" in note for note in found["notes"]) == (found["machines"] > 64)
     assert any("GGUF" in note for note in found["notes"])
+
+
+def with_a_busy_processor():
+    from potluck.advice import hardware
+
+    measured = hardware.Machine.computer
+
+    def computer(*arguments, **named):
+        own = measured(*arguments, **named)
+        return replace(own, cpu=replace(own.cpu, call_s=1000 * own.cpu.call_s))
+
+    hardware.Machine.computer = computer
+
+
+def test_hardware_that_is_described_owes_nothing_to_this_machine():
+    idle, busy = (plan("1B", *PC, "--vram", "1GB", prepare=prepare) for prepare in (None, with_a_busy_processor))
+    assert busy["tokens_per_s"] == pytest.approx(idle["tokens_per_s"], rel=0.02)
 
 
 def test_a_budget_that_is_too_small_is_an_answer_and_not_an_error(tiny):

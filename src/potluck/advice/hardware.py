@@ -13,7 +13,7 @@ from potluck.loading.machine import Machine
 from potluck.memory import process
 from potluck.memory.accelerator import Cuda, find_accelerators
 from potluck.planner.budget import MARGIN_BYTES, Footprint
-from potluck.planner.cost import Computer, Disk, Processor
+from potluck.planner.cost import USUAL_CALL_S, Computer, Disk, Processor
 from potluck.progress import Progress
 from potluck.resources import Resources
 from potluck.units import MIB, format_roughly, format_size
@@ -112,13 +112,13 @@ class Hardware:
         own, said = self._measured[format, training], self.described
         cpu, disk = own.cpu, Disk(said.disk_rate, _WRITING_SHARE * said.disk_rate) if said.disk_rate else own.disk
         cpu = replace(cpu, memory_rate=said.ram_rate or cpu.memory_rate, link_rate=disk.read_rate)
-        cpu = replace(cpu, flops=said.cpu_gflops * 1e9) if said.cpu_gflops else cpu
+        cpu = replace(cpu, flops=said.cpu_gflops * 1e9, call_s=USUAL_CALL_S) if said.cpu_gflops else cpu
         return replace(own, cpu=cpu, cards=self._cards(own, format, training), disk=disk)
 
     def _cards(self, own: Computer, format: Format, training: bool) -> tuple[Processor, ...]:
         said, sizes = self.described, self._resources.vram_bytes
         useful = format.value_bytes / _WIDENING_BYTES if format.quantised and not training else 1
-        usual = Processor(0, _VRAM_RATE * useful, _GPU_TFLOPS * 1e12, _PCIE_RATE, own.cpu.call_s)
+        usual = Processor(0, _VRAM_RATE * useful, _GPU_TFLOPS * 1e12, _PCIE_RATE)
         cards = [usual] * len(sizes) if self._imagines_cards else own.cards
         if cards and len(sizes) not in (0, 1, len(cards)):
             raise UsageError(f"--vram has {len(sizes)} sizes for {len(cards)} devices. Give one, or one for each.")
