@@ -38,6 +38,6 @@ bench: .venv/installed-dev .venv-peers/installed
 # llama.cpp is compiled here, for this processor: a portable build would be slower.
 .venv-peers/installed: constraints.txt
 	$(PYTHON) -m venv .venv-peers
-	$(PEERS)/python $(INSTALL) torch transformers accelerate peft gguf sentencepiece protobuf
+	$(PEERS)/python $(INSTALL) torch transformers accelerate peft gguf sentencepiece protobuf matplotlib
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(PEERS)/python $(INSTALL) --no-binary llama-cpp-python llama-cpp-python
 	touch $@

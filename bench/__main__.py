@@ -17,6 +17,7 @@ from bench import (
     jointly,
     large,
     lora,
+    memory,
     merging,
     perplexity,
     planning,
@@ -30,7 +31,7 @@ from bench import (
     volunteering,
 )
 
-MODULES = (decode, prompt, large, drafting, resident, files, perplexity, batch, experts, lora, full, scaling)
+MODULES = (decode, prompt, large, drafting, memory, resident, files, perplexity, batch, experts, lora, full, scaling)
 MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight, serving, planning)
 BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
 CAPS = {"1024": 1024, "2560": 2560, "none": None}
