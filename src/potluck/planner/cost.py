@@ -6,10 +6,12 @@ from dataclasses import astuple, dataclass, field
 from typing import Literal
 
 from potluck.planner.shape import LayerShape, ModelShape
+from potluck.units import MIB
 
 Link = Literal["disk", "ram", "vram", "pcie", "compute", "network"]
 USUAL_CALL_S = 2e-5
-_FUSED_CALLS, _STOCK_CALLS, _OUTSIDE_CALLS = 16, 50, 60  # a layer's overhead, in calls of the smallest product
+_FUSED_CALLS, _STOCK_CALLS, _OUTSIDE_CALLS = 12, 50, 40  # a layer's overhead, in calls of the smallest product
+TILE_CALLS = 5  # the same for a tile that comes from the disk or goes there
 _OVERLAP = 2.0  # the norm in which overlapping times add up: reading takes some of the cores, and has gaps
 
 
@@ -20,6 +22,7 @@ class Processor:
     flops: float
     link_rate: float  # bytes a second from the tier below: the disk for the CPU, RAM for a card
     call_s: float = USUAL_CALL_S  # the smallest product
+    read_bytes: float = 16 * MIB  # of each read from the disk
 
 
 @dataclass(frozen=True)
@@ -121,14 +124,16 @@ class Load:
 def pass_cost(load: Load, cpu: Processor, card: Processor | None = None, tokens: int = 1) -> Cost:
     """On the CPU or on `card`, with what does not fit coming from the tiers below."""
     processor, above_bytes = card or cpu, max(0, card.room_bytes) if card else 0
+    paged_bytes = load.used_beyond(above_bytes + max(0, cpu.room_bytes), tokens)
     moving = slowest(
-        Cost({"disk": load.used_beyond(above_bytes + max(0, cpu.room_bytes), tokens) / cpu.link_rate}),
+        Cost({"disk": paged_bytes / cpu.link_rate}),
         Cost({"pcie": load.used_beyond(above_bytes, tokens) / card.link_rate} if card else {}),
     )
     reading = Cost({"vram" if card else "ram": load.used_beyond(0, tokens) / processor.memory_rate})
     multiplying = Cost({"compute": 2 * tokens * (load.weights + load.attended) / processor.flops})
     calls = Cost({"compute": (load.stock_calls if card else load.fused_calls) * processor.call_s})
-    return overlapped(moving, slowest(reading, multiplying) + calls)
+    fetching = Cost({"disk": paged_bytes / cpu.read_bytes * TILE_CALLS * cpu.call_s})
+    return overlapped(moving, slowest(reading, multiplying) + calls + fetching)
 
 
 def hop_cost(width: int, tokens: int, round_trip_s: float, link_rate: float) -> Cost:

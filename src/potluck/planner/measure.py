@@ -19,6 +19,7 @@ from potluck.units import MIB, round_up
 _COLUMNS, _BATCH, _BATCH_ROWS, _CALLS = 2048, 256, 2048, 50
 _SAMPLE_BYTES = 256 * MIB  # more than most processors' caches
 _EXPANDED_BYTES = MIB  # enough of a format that has no kernel
+_EVICTING_BYTES = 8 * MIB  # more than the cores' own caches
 _LEAST_TRIALS, _MOST_TRIALS, _TRIALS_S = 3, 25, 0.2
 Wait = Callable[[], None]
 
@@ -29,7 +30,7 @@ def measure_cpu(format: Format, room_bytes: int, training: bool = False) -> Proc
     def measure() -> list[float]:
         data = _fill(allocate(_sample_bytes(room_bytes) if format in FUSED_FORMATS else _EXPANDED_BYTES), format)
         if not training:
-            return _rates(CpuProduct, data, format, torch.float32, lambda: None)
+            return [*_rates(CpuProduct, data, format, torch.float32, lambda: None)[:2], _cold_call_s(data, format)]
         flops, call_s = _arithmetic(ExactCpuProduct, data, format, torch.float32, lambda: None)
         values = data.view(torch.float32).fill_(1)
         return [len(data) / _typical(values.neg_, lambda: None), flops, call_s]
@@ -86,6 +87,13 @@ def _arithmetic(
     return flops, _typical(lambda: [smallest() for _ in range(_CALLS)], wait) / _CALLS
 
 
+def _cold_call_s(data: torch.Tensor, format: Format) -> float:
+    """In decoding, each product's weights push the interpreter out of the caches, which makes it twice as slow."""
+    rows = min(len(data), _EVICTING_BYTES) // format.size_bytes(_COLUMNS)
+    large, smallest = (_multiplying(CpuProduct, data, format, torch.float32, 1, count) for count in (rows, 4))
+    return _typical(smallest, lambda: None, large)
+
+
 def _multiplying(
     product: type[Product], data: torch.Tensor, format: Format, dtype: torch.dtype, tokens: int, rows: int
 ) -> Callable[[], None]:
@@ -102,11 +110,12 @@ def _link_rate(card: Accelerator, target: torch.Tensor, ram_bytes: int) -> float
     return size / max(gather, send)
 
 
-def _typical(work: Callable[[], object], wait: Wait) -> float:
+def _typical(work: Callable[[], object], wait: Wait, before: Wait = lambda: None) -> float:
     """The median, as a model has to live with this machine's interruptions too. The first call may compile."""
     work()
     times: list[float] = []
     while len(times) < _LEAST_TRIALS or (len(times) < _MOST_TRIALS and sum(times) < _TRIALS_S):
+        before()
         wait()
         start = time.perf_counter()
         work()

@@ -27,6 +27,10 @@ class ModelShape:
     width: int = 0
     fused: bool = False  # whether a few kernel calls stand in for a layer on the CPU
 
+    def read_bytes(self, tile_bytes: int) -> int:
+        """Of a usual tile. None spans two matrices, and a layer has about seven."""
+        return min(tile_bytes, max((layer.paged_bytes // 7 for layer in self.layers), default=0) or tile_bytes)
+
     def weights_in(self, layer: LayerShape) -> float:
         return layer.weights or layer.active_bytes / self.weight_bytes
 

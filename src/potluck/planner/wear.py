@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from potluck.planner.cost import Computer, Cost, Load, overlapped, slowest
+from potluck.planner.cost import TILE_CALLS, Computer, Cost, Load, overlapped, slowest
 from potluck.planner.training import HEAD_BATCHES, Allotment, Grain, Job, allot, taped_values
 
 _DAY_S = 86400
@@ -58,8 +58,10 @@ def estimate_step(job: Job, grain: Grain, room_bytes: int, spills: bool, compute
 
     kept = resident * shape.paged_bytes // job.state_bytes if job.full else min(frozen, spare - resident)
     reads = (2 + (1 - own.taped_share) * (not own.holds_layer)) * (1 if own.holds_layer else batches) * tokens / sweep
-    read_rate, write_rate = disk.rate(grain.tile_bytes), disk.write_rate or disk.read_rate
-    moving = Cost({"disk": (reads * (shape.paged_bytes - kept) + spilled) / read_rate + spilled / write_rate})
+    tile_bytes, fetched = shape.read_bytes(grain.tile_bytes), reads * (shape.paged_bytes - kept) + spilled
+    read_rate, write_rate = disk.rate(tile_bytes), disk.write_rate or disk.read_rate
+    moving = Cost({"disk": fetched / read_rate + spilled / write_rate})
+    byte_s = TILE_CALLS * computer.cpu.call_s / tile_bytes  # that the processor spends on what moves
     card = max(computer.cards, key=lambda card: card.flops, default=None)
     if card:
         outside = max(0, frozen + job.state_bytes - sum(computer.rooms[1:]) + own.working_bytes)
@@ -81,8 +83,9 @@ def estimate_step(job: Job, grain: Grain, room_bytes: int, spills: bool, compute
     )
     muon = 2 * _MUON_PRODUCTS * job.width * gradients / 4 * bool(job.whole_bytes and job.full)
     updating = Cost({"compute": _STATE_SWEEPS * job.state_bytes / processor.memory_rate + muon / processor.flops})
-    cost = overlapped(moving, computing) + overlapped(
-        Cost({"disk": paged_state / read_rate + paged_state / write_rate}), updating
+    cost = overlapped(moving, computing + Cost({"disk": (fetched + spilled) * byte_s})) + overlapped(
+        Cost({"disk": paged_state / read_rate + paged_state / write_rate}),
+        updating + Cost({"disk": 2 * paged_state * byte_s}),
     )
 
     step_s = cost.seconds
