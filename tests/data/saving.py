@@ -75,7 +75,7 @@ def rows_in(path, **limits):
     return found, warnings
 
 
-def prompts_in(path):
+def prompts_in(path, **columns):
     """Each prompt, or "place: problem"; and the warnings."""
-    with open_prompts(path, (warnings := []).append) as prompts:
+    with open_prompts(path, (warnings := []).append, columns) as prompts:
         return [f"{place}: {one}" if isinstance(one, UsageError) else one for place, one in prompts], warnings

@@ -274,3 +274,8 @@ def test_a_workbook_past_a_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(workbooks, "MAX_HELD_BYTES", 2000)
     with pytest.raises(UsageError, match="the limit for a workbook"):
         rows_in(path)
+
+
+def test_a_sheets_error_spoils_its_row_in_csv_too(tmp_path):
+    rows, _ = rows_in(write(tmp_path / "a.csv", "text;unused\n#N/A;\nfine;#REF!\n#DIV/0! is an error;\n"))
+    assert rows == ["line 2: its column 'text' holds the error #N/A. Mend it.", "fine", "#DIV/0! is an error"]

@@ -117,7 +117,16 @@ def test_prompts_come_from_a_pipe_that_is_still_open(tmp_path, data):
     writer = os.open(path, os.O_RDWR)
     os.write(writer, data)
     (timer := threading.Timer(2, os.close, [writer])).start()
-    with promptfile.open_prompts(path, lambda _: None) as prompts:
+    with promptfile.open_prompts(path, lambda _: None, {}) as prompts:
         assert ([next(prompts)[1], next(prompts)[1]], timer.is_alive()) == (["é", "b"], True)
     timer.cancel()
     os.close(writer)
+
+
+def test_columns_are_named_as_for_training(tmp_path):
+    path = write(tmp_path / "p.csv", "Fragen,,\nFrage,Antwort,prompt\nWarum?,Darum.,other\n")
+    assert prompts_in(path, prompt="frage", completion="Antwort") == (["Warum?"], [])
+    with pytest.raises(UsageError, match=r"'Frage', 'Antwort', 'prompt'.*--columns prompt=NAME"):
+        prompts_in(path, prompt="Q")
+    with pytest.raises(UsageError, match="--columns cannot set 'role' for prompts"):
+        prompts_in(path, role="Frage")

@@ -13,6 +13,7 @@ from potluck.cli.batch import Batch
 from potluck.cli.display import complain, show_answer, show_download, show_placement
 from potluck.cli.pooling import meet
 from potluck.cli.running import running
+from potluck.data.columns import parse_columns
 from potluck.data.promptfile import open_prompts
 from potluck.data.text import decode_text
 from potluck.errors import UsageError
@@ -31,6 +32,7 @@ def run(
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="Many prompts, which share each pass: one a line, JSON, CSV or .xlsx.")
     ] = None,
+    columns: options.Columns = "",
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
     system: options.System = None,
     max_tokens: options.MaxTokens = None,
@@ -57,8 +59,14 @@ def run(
         resources = Resources.parse(ram, vram, device, threads, own_process=True)
         if prompts and prompt is not None:
             raise UsageError("give either a prompt or --prompts, not both.")
+        if columns and not prompts:
+            raise UsageError("--columns is for a file. Give one with --prompts.")
         warn = partial(complain, "warning")
-        batch = Batch(files.enter_context(open_prompts(prompts, warn)), prompts) if prompts else None
+        batch = (
+            Batch(files.enter_context(open_prompts(prompts, warn, parse_columns(columns))), prompts)
+            if prompts
+            else None
+        )
         with contextlib.suppress(UnicodeError):  # in an ASCII locale, UTF-8 arrives as escaped bytes
             prompt = prompt and prompt.encode(errors="surrogateescape").decode()
         text = (

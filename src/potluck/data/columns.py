@@ -125,11 +125,22 @@ class Columns:
         )
 
 
-def prompt_columns(names: Iterable[str]) -> dict[str, str]:
+def prompt_meanings(given: Mapping[str, str]) -> dict[str, str]:
+    """What --columns says of prompts. It may name the completions too, so that training's option serves as it is."""
+    if unknown := set(given) - {*_PROMPT_NAMES, "completion"}:
+        raise UsageError(f"--columns cannot set {min(unknown)!r} for prompts. It takes {', '.join(_PROMPT_NAMES)}.")
+    return {meaning.replace("text", "prompt"): plain(name) for meaning, name in given.items()}
+
+
+def prompt_columns(names: Iterable[str], given: Mapping[str, str]) -> dict[str, str]:
     """The column that has each meaning, if these columns make a prompt."""
-    free, found = {plain(name): name for name in names}, {}
+    free = {plain(name): name for name in names}
+    found = {meaning: free.pop(name) for meaning, name in given.items() if name in free}
+    found.pop("completion", None)
+    if set(given) - {*found, "completion"}:
+        return {}
     for meaning, known in _PROMPT_NAMES.items():
-        if name := next((name for name in known if name in free), None):
+        if meaning not in found and (name := next((name for name in known if name in free), None)):
             found[meaning] = free.pop(name)
     if "role" in free:  # one message of a chat
         found.pop("text", None)
@@ -139,13 +150,13 @@ def prompt_columns(names: Iterable[str]) -> dict[str, str]:
     return found if "prompt" in found or "messages" in found else {}
 
 
-def prompt_of(row: Any) -> str | Chat:
+def prompt_of(row: Any, given: Mapping[str, str]) -> str | Chat:
     if isinstance(row, list):
         return _chat(row)
     if not isinstance(row, dict):
         return _text(row, "prompt")
-    if not (found := prompt_columns(row)):
-        raise UsageError(f"its columns are {_listed(row)}. Name one of them prompt, or messages.")
+    if not (found := prompt_columns(row, given)):
+        raise UsageError(f"its columns are {_listed(row)}. Name one with --columns prompt=NAME, or messages=NAME.")
     fields = _fields(row, found)
     if "messages" in fields and "prompt" in fields:
         if fields["messages"] in (None, "", []):

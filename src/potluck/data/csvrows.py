@@ -14,6 +14,7 @@ from potluck.errors import UsageError
 _MARKS = ",;\t|"
 _NO_MARK = "\x1f"  # for one column, in which spreadsheets that part cells with semicolons leave commas unquoted
 _FENCE = "```"  # ends a table that was copied from a chat
+_SHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"}
 _SURELY_NAMES = re.compile(r'[\w" -]*(\t[\w" -]*)+|[\w"]*([,;][\w"]+)+')
 
 
@@ -39,7 +40,7 @@ def csv_rows(file: TextIO, head: str, source: str, reading: Reading) -> Iterator
     while len(names) > 1 and not names[-1].strip():  # so that text which spills into such a column is noticed
         names.pop()
     spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # as in "a, b"
-    feed = _Feed(file, source, most)
+    used, feed = reading.used(names), _Feed(file, source, most)
     for _ in range(header.number):
         feed.start_row()
         next(feed, None)
@@ -61,7 +62,10 @@ def csv_rows(file: TextIO, head: str, source: str, reading: Reading) -> Iterator
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise UsageError(f"it has {len(cells)} cells for {len(names)} columns. Quote text that holds {mark!r}.")
             if checked("".join(cells), "it", number).strip() not in ("", _FENCE) and not header.is_repeated(cells):
-                yield f"line {number}", dict(itertools.zip_longest(names, cells[: len(names)]))
+                row = dict(itertools.zip_longest(names, cells[: len(names)]))
+                if broken := next((name for name in used if row[name] in _SHEET_ERRORS), None):
+                    raise UsageError(f"its column {broken[:40]!r} holds the error {row[broken]}. Mend it.")
+                yield f"line {number}", row
         except UsageError as error:
             yield f"line {number}", error
 

@@ -1,11 +1,11 @@
 """A file of prompts: plain text with one a line, or rows in any format that a dataset may have."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from potluck.data.columns import prompt_columns, prompt_of
+from potluck.data.columns import prompt_columns, prompt_meanings, prompt_of
 from potluck.data.records import Contents, open_contents
 from potluck.data.rows import Reading, Row
 from potluck.data.text import lines
@@ -15,11 +15,12 @@ MAX_PROMPT_CHARACTERS = 2_000_000
 
 
 @contextmanager
-def open_prompts(path: Path, warn: Callable[[str], None]) -> Iterator[Iterator[Row]]:
+def open_prompts(path: Path, warn: Callable[[str], None], columns: Mapping[str, str]) -> Iterator[Iterator[Row]]:
     """For each row that is not blank, its place and its prompt, or the UsageError that says what is wrong with it."""
-    reading = Reading(lambda names: prompt_columns(names).values(), warn, MAX_PROMPT_CHARACTERS)
+    given = prompt_meanings(columns)
+    reading = Reading(lambda names: prompt_columns(names, given).values(), warn, MAX_PROMPT_CHARACTERS)
     with open_contents(path, reading) as contents:
-        prompts = _from_lines(contents, reading) if contents.text else _from_rows(contents)
+        prompts = _from_lines(contents, reading) if contents.text else _from_rows(contents, given)
         if not (first := list(itertools.islice(prompts, 1))):
             raise UsageError(f"{path} has no prompts.")
         yield itertools.chain(first, _until_damage(prompts))
@@ -44,11 +45,11 @@ def _from_lines(contents: Contents, reading: Reading) -> Iterator[Row]:
         yield f"line {number}", line
 
 
-def _from_rows(contents: Contents) -> Iterator[Row]:
+def _from_rows(contents: Contents, given: Mapping[str, str]) -> Iterator[Row]:
     for place, row in contents.rows or ():
         try:
-            yield place, row if isinstance(row, UsageError) else prompt_of(row)
+            yield place, row if isinstance(row, UsageError) else prompt_of(row, given)
         except UsageError as error:
-            if contents.is_table and not prompt_columns(row):
+            if contents.is_table and not prompt_columns(row, given):
                 raise UsageError(f"{contents.path}: {error} For one prompt a line, use a .txt file.") from error
             yield place, error
