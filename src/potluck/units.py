@@ -31,7 +31,7 @@ def parse_rate(text: str) -> float:
     """Bytes a second in a rate such as "20Mbit/s", "20Mbps" or "2.5MB/s"."""
     match = _RATE.fullmatch(text.strip())
     if not match or not float(match[1]):
-        raise UsageError(f"cannot read the rate {text!r}. Write it like 20Mbit/s or 2.5MB/s.")
+        raise UsageError(f"cannot read the rate {text!r}. Write it like 20Mbit/s, 2.5MB/s or 3GB/s.")
     in_bits = match[3] == "b" or match[3].lower() == "bit"
     return float(match[1]) * _UNITS[f"{match[2].lower()}b"] / (8 if in_bits else 1)
 

@@ -1,6 +1,7 @@
 """`potluck plan`, from the command line. Its accuracy is measured in the benchmarks."""
 
 import json
+import re
 import shlex
 import shutil
 from dataclasses import replace
@@ -71,6 +72,18 @@ def test_400b_on_one_pc_or_on_400_devices():
     assert streamed["prompt_tokens_per_s"] > 3 * on_cpu["prompt_tokens_per_s"]
     assert any("only theory" in note for note in found["notes"]) == (found["machines"] > 64)
     assert any("GGUF" in note for note in found["notes"])
+
+
+def test_a_pools_members_and_a_slow_answer_are_spelled_out():
+    code, out, _ = forked("plan", "70B", *PC[2:], "--ram", "16GB", "--machines", 4)
+    out = " ".join(out.split())
+    assert (code, "A member stores up to 34 GB of weights, and pages 19 GB of that" in out) == (0, True), out
+    assert re.search(r"about 0\.04\d tokens/s \(2\d seconds a token\)", out)
+
+
+def test_a_quantised_file_is_offered_only_what_shrinks_it(tiny, tmp_path):
+    assert forked("export", tiny("llama"), "--out", tmp_path / "a.gguf", "--quant", "int8")[0] == 0
+    assert list(plan(tmp_path / "a.gguf", "--device", "cpu")["choices"]) == ["as it is", "int4"]
 
 
 def with_a_busy_processor():

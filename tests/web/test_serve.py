@@ -232,6 +232,7 @@ def test_a_failed_pass_ends_its_own_answers_only(server):
         with pytest.raises(openai.APIError, match="JSONDecodeError"):
             list(server.complete(model="", prompt="Hi", stream=True))
     assert (server.complete(prompt="Hi", **GREEDY).usage.completion_tokens, server.ask("/v2")[0]) == (12, 404)
+    assert "POST /v1/chat/completions" in str(server.ask("/v1"))
 
 
 def test_an_address_that_others_reach_needs_a_key(tiny):

@@ -10,7 +10,7 @@ from potluck.planner.cost import Cost, hop_cost
 from potluck.planner.pool import MOST_MEMBERS, Offer, assign_alike, chain_cost, offer_of
 from potluck.planner.shape import ModelShape
 from potluck.pool.advice import check_invite
-from potluck.units import format_size
+from potluck.units import format_roughly, format_size
 
 _ANY_DISK_BYTES = 10**15
 
@@ -24,6 +24,17 @@ class Members:
         """A pass, from leaving the client until it is back."""
         own = hop_cost(shape.width, tokens, hardware.round_trip_s, hardware.link_rate)
         return own + chain_cost(shape, self.offers, self.split, tokens, context)
+
+    def note(self, shape: ModelShape) -> str:
+        sizes = [sum(layer.paged_bytes for layer in shape.layers[own.start : own.stop]) for own in self.split]
+        paged_bytes = max(
+            size - sum(room for room, _ in offer.rooms) for size, offer in zip(sizes, self.offers, strict=True)
+        )
+        paging = f", and pages {format_roughly(paged_bytes)} of that" if paged_bytes > 0 else ""
+        return (
+            "A pool's rows give the client's memory and disk. "
+            f"A member stores up to {format_roughly(max(sizes))} of weights{paging}."
+        )
 
 
 def ask_pool(invite: str, name: str, layers: int) -> tuple[Members, str | None]:

@@ -77,7 +77,8 @@ class _Running:
 
     def answer(self, real: Members | None) -> Answer:
         subject, hardware, files, quant = self._subject, self._hardware, self._files, self._quant
-        shape, choices = files.shape(quant), [one for own in (None, *QUANT_FORMATS) for one in self._ways(own, None)]
+        smaller = [own for own in QUANT_FORMATS if files.shape(own) != files.shape(None)]
+        shape, choices = files.shape(quant), [one for own in (None, *smaller) for one in self._ways(own, None)]
         choices += self._placings(quant)
         members = real or imagine_pool(shape, files.format_of(quant), hardware)
         choices += self._ways(quant, members) if members else ()
@@ -98,11 +99,13 @@ class _Running:
         )
         choices += [asked] * (asked not in choices)
         notes = [*subject.notes, *hardware.notes(), *hardware.disk_notes(asked)]
-        notes += pool_notes(len(members.split), hardware) if members else ()
+        notes += [members.note(shape), *pool_notes(len(members.split), hardware)] if members else ()
         if any(one.options["--draft"] != "none" for one in choices):
             notes.append(
                 "Drafts never change the answer. Their gain is an average: code gains twice as much, prose less."
             )
+        if self._named and asked.tokens_per_s < _WORTH_SHOWING * self._choice(quant, None, pooled).tokens_per_s:
+            notes.append(f"As a draft, {self._draft} would gain little or nothing. Try a smaller one, or none.")
         notes += downloads.gguf_advice(files, subject.survey.download_bytes, quant, bool(asked.places.get("disk")))
         return Answer(
             subject.name, subject.is_real, files.parameters, subject.survey.size_bytes,
@@ -165,7 +168,7 @@ class _Running:
         download_bytes = int(self._subject.survey.download_bytes * share) + (guesser.download_bytes if guesser else 0)
         copies_bytes = shape.paged_bytes * bool(quant) + (guesser.shape.paged_bytes if guesser else 0)
         words = [
-            quant or "exact",
+            quant or ("as it is" if self._files.formats[0].quantised else "exact"),
             *["with a draft"] * bool(guesser),
             *([f"a pool of {len(members.split)}"] if members else []),
         ]

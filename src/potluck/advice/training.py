@@ -161,8 +161,8 @@ class _Training:
         steps = pacing.round_steps(exchange_s, step.seconds, self._tokens // job.step_tokens // count)
         whole = slowest(step * steps, Cost({"network": exchange_s})) * (1 / _ACCEPTED_SHARE)
         self._notes.append(
-            f"In a round of {steps:,} steps, a volunteer on 100/20 Mbit/s sends {format_roughly(traffic.up_bytes)} "
-            f"and gets {format_roughly(traffic.down_bytes)}. "
+            f"Memory and disk are each volunteer's. In a round of {steps:,} steps, one on 100/20 Mbit/s "
+            f"sends {format_roughly(traffic.up_bytes)} and gets {format_roughly(traffic.down_bytes)}. "
             f"The host, at {hardware.link_rate * 8 / 1e6:,.0f} Mbit/s, moves "
             f"{format_roughly(count * (traffic.up_bytes + traffic.down_bytes) * _DAY_S / whole.seconds)} a day."
         )

@@ -39,7 +39,8 @@ def command_for(answer: Answer, given: Mapping[str, Any]) -> str:
 def lines_of(answer: Answer, to_type: str) -> list[str]:
     asked, width = answer.asked, min(110, shutil.get_terminal_size((110, 0)).columns)
     download = f"Download: {format_roughly(asked.download_bytes)}." if asked.download_bytes else "Nothing to download."
-    speed = f"about {format_speed(asked.tokens_per_s)} tokens/s, limited by {_LINKS[asked.limited_by]}"
+    wait = f" ({format_duration(1 / asked.tokens_per_s)} a token)" * (asked.tokens_per_s <= 0.5 and not answer.tokens)
+    speed = f"about {format_speed(asked.tokens_per_s)} tokens/s{wait}, limited by {_LINKS[asked.limited_by]}"
     speed += (
         f", so {format_count(answer.tokens)} tokens take {format_duration(asked.seconds)}"
         if answer.tokens and asked.seconds

@@ -6,7 +6,9 @@ from typer import Argument, Option
 
 _MEMORY, _ANSWER, _WEB = "Memory and devices", "The answer", "The web server"
 
-ModelName = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name, or a folder.", show_default=False)]
+ModelName = Annotated[
+    str, Argument(metavar="MODEL", help="A Hugging Face name, a folder or a GGUF file.", show_default=False)
+]
 Adapter = Annotated[
     str | None, Option(metavar="DIR", help="A LoRA adapter for MODEL, from `potluck train` or from peft.")
 ]

@@ -37,10 +37,11 @@ class Statement:
         epochs = course.draws / (counts.examples - course.held_out)
         spill = f", and {format_size(wear.spill_bytes)} in the cache folder" if wear.spill_bytes else ""
         lines = [
-            f"Data: {counts.examples:,} examples with {counts.tokens:,} tokens, of which {counts.trained_tokens:,} are "
-            f"trained. Skipped: {counts.skipped:,}. Cut short: {counts.truncated:,}. Held out: {course.held_out:,}.",
-            f"Training {self.parameters:,} parameters for {course.steps:,} steps of {course.batch_size:,} examples "
-            f"({epochs:.3g} epochs), at a rate of {course.lr:.2g}.",
+            f"Data: {_some(counts.examples, 'example')} with {counts.tokens:,} tokens, "
+            f"of which {counts.trained_tokens:,} are trained. "
+            f"Skipped: {counts.skipped:,}. Cut short: {counts.truncated:,}. Held out: {course.held_out:,}.",
+            f"Training {self.parameters:,} parameters for {_some(course.steps, 'step')} "
+            f"of {_some(course.batch_size, 'example')} ({epochs:.3g} epochs), at a rate of {course.lr:.2g}.",
             f"Disk needed: {format_size(self.out_bytes)} in the output folder{spill}."
             + (f" Written a day, by estimate: {wear.daily_bytes / 1e9:,.0f} GB." if wear.daily_bytes else ""),
         ]
@@ -52,3 +53,7 @@ class Statement:
                 f"{advice}. So does more --ram."
             )
         return [*lines, *self.notes]
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -25,6 +25,7 @@ from potluck.web.replies import Json, Reply
 BODY_BYTES, MOST_READING = 2 * MIB, 8
 _MOST_VALUES = _MOST_SCORES = 30_000  # each takes up to a kilobyte while it is checked or written
 _READ_S, _QUIET_S = 30.0, 15.0  # for a body to arrive; and between signs of life in a stream
+_ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
 _Events = asyncio.Queue[tuple[int, Event | Exception]]
 
 
@@ -125,6 +126,7 @@ def _parse(body: bytearray, kind: type[ChatForm | CompletionForm]) -> ChatForm |
         first = error.errors(include_input=False)[0]
         path = ".".join(map(str, first["loc"]))[:200]
         reason = "potluck does not support this option" if first["type"] == "extra_forbidden" else first["msg"]
+        reason = reason.removeprefix("Value error, ")
         raise Refusal(400, f"{path}: {reason}." if path else f"{reason}.", param=path or None) from None
 
 
@@ -171,6 +173,6 @@ def _line(value: Any) -> str:
 
 def _refusal(error: Exception) -> Refusal:
     if isinstance(error, HTTPException):
-        return Refusal(error.status_code, f"{error.detail}. The routes are under /v1.")
+        return Refusal(error.status_code, f"{error.detail}. The routes are {_ROUTES}.")
     code = "context_length_exceeded" if "the context of" in str(error) else None
     return error if isinstance(error, Refusal) else Refusal(400, str(error), code)
