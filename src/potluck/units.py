@@ -64,6 +64,10 @@ def format_count(count: float) -> str:
     return "".join(_scaled(count, ("", "K", "M", "B", "T")))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def format_roughly(size_bytes: float) -> str:
     """In decimal units, as disks and downloads are."""
     return " ".join(_scaled(size_bytes, ("B", "KB", "MB", "GB", "TB", "PB")))

@@ -10,6 +10,7 @@ from potluck.cli.display import command, note
 from potluck.cli.running import running
 from potluck.errors import UsageError
 from potluck.resources import Resources
+from potluck.units import counted
 
 
 def merge(
@@ -44,7 +45,7 @@ def merge(
         wish = merging.Wish(out.expanduser(), model, dtype, int(bits or 32), trust_remote_code)
         header, kind = merging.merge([path.expanduser() for path in inputs], wish, resources, progress, progress.note)
         progress.close()
-        note(f"It holds {len(header.parts):,} update{'s' * (len(header.parts) > 1)}, of {header.tokens:,} tokens.")
+        note(f"It holds {counted(len(header.parts), 'update')}, of {header.tokens:,} tokens.")
         words = {
             "update": ["merge", str(out), "--out", "merged"],
             "adapter": ["run", header.model, "--adapter", str(out), "Hello"],

@@ -59,8 +59,9 @@ def forecast(
     tile_bytes = budget.tile_bytes_for(shape, room_bytes, computer.rooms[1:], computer.accelerated)
     working_bytes = budget.working_bytes(shape, tile_bytes)
     cards = [replace(one, room_bytes=one.room_bytes - working_bytes - LANES * tile_bytes) for one in computer.cards]
-    cpu = replace(computer.cpu, room_bytes=room_bytes - working_bytes, read_bytes=shape.read_bytes(tile_bytes))
-    cpu = replace(cpu, link_rate=computer.disk.rate(shape.read_bytes(tile_bytes)))
+    read_bytes = shape.read_bytes(tile_bytes)
+    disk_rate = computer.disk.rate(read_bytes)
+    cpu = replace(computer.cpu, room_bytes=room_bytes - working_bytes, link_rate=disk_rate, read_bytes=read_bytes)
     workload = Workload(context // 2, context - context // 2)
     spans = place(shape, cpu, cards, workload, streams)
 

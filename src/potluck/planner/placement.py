@@ -34,8 +34,8 @@ def place(
     for index in sorted(useful, key=lambda index: -cards[index].memory_rate):
         start, room = stop, cards[index].room_bytes - (0 if spans else shape.head.paged_bytes)
         # Widening quantised weights can make a card slower than RAM. It then takes only what RAM cannot hold.
-        left_bytes = -1 if cards[index].memory_rate > cpu.memory_rate else cpu.room_bytes
-        while start and sum(sizes[:start]) > left_bytes and (room := room - sizes[start - 1]) >= 0:
+        faster = cards[index].memory_rate > cpu.memory_rate
+        while start and (faster or sum(sizes[:start]) > cpu.room_bytes) and (room := room - sizes[start - 1]) >= 0:
             start -= 1
         if start < stop:
             spans.insert(0, Span(range(start, stop), index))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from potluck.data.dataset import Counts
 from potluck.planner.wear import Wear
 from potluck.training.options import Course
-from potluck.units import format_size
+from potluck.units import counted, format_size
 
 _SSD_BYTES = 600e12  # what makers of 1 TB drives commonly guarantee
 _HEAVY_DAILY_BYTES = 500e9
@@ -37,11 +37,11 @@ class Statement:
         epochs = course.draws / (counts.examples - course.held_out)
         spill = f", and {format_size(wear.spill_bytes)} in the cache folder" if wear.spill_bytes else ""
         lines = [
-            f"Data: {_some(counts.examples, 'example')} with {counts.tokens:,} tokens, "
+            f"Data: {counted(counts.examples, 'example')} with {counts.tokens:,} tokens, "
             f"of which {counts.trained_tokens:,} are trained. "
             f"Skipped: {counts.skipped:,}. Cut short: {counts.truncated:,}. Held out: {course.held_out:,}.",
-            f"Training {self.parameters:,} parameters for {_some(course.steps, 'step')} "
-            f"of {_some(course.batch_size, 'example')} ({epochs:.3g} epochs), at a rate of {course.lr:.2g}.",
+            f"Training {self.parameters:,} parameters for {counted(course.steps, 'step')} "
+            f"of {counted(course.batch_size, 'example')} ({epochs:.3g} epochs), at a rate of {course.lr:.2g}.",
             f"Disk needed: {format_size(self.out_bytes)} in the output folder{spill}."
             + (f" Written a day, by estimate: {wear.daily_bytes / 1e9:,.0f} GB." if wear.daily_bytes else ""),
         ]
@@ -53,7 +53,3 @@ class Statement:
                 f"{advice}. So does more --ram."
             )
         return [*lines, *self.notes]
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from potluck.units import format_size
+from potluck.units import counted, format_size
 from potluck.volunteer import pacing
 from potluck.volunteer.messages import KEPT_GENERATIONS, Brief
 from potluck.volunteer.pacing import Traffic
@@ -67,6 +67,6 @@ class Terms:
         return [
             f"In each round a volunteer sends {format_size(traffic.up_bytes)}, which waits on this disk, and gets "
             f"{format_size(traffic.down_bytes)}.",
-            f"The host's traffic a day, by estimate, with {self.wait_for:,} volunteer{'s' * (self.wait_for > 1)} as "
+            f"The host's traffic a day, by estimate, with {counted(self.wait_for, 'volunteer')} as "
             f"fast as this machine: {format_size(up)} in and {format_size(down)} out.",
         ]

@@ -33,6 +33,7 @@ from potluck.training.options import Course, Options
 from potluck.training.order import Order
 from potluck.training.statement import Statement
 from potluck.training.watcher import Watcher
+from potluck.units import counted
 from potluck.volunteer.host import latest, terms
 from potluck.volunteer.host.book import Book, write_book
 from potluck.volunteer.host.desk import Desk
@@ -210,7 +211,7 @@ class CrowdTrainer(Trainer):
         if rounds.version:
             watcher.note(f"Going on after round {rounds.version:,}.")
         else:
-            watcher.note(f"Waiting for {(count := self._hosting.wait_for):,} volunteer{'s' * (count > 1)}.")
+            watcher.note(f"Waiting for {counted(self._hosting.wait_for, 'volunteer')}.")
         noted_at, publish_at = -_NOTE_EVERY_S, 0.0
         while not rounds.ended:
             try:
@@ -255,7 +256,7 @@ class CrowdTrainer(Trainer):
 def _describe(line: Mapping[str, Any], rounds: int) -> str:
     refused = ", ".join(f"{count} {reason}" for reason, count in line["refused"].items())
     return (
-        f"Round {line['step']:,} of {rounds:,}: {line['updates']:,} update{'s' * (line['updates'] != 1)}"
+        f"Round {line['step']:,} of {rounds:,}: {counted(line['updates'], 'update')}"
         f"{f' (refused: {refused})' if refused else ''}, held-out loss {line['held_out_loss']:.4f}, "
         f"{line['tokens_per_s']:,.0f} tokens/s."
     )
