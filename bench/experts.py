@@ -14,7 +14,7 @@ from bench import rates, report
 from bench.cap import drop_from_page_cache, run_json
 from potluck.memory.process import peak_resident_bytes
 from potluck.model.experts import PagedExperts
-from potluck.model.step import Step
+from potluck.model.forward_batch import Step
 
 CAP_MIB = 1024
 TOKENS = 128

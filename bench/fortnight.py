@@ -7,10 +7,10 @@ from statistics import mean
 
 from bench import report
 from bench.simulator import Machine, Simulation
+from potluck.updates.update_file import coded_bytes
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS
 from potluck.volunteer.rounds import Length, Rounds
-from potluck.volunteer.update import coded_bytes
 
 _CROWD, _DAYS, _DAY_S, _PARAMETERS = 200, 14, 86400, 7 * 10**9
 _STEP_TOKENS, _TOKENS_PER_S, _SPREAD = 16384, 460, 0.4  # the median, and the deviation of its logarithm

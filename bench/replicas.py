@@ -16,16 +16,16 @@ import torch
 from torch.nn import functional
 
 from bench.simulator import Arithmetic, Machine, Simulation
-from potluck.optim import rules
-from potluck.optim.schedule import rate_factor
+from potluck.training.optim import optimizers
+from potluck.training.optim.schedule import rate_factor
 from potluck.training.options import Course, Options, default_rate
 from potluck.training.order import Order
+from potluck.updates.flat_params import Sheet, Span
+from potluck.updates.update_file import Header, UpdateFile, coded_bytes, write_update
 from potluck.volunteer import pacing
-from potluck.volunteer.referee import BASE, Entry, Referee
+from potluck.volunteer.outer_step import BASE, Entry, Referee
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS, Replica, Visitor, load, shapes_of
 from potluck.volunteer.rounds import Length, Rounds, Task
-from potluck.volunteer.sheet import Sheet, Span
-from potluck.volunteer.update import Header, UpdateFile, coded_bytes, write_update
 
 WIDTH, LAYERS, HEADS, HIDDEN = 64, 2, 4, 176
 SMALL, TINY = (WIDTH, LAYERS, HIDDEN), (32, 1, 88)
@@ -82,14 +82,14 @@ class Network:
     def step(self, batch: int, place: int, rate: float, steps: int) -> None:
         slopes = torch.autograd.grad(self.loss(self._text.batch(batch)), list(self.values.values()))
         self._steps += 1
-        scale = rules.clip_scale(float(torch.nn.utils.get_total_norm(slopes)), 1.0)
-        update = rules.Update(self._steps, rate * rate_factor("cosine", place, steps // 20, steps), scale)
+        scale = optimizers.clip_scale(float(torch.nn.utils.get_total_norm(slopes)), 1.0)
+        update = optimizers.Update(self._steps, rate * rate_factor("cosine", place, steps // 20, steps), scale)
         for (name, value), slope in zip(self.values.items(), slopes, strict=True):
             if "." in name and value.dim() == 2:
-                rules.orthogonalise(direction := rules.muon_direction(slope, self._moments[name][0], update))
-                rules.muon_step(value.data, direction, update)
+                optimizers.orthogonalise(direction := optimizers.muon_direction(slope, self._moments[name][0], update))
+                optimizers.muon_step(value.data, direction, update)
             else:
-                rules.adamw_step(value.data, slope, *self._moments[name], update)
+                optimizers.adamw_step(value.data, slope, *self._moments[name], update)
 
     @torch.no_grad()
     def held_out_loss(self) -> float:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from potluck.volunteer import pacing
-from potluck.volunteer.judging import MOST_LATE
 from potluck.volunteer.pacing import HOME_DOWN_RATE, HOME_UP_RATE, RECEIVING, SENDING, Traffic
 from potluck.volunteer.rounds import Round, Rounds, Task, may_step
+from potluck.volunteer.update_filter import MOST_LATE
 
 SNAPSHOT_UPDATES = 32 / 4.125  # a newcomer's download, in merged updates
 

@@ -4,19 +4,19 @@ from contextlib import contextmanager
 
 import torch
 
+from potluck.backends.accelerator import Accelerator
 from potluck.checkpoint.locate import Checkpoint
 from potluck.formats import BF16
-from potluck.generation.context import Context
-from potluck.generation.decoding import Decoder, Text
-from potluck.generation.sampling import Sampling
-from potluck.memory.accelerator import Accelerator
+from potluck.inference.decoding import Decoder, Text
+from potluck.inference.prefix_cache import Context
+from potluck.inference.sampling import Sampling
 from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
 from potluck.model.assemble import Seat, assemble
+from potluck.model.forward_batch import Step
+from potluck.model.meta_model import Skeleton, read_config
 from potluck.model.sizes import shape_of
-from potluck.model.skeleton import Skeleton, read_config
-from potluck.model.sources import find_sources
-from potluck.model.step import Step
+from potluck.model.weight_map import find_sources
 from potluck.units import GIB, KIB
 
 TILE_BYTES = 4 * KIB  # 16 tokens of a tiny model's keys and values, and a fraction of most of its matrices

@@ -25,7 +25,7 @@ def pytest_runtest_setup(item):
 
     A fixture would come after those of the module, whose results would then be rounded differently.
     """
-    torch.set_num_threads(2 if item.path.parent.name in ("kernels", "cli") else 1)
+    torch.set_num_threads(2 if item.path.parent.name in ("backends", "cli") else 1)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,18 +8,18 @@ import torch
 
 from chains import TILE_BYTES, open_skeleton
 from families import random_tokens
-from potluck.backprop.assemble import assemble, chain_of, job_of
-from potluck.backprop.layout import lay_out
 from potluck.data.examples import Example
 from potluck.formats import BF16, F32
-from potluck.memory.state import State
 from potluck.memory.tier import Tier
+from potluck.memory.train_state import State
 from potluck.model.assemble import Seat
 from potluck.model.lora import attach
 from potluck.model.quantised import quantised_sources
 from potluck.model.sizes import quantised_formats, shape_of
-from potluck.planner.training import Grain
+from potluck.planner.train_memory import Grain
 from potluck.progress import silent
+from potluck.training.backprop.assemble import assemble, chain_of, job_of
+from potluck.training.backprop.layout import lay_out
 from potluck.training.start import copied, write_state
 from potluck.training.targets import choose_targets
 from potluck.units import GIB

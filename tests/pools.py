@@ -5,10 +5,11 @@ import functools
 import tempfile
 from pathlib import Path
 
-from potluck.loading.files import ModelFiles
-from potluck.net.invite import read_invite
-from potluck.pool.contact import Contact
-from potluck.pool.messages import Status, expect
+from potluck.model.files import ModelFiles
+from potluck.net.membership.dialer import Contact
+from potluck.net.membership.messages import expect
+from potluck.net.transport.invite import read_invite
+from potluck.pool.messages import Status
 from potluck.progress import silent
 from processes import Command, until
 
@@ -17,8 +18,8 @@ CHUNK_BYTES = 4096
 
 def tiny_host(idle_grace_s):
     """A tiny model is never worth a hop, and would be one chunk."""
+    from potluck.net.membership import messages
     from potluck.planner import pool
-    from potluck.pool import messages
     from potluck.pool.host import coordinator
 
     pool._UNNOTICED_S, messages.CHUNK_BYTES, coordinator.IDLE_GRACE_S = 60, CHUNK_BYTES, idle_grace_s

@@ -6,7 +6,7 @@ import transformers
 import potluck
 from chains import LazyCard
 from families import stock_greedy
-from potluck.loading import machine
+from potluck.model import machine
 from potluck.planner.cost import Processor
 from potluck.units import MIB
 
@@ -90,7 +90,7 @@ def test_a_conversation_feeds_only_what_is_new(tiny, stock, tokenizer, family, m
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3_moe", "qwen3_5", "longrope"])
 def test_each_answer_of_a_batch_equals_its_answer_alone(tiny, family, monkeypatch):
-    monkeypatch.setattr("potluck.generation.answering._MOST_AT_ONCE", 3)
+    monkeypatch.setattr("potluck.inference.scheduler._MOST_AT_ONCE", 3)
     prompts = ["a", "A much longer prompt than the others", "bcd", "Another", "ef", "x" * 250]
     options = {"raw": True, "max_tokens": 20, "temperature": 1, "seed": 5, "stop": list("aeiou")}
     with potluck.load(tiny(family), device="cpu", draft="none") as model:

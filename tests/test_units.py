@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck.errors import UsageError
-from potluck.resources import Resources
+from potluck.options import Resources
 from potluck.units import (
     MIB,
     format_count,

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 from potluck.data.prompts import Prompt
 from potluck.errors import UsageError
-from potluck.generation.answering import Answerer, Completion, Request
-from potluck.generation.decoding import Decoder
-from potluck.loading.loader import Loaded, Loader
-from potluck.loading.trainer import Trained, Trainer
+from potluck.inference.decoding import Decoder
+from potluck.inference.loader import Loaded, Loader
+from potluck.inference.scheduler import Answerer, Completion, Request
+from potluck.net.membership.preflight import check_invite
+from potluck.options import Resources, Size
 from potluck.planner.placement import Workload
-from potluck.pool.advice import check_invite
 from potluck.progress import Progress, silent
-from potluck.resources import Resources, Size
+from potluck.training.callbacks import Watcher
 from potluck.training.options import Options
-from potluck.training.watcher import Watcher
+from potluck.training.run import Trained, Trainer
 
 if TYPE_CHECKING:
-    from potluck.pool.client.visit import Visit
+    from potluck.pool.client.connect import Visit
 
 
 def open_loader(
@@ -50,7 +50,7 @@ def _meet(pool: str | os.PathLike[str] | None, model: str, resources: contextlib
     if pool is None:
         return None
     invite, _ = check_invite(os.fspath(pool), for_a_pool=True)
-    from potluck.pool.client.visit import visit
+    from potluck.pool.client.connect import visit
 
     found = visit(invite, model, silent, lambda _: None)
     resources.callback(found.guide.close)

@@ -17,12 +17,12 @@ from chains import logits_of
 from families import FAMILIES, load_stock, random_tokens, stock_greedy, stock_logits, write_checkpoint
 from ggufs import AS_PUBLISHED, write_gguf
 from learning import assert_same, examples, gradients, learn, open_learner, stock_loss, with_peft
+from potluck.backends.cpu import integer
 from potluck.checkpoint.gguf import sets
 from potluck.checkpoint.gguf.model import GgufModel
 from potluck.checkpoint.locate import Checkpoint
 from potluck.errors import UsageError
 from potluck.formats import MXFP4, Q4_K, Q6_K, Q8_0
-from potluck.kernels import integer
 
 TOKENS = random_tokens(41, seed=1)
 GREEDY = {"max_tokens": 8, "ignore_eos": True, "temperature": 0}

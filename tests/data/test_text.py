@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders
 
+from potluck.data.detokenizer import TextStream
 from potluck.data.text import decode_text
-from potluck.data.textstream import TextStream
 from potluck.errors import UsageError
 
 

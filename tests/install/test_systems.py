@@ -11,9 +11,9 @@ import pytest
 
 import potluck
 from install.systems import macos, windows
-from potluck.loading.export import export
+from potluck.options import Resources
 from potluck.progress import silent
-from potluck.resources import Resources
+from potluck.training.export import export
 from processes import Command, forked, until
 
 PROMPT, CPU = "Café, 日本語", ("--device", "cpu")
@@ -25,7 +25,7 @@ def paging(system, dies_at=None):
     """With weights and training state on the disk. It is killed amid the update that follows save number `dies_at`."""
     system()
     from potluck.memory.pager import Pager
-    from potluck.memory.state import State
+    from potluck.memory.train_state import State
     from potluck.training.folder import RunFolder
 
     resize, save, State.load = Pager.resize, RunFolder.save, lambda *_: False

@@ -75,7 +75,7 @@ def test_it_holds_every_file_and_answers_as_transformers_does(installed, tiny, s
     def files(folder):
         return {path.relative_to(folder) for path in folder.rglob("*.*") if "__pycache__" not in path.parts}
 
-    assert Path("web/page/index.html") in files(installed.site / "potluck") == files(ROOT / "src" / "potluck")
+    assert Path("server/page/index.html") in files(installed.site / "potluck") == files(ROOT / "src" / "potluck")
     options = ["--raw", "--max-tokens", 8, "--ignore-eos", "--temperature", 0, "--device", "cpu", "--threads", 1]
     # Kernels are compiled anew for each place that they are installed in, which is quicker without optimising.
     variables = {"POTLUCK_CACHE": str(own_cache / "wheel"), "NUMBA_OPT": "0", "PYTHONVERBOSE": "1"}

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.formats import F32
-from potluck.memory.pool import Pool
-from potluck.memory.shelf import Shelf
-from potluck.memory.state import State
+from potluck.memory.buffer_pool import Pool
+from potluck.memory.step_store import Shelf
 from potluck.memory.tier import Tier
+from potluck.memory.train_state import State
 
 CPU = torch.device("cpu")
 ROWS = (1, 30, 16, 50)

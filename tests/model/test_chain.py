@@ -8,10 +8,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from chains import LazyCard, greedy, open_chain, open_skeleton
 from families import FAMILIES, random_tokens, stock_greedy, stock_logits, write_checkpoint
+from potluck.backends.accelerator import Accelerator
 from potluck.errors import Abandoned, BudgetError, StateLostError, UnsupportedError
-from potluck.memory.accelerator import Accelerator
 from potluck.model import fused, stage
-from potluck.model.step import Step
+from potluck.model.forward_batch import Step
 from potluck.planner.budget import pass_bytes
 from potluck.units import GIB, KIB
 

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 import potluck
 from chains import open_chain
 from families import FAMILIES, load_stock, random_tokens, stock_greedy, stock_logits, write_checkpoint
-from potluck.model import hooks
-from potluck.model.step import Step
+from potluck.model import attention_hooks
+from potluck.model.forward_batch import Step
 
 TOKENS = random_tokens(12, seed=4)
 
@@ -81,7 +81,9 @@ def test_another_family_runs_after_its_self_check(tmp_path, family, settings):
 
 def test_a_family_that_would_run_wrongly_fails_its_self_check(tmp_path, monkeypatch):
     write_checkpoint(tmp_path, "granite", {}, torch.bfloat16)
-    monkeypatch.setattr(hooks, "Rule", lambda scale, *rest, rule=hooks.Rule: rule(scale * 1.05, *rest))
+    monkeypatch.setattr(
+        attention_hooks, "Rule", lambda scale, *rest, rule=attention_hooks.Rule: rule(scale * 1.05, *rest)
+    )
     with pytest.raises(potluck.UnsupportedError, match=r"granite family.*differ"):
         potluck.load(tmp_path)
 

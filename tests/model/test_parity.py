@@ -7,9 +7,9 @@ import torch
 
 from chains import LazyCard, greedy, open_chain
 from families import FAMILIES, LONGROPE_SWITCH, WINDOW, random_tokens, stock_greedy, stock_logits
-from potluck.memory.accelerator import Cuda, Mps
+from potluck.backends.accelerator import Cuda, Mps
+from potluck.model.forward_batch import Step
 from potluck.model.selfcheck import TESTED_FAMILIES
-from potluck.model.step import Step
 from potluck.units import KIB, MIB
 
 LONG, SHORT = random_tokens(41, seed=1), random_tokens(11, seed=2)

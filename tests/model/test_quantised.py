@@ -15,11 +15,11 @@ import transformers
 import potluck
 from families import load_stock, random_tokens, stock_logits
 from potluck.formats import Q4_0
-from potluck.loading.files import ModelFiles
 from potluck.model import quantised
+from potluck.model.files import ModelFiles
+from potluck.model.forward_batch import Step
+from potluck.model.meta_model import Skeleton
 from potluck.model.sizes import quantised_formats
-from potluck.model.skeleton import Skeleton
-from potluck.model.step import Step
 from potluck.progress import silent
 
 TOKENS = random_tokens(20, seed=6)

@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck import UsageError
-from potluck.net import invite as invites
-from potluck.net.address import Address
-from potluck.net.identity import Identity
-from potluck.net.invite import Invite, read_invite
-from potluck.pool.advice import reach_of
+from potluck.net.membership.preflight import reach_of
+from potluck.net.transport import invite as invites
+from potluck.net.transport.address import Address
+from potluck.net.transport.identity import Identity
+from potluck.net.transport.invite import Invite, read_invite
 
 INVITE = Invite("ab" * 32, "cd" * 16, (Address("pool.example.org", 7685), Address("::1", 9)))
 TEXT = str(INVITE)

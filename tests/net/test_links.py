@@ -9,14 +9,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from potluck.net.address import Address, free_address
-from potluck.net.identity import Identity
-from potluck.net.link import Inbox, Link, payload_of
-from potluck.net.message import LinkError, Message, ProtocolError
-from potluck.net.node import Node
-from potluck.net.records import Records
-from potluck.net.stream import Pulse, Stream, Throttle
-from potluck.pool.messages import Done, File, Piece, Refusal
+from potluck.net.membership.messages import Done, File, Piece, Refusal
+from potluck.net.transport.address import Address, free_address
+from potluck.net.transport.identity import Identity
+from potluck.net.transport.link import Inbox, Link, payload_of
+from potluck.net.transport.message import LinkError, Message, ProtocolError
+from potluck.net.transport.node import Node
+from potluck.net.transport.records import Records
+from potluck.net.transport.stream import Pulse, Stream, Throttle
 from processes import until
 
 

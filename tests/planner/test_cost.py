@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from potluck.planner.cost import Computer, Cost, Disk, Load, Processor, pass_cost
 from potluck.planner.forecast import Draft, forecast
+from potluck.planner.model_info import LayerShape, ModelShape
 from potluck.planner.pool import Menu, Offer, assign, assign_alike
-from potluck.planner.shape import LayerShape, ModelShape
 
 GB = 10**9
 DENSE = ModelShape((LayerShape(GB, GB, 0),) * 20, LayerShape(0, 0, 0), 2, 1, 1, 0, 1, 64)

@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck.planner.cost import Processor
+from potluck.planner.model_info import LayerShape, ModelShape
 from potluck.planner.placement import Span, Workload, place
-from potluck.planner.shape import LayerShape, ModelShape
 
 GB = 10**9
 LAYER = LayerShape(GB, GB, 0)

@@ -4,8 +4,8 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from potluck.planner.model_info import LayerShape, ModelShape
 from potluck.planner.pool import Menu, Offer, _Costs, assign
-from potluck.planner.shape import LayerShape, ModelShape
 
 GB = 10**9
 LAPTOP = Offer(((20 * GB, 20e9),), 1e9, 100 * GB, 0.001, 1e8)

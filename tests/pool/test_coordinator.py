@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
+from potluck.planner.model_info import LayerShape, ModelShape
 from potluck.planner.pool import Menu, Offer
-from potluck.planner.shape import LayerShape, ModelShape
 from potluck.pool.host.coordinator import Coordinator
 from potluck.pool.messages import Report
 

@@ -14,11 +14,11 @@ from hubs import COMMIT, open_hub
 from pools import CHUNK_BYTES, open_pool
 from potluck.checkpoint.shards import index_folder
 from potluck.formats import Q8_0
-from potluck.net.invite import read_invite
-from potluck.net.link import Link
-from potluck.pool.contact import Contact
-from potluck.pool.messages import AskChunk
-from potluck.pool.mirror import Mirror
+from potluck.net.membership.dialer import Contact
+from potluck.net.membership.messages import AskChunk
+from potluck.net.membership.mirror import Mirror
+from potluck.net.transport.invite import read_invite
+from potluck.net.transport.link import Link
 from potluck.progress import silent
 from processes import forked
 

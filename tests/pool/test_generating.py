@@ -15,16 +15,16 @@ import torch
 import potluck
 from families import load_stock, random_tokens, stock_greedy, stock_logits, write_checkpoint
 from pools import open_pool
-from potluck.model.step import Step
-from potluck.net import stream as streams
-from potluck.net.identity import Identity
-from potluck.net.invite import read_invite
-from potluck.net.link import Link
-from potluck.net.message import LinkError
+from potluck.model.forward_batch import Step
+from potluck.net.membership.dialer import Contact
+from potluck.net.transport import stream as streams
+from potluck.net.transport.identity import Identity
+from potluck.net.transport.invite import read_invite
+from potluck.net.transport.link import Link
+from potluck.net.transport.message import LinkError
 from potluck.pool import messages
-from potluck.pool.client.guide import Guide
+from potluck.pool.client.host_client import Guide
 from potluck.pool.client.stage import RemoteStage
-from potluck.pool.contact import Contact
 from potluck.progress import silent
 from processes import forked
 
@@ -87,7 +87,8 @@ def test_long_prompts_batches_and_forks_equal_stock(model, six):
 
 def test_clients_at_once_with_their_own_adapters_and_drafts(pool, model, six, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "potluck.generation.economy.Timing.seconds", lambda self, rows: 1.0 if hasattr(self, "trust") else 0.01
+        "potluck.inference.speculative.controller.Timing.seconds",
+        lambda self, rows: 1.0 if hasattr(self, "trust") else 0.01,
     )
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     (adapted := peft.get_peft_model(load_stock(six), config)).save_pretrained(tmp_path)

@@ -10,7 +10,7 @@ from families import FAMILIES, random_tokens, stock_logits
 from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
 from potluck.model.assemble import Seat, assemble
-from potluck.model.step import Step
+from potluck.model.forward_batch import Step
 from potluck.pool.files import layer_of
 from potluck.units import GIB
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 import potluck
 from families import FAMILIES, write_checkpoint
 from pools import open_pool
-from potluck.pool.client import share
-from potluck.pool.client.share import PoolShare
+from potluck.pool.client import shard
+from potluck.pool.client.shard import PoolShare
 from processes import until
 
 pytestmark = pytest.mark.xdist_group("training")
@@ -86,7 +86,7 @@ def test_ctrl_c_saves_and_either_kind_of_run_goes_on(pool, train, tmp_path, monk
 
 
 def test_a_run_outlasts_a_member_frozen_and_one_killed_in_mid_step(pool, train, monkeypatch):
-    backward, calls, send_state, sent = PoolShare.backward, itertools.count(1), share.send_state, []
+    backward, calls, send_state, sent = PoolShare.backward, itertools.count(1), shard.send_state, []
     events = {4: lambda: pool.members["b"].signal(signal.SIGSTOP), 7: pool.members["c"].kill}
 
     def failing(self, batches, gradients):
@@ -99,7 +99,7 @@ def test_a_run_outlasts_a_member_frozen_and_one_killed_in_mid_step(pool, train, 
         send_state(link, path, extents, progress)
 
     monkeypatch.setattr(PoolShare, "backward", failing)
-    monkeypatch.setattr(share, "send_state", counted)
+    monkeypatch.setattr(shard, "send_state", counted)
     steps, options = [], {"method": "full", "steps": 5, "save_every": 2}
     pooled = train("pooled", pool=pool.invite, on_step=lambda line: steps.append(line["step"]), **options)
     assert steps == [1, 2, 3, 3, 4, 5]

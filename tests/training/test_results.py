@@ -17,10 +17,10 @@ from families import FAMILIES, load_stock, random_tokens, stock_greedy, stock_lo
 from learning import assert_same, stock_loss
 from potluck.checkpoint import writer
 from potluck.data.examples import Example
-from potluck.loading import machine
-from potluck.loading.export import export
+from potluck.model import machine
+from potluck.options import Resources
 from potluck.progress import silent
-from potluck.resources import Resources
+from potluck.training.export import export
 
 TOKENS = random_tokens(12, seed=0)
 
@@ -183,7 +183,7 @@ def test_float16_on_an_old_card_scales_the_loss_down_until_it_fits(chats, tmp_pa
     card = LazyCard()
     card.has_bf16, card.shares_ram = False, True
     monkeypatch.setattr(machine, "find_accelerators", lambda _: [card])
-    monkeypatch.setattr("potluck.training.stepping._LOSS_SCALE", 2.0**22)
+    monkeypatch.setattr("potluck.training.learner._LOSS_SCALE", 2.0**22)
     scales = []
 
     def note_scale(_):

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import potluck
-from potluck.backprop.chain import LearningChain
-from potluck.loading import learner
 from potluck.memory.disk import DiskFile
-from potluck.memory.state import State
+from potluck.memory.train_state import State
+from potluck.training import setup
+from potluck.training.backprop.pipeline import LearningChain
 from potluck.training.folder import RunFolder
 from potluck.training.options import Course, Options, plan_course
 from potluck.training.order import Order
@@ -100,7 +100,7 @@ def test_a_disk_that_fills_stops_the_run_and_loses_only_the_unsaved(run, tmp_pat
 
 
 def test_too_little_disk_is_refused_before_starting(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(learner, "free_bytes", lambda _: 10**6)
+    monkeypatch.setattr(setup, "free_bytes", lambda _: 10**6)
     with pytest.raises(potluck.PotluckError, match=r"needs \d MiB more on the disk .* 977 KiB free"):
         run(tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -18,9 +18,9 @@ from ggufs import AS_PUBLISHED, write_gguf
 from potluck.checkpoint.gguf import spelling
 from potluck.checkpoint.gguf.vocabulary import SPLITS, splitter
 from potluck.checkpoint.locate import Checkpoint
-from potluck.loading.export import export
+from potluck.options import Resources
 from potluck.progress import silent
-from potluck.resources import Resources
+from potluck.training.export import export
 from processes import forked
 
 TOKENS = random_tokens(30, seed=1)

@@ -16,15 +16,15 @@ from safetensors.torch import load_file
 
 import potluck
 from families import load_stock
-from potluck.net.identity import Identity
-from potluck.net.invite import read_invite
-from potluck.net.message import LinkError
-from potluck.pool.contact import Contact
-from potluck.pool.messages import Done
+from potluck.net.membership.dialer import Contact
+from potluck.net.membership.messages import Done
+from potluck.net.transport.identity import Identity
+from potluck.net.transport.invite import read_invite
+from potluck.net.transport.message import LinkError
 from potluck.volunteer import hashing
-from potluck.volunteer.member.line import Line
 from potluck.volunteer.messages import AskTask, Delivery, Ledger
 from potluck.volunteer.transfer import send_file
+from potluck.volunteer.worker.host_connection import Line
 from processes import Command, forked, until
 
 
@@ -43,7 +43,7 @@ def held_back(gate):
 def eager(paged):
     """At its usual priority, the other tests would starve it. A tiny model's state is never paged by itself."""
     from potluck.cli import join
-    from potluck.memory.state import State
+    from potluck.memory.train_state import State
 
     join._NICENESS = 1
     if paged:

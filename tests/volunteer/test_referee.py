@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from bench import replicas
-from potluck.volunteer.judging import Account
-from potluck.volunteer.referee import BASE, MERGED, Entry, Referee
+from potluck.updates.flat_params import Sheet, Span
+from potluck.updates.update_file import Header, UpdateFile, write_update
+from potluck.volunteer.outer_step import BASE, MERGED, Entry, Referee
 from potluck.volunteer.replica import Replica, advance
-from potluck.volunteer.sheet import Sheet, Span
-from potluck.volunteer.update import Header, UpdateFile, write_update
+from potluck.volunteer.update_filter import Account
 
 SIZE = 4000
 WHOLE = Span("w", 0, SIZE)

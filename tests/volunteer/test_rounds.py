@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from bench.simulator import Arithmetic, Machine, Simulation
 from potluck.volunteer import pacing
-from potluck.volunteer.host.book import Book, write_book
+from potluck.volunteer.host.host_state import Book, write_book
 from potluck.volunteer.messages import Blob, Generation
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.rounds import Length, Rounds

@@ -8,10 +8,10 @@ import zlib
 
 import pytest
 
-from potluck.net.message import LinkError, ProtocolError
-from potluck.net.stream import Pulse, Stream
+from potluck.net.transport.message import LinkError, ProtocolError
+from potluck.net.transport.stream import Pulse, Stream
 from potluck.volunteer.hashing import CHUNK_BYTES
-from potluck.volunteer.host.turns import Turns
+from potluck.volunteer.host.upload_queue import Turns
 from potluck.volunteer.messages import Part
 from potluck.volunteer.store import Store
 from potluck.volunteer.transfer import open_link, receive_parts

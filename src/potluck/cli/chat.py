@@ -13,7 +13,7 @@ from potluck.cli.pooling import meet
 from potluck.cli.running import running
 from potluck.data.text import decode_text
 from potluck.errors import UsageError
-from potluck.resources import Resources
+from potluck.options import Resources
 
 
 def chat(

@@ -14,7 +14,7 @@ from potluck.units import format_size
 
 if TYPE_CHECKING:
     from potluck.api import Completion, Stream
-    from potluck.loading.loader import Loaded, Loader
+    from potluck.inference.loader import Loaded, Loader
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -79,7 +79,7 @@ def complain(kind: str, text: str) -> None:
 
 
 def show_download(loader: "Loader", progress: ProgressBar) -> None:
-    from potluck.advice.downloads import before_download
+    from potluck.cli.plan.downloads import before_download
 
     for line in before_download(loader):
         progress.note(line)

@@ -140,7 +140,7 @@ def _kernels() -> str:
     import torch
     from llvmlite import binding
 
-    from potluck.kernels.vectors import has_feature
+    from potluck.backends.cpu.vectors import has_feature
 
     features = _listed(name for name in _FEATURES if has_feature(name))
     return (
@@ -152,7 +152,7 @@ def _kernels() -> str:
 def _accelerators() -> str:
     import torch
 
-    from potluck.memory.accelerator import find_accelerators
+    from potluck.backends.accelerator import find_accelerators
 
     with warnings.catch_warnings(record=True) as problems:
         warnings.simplefilter("always", UserWarning)
@@ -164,17 +164,17 @@ def _accelerators() -> str:
 
 
 def _imports() -> str:
-    for name in ("cli.main", "api", "web.routes", "web.server"):
+    for name in ("cli.main", "api", "server.routes", "server.server"):
         importlib.import_module(f"potluck.{name}")
     return "work"
 
 
 def _pools() -> str:
-    from potluck.pool.advice import require_network
+    from potluck.net.membership.preflight import require_network
 
     try:
         require_network()
     except UsageError as error:
         return f"not available: {error}"
-    importlib.import_module("potluck.net.node")
+    importlib.import_module("potluck.net.transport.node")
     return f"[net] is installed: {_versions(_NET_LIBRARIES)}"

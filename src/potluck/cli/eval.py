@@ -20,8 +20,8 @@ from potluck.data.records import Contents, open_contents
 from potluck.data.rows import Reading
 from potluck.data.text import pieces
 from potluck.errors import UsageError
+from potluck.options import Resources
 from potluck.progress import Progress, silent
-from potluck.resources import Resources
 
 if TYPE_CHECKING:
     from potluck.data.examples import Example
@@ -59,7 +59,7 @@ def evaluate(
         from potluck.api import Workload, open_loader
         from potluck.data.dataset import Dataset
         from potluck.data.files import data_files
-        from potluck.generation.scoring import score, score_examples
+        from potluck.inference.scoring import score, score_examples
         from potluck.memory.process import peak_resident_bytes
 
         loader = open_loader(model, resources, quant, "none", trust_remote_code, progress, adapter, visit)

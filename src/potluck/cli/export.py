@@ -8,7 +8,7 @@ from typer import Argument, Option
 from potluck.cli import options
 from potluck.cli.display import command, note
 from potluck.cli.running import running
-from potluck.resources import Resources
+from potluck.options import Resources
 
 
 def export(
@@ -37,7 +37,7 @@ def export(
     with running(debug) as (progress, _):
         resources = Resources.parse(ram, vram, "cpu", threads, own_process=True)  # folding is limited by the disk
         progress("Starting", 0, 0)
-        from potluck.loading import export as exporting
+        from potluck.training import export as exporting
 
         modelfile = exporting.export(
             source, out.expanduser(), model, dtype, quant, resources, trust_remote_code, progress

@@ -11,7 +11,7 @@ from potluck.cli import options
 from potluck.cli.listening import open_page
 from potluck.cli.pooling import host_addresses, show_invite, stop_on_termination
 from potluck.cli.running import running
-from potluck.pool.advice import DEFAULT_PORT
+from potluck.net.membership.preflight import DEFAULT_PORT
 
 
 def host(

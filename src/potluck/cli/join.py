@@ -12,9 +12,9 @@ from potluck.cli import options
 from potluck.cli.pooling import stop_on_termination
 from potluck.cli.running import running
 from potluck.errors import UsageError
-from potluck.net.address import Address
-from potluck.pool.advice import check_invite
-from potluck.resources import Resources
+from potluck.net.membership.preflight import check_invite
+from potluck.net.transport.address import Address
+from potluck.options import Resources
 from potluck.units import parse_rate
 
 _NICENESS = 15
@@ -54,7 +54,8 @@ def join(
             raise UsageError("--announce needs --listen, with the port that your router forwards to this machine.")
         progress("Starting", 0, 0)
         checked, own = check_invite(invite)
-        from potluck.pool.member.start import Joining, equipped, run_member
+        from potluck.net.membership.joining import Joining, equipped
+        from potluck.pool.member.start import run_member
 
         folder, model = (path.expanduser() if path else None for path in (folder, model))
         address = Address(own, 0) if listen is None and not checked.volunteers else address
@@ -64,7 +65,7 @@ def join(
         with equipped(checked, joining) as (contact, own_folder, addresses):
             if not checked.volunteers:
                 run_member(contact, own_folder, addresses, joining, resources, progress, progress.note)
-            from potluck.volunteer.member.start import volunteer
+            from potluck.volunteer.worker.start import volunteer
 
             def agrees() -> bool:
                 return yes or not sys.stdin.isatty() or typer.confirm("Go on?", default=True, err=True)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from potluck.cli.display import note
 from potluck.errors import PotluckError, UsageError
-from potluck.net.address import Address, free_address
+from potluck.net.transport.address import Address, free_address
 
 if TYPE_CHECKING:
-    from potluck.web.pages import Page
+    from potluck.server.pages import Page
 
 PORT = 8000
 
@@ -47,8 +47,8 @@ def open_page(kind: str, model: str, listen: str | None, api_key: str | None, na
         port = Port.open("0", "--web-listen", api_key, names)
     from starlette.applications import Starlette
 
-    from potluck.web.pages import Page
-    from potluck.web.server import start_server
+    from potluck.server.pages import Page
+    from potluck.server.server import start_server
 
     start_server(port.listening, Starlette(routes=(page := Page(kind, shown_name(model))).routes), api_key, port.names)
     note(f"The page is at {port.url}/")

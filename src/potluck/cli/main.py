@@ -14,7 +14,7 @@ from potluck.cli.host import host
 from potluck.cli.join import join
 from potluck.cli.members import members
 from potluck.cli.merge import merge
-from potluck.cli.plan import plan
+from potluck.cli.plan.command import plan
 from potluck.cli.run import run
 from potluck.cli.serve import serve
 from potluck.cli.status import status

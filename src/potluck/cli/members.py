@@ -9,7 +9,7 @@ from potluck.cli import options
 from potluck.cli.display import command, note
 from potluck.cli.running import running
 from potluck.errors import UsageError
-from potluck.pool.advice import require_network
+from potluck.net.membership.preflight import require_network
 
 
 def members(
@@ -24,7 +24,7 @@ def members(
     """On the host: remove a member, or make a new invite."""
     with running(debug):
         require_network()
-        from potluck.pool.host.folder import HostFolder
+        from potluck.net.membership.roster import HostFolder
 
         host = HostFolder(folder.expanduser())
         if (action == "remove") != (name is not None):

@@ -9,7 +9,7 @@ from potluck.cli import options
 from potluck.cli.display import command, note
 from potluck.cli.running import running
 from potluck.errors import UsageError
-from potluck.resources import Resources
+from potluck.options import Resources
 from potluck.units import counted
 
 
@@ -40,7 +40,7 @@ def merge(
         if bits and out.suffix != ".safetensors":
             raise UsageError("--bits is for an update file. End --out in .safetensors, or use --dtype.")
         progress("Starting", 0, 0)
-        from potluck.volunteer.offline import merge as merging
+        from potluck.updates import merge as merging
 
         wish = merging.Wish(out.expanduser(), model, dtype, int(bits or 32), trust_remote_code)
         header, kind = merging.merge([path.expanduser() for path in inputs], wish, resources, progress, progress.note)

@@ -8,7 +8,7 @@ import psutil
 from rich import progress as bars
 
 from potluck.cli.display import ProgressBar, complain, console, note
-from potluck.training.watcher import Watcher
+from potluck.training.callbacks import Watcher
 from potluck.units import format_size
 
 _LINE_EVERY_S = 10

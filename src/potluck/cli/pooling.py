@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from potluck.cli.display import ProgressBar
-from potluck.net.address import Address
-from potluck.net.invite import Invite
-from potluck.pool.advice import DEFAULT_PORT, check_invite, require_network
+from potluck.net.membership.preflight import DEFAULT_PORT, check_invite, require_network
+from potluck.net.transport.address import Address
+from potluck.net.transport.invite import Invite
 
 if TYPE_CHECKING:
-    from potluck.pool.client.visit import Visit
+    from potluck.pool.client.connect import Visit
 
 
 def meet(pool: str | None, model: str, progress: ProgressBar) -> "Visit | None":
     if pool is None:
         return None
     invite, _ = check_invite(pool, for_a_pool=True)
-    from potluck.pool.client.visit import visit
+    from potluck.pool.client.connect import visit
 
     return visit(invite, model, progress, progress.note)
 

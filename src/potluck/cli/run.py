@@ -17,7 +17,7 @@ from potluck.data.columns import parse_columns
 from potluck.data.promptfile import open_prompts
 from potluck.data.text import decode_text
 from potluck.errors import UsageError
-from potluck.resources import Resources
+from potluck.options import Resources
 from potluck.units import MIB, format_size
 
 _MAX_PROMPT_BYTES = 8 * MIB

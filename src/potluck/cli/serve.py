@@ -10,7 +10,7 @@ from potluck.cli.display import complain, note, show_download, show_placement
 from potluck.cli.listening import PORT, Port, shown_name
 from potluck.cli.pooling import meet, stop_on_termination
 from potluck.cli.running import explain, running
-from potluck.resources import Resources
+from potluck.options import Resources
 
 _KEPT = 8  # conversations whose prefixes are kept
 
@@ -52,7 +52,8 @@ def serve(
         progress("Starting", 0, 0)
         visit = meet(pool, model, progress)
         from potluck import api
-        from potluck.web import asking, engine, routes, server
+        from potluck.server import engine, routes, server
+        from potluck.server.dialects.openai import convert
 
         own = routes.Routes(name := shown_name(model))
         server.start_server(port.listening, own.app, api_key, port.names)
@@ -65,7 +66,7 @@ def serve(
             working = engine.Engine(api.answerer_of(loader, loaded, _KEPT))
             about = {"chats": loader.prompter.has_template, "model_bytes": loaded.model_bytes}
             drafts_from = loaded.drafts_from and shown_name(loaded.drafts_from)
-            own.open(asking.Asker(loader, name, settings), working, about | {"drafts_from": drafts_from})
+            own.open(convert.Asker(loader, name, settings), working, about | {"drafts_from": drafts_from})
             note(f"Serving {name}. Chat with it at {port.url}/, or give apps this as their base URL:")
             print(f"{port.url}/v1", flush=True)
             working.run(lambda error: traceback.print_exception(error) if debug else complain("error", explain(error)))

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from potluck.cli import options
 from potluck.cli.running import running
-from potluck.pool.advice import check_invite
+from potluck.net.membership.preflight import check_invite
 from potluck.units import format_size
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ def status(invite: options.Invite, as_json: options.Json = False, debug: options
     """Show the layers that each member of a pool holds, or the tokens that each volunteer has given."""
     with running(debug):
         checked, _ = check_invite(invite)
-        from potluck.pool.contact import ask_status
+        from potluck.net.membership.dialer import ask_status
         from potluck.pool.messages import Status
         from potluck.volunteer.messages import Ledger
 

@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 from potluck.cli import options
-from potluck.cli.crowd import Crowd
 from potluck.cli.display import command, harmless, note
 from potluck.cli.listening import open_page
 from potluck.cli.meter import Meter
 from potluck.cli.pooling import meet
 from potluck.cli.running import running
+from potluck.cli.volunteers import Crowd
 from potluck.data.columns import parse_columns
-from potluck.resources import Resources
+from potluck.options import Resources
 from potluck.training.options import Options
 from potluck.units import format_size
 
 if TYPE_CHECKING:
-    from potluck.loading.trainer import Trainer
-    from potluck.web.pages import Page
+    from potluck.server.pages import Page
+    from potluck.training.run import Trainer
 
 
 def _option(panel: str, metavar: str | None, text: str, *names: str) -> Any:
@@ -186,8 +186,8 @@ def _shown_on(page: "Page | None", trainer: "Trainer", meter: Meter) -> Iterator
     if not page:
         yield
         return
+    from potluck.server.curves import Curves
     from potluck.training.folder import METRICS_FILE
-    from potluck.web.curves import Curves
 
     curves, finished = Curves(trainer.folder.path / METRICS_FILE), False
     page.state = lambda: {**curves.view(), "steps": meter.steps, **meter.company(), "finished": finished}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from potluck.memory.accelerator import Accelerator, Mark
+from potluck.backends.accelerator import Accelerator, Mark
 from potluck.memory.pager import Pager, Phase
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile, residency_order

@@ -14,10 +14,10 @@ from typing import IO
 import numpy as np
 import torch
 
+from potluck.backends.generic.quantise import widen
 from potluck.checkpoint.safetensors import DTYPES
 from potluck.checkpoint.tensors import Bytes, StoredTensor
 from potluck.errors import ReadError
-from potluck.kernels.quantise import widen
 from potluck.memory.buffers import ALIGNMENT, allocate, span_bytes
 from potluck.units import MIB
 

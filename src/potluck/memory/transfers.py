@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
+from potluck.memory.buffer_pool import pages
 from potluck.memory.disk import DiskFile
-from potluck.memory.pool import pages
 
 
 class Transfers:

@@ -5,8 +5,8 @@ import re
 from potluck.checkpoint.adapter import Adapter
 from potluck.errors import UnsupportedError, UsageError
 from potluck.model.lora import attach, is_linear
-from potluck.model.skeleton import Skeleton
-from potluck.model.sources import Source, renamer
+from potluck.model.meta_model import Skeleton
+from potluck.model.weight_map import Source, renamer
 from potluck.model.weights import floating_parts
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")

@@ -6,24 +6,25 @@ from functools import partial
 
 import torch
 
+from potluck.backends.accelerator import Accelerator
+from potluck.backends.cpu.matmul import CpuProduct
+from potluck.backends.generic.matmul import Product
 from potluck.errors import UnsupportedError, first_line
-from potluck.kernels.product import CpuProduct, Product
-from potluck.memory.accelerator import Accelerator
 from potluck.memory.blocks import BlockStore
 from potluck.memory.device_pager import LANES, DevicePager
 from potluck.memory.disk import Reader
 from potluck.memory.pager import Pager
 from potluck.memory.tier import Levels, Tier
-from potluck.model.chain import Chain
 from potluck.model.experts import link_experts
-from potluck.model.gates import Gates
-from potluck.model.kv import KVStore
+from potluck.model.kv_cache import KVStore
+from potluck.model.layer_hooks import Gates
+from potluck.model.meta_model import Skeleton
 from potluck.model.paged import page
-from potluck.model.skeleton import Skeleton
-from potluck.model.sources import Source
+from potluck.model.pipeline import Chain
 from potluck.model.stage import LocalStage, Stage
+from potluck.model.weight_map import Source
 from potluck.model.weights import Weights
-from potluck.planner.shape import ModelShape
+from potluck.planner.model_info import ModelShape
 from potluck.units import MIB
 
 CPU = torch.device("cpu")

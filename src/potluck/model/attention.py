@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from potluck.kernels.layer import attention_kernel
-from potluck.model.kv import KVStore, Run
+from potluck.backends.cpu.fused_ops import attention_kernel
+from potluck.model.kv_cache import KVStore, Run
 
 _HIDDEN = -1e30  # finite, so that a token which sees nothing in one block gets a weight of zero there and not NaN
 _PIECE_TOKENS = 256

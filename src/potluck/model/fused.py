@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from potluck.kernels.layer import norm_kernel, rotary_kernel, swiglu_kernel
-from potluck.kernels.product import PANEL_TOKENS, Operand
-from potluck.kernels.vectors import BLOCK, LANES
+from potluck.backends.cpu.fused_ops import norm_kernel, rotary_kernel, swiglu_kernel
+from potluck.backends.cpu.matmul import PANEL_TOKENS, Operand
+from potluck.backends.cpu.vectors import BLOCK, LANES
 from potluck.model.attention import Rule, attend_rows
-from potluck.model.gates import Call
-from potluck.model.kv import KVStore, Run
+from potluck.model.kv_cache import KVStore, Run
+from potluck.model.layer_hooks import Call
+from potluck.model.meta_model import Skeleton
 from potluck.model.paged import PagedLinear
-from potluck.model.skeleton import Skeleton
 from potluck.model.weights import Weights
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # whose layers differ from each other in nothing but their window

@@ -12,7 +12,7 @@ from potluck.errors import UnsupportedError
 from potluck.memory.disk import Reader
 from potluck.model.experts import PagedExperts, expert_names, is_experts
 from potluck.model.lora import Lora, is_linear
-from potluck.model.sources import Source
+from potluck.model.weight_map import Source
 from potluck.model.weights import Weights, floating_parts
 
 # While the stock forward runs only to reach the layers or the head, embeddings read nothing.

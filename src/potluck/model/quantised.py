@@ -19,15 +19,15 @@ from typing import Any
 import filelock
 import torch
 
+from potluck.backends.generic.quantise import quantise, widen
 from potluck.cache import MANIFEST, QUANTISED, cache_folder, digest, write_whole
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError
 from potluck.formats import Format
-from potluck.kernels.quantise import quantise, widen
 from potluck.memory.buffers import ALIGNMENT, allocate
 from potluck.memory.disk import DiskFile, Reader
 from potluck.memory.tiles import cut
-from potluck.model.sources import Source
+from potluck.model.weight_map import Source
 from potluck.model.weights import floating_parts
 from potluck.progress import Progress
 from potluck.units import MIB, format_size, round_up

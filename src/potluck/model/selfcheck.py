@@ -8,12 +8,12 @@ from potluck.errors import PotluckError, UnsupportedError, first_line
 from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
 from potluck.model.assemble import Seat, assemble
-from potluck.model.chain import Chain
-from potluck.model.skeleton import Skeleton
-from potluck.model.sources import Source
-from potluck.model.step import Step
+from potluck.model.forward_batch import Step
+from potluck.model.meta_model import Skeleton
+from potluck.model.pipeline import Chain
+from potluck.model.weight_map import Source
 from potluck.planner.budget import least_tile_bytes
-from potluck.planner.shape import ModelShape
+from potluck.planner.model_info import ModelShape
 
 TESTED_FAMILIES = frozenset({
     "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss", "llama", "ministral3", "mistral", "mixtral", "olmo2",

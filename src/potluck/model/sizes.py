@@ -12,9 +12,9 @@ from potluck.formats import F32, FUSED_FORMATS, Q8_0, Format
 from potluck.model.experts import is_experts
 from potluck.model.fused import can_fuse
 from potluck.model.lora import is_transposed
+from potluck.model.meta_model import Skeleton
 from potluck.model.paged import paged_names
-from potluck.model.skeleton import Skeleton
-from potluck.planner.shape import LayerShape, ModelShape
+from potluck.planner.model_info import LayerShape, ModelShape
 
 # Activations alive at once, in multiples of a layer's widest matrix and of the hidden size. Tests measure each family.
 _WIDE_COPIES, _RECURRENT_WIDE_COPIES, _HIDDEN_COPIES = 5, 18, 12

@@ -9,23 +9,23 @@ from typing import Protocol
 
 import torch
 
+from potluck.backends.accelerator import Accelerator
+from potluck.backends.cpu.integer import rounds_activations
 from potluck.errors import BudgetError, StateLostError, UnsupportedError
 from potluck.formats import FUSED_FORMATS
-from potluck.kernels.integer import rounds_activations
-from potluck.memory.accelerator import Accelerator
 from potluck.memory.pager import Pager
 from potluck.memory.tier import Tier
 from potluck.model import fused
 from potluck.model.attention import Rule, attend
-from potluck.model.gates import Call, Gates, moved
-from potluck.model.hooks import NoCache, attention_in_use
-from potluck.model.kv import KVStore, Run
+from potluck.model.attention_hooks import NoCache, attention_in_use
+from potluck.model.forward_batch import Step
+from potluck.model.kv_cache import KVStore, Run
+from potluck.model.layer_hooks import Call, Gates, moved
+from potluck.model.meta_model import Skeleton
 from potluck.model.recurrent import RecurrentState
-from potluck.model.skeleton import Skeleton
-from potluck.model.step import Step
 from potluck.model.weights import Weights
 from potluck.planner import budget
-from potluck.planner.shape import ModelShape
+from potluck.planner.model_info import ModelShape
 
 _BATCH_SEQUENCES = 4
 _TRIAL = -1  # the sequence on which the fused layers are checked

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import torch
 
+from potluck.backends.generic.quantise import dtype_of, widen
 from potluck.checkpoint.tensors import StoredTensor
-from potluck.kernels.quantise import dtype_of, widen
 from potluck.memory.buffers import allocate, span_bytes
 from potluck.memory.disk import Reader
 from potluck.memory.tiles import cut
-from potluck.model.skeleton import Skeleton
-from potluck.model.sources import Source
+from potluck.model.meta_model import Skeleton
+from potluck.model.weight_map import Source
 from potluck.units import MIB, round_up
 
 Values = Callable[[str], Iterator[torch.Tensor]]  # a parameter's rows in float32, a few at a time and in order

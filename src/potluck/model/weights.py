@@ -6,14 +6,14 @@ from typing import Protocol
 
 import torch
 
+from potluck.backends.generic.matmul import Product
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UnsupportedError
 from potluck.formats import FLOAT_FORMATS
-from potluck.kernels.product import Product
 from potluck.memory.pager import Phase
 from potluck.memory.tiles import Matrix, Tile, cut
 from potluck.model.lora import Lora
-from potluck.model.sources import Source
+from potluck.model.weight_map import Source
 
 stand_ins_in_use = ContextVar("stand_ins_in_use", default=False)  # set by the chain, from the step
 

@@ -1,1 +1,1 @@
-"""Identities, invites, and encrypted streams of messages. It knows nothing of models."""
+"""The network under pools and volunteers."""

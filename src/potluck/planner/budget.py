@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from potluck.memory.readahead import DEPTH
-from potluck.planner.shape import ModelShape
+from potluck.planner.model_info import ModelShape
 from potluck.units import MIB, round_up
 
 MARGIN_BYTES = 48 * MIB  # for library code, threads' stacks and the heap, which grow during the first pass

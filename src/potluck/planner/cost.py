@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Literal
 
-from potluck.planner.shape import LayerShape, ModelShape
+from potluck.planner.model_info import LayerShape, ModelShape
 from potluck.units import MIB
 
 Link = Literal["disk", "ram", "vram", "pcie", "compute", "network"]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from potluck.memory.device_pager import LANES
 from potluck.planner import budget
 from potluck.planner.cost import Computer, Cost, Load, Processor, pass_cost
+from potluck.planner.model_info import ModelShape
 from potluck.planner.placement import Span, Workload, place
-from potluck.planner.shape import ModelShape
 
 # The chance that a tree holds the next token at each depth. These reproduce the means of the drafting benchmark.
 SMALL_MODEL_AGREES, OWN_COPY_AGREES = 0.8, 0.92

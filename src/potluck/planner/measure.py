@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 import torch
 
+from potluck.backends.accelerator import Accelerator
+from potluck.backends.cpu.matmul import CpuProduct, ExactCpuProduct
+from potluck.backends.generic.matmul import Product
+from potluck.backends.generic.quantise import dtype_of
 from potluck.cache import remember
 from potluck.formats import FUSED_FORMATS, Format
-from potluck.kernels.product import CpuProduct, ExactCpuProduct, Product
-from potluck.kernels.quantise import dtype_of
-from potluck.memory.accelerator import Accelerator
 from potluck.memory.buffers import allocate
 from potluck.planner.cost import Processor
 from potluck.units import MIB, round_up

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from potluck.planner.cost import Load, Processor, pass_cost
-from potluck.planner.shape import LayerShape, ModelShape
+from potluck.planner.model_info import LayerShape, ModelShape
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from potluck.planner import budget
 from potluck.planner.cost import Computer, Cost, Load, Processor, hop_cost, pass_cost
-from potluck.planner.shape import ModelShape
+from potluck.planner.model_info import ModelShape
 
 MOST_MEMBERS = 64
 _HELD_TOKENS = 1024  # of KV cache that each member leaves room for

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from potluck.checkpoint.adapter import Adapter
 from potluck.formats import Format
-from potluck.loading.files import ModelFiles
+from potluck.model.files import ModelFiles
+from potluck.model.meta_model import Skeleton
 from potluck.model.paged import paged_names
 from potluck.model.quantised import quantised_sources
-from potluck.model.skeleton import Skeleton
-from potluck.model.sources import Source
-from potluck.planner.shape import ModelShape
-from potluck.pool.mirror import Mirror
+from potluck.model.weight_map import Source
+from potluck.net.membership.mirror import Mirror
+from potluck.planner.model_info import ModelShape
 from potluck.progress import Progress
 
 

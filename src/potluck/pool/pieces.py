@@ -7,9 +7,9 @@ import torch
 
 from potluck.errors import PotluckError
 from potluck.memory.disk import DiskFile
-from potluck.net.link import Letter, Link, payload_of
-from potluck.planner.training import Grain
-from potluck.pool.messages import Piece, expect
+from potluck.net.membership.messages import Piece, expect
+from potluck.net.transport.link import Letter, Link, payload_of
+from potluck.planner.train_memory import Grain
 from potluck.units import MIB
 
 PIECE_BYTES = MIB // 2

@@ -6,18 +6,18 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from potluck.backprop.chain import LearningChain
 from potluck.cache import write_whole
 from potluck.data.tokenfile import TokenFile
 from potluck.errors import PotluckError, StateLostError
 from potluck.memory.process import peak_resident_bytes
-from potluck.optim.schedule import rate_factor
+from potluck.training.backprop.pipeline import LearningChain
+from potluck.training.callbacks import Watcher
 from potluck.training.folder import METRICS_FILE, PLOT_FILE, RunFolder
+from potluck.training.learner import Stepper
 from potluck.training.metrics import Metrics
+from potluck.training.optim.schedule import rate_factor
 from potluck.training.options import Course, Options
 from potluck.training.order import Order
-from potluck.training.stepping import Stepper
-from potluck.training.watcher import Watcher
 
 
 class Loop:

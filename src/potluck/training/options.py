@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from potluck.errors import UsageError
-from potluck.optim.schedule import SCHEDULES
-from potluck.resources import check_quant
+from potluck.options import check_quant
+from potluck.training.optim.schedule import SCHEDULES
 
 DTYPES = ("float32", "bfloat16", "float16")
 _CHOICES = {

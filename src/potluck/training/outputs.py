@@ -12,18 +12,18 @@ from typing import Any
 
 import torch
 
+from potluck.backends.generic.quantise import dtype_of
 from potluck.checkpoint import adapter
 from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_FILES
 from potluck.checkpoint.safetensors import read_json
 from potluck.checkpoint.writer import lay_out_file, lay_out_model
 from potluck.errors import UsageError
 from potluck.formats import F32, FLOAT_FORMATS, Format
-from potluck.kernels.quantise import dtype_of
 from potluck.memory.disk import write_streaming
 from potluck.model.lora import is_transposed
-from potluck.model.skeleton import Skeleton
-from potluck.model.sources import Source, find_sources, saved_shapes
+from potluck.model.meta_model import Skeleton
 from potluck.model.values import Values, pour
+from potluck.model.weight_map import Source, find_sources, saved_shapes
 from potluck.progress import Progress
 from potluck.training.options import Options
 from potluck.training.targets import shortest_names

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from potluck.backprop.layout import REGIONS, Layout
 from potluck.cache import seed_of
 from potluck.memory.disk import write_streaming
+from potluck.model.meta_model import Skeleton
 from potluck.model.paged import paged_names
-from potluck.model.skeleton import Skeleton
-from potluck.model.sources import Source
 from potluck.model.values import Values, pour, read_rows
+from potluck.model.weight_map import Source
 from potluck.progress import Progress, silent
+from potluck.training.backprop.layout import REGIONS, Layout
 from potluck.training.options import Options
 
 _DRAWN_VALUES = 1 << 18  # at a time

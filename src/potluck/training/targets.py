@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from potluck.errors import UsageError
 from potluck.model.lora import attach, is_linear
-from potluck.model.skeleton import Skeleton
+from potluck.model.meta_model import Skeleton
 from potluck.training.options import Options
 
 ALL = "all-linear"

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from potluck.units import MIB
-from potluck.volunteer.sheet import Pieces
+from potluck.updates.flat_params import Pieces
 
 CHUNK_BYTES, DIGEST_BYTES = 4 * MIB, 32
 

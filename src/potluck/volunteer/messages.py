@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from potluck.net.message import Count, Hex, Message, Text
+from potluck.net.transport.message import Count, Hex, Message, Text
 from potluck.training.options import Options
 
 Positive = Annotated[int, Field(ge=1, lt=1 << 48)]

@@ -10,8 +10,8 @@ from typing import Protocol
 
 import torch
 
-from potluck.volunteer.sheet import Sheet, Sizes, Span, spans
-from potluck.volunteer.update import Header, UpdateFile, write_update
+from potluck.updates.flat_params import Sheet, Sizes, Span, spans
+from potluck.updates.update_file import Header, UpdateFile, write_update
 
 UP_BITS, DOWN_BITS = 2, 4
 Visitor = Callable[[Span, torch.Tensor], object]

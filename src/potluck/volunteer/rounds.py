@@ -9,8 +9,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from potluck.volunteer import pacing
-from potluck.volunteer.judging import MOST_LATE, Account
 from potluck.volunteer.pacing import Traffic
+from potluck.volunteer.update_filter import MOST_LATE, Account
 
 _LEAST_STEP_S, _LEAST_DEADLINE_S, _STALLED_S = 1e-4, 2.0, 60.0
 

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from potluck.net.link import Link
-from potluck.net.message import LinkError, ProtocolError
+from potluck.net.transport.link import Link
+from potluck.net.transport.message import LinkError, ProtocolError
+from potluck.updates.flat_params import Pieces
 from potluck.volunteer.hashing import CHUNK_BYTES, DIGEST_BYTES, digests_of, name_of
 from potluck.volunteer.messages import AskBlob, Blob
-from potluck.volunteer.referee import link_or_copy
-from potluck.volunteer.sheet import Pieces
+from potluck.volunteer.outer_step import link_or_copy
 from potluck.volunteer.transfer import receive_parts, send_file
 
 

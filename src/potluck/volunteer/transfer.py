@@ -5,13 +5,13 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from potluck.net.link import Inbox, Link
-from potluck.net.message import ProtocolError
-from potluck.net.stream import Stream
-from potluck.pool.messages import expect
+from potluck.net.membership.messages import expect
+from potluck.net.transport.link import Inbox, Link
+from potluck.net.transport.message import ProtocolError
+from potluck.net.transport.stream import Stream
 from potluck.units import KIB
+from potluck.updates.flat_params import Pieces
 from potluck.volunteer.messages import Part
-from potluck.volunteer.sheet import Pieces
 
 PART_BYTES = 64 * KIB
 PART_S = 60.0  # the longest wait for one, once they have begun

@@ -7,23 +7,23 @@ from pathlib import Path
 
 import torch
 
-from potluck.backprop.assemble import chain_of
-from potluck.backprop.chain import LearningChain
-from potluck.backprop.layout import Layout
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.data.examples import Example
 from potluck.formats import F32
-from potluck.loading import learner
-from potluck.loading.files import ModelFiles
-from potluck.loading.machine import Machine
+from potluck.model.files import ModelFiles
 from potluck.model.lora import FACTORS
-from potluck.model.sources import Source
+from potluck.model.machine import Machine
 from potluck.model.values import Values
+from potluck.model.weight_map import Source
 from potluck.progress import Progress
+from potluck.training import setup
+from potluck.training.backprop.assemble import chain_of
+from potluck.training.backprop.layout import Layout
+from potluck.training.backprop.pipeline import LearningChain
+from potluck.training.learner import Stepper
 from potluck.training.options import Options
-from potluck.training.stepping import Stepper
+from potluck.updates.flat_params import SPAN_VALUES, Sheet, Sizes, Span
 from potluck.volunteer.replica import Visitor
-from potluck.volunteer.sheet import SPAN_VALUES, Sheet, Sizes, Span
 
 
 def sizes_of(layout: Layout) -> tuple[Sizes, Sizes]:
@@ -78,10 +78,10 @@ def _in_spans(tiles: Iterator[tuple[str, int, torch.Tensor]], visit: Visitor) ->
 @contextlib.contextmanager
 def open_weights(
     machine: Machine, files: ModelFiles, sources: Mapping[str, Source], layout: Layout,
-    arrangement: learner.Arrangement, options: Options, progress: Progress, probed: Sequence[Example] = (),
+    arrangement: setup.Arrangement, options: Options, progress: Progress, probed: Sequence[Example] = (),
 ) -> Iterator[ChainWeights]:  # fmt: skip
     """The state is scratch, and changes in place: after a stop, all begins again from a base."""
-    with contextlib.closing(learner.open_state(layout, arrangement.grain, in_place=True)) as state:
-        share = learner.open_share(machine, files, sources, layout, state, arrangement, options.muon, progress)
+    with contextlib.closing(setup.open_state(layout, arrangement.grain, in_place=True)) as state:
+        share = setup.open_share(machine, files, sources, layout, state, arrangement, options.muon, progress)
         with contextlib.closing(share):
             yield ChainWeights(chain_of(files.skeleton, share, arrangement.grain), options, probed)

@@ -5,18 +5,18 @@ from typing import Any
 
 from potluck.checkpoint.adapter import Adapter
 from potluck.errors import UnsupportedError, UsageError
-from potluck.loading.loader import Loader
+from potluck.inference.loader import Loader
 from potluck.model.lora import FACTORS, is_factor
-from potluck.model.skeleton import Skeleton, read_config
-from potluck.model.sources import find_sources
+from potluck.model.meta_model import Skeleton, read_config
 from potluck.model.stage import Stage
 from potluck.model.values import fingerprint
-from potluck.planner.shape import ModelShape
+from potluck.model.weight_map import find_sources
+from potluck.options import Resources
+from potluck.planner.model_info import ModelShape
+from potluck.pool.client.connect import Visit
 from potluck.pool.client.stage import Adaptation, RemoteStage
-from potluck.pool.client.visit import Visit
 from potluck.pool.files import PoolFiles, layer_of
 from potluck.progress import Progress
-from potluck.resources import Resources
 
 
 def open_files(visit: Visit, progress: Progress, adapter: Adapter | None = None) -> PoolFiles:

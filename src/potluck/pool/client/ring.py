@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from potluck.errors import PotluckError
-from potluck.net.link import Inbox, Letter, Link
-from potluck.net.message import LinkError, Message, ProtocolError
-from potluck.net.stream import Payload, Stream
-from potluck.pool.contact import Contact
-from potluck.pool.messages import Hop, Linked, Onward, Open, Opened, Refusal, Route, expect
+from potluck.net.membership.dialer import Contact
+from potluck.net.membership.messages import Refusal, expect
+from potluck.net.transport.link import Inbox, Letter, Link
+from potluck.net.transport.message import LinkError, Message, ProtocolError
+from potluck.net.transport.stream import Payload, Stream
+from potluck.pool.messages import Hop, Linked, Onward, Open, Opened, Route
 
 _Kind = TypeVar("_Kind", bound=Message)
 

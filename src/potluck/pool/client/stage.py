@@ -7,15 +7,16 @@ from dataclasses import dataclass
 import torch
 
 from potluck.errors import PotluckError, StateLostError
-from potluck.model.sources import Source
+from potluck.model.forward_batch import Step
 from potluck.model.stage import Homes
-from potluck.model.step import Step
 from potluck.model.values import read_whole
-from potluck.net.link import Inbox, payload_of
-from potluck.net.message import LinkError
-from potluck.pool.client.guide import Guide
+from potluck.model.weight_map import Source
+from potluck.net.membership.messages import Piece
+from potluck.net.transport.link import Inbox, payload_of
+from potluck.net.transport.message import LinkError
+from potluck.pool.client.host_client import Guide
 from potluck.pool.client.ring import Ring
-from potluck.pool.messages import CanKeep, Factors, Fork, Forward, Free, Keep, Piece, Route
+from potluck.pool.messages import CanKeep, Factors, Fork, Forward, Free, Keep, Route
 from potluck.pool.pieces import cut
 from potluck.units import MIB
 

@@ -6,25 +6,25 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from potluck.backprop.layout import Layout
+from potluck.backends.cpu.jit import sleeping_when_idle
 from potluck.data.dataset import Counts
 from potluck.errors import StateLostError
-from potluck.kernels.jit import sleeping_when_idle
-from potluck.loading.trainer import Trainer
-from potluck.model.sources import Source
-from potluck.planner.arrangement import Arrangement
-from potluck.planner.wear import Wear
+from potluck.model.weight_map import Source
+from potluck.options import Resources
+from potluck.planner.step_cost import Wear
+from potluck.planner.train_plan import Arrangement
+from potluck.pool.client.connect import Visit
 from potluck.pool.client.loader import open_files
-from potluck.pool.client.share import PoolShare
-from potluck.pool.client.visit import Visit
+from potluck.pool.client.shard import PoolShare
 from potluck.pool.files import PoolFiles
 from potluck.pool.messages import Lesson
 from potluck.pool.pieces import messages_bytes, sweep_tokens
-from potluck.resources import Resources
+from potluck.training.backprop.layout import Layout
+from potluck.training.callbacks import Watcher
 from potluck.training.options import Course, Options
-from potluck.training.statement import Statement
+from potluck.training.run import Trainer
+from potluck.training.summary import Statement
 from potluck.training.targets import attach_adapter
-from potluck.training.watcher import Watcher
 
 
 class PoolTrainer(Trainer):

@@ -8,18 +8,19 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from potluck.errors import PotluckError
-from potluck.net.link import Link
-from potluck.net.message import LinkError, Message
-from potluck.net.node import Node
-from potluck.net.records import Records
-from potluck.net.stream import Stream
+from potluck.net.membership.admission import TICK_S, Door
+from potluck.net.membership.catalogue import Catalogue
+from potluck.net.membership.messages import Done, Hello, Leave, Refusal, expect
+from potluck.net.membership.roster import HostFolder
+from potluck.net.transport.link import Link
+from potluck.net.transport.message import LinkError, Message
+from potluck.net.transport.node import Node
+from potluck.net.transport.records import Records
+from potluck.net.transport.stream import Stream
 from potluck.planner.pool import MOST_MEMBERS
 from potluck.pool.host import views
-from potluck.pool.host.catalogue import Catalogue
 from potluck.pool.host.coordinator import GRACE_S, Coordinator
-from potluck.pool.host.door import TICK_S, Door
-from potluck.pool.host.folder import HostFolder
-from potluck.pool.messages import Claim, Done, Hello, Leave, Offered, Refusal, Report, expect
+from potluck.pool.messages import Claim, Offered, Report
 
 
 class Host:

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from potluck.cache import digest
+from potluck.net.membership.messages import Description
+from potluck.net.membership.roster import Roster
 from potluck.planner.forecast import USUAL_CONTEXT
+from potluck.planner.model_info import ModelShape
 from potluck.planner.pool import chain_cost
-from potluck.planner.shape import ModelShape
 from potluck.pool.host.coordinator import Coordinator
-from potluck.pool.host.folder import Roster
-from potluck.pool.messages import Description, Hop, Orders, Route, Standing, Status
+from potluck.pool.messages import Hop, Orders, Route, Standing, Status
 
 
 def orders_for(peer: str, pool: Coordinator, roster: Roster) -> Orders:

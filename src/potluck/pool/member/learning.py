@@ -8,16 +8,14 @@ from pathlib import Path
 
 import torch
 
-from potluck.backprop.layout import lay_out
-from potluck.backprop.stage import MicroBatch
+from potluck.backends.cpu.jit import sleeping_when_idle
 from potluck.errors import PotluckError
-from potluck.kernels.jit import sleeping_when_idle
-from potluck.loading import learner
-from potluck.loading.machine import Machine
 from potluck.memory.disk import write_streaming
-from potluck.model.step import Step
-from potluck.net.link import Letter, payload_of
-from potluck.net.message import LinkError, ProtocolError
+from potluck.model.forward_batch import Step
+from potluck.model.machine import Machine
+from potluck.net.membership.messages import expect
+from potluck.net.transport.link import Letter, payload_of
+from potluck.net.transport.message import LinkError, ProtocolError
 from potluck.pool.files import PoolFiles
 from potluck.pool.member.held import HeldState
 from potluck.pool.member.session import Session
@@ -38,11 +36,12 @@ from potluck.pool.messages import (
     Opened,
     Prepared,
     Save,
-    expect,
-)  # fmt: skip
+)
 from potluck.pool.pieces import PIECE_BYTES, cut, messages_bytes, send_state, sweep_tokens, values_of
 from potluck.progress import silent
-from potluck.training import start
+from potluck.training import setup, start
+from potluck.training.backprop.layout import lay_out
+from potluck.training.backprop.stage import MicroBatch
 from potluck.training.targets import attach_adapter
 
 
@@ -93,10 +92,10 @@ class Pupil:
                 "it lays the model's weights out differently. Use one version of transformers everywhere."
             )
         self._lesson, self._layout = lesson, whole.only(files.layers, False)
-        self._arrangement = arranged = learner.arrange(
+        self._arrangement = arranged = setup.arrange(
             machine, files, self._layout, options, lesson.longest, lesson.step_tokens, None
         )
-        learner.check_disk(
+        setup.check_disk(
             path.parent,
             2 * arranged.job.state_bytes - self._held.size_bytes(),
             arranged.step.wear.spill_bytes,
@@ -120,9 +119,9 @@ class Pupil:
             self._held.note(lesson.mark, lesson.layout, self._files.layers, layout.path)
 
     def _open(self, size_bytes: int) -> None:
-        self._state = learner.open_state(self._layout, self._arrangement.grain)
+        self._state = setup.open_state(self._layout, self._arrangement.grain)
         self._resources.callback(self._state.close)
-        self._share = learner.open_share(
+        self._share = setup.open_share(
             self._machine, self._files, self._sources, self._layout, self._state, self._arrangement,
             self._options.muon, silent, size_bytes,
         )  # fmt: skip

@@ -3,17 +3,17 @@
 import contextlib
 import time
 
-from potluck.loading.machine import Machine
-from potluck.net.link import Link
-from potluck.net.node import OPEN_S
+from potluck.model.machine import Machine
+from potluck.net.membership.dialer import Contact
+from potluck.net.membership.messages import Done, Echo, expect
+from potluck.net.membership.mirror import FETCHING_BYTES, Mirror
+from potluck.net.transport.link import Link
+from potluck.net.transport.node import OPEN_S
+from potluck.options import Resources
 from potluck.planner import budget
 from potluck.planner.pool import Offer, offer_of
-from potluck.pool.contact import Contact
 from potluck.pool.files import PoolFiles
-from potluck.pool.messages import Done, Echo, expect
-from potluck.pool.mirror import FETCHING_BYTES, Mirror
 from potluck.progress import silent
-from potluck.resources import Resources
 from potluck.units import KIB
 
 _SAMPLE_BYTES = 256 * KIB

@@ -9,28 +9,29 @@ from typing import Any, TypeVar
 
 import torch
 
+from potluck.backends.cpu.jit import sleeping_when_idle
 from potluck.errors import PotluckError, StateLostError, UsageError
-from potluck.kernels.jit import sleeping_when_idle
-from potluck.loading.loader import fill, placement_of, try_disk
-from potluck.loading.machine import Machine
+from potluck.inference.loader import fill, placement_of, try_disk
 from potluck.memory.blocks import BlockStore
 from potluck.memory.disk import Reader
 from potluck.memory.process import trim_heap
 from potluck.model.assemble import assemble
-from potluck.model.kv import KVStore
+from potluck.model.forward_batch import Step
+from potluck.model.kv_cache import KVStore
 from potluck.model.lora import Lora
+from potluck.model.machine import Machine
 from potluck.model.paged import PagedLinear
-from potluck.model.step import Step
-from potluck.net.link import Letter, payload_of
-from potluck.net.message import LinkError, ProtocolError
+from potluck.net.membership.messages import expect
+from potluck.net.membership.mirror import FETCHING_BYTES
+from potluck.net.transport.link import Letter, payload_of
+from potluck.net.transport.message import LinkError, ProtocolError
 from potluck.planner.budget import LEAST_PASS_TOKENS
 from potluck.planner.placement import Workload
 from potluck.pool.files import PoolFiles, layer_of
 from potluck.pool.member.session import Session
 from potluck.pool.member.steps import LONGEST_TEXT, check_step
 from potluck.pool.member.worker import Worker
-from potluck.pool.messages import CanKeep, Factors, Fork, Forward, Free, Keep, Linked, Onward, Opened, expect
-from potluck.pool.mirror import FETCHING_BYTES
+from potluck.pool.messages import CanKeep, Factors, Fork, Forward, Free, Keep, Linked, Onward, Opened
 from potluck.pool.pieces import PIECE_BYTES, cut, values_of
 from potluck.progress import Progress
 from potluck.units import MIB

@@ -3,12 +3,13 @@
 import secrets
 import threading
 
-from potluck.net.link import Inbox, Letter, Link
-from potluck.net.message import LinkError, Message, ProtocolError
-from potluck.net.node import OPEN_S
-from potluck.net.stream import Stream
-from potluck.pool.contact import Contact
-from potluck.pool.messages import Attach, Done, Onward, expect
+from potluck.net.membership.dialer import Contact
+from potluck.net.membership.messages import Done, expect
+from potluck.net.transport.link import Inbox, Letter, Link
+from potluck.net.transport.message import LinkError, Message, ProtocolError
+from potluck.net.transport.node import OPEN_S
+from potluck.net.transport.stream import Stream
+from potluck.pool.messages import Attach, Onward
 
 
 class Session:

@@ -1,7 +1,7 @@
 """Checking a step that came from another machine."""
 
-from potluck.model.step import Step
-from potluck.net.message import ProtocolError
+from potluck.model.forward_batch import Step
+from potluck.net.transport.message import ProtocolError
 
 LONGEST_TEXT = 1 << 20  # for a model that states no limit
 

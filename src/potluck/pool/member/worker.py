@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NoReturn, TypeVar
 
-from potluck.kernels.jit import rest_threads
+from potluck.backends.cpu.jit import rest_threads
 
 HUNG_S = 60.0
 _Result = TypeVar("_Result")

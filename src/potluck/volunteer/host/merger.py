@@ -13,10 +13,10 @@ from potluck.cache import sync_folder
 from potluck.memory.process import peak_resident_bytes, trim_heap
 from potluck.training.metrics import Metrics
 from potluck.volunteer import pacing
-from potluck.volunteer.host.book import Book
-from potluck.volunteer.host.desk import Desk
+from potluck.volunteer.host.coordinator import Desk
+from potluck.volunteer.host.host_state import Book
 from potluck.volunteer.messages import Generation
-from potluck.volunteer.referee import BASE, MERGED, Entry, Outcome, Referee
+from potluck.volunteer.outer_step import BASE, MERGED, Entry, Outcome, Referee
 from potluck.volunteer.rounds import Task
 from potluck.volunteer.store import Store
 

@@ -5,13 +5,13 @@ from functools import cached_property
 from pathlib import Path
 
 from potluck.units import counted, format_size
+from potluck.updates.flat_params import Sizes
+from potluck.updates.update_file import coded_bytes, header_bytes
 from potluck.volunteer import pacing
 from potluck.volunteer.messages import KEPT_GENERATIONS, Brief
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS
 from potluck.volunteer.rounds import Length, Rounds
-from potluck.volunteer.sheet import Sizes
-from potluck.volunteer.update import coded_bytes, header_bytes
 
 _DAY_S = 86400
 

@@ -9,41 +9,41 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from potluck.backprop.layout import Layout
 from potluck.cache import write_whole
 from potluck.data import tokenfile
 from potluck.data.dataset import Counts
 from potluck.data.examples import Example
 from potluck.errors import PotluckError
-from potluck.loading.trainer import Trained, Trainer
-from potluck.model.sources import Source
-from potluck.net.address import Address
-from potluck.net.invite import Invite
-from potluck.planner.arrangement import Arrangement
-from potluck.planner.wear import Wear
-from potluck.pool.host.catalogue import Catalogue
-from potluck.pool.host.door import SERVING_BYTES
-from potluck.pool.host.folder import HostFolder
-from potluck.pool.host.start import check_port, invite_all, listening
-from potluck.resources import Resources
+from potluck.model.weight_map import Source
+from potluck.net.membership.admission import SERVING_BYTES
+from potluck.net.membership.catalogue import Catalogue
+from potluck.net.membership.hosting import check_port, invite_all, listening
+from potluck.net.membership.roster import HostFolder
+from potluck.net.transport.address import Address
+from potluck.net.transport.invite import Invite
+from potluck.options import Resources
+from potluck.planner.step_cost import Wear
+from potluck.planner.train_plan import Arrangement
 from potluck.training import start
+from potluck.training.backprop.layout import Layout
+from potluck.training.callbacks import Watcher
 from potluck.training.folder import METRICS_FILE, PLOT_FILE
 from potluck.training.metrics import Metrics, read_metrics
 from potluck.training.options import Course, Options
 from potluck.training.order import Order
-from potluck.training.statement import Statement
-from potluck.training.watcher import Watcher
+from potluck.training.run import Trained, Trainer
+from potluck.training.summary import Statement
 from potluck.units import counted
+from potluck.updates.flat_params import WORKING_BYTES
 from potluck.volunteer.host import latest, terms
-from potluck.volunteer.host.book import Book, write_book
-from potluck.volunteer.host.desk import Desk
-from potluck.volunteer.host.errands import Errands
+from potluck.volunteer.host.coordinator import Desk
+from potluck.volunteer.host.handlers import Errands
+from potluck.volunteer.host.host_state import Book, write_book
 from potluck.volunteer.host.merger import Merger, generation_folder
 from potluck.volunteer.messages import Brief, Generation
+from potluck.volunteer.outer_step import BASE, Referee, link_or_copy
 from potluck.volunteer.pacing import RATE_FACTOR, RECEIVING, SENDING
-from potluck.volunteer.referee import BASE, Referee, link_or_copy
 from potluck.volunteer.rounds import Length, Rounds
-from potluck.volunteer.sheet import WORKING_BYTES
 from potluck.volunteer.store import Store
 from potluck.volunteer.transfer import PART_BYTES, allow_many_files
 from potluck.volunteer.weights import open_weights, sizes_of, sources_in, write_sheet

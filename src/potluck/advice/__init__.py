@@ -1,1 +1,0 @@
-"""Answers to "will it run, and how fast?", from a model's small files."""

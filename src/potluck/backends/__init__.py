@@ -1,0 +1,1 @@
+"""What differs between processors: kernels for the CPU, plain torch for any device, and accelerators."""

@@ -1,0 +1,199 @@
+"""What a llama-shaped layer does between its products, for a few tokens. Widths are multiples of LANES."""
+
+import math
+from functools import cache
+from typing import Any
+
+from potluck.backends.cpu.jit import Kernel, floats, next_task, stack_floats
+from potluck.backends.cpu.vectors import FLOAT, FLOATS, LANES, Value, Vectors, inline
+from potluck.formats import F32, Format
+
+_F32 = F32.name
+_TASK_HEADS = 8
+_SLOTS = 32  # scored at a time
+_SCORES = _TASK_HEADS * _SLOTS
+_AHEAD_SLOTS = 2
+
+
+def _emit_add(v: Vectors, format: Format, target: Value, source: Value, count: Value) -> None:
+    with v.loop(count, LANES) as index:
+        v.store(v.b.fadd(v.load(v.at(target, index, 4)), v.load(v.at(source, index, 4))), v.at(target, index, 4))
+
+
+def emit_norm(v: Vectors, format: Format, x: Value, weight: Value, epsilon: Value, count: Value, out: Value) -> None:
+    b, squares = v.b, v.variable(FLOATS(None))
+    with v.loop(count, LANES) as index:
+        values = v.load(v.at(x, index, 4))
+        v.accumulate(squares, values, values)
+    variance = b.fadd(b.fdiv(v.total(b.load(squares)), b.sitofp(count, FLOAT)), v.load(epsilon, FLOAT))
+    factor = v.splat(b.fdiv(FLOAT(1), v.call("llvm.sqrt.f32", FLOAT, variance)))
+    with v.loop(count, LANES) as index:
+        v.store(b.fmul(b.fmul(v.load(v.at(x, index, 4)), factor), v.load(v.at(weight, index, 4))), v.at(out, index, 4))
+
+
+def emit_rotate(v: Vectors, format: Format, head: Value, cos: Value, sin: Value, half: Value) -> None:
+    b = v.b
+    with v.loop(half, LANES) as index:
+        places = v.at(head, index, 4), v.at(head, b.add(index, half), 4)
+        first, second, c, s = (v.load(place) for place in (*places, v.at(cos, index, 4), v.at(sin, index, 4)))
+        v.store(b.fsub(b.fmul(first, c), b.fmul(second, s)), places[0])
+        v.store(b.fadd(b.fmul(second, c), b.fmul(first, s)), places[1])
+
+
+def emit_swiglu(v: Vectors, format: Format, gate: Value, up: Value, count: Value, out: Value) -> None:
+    b = v.b
+    with v.loop(count, LANES) as index:
+        x = v.load(v.at(gate, index, 4))
+        silu = b.fdiv(x, b.fadd(FLOATS(1), v.exp(b.fneg(x))))
+        v.store(b.fmul(silu, v.load(v.at(up, index, 4))), v.at(out, index, 4))
+
+
+def _emit_score(v: Vectors, format: Format, query: Value, key: Value, count: Value, ahead: Value, out: Value) -> None:
+    total = v.variable(FLOATS(None))
+    with v.loop(count, 2 * LANES) as index:
+        v.prefetch(v.at(v.at(key, index, 4), ahead))
+        for place in (index, v.at(index, LANES)):
+            v.accumulate(total, v.load(v.at(query, place, 4)), v.load(v.at(key, place, 4)))
+    v.store(v.total(v.b.load(total)), out)
+
+
+def _emit_weigh(v: Vectors, format: Format, scores: Value, scale: Value, top: Value) -> None:
+    """scores = exp(scores * scale - top)"""
+    scale, top = v.splat(v.load(scale, FLOAT)), v.splat(v.load(top, FLOAT))
+    for lane in range(0, _SLOTS, LANES):
+        v.store(v.exp(v.b.fsub(v.b.fmul(v.load(v.at(scores, lane, 4)), scale), top)), v.at(scores, lane, 4))
+
+
+def _emit_blend(
+    v: Vectors, format: Format, out: Value, value: Value, count: Value, ahead: Value, weight: Value
+) -> None:
+    factor = v.splat(v.load(weight, FLOAT))
+    with v.loop(count, 2 * LANES) as index:
+        v.prefetch(v.at(v.at(value, index, 4), ahead))
+        for place in (index, v.at(index, LANES)):
+            v.store(
+                v.multiply_add(v.load(v.at(value, place, 4)), factor, v.load(v.at(out, place, 4))), v.at(out, place, 4)
+            )
+
+
+_add, _norm, _rotate, _swiglu = inline(_emit_add), inline(emit_norm), inline(emit_rotate), inline(emit_swiglu)
+_score, _weigh, _blend = inline(_emit_score), inline(_emit_weigh), inline(_emit_blend)
+
+
+@cache
+def norm_kernel() -> Kernel:
+    """hidden += addend, if there is one; then out = RMSNorm(hidden). Run it alone."""
+
+    def norm(job: Any) -> None:
+        hidden, addend, weight, epsilon, out, tokens, width = job[1], job[2], job[3], job[4], job[5], job[6], job[7]
+        for offset in range(0, tokens * width * 4, width * 4):
+            if addend:
+                _add(_F32, (hidden + offset, addend + offset, width))
+            _norm(_F32, (hidden + offset, weight, epsilon, width, out + offset))
+
+    return Kernel(norm)
+
+
+@cache
+def rotary_kernel() -> Kernel:
+    """Rotate each token's query and key heads in place, after their norms if they have any. Run it alone."""
+
+    def rotary(job: Any) -> None:
+        heads, stride, tokens, queries, keys, size = job[1], job[2], job[3], job[4], job[5], job[6]
+        cos, sin, query_norm, key_norm, epsilon = job[7], job[8], job[9], job[10], job[11]
+        for token in range(tokens):
+            for index in range(queries + keys):
+                head = heads + token * stride + index * size * 4
+                if query_norm:
+                    _norm(_F32, (head, query_norm if index < queries else key_norm, epsilon, size, head))
+                _rotate(_F32, (head, cos + token * size * 4, sin + token * size * 4, size // 2))
+
+    return Kernel(rotary)
+
+
+@cache
+def swiglu_kernel() -> Kernel:
+    """out = silu(gate) * up, where each token's gate and up lie side by side. Run it alone."""
+
+    def swiglu(job: Any) -> None:
+        both, out, tokens, width = job[1], job[2], job[3], job[4]
+        for token in range(tokens):
+            gate = both + token * width * 8
+            _swiglu(_F32, (gate, gate + width * 4, width, out + token * width * 4))
+
+    return Kernel(swiglu)
+
+
+@cache
+def attention_kernel() -> Kernel:
+    """One token's attention over a block of rows of keys and values. The size of a head is a multiple of 2 * LANES.
+
+    `state` carries each head's largest score and sum of weights from block to block. After the last, `out` is final.
+    """
+
+    def attention(job: Any) -> None:
+        query, heads, groups, size, scale = job[1], job[2], job[3], job[4], job[5]
+        rows, count, row_bytes, out, state, is_first, is_last = (
+            job[6],
+            job[7],
+            job[8],
+            job[9],
+            job[10],
+            job[11],
+            job[12],
+        )
+        scores, head_bytes, shared, ahead = stack_floats(_SCORES), size * 4, heads // groups, _AHEAD_SLOTS * row_bytes
+        tops, sums, result = floats(state), floats(state + heads * 4), floats(out)
+        while True:
+            low = next_task(job) * _TASK_HEADS
+            high = min(heads, low + _TASK_HEADS)
+            if low >= heads:
+                return
+            if is_first:
+                for head in range(low, high):
+                    tops[head], sums[head] = -1e30, 0
+                for index in range(low * size, high * size):
+                    result[index] = 0
+            for start in range(0, count, _SLOTS):
+                slots = min(_SLOTS, count - start)
+                for slot in range(slots):
+                    for head in range(low, high):
+                        key = rows + (start + slot) * row_bytes + head // shared * head_bytes
+                        _score(
+                            _F32,
+                            (query + head * head_bytes, key, size, ahead, scores + ((head - low) * _SLOTS + slot) * 4),
+                        )
+                for head in range(low, high):
+                    address = scores + (head - low) * _SLOTS * 4
+                    own, top = floats(address), tops[head]
+                    for slot in range(slots):
+                        top = max(top, own[slot] * floats(scale)[0])
+                    if top > tops[head]:
+                        fade = math.exp(tops[head] - top)
+                        tops[head], sums[head] = top, sums[head] * fade
+                        for index in range(head * size, (head + 1) * size):
+                            result[index] *= fade
+                    _weigh(_F32, (address, scale, state + head * 4))
+                    total = sums[head]
+                    for slot in range(slots):
+                        total += own[slot]
+                    sums[head] = total
+                for slot in range(slots):
+                    for head in range(low, high):
+                        value = rows + (start + slot) * row_bytes + (groups + head // shared) * head_bytes
+                        _blend(
+                            _F32,
+                            (out + head * head_bytes, value, size, ahead, scores + ((head - low) * _SLOTS + slot) * 4),
+                        )
+            if is_last:
+                for head in range(low, high):
+                    total = sums[head]
+                    for index in range(head * size, (head + 1) * size):
+                        result[index] /= total
+
+    return Kernel(attention)
+
+
+def compile_layer_kernels() -> None:
+    for kernel in (norm_kernel, rotary_kernel, swiglu_kernel, attention_kernel):
+        kernel()

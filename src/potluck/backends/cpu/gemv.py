@@ -1,0 +1,185 @@
+"""Products for a few tokens, where reading the weights is the limit: each weight is widened in a register and used."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from potluck.backends.cpu import integer
+from potluck.backends.cpu.blocks import Block
+from potluck.backends.cpu.jit import Kernel, next_task
+from potluck.backends.cpu.vectors import BLOCK, FLOAT, I64, WIDE_LANES, Value, Vectors, inline
+from potluck.formats import Format
+
+_TASK_ROWS = 64
+_AHEAD_BYTES = 512
+
+
+def _dot(
+    v: Vectors, format: Format, rows: int, tokens: int,
+    weights: Value, row_bytes: Value, gap: Value, x: Value, first_token: Value, columns: Value,
+    out: Value, out_stride: Value,
+) -> None:  # fmt: skip
+    """out[token, row] = x[token] . weights[row], for `rows` rows that are `gap` apart. All sums stay in registers."""
+    if format.quantised and rows * tokens > v.lanes:  # unpacking needs registers too
+        for row in (0, rows // 2):
+            half, target = v.at(weights, row, v.b.mul(gap, row_bytes)), v.at(out, gap, row * 4)
+            _dot(v, format, rows // 2, tokens, half, row_bytes, gap, x, first_token, columns, target, out_stride)
+        return
+    starts = [v.at(weights, row, v.b.mul(gap, row_bytes)) for row in range(rows)]
+    sums = [[v.variable(v.floats(None)) for _ in range(tokens)] for _ in range(rows)]
+    if integer.rounds_activations(format) and format.block > BLOCK:
+        _add_long_blocks(v, format, starts, x, first_token, columns, sums)
+    elif integer.rounds_activations(format):
+        _add_rounded(v, format, starts, x, first_token, columns, sums)
+    else:
+        with v.loop(columns, BLOCK) as first:
+            blocks = [Block(v, format, start, first) for start in starts]
+            for block in blocks:
+                v.prefetch(v.at(block.address, _AHEAD_BYTES))
+            places = [v.at(first, v.at(first_token, token), columns) for token in range(tokens)]
+            _add_exact(v, blocks, x, places, sums)
+    for row in range(rows):
+        for token in range(tokens):
+            v.store(v.total(v.b.load(sums[row][token])), v.at(v.at(out, token, out_stride), gap, row * 4))
+
+
+def _add_exact(v: Vectors, blocks: list[Block], x: Value, places: list[Value], sums: list[list[Value]]) -> None:
+    if blocks[0].has_one_scale and len(places) == 1:  # scale each block's sum, rather than its weights
+        inputs = {lane: v.load(v.at(x, v.at(places[0], lane), 4)) for lane in range(0, BLOCK, v.lanes)}
+        for block, (total,) in zip(blocks, sums, strict=True):
+            part = v.floats(-0.0)
+            for lane, input in inputs.items():
+                part = v.multiply_add(block.unscaled(lane), input, part)
+            v.accumulate(total, part, v.splat(block.scale()))
+        return
+    for lane in range(0, BLOCK, v.lanes):
+        activations = [v.load(v.at(x, v.at(place, lane), 4)) for place in places]
+        for block, totals in zip(blocks, sums, strict=True):
+            values = block.weights(lane)
+            for total, input in zip(totals, activations, strict=True):
+                v.accumulate(total, values, input)
+
+
+def _add_rounded(
+    v: Vectors, format: Format, starts: list[Value], x: Value, first_token: Value, columns: Value,
+    sums: list[list[Value]],
+) -> None:  # fmt: skip
+    b, size = v.b, I64(integer.SPAN_BLOCKS)
+    blocks = b.udiv(columns, I64(BLOCK))
+    whole, spans = b.udiv(blocks, size), b.udiv(v.at(blocks, integer.SPAN_BLOCKS - 1), size)
+
+    def add(span: Value, place: Callable[[Value], Value]) -> None:
+        indices = [place(v.at(b.mul(span, size), index)) for index in range(integer.SPAN_BLOCKS)]
+        rows = [[v.at(start, index, format.block_bytes) for index in indices] for start in starts]
+        for row in rows:
+            v.prefetch(v.at(row[0], _AHEAD_BYTES))
+        places = [v.at(span, v.at(first_token, token), spans) for token in range(len(sums[0]))]
+        integer.add_span(v, rows, [v.at(x, place, integer.SPAN_BYTES) for place in places], sums)
+
+    with v.loop(whole) as span:
+        add(span, lambda index: index)
+    with b.if_then(b.icmp_unsigned("<", whole, spans)):  # past a row's end x is zero, so any of its blocks will do
+        add(whole, lambda index: b.select(b.icmp_unsigned("<", index, blocks), index, I64(0)))
+
+
+def _add_long_blocks(
+    v: Vectors, format: Format, starts: list[Value], x: Value, first_token: Value, columns: Value,
+    sums: list[list[Value]],
+) -> None:  # fmt: skip
+    blocks = v.b.udiv(columns, I64(format.block))
+    with v.loop(blocks) as index:
+        places = [v.at(index, v.at(first_token, token), blocks) for token in range(len(sums[0]))]
+        for start, totals in zip(starts, sums, strict=True):
+            block = v.at(start, index, format.block_bytes)
+            for line in range(0, format.block_bytes, 64):
+                v.prefetch(v.at(block, _AHEAD_BYTES + line))
+            integer.add_long_block(v, format, block, [v.at(x, one, integer.LONG_BYTES) for one in places], totals)
+
+
+_dot_1x1, _dot_4x1, _dot_4x2, _dot_4x3 = (
+    inline(_dot, *block, lanes=WIDE_LANES) for block in ((1, 1), (4, 1), (4, 2), (4, 3))
+)
+
+
+@cache
+def dot_kernel(name: str) -> Kernel:
+    """out = x @ weights.T, for x that is contiguous, and rounded if the format takes it so."""
+
+    def dot(job: Any) -> None:
+        weights, rows, columns, row_bytes = job[1], job[2], job[3], job[4]
+        x, tokens, out, out_stride = job[5], job[6], job[7], job[8]
+        while True:
+            top = next_task(job) * _TASK_ROWS
+            if top >= rows:
+                return
+            # The four rows of a block come from the task's four quarters: long streams, which RAM serves fastest.
+            height = min(_TASK_ROWS, rows - top)
+            gap = height // 4
+            for index in range(gap + height % 4):
+                whole = index < gap
+                row = top + (index if whole else index + 3 * gap)
+                token = 0
+                while token < tokens:
+                    width = min(tokens - token, 3) if whole else 1
+                    block = (
+                        weights + row * row_bytes, row_bytes, gap, x, token, columns,
+                        out + token * out_stride + row * 4, out_stride,
+                    )  # fmt: skip
+                    if not whole:
+                        _dot_1x1(name, block)
+                    elif width == 1:
+                        _dot_4x1(name, block)
+                    elif width == 2:
+                        _dot_4x2(name, block)
+                    else:
+                        _dot_4x3(name, block)
+                    token += width
+
+    return Kernel(dot, name)
+
+
+def _add_rows(
+    v: Vectors, format: Format, rows: int,
+    weights: Value, row_bytes: Value, x: Value, first: Value, count: Value, out: Value,
+) -> None:  # fmt: skip
+    """out[first : first + count] += x[:rows] @ weights[:rows, first : first + count]"""
+    factors = [v.splat(v.load(v.at(x, row, 4), FLOAT)) for row in range(rows)]
+    with v.loop(count, BLOCK) as offset:
+        column = v.at(first, offset)
+        for lane in range(0, BLOCK, v.lanes):
+            total = v.load(place := v.at(out, v.at(column, lane), 4))
+            for row in range(rows):
+                block = Block(v, format, v.at(weights, row, row_bytes), column)
+                total = v.multiply_add(block.weights(lane), factors[row], total)
+            v.store(total, place)
+
+
+_add_1_row, _add_8_rows = inline(_add_rows, 1), inline(_add_rows, 8)
+
+
+@cache
+def transposed_dot_kernel(name: str) -> Kernel:
+    """out += x @ weights. A task is a strip of `strip` columns."""
+
+    def transposed_dot(job: Any) -> None:
+        weights, rows, columns, row_bytes = job[1], job[2], job[3], job[4]
+        x, x_stride, tokens, out, strip = job[5], job[6], job[7], job[8], job[9]
+        while True:
+            first = next_task(job) * strip
+            if first >= columns:
+                return
+            row = 0
+            while row < rows:
+                height = 8 if rows - row >= 8 else 1
+                for token in range(tokens):
+                    block = (
+                        weights + row * row_bytes, row_bytes, x + token * x_stride + row * 4,
+                        first, min(strip, columns - first), out + token * columns * 4,
+                    )  # fmt: skip
+                    if height == 8:
+                        _add_8_rows(name, block)
+                    else:
+                        _add_1_row(name, block)
+                row += height
+
+    return Kernel(transposed_dot, name)

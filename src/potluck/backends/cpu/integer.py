@@ -1,0 +1,108 @@
+"""Integer arithmetic for Q4_0 and the K-quants on x86, on activations that `rounding` has made 8-bit.
+
+Weights are multiplied as they are stored, unsigned. What that adds for their offset depends on the activations
+alone, so it is worked out once, when they are rounded.
+"""
+
+from llvmlite import ir
+
+from potluck.backends.cpu.blocks import levels_of
+from potluck.backends.cpu.vectors import BLOCK, FLOAT, I8, I16, I32, I64, LANES, WIDE_LANES, Value, Vectors, has_feature
+from potluck.formats import Q4_0, Q4_K, Q5_K, Q6_K, Format
+
+PANEL = 2 * LANES  # tokens
+# A span is as many blocks of Q4_0 as a vector holds of their packed weights. For one token it is four vectors, in which
+# each block has 16 bytes: its first half, its second half, its scale, and each lane's share of the offset.
+SPAN_BLOCKS = WIDE_LANES // 4
+SPAN_BYTES = 4 * WIDE_LANES * 4
+# One token's inputs for a K-quant's block: 256 bytes, and then three times 16 floats, which match `_factors`. They are
+# the eight parts' scales and negated sums; the scale of each half part; and each half part's share of Q6_K's offset.
+LONG_SCALES, LONG_HALF_SCALES, LONG_OFFSETS, LONG_BYTES = 256, 320, 384, 448
+# A block of a panel has 12 rows, with 4 bytes for each token: 8 of values, the two 16-bit sums of each half of the
+# block (as `multiply_pairs` pairs them), the scale, and the scaled sum.
+PANEL_HALF_SUMS, PANEL_SCALES, PANEL_SUMS = 8, 10, 11
+PANEL_BLOCK_BYTES = 12 * PANEL * 4
+_SIXTEEN = ir.VectorType(FLOAT, 16)
+
+
+def rounds_activations(format: Format) -> bool:
+    return format in (Q4_0, Q4_K, Q5_K, Q6_K) and has_feature("avx2")
+
+
+def multiplies_fours() -> bool:
+    return has_feature("avx512vnni" if WIDE_LANES == 16 else "avxvnni")
+
+
+def multiply_fours(v: Vectors, total: Value, unsigned: Value, signed: Value) -> Value:
+    """Add to each lane the products of its four bytes."""
+    if not multiplies_fours():
+        return v.b.add(total, add_pairs(v, multiply_pairs(v, unsigned, signed)))
+    operands = v.b.bitcast(unsigned, v.ints), v.b.bitcast(signed, v.ints)
+    return v.call(f"llvm.x86.avx512.vpdpbusd.{32 * v.lanes}", v.ints, total, *operands)
+
+
+def multiply_pairs(v: Vectors, unsigned: Value, signed: Value) -> Value:
+    name = "avx2.pmadd.ub.sw" if v.lanes == LANES else "avx512.pmaddubs.w.512"
+    return v.call(f"llvm.x86.{name}", ir.VectorType(I16, 2 * v.lanes), unsigned, signed)
+
+
+def add_pairs(v: Vectors, words: Value) -> Value:
+    name = "avx2.pmadd.wd" if v.lanes == LANES else "avx512.pmaddw.d.512"
+    return v.call(f"llvm.x86.{name}", v.ints, words, words.type(1))
+
+
+def add_span(v: Vectors, rows: list[list[Value]], inputs: list[Value], sums: list[list[Value]]) -> None:
+    """sums[row][token] += a row's span, given as its blocks' addresses, times a token's."""
+    b, kind = v.b, ir.VectorType(I8, 4 * v.lanes)
+    for blocks, totals in zip(rows, sums, strict=True):
+        packed = v.join([v.load(v.at(block, 2), ir.VectorType(I32, 4)) for block in blocks])
+        halves = [b.bitcast(b.and_(half, v.ints(0x0F0F0F0F)), kind) for half in (packed, b.lshr(packed, v.ints(4)))]
+        scales = v.splat(v.half(blocks[0]))
+        for index, block in enumerate(blocks[1:], 1):
+            own = v.vector(ir.IntType(1))([lane // 4 == index for lane in range(v.lanes)])
+            scales = b.select(own, v.splat(v.half(block)), scales)
+        for total, input in zip(totals, inputs, strict=True):
+            first, second, factor, offset = (v.at(input, part, 4 * v.lanes) for part in range(4))
+            pairs = [
+                multiply_pairs(v, halves[0], v.load(first, kind)),
+                multiply_pairs(v, halves[1], v.load(second, kind)),
+            ]
+            products = b.sitofp(add_pairs(v, b.add(*pairs)), v.floats)
+            v.accumulate(total, v.multiply_add(products, v.load(factor), v.load(offset)), scales)
+
+
+def add_long_block(v: Vectors, format: Format, block: Value, inputs: list[Value], sums: list[Value]) -> None:
+    """sums[token] += a K-quant's block times a token's inputs."""
+    b, size, factors = v.b, 4 * v.lanes, _factors(v, format, block)
+    parts = [[I64(part) for part in range(at // BLOCK, (at + size) // BLOCK)] for at in range(0, format.block, size)]
+    levels = [levels_of(v, format, block, own) for own in parts]
+    place, scaled = (LONG_HALF_SCALES, 16) if format == Q6_K else (LONG_SCALES, BLOCK)
+    for total, input in zip(sums, inputs, strict=True):
+        scales = b.fmul(factors, v.load(v.at(input, place), _SIXTEEN))
+        if format == Q6_K:
+            offsets = b.fmul(factors, v.load(v.at(input, LONG_OFFSETS), _SIXTEEN))
+        else:
+            offsets = b.shuffle_vector(_SIXTEEN(-0.0), scales, ir.VectorType(I32, 16)([*range(8), *range(24, 32)]))
+        result = offsets if v.lanes == 16 else b.fadd(v.pick(offsets, range(8)), v.pick(offsets, range(8, 16)))
+        for at, own in zip(range(0, format.block, size), levels, strict=True):
+            products = b.sitofp(multiply_fours(v, v.ints(None), own, v.load(v.at(input, at), own.type)), v.floats)
+            lanes = ((at + 4 * lane) // scaled for lane in range(v.lanes))
+            result = v.multiply_add(products, v.pick(scales, lanes), result)
+        b.store(b.fadd(b.load(total), result), total)
+
+
+def _factors(v: Vectors, format: Format, block: Value) -> Value:
+    """Q6_K's 16 scales, or another's eight and then its eight minimums."""
+    b, wide = v.b, Vectors(v.b, 16)
+    if format == Q6_K:
+        own = b.sext(v.load(v.at(block, 192), wide.vector(I8)), wide.ints)
+        return b.fmul(b.sitofp(own, _SIXTEEN), wide.splat(v.half(v.at(block, 208))))
+
+    def field(words: list[int], shifts: list[int], masks: list[int]) -> Value:
+        chosen = v.pick(v.load(block, ir.VectorType(I32, 4)), (word for word in words for _ in range(4)))
+        moved = b.lshr(chosen, wide.ints([shift + 8 * byte for shift in shifts for byte in range(4)]))
+        return b.and_(moved, wide.ints([mask for mask in masks for _ in range(4)]))
+
+    own = b.or_(field([1, 3, 2, 3], [0, 0, 0, 4], [63, 15, 63, 15]), field([1, 1, 2, 2], [2] * 4, [0, 48, 0, 48]))
+    first = wide.vector(ir.IntType(1))([lane < 8 for lane in range(16)])
+    return b.fmul(b.sitofp(own, _SIXTEEN), b.select(first, *(wide.splat(v.half(v.at(block, at))) for at in (0, 2))))

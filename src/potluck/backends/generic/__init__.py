@@ -1,0 +1,1 @@
+"""Plain torch, which runs on any device."""

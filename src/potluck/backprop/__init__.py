@@ -1,1 +1,0 @@
-"""A chain that learns: losses, gradients and updates for a paged model, inside its budget."""

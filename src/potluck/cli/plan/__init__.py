@@ -1,0 +1,1 @@
+"""`potluck plan`: will it run, and how fast?"""

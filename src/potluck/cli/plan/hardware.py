@@ -1,0 +1,132 @@
+"""The computers that are asked about: this one as measured, changed by what the user has described."""
+
+import shutil
+from dataclasses import replace
+
+from potluck.backends.accelerator import Cuda, find_accelerators
+from potluck.cache import cache_folder
+from potluck.cli.plan.answer import Choice
+from potluck.cli.plan.question import Question
+from potluck.cli.plan.subject import Subject
+from potluck.errors import UsageError
+from potluck.formats import Format
+from potluck.memory import process
+from potluck.model.machine import Machine
+from potluck.options import Resources
+from potluck.planner.budget import MARGIN_BYTES, Footprint
+from potluck.planner.cost import USUAL_CALL_S, Computer, Disk, Processor
+from potluck.progress import Progress
+from potluck.units import MIB, format_roughly, format_size
+
+# Of a card that is not here. They are those of a usual 12 GB one, and none has been measured.
+_VRAM_RATE, _GPU_TFLOPS, _PCIE_RATE, _CUDA_LIBRARIES_BYTES = 400e9, 30.0, 12e9, 500 * MIB
+_WIDENING_BYTES = 10  # that torch moves on a card for each quantised weight
+_TOKENIZER_BYTES, _NETWORK_BYTES = 100 * MIB, 130 * MIB
+_LAN_RATE, _LAN_PING_MS, _DISTANT_PING_MS = 1e9 / 8, 1.0, 30.0
+_WRITING_SHARE = 0.7  # of a described disk's rate
+
+
+class Hardware:
+    """Make it before the model is opened, as a run does. Call `weigh` once the process holds what a run's would."""
+
+    def __init__(self, question: Question, progress: Progress) -> None:
+        self.described, self._resources, self._progress = question.described, question.resources, progress
+        resources, device = question.resources, question.resources.device
+        self._imagines_cards = (
+            bool(resources.vram_bytes) and device in ("auto", "cuda") and not find_accelerators("auto")
+        )
+        self._machine = Machine(Resources(None, (), "cpu" if self._imagines_cards else device, resources.threads, True))
+        self.ram_bytes = self._machine.ram_bytes if resources.ram_bytes is None else resources.ram_bytes
+        self.is_here = self.ram_bytes <= self._machine.ram_bytes and not self._imagines_cards
+        self.is_here &= not self.described.disk_rate
+        self.link_rate = self.described.link or _LAN_RATE
+        usual_ms = _LAN_PING_MS if self.link_rate >= _LAN_RATE else _DISTANT_PING_MS
+        self.round_trip_s = (usual_ms if self.described.ping_ms is None else self.described.ping_ms) / 1000
+        self._measured: dict[tuple[Format, bool], Computer] = {}
+        for name in ("vram_rate", "pcie_rate", "gpu_tflops"):
+            if getattr(self.described, name) and not (self._imagines_cards or self._machine.has_cards):
+                raise UsageError(f"--{name.replace('_', '-')} describes a GPU, so it needs --vram.")
+
+    def weigh(self, subject: Subject, keeps_tokenizer: bool) -> None:
+        process.be_frugal()
+        own, self._subject = self._machine.footprint(), subject
+        libraries, tokenizer = (
+            _CUDA_LIBRARIES_BYTES * self._imagines_cards,
+            _TOKENIZER_BYTES * (not subject.has_tokenizer),
+        )
+        self.footprint = Footprint(
+            own.now_bytes + libraries + tokenizer * keeps_tokenizer, own.peak_bytes + libraries + tokenizer
+        )
+
+    @property
+    def member_footprint(self) -> Footprint:
+        return Footprint(self.footprint.now_bytes + _NETWORK_BYTES, self.footprint.peak_bytes + _NETWORK_BYTES)
+
+    def computer(self, format: Format, card_bytes: int, least_ram_bytes: int = 0, training: bool = False) -> Computer:
+        """Without the cards that have less than `card_bytes`, and with at least this much RAM."""
+        whole, ram_bytes = self._rates(format, training), max(self.ram_bytes, least_ram_bytes)
+        room_bytes = ram_bytes - MARGIN_BYTES - self.footprint.now_bytes
+        cards = tuple(card for card in whole.cards if card.room_bytes >= card_bytes)
+        accelerated = bool(cards) or (whole.accelerated and not whole.cards)
+        return Computer(replace(whole.cpu, room_bytes=room_bytes), cards, whole.disk, accelerated)
+
+    def member(self, format: Format, card_bytes: int, training: bool = False) -> Computer:
+        """Of a pool or a crowd."""
+        like = self.computer(format, card_bytes, 0, training)
+        room_bytes = (self.described.member_ram or self.ram_bytes) - MARGIN_BYTES - self.member_footprint.now_bytes
+        own = replace(like, cpu=replace(like.cpu, room_bytes=room_bytes))
+        return replace(own, cards=(), accelerated=False) if self.described.member_ram else own
+
+    def in_words(self, format: Format, training: bool = False) -> str:
+        computer = self._rates(format, training)
+        parts = [
+            f"{format_size(self.ram_bytes)} of RAM"
+            + f" at {format_roughly(computer.cpu.memory_rate)}/s" * (not training)
+        ]
+        parts += [f"{computer.cpu.flops / 1e9:,.0f} GFLOP/s", f"a disk at {format_roughly(computer.disk.read_rate)}/s"]
+        parts += [
+            f"a GPU with room for {format_roughly(card.room_bytes)} at {format_roughly(card.memory_rate)}/s, "
+            f"{card.flops / 1e12:.3g} TFLOP/s and a link of {format_roughly(card.link_rate)}/s"
+            for card in computer.cards
+        ]
+        return ", ".join(parts)
+
+    def notes(self) -> list[str]:
+        unlike = not self.is_here and not (self.described.ram_rate and self.described.cpu_gflops)
+        cards = ["The GPU is described, and not measured. potluck's speed on one has never been checked."]
+        cpu = ["The processor is taken to be like this one. --ram-rate and --cpu-gflops describe another."]
+        return cards * self._imagines_cards + cpu * unlike
+
+    def disk_notes(self, choice: Choice) -> list[str]:
+        if not (self.is_here and self._subject.is_real and choice.machines == 1):
+            return []
+        free_bytes = shutil.disk_usage(cache_folder()).free
+        needed, free = format_roughly(choice.disk_bytes), format_roughly(free_bytes)
+        return [f"It needs {needed} of disk, and {free} is free. Make room first."] * (choice.disk_bytes > free_bytes)
+
+    def _rates(self, format: Format, training: bool) -> Computer:
+        if (format, training) not in self._measured:
+            self._progress("Measuring this machine", 0, 0)
+            stored, weights = self._subject.files.formats[0], self._subject.survey.weights
+            self._measured[format, training] = self._machine.computer(format, stored, training, weights, thorough=True)
+        own, said = self._measured[format, training], self.described
+        cpu, disk = own.cpu, Disk(said.disk_rate, _WRITING_SHARE * said.disk_rate) if said.disk_rate else own.disk
+        cpu = replace(cpu, memory_rate=said.ram_rate or cpu.memory_rate, link_rate=disk.read_rate)
+        cpu = replace(cpu, flops=said.cpu_gflops * 1e9, call_s=USUAL_CALL_S) if said.cpu_gflops else cpu
+        return replace(own, cpu=cpu, cards=self._cards(own, format, training), disk=disk)
+
+    def _cards(self, own: Computer, format: Format, training: bool) -> tuple[Processor, ...]:
+        said, sizes = self.described, self._resources.vram_bytes
+        useful = format.value_bytes / _WIDENING_BYTES if format.quantised and not training else 1
+        usual = Processor(0, _VRAM_RATE * useful, _GPU_TFLOPS * 1e12, _PCIE_RATE)
+        cards = [usual] * len(sizes) if self._imagines_cards else own.cards
+        if cards and len(sizes) not in (0, 1, len(cards)):
+            raise UsageError(f"--vram has {len(sizes)} sizes for {len(cards)} devices. Give one, or one for each.")
+        rooms = [size - Cuda.runtime_bytes - Cuda.slack_bytes for size in sizes] * len(cards)
+        return tuple(
+            Processor(
+                room, (said.vram_rate or 0) * useful or card.memory_rate, (said.gpu_tflops or 0) * 1e12 or card.flops,
+                said.pcie_rate or card.link_rate, card.call_s,
+            )
+            for card, room in zip(cards, rooms or [card.room_bytes for card in cards], strict=False)
+        )  # fmt: skip

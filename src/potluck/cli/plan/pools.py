@@ -1,0 +1,82 @@
+"""The pool that is asked about: a real one, a described one, or the smallest that would hold the model."""
+
+from dataclasses import dataclass
+
+from potluck.cli.plan.hardware import Hardware
+from potluck.errors import PotluckError, UsageError
+from potluck.formats import Format
+from potluck.net.membership.preflight import check_invite
+from potluck.planner import budget
+from potluck.planner.cost import Cost, hop_cost
+from potluck.planner.model_info import ModelShape
+from potluck.planner.pool import MOST_MEMBERS, Offer, assign_alike, chain_cost, offer_of
+from potluck.units import format_roughly, format_size
+
+_ANY_DISK_BYTES = 10**15
+
+
+@dataclass(frozen=True)
+class Members:
+    offers: list[Offer]
+    split: list[range]
+
+    def cost(self, shape: ModelShape, hardware: Hardware, context: int, tokens: int) -> Cost:
+        """A pass, from leaving the client until it is back."""
+        own = hop_cost(shape.width, tokens, hardware.round_trip_s, hardware.link_rate)
+        return own + chain_cost(shape, self.offers, self.split, tokens, context)
+
+    def note(self, shape: ModelShape) -> str:
+        sizes = [sum(layer.paged_bytes for layer in shape.layers[own.start : own.stop]) for own in self.split]
+        paged_bytes = max(
+            size - sum(room for room, _ in offer.rooms) for size, offer in zip(sizes, self.offers, strict=True)
+        )
+        paging = f", and pages {format_roughly(paged_bytes)} of that" if paged_bytes > 0 else ""
+        return (
+            "A pool's rows give the client's memory and disk. "
+            f"A member stores up to {format_roughly(max(sizes))} of weights{paging}."
+        )
+
+
+def ask_pool(invite: str, name: str, layers: int) -> tuple[Members, str | None]:
+    """A running pool's members, and its host's --quant."""
+    checked, _ = check_invite(invite, for_a_pool=True)
+    from potluck.net.membership.dialer import ask_status
+    from potluck.pool.messages import Status
+
+    status = ask_status(checked, Status)
+    if not status.ready:
+        raise PotluckError(
+            f"{status.problem or 'the pool is not ready. Try again when `potluck status` says that it is'}."
+        )
+    if sum(len(one.layers) for one in status.members) != layers:
+        raise UsageError(f"this pool runs {status.model}, not {name}.")
+    return Members(*status.chain()), status.quant
+
+
+def imagine_pool(shape: ModelShape, format: Format, hardware: Hardware) -> Members | None:
+    """None if no pool is described, and no pool of such machines would help."""
+    count, least_bytes = hardware.described.machines, budget.least_room_bytes(shape, 0)
+    member = hardware.member(format, least_bytes)
+    if member.cpu.room_bytes < least_bytes:
+        if count:
+            needed = hardware.member_footprint.quoted_bytes(least_bytes)
+            raise UsageError(f"a member needs at least {format_size(needed)} of RAM. Raise --member-ram.")
+        return None
+    offer = offer_of(shape, member, 0, _ANY_DISK_BYTES, hardware.round_trip_s, hardware.link_rate)
+    count = count or int(1.25 * shape.paged_bytes / max(1, sum(size for size, _ in offer.rooms))) + 1
+    if not hardware.described.machines and not 1 < count <= MOST_MEMBERS:
+        return None
+    split = assign_alike(shape, offer, count)
+    return Members([offer] * len(split), split)
+
+
+def pool_notes(members: int, hardware: Hardware) -> list[str]:
+    link = f"{hardware.link_rate * 8 / 1e6:,.3g} Mbit/s".replace("1e+03 M", "1 G")
+    notes = [f"Links are {link}, with round trips of {hardware.round_trip_s * 1000:g} ms."]
+    if (count := hardware.described.machines) and members < count:
+        notes.append(
+            f"Of {count:,} machines, {members:,} would hold layers: a layer is never split, and each hop takes time."
+        )
+    if members > MOST_MEMBERS:
+        notes.append(f"A host admits {MOST_MEMBERS} members, so a larger pool is only theory.")
+    return notes

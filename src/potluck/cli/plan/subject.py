@@ -1,0 +1,80 @@
+"""The model that is asked about: its config and its files' headers, or only a size."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from potluck.checkpoint.adapter import Adapter
+from potluck.checkpoint.locate import TOKENIZER_FILES
+from potluck.cli.plan.question import Question
+from potluck.errors import UsageError
+from potluck.model.files import ModelFiles, Survey
+from potluck.progress import Progress
+from potluck.units import parse_count, round_up
+
+_SIZE = re.compile(r"[0-9.]+ ?[mbt]", re.IGNORECASE)
+_LEAST, _MOST = 10**7, 3 * 10**12
+_HEAD = 64
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    files: ModelFiles
+    survey: Survey
+    has_tokenizer: bool
+    is_real: bool
+    notes: list[str]
+
+    def check_context(self, context: int | None, default: int) -> int:
+        limit = self.files.skeleton.context or default
+        if context and context > limit and self.files.skeleton.context:
+            raise UsageError(f"--context is {context:,}, and that of {self.name} holds {limit:,} tokens. Lower it.")
+        return context or min(default, limit)
+
+
+@contextmanager
+def open_subject(question: Question, progress: Progress) -> Iterator[Subject]:
+    name, adapter = question.model, None if question.adapter is None else Adapter(question.adapter)
+    if os.path.exists(name) or not _SIZE.fullmatch(name):
+        files = ModelFiles(name, question.trust_remote_code, progress, adapter)
+        has_tokenizer = bool(files.checkpoint.gguf) or any(
+            any(files.folder.glob(pattern)) for pattern in TOKENIZER_FILES
+        )
+        survey = files.survey()
+        notes = (
+            [] if survey.weights or survey.download_bytes else ["The weights are not here, so sizes follow the config."]
+        )
+        yield Subject(name, files, survey, has_tokenizer, True, notes)
+        return
+    config = llama_config(parse_count(name))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        files = ModelFiles(folder, False, progress, adapter, shown_as=name)
+        size_bytes = files.survey().size_bytes
+        layers, width = config["num_hidden_layers"], config["hidden_size"]
+        note = f"{name} is taken to be like Llama 3: {layers} layers of width {width:,}."
+        yield Subject(name, files, Survey(size_bytes, size_bytes, None), False, False, [note])
+
+
+def llama_config(parameters: int) -> dict[str, object]:
+    """Llama 3 has a layer for each 128 of its width. The feed-forward size then makes up the count."""
+    if not _LEAST <= parameters <= _MOST:
+        raise UsageError("a model's size must be from 10M to 3T.")
+    vocabulary, tied = min(128256, max(4096, round_up(parameters // 4000, 128))), parameters < 5e9
+    width = max(256, round((parameters * 10) ** (1 / 3) / 512) * 512)
+    head, groups = _HEAD * (1 + (width >= 4096)), 8 if not width % 1024 else 4
+    inside = parameters - vocabulary * width * (2 - tied)
+    attention = 2 * width * (width + groups * head)
+    layers = max(1, round(inside / (attention + 10.5 * width**2)))
+    return {
+        "model_type": "llama", "dtype": "bfloat16", "hidden_size": width, "num_hidden_layers": layers,
+        "intermediate_size": round((inside / layers - attention) / 3 / width / 32) * 32, "vocab_size": vocabulary,
+        "num_attention_heads": width // head, "num_key_value_heads": groups, "tie_word_embeddings": tied,
+        "max_position_embeddings": 131072,
+    }  # fmt: skip

@@ -1,0 +1,192 @@
+"""The ways to train a model, and how long each would take."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+
+from potluck.cli.plan.answer import Answer, Choice
+from potluck.cli.plan.hardware import Hardware
+from potluck.cli.plan.pools import pool_notes
+from potluck.cli.plan.question import Question
+from potluck.cli.plan.subject import Subject, open_subject
+from potluck.data import tokenfile
+from potluck.errors import UsageError
+from potluck.formats import QUANT_FORMATS
+from potluck.memory.spill import spill_folder
+from potluck.planner import budget, train_memory
+from potluck.planner.cost import Computer, Cost, hop_cost, slowest
+from potluck.planner.pool import even_split
+from potluck.planner.train_memory import Job
+from potluck.planner.train_plan import Arrangement, arrange
+from potluck.progress import Progress
+from potluck.training import setup
+from potluck.training.backprop.layout import lay_out
+from potluck.training.options import Options, plan_course
+from potluck.training.targets import attach_adapter
+from potluck.units import format_roughly, format_size
+from potluck.updates.update_file import coded_bytes
+from potluck.volunteer import pacing
+from potluck.volunteer.replica import DOWN_BITS, UP_BITS
+
+_CONTEXT, _DAY_S, _ANY_DISK_BYTES = 512, 86400, 10**15
+_ACCEPTED_SHARE = 0.89  # of the volunteers' time, in the simulation of a crowd that comes and goes
+
+
+def advise_training(question: Question, options: Options, progress: Progress) -> Answer:
+    if question.pool is not None or question.adapter is not None:
+        raise UsageError("--pool and --adapter are for running. For training, describe a pool with --machines.")
+    hardware = Hardware(question, progress)
+    with open_subject(question, progress) as subject:
+        return _Training(
+            subject, hardware, options, subject.check_context(question.context, _CONTEXT), progress
+        ).answer()
+
+
+class _Training:
+    def __init__(
+        self, subject: Subject, hardware: Hardware, options: Options, context: int, progress: Progress
+    ) -> None:
+        self._subject, self._hardware, self._options, self._context = subject, hardware, options, context
+        self._tokens, self._notes = options.tokens or 0, [*subject.notes, *hardware.notes()]
+        self._lora = replace(options, method="lora")
+        if subject.has_tokenizer:  # a run's peak includes it
+            subject.files.prompter.encode("A few words.", None, True, ())
+            del subject.files.prompter
+        self._adapted = copy.copy(subject.files)
+        self._adapted.skeleton = subject.files.new_skeleton()
+        attach_adapter(self._adapted.skeleton, self._lora)
+        progress("Compiling kernels", 0, 0)
+        setup.compile_for(subject.files, options)
+        hardware.weigh(subject, keeps_tokenizer=False)
+
+    def answer(self) -> Answer:
+        subject, hardware, options, said = self._subject, self._hardware, self._options, self._hardware.described
+        every = [replace(self._lora, quant=quant) for quant in (None, *QUANT_FORMATS)]
+        every.append(replace(options, method="full", rank=None, quant=None))
+        choices, asked = [self._alone(one) for one in every], self._alone(options)
+        if self._arranged(options)[0].spills:
+            choices.insert(choices.index(asked) + 1, self._alone(replace(options, recompute=True)))
+        if said.machines or said.volunteers:
+            choices.append(
+                asked := self._pooled(said.machines) if said.machines else self._crowded(said.volunteers or 1)
+            )
+        words = hardware.in_words(setup.format_for(subject.files, options), training=True)
+        return Answer(
+            subject.name, subject.is_real, subject.files.parameters, subject.survey.size_bytes, words, self._context,
+            asked, asked, choices, self._notes + hardware.disk_notes(asked), self._tokens,
+        )  # fmt: skip
+
+    def _job(self, options: Options) -> Job:
+        files, examples = self._subject.files if options.full else self._adapted, max(2, self._tokens // self._context)
+        course = plan_course(
+            replace(options, holdout=0), examples, examples * self._context, files.skeleton.config.hidden_size
+        )
+        layout = lay_out(files.skeleton, options.full, Path())
+        return setup.job_for(files, layout, options, self._context, course.batch_size * self._context)
+
+    def _arranged(self, options: Options) -> tuple[Arrangement, Computer, int, bool]:
+        """With the smallest budget, and whether it fits."""
+        job, hardware, format = self._job(options), self._hardware, setup.format_for(self._subject.files, options)
+        card_bytes = _least_room_bytes(job, 0)
+        room_bytes = _least_room_bytes(job, len(hardware.computer(format, card_bytes, 0, True).cards))
+        least_bytes, fits = (
+            hardware.footprint.quoted_bytes(room_bytes),
+            hardware.footprint.needed_bytes(room_bytes) <= hardware.ram_bytes,
+        )
+        computer = hardware.computer(format, card_bytes, 0 if fits else least_bytes, True)
+        disk_bytes = setup.free_bytes(spill_folder()) if hardware.is_here else _ANY_DISK_BYTES
+        return arrange(job, computer, options.recompute, disk_bytes), computer, least_bytes, fits
+
+    def _alone(self, options: Options) -> Choice:
+        arranged, computer, least_bytes, fits = self._arranged(options)
+        job, step, download_bytes = arranged.job, arranged.step, self._subject.survey.download_bytes
+        seconds, frozen_bytes = (
+            step.cost.seconds * self._tokens / job.step_tokens,
+            job.shape.paged_bytes * (not job.full),
+        )
+        on_cards = min(step.resident_bytes, sum(computer.rooms[1:]))
+        places = {
+            "vram": on_cards,
+            "ram": step.resident_bytes - on_cards,
+            "disk": frozen_bytes + job.state_bytes - step.resident_bytes,
+        }
+        once_bytes = download_bytes + frozen_bytes * bool(options.quant) + tokenfile.size_bytes(1, self._tokens)
+        named = {"--method": str(options.method)} | ({"--quant": options.quant} if options.quant else {})
+        words = [
+            "full" if options.full else "LoRA",
+            *[str(options.quant)] * bool(options.quant),
+            *["recomputing"] * options.recompute,
+        ]
+        return Choice(
+            ", ".join(words), named | ({"--recompute": ""} if options.recompute else {}), fits, least_bytes,
+            self._tokens / seconds, step.cost.limited_by, {name: size for name, size in places.items() if size},
+            download_bytes, once_bytes + 2 * job.state_bytes + step.wear.spill_bytes,
+            once_bytes + 2 * job.state_bytes + int(step.wear.daily_bytes * seconds / _DAY_S), seconds=seconds,
+        )  # fmt: skip
+
+    def _on_a_member(self, job: Job) -> Arrangement:
+        hardware, options, room_bytes = self._hardware, self._options, _least_room_bytes(job, 0)
+        member = hardware.member(setup.format_for(self._subject.files, options), room_bytes, True)
+        if member.cpu.room_bytes < room_bytes:
+            needed = format_size(hardware.member_footprint.quoted_bytes(room_bytes))
+            raise UsageError(
+                f"each of those machines needs at least {needed} of RAM. Raise --member-ram, or lower --context."
+            )
+        return arrange(job, member, options.recompute, _ANY_DISK_BYTES)
+
+    def _pooled(self, machines: int) -> Choice:
+        """Micro-batches follow each other round the ring, so a step is its slowest part and the ring's filling."""
+        hardware, job, layers = self._hardware, self._job(self._options), len(self._subject.files.layers)
+        client = self._on_a_member(_part(job, range(0), True)).step.cost
+        steps: dict[int, Cost] = {}
+        for count in {-(-layers // most) for most in range(-(-layers // machines), layers + 1)}:
+            member = self._on_a_member(_part(job, max(even_split(layers, count), key=len), False))
+            batches = -(-min(job.step_tokens, member.grain.sweep_tokens) // member.grain.micro_tokens)
+            sending = hop_cost(job.width, 2 * job.step_tokens, 2 * hardware.round_trip_s, hardware.link_rate)
+            steps[count] = slowest(member.step.cost, sending, client) + (member.step.cost + sending) * (
+                (count - 1) / batches
+            )
+        count, alone = min(steps, key=lambda count: steps[count].seconds), self._alone(self._options)
+        self._notes += pool_notes(count, hardware)
+        return self._together(
+            alone, f"a pool of {count}", {"--pool": "INVITE"}, count, steps[count] * (1 / job.step_tokens)
+        )
+
+    def _crowded(self, count: int) -> Choice:
+        hardware, job = self._hardware, self._job(self._options)
+        step = self._on_a_member(job).step.cost
+        moving = {"": sum(job.gradient_bytes) // 4 // (1 if job.full else 2)}  # an adapter's first factor is frozen
+        traffic = pacing.Traffic(coded_bytes(moving, UP_BITS), coded_bytes(moving, DOWN_BITS), hardware.link_rate)
+        exchange_s = traffic.exchange_s(count, 0)
+        steps = pacing.round_steps(exchange_s, step.seconds, self._tokens // job.step_tokens // count)
+        whole = slowest(step * steps, Cost({"network": exchange_s})) * (1 / _ACCEPTED_SHARE)
+        self._notes.append(
+            f"Memory and disk are each volunteer's. In a round of {steps:,} steps, one on 100/20 Mbit/s "
+            f"sends {format_roughly(traffic.up_bytes)} and gets {format_roughly(traffic.down_bytes)}. "
+            f"The host, at {hardware.link_rate * 8 / 1e6:,.0f} Mbit/s, moves "
+            f"{format_roughly(count * (traffic.up_bytes + traffic.down_bytes) * _DAY_S / whole.seconds)} a day."
+        )
+        token = whole * (1 / (count * steps * job.step_tokens))
+        return self._together(self._alone(self._options), f"{count:,} volunteers", {"--volunteers": ""}, count, token)
+
+    def _together(self, alone: Choice, words: str, options: dict[str, str], machines: int, token: Cost) -> Choice:
+        """Its memory and disk are those of one machine that trained alone, which none of them exceeds by much."""
+        seconds = token.seconds * self._tokens
+        places = {"pool": sum(alone.places.values())} if "--pool" in options else alone.places
+        return replace(
+            alone, name=f"{alone.name}, {words}", options=alone.options | options, tokens_per_s=1 / token.seconds,
+            limited_by=token.limited_by, places=places,
+            machines=machines, seconds=seconds, written_bytes=max(alone.disk_bytes, alone.written_bytes // machines),
+        )  # fmt: skip
+
+
+def _least_room_bytes(job: Job, cards: int) -> int:
+    return budget.least_room_bytes(job.shape, cards, train_memory.needed_bytes(job, train_memory.least_grain(job)))
+
+
+def _part(job: Job, layers: range, head: bool) -> Job:
+    sizes = [size * (index in layers) for index, size in enumerate(job.gradient_bytes[:-1])] + [
+        job.gradient_bytes[-1] * head
+    ]
+    state_bytes = job.state_bytes * sum(sizes) // sum(job.gradient_bytes)
+    return replace(job, shape=job.shape.only(layers, head), gradient_bytes=sizes, state_bytes=state_bytes)

@@ -1,0 +1,1 @@
+"""Generating text: loading, the scheduler, sampling and speculative decoding."""

@@ -1,0 +1,103 @@
+"""One pass of decoding, for one text with a draft or for many without."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from potluck.errors import StateLostError
+from potluck.inference.prefix_cache import Context
+from potluck.inference.sampling import Sampling, Score, sample, score
+from potluck.inference.speculative.controller import Economy
+from potluck.inference.speculative.drafters import Brief, Drafter
+from potluck.inference.speculative.tree import ROOT, Tree
+from potluck.model.forward_batch import Step
+from potluck.model.pipeline import Chain
+from potluck.progress import Progress, silent
+
+
+@dataclass(eq=False)
+class Text:
+    """A text being continued."""
+
+    context: Context
+    tokens: list[int]
+    sampling: Sampling
+    limit: int  # the most tokens that it may come to
+    top_scores: int | None = None
+    scores: list[Score] = field(default_factory=list)  # of its newest tokens, if `top_scores` is set
+
+    def choose(self, logits: torch.Tensor, history: list[int]) -> None:
+        """Add to `history` the token that follows it."""
+        history.append(sample(logits, self.sampling, history))
+        if self.top_scores is not None:
+            self.scores.append(score(logits, history[-1], self.top_scores))
+
+
+class Decoder:
+    def __init__(self, chain: Chain, drafter: Drafter | None = None) -> None:
+        self.chain, self._drafter = chain, drafter
+        self._economy = Economy(chain.most_rows())
+
+    def advance(self, texts: Sequence[Text], progress: Progress = silent) -> None:
+        """Add at least one token to each text."""
+        while True:
+            try:
+                return self._advance_one(texts[0], progress) if len(texts) == 1 else self._advance_all(texts, progress)
+            except StateLostError:
+                for text in texts:
+                    text.context.free()
+                    text.scores.clear()
+
+    def _advance_all(self, texts: Sequence[Text], progress: Progress) -> None:
+        tokens: list[int] = []
+        step, wanted = Step(), []
+        for text in texts:
+            fresh, own = text.context.catch_up(text.tokens)
+            tokens, step = tokens + fresh, step + own
+            wanted.append(len(tokens) - 1)
+        for text, logits in zip(texts, self.chain.forward(tokens, step, wanted, progress), strict=True):
+            text.context.holds(text.tokens)
+            text.choose(logits, text.tokens)
+
+    def _advance_one(self, text: Text, progress: Progress) -> None:
+        chain, context, length = self.chain, text.context, len(text.tokens)
+        fresh, step = context.catch_up(text.tokens)
+        tree = self._draft(text) if len(fresh) == 1 < length else Tree()
+
+        start, slots = time.perf_counter(), {ROOT: length - 1}
+        step += tree.step(context.sequence, length, range(len(tree.nodes)), slots)
+        tokens = fresh + [node.token for node in tree.nodes]
+        logits = chain.forward(tokens, step, range(len(fresh) - 1, len(tokens)), progress)
+        path, new = self._accept(text, tree, logits)
+        if tree.nodes:
+            chain.keep(context.sequence, [*range(length), *(slots[node] for node in path)])
+        record = self._economy.record_pass if len(fresh) == 1 else self._economy.record_prompt
+        record(len(tokens), time.perf_counter() - start)
+        text.tokens += new
+        context.holds(text.tokens[:-1])
+
+    def _draft(self, text: Text) -> Tree:
+        economy, length = self._economy, len(text.tokens)
+        depth = min(text.limit - length - 1, self.chain.room_after(length))
+        if not self._drafter or not economy.known or depth < 1 or not economy.most_nodes:
+            return Tree()
+        start = time.perf_counter()
+        tree = self._drafter.propose(Brief(text.context, text.tokens, text.sampling, depth, economy))
+        # A first draft may have had to read the prompt, which says nothing about the next ones.
+        spent_s = min(time.perf_counter() - start, 2 * economy.seconds(1))
+        return tree.best(economy.choose([tree.nodes[index].chance for index in tree.ranked()], spent_s)[0])
+
+    def _accept(self, text: Text, tree: Tree, logits: torch.Tensor) -> tuple[list[int], list[int]]:
+        """Sample as if there were no draft, for as long as the tree has the logits. Return its nodes and the tokens."""
+        path: list[int] = []
+        history, node, claimed = list(text.tokens), ROOT, 0.0
+        while True:
+            text.choose(logits[node + 1], history)
+            children = tree.children(node)
+            claimed += sum(tree.nodes[child].claim for child in children.values())
+            if history[-1] not in children:
+                self._economy.record_claims(claimed, len(path))
+                return path, history[len(text.tokens) :]
+            path.append(node := children[history[-1]])

@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters, their trees of tokens, and how much drafting pays."""

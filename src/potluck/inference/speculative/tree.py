@@ -1,0 +1,58 @@
+"""A tree of drafted tokens. Its root, node -1, is the last token of the text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from potluck.model.forward_batch import Step
+
+ROOT = -1
+_SUREST = 0.98  # below 1, so that a node is always less likely than its parent
+
+
+@dataclass(frozen=True)
+class Node:
+    token: int
+    parent: int
+    depth: int  # 1 for the root's children
+    claim: float  # the drafter's belief that this token follows its parent
+    chance: float  # that the whole path to here is accepted, given how such claims have turned out
+
+
+@dataclass
+class Tree:
+    trust: float = 1.0  # what a claim is worth
+    nodes: list[Node] = field(default_factory=list)
+
+    def add(self, token: int, parent: int, claim: float) -> int:
+        depth, chance = (0, 1.0) if parent == ROOT else (self.nodes[parent].depth, self.nodes[parent].chance)
+        self.nodes.append(Node(token, parent, depth + 1, claim, chance * min(_SUREST, claim * self.trust)))
+        return len(self.nodes) - 1
+
+    def ranked(self) -> list[int]:
+        """The nodes from the likeliest down. Parents come before their children."""
+        return sorted(range(len(self.nodes)), key=lambda index: -self.nodes[index].chance)
+
+    def best(self, count: int) -> "Tree":
+        tree, places = Tree(self.trust), {ROOT: ROOT}
+        for index in self.ranked()[:count]:
+            node = self.nodes[index]
+            places[index] = tree.add(node.token, places[node.parent], node.claim)
+        return tree
+
+    def children(self, parent: int) -> dict[int, int]:
+        """Each child's node, by its token."""
+        return {node.token: index for index, node in enumerate(self.nodes) if node.parent == parent}
+
+    def path(self, index: int) -> list[int]:
+        """The tokens from the root to a node."""
+        return [] if index == ROOT else [*self.path(self.nodes[index].parent), self.nodes[index].token]
+
+    def step(self, sequence: int, length: int, indices: Sequence[int], slots: dict[int, int]) -> Step:
+        """Nodes as a step after `length` tokens of text. `slots` has the nodes fed so far, and gains these."""
+        slots.setdefault(ROOT, length - 1)
+        for index in indices:
+            slots[index] = length - 1 + len(slots)
+        nodes = [self.nodes[index] for index in indices]
+        positions = tuple(length - 1 + node.depth for node in nodes)
+        parents = tuple(slots[node.parent] for node in nodes)
+        return Step((sequence,) * len(nodes), positions, parents, (length,) * len(nodes), tentative=bool(nodes))

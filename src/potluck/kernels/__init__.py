@@ -1,1 +1,0 @@
-"""Arithmetic on weights in the formats that they are stored in."""

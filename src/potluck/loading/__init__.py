@@ -1,1 +1,0 @@
-"""From a name and budgets to a chain that is ready to run."""

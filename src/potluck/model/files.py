@@ -1,0 +1,209 @@
+"""One model's files: its settings at once, and its weights' places when they are asked for."""
+
+import contextlib
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from potluck.backends.cpu.fused_ops import attention_kernel, compile_layer_kernels
+from potluck.backends.cpu.matmul import compile_kernels
+from potluck.cache import remember
+from potluck.checkpoint.adapter import Adapter
+from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE, Checkpoint, local_copy
+from potluck.checkpoint.safetensors import MAX_JSON_BYTES, read_json
+from potluck.data.prompts import Prompter
+from potluck.data.text import checked, open_text
+from potluck.errors import UsageError
+from potluck.formats import FLOAT_FORMATS, FUSED_FORMATS, QUANT_FORMATS, Format
+from potluck.memory.process import drop_library_code
+from potluck.model.adapted import fit_adapter
+from potluck.model.fused import can_fuse
+from potluck.model.lora import is_factor, is_transposed
+from potluck.model.meta_model import Skeleton, read_config
+from potluck.model.quantised import quantised_sources
+from potluck.model.selfcheck import TESTED_FAMILIES, self_check
+from potluck.model.sizes import gains, quantised_formats, shape_of
+from potluck.model.values import fingerprint
+from potluck.model.weight_map import Source, find_sources
+from potluck.planner.model_info import ModelShape
+from potluck.progress import Progress
+
+
+@dataclass(frozen=True)
+class Survey:
+    size_bytes: int  # of the weights
+    download_bytes: int
+    weights: Path | None  # the largest of their files that are here
+
+
+class ModelFiles:
+    """Ask for shapes and sources before assembling `skeleton`, which changes its modules."""
+
+    def __init__(
+        self, name: str, trust_remote_code: bool, progress: Progress, adapter: Adapter | None = None,
+        shown_as: str | None = None,
+    ) -> None:  # fmt: skip
+        self.checkpoint, name = Checkpoint(name, trust_remote_code, progress), shown_as or name
+        self.name, self._trusted, self._progress = name, trust_remote_code, progress
+        self.folder = self.checkpoint.folder
+        with self.checkpoint.settings(with_tokenizer=False) as folder:
+            self._config = read_config(folder, name, trust_remote_code)
+            self.skeleton = Skeleton(self._config, trust_remote_code)
+        self.layers = range(len(self.skeleton.layers))  # those that this machine computes
+        self.parameters = sum(parameter.numel() for parameter in self.skeleton.model.parameters())
+        self.adapter = adapter
+        self.adapted = fit_adapter(self.skeleton, adapter, name) if adapter else {}
+        self.formats = [self.skeleton.stated_format]  # of its matrices, the commonest first; a guess until `fetch`
+        self._formats_by_name: dict[str, Format] = {}
+        if self.checkpoint.gguf:
+            self._note_formats(find_sources(self.skeleton, self.checkpoint.headers()))
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        """It takes tens of MB, which `del` gives back."""
+        skeleton, adapter = self.skeleton, self.adapter
+        with self.checkpoint.settings() as folder:
+            prompter = Prompter(folder, self.name, skeleton.context, skeleton.config.vocab_size, self._trusted)
+        if adapter and (settings := adapter.folder / "tokenizer_config.json").is_file():
+            prompter.adopt(read_json(settings))
+        if adapter and (template := adapter.folder / TEMPLATE_FILE).is_file():
+            with open_text(template) as file:
+                prompter.tokenizer.chat_template = checked(file.read(MAX_JSON_BYTES), str(template))
+        return prompter
+
+    def shape(self, quant: str | None, format: Format | None = None) -> ModelShape:
+        stored = {} if format else self._formats_by_name
+        return shape_of(self.skeleton, format or self.formats[0], QUANT_FORMATS[quant] if quant else None, stored)
+
+    def format_of(self, quant: str | None) -> Format:
+        """Of most of the weights."""
+        return QUANT_FORMATS[quant] if quant and gains(self.formats[0], QUANT_FORMATS[quant]) else self.formats[0]
+
+    def formats_in_use(self, quant: str | None) -> set[Format]:
+        return {*self.formats, *self._quantised(quant).values()}
+
+    def warn_if_slow(self, quant: str | None) -> None:
+        if not quant and (slow := [format.name.upper() for format in self.formats if format not in FUSED_FORMATS]):
+            warnings.warn(
+                f"{self.name} has weights in {' and '.join(slow)}, which are expanded for every token, and that is "
+                "many times slower. Use a Q4_K_M file, or pass --quant int8 to convert them once.",
+                stacklevel=1,
+            )
+
+    def compile(self, quant: str | None) -> None:
+        """The compiler's memory counts towards the budget, so it must be spent before the budget is checked."""
+        transposed = any(map(is_transposed, self.skeleton.model.modules()))
+        drop_library_code()
+        for format in self.formats_in_use(quant):
+            compile_kernels(format, transposed)
+        attention_kernel()
+        if can_fuse(self.skeleton):
+            compile_layer_kernels()
+
+    @property
+    def settings_folder(self) -> Path:
+        """Where the generation config is: an adapter may bring its own."""
+        own = self.adapter and (self.adapter.folder / GENERATION_FILE).is_file()
+        return self.adapter.folder if self.adapter and own else self.folder
+
+    def new_skeleton(self) -> Skeleton:
+        """One that has no adapter and is not paged."""
+        return Skeleton(self._config, self._trusted)
+
+    def download_bytes(self) -> int:
+        repository = self.checkpoint.repository
+        return sum(repository.absent_files().values()) if repository else 0
+
+    def survey(self) -> Survey:
+        """Learn from the files' headers what `fetch` would, and download no weights. Without them, go by the config."""
+        tensors = self.checkpoint.headers()
+        if not tensors:
+            return Survey(self.formats[0].size_bytes(self.parameters), self.download_bytes(), None)
+        self._note_formats(sources := find_sources(self.skeleton, tensors))
+        here = [path for path in {tensor.path for tensor in tensors.values()} if path.exists()]
+        largest = max(here, key=lambda path: path.stat().st_size, default=None)
+        size_bytes = sum(part.size_bytes for source in set(sources.values()) for part in source.parts)
+        return Survey(size_bytes, self.download_bytes(), largest)
+
+    def fetch(self) -> None:
+        self._note_formats(self._stored)
+        if self.adapter:
+            self._check_base(self.adapter)
+
+    def fingerprint(self) -> str:
+        return fingerprint(self._stored)
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether it may be another model's weights with fewer bits."""
+        return bool(self.checkpoint.gguf) or any(format.quantised for format in self.formats)
+
+    def check_family(self, room_bytes: int, sources: Mapping[str, Source] | None = None) -> None:
+        """`sources` stand in for a checkpoint that is not used."""
+
+        def check() -> bool:
+            self._progress(task := f"Checking the {self.skeleton.family} family against transformers", 0, 1)
+            self_check(self.new_skeleton(), sources or self._stored, self.shape(None), room_bytes)
+            self._progress(task, 1, 1)
+            return True
+
+        if self.skeleton.model.is_custom_code():
+            check()
+        elif self.skeleton.family not in TESTED_FAMILIES:
+            versions = (version("potluck"), version("transformers"), torch.__version__)
+            remember("checks", repr((versions, str(self.folder), self._config.to_json_string())), check)
+
+    def sources(self, quant: str | None) -> Mapping[str, Source]:
+        sources = self._stored | self.adapted
+        if not quant:
+            return sources
+        return quantised_sources(sources, self._quantised(quant), self.name, quant, self._progress)
+
+    @cached_property
+    def _stored(self) -> dict[str, Source]:
+        return find_sources(self.skeleton, self.checkpoint.tensors())
+
+    def _note_formats(self, stored: Mapping[str, Source]) -> None:
+        sources = {**stored, **{name: source for name, source in self.adapted.items() if not is_factor(name)}}
+        self.formats = formats_by_size(sources.values()) or self.formats
+        self._formats_by_name = {name: source.parts[0].format for name, source in sources.items()}
+
+    def _check_base(self, adapter: Adapter) -> None:
+        """Shapes cannot tell a model from its fine-tuned relatives. Weights can, if the adapter's own base is known."""
+        expected, folder, rounded = adapter.base_fingerprint, local_copy(adapter.base_name), adapter.base_is_rounded
+        if not expected and folder and not folder.samefile(self.folder):
+            with contextlib.suppress(UsageError):
+                sources = find_sources(self.skeleton, Checkpoint(str(folder)).tensors())
+                expected = fingerprint(sources)
+                rounded = any(format.quantised for format in formats_by_size(sources.values()))
+        if expected and expected != self.fingerprint():
+            problem = (
+                f"the adapter in {adapter.folder} was made for {adapter.base_name}, and {self.name} has other weights"
+            )
+            if not rounded and not self.is_rounded:
+                raise UsageError(f"{problem}. Use it with that model.")
+            warnings.warn(f"{problem}. That is as it should be if they are one model, quantised.", stacklevel=1)
+        names = {path.name.lower() for path in (Path(self.name), self.folder.resolve())}
+        if not expected and not folder and adapter.base_name and Path(adapter.base_name).name.lower() not in names:
+            warnings.warn(
+                f"the adapter was made for {adapter.base_name}, which is not here to compare with {self.name}. "
+                "If their weights differ, the answers will be wrong.",
+                stacklevel=1,
+            )
+
+    def _quantised(self, quant: str | None) -> dict[str, Format]:
+        return quantised_formats(self.skeleton, QUANT_FORMATS[quant], self._formats_by_name) if quant else {}
+
+
+def formats_by_size(sources: Iterable[Source]) -> list[Format]:
+    sizes: Counter[Format] = Counter()
+    for source in sources:
+        for part in source.parts if len(source.shape) > 1 else ():
+            sizes[part.format] += part.size_bytes
+    return [format for format, _ in sizes.most_common() if format.quantised or format in FLOAT_FORMATS]

@@ -1,0 +1,150 @@
+"""The KV store: each sequence's keys and values, in blocks that are never padded and can spill."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from potluck.errors import StateLostError
+from potluck.memory.blocks import Block, BlockStore
+from potluck.model.forward_batch import Step
+
+
+@dataclass(frozen=True)
+class Run:
+    """New tokens of one sequence: `span` of the step, which take the slots from `start` on."""
+
+    sequence: int
+    span: slice
+    start: int
+    # For a tree, both (tokens, slots): whether a slot is the token or its ancestor, and how many positions back it is.
+    ancestry: tuple[torch.Tensor, torch.Tensor] | None = None
+
+
+@dataclass
+class _Lane:
+    """One layer's rows, one for each slot."""
+
+    row_bytes: int
+    block_rows: int
+    blocks: list[Block] = field(default_factory=list)
+
+
+@dataclass
+class _Sequence:
+    trunk: int = 0  # this many slots are plain text
+    branches: list[tuple[int, int]] = field(default_factory=list)  # the parent and position of each later slot
+    lanes: dict[Hashable, _Lane] = field(default_factory=dict)
+
+    @property
+    def length(self) -> int:
+        return self.trunk + len(self.branches)
+
+    def parent(self, slot: int) -> int:
+        return slot - 1 if slot < self.trunk else self.branches[slot - self.trunk][0]
+
+    def position(self, slot: int) -> int:
+        return slot if slot < self.trunk else self.branches[slot - self.trunk][1]
+
+
+class KVStore:
+    def __init__(self, blocks: BlockStore) -> None:
+        self.blocks = blocks
+        self._sequences: dict[int, _Sequence] = {}
+
+    def begin(self, step: Step) -> list[Run]:
+        """Give a step's tokens their slots."""
+        runs = []
+        for number, span in step.runs():
+            sequence = self._sequences.setdefault(number, _Sequence())
+            start = sequence.length
+            for parent, position in zip(step.parents[span], step.positions[span], strict=True):
+                if parent >= sequence.length or position != sequence.position(parent) + 1:
+                    raise StateLostError(
+                        f"sequence {number} holds nothing that a token at position {position} follows."
+                    )
+                if not sequence.branches and parent == sequence.trunk - 1:
+                    sequence.trunk += 1
+                else:
+                    sequence.branches.append((parent, position))
+            runs.append(Run(number, span, start, _ancestry(sequence, start) if sequence.branches else None))
+        return runs
+
+    def append(self, run: Run, layer: Hashable, rows: torch.Tensor) -> None:
+        """Store a run's rows, (tokens, width), for one layer."""
+        data = rows.view(torch.uint8)
+        lanes = self._sequences[run.sequence].lanes
+        if layer not in lanes:
+            lanes[layer] = _Lane(data.shape[1], self.blocks.block_bytes // data.shape[1])
+        self._write(lanes[layer], run.start, data)
+
+    def read(self, run: Run, layer: Hashable, first_slot: int) -> Iterator[tuple[int, torch.Tensor]]:
+        """The blocks from the one with `first_slot` on: each one's first slot, and its bytes as (slots, row_bytes)."""
+        lane = self._sequences[run.sequence].lanes[layer]
+        for index in range(first_slot // lane.block_rows, len(lane.blocks)):
+            yield index * lane.block_rows, self.blocks.read(lane.blocks[index]).view(-1, lane.row_bytes)
+
+    def keep(self, number: int, slots: Sequence[int]) -> None:
+        """Keep one path from the root, which becomes plain text."""
+        sequence = self._sequences.get(number, _Sequence())
+        if slots and slots[-1] >= sequence.length:
+            raise StateLostError(f"sequence {number} has no slot {slots[-1]}.")
+        unmoved = len(slots)
+        while unmoved and slots[unmoved - 1] >= min(unmoved, sequence.trunk):
+            unmoved -= 1
+        moved = slots[unmoved:]
+        if [sequence.parent(slot) for slot in moved] != [unmoved - 1, *moved][:-1]:
+            raise ValueError("the slots to keep are not a path from the root")
+        for lane in sequence.lanes.values():
+            rows = [self._row(lane, slot) for slot in moved]
+            self._truncate(lane, unmoved)
+            if rows:
+                self._write(lane, unmoved, torch.stack(rows))
+        sequence.trunk, sequence.branches = len(slots), []
+
+    def fork(self, source: int, target: int) -> None:
+        """Start `target` as a copy of `source`. They share blocks until one of them writes."""
+        self.free(target)
+        original = self._sequences.get(source, _Sequence())
+        lanes = {layer: replace(lane, blocks=list(lane.blocks)) for layer, lane in original.lanes.items()}
+        for lane in lanes.values():
+            for block in lane.blocks:
+                block.owners += 1
+        self._sequences[target] = _Sequence(original.trunk, list(original.branches), lanes)
+
+    def free(self, number: int) -> None:
+        for lane in self._sequences.pop(number, _Sequence()).lanes.values():
+            self._truncate(lane, 0)
+
+    def clear(self) -> None:
+        self._sequences.clear()
+        self.blocks.clear()
+
+    def _row(self, lane: _Lane, slot: int) -> torch.Tensor:
+        index, row = divmod(slot, lane.block_rows)
+        return self.blocks.read(lane.blocks[index]).view(-1, lane.row_bytes)[row].to("cpu", copy=True)
+
+    def _truncate(self, lane: _Lane, length: int) -> None:
+        """Free the blocks past `length`. Stale rows in the last one are replaced by the next write."""
+        while len(lane.blocks) > -(-length // lane.block_rows):
+            self.blocks.free(lane.blocks.pop())
+
+    def _write(self, lane: _Lane, slot: int, data: torch.Tensor) -> None:
+        while len(data):
+            index, row = divmod(slot, lane.block_rows)
+            if index == len(lane.blocks):
+                lane.blocks.append(self.blocks.new())
+            part, data = data[: lane.block_rows - row], data[lane.block_rows - row :]
+            lane.blocks[index] = self.blocks.write(lane.blocks[index], row * lane.row_bytes, part.flatten())
+            slot += len(part)
+
+
+def _ancestry(sequence: _Sequence, start: int) -> tuple[torch.Tensor, torch.Tensor]:
+    sees = torch.zeros(sequence.length - start, sequence.length, dtype=torch.bool)
+    for row, slot in zip(sees.numpy(), range(start, sequence.length), strict=True):
+        while slot >= sequence.trunk:
+            row[slot] = True
+            slot = sequence.parent(slot)
+        row[: slot + 1] = True
+    positions = torch.cat([torch.arange(sequence.trunk), torch.tensor([place for _, place in sequence.branches])]).int()
+    return sees, positions[start:, None] - positions

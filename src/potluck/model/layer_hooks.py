@@ -1,0 +1,199 @@
+"""Running parts of a stock model. A gate stands in for each layer's forward, so that the family's own code still does
+whatever comes before the layers, whatever comes after them, and the making of each layer's arguments.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from potluck.errors import UnsupportedError
+from potluck.model.attention_hooks import IMPLEMENTATION, check_mask
+from potluck.model.forward_batch import Step
+from potluck.model.meta_model import Skeleton
+from potluck.model.paged import embeddings_muted
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "layer_past")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A layer's arguments, less its input."""
+
+    positional: tuple[Any, ...]
+    named: dict[str, Any]
+
+
+def moved(calls: dict[int, Call], device: torch.device, dtype: torch.dtype) -> dict[int, Call]:
+    copies: dict[int, torch.Tensor] = {}  # layers share their rotary tables
+
+    def move(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(move, value))
+        if isinstance(value, dict):
+            return {name: move(item) for name, item in value.items()}
+        if isinstance(value, torch.Tensor) and id(value) not in copies:
+            if value.requires_grad:
+                raise UnsupportedError("weights outside its layers feed each of them, so it cannot be trained in full")
+            copies[id(value)] = value.to(device, dtype if value.is_floating_point() else value.dtype)
+        return copies.get(id(value), value)
+
+    return {index: Call(move(call.positional), move(call.named)) for index, call in calls.items()}
+
+
+class _Enough(Exception):
+    """Leaves the stock forward once it has given what was wanted."""
+
+
+class Gates:
+    def __init__(self, skeleton: Skeleton) -> None:
+        self._skeleton = skeleton
+        self._forwards = [layer.forward for layer in skeleton.layers]
+        self._visit: Callable[[int, torch.Tensor, Call], torch.Tensor] | None = None
+        self._extra_outputs: int | None = None  # how many follow the hidden state, for layers that return tuples
+        self._lengths: Sequence[int] = ()
+        self._embedded: tuple[Step, Call] | None = None
+        for index, layer in enumerate(skeleton.layers):
+            layer.forward = partial(self._gate, index)
+        if switch := skeleton.rope_switch:
+            for module in skeleton.model.modules():
+                if getattr(module, "rope_type", None) == "longrope":
+                    module.forward = partial(self._longrope, module.forward, switch)
+        self._probe()
+
+    def embed(self, tokens: Sequence[int], step: Step) -> torch.Tensor:
+        """The first layer's input, (tokens, width)."""
+        found = []
+
+        def visit(index: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
+            found.append(hidden[0])
+            self._embedded = step, call
+            raise _Enough
+
+        with contextlib.suppress(_Enough):
+            self._forward(visit, step, tokens)
+        return found[0]
+
+    def calls(self, step: Step, layers: range) -> dict[int, Call]:
+        calls = {}
+
+        def visit(index: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
+            if index >= layers.start:
+                calls[index] = call
+            if index == layers[-1]:
+                raise _Enough
+            return hidden
+
+        with contextlib.suppress(_Enough):
+            self._forward(visit, step)
+        return calls
+
+    def first_call(self, step: Step) -> Call:
+        """The first layer's arguments, which embedding the step has usually made already."""
+        return self._embedded[1] if self._embedded and self._embedded[0] is step else self.calls(step, range(1))[0]
+
+    def run_layer(self, index: int, hidden: torch.Tensor, call: Call, cache: Any) -> torch.Tensor:
+        named = call.named | {name: cache for name in _CACHE_NAMES if name in call.named}
+        output = self._forwards[index](hidden[None], *call.positional, **named)
+        return (output[0] if isinstance(output, tuple) else output)[0]
+
+    def head(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Logits from the last layer's output."""
+        given = hidden[None]
+        zeros = (0,) * len(hidden)
+        return self._forward(lambda *_: given, Step(zeros, zeros, zeros, zeros))
+
+    def before_head(self, hidden: torch.Tensor) -> torch.Tensor:
+        """What the head's matrix multiplies, from the last layer's output."""
+        found = []
+
+        def capture(x: torch.Tensor) -> torch.Tensor:
+            found.append(x[0])
+            raise _Enough
+
+        with contextlib.suppress(_Enough):
+            self._around_head(hidden, capture)
+        return found[0]
+
+    def after_head(self, products: torch.Tensor) -> torch.Tensor:
+        """Logits from the head's products, for any tokens and any slice of the vocabulary: soft-capping and scaling."""
+        return self._around_head(torch.zeros(1, self._skeleton.config.hidden_size), lambda _: products[None])
+
+    def _around_head(self, hidden: torch.Tensor, forward: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        module = self._skeleton.model.get_output_embeddings()
+        module.forward = forward
+        try:
+            return self.head(hidden)
+        finally:
+            del module.forward
+
+    def stock_logits(self, tokens: Sequence[int]) -> torch.Tensor:
+        """The whole stock forward, with the family's own attention."""
+        model = self._skeleton.model
+        self._visit, self._lengths = None, (len(tokens),) * len(tokens)
+        model.config._attn_implementation = "eager"
+        try:
+            return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+        finally:
+            model.config._attn_implementation = IMPLEMENTATION
+
+    def _forward(
+        self, visit: Callable[[int, torch.Tensor, Call], torch.Tensor], step: Step, tokens: Sequence[int] | None = None
+    ) -> torch.Tensor:
+        positions = torch.tensor([step.positions])
+        self._visit, self._lengths = visit, step.lengths
+        embeddings_muted.set(tokens is None)
+        try:
+            return self._skeleton.model(
+                input_ids=torch.zeros_like(positions) if tokens is None else torch.tensor([tokens]),
+                position_ids=positions,
+                attention_mask=torch.ones_like(positions),  # without one, restarting positions mean packed examples
+                use_cache=False,
+            ).logits[0]
+        finally:
+            self._visit = None
+            embeddings_muted.set(False)
+
+    def _gate(self, index: int, *positional: Any, **named: Any) -> Any:
+        if self._visit is None:
+            return self._forwards[index](*positional, **named)
+        hidden = positional[0] if positional else named.pop("hidden_states")
+        hidden = self._visit(index, hidden, Call(positional[1:], named))
+        return hidden if self._extra_outputs is None else (hidden, *[None] * self._extra_outputs)
+
+    def _probe(self) -> None:
+        """Find what layers must return, and check that each one's output goes untouched to the next."""
+        count = len(self._forwards)
+        seen: list[tuple[int, torch.Tensor, Call]] = []
+
+        def visit(index: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
+            seen.append((index, hidden, call))
+            if len(seen) == count:
+                raise _Enough
+            return hidden
+
+        for self._extra_outputs in (None, 1, 2):
+            seen.clear()
+            with contextlib.suppress(_Enough, IndexError, TypeError, ValueError):
+                self._forward(visit, Step.text(0, 0, 3))
+            if [index for index, hidden, _ in seen if hidden is seen[0][1]] == list(range(count)):
+                break
+        else:
+            raise UnsupportedError("its layers are not a plain chain")
+        if seen[0][1].shape[:-1] != (1, 3):
+            raise UnsupportedError("its hidden state is not one vector for each token")
+        for _, _, call in seen:
+            for argument in (*call.positional, *call.named.values()):
+                check_mask(argument)
+
+    def _longrope(
+        self, forward: Callable[..., Sequence[torch.Tensor]], switch: int, x: torch.Tensor, position_ids: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        """Stock longrope picks frequencies by the largest position in a call. Pick by each token's whole text."""
+        short = forward(x, position_ids.clamp(max=switch - 1))
+        long = forward(x, torch.cat([position_ids, torch.tensor([[switch]])], dim=1))
+        is_long = (torch.tensor(self._lengths) > switch)[:, None]
+        return tuple(torch.where(is_long, far[:, :-1], near) for near, far in zip(short, long, strict=True))

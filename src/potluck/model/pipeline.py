@@ -1,0 +1,236 @@
+"""A chain: the embedding, stages that together hold every layer, and the head."""
+
+import itertools
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from potluck.backends.cpu.jit import sleeping_when_idle
+from potluck.errors import Abandoned, UsageError
+from potluck.memory.disk import Reader
+from potluck.memory.process import trim_heap
+from potluck.memory.tier import Tier
+from potluck.model.forward_batch import Step
+from potluck.model.layer_hooks import Gates
+from potluck.model.meta_model import Skeleton
+from potluck.model.stage import Stage
+from potluck.model.weights import stand_ins_in_use
+from potluck.planner import budget
+from potluck.planner.model_info import ModelShape
+from potluck.planner.threads import ThreadChooser
+from potluck.progress import Progress, silent
+
+_STREAMING_SHARE = 0.02  # of the weights: a pass that reads less hardly waits for the disk
+
+
+class Chain:
+    """Any method may raise StateLostError, after which every sequence is empty and the chain works again."""
+
+    def __init__(
+        self, skeleton: Skeleton, gates: Gates, shape: ModelShape, stages: Sequence[Stage], ram: Tier, reader: Reader
+    ) -> None:
+        self.stages, self.gates = stages, gates
+        self.context, self.rope_switch = skeleton.context, skeleton.rope_switch
+        self.vocabulary, self.takes_trees = shape.vocabulary, not any(skeleton.recurrent)
+        self.passes = 0  # over the real weights
+        self.stage_seconds = dict.fromkeys(stages, 0.0)
+        self.epoch = 0  # counts the times that every sequence was dropped
+        layers = zip(shape.layers, skeleton.recurrent, strict=True)
+        self._state_bytes = sum(layer.fixed_bytes for layer, recurrent in layers if recurrent)
+        self._running: Stage | None = None
+        self._width: int = skeleton.config.hidden_size
+        self._shape, self.ram, self._reader = shape, ram, reader
+        self._numbers = itertools.count()
+        self._lock = threading.RLock()
+        self._threads = ThreadChooser(torch.get_num_threads())
+        self._closed = self._streams = False
+        self._last_tokens = 0
+
+    @property
+    def bytes_read(self) -> int:
+        """Of weights, from the disk."""
+        return self._reader.bytes_read
+
+    @property
+    def waited_s(self) -> float:
+        """For those bytes."""
+        return self._reader.waited_s
+
+    def new_sequence(self) -> int:
+        return next(self._numbers)
+
+    def most_rows(self) -> int:
+        """The most logits to ask one pass for."""
+        return budget.most_rows(self._shape, self.ram.flexible_bytes, self._state_bytes)
+
+    def most_held_tokens(self) -> int:
+        """The tokens that a batch should hold. Past this, a pass reads more KV cache from disk than weights."""
+        shape = self._shape
+        return (max(0, self.ram.flexible_bytes) + shape.paged_bytes) // (shape.kv_bytes * len(shape.layers))
+
+    @contextmanager
+    def lend(self, size_bytes: int) -> Iterator[None]:
+        """Make room in RAM for other work, between passes."""
+        with self._lock:
+            self.ram.reserve("lent", size_bytes)
+            try:
+                yield
+            finally:
+                trim_heap()
+                self.ram.reserve("lent", 0)
+
+    def room_after(self, length: int) -> int:
+        """How many tokens can follow `length` others in the same step."""
+        limits = (self.context, self.rope_switch if self.rope_switch and length <= self.rope_switch else None)
+        return min((limit for limit in limits if limit), default=sys.maxsize) - length
+
+    def forward(
+        self, tokens: Sequence[int], step: Step, wanted: Sequence[int], progress: Progress = silent
+    ) -> torch.Tensor:
+        """Feed a step, in as few passes as the budget allows. Return logits for the ascending indices `wanted`."""
+        logits = []
+        with self._guarded(step.stand_in), self._sharing_cores(step):
+            for span in self._spans(len(step)):
+                progress("Reading the prompt", span.start, len(step))
+                hidden = self._pass(tokens[span], step[span], len(wanted))
+                if rows := [index - span.start for index in wanted if span.start <= index < span.stop]:
+                    logits.append(self._head(hidden if len(rows) == len(hidden) else hidden[rows]))
+                del hidden
+            progress("Reading the prompt", len(step), len(step))
+        return logits[0] if len(logits) == 1 else torch.cat([torch.empty(0, self.vocabulary), *logits])
+
+    def log_probabilities(self, tokens: Sequence[int], step: Step, targets: Sequence[int]) -> torch.Tensor:
+        """Feed a step, and return how likely each token's target was."""
+        results, rows = [], self.most_rows()
+        with self._guarded():
+            for span in self._spans(len(step)):
+                hidden, wanted = self._pass(tokens[span], step[span], rows), torch.tensor(targets[span])
+                for part, own in zip(hidden.split(rows), wanted.split(rows), strict=True):
+                    results.append(self._head(part).log_softmax(1).gather(1, own[:, None])[:, 0])
+        return torch.cat(results)
+
+    def carry(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
+        """Run the stages alone, for a chain that has only some of the layers. The result is float32, in RAM."""
+        parts = []
+        with self._guarded(), self._sharing_cores(step):
+            for span in self._spans(len(step)):
+                self._prepare(len(step[span]), 0)
+                parts.append(self._through_stages(hidden[span], step[span]).to("cpu", torch.float32))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def can_keep(self, sequence: int, length: int) -> bool:
+        return all(stage.can_keep(sequence, length) for stage in self.stages)
+
+    def keep(self, sequence: int, slots: Sequence[int]) -> int:
+        """Keep one path of a sequence, and return how many of its tokens are now held.
+
+        That is none if a recurrent layer would have to go back past its snapshot.
+        """
+        with self._guarded():
+            if not slots or not self.can_keep(sequence, len(slots)):
+                self.free(sequence)
+                return 0
+            for stage in self.stages:
+                self._running = stage
+                stage.keep(sequence, slots)
+        return len(slots)
+
+    def fork(self, source: int) -> int:
+        """A new sequence that starts as a copy of `source`."""
+        target = self.new_sequence()
+        with self._guarded():
+            for stage in self.stages:
+                stage.fork(source, target)
+        return target
+
+    def free(self, sequence: int) -> None:
+        with self._lock:
+            for stage in self.stages:
+                stage.free(sequence)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for stage in self.stages:
+                stage.close()
+            self._reader.close()
+
+    def _spans(self, tokens: int) -> list[slice]:
+        """Equal chunks. The embedding needs RAM for each, even if every stage is on a card."""
+        most = max(budget.LEAST_PASS_TOKENS, self.ram.flexible_bytes // (32 * self._width))
+        passes = -(-tokens // min(most, *(stage.pass_tokens() for stage in self.stages)))
+        size = -(-tokens // passes)
+        return [slice(start, start + size) for start in range(0, tokens, size)]
+
+    def _pass(self, tokens: Sequence[int], step: Step, logit_rows: int) -> torch.Tensor:
+        self._prepare(len(step), logit_rows)
+        return self._through_stages(self.gates.embed(tokens, step), step)
+
+    def _through_stages(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
+        for stage in self.stages:
+            self._running = stage  # the last one stays so, as it multiplies for the head
+            start, hidden = time.perf_counter(), stage.forward(hidden, step)
+            self.stage_seconds[stage] += time.perf_counter() - start
+        self.passes += not step.stand_in
+        return hidden
+
+    def _head(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.gates.head(hidden.to("cpu", torch.float32))
+
+    def _prepare(self, tokens: int, logit_rows: int) -> None:
+        if self._last_tokens > budget.LEAST_PASS_TOKENS:
+            trim_heap()
+        self._last_tokens = tokens
+        self.ram.observe()
+        # The embedding and the rotary tables are made here, whichever device the layers are on.
+        self.ram.reserve(self, 4 * tokens * self._width * 4 + budget.logits_bytes(self._shape, logit_rows))
+
+    @contextmanager
+    def _sharing_cores(self, step: Step) -> Iterator[None]:
+        """While weights stream, reading needs the cores too."""
+        before = self.bytes_read
+        with ExitStack() as measures:
+            if self._streams and not step.stand_in:
+                measures.enter_context(sleeping_when_idle())
+                if len(step) == 1:
+                    measures.enter_context(self._best_threads())
+            yield
+        if not step.stand_in:
+            self._streams = self.bytes_read - before > self._shape.paged_bytes * _STREAMING_SHARE
+
+    @contextmanager
+    def _best_threads(self) -> Iterator[None]:
+        usual, chosen, start = torch.get_num_threads(), self._threads.choose(), time.perf_counter()
+        torch.set_num_threads(chosen)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(usual)
+        self._threads.record(chosen, time.perf_counter() - start)
+
+    @contextmanager
+    def _guarded(self, stand_in: bool = False) -> Iterator[None]:
+        """A pass that stops halfway, for Ctrl-C or any other reason, leaves layers that disagree. Start afresh."""
+        with self._lock, torch.inference_mode():
+            if self._closed:
+                raise UsageError("this model has been closed. Load it again.")
+            stand_ins_in_use.set(stand_in)
+            self._running = None
+            try:
+                yield
+            except Abandoned:
+                raise
+            except BaseException as error:
+                self.epoch += 1
+                for stage in self.stages:
+                    if stage is not self._running:
+                        stage.reset(None)
+                if self._running:
+                    self._running.reset(error)
+                raise
+            finally:
+                stand_ins_in_use.set(False)

@@ -1,0 +1,137 @@
+"""Where each parameter's bytes are. A checkpoint's names are not the model's: transformers renames and fuses on load.
+
+Its conversions are followed here on offsets, not on values, so that weights stay where they are.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from potluck.checkpoint.tensors import StoredTensor
+from potluck.errors import UsageError
+from potluck.model.lora import is_factor
+from potluck.model.meta_model import Skeleton
+
+_WRAPPED = re.compile(r"^(language_model\.model|model\.language_model)\.")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A tensor whose rows (along its last dimension) are those of the 2-D `parts`, in order.
+
+    If the parts are `turned`, their rows are its columns.
+    """
+
+    shape: tuple[int, ...]
+    parts: tuple[StoredTensor, ...]
+
+    @classmethod
+    def of(cls, stored: StoredTensor) -> "Source":
+        rows = (
+            (math.prod(stored.shape[:-1]), stored.shape[-1]) if len(stored.shape) > 1 else (math.prod(stored.shape), 1)
+        )
+        shape = (*stored.shape[:-2], *stored.shape[:-3:-1]) if stored.turned else stored.shape
+        return cls(shape, (replace(stored, shape=rows),))
+
+    def split(self, count: int) -> list["Source"]:
+        """Equal pieces along the first dimension."""
+        rows = sum(part.shape[0] for part in self.parts) // count
+        pieces: list[list[StoredTensor]] = [[] for _ in range(count)]
+        top = 0
+        for part in self.parts:
+            done = 0
+            while done < part.shape[0]:
+                size = min(part.shape[0] - done, rows - (top + done) % rows)
+                pieces[(top + done) // rows].append(part.rows(done, size))
+                done += size
+            top += done
+        return [Source((self.shape[0] // count, *self.shape[1:]), tuple(piece)) for piece in pieces]
+
+
+def renamer(skeleton: Skeleton) -> Callable[[str], tuple[str, str | None]]:
+    """From a saved tensor's name to its parameter's, and the pattern by which it is fused into that, if it is."""
+    model, wanted = skeleton.model, skeleton.model.state_dict()
+    renamings, converters = (_transforms(skeleton, kind) for kind in (loading.WeightRenaming, loading.WeightConverter))
+
+    def rename(saved: str) -> tuple[str, str | None]:
+        saved = _WRAPPED.sub("model.", saved).removeprefix("language_model.") if skeleton.wrapper else saved
+        name, pattern = loading.rename_source_key(saved, renamings, converters, model.base_model_prefix, wanted)
+        return (saved, None) if name not in wanted and saved in wanted else (name, pattern)
+
+    return rename
+
+
+def saved_shapes(skeleton: Skeleton, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    """The tensors that transformers would save for these parameters and buffers."""
+    tensors = skeleton.model.state_dict()
+    saved = loading.revert_weight_conversion(skeleton.model, {name: tensors[name].to("meta") for name in names})
+    return {name: tuple(tensor.shape) for name, tensor in saved.items()}
+
+
+def _transforms(skeleton: Skeleton, kind: type) -> list[Any]:
+    return [transform for transform in get_model_conversion_mapping(skeleton.model) if isinstance(transform, kind)]
+
+
+def find_sources(skeleton: Skeleton, tensors: Mapping[str, StoredTensor]) -> dict[str, Source]:
+    """A source for every parameter but an adapter's, and for those buffers that were saved."""
+    model = skeleton.model
+    wanted = model.state_dict()
+    rename = renamer(skeleton)
+    sources: dict[str, Source] = {}
+    groups: dict[str, dict[str, list[Source]]] = defaultdict(lambda: defaultdict(list))
+    for saved in sorted(tensors, key=loading.dot_natural_key):  # experts must come in numeric order
+        name, pattern = rename(saved)
+        if name in wanted and pattern is None:
+            sources[name] = Source.of(tensors[saved])
+        elif name in wanted and pattern:
+            groups[name][pattern].append(Source.of(tensors[saved]))
+    converters = _transforms(skeleton, loading.WeightConverter)
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    for name, group in groups.items():
+        sources |= _convert(skeleton, name, by_pattern[next(iter(group))], group)
+
+    ties = list(model.all_tied_weights_keys.items())
+    for one, other in [(target, source) for target, source in ties] + [(source, target) for target, source in ties]:
+        if one in sources:
+            sources.setdefault(other, sources[one])
+    for name, _ in model.named_parameters(remove_duplicate=False):
+        if name not in sources and not is_factor(name):
+            raise _mismatch(f"they have no {name}")
+    for name, source in sources.items():
+        if source.shape != tuple(wanted[name].shape):
+            raise _mismatch(f"{name} has the shape {list(source.shape)}, not {list(wanted[name].shape)}")
+    return sources
+
+
+def _convert(skeleton: Skeleton, name: str, converter: Any, group: Mapping[str, list[Source]]) -> dict[str, Source]:
+    inputs = [group[pattern] for pattern in converter.source_patterns if pattern in group]
+    match [(type(operation).__name__, getattr(operation, "dim", None)) for operation in converter.operations]:
+        case [("MergeModulelist", 0)] | [("MergeModulelist", 0), ("Concatenate", 1)]:
+            if len({len(experts) for experts in inputs}) > 1:
+                raise _mismatch(f"some parts of {name} are missing")
+            items = [_join(name, parts) for parts in zip(*inputs, strict=True)]
+            return {name: _join(name, [replace(item, shape=(1, *item.shape)) for item in items])}
+        case [("Concatenate", 0)]:
+            return {name: _join(name, [source for sources in inputs for source in sources])}
+        case [("Chunk", 0)] if len(targets := converter.target_patterns) > 1 and targets[0] in name:
+            pieces = inputs[0][0].split(len(targets))
+            return {name.replace(targets[0], target): piece for target, piece in zip(targets, pieces, strict=True)}
+    raise skeleton.refusal(f"its {name} must be rearranged on loading, and so cannot be read in place")
+
+
+def _join(name: str, sources: Sequence[Source]) -> Source:
+    """Concatenate along the first dimension."""
+    if len({source.shape[1:] for source in sources}) > 1 or not sources[0].shape:
+        raise _mismatch(f"the parts of {name} differ in shape")
+    shape = (sum(source.shape[0] for source in sources), *sources[0].shape[1:])
+    return Source(shape, tuple(part for source in sources for part in source.parts))
+
+
+def _mismatch(reason: str) -> UsageError:
+    return UsageError(f"the model's weights do not match its config.json: {reason}. Download the model again.")

@@ -1,0 +1,168 @@
+"""The model that a host offers: what it is, and its files in chunks, with their hashes.
+
+A host needs no weights. If it has none, it reads from the hub the chunks that it is asked about, and keeps only hashes.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import threading
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from potluck.cache import digest, remember, write_whole
+from potluck.checkpoint import hub
+from potluck.checkpoint.locate import GENERATION_FILE, TOKENIZER_FILES, config_digest
+from potluck.checkpoint.safetensors import INDEX_FILE, MAX_JSON_BYTES, SINGLE_FILE, index_file, read_json
+from potluck.checkpoint.shards import is_pickled
+from potluck.errors import PotluckError, UsageError
+from potluck.formats import FLOAT_FORMATS
+from potluck.memory.process import available_bytes
+from potluck.model.files import ModelFiles, formats_by_size
+from potluck.model.selfcheck import TESTED_FAMILIES
+from potluck.model.values import fingerprint, sampled_rows
+from potluck.model.weight_map import find_sources
+from potluck.net.membership import messages
+from potluck.net.membership.messages import SETTINGS_KINDS, Description, File
+from potluck.net.transport.message import ProtocolError, printable
+from potluck.planner.pool import Menu
+from potluck.progress import Progress
+from potluck.units import GIB
+
+VERSION = 1
+HASHING_THREADS = 4
+
+
+class Catalogue:
+    def __init__(self, name: str, quant: Any, folder: Path, progress: Progress, weights: bool = True) -> None:
+        """Without `weights` it is only the config and the tokenizer."""
+        files = _open(name, progress)
+        files.prompter  # noqa: B018  (a tokenizer that cannot be used is refused now)
+        repository, shards = files.checkpoint.repository, files.checkpoint.weight_files() if weights else {}
+        self._hub = (name, repository.folder.name) if repository else None
+        if any(map(is_pickled, shards)):
+            raise UsageError(
+                f"{name} is a pickle, which members are never sent. Host the copy that "
+                f"`potluck export {name} --out DIR --dtype bfloat16` makes."
+            )
+        self._paths = _settings_files(files, shards) | shards
+        plain = not files.checkpoint.gguf and "quantization_config" not in read_json(files.folder / "config.json")
+        if not weights:
+            sizes, found = dict[str, int](), config_digest(files.folder)
+        elif all(map(Path.exists, shards.values())) or not (
+            repository and plain and files.skeleton.family in TESTED_FAMILIES
+        ):
+            files.fetch()
+            files.check_family(min(available_bytes() // 2, GIB))
+            sizes, found = {shard: path.stat().st_size for shard, path in shards.items()}, files.fingerprint()
+        else:
+            progress(f"Looking at {name} on the hub", 0, 0)
+            facts = remember("hub", repr(self._hub), lambda: self._survey(files, list(shards)))
+            sizes, found = facts["sizes"], facts["fingerprint"]
+            files.formats = [format for format in FLOAT_FORMATS if format.name == facts["format"]]
+        sizes = {file: path.stat().st_size for file, path in self._paths.items() if file not in shards} | sizes
+        stamps = self._hub or [self._paths[file].stat().st_mtime_ns for file in sizes]
+        try:
+            self.description = Description(
+                name=name if repository else printable(os.path.basename(os.path.abspath(os.path.expanduser(name)))),
+                revision=repository.folder.name if repository else None,
+                files=tuple(File(name=file, size_bytes=size) for file, size in sizes.items()),
+                chunk_bytes=messages.CHUNK_BYTES, edition=digest(repr((sizes, stamps, found))),
+                config=config_digest(files.folder), fingerprint=found, quant=quant,
+            )  # fmt: skip
+        except ValueError as error:
+            raise UsageError(f"{name} has weights whose files are not named like *.safetensors or *.gguf.") from error
+        shape, stored = files.shape(quant), files.shape(None)
+        file_bytes = [
+            own.paged_bytes + copy.paged_bytes * bool(quant)
+            for own, copy in zip(stored.layers, shape.layers, strict=True)
+        ]
+        self.menu = Menu(shape, file_bytes)
+        self._path, self._lock = folder / "hashes.json", threading.Lock()
+        self._key = [VERSION, self.description.edition, self.description.chunk_bytes]
+        self._hashes: dict[str, str] = {}
+        self._kept = 0
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            record = json.loads(self._path.read_bytes())
+            self._hashes = dict(record["hashes"]) if record["version"] == self._key else {}
+
+    def chunk(self, file: int, chunk: int) -> bytes:
+        files, step = self.description.files, self.description.chunk_bytes
+        if file >= len(files) or chunk * step >= files[file].size_bytes:
+            raise ProtocolError("it asked for what the model does not have")
+        return self._read(files[file].name, chunk * step, min(step, files[file].size_bytes - chunk * step))
+
+    def hashes(self, file: int, chunks: Sequence[int]) -> tuple[str, ...]:
+        def hashed(chunk: int) -> str:
+            if (key := f"{file} {chunk}") not in self._hashes:
+                self._hashes[key] = hashlib.sha256(self.chunk(file, chunk)).hexdigest()
+            return self._hashes[key]
+
+        with ThreadPoolExecutor(HASHING_THREADS) as threads:
+            return tuple(threads.map(hashed, chunks))
+
+    def keep_hashes(self) -> None:
+        with self._lock, contextlib.suppress(OSError):  # they can be made again
+            if len(hashes := dict(self._hashes)) != self._kept:
+                write_whole(self._path, json.dumps({"version": self._key, "hashes": hashes}))
+                self._kept = len(hashes)
+
+    def _read(self, file: str, offset: int, size_bytes: int) -> bytes:
+        if self._hub and not self._paths[file].exists():
+            return hub.read_range(*self._hub, file, offset, size_bytes)
+        try:
+            with self._paths[file].open("rb", buffering=0) as opened:
+                return os.pread(opened.fileno(), size_bytes, offset)
+        except OSError as error:
+            raise PotluckError(f"cannot read {file}: {error.strerror}.") from error
+
+    def _survey(self, files: ModelFiles, shards: Sequence[str]) -> dict[str, Any]:
+        """Fetch the headers and the few values that name the model, into files that are otherwise holes."""
+        assert self._hub
+        sizes = {shard: hub.file_bytes(*self._hub, shard) for shard in shards}
+        with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2 * HASHING_THREADS) as threads:
+            names = {Path(scratch, str(number)): shard for number, shard in enumerate(shards)}
+
+            def copy(path: Path, offset: int, size_bytes: int) -> bytes:
+                with path.open("r+b") as file:
+                    file.seek(offset)
+                    file.write(data := self._read(names[path], offset, size_bytes))
+                return data
+
+            def copy_header(path: Path) -> None:
+                path.touch()
+                os.truncate(path, sizes[names[path]])
+                copy(path, 8, min(int.from_bytes(copy(path, 0, 8), "little"), MAX_JSON_BYTES))
+
+            list(threads.map(copy_header, names))
+            sources = find_sources(files.skeleton, {one.name: one for path in names for one in index_file(path)})
+            list(threads.map(lambda row: copy(row.path, row.offset, row.size_bytes), sampled_rows(sources)))
+            formats = formats_by_size(sources.values()) or files.formats
+            return {"sizes": sizes, "fingerprint": fingerprint(sources), "format": formats[0].name}
+
+
+def _settings_files(files: ModelFiles, shards: Collection[str]) -> dict[str, Path]:
+    if files.checkpoint.gguf and shards:
+        return {}
+    patterns = (
+        "config.json",
+        GENERATION_FILE,
+        *TOKENIZER_FILES,
+        *[INDEX_FILE] * bool(shards and SINGLE_FILE not in shards),
+    )
+    small = [path for path in sorted(files.folder.iterdir()) if path.is_file() and path.suffix in SETTINGS_KINDS]
+    return {path.name: path for path in small if any(fnmatch(path.name, pattern) for pattern in patterns)}
+
+
+def _open(name: str, progress: Progress) -> ModelFiles:
+    try:
+        return ModelFiles(name, False, progress)
+    except UsageError as error:
+        if "--trust-remote-code" not in str(error):
+            raise
+        raise UsageError(f"{name} runs its own code, and members run none that they are sent.") from error

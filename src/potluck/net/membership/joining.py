@@ -1,0 +1,88 @@
+"""Joining a host: this machine's folder, identity and copy of the model."""
+
+import contextlib
+import itertools
+import os
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import filelock
+import platformdirs
+
+from potluck.cache import POOLED, cache_folder
+from potluck.errors import UsageError
+from potluck.net.transport.address import MOST_ADDRESSES, Address, free_address
+from potluck.net.transport.identity import Identity
+from potluck.net.transport.invite import Invite
+
+if TYPE_CHECKING:
+    from potluck.net.membership.dialer import Contact
+    from potluck.net.membership.messages import Description
+    from potluck.net.membership.mirror import Mirror
+
+
+@dataclass(frozen=True)
+class Joining:
+    folder: Path | None
+    name: str | None
+    model: Path | None
+    listen: Address | None
+    announce: Address | None
+    up_rate: float | None
+    quant: str | None
+
+    @property
+    def shown_name(self) -> str:
+        return (self.name or socket.gethostname()).encode(errors="replace").decode()[:100]
+
+
+@contextlib.contextmanager
+def equipped(invite: Invite, joining: Joining) -> Iterator[tuple["Contact", Path, list[str]]]:
+    """This machine on the network, its folder, and the addresses at which others may reach it."""
+    if joining.model and not joining.model.exists():
+        raise UsageError(
+            f"--model must be a folder or a GGUF file with the host's model, and there is no {joining.model}."
+        )
+    listen = free_address(joining.listen) if joining.listen else None
+    addresses = listen.spelled_out() if listen else []
+    if joining.announce and listen:
+        addresses.insert(0, Address(joining.announce.host, joining.announce.port or listen.port))
+    with _claimed(joining.folder, invite) as folder:
+        from potluck.net.membership.dialer import Contact
+
+        with contextlib.closing(Contact(invite, Identity.kept_in(folder), listen, joining.up_rate)) as contact:
+            yield contact, folder, [*map(str, addresses[:MOST_ADDRESSES])]
+
+
+def open_mirror(contact: "Contact", joining: Joining, folder: Path, description: "Description") -> "Mirror":
+    from potluck.net.membership.mirror import Mirror, weights_in
+
+    if joining.model and not weights_in(joining.model, description):
+        raise UsageError(
+            f"{joining.model} does not hold the host's model, {description.name}: its weights' files differ. "
+            "Leave out --model, and what is needed will be fetched."
+        )
+    parent = folder / "model" if joining.folder else cache_folder() / POOLED
+    return Mirror(description, parent, joining.model, partial(contact.open, "files"))
+
+
+@contextlib.contextmanager
+def _claimed(given: Path | None, invite: Invite) -> Iterator[Path]:
+    """Without a folder, take the first of this pool's that no other member on this machine is using."""
+    parent = Path(platformdirs.user_data_dir("potluck"), "members", invite.identity[:12])
+    for folder in [given] if given else (parent / str(number) for number in itertools.count(1)):
+        try:
+            os.makedirs(folder, exist_ok=True)
+            lock = filelock.FileLock(folder / ".member.lock", blocking=False).acquire()
+        except filelock.Timeout:
+            continue
+        except OSError as error:
+            raise UsageError(f"cannot write to {folder}: {error.strerror}. Give another --dir.") from error
+        with lock:
+            yield folder
+        return
+    raise UsageError(f"another member is running in {given}. Stop it, or give another --dir.")

@@ -1,0 +1,139 @@
+"""A stream with a thread that reads it and keeps it alive, and the inbox where its messages wait."""
+
+import contextlib
+import math
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from potluck.net.transport.message import LinkError, Message, ProtocolError
+from potluck.net.transport.stream import MESSAGE_BYTES, TICK_S, Payload, Stream
+
+SILENCE_S = 30.0
+_OVERHEAD_BYTES = 512  # of a message that waits
+
+
+@dataclass(frozen=True)
+class Letter:
+    link: "Link"
+    message: Message
+    payload: bytearray
+    size_bytes: int
+
+    def tensor(self, *shape: int) -> torch.Tensor:
+        """The payload as float32."""
+        if len(self.payload) != 4 * math.prod(shape):
+            raise ProtocolError("it sent a tensor of the wrong size")
+        values = np.frombuffer(self.payload, np.float32)
+        if not np.isfinite(values).all():
+            raise ProtocolError("it sent numbers that are not finite")
+        return torch.from_numpy(values).view(shape)
+
+
+def payload_of(tensor: torch.Tensor) -> memoryview | None:
+    """A tensor as float32, or None if it is not finite and so must not be sent."""
+    values = tensor.detach().to("cpu", torch.float32).contiguous().numpy()
+    return values.data if np.isfinite(values).all() else None
+
+
+class Inbox:
+    """When it is full, its links stop reading and their senders wait. When one of them ends, so does the inbox."""
+
+    def __init__(self, capacity_bytes: int = MESSAGE_BYTES) -> None:
+        self.capacity_bytes = capacity_bytes
+        self.error: LinkError | None = None
+        self.culprit: Link | None = None
+        self._letters: deque[Letter] = deque()
+        self._held_bytes = 0
+        self._changed = threading.Condition()
+
+    def put(self, letter: Letter, timeout_s: float) -> bool:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.error or self._held_bytes < self.capacity_bytes, timeout_s):
+                return False
+            if self.error:
+                raise LinkError(str(self.error))
+            self._letters.append(letter)
+            self._held_bytes += letter.size_bytes
+            self._changed.notify_all()
+            return True
+
+    def get(self, timeout_s: float | None = None) -> Letter:
+        if letter := self.poll(timeout_s):
+            return letter
+        raise LinkError("no answer")
+
+    def poll(self, timeout_s: float | None) -> Letter | None:
+        """What came before the end is still given."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._letters or self.error, timeout_s):
+                return None
+            if not self._letters:
+                raise type(self.error or LinkError())(str(self.error))
+            letter = self._letters.popleft()
+            self._held_bytes -= letter.size_bytes
+            self._changed.notify_all()
+            return letter
+
+    def end(self, error: LinkError, culprit: "Link | None" = None) -> None:
+        with self._changed:
+            if not self.error:
+                self.error, self.culprit = error, culprit
+            self._changed.notify_all()
+
+
+class Link:
+    """It ends if the other side is silent for `silence_s`, or sends a payload of more than `payload_bytes`."""
+
+    def __init__(
+        self, stream: Stream, inbox: Inbox | None = None, payload_bytes: int = 0, silence_s: float = SILENCE_S
+    ) -> None:
+        self.stream, self.inbox, self.payload_bytes = stream, inbox or Inbox(), payload_bytes
+        self._silence_s, self._listening_since = silence_s, time.monotonic()
+        self._reader = threading.Thread(target=self._read, name="potluck-link", daemon=True)
+        self._reader.start()
+
+    def send(self, message: Message, payload: Payload = b"") -> None:
+        self.stream.send(message, payload)
+
+    def end_with(self, message: Message, wait_s: float = 2) -> None:
+        """The other side closes once it has read this."""
+        with contextlib.suppress(LinkError):
+            self.send(message)
+            self._reader.join(wait_s)
+        self.close()
+
+    def wait(self) -> None:
+        """Until it has ended."""
+        self._reader.join()
+
+    def close(self) -> None:
+        self.inbox.end(LinkError("the connection closed"), self)
+        self.stream.close()
+
+    def _read(self) -> None:
+        try:
+            while True:
+                message, payload, size_bytes = self.stream.receive(self._tick, lambda: self.payload_bytes)
+                letter = Letter(self, message, payload, size_bytes + _OVERHEAD_BYTES)
+                while not self.inbox.put(letter, TICK_S):
+                    self.stream.beat()
+                    if self.stream.stuck_s > self._silence_s:  # nothing is read now, so only this shows a frozen peer
+                        raise LinkError("it stopped answering")
+                self._listening_since = time.monotonic()
+                del letter, payload
+        except LinkError as error:
+            self.inbox.end(error, self)
+        finally:
+            self.close()
+
+    def _tick(self) -> None:
+        if self.inbox.error:  # closing frees a sender that waits for a frozen machine
+            raise LinkError(str(self.inbox.error))
+        self.stream.beat()
+        if time.monotonic() - max(self.stream.pulse.heard_at, self._listening_since) > self._silence_s:
+            raise LinkError("it stopped answering")

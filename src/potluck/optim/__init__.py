@@ -1,1 +1,0 @@
-"""Optimisers as rules on tensors, and their settings as plain data."""

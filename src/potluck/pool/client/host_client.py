@@ -1,0 +1,142 @@
+"""A client's link to the host, which says where the layers are. It is made again whenever it is lost."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from potluck.errors import PotluckError, StateLostError
+from potluck.net.membership.dialer import HOST_SILENCE_S, Contact
+from potluck.net.membership.messages import expect
+from potluck.net.membership.preflight import host_unreachable
+from potluck.net.transport.invite import Invite
+from potluck.net.transport.link import Inbox, Link
+from potluck.net.transport.message import LinkError
+from potluck.net.transport.node import OPEN_S
+from potluck.pool.messages import Claim, Route
+from potluck.progress import Progress
+
+PATIENCE_S = 60.0  # with a pool that has no members, no host, or members that cannot be reached
+_FIRST_PATIENCE_S, _TRAINING_PATIENCE = 2.0, 10  # a run waits this many times longer
+_MOST_FAILURES = 5  # in a row, at one place
+_RETRY_S = 0.25
+_Opened = TypeVar("_Opened")
+
+
+class Guide:
+    """Making one refuses a pool that cannot be used."""
+
+    def __init__(self, invite: Invite, progress: Progress, note: Callable[[str], None]) -> None:
+        self.contact, self.note, self._progress = Contact(invite), note, progress
+        self._lock = threading.Lock()
+        self._watching: tuple[str, Inbox] | None = None
+        self._fatal: PotluckError | None = None
+        self._host_lost, self._claims, self._closed = "", False, False
+        self._failures: list[object] = []  # their places
+        try:
+            stream, welcome = self.contact.dial_first("use")
+            self.description, self._link = welcome.description, Link(stream, silence_s=HOST_SILENCE_S)
+            self.route = expect(self._link.inbox.get(OPEN_S).message, Route)
+            threading.Thread(target=self._follow, name="potluck-guide", daemon=True).start()
+            self._check_usable()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, LinkError):
+                raise host_unreachable(str(error)) from error
+            raise
+
+    def claim(self, wanted: bool = True) -> None:
+        """Take the whole pool, to train. Other clients wait until it is given back."""
+        self._claims = wanted
+        with contextlib.suppress(LinkError):
+            self._link.send(Claim(wanted=wanted))
+
+    def connect(self, open_ring: Callable[[Route, Inbox], _Opened]) -> _Opened:
+        """Wait for the layers, and open a way through them. Its inbox is ended if they move."""
+        stuck_since, patience_s = None, PATIENCE_S * (_TRAINING_PATIENCE if self._claims else 1)
+        try:
+            while True:
+                with self._lock:
+                    route, inbox = self.route, Inbox()
+                    self._watching = route.version, inbox
+                if self._fatal:
+                    raise self._fatal
+                problem = self._host_lost or route.problem
+                if route.hops and route.training == ("yours" if self._claims else "no"):
+                    try:
+                        return open_ring(route, inbox)
+                    except LinkError as error:
+                        problem = self._host_lost or f"cannot use the pool: {error}"
+                stuck_since = (stuck_since or time.monotonic()) if problem else None
+                if stuck_since and time.monotonic() - stuck_since > patience_s:
+                    raise PotluckError(f"{problem}.")
+                self._show(route, problem)
+                time.sleep(_RETRY_S if problem else _RETRY_S / 5)
+        finally:
+            self._progress("", 1, 1)
+
+    def lost(self, place: object, error: LinkError) -> PotluckError:
+        """What to raise when a ring has broken: an error to recover from, unless that keeps happening at one place."""
+        self._failures = [*(one for one in self._failures if one == place), place]
+        if len(self._failures) < _MOST_FAILURES:
+            return StateLostError(str(error))
+        self._failures = []
+        return PotluckError(f"the pool keeps failing ({error}). Its host can remove a member with `potluck members`.")
+
+    def close(self) -> None:
+        if self._claims:
+            self._link.end_with(Claim(wanted=False), wait_s=0.3)
+        self._closed = True
+        self.contact.close()
+
+    def _check_usable(self) -> None:
+        deadline = time.monotonic() + _FIRST_PATIENCE_S
+        while self.route.problem or self.route.training == "another's":
+            if time.monotonic() > deadline:
+                raise PotluckError(f"{self.route.problem or 'the pool is training. Try again when that has ended'}.")
+            time.sleep(0.05)
+
+    def _show(self, route: Route, problem: str) -> None:
+        if self._host_lost:
+            self._progress("Waiting for the host to come back", 0, 0)
+        elif problem or route.training == "another's":
+            self._progress(f"Waiting: {problem}" if problem else "Waiting for a training run to end", 0, 0)
+        else:
+            self._progress("Waiting for the pool's members to load their layers", min(99, int(100 * route.done)), 100)
+
+    def _follow(self) -> None:
+        try:
+            while not self._closed:
+                try:
+                    self._take(expect(self._link.inbox.get().message, Route))
+                except LinkError as error:
+                    self._host_lost = f"the host has gone ({error})"
+                    self._link.close()
+                    self._redial()
+        except PotluckError as error:
+            with self._lock:
+                self._fatal = error
+                if self._watching:
+                    self._watching[1].end(LinkError(str(error)))
+
+    def _take(self, route: Route) -> None:
+        with self._lock:
+            self.route, self._host_lost = route, ""
+            if self._watching and self._watching[0] != route.version:
+                self._watching[1].end(LinkError("the pool's layers have moved"))
+
+    def _redial(self) -> None:
+        while not self._closed:
+            try:
+                stream, welcome = self.contact.dial("use")
+            except LinkError:
+                self.contact.hang_up()
+                time.sleep(4 * _RETRY_S)
+                continue
+            self._link = Link(stream, silence_s=HOST_SILENCE_S)
+            if welcome.description != self.description:
+                raise PotluckError("the host has restarted with another model or --quant. Run the command again.")
+            if self._claims:
+                self.claim()
+            return

@@ -1,0 +1,213 @@
+"""All of a pool's layers in training. Micro-batches follow each other round the ring, so that all members work."""
+
+import contextlib
+import math
+import secrets
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from potluck.memory.disk import write_streaming
+from potluck.net.transport.link import Inbox, Letter, Link, payload_of
+from potluck.net.transport.message import LinkError, Message, ProtocolError
+from potluck.planner.train_memory import Grain
+from potluck.pool.client.host_client import Guide
+from potluck.pool.client.ring import Ring
+from potluck.pool.messages import (
+    Apply,
+    Back,
+    Begin,
+    Commit,
+    Discard,
+    Finish,
+    Learn,
+    Lesson,
+    Norm,
+    Prepared,
+    Route,
+    Save,
+)  # fmt: skip
+from potluck.pool.pieces import PIECE_BYTES, cut, messages_bytes, send_state, values_of
+from potluck.progress import Progress
+from potluck.training.backprop.layout import Layout
+from potluck.training.backprop.stage import MicroBatch
+from potluck.training.optim.optimizers import Update
+
+_LEAST_MICRO_TOKENS = 128  # smaller products are slower
+_BATCHES_A_MEMBER = 3  # in a step, so that little of it goes on filling and emptying the ring
+_Kind = TypeVar("_Kind", Learn, Back, Norm)
+
+
+class PoolShare:
+    """`layout` is of the whole model, in the file of the last saved step."""
+
+    def __init__(
+        self, guide: Guide, lesson: Lesson, layout: Layout, layers: int, width: int, sweep_tokens: int,
+        progress: Progress,
+    ) -> None:  # fmt: skip
+        self._guide, self._lesson, self._layout, self._layers, self._width = guide, lesson, layout, layers, width
+        self._sweep_tokens, self._progress, self._muon = sweep_tokens, progress, lesson.options.muon
+        self.on_batch: Callable[[], None] = lambda: None
+        self._turn, self._early = 0, deque[Letter]()
+        self._saved = lesson.step, 0  # the step that it began from, and the saves since
+        self._sender = ThreadPoolExecutor(1)
+        self._ring = guide.connect(self._open)
+        sizes = [self._part(index).state_bytes(self._muon) for index in range(len(self._ring.hops))]
+        self.state_bytes = sum(sizes)
+        self.copy_s = self.state_bytes / min(hop.link_rate for hop in self._ring.hops)
+
+    def fit(self, grain: Grain) -> Grain:
+        micro = min(grain.micro_tokens, *(one.micro_tokens for one in self._prepared))
+        if (members := len(self._prepared)) > 1:
+            micro = min(micro, max(_LEAST_MICRO_TOKENS, self._lesson.step_tokens // (_BATCHES_A_MEMBER * members)))
+        return replace(grain, micro_tokens=micro, sweep_tokens=self._sweep_tokens)
+
+    def begin(self, tokens: int, batches: int) -> None:
+        self._turn += 1
+        self._early.clear()
+        self._send(Begin(turn=self._turn, tokens=tokens, batches=batches))
+
+    def forward(
+        self, batches: Sequence[MicroBatch], inputs: Iterable[torch.Tensor], learn: bool
+    ) -> Iterator[torch.Tensor]:
+        for batch, hidden in zip(batches, inputs, strict=True):
+            finite = (payload := payload_of(hidden)) is not None
+            message = Learn(
+                turn=self._turn, number=batch.number, step=batch.step, noise=batch.noise, returns=learn, finite=finite
+            )
+            self._send(message, payload)
+        for batch in batches:
+            output = self._tensor(batch, *self._receive(Learn))
+            self.on_batch()
+            yield output
+
+    def backward(self, batches: Sequence[MicroBatch], gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+        for batch, gradient in zip(batches, gradients, strict=True):
+            finite = (payload := payload_of(gradient)) is not None
+            self._send(Back(turn=self._turn, number=batch.number, finite=finite), payload, self._ring.links[-1])
+        for batch in batches:
+            arrived = self._receive(Back)
+            self.on_batch()
+            if self._lesson.options.full:
+                yield self._tensor(batch, *arrived)
+
+    def squared_norm(self) -> float:
+        self._send(Norm(turn=self._turn, squared=0.0))
+        squared = self._receive(Norm)[0].squared
+        return math.inf if squared is None else squared
+
+    def update(self, update: Update) -> None:
+        self._send(Apply(update=update))
+
+    def discard(self) -> None:
+        self._turn += 1
+        self._send(Discard())
+
+    def copy_state(self, path: Path) -> str:
+        ring, done = self._ring, 0
+        self._send(Save(mark=(mark := secrets.token_hex(16))))
+        awaited = {link: deque(cut(self._part(index).extents(self._muon))) for index, link in enumerate(ring.links)}
+        with self._recovering(), write_streaming(path, anew=False) as write:
+            while any(awaited.values()):
+                if isinstance((letter := ring.receive()).message, Learn | Back | Norm):  # of a step that was cut short
+                    continue
+                with ring.checking(letter):
+                    if not awaited[letter.link]:
+                        raise ProtocolError("it sent more than its state")
+                    offset, size_bytes = awaited[letter.link].popleft()
+                    write(offset, values_of(letter, size_bytes))
+                if self.copy_s > 2:
+                    self._progress("Copying the members' state", done := done + size_bytes, self.state_bytes)
+        return mark
+
+    def commit(self) -> None:
+        self._saved = self._saved[0], self._saved[1] + 1
+        with contextlib.suppress(LinkError):  # the next step will notice
+            self._ring.links[0].send(Commit())
+
+    def finish(self) -> None:
+        """Let the members remove their state."""
+        with contextlib.suppress(LinkError):
+            self._ring.send(Finish())
+            self._ring.receive_from_last(Finish)
+
+    def close(self) -> None:
+        self._ring.close()
+        self._sender.shutdown()
+
+    def _part(self, index: int, ring: Ring | None = None) -> Layout:
+        return self._layout.only(range(*(ring or self._ring).hops[index].layers), False)
+
+    def _open(self, route: Route, inbox: Inbox) -> Ring:
+        self._progress("Preparing the pool's members", 0, 0)
+        ring = Ring(self._guide.contact, route, inbox, self._layers)
+        with ring.closed_on_failure():
+            for link in ring.links:
+                ring.send(self._lesson, to=link)
+            self._prepared = ring.gather(Prepared)
+            self._sweep_tokens = min(self._sweep_tokens, *(one.sweep_tokens for one in self._prepared))
+            payload_bytes = max(PIECE_BYTES, 4 * self._width * max(self._sweep_tokens, self._lesson.longest))
+            ring.allow(payload_bytes, messages_bytes(self._sweep_tokens, self._width))
+            if self._lesson.step:
+                self._restore(ring)
+            linked = ring.link_up()
+        self.needs_loss_scaling = any(one.needs_loss_scaling for one in linked)
+        self._guide.note(f"Layers: {ring.describe(linked)}.")
+        return ring
+
+    def _restore(self, ring: Ring) -> None:
+        """Send each member the saved state of those layers that it does not have."""
+        lacking = [
+            self._part(index, ring).without(range(*one.held or (0,))).extents(self._muon)
+            for index, one in enumerate(self._prepared)
+        ]
+        done, total = 0, sum(size for extents in lacking for _, size in extents)
+
+        def sent(size_bytes: int) -> None:
+            nonlocal done
+            if ring.inbox.error:
+                raise ring.inbox.error
+            self._progress("Sending the saved state", done := done + size_bytes, total)
+
+        for link, extents in zip(ring.links, lacking, strict=True):
+            with ring.sending(link):
+                send_state(link, self._layout.path, extents, sent)
+
+    def _send(self, message: Message, payload: memoryview | None = None, to: Link | None = None) -> None:
+        """On another thread, as Ctrl-C in half a frame would end the link that is needed for saving."""
+        with self._recovering():
+            self._sender.submit(self._ring.send, message, payload or b"", to).result()
+
+    def _receive(self, kind: type[_Kind]) -> tuple[_Kind, Letter]:
+        """Gradients come from the first member, and may overtake outputs, which come from the last."""
+        ring = self._ring
+        with self._recovering():
+            while True:
+                letter = self._early.popleft() if kind is Back and self._early else ring.receive()
+                message, source = letter.message, ring.links[0 if isinstance(letter.message, Back) else -1]
+                if isinstance(message, Learn | Back | Norm) and message.turn < self._turn:
+                    continue
+                if letter.link is source and isinstance(message, kind):
+                    return message, letter
+                if letter.link is not source or not isinstance(message, Back) or len(self._early) > self._sweep_tokens:
+                    raise ring.blame(letter.link, ProtocolError("it sent a message out of turn"))
+                self._early.append(letter)
+
+    def _tensor(self, batch: MicroBatch, message: Learn | Back, letter: Letter) -> torch.Tensor:
+        shape = len(batch.step), self._width
+        with self._recovering(), self._ring.checking(letter):
+            if message.number != batch.number:
+                raise ProtocolError("it sent a message out of turn")
+            return letter.tensor(*shape) if message.finite else torch.full(shape, torch.nan)
+
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        try:
+            yield
+        except LinkError as error:
+            raise self._guide.lost((self._ring.version, self._saved), error) from error

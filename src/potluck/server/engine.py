@@ -1,0 +1,94 @@
+"""The one thread that computes. Requests that are waiting when a pass ends all go into the next."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from potluck.errors import Abandoned
+from potluck.inference.scheduler import Answerer, Batch, Event, Request
+from potluck.server.monitor import Monitor
+
+_MOST_WAITING, _MOST_WAITING_TOKENS = 64, 500_000
+_WAKE_S = 0.25  # on Windows, Ctrl-C does not end a wait
+Emit = Callable[[int, Event | Exception], None]  # is given the place of a request in its ticket
+
+
+class QueueFull(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Ticket:
+    emit: Emit
+    cancelled: bool = False
+
+
+class Engine:
+    def __init__(self, answerer: Answerer) -> None:
+        self.monitor = Monitor(answerer.decoder.chain)
+        self._batch, self._changed, self._numbers = Batch(answerer), threading.Condition(), itertools.count()
+        self._waiting: deque[tuple[Ticket, int, Request]] = deque()
+        self._active: dict[int, tuple[Ticket, int]] = {}
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """The answers that are being written, and those that wait."""
+        return len(self._active), len(self._waiting)
+
+    def submit(self, requests: Sequence[Request], emit: Emit) -> Ticket:
+        with self._changed:
+            tokens = sum(len(entry[2].tokens) for entry in self._waiting)
+            if len(self._waiting) + len(requests) > _MOST_WAITING or tokens > _MOST_WAITING_TOKENS:
+                raise QueueFull
+            ticket = Ticket(emit)
+            self._waiting += ((ticket, place, request) for place, request in enumerate(requests))
+            self._changed.notify()
+        return ticket
+
+    def cancel(self, ticket: Ticket) -> None:
+        with self._changed:
+            ticket.cancelled = True
+            self._waiting = deque(entry for entry in self._waiting if entry[0] is not ticket)
+
+    def run(self, complain: Callable[[Exception], None]) -> NoReturn:
+        while True:
+            try:
+                self._turn()
+            except Abandoned:
+                pass
+            except Exception as error:  # it ends the answers that shared the pass, and the server goes on
+                complain(error)
+                for number, (ticket, place) in list(self._active.items()):
+                    self._drop(number)
+                    ticket.emit(place, error)
+
+    def _turn(self) -> None:
+        for number in [number for number, (ticket, _) in self._active.items() if ticket.cancelled]:
+            self._drop(number)
+        if not self._active and not self._waiting:
+            self.monitor.look()
+        with self._changed:
+            while not self._active and not self._waiting:
+                self._changed.wait(_WAKE_S)
+            earlier = len(self._active)
+            while self._waiting and self._batch.has_room():
+                ticket, place, request = self._waiting.popleft()
+                self._active[number := next(self._numbers)] = ticket, place
+                self._batch.admit(number, request)
+        with self.monitor.timing() as turn:
+            events = self._batch.advance(self._between_chunks)
+            turn.tokens, turn.decodes = sum(event.tokens for _, event in events), len(events) == earlier
+        for number, event in events:
+            ticket, place = self._active.pop(number) if event.completion else self._active[number]
+            ticket.emit(place, event)
+
+    def _between_chunks(self, task: str, done: int, total: int) -> None:
+        if 0 < done < total and all(ticket.cancelled for ticket, _ in self._active.values()):
+            raise Abandoned
+
+    def _drop(self, number: int) -> None:
+        del self._active[number]
+        self._batch.drop(number)

@@ -1,0 +1,178 @@
+"""The routes."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from fastapi import FastAPI, Request
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response, StreamingResponse
+
+from potluck.errors import PotluckError, UsageError, first_line
+from potluck.inference.scheduler import Event
+from potluck.memory.process import resident_bytes
+from potluck.server.dialects.openai.convert import Asker
+from potluck.server.dialects.openai.requests import ChatForm, CompletionForm
+from potluck.server.dialects.openai.responses import Json, Reply
+from potluck.server.engine import Engine, QueueFull, Ticket
+from potluck.server.guard import Refusal
+from potluck.server.pages import Page
+from potluck.units import MIB, format_size
+
+BODY_BYTES, MOST_READING = 2 * MIB, 8
+_MOST_VALUES = _MOST_SCORES = 30_000  # each takes up to a kilobyte while it is checked or written
+_READ_S, _QUIET_S = 30.0, 15.0  # for a body to arrive; and between signs of life in a stream
+_ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
+_Events = asyncio.Queue[tuple[int, Event | Exception]]
+
+
+class Routes:
+    """It answers 503 until it is given an asker and an engine."""
+
+    def __init__(self, name: str) -> None:
+        self.ready: tuple[Asker, Engine] | None = None
+        self.app = app = FastAPI(openapi_url=None)
+        self._model = {"id": name, "object": "model", "created": 0, "owned_by": "potluck"}
+        self._reading, self._watchers = asyncio.Semaphore(MOST_READING), set[asyncio.Task[None]]()
+        self.page = Page("serve", name)
+        app.router.routes += self.page.routes
+        app.get("/health")(self._health)
+        app.get("/v1/models")(self._models)
+        app.get("/v1/models/{name:path}")(self._one_model)
+        app.post("/v1/completions")(self._complete)
+        app.post("/v1/chat/completions")(self._chat)
+        for kind in (Refusal, HTTPException, UsageError, ClientDisconnect):
+            app.add_exception_handler(kind, lambda _, error: _refusal(error).response())
+
+    def open(self, asker: Asker, engine: Engine, about: Mapping[str, Any]) -> None:
+        def state() -> Mapping[str, Any]:
+            active, waiting = engine.load
+            return {**about, **engine.monitor.view, "active": active, "waiting": waiting, "ram_bytes": resident_bytes()}
+
+        self.ready, self.page.state = (asker, engine), state
+
+    async def _health(self) -> Response:
+        if not self.ready:
+            return JSONResponse({"status": "loading"}, 503)
+        return JSONResponse(dict(zip(("status", "active", "waiting"), ("ok", *self.ready[1].load), strict=True)))
+
+    async def _models(self) -> Response:
+        return JSONResponse({"object": "list", "data": [self._model]})
+
+    async def _one_model(self, name: str) -> Response:
+        if name != self._model["id"]:
+            raise Refusal(404, f"this server has only {self._model['id']}.", "model_not_found")
+        return JSONResponse(self._model)
+
+    async def _complete(self, request: Request) -> Response:
+        return await self._answer(request, CompletionForm)
+
+    async def _chat(self, request: Request) -> Response:
+        return await self._answer(request, ChatForm)
+
+    async def _answer(self, request: Request, kind: type[ChatForm | CompletionForm]) -> Response:
+        if not self.ready:
+            raise Refusal(503, "the model is still loading. /health says when it is ready.")
+        (asker, engine), loop, events = self.ready, asyncio.get_running_loop(), _Events()
+        async with self._reading:
+            form = _parse(await _body(request), kind)
+            requests, reply = await asyncio.to_thread(asker.prepare, form)
+        streams, with_usage = form.stream, bool(form.stream_options.get("include_usage"))
+        del form
+
+        def emit(place: int, event: Event | Exception) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, (place, event))
+
+        try:
+            ticket = engine.submit(requests, emit)
+        except QueueFull:
+            raise Refusal(429, "too many requests are waiting already. Try again later.") from None
+        self._watchers.add(watcher := asyncio.create_task(_watch(request, engine, ticket, events)))
+        watcher.add_done_callback(self._watchers.discard)
+        if streams:
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(_stream(reply, events, with_usage), 200, headers, "text/event-stream")
+        while not reply.finished:
+            _take(reply, *await events.get())
+            if reply.kept_scores > _MOST_SCORES:
+                raise Refusal(
+                    400, f"the answer has over {_MOST_SCORES:,} log-probabilities. Stream it, or ask for fewer."
+                )
+        return JSONResponse(reply.whole())
+
+
+async def _body(request: Request) -> bytearray:
+    body, refusal = bytearray(), Refusal(413, f"the request is larger than {format_size(BODY_BYTES)}.")
+    try:
+        async with asyncio.timeout(_READ_S):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > BODY_BYTES:
+                    raise refusal
+    except TimeoutError:
+        raise Refusal(408, "the request's body did not arrive.") from None
+    return body
+
+
+def _parse(body: bytearray, kind: type[ChatForm | CompletionForm]) -> ChatForm | CompletionForm:
+    if sum(map(body.count, (b",", b"[", b"{"))) > _MOST_VALUES:
+        raise Refusal(413, f"the request has more than {_MOST_VALUES:,} commas and brackets.")
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        path = ".".join(map(str, first["loc"]))[:200]
+        reason = "potluck does not support this option" if first["type"] == "extra_forbidden" else first["msg"]
+        reason = reason.removeprefix("Value error, ")
+        raise Refusal(400, f"{path}: {reason}." if path else f"{reason}.", param=path or None) from None
+
+
+async def _watch(request: Request, engine: Engine, ticket: Ticket, events: _Events) -> None:
+    """The server reports a disconnection at the end of a response, too."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    engine.cancel(ticket)
+    events.put_nowait((0, ClientDisconnect()))
+
+
+def _take(reply: Reply, place: int, event: Event | Exception) -> Json | None:
+    if isinstance(event, Exception):
+        cause = str(event) if isinstance(event, PotluckError) else f"{type(event).__name__}: {first_line(event)}."
+        raise Refusal(503, cause)
+    return reply.take(place, event)
+
+
+async def _stream(reply: Reply, events: _Events, with_usage: bool) -> AsyncIterator[str]:
+    for chunk in reply.opening():
+        yield _line(chunk)
+    spoke_at, now = asyncio.get_running_loop().time(), asyncio.get_running_loop().time
+    while not reply.finished:
+        try:
+            async with asyncio.timeout_at(spoke_at + _QUIET_S):
+                entry = await events.get()
+            if taken := _take(reply, *entry):
+                yield _line(taken)
+                spoke_at = now()
+        except TimeoutError:
+            yield ": working\n\n"  # a paged prompt, or a call that is held back, can outlast a client's patience
+            spoke_at = now()
+        except Refusal as refusal:
+            yield _line(refusal.body)
+            return
+    if with_usage:
+        yield _line(reply.usage_chunk())
+    yield "data: [DONE]\n\n"
+
+
+def _line(value: Any) -> str:
+    return f"data: {json.dumps(value)}\n\n"
+
+
+def _refusal(error: Exception) -> Refusal:
+    if isinstance(error, HTTPException):
+        return Refusal(error.status_code, f"{error.detail}. The routes are {_ROUTES}.")
+    code = "context_length_exceeded" if "the context of" in str(error) else None
+    return error if isinstance(error, Refusal) else Refusal(400, str(error), code)

@@ -1,0 +1,1 @@
+"""Backpropagation through a paged model."""

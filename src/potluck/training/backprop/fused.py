@@ -1,0 +1,104 @@
+"""A llama-shaped layer for training in float32 on the CPU.
+
+Between its products a layer is limited by RAM, and the stock one takes some sixty passes over its activations.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from potluck.backends.cpu import scratch
+from potluck.backends.cpu.fused_ops_train import gating_kernel, norming_kernel, turning_kernel
+from potluck.model.attention import Rule
+from potluck.model.attention_hooks import attention_in_use
+
+
+def fused_layer(layer: Any, hidden: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
+    """For the families that `can_fuse` accepts. `hidden` is (tokens, width), and is left as it is."""
+    attention, mlp, normed = layer.self_attn, layer.mlp, _normed(layer.input_layernorm, hidden)
+    cos, sin = (table[0].contiguous() for table in arguments["position_embeddings"])
+    turn = partial(_turned, attention.head_dim, cos, sin)
+    query = turn(attention.q_proj(normed), getattr(attention, "q_norm", None))
+    key = turn(attention.k_proj(normed), getattr(attention, "k_norm", None))
+    value = attention.v_proj(normed).view(key.shape)
+    dropout = attention.attention_dropout if attention.training else 0.0
+    rule = Rule(attention.scaling, arguments["attention_mask"].window, dropout=dropout)
+    hidden = _Sum.apply(attention.o_proj(attention_in_use.get()(rule, query, key, value).flatten(1)), hidden)
+    normed = _normed(layer.post_attention_layernorm, hidden)
+    return _Sum.apply(mlp.down_proj(_Gating.apply(mlp.gate_proj(normed), mlp.up_proj(normed))), hidden)
+
+
+def _normed(norm: Any, x: torch.Tensor) -> torch.Tensor:
+    return _Norm.apply(x, norm.weight, norm.variance_epsilon)
+
+
+def _turned(size: int, cos: torch.Tensor, sin: torch.Tensor, x: torch.Tensor, norm: Any) -> torch.Tensor:
+    x = x.view(len(x), -1, size)
+    return _Rotation.apply(_normed(norm, x) if norm else x, cos, sin)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+        return torch.add(one, other, out=scratch.empty(*one.shape))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return gradients[0], gradients[0]
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+        ctx.epsilon, x = torch.tensor(epsilon, dtype=torch.float32), x.contiguous()
+        ctx.save_for_backward(x, weight)
+        return _norm(x, weight, ctx.epsilon, 0)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
+        (x, weight), slope, of_weight = ctx.saved_tensors, gradients[0].contiguous(), None
+        if ctx.needs_input_grad[1]:
+            of_weight = _norm(x, torch.ones_like(weight), ctx.epsilon, 0).mul_(slope).flatten(0, -2).sum(0)
+        return _norm(x, weight, ctx.epsilon, slope.data_ptr()), of_weight, None
+
+
+def _norm(x: torch.Tensor, weight: torch.Tensor, epsilon: torch.Tensor, slope: int) -> torch.Tensor:
+    out, sizes = scratch.empty(*x.shape), (x.numel() // len(weight), len(weight))
+    norming_kernel().run(x.data_ptr(), weight.data_ptr(), epsilon.data_ptr(), *sizes, out.data_ptr(), slope)
+    return out
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        ctx.tables = cos, sin
+        return _rotate(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _rotate(gradients[0], ctx.tables[0], -ctx.tables[1]), None, None
+
+
+def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    out = scratch.empty(*x.shape).copy_(x)
+    turning_kernel().run(out.data_ptr(), *out.shape, cos.data_ptr(), sin.data_ptr())
+    return out
+
+
+class _Gating(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        gate, up = gate.contiguous(), up.contiguous()
+        ctx.save_for_backward(gate, up)
+        out = scratch.empty(*gate.shape)
+        gating_kernel().run(gate.data_ptr(), up.data_ptr(), gate.numel(), out.data_ptr(), 0, 0)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        (gate, up), slope = ctx.saved_tensors, gradients[0].contiguous()
+        of_gate, of_up = scratch.empty(*gate.shape), scratch.empty(*gate.shape)
+        results = of_gate.data_ptr(), of_up.data_ptr()
+        gating_kernel().run(gate.data_ptr(), up.data_ptr(), gate.numel(), *results, slope.data_ptr())
+        return of_gate, of_up

@@ -1,0 +1,209 @@
+"""The embedding, the stages and the head, in training: from examples to a loss, gradients and an update."""
+
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import torch
+
+from potluck.cache import seed_of
+from potluck.data.examples import Example
+from potluck.errors import BudgetError
+from potluck.model.forward_batch import Step
+from potluck.planner.step_cost import save_interval_s
+from potluck.planner.train_memory import HEAD_BATCHES, Grain
+from potluck.training.backprop.head import Head
+from potluck.training.backprop.parameters import Flat
+from potluck.training.backprop.shard import Share
+from potluck.training.backprop.stage import LearningStage, MicroBatch
+from potluck.training.optim.optimizers import Update
+
+_Item = TypeVar("_Item")
+_Work = tuple[MicroBatch, list[Example]]
+_ATTEMPTS = 6  # when a card runs out of memory
+
+
+class RemoteShare(LearningStage, Protocol):
+    """Layers on other machines, with their own parameters and optimiser. Any method may raise StateLostError."""
+
+    needs_loss_scaling: bool
+    state_bytes: int
+    copy_s: float  # an estimate of what `copy_state` takes
+    on_batch: Callable[[], None]  # is told when a micro-batch has been through, either way
+
+    def fit(self, grain: Grain) -> Grain:
+        """A grain that these machines can take too, and that keeps them all at work."""
+
+    def begin(self, tokens: int, batches: int) -> None: ...
+    def squared_norm(self) -> float: ...
+    def update(self, update: Update) -> None: ...
+    def discard(self) -> None: ...
+
+    def copy_state(self, path: Path) -> str:
+        """Write their parts of a file of state, and return a mark that names this copy."""
+
+    def commit(self) -> None:
+        """The copy is now the saved one."""
+
+
+class LearningChain:
+    def __init__(self, share: Share, head: Head, grain: Grain, remote: RemoteShare | None = None) -> None:
+        """`remote` comes before this machine's layers."""
+        self.parameters, self.rooms, self.grain = share.parameters, share.rooms, remote.fit(grain) if remote else grain
+        self.needs_loss_scaling = share.needs_loss_scaling or bool(remote and remote.needs_loss_scaling)
+        self.on_layer: Callable[[float], None] = lambda share: None  # is told how much of the present call is done
+        self._share, self._head, self._remote = share, head, remote
+        self._parts: list[Share | RemoteShare] = [remote, share] if remote else [share]
+        self._stages: list[LearningStage] = [remote] if remote else []
+        self._stages += [stage for stage in share.stages if stage.layers]
+
+    def loss(self, examples: Sequence[Example]) -> float:
+        """The summed loss of the trained tokens, without dropout."""
+        return self._attempt(examples, None, "")
+
+    def learn(self, examples: Sequence[Example], scale: float, noise: str) -> float:
+        """The summed loss. The gradients are now those of `scale` times it. `noise` names the step, for dropout."""
+        self.discard()
+        return self._attempt(examples, scale, noise)
+
+    def squared_norm(self) -> float:
+        return sum(part.squared_norm() for part in self._parts)
+
+    def update(self, update: Update) -> None:
+        for part in self._parts:
+            part.update(update)
+
+    def changing(self) -> Iterator[Flat]:
+        """This machine's masters, to write into."""
+        self.discard()
+        self._share.forget_reads()
+        return self.parameters.masters(changing=True)
+
+    def discard(self) -> None:
+        """Drop the gradients."""
+        for part in self._parts:
+            part.discard()
+
+    @contextmanager
+    def saving(self) -> Iterator[tuple[Path, str | None]]:
+        """Give a file with the whole state, and its mark. Inside, the caller records that it is the saved one."""
+        with self.parameters.state.saving() as path:
+            yield path, self._remote.copy_state(path) if self._remote else None
+        if self._remote:
+            self._remote.commit()
+
+    def save_interval_s(self, last_save_s: float) -> float:
+        if remote := self._remote:
+            return save_interval_s(remote.state_bytes, last_save_s or remote.copy_s)
+        return save_interval_s(self.parameters.state.resident_bytes, last_save_s)
+
+    def close(self) -> None:
+        self._share.close()
+
+    def _attempt(self, examples: Sequence[Example], scale: float | None, noise: str) -> float:
+        for _ in range(_ATTEMPTS):
+            try:
+                return self._run(examples, scale, noise)
+            except RuntimeError as error:
+                if not self._share.ran_out(error):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # which hold the failed pass's tensors
+            self.discard()
+            self._share.shrink()
+        raise BudgetError("the card keeps running out of memory. Close other programs that use it, or lower --vram.")
+
+    def _run(self, examples: Sequence[Example], scale: float | None, noise: str) -> float:
+        share = self._share
+        noisy = share.has_dropout and scale is not None
+        # Recurrent state would run on into the next example. Dropout must not depend on what an example is next to.
+        groups = list(_pack(examples, 0 if noisy or share.recurrent else self.grain.micro_tokens, len))
+        sweeps = list(_pack(enumerate(groups), self.grain.sweep_tokens, lambda group: sum(map(len, group[1]))))
+        visits = len(groups) * (sum(len(stage.layers) for stage in share.stages) + bool(self._remote))
+        total, done = 0.0, 0
+
+        def count() -> None:
+            nonlocal done
+            self.on_layer((done := done + 1) / visits / (1 if scale is None else 2))
+
+        share.on_layer = count
+        if self._remote:
+            self._remote.on_batch = count
+        for part in self._parts:
+            part.begin(sum(map(len, examples)), len(groups))
+        with share.working(noisy):
+            for sweep in sweeps:
+                work = [
+                    (MicroBatch(number, _step(group), seed_of(f"{noise} {number}") if noisy else None), group)
+                    for number, group in sweep
+                ]
+                total += self._sweep(work, scale)
+        return total
+
+    def _sweep(self, work: Sequence[_Work], scale: float | None) -> float:
+        losses: list[float] = []
+        batches = [batch for batch, _ in work]
+        hidden: Iterable[torch.Tensor] = map(self._embed, work)
+        for stage in self._stages:
+            hidden = stage.forward(batches, hidden, scale is not None)
+        gradients = self._through_head(work, iter(hidden), scale, losses)
+        for stage in reversed(self._stages) if scale is not None else ():
+            gradients = stage.backward(batches, gradients)
+        for number, gradient in enumerate(gradients):
+            if self._share.learns:
+                with torch.enable_grad():
+                    embedded = self._embed(work[number])
+                embedded.backward(gradient.to(embedded))
+        self.parameters.collect(None)
+        self.parameters.gradients.settle()
+        return sum(losses)
+
+    def _embed(self, work: _Work) -> torch.Tensor:
+        batch, examples = work
+        if batch.noise is not None:
+            torch.manual_seed(batch.noise - 1)
+        return self._share.gates.embed([token for one in examples for token in one.inputs.tolist()], batch.step)
+
+    def _through_head(
+        self, work: Sequence[_Work], outputs: Iterator[torch.Tensor], scale: float | None, losses: list[float]
+    ) -> Iterator[torch.Tensor]:
+        """Yield the gradient of each output, if there is a scale. Only trained tokens need logits."""
+        last = self._share.stages[-1]
+        most = 0 if self._remote else HEAD_BATCHES * self.grain.micro_tokens  # other machines wait for each gradient
+        groups = _pack(zip(work, outputs, strict=True), most, lambda pair: len(pair[1]))
+        first = next(groups)  # the layers have all run by now, and let go of their weights
+        with last.weights.holding(last.allotment.holds_head):
+            for group in (group for part in ([first], groups) for group in part):
+                examples = [one for (_, own), _ in group for one in own]
+                counted, targets = (
+                    torch.cat([torch.as_tensor(getattr(one, name)) for one in examples])
+                    for name in ("counted", "targets")
+                )
+                hidden = torch.cat([output for _, output in group]).cpu()
+                taped = last.allotment.taped_share == 1
+                loss, gradient = self._head.loss(hidden[counted], targets[counted].long(), scale, taped)
+                losses.append(loss)
+                if gradient is not None:
+                    hidden.zero_()[counted] = gradient.to(hidden)
+                    yield from hidden.split([len(output) for _, output in group])
+
+
+def _step(examples: Sequence[Example]) -> Step:
+    return sum((Step.text(number, 0, len(one))[: len(one.inputs)] for number, one in enumerate(examples)), Step())
+
+
+def _pack(items: Iterable[_Item], most: int, size: Callable[[_Item], int]) -> Iterator[list[_Item]]:
+    """Consecutive groups whose sizes add up to at most `most`. A larger item is a group by itself."""
+    group: list[_Item] = []
+    total = 0
+    for item in items:
+        if group and total + size(item) > most:
+            yield group
+            group, total = [], 0
+        group.append(item)
+        if (total := total + size(item)) >= most:  # without waiting for the next
+            yield group
+            group, total = [], 0
+    if group:
+        yield group

@@ -1,0 +1,150 @@
+"""A range of layers in training: layers in the outer loop, micro-batches in the inner.
+
+The forward pass runs without autograd, and shelves each layer's input. The backward pass runs one layer again with
+autograd and goes back through it. Where the forward pass also shelved the layer's products, running it again
+multiplies nothing and reads no weights. Either way the numbers are the same.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from potluck.memory.step_store import Shelf
+from potluck.model.attention_hooks import attention_in_use
+from potluck.model.forward_batch import Step
+from potluck.model.layer_hooks import Call, Gates, moved
+from potluck.planner.train_memory import Allotment
+from potluck.training.backprop.attention import attend
+from potluck.training.backprop.fused import fused_layer
+from potluck.training.backprop.parameters import Parameters
+from potluck.training.backprop.weights import LearningWeights
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    number: int  # no other in its step has it
+    step: Step  # whole sequences
+    noise: int | None = None  # seeds dropout, with the layer's number
+
+
+class LearningStage(Protocol):
+    def forward(
+        self, batches: Sequence[MicroBatch], inputs: Iterable[torch.Tensor], learn: bool
+    ) -> Iterator[torch.Tensor]:
+        """Each micro-batch's output, (tokens, width). With `learn`, keep what `backward` will need."""
+
+    def backward(self, batches: Sequence[MicroBatch], gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+        """Add to the weights' gradients, and give that of each input, unless nothing before this stage is trained."""
+
+
+class LocalLearningStage:
+    allotment: Allotment  # set before each step
+
+    def __init__(
+        self, gates: Gates, layers: range, weights: LearningWeights, parameters: Parameters, shelf: Shelf
+    ) -> None:
+        self.layers, self.weights = layers, weights
+        self._gates, self._parameters, self._shelf = gates, parameters, shelf
+        self.on_layer: Callable[[], None] = lambda: None
+        self._waiting: dict[int, tuple[MicroBatch, dict[int, Call]]] = {}  # to go back, with the layers' arguments
+        self.fused: Sequence[torch.nn.Module] | None = None
+
+    @torch.no_grad()
+    def fuse(self, modules: Sequence[torch.nn.Module], width: int) -> None:
+        """Use the fused layers, if the first of them agrees with the stock one."""
+        step, first = Step.text(0, 0, 3), self.layers[0]
+        self._waiting[0] = MicroBatch(0, step), self._gates.calls(step, self.layers[:1])
+        hidden = torch.randn(len(step), width, generator=torch.Generator().manual_seed(0))
+        expected = self._run(first, 0, hidden, None)
+        self.fused = modules
+        if not (self._run(first, 0, hidden, None) - expected).norm() <= 1e-4 * (expected - hidden).norm():
+            self.fused = None
+        self.clear()
+
+    def clear(self) -> None:
+        self._waiting.clear()
+
+    def forward(
+        self, batches: Sequence[MicroBatch], inputs: Iterable[torch.Tensor], learn: bool
+    ) -> Iterator[torch.Tensor]:
+        weights, count, numbers = self.weights, len(batches), [batch.number for batch in batches]
+        for batch, hidden in zip(batches, inputs, strict=True):
+            self._put(("input", self.layers[0], batch.number), hidden)
+            with torch.enable_grad():  # to notice arguments that depend on trained weights
+                calls = self._gates.calls(batch.step, self.layers)
+            self._waiting[batch.number] = batch, moved(calls, weights.device, weights.dtype)
+        for index in self.layers:
+            with weights.holding(self.allotment.holds_layer and count > 1):
+                for number in numbers:
+                    key = ("input", index, number)
+                    if count > 1 or index == self.layers[0]:
+                        self._shelf.fetch([key, ("input", index, number + 1)])
+                        hidden = (self._shelf.look if learn else self._shelf.take)(key, weights.device)
+                    hidden = self._run(index, number, hidden, self._tape(index, number) if learn else None)
+                    if count > 1 or learn or index == self.layers[-1]:
+                        self._put(("input", index + 1, number), hidden)
+        for number in numbers:
+            if not learn:
+                del self._waiting[number]
+            yield self._shelf.take(("input", self.layers.stop, number), weights.device)
+
+    def backward(self, batches: Sequence[MicroBatch], gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+        weights, count, numbers = self.weights, len(batches), [batch.number for batch in batches]
+        for number, gradient in zip(numbers, gradients, strict=True):
+            self._put(("gradient", self.layers.stop, number), gradient)
+        order = [(index, number) for index in reversed(self.layers) for number in numbers]
+        following = dict(itertools.pairwise(order))
+        for index in reversed(self.layers):
+            with weights.holding(self.allotment.holds_layer and (count > 1 or not self._tape(index, 0))):
+                for number in numbers:
+                    self._fetch(index, number)
+                    if upcoming := following.get((index, number)):
+                        self._fetch(*upcoming)
+                    self._back_through(index, number)
+        for number in numbers:
+            del self._waiting[number]
+        for number in numbers if self.layers[0] or weights.learns else ():
+            yield self._shelf.take(("gradient", self.layers[0], number), weights.device)
+
+    def _back_through(self, index: int, number: int) -> None:
+        device = self.weights.device
+        hidden = self._shelf.take(("input", index, number), device).requires_grad_(index > 0 or self.weights.learns)
+        with torch.enable_grad():
+            out = self._run(index, number, hidden, self._tape(index, number))
+        gradient = self._shelf.take(("gradient", index + 1, number), device)
+        if out.requires_grad:
+            out.backward(gradient)
+        self._parameters.collect(index)
+        if hidden.grad is not None:
+            self._put(("gradient", index, number), hidden.grad)
+
+    def _run(self, index: int, number: int, hidden: torch.Tensor, tape: Hashable | None) -> torch.Tensor:
+        batch, call = self._waiting[number][0], self._waiting[number][1][index]
+        self.on_layer()
+        if batch.noise is not None:
+            torch.manual_seed(batch.noise + index)
+        token = attention_in_use.set(
+            partial(attend, self.weights.tape, [span.stop - span.start for _, span in batch.step.runs()])
+        )
+        try:
+            with self.weights.tape.running(tape, torch.is_grad_enabled()):
+                if self.fused:
+                    return fused_layer(self.fused[index], hidden, call.named)
+                return self._gates.run_layer(index, hidden.clone(), call, None)  # which may change its input
+        finally:
+            attention_in_use.reset(token)
+
+    def _tape(self, index: int, number: int) -> Hashable | None:
+        taped = self.allotment.taped_share * len(self.layers)
+        return ("products", index, number) if index - self.layers[0] + 1 <= taped else None
+
+    def _fetch(self, index: int, number: int) -> None:
+        self._shelf.fetch([("input", index, number), ("gradient", index + 1, number)])
+        self.weights.tape.fetch(self._tape(index, number))
+
+    def _put(self, key: tuple[str, int, int], hidden: torch.Tensor) -> None:
+        self._shelf.put(key, hidden.to(self.weights.device, self.weights.dtype), self.weights.levels)

@@ -1,0 +1,46 @@
+"""The costly results of a layer's forward pass, kept so that running it again with autograd is nearly free."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from potluck.memory.step_store import Shelf
+from potluck.memory.tier import Levels
+
+
+class Tape:
+    def __init__(self, shelf: Shelf, levels: Levels) -> None:
+        self._shelf, self._levels = shelf, levels
+        self._keys: Iterator[Hashable] | None = None
+        self.second_run = False
+
+    @property
+    def replaying(self) -> bool:
+        return self.second_run and self._keys is not None
+
+    @contextmanager
+    def running(self, name: Hashable | None, second_run: bool) -> Iterator[None]:
+        """Without a name nothing is kept, and a second run computes everything again."""
+        self._keys, self.second_run = None if name is None else _keys(name), second_run
+        try:
+            yield
+        finally:
+            self._keys = None
+
+    def through(self, count: int, compute: Callable[[], tuple[torch.Tensor, ...]]) -> tuple[torch.Tensor, ...]:
+        """The `count` results of `compute`. Both runs must ask in the same order."""
+        if self._keys and self.second_run:
+            return tuple(self._shelf.take(key, self._levels[0][1]) for key in itertools.islice(self._keys, count))
+        results = compute()
+        for result, key in zip(results, self._keys or (), strict=False):
+            self._shelf.put(key, result, self._levels)
+        return results
+
+    def fetch(self, name: Hashable) -> None:
+        self._shelf.fetch(itertools.takewhile(self._shelf.__contains__, _keys(name)))
+
+
+def _keys(name: Hashable) -> Iterator[Hashable]:
+    return ((name, number) for number in itertools.count())

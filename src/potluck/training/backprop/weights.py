@@ -1,0 +1,163 @@
+"""Products with paged matrices that autograd can go back through."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from potluck.backends.cpu.matmul import ExactCpuProduct
+from potluck.backends.generic.matmul import Product
+from potluck.memory.pager import Phase
+from potluck.memory.step_store import Shelf
+from potluck.memory.tier import Levels
+from potluck.memory.tiles import Matrix, Tile
+from potluck.memory.train_state import State
+from potluck.model.lora import Lora
+from potluck.model.weights import Weights
+from potluck.training.backprop.gradients import Gradients
+from potluck.training.backprop.tape import Tape
+
+
+class LearningWeights(Weights):
+    """With `masters` the matrices themselves are trained, and their tiles are pieces of that state."""
+
+    def __init__(
+        self, levels: Levels, dtype: torch.dtype, tile_bytes: int, shelf: Shelf, gradients: Gradients,
+        masters: State | None,
+    ) -> None:  # fmt: skip
+        device = levels[0][1]
+        on_cpu = device.type == "cpu" and dtype == torch.float32
+        super().__init__(ExactCpuProduct if on_cpu else Product, device, dtype, tile_bytes, None)
+        self.levels, self.learns = levels, masters is not None
+        self._shelf, self._gradients, self._masters = shelf, gradients, masters
+        self._whole_pages = self.learns
+        self._held: dict[Matrix, list[tuple[Tile, torch.Tensor]]] | None = None
+        self.tape = Tape(shelf, levels)
+
+    @contextmanager
+    def holding(self, wanted: bool) -> Iterator[None]:
+        """Inside, each matrix is loaded once and each gradient stored once. The caller has reserved the room."""
+        self._held = {} if wanted else None
+        try:
+            yield
+        finally:
+            self._held = None
+        self._gradients.settle()
+
+    def multiply(
+        self, x: torch.Tensor, matrix: Matrix, transposed: bool = False, lora: Lora | None = None
+    ) -> torch.Tensor:
+        if lora and not (lora.training and lora.dropout):
+            return _Adapted.apply(x, lora.A.to(x), lora.B.to(x), lora.scale, self, matrix, transposed)
+        out = _Multiply.apply(x, self, matrix, transposed)
+        if lora:
+            lora.add(x, out)
+        return out
+
+    def expect(self, shares: Mapping[Matrix, float]) -> None:
+        wanted = [(matrix, share) for matrix, share in shares.items() if matrix not in (self._held or ())]
+        # After a replay, the next reads are those of the way back.
+        self.pager.expect(dict(wanted[::-1] if self.tape.replaying else wanted))
+
+    def is_at_hand(self, tile: Tile) -> bool:
+        """Whether a tile's master is on this device, so that no pager needs to bring it."""
+        master = self._masters.resident(tile.stored) if self._masters else None
+        return master is not None and master.device == self.device
+
+    def tiles(self, matrix: Matrix, phase: Phase) -> Iterator[tuple[Tile, torch.Tensor]]:
+        if self._held and matrix in self._held:
+            yield from self._held[matrix]
+            return
+        arriving, kept = self.pager.read(matrix, phase), []
+        for tile in matrix.tiles:
+            if self._masters and self.is_at_hand(tile):
+                data = self._masters.take(tile.stored, self.device).flatten().view(torch.uint8)
+            else:
+                data = next(arriving)[1]
+                if self._held is not None and not self.pager.keeps(tile):
+                    data = self._shelf.pool.empty(data.shape, data.dtype, self.device).copy_(data)
+            kept.append((tile, data))
+            yield tile, data
+        next(arriving, None)  # lets the pager reuse its last buffer
+        if self._held is not None:
+            self._held[matrix] = kept
+
+    @contextmanager
+    def gradient(self, matrix: Matrix, index: int) -> Iterator[torch.Tensor]:
+        """The gradient of one tile of a matrix, to add to."""
+        for tile in matrix.tiles[index : index + 2]:
+            self._gradients.fetch(tile.stored)
+        with self._gradients.adding(matrix.tiles[index].stored, self.levels, self._held is not None) as total:
+            yield total
+
+    def forth(self, x: torch.Tensor, matrix: Matrix, transposed: bool) -> torch.Tensor:
+        phase = Phase.RECOMPUTE if self.tape.second_run else Phase.FORWARD
+        return self._apply(x, matrix, transposed, self.tiles(matrix, phase))
+
+    def back(
+        self, gradient: torch.Tensor, matrix: Matrix, transposed: bool, onto: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The gradient of the input, with `onto` added."""
+        tiles = self.tiles(matrix, Phase.BACKWARD)
+        if onto is not None and transposed:
+            return self._apply(gradient, matrix, False, tiles).add_(onto)
+        return self._apply(gradient, matrix, not transposed, tiles, onto)
+
+    def learn(self, x: torch.Tensor, gradient: torch.Tensor, matrix: Matrix, transposed: bool) -> None:
+        """Add to the gradient of the matrix."""
+        by_row, by_column = (x, gradient) if transposed else (gradient, x)
+        for index, tile in enumerate(matrix.tiles):
+            with self.gradient(matrix, index) as total:
+                add_outer(total, by_row[:, tile.first : tile.first + len(total)], by_column)
+
+
+def add_outer(total: torch.Tensor, by_row: torch.Tensor, by_column: torch.Tensor) -> None:
+    """total += by_row.T @ by_column, where both have a row for each token."""
+    if by_row.dtype == total.dtype:
+        total.addmm_(by_row.T, by_column)
+    else:
+        total += by_row.T @ by_column
+
+
+class _Multiply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weights: LearningWeights, matrix: Matrix, transposed: bool) -> torch.Tensor:
+        ctx.product = weights, matrix, transposed
+        ctx.save_for_backward(x if weights.learns else None)
+        return weights.tape.through(1, lambda: (weights.forth(x, matrix, transposed),))[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        weights, matrix, transposed = ctx.product
+        if weights.learns:
+            weights.learn(ctx.saved_tensors[0], gradients[0], matrix, transposed)
+        return weights.back(gradients[0], matrix, transposed), None, None, None
+
+
+class _Adapted(torch.autograd.Function):
+    """A frozen matrix and its adapter as one operation, which takes fewer passes over the activations than two."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, scale: float, weights: LearningWeights,
+        matrix: Matrix, transposed: bool,
+    ) -> torch.Tensor:  # fmt: skip
+        def compute() -> tuple[torch.Tensor, torch.Tensor]:
+            narrow = (x @ a.T).mul_(scale)
+            return weights.forth(x, matrix, transposed).addmm_(narrow, b.T), narrow
+
+        out, narrow = weights.tape.through(2, compute)
+        ctx.product = scale, weights, matrix, transposed
+        ctx.save_for_backward(x, a, b, narrow)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (scale, weights, matrix, transposed), (x, a, b, narrow), gradient = ctx.product, ctx.saved_tensors, gradients[0]
+        inner, of_b = (gradient @ b).mul_(scale), (narrow.T @ gradient).T
+        of_x = None
+        if ctx.needs_input_grad[0]:
+            through_adapter = torch.mm(inner, a, out=weights.product.empty(x, x.shape[1]))
+            of_x = weights.back(gradient, matrix, transposed, through_adapter)
+        return of_x, inner.T @ x, of_b, None, None, None, None

@@ -1,0 +1,1 @@
+"""Update files, and merging them with no network."""

@@ -1,0 +1,56 @@
+"""Each kind of input as its difference from some weights, a span at a time."""
+
+import contextlib
+from collections.abc import Mapping
+
+import torch
+
+from potluck.checkpoint.adapter import Adapter
+from potluck.checkpoint.shards import index_folder
+from potluck.errors import UsageError
+from potluck.memory.disk import Reader
+from potluck.model.adapted import fit_adapter
+from potluck.model.files import ModelFiles
+from potluck.model.lora import FACTORS, is_transposed
+from potluck.model.values import read_span, read_whole
+from potluck.model.weight_map import Source, find_sources
+from potluck.updates.flat_params import Read, Span
+from potluck.updates.inputs import Input
+from potluck.updates.update_file import Shapes, UpdateFile, specs_of
+
+
+def stored_values(sources: Mapping[str, Source], resources: contextlib.ExitStack) -> Read:
+    reader = resources.enter_context(contextlib.closing(Reader()))
+
+    def read(span: Span) -> torch.Tensor:
+        return read_span(reader, sources[span.name], span.start, span.size)
+
+    return read
+
+
+def difference(one: Input, files: ModelFiles, shapes: Shapes, start: Read, resources: contextlib.ExitStack) -> Read:
+    """`start` must be the base, unless the input is a whole model."""
+    if one.kind == "adapter":
+        return _product(one, files)
+    if one.kind == "model":
+        own = stored_values(find_sources(files.skeleton, index_folder(one.path)), resources)
+        return lambda span: own(span).sub_(start(span))
+    update = resources.enter_context(UpdateFile(one.path))
+    if update.specs != specs_of(shapes, update.bits):
+        raise UsageError(f"{one.path} does not fit {files.name}: it has other tensors.")
+    return update.read
+
+
+def _product(one: Input, files: ModelFiles) -> Read:
+    factors = fit_adapter(skeleton := files.new_skeleton(), Adapter(str(one.path)), files.name)
+
+    def read(span: Span) -> torch.Tensor:
+        if (prefix := span.name.removesuffix(".weight")) + FACTORS[0] not in factors:
+            return torch.zeros(span.size)
+        module, (a, b) = skeleton.model.get_submodule(prefix), (read_whole(factors[prefix + end]) for end in FACTORS)
+        left, right = (a.T, b.T) if is_transposed(module) else (b, a)
+        (top, skip), columns = divmod(span.start, right.shape[1]), right.shape[1]
+        rows = left[top : -(-(span.start + span.size) // columns)] @ right
+        return rows.view(-1)[skip : skip + span.size] * module.lora.scale
+
+    return read

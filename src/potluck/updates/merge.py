@@ -1,0 +1,139 @@
+"""`merge`: the mean of some differences from one base, weighted by their tokens, inside the budget."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from potluck.cache import write_whole
+from potluck.checkpoint.adapter import RECORD_FILE
+from potluck.checkpoint.locate import config_digest
+from potluck.errors import UsageError
+from potluck.model.files import ModelFiles
+from potluck.model.machine import Machine
+from potluck.model.values import untied_names
+from potluck.options import Resources
+from potluck.progress import Progress
+from potluck.training import outputs, start
+from potluck.training.backprop.layout import lay_out
+from potluck.training.folder import VERSION
+from potluck.training.setup import check_disk
+from potluck.training.staging import check_free, staged
+from potluck.updates.adapters import merge_adapters
+from potluck.updates.differences import difference, stored_values
+from potluck.updates.flat_params import WORKING_BYTES, Span, spans
+from potluck.updates.inputs import Input, choose, joined, read_input
+from potluck.updates.update_file import Header, write_update
+
+SUFFIX = ".safetensors"
+
+
+@dataclass(frozen=True)
+class Wish:
+    out: Path
+    base_name: str | None
+    dtype: str  # of a folder
+    bits: int  # of an update file
+    trust_remote_code: bool
+
+
+def merge(
+    paths: Sequence[Path], wish: Wish, resources: Resources, progress: Progress, note: Callable[[str], None]
+) -> tuple[Header, str]:
+    """Return what the result contains, and its kind. Nothing is left of a merge that fails."""
+    out, to_file = wish.out, wish.out.suffix == SUFFIX
+    if to_file and os.path.lexists(out):
+        raise UsageError(f"{out} exists, and potluck overwrites nothing. Give --out a new name.")
+    if not to_file:
+        check_free(out)
+    machine = Machine(resources)
+    inputs, skipped = choose([read_input(path) for path in paths])
+    for one, whole in skipped:
+        note(f"Skipping {one.path}: {whole.path} contains it.")
+    header, shares = joined(inputs)
+    header, kinds = replace(header, model=wish.base_name or header.model), {one.kind for one in inputs}
+    kind = "update" if to_file else "adapter" if kinds == {"adapter"} else "model"
+    with staged(out.parent, out.name) if to_file else staged(out) as staging:
+        if kind == "adapter":
+            merge_adapters([one.path for one in inputs], shares, staging, outputs.format_named(wish.dtype))
+            outputs.write_text_settings(staging, inputs[0].path, inputs[0].path, None, [])
+        else:
+            _merge_weights(inputs, shares, header, wish, staging, machine, progress)
+        if not to_file:
+            record = {"version": VERSION, "finished": True, "model": header.model, "fingerprint": header.base}
+            record |= {"seed": header.seed, "parts": header.parts}
+            write_whole(staging / RECORD_FILE, json.dumps(record, indent=2) + "\n", durable=True)
+    return header, kind
+
+
+def _merge_weights(
+    inputs: Sequence[Input], shares: Sequence[float], header: Header, wish: Wish, staging: Path, machine: Machine,
+    progress: Progress,
+) -> None:  # fmt: skip
+    """Whole models need no base: their differences are taken from the first."""
+    to_file = wish.out.suffix == SUFFIX
+    needs_base = to_file or any(one.kind != "model" for one in inputs)
+    files = (
+        _base(header, wish, progress)
+        if needs_base
+        else ModelFiles(str(inputs[0].path), wish.trust_remote_code, progress)
+    )
+    machine.check(files.shape(None), WORKING_BYTES)
+    is_fresh = needs_base and header.seed is not None
+    sources = {} if is_fresh else files.sources(None)
+    untied = untied_names(files.skeleton, sources) if sources else frozenset()
+    layout = lay_out(files.skeleton, True, staging / "base.bin", untied)
+    format, shapes = outputs.format_named(wish.dtype), {one.names[0]: one.source.shape for one in layout.trained}
+    value_bytes = 4 * is_fresh + (wish.bits / 8 if to_file else format.block_bytes)
+    check_disk(staging, int(layout.parameters * value_bytes), 0)
+    if is_fresh:
+        start.write_state(layout, start.fresh(files.new_skeleton(), header.seed or 0), progress)
+        sources = layout.sources
+    with contextlib.ExitStack() as resources:
+        resources.callback(layout.path.unlink, missing_ok=True)
+        first, done = stored_values(sources, resources), 0
+        terms = [difference(one, files, shapes, first, resources) for one in inputs]
+
+        def mean(span: Span) -> torch.Tensor:
+            nonlocal done
+            total = torch.zeros(span.size)
+            for one, term, share in zip(inputs, terms, shares, strict=True):
+                if not (values := term(span)).isfinite().all():
+                    raise UsageError(f"{one.path} is damaged: {span.name} has numbers that are not finite.")
+                total.add_(values, alpha=share)
+            progress("Merging", done := done + span.size, layout.parameters)
+            return total
+
+        if to_file:
+            return write_update(staging / wish.out.name, header, shapes, wish.bits, mean)
+        own = {name: one.names[0] for one in layout.trained for name in one.names}
+        skeleton = files.new_skeleton()
+
+        def values(name: str) -> Iterator[torch.Tensor]:
+            if name not in own:
+                return start.copied(sources, skeleton)(name)
+            return (mean(span).add_(first(span)) for span in spans({own[name]: math.prod(shapes[own[name]])}))
+
+        with files.checkpoint.settings() as base:
+            outputs.write_model(staging, base, skeleton, values, format, untied, lambda *_: None)
+            text = next((one.path for one in inputs if one.kind != "update"), base)  # a run may have added a template
+            outputs.write_text_settings(staging, text, text, None, [])
+    return None
+
+
+def _base(header: Header, wish: Wish, progress: Progress) -> ModelFiles:
+    advice = "Name the base with --model"
+    if not header.model:
+        raise UsageError(f"the updates do not say which model they were made from. {advice}.")
+    try:
+        files = ModelFiles(header.model, wish.trust_remote_code, progress)
+    except UsageError as error:
+        raise UsageError(f"this merge needs the base, and {error} {advice}, if it is elsewhere.") from error
+    if (files.fingerprint() if header.seed is None else config_digest(files.folder)) != header.base:
+        raise UsageError(f"{header.model} is not the base that these were made from. {advice}.")
+    return files

@@ -1,1 +1,0 @@
-"""Merging runs and updates with no network."""

@@ -1,0 +1,166 @@
+"""The host's arithmetic: from a round's updates to the next base. Its memory does not grow with their number.
+
+A generation is a folder with the base, the merged update that led to it, and the outer optimiser's state.
+"""
+
+import contextlib
+import math
+import os
+import random
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from potluck.errors import UsageError
+from potluck.updates.flat_params import Sheet, Span, spans
+from potluck.updates.update_file import Header, UpdateFile, header_bytes, specs_of, write_update
+from potluck.volunteer.replica import DOWN_BITS, UP_BITS, Visitor, Weights, advance, load, shapes_of
+from potluck.volunteer.update_filter import Account, Look, Verdict, judge
+
+BASE, MERGED = "base.bin", "merged.safetensors"
+_MOMENTUM, _UNSENT = "momentum.bin", "unsent.bin"
+_SKETCH_VALUES = 1024
+_MUCH_WORSE = 1.1, 0.1  # a factor of the held-out loss, and a term
+
+
+class Probe(Weights, Protocol):
+    def measure(self, visit: Visitor) -> float:
+        """The loss on held-out data. Its gradient is shown in flat pieces."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An update that has arrived."""
+
+    path: Path
+    id: str
+    peer: str
+    base: str | None  # that it must name
+    tokens: int
+    steps: int
+    late: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdicts: list[Verdict]
+    changed: bool
+    held_out_loss: float
+
+
+class Referee:
+    def __init__(self, probe: Probe, scratch: Path, generation: Path, seed: int) -> None:
+        """`seed` must be secret."""
+        self._probe, self._slope, self._earlier = probe, scratch / "slope.bin", list[Look]()
+        chance, total = random.Random(seed), sum(probe.moving.values())
+        self._places = torch.tensor(sorted(chance.sample(range(total), min(total, _SKETCH_VALUES))))
+        self.held_out_loss = self._measure(generation)
+
+    def close_round(
+        self, entries: Sequence[Entry], ledger: Mapping[str, Account], old: Path, new: Path, base: str, momentum: float
+    ) -> Outcome:
+        """Write the generation `new`. Without a usable update, or if the model gets much worse, its base is the old."""
+        shutil.rmtree(new, ignore_errors=True)
+        new.mkdir(parents=True)
+        with contextlib.ExitStack() as files:
+            updates = [self._open(entry, files) for entry in entries]
+            looks = self._inspect(entries, updates)
+            verdicts = judge(looks, self._earlier, ledger)
+            used = [index for index, verdict in enumerate(verdicts) if verdict.weight]
+            if not used:
+                return self._repeat(old, new, verdicts, BASE, _MOMENTUM, _UNSENT)
+            total = sum(verdict.weight for verdict in verdicts)
+            shares = [(one, v.weight * v.clip / total) for one, v in zip(updates, verdicts, strict=True) if one]
+            # Momentum overshoots on updates that have not seen its last steps.
+            momentum /= 1 + sum(one.late * v.weight for one, v in zip(entries, verdicts, strict=True)) / total
+            header = Header(base, {entries[index].id: entries[index].tokens for index in used})
+            self._merge([(one, share) for one, share in shares if share], header, old, new, momentum)
+        advance(old / BASE, new / MERGED, new / BASE, self._probe.sizes)
+        if not (loss := self._measure(new)) <= self.held_out_loss * _MUCH_WORSE[0] + _MUCH_WORSE[1]:
+            self._measure(old)
+            undone = [Verdict(refusal=verdict.refusal or "undone") for verdict in verdicts]
+            return self._repeat(old, new, undone, BASE)
+        self.held_out_loss, self._earlier = loss, [looks[index] for index in used]
+        for index in used:
+            ledger[entries[index].peer].tokens += entries[index].tokens
+            ledger[entries[index].peer].updates += 1
+        return Outcome(verdicts, True, loss)
+
+    def _repeat(self, old: Path, new: Path, verdicts: list[Verdict], *kept: str) -> Outcome:
+        for path in list(new.iterdir()):
+            path.unlink()
+        for name in kept:
+            if (old / name).exists():
+                link_or_copy(old / name, new / name)
+        return Outcome(verdicts, False, self.held_out_loss)
+
+    def _measure(self, generation: Path) -> float:
+        load(self._probe, generation / BASE)
+        with Sheet(self._slope, self._probe.moving, new=True) as slope:
+            return self._probe.measure(
+                lambda span, values: slope.write(span, values) if span.name in slope.starts else None
+            )
+
+    def _open(self, entry: Entry, files: contextlib.ExitStack) -> UpdateFile | None:
+        with contextlib.suppress(UsageError):
+            update = files.enter_context(UpdateFile(entry.path, header_bytes(self._probe.moving)))
+            fits = update.bits == UP_BITS and update.specs == specs_of(shapes_of(self._probe.moving), UP_BITS)
+            if fits and update.header.base == entry.base:
+                update.verify()
+                return update
+        return None
+
+    def _inspect(self, entries: Sequence[Entry], updates: Sequence[UpdateFile | None]) -> list[Look]:
+        """One gradient scores them all: an update's product with it is what a small step along it does to the loss."""
+        squares, products, slope_square = [0.0] * len(updates), [0.0] * len(updates), 0.0
+        sketches = torch.zeros(len(updates), len(self._places))
+        with Sheet(self._slope, self._probe.moving) as slope:
+            for span in spans(self._probe.moving):
+                first, gradient = slope.starts[span.name] + span.start, slope.read(span)
+                low, high = torch.searchsorted(self._places, torch.tensor([first, first + span.size])).tolist()
+                slope_square += float(gradient.dot(gradient))
+                for index, update in enumerate(updates):
+                    if update:
+                        values = update.read(span)
+                        squares[index] += float(values.dot(values))
+                        products[index] += float(values.dot(gradient))
+                        sketches[index, low:high] = values[self._places[low:high] - first]
+        sketches, looks = torch.nn.functional.normalize(sketches, eps=1e-30), []
+        for index, entry in enumerate(entries):
+            norm = math.sqrt(squares[index]) if updates[index] and math.isfinite(squares[index]) else math.inf
+            score = -products[index] / (norm * math.sqrt(slope_square) or 1)
+            score = score if math.isfinite(score) else 0.0
+            looks.append(Look(entry.peer, entry.tokens, entry.steps, entry.late, norm, score, sketches[index]))
+        return looks
+
+    def _merge(
+        self, shares: Sequence[tuple[UpdateFile, float]], header: Header, old: Path, new: Path, momentum: float
+    ) -> None:
+        """Nesterov's step on the weighted mean. What rounding leaves out goes with the next round."""
+        moving = self._probe.moving
+        with contextlib.ExitStack() as files:
+            names = _MOMENTUM, _UNSENT
+            before = [files.enter_context(Sheet(old / name, moving)) for name in names if (old / name).exists()]
+            velocities, unsent = (files.enter_context(Sheet(new / name, moving, new=True)) for name in names)
+
+            def step(span: Span) -> torch.Tensor:
+                mean = torch.zeros(span.size)
+                for update, share in shares:
+                    mean.add_(update.read(span), alpha=share)
+                velocity = mean.add(before[0].read(span), alpha=momentum) if before else mean.clone()
+                velocities.write(span, velocity)
+                mean.add_(velocity, alpha=momentum)
+                return mean.add_(before[1].read(span)) if before else mean
+
+            write_update(new / MERGED, header, shapes_of(moving), DOWN_BITS, step, unsent.write)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # a file system without links
+        shutil.copyfile(source, target)

@@ -1,0 +1,72 @@
+"""Block formats against the `gguf` package."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from blocks import IQ4_NL, Q2_K, kind_of, random_weights
+from potluck.backends.cpu.integer import rounds_activations
+from potluck.backends.cpu.matmul import CpuProduct
+from potluck.backends.generic.quantise import quantise, widen
+from potluck.formats import FUSED_FORMATS, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
+
+ALL = [*(format for format in FUSED_FORMATS if format.quantised), Q2_K, IQ4_NL]
+
+
+def each(formats):
+    return pytest.mark.parametrize("format", formats, ids=lambda format: format.name)
+
+
+@each(ALL)
+@pytest.mark.parametrize("rows", [1, 70])
+def test_widening_gives_exactly_the_makers_values(format, rows):
+    data, values = random_weights(format, rows, format.block * rows)
+    assert torch.equal(widen(data.flatten(), format, torch.float32), values.flatten())
+
+
+@each([Q8_0, Q4_0])
+def test_the_bytes_are_those_of_gguf(format):
+    values = torch.randn(500, 64, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    values[0] = 0
+    assert np.array_equal(quantise(values, format).numpy(), gguf.quantize(values.numpy(), kind_of(format)).flatten())
+
+
+def rounded(x):
+    blocks = x.view(-1, 32)
+    largest = blocks.abs().amax(1, keepdim=True)
+    return ((blocks * (torch.tensor(127.0) / largest)).round() * largest / 127).view(x.shape)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@each(ALL)
+@settings(max_examples=25)
+@given(
+    tokens=st.integers(1, 20) | st.integers(21, 150), rows=st.integers(1, 150), blocks=st.sampled_from([1, 3, 8, 18])
+)
+def test_products_equal_float32_torch(format, transposed, tokens, rows, blocks):
+    columns = format.block * (blocks if format.block == 32 else blocks % 3 + 1)
+    data, weights = random_weights(format, rows, columns, tokens)
+    x = torch.randn(tokens, rows if transposed else columns, generator=torch.Generator().manual_seed(rows))
+    product = CpuProduct(x, rows, columns, transposed)
+    for first in range(0, rows, 70):
+        product.add(data[first : first + 70].flatten(), format, first, min(70, rows - first))
+    x = rounded(x) if not transposed and rounds_activations(format) else x
+    torch.testing.assert_close(product.out, x @ (weights if transposed else weights.T), atol=5e-4, rtol=1e-5)
+
+
+@each([Q4_0, Q4_K, Q5_K, Q6_K])
+@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_products_do_not_overflow(format, tokens, sign):
+    data, _ = random_weights(format, 2, 256)
+    levels = data.view(2, -1, format.block_bytes)[
+        ..., {Q4_0: slice(2, 18), Q6_K: slice(192)}.get(format, slice(16, None))
+    ]
+    levels[0], levels[1] = 0, 255
+    x, weights = torch.full((tokens, 256), float(sign)), gguf.dequantize(data.numpy(), kind_of(format))
+    product = CpuProduct(x, 2, 256)
+    product.add(data.flatten(), format, 0, 2)
+    torch.testing.assert_close(product.out, x @ torch.from_numpy(weights).T, atol=1e-3, rtol=1e-5)

@@ -1,0 +1,31 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from blocks import random_weights
+from potluck.backends.cpu.matmul import ExactCpuProduct
+from potluck.backends.generic.quantise import dtype_of, widen
+from potluck.formats import BF16, F32, NF4, Q4_0, Q4_K
+from potluck.units import round_up
+
+
+@pytest.mark.parametrize("format", [F32, BF16, Q4_0, Q4_K, NF4], ids=lambda format: format.name)
+@settings(max_examples=40)
+@given(
+    tokens=st.integers(1, 70), rows=st.integers(1, 700), blocks=st.integers(1, 36), tile=st.integers(40, 700),
+    transposed=st.booleans(),
+)  # fmt: skip
+def test_any_shape_equals_float64_torch(format, tokens, rows, blocks, tile, transposed):
+    generator, columns = torch.Generator().manual_seed(rows), round_up(32 * blocks, format.block)
+    values = torch.randn(rows, columns, generator=generator)
+    data = (
+        random_weights(format, rows, columns)[0] if format.quantised else values.to(dtype_of(format)).view(torch.uint8)
+    )
+    weights = widen(data.flatten(), format, torch.float32).view(rows, columns).double()
+    x = torch.randn(tokens, rows if transposed else columns, generator=generator)
+    product = ExactCpuProduct(x, rows, columns, transposed)
+    for first, part in zip(range(0, rows, tile), data.view(rows, -1).split(tile), strict=True):
+        product._add_by_kernel(part.flatten(), format, first, len(part))
+    expected = x.double() @ (weights if transposed else weights.T)
+    torch.testing.assert_close(product.out.double(), expected, rtol=0, atol=3e-4)

@@ -1,0 +1,174 @@
+"""`potluck plan`, from the command line. Its accuracy is measured in the benchmarks."""
+
+import json
+import re
+import shlex
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from families import FAMILIES, write_checkpoint
+from hubs import open_hub
+from potluck.cli.plan.subject import llama_config
+from processes import forked
+
+pytestmark = pytest.mark.xdist_group("plan")
+PC = ["--ram", "32GB", "--disk-rate", "3GB/s", "--ram-rate", "50GB/s", "--cpu-gflops", 500]
+
+
+def plan(*arguments, **named):
+    code, out, err = forked("plan", *arguments, "--json", **named)
+    assert code == 0, err
+    found = json.loads(out)
+    return found | {"choices": {one["name"]: one for one in found["choices"]}}
+
+
+def any_download_is_large():
+    from potluck.cli.plan import downloads
+
+    downloads.LARGE_BYTES = 1
+
+
+def test_only_headers_are_fetched_and_the_advised_command_runs(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", *FAMILIES["qwen3_moe"], max_shard_size="400KB")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"dtype": "float32"}))  # which only the headers put right
+    shards = list(folder.glob("*.safetensors"))
+    parameters = transformers.AutoModelForCausalLM.from_pretrained(folder).num_parameters()
+    with open_hub(folder) as hub:
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub"), "no_proxy": "127.0.0.1"}
+        found = plan("owner/model", "--device", "cpu", "--max-tokens", 2, "--stop", "a b", env=env)
+        assert (found["fits"], found["parameters"], found["weights_bytes"]) == (True, parameters, 2 * parameters)
+        assert found["download_bytes"] == sum(path.stat().st_size for path in shards)
+        assert parameters < found["places"]["ram"] < 2 * parameters
+        assert hub.furthest < 8 + max(int.from_bytes(path.read_bytes()[:8], "little") for path in shards)
+        assert len(shards) > 1
+        assert not [name for name in hub.whole if name.endswith(".safetensors")]
+
+        command = shlex.split(found["command"])[1:]
+        code, _, err = forked(*command, env=env, prepare=any_download_is_large)
+        assert (code, err.index("tokens/s before drafts") < err.index("Downloading")) == (0, True), err
+        assert "The download" not in forked(*command, env=env, prepare=any_download_is_large)[2]
+
+
+def test_400b_on_one_pc_or_on_400_devices():
+    devices = ["--machines", 400, "--member-ram", "4GB", "--link", "100Mbit/s"]
+    found = plan("400B", *PC, "--vram", "12GB", *devices, "--quant", "int4")
+    alone, choices = found["choices"]["int4"], found["choices"]
+    assert sum(alone["places"].values()) == pytest.approx(400e9 * 4.5 / 8, rel=0.02)
+    assert (alone["limited_by"], alone["tokens_per_s"]) == (
+        "disk",
+        pytest.approx(3e9 / alone["places"]["disk"], rel=0.05),
+    )
+    assert (found["fits"], 60 < found["machines"] <= 130, found["tokens_per_s"] > 3 * alone["tokens_per_s"]) == (
+        True,
+    ) * 3
+    streamed, on_cpu = (choices[f"int4, the rest {how}"] for how in ("streamed to the GPU", "on the CPU"))
+    assert streamed["prompt_tokens_per_s"] > 3 * on_cpu["prompt_tokens_per_s"]
+    assert any("only theory" in note for note in found["notes"]) == (found["machines"] > 64)
+    assert any("GGUF" in note for note in found["notes"])
+
+
+def test_a_pools_members_and_a_slow_answer_are_spelled_out():
+    code, out, _ = forked("plan", "70B", *PC[2:], "--ram", "16GB", "--machines", 4)
+    out = " ".join(out.split())
+    assert code == 0
+    assert re.search("A member stores up to 34 GB of weights, and pages (19|20) GB of that", out), out
+    assert re.search(r"about 0\.0[34]\d? tokens/s \(2\d seconds a token\)", out)
+
+
+def test_a_quantised_file_is_offered_only_what_shrinks_it(tiny, tmp_path):
+    assert forked("export", tiny("llama"), "--out", tmp_path / "a.gguf", "--quant", "int8")[0] == 0
+    assert list(plan(tmp_path / "a.gguf", "--device", "cpu")["choices"]) == ["as it is", "int4"]
+
+
+def with_a_busy_processor():
+    from potluck.cli.plan import hardware
+
+    measured = hardware.Machine.computer
+
+    def computer(*arguments, **named):
+        own = measured(*arguments, **named)
+        return replace(own, cpu=replace(own.cpu, call_s=1000 * own.cpu.call_s))
+
+    hardware.Machine.computer = computer
+
+
+def test_hardware_that_is_described_owes_nothing_to_this_machine():
+    idle, busy = (plan("1B", *PC, "--vram", "1GB", prepare=prepare) for prepare in (None, with_a_busy_processor))
+    assert busy["tokens_per_s"] == pytest.approx(idle["tokens_per_s"], rel=0.02)
+
+
+def test_a_budget_that_is_too_small_is_an_answer_and_not_an_error(tiny):
+    code, out, _ = forked("plan", tiny("llama"), "--ram", "10MiB", "--device", "cpu")
+    assert (code, "It does not fit" in out) == (0, True)
+    assert f"It needs --ram {(command := shlex.split(out.splitlines()[-1]))[command.index('--ram') + 1]}" in out
+
+
+def with_a_full_disk():
+    usage = shutil.disk_usage("/")._replace(free=1000)
+    shutil.disk_usage = lambda _: usage
+
+
+def test_a_disk_that_is_too_full_gets_a_note(tiny):
+    for prepare in (None, with_a_full_disk):
+        notes = plan(tiny("llama"), "--quant", "int8", "--device", "cpu", prepare=prepare)["notes"]
+        assert any("Make room" in note for note in notes) == bool(prepare)
+
+
+def test_training_alone_in_a_pool_and_with_volunteers():
+    options = ["7B", *PC, "--method", "full", "--tokens", "2B"]
+    crowd, pool = (
+        plan(*options, "--volunteers", 200, "--link", "10Gbit/s"),
+        plan(*options, "--machines", 4, "--link", "1Mbit/s"),
+    )
+    full, lora = (crowd["choices"][name] for name in ("full", "LoRA"))
+    limit = 500e9 / 6 / 6.5e9  # three products with each weight outside the embedding, and two for LoRA
+    assert 0.4 < full["tokens_per_s"] / limit < lora["tokens_per_s"] / limit < 1.5
+    assert (full["seconds"], full["disk_bytes"] > 2 * 12 * 7e9) == (pytest.approx(2e9 / full["tokens_per_s"]), True)
+    assert 150 < crowd["tokens_per_s"] / full["tokens_per_s"] < 200
+    assert (pool["limited_by"], pool["tokens_per_s"] < 1e6 / 8 / (2 * 4 * 4096)) == ("network", True)
+    assert "--method full --volunteers --tokens 2000000000" in crowd["command"]
+
+
+@settings(max_examples=12)
+@given(st.floats(7, 12.47))
+def test_a_bare_size_is_a_model_of_that_size(power):
+    config = transformers.AutoConfig.for_model(**llama_config(int(10**power)))
+    layers, config.num_hidden_layers = config.num_hidden_layers, 1
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    layer = sum(weight.numel() for weight in model.model.layers.parameters())
+    assert model.num_parameters() + (layers - 1) * layer == pytest.approx(10**power, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["9T"], "from 10M to 3T"),
+        (["1.2.3B"], "cannot read the number"),
+        (["7B", "--disk-rate", "3"], "--disk-rate: cannot read the rate"),
+        (["7B", "--cpu-gflops", "nan"], "--cpu-gflops must be from"),
+        (["7B", "--rank", 4], "--rank is for training"),
+        (["7B", "--volunteers", 9], "Add --method"),
+        (["7B", "--method", "full", "--quant", "int4"], "--quant is for --method lora"),
+        (["7B", "--context", 10**6], "holds 131,072 tokens"),
+    ],
+    ids=range(8),
+)
+def test_a_mistake_is_one_line_and_exit_2(arguments, message):
+    code, out, err = forked("plan", *arguments)
+    assert (code, out, err.count("\n"), message in err) == (2, "", 1, True), err
+
+
+def test_a_config_is_enough_and_damaged_weights_are_named(llama_copy, tmp_path):
+    (tmp_path / "bare").mkdir()
+    shutil.copy(llama_copy / "config.json", tmp_path / "bare")
+    assert plan(tmp_path / "bare", "--device", "cpu")["notes"][0].startswith("The weights are not here")
+    (llama_copy / "model.safetensors").write_bytes(b"version https")
+    assert "Git LFS pointer" in forked("plan", llama_copy)[2]

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+import torch
+from transformers import generation
+
+from potluck.errors import PotluckError, UsageError
+from potluck.inference.defaults import read_defaults
+from potluck.inference.sampling import Sampling, sample
+
+LOGITS = torch.tensor([1.0, -0.5, 2.0, 0.3, 1.6, -2.0, 0.9, 0.0])
+HISTORY = [2, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 1.0},
+        {"temperature": 0.5, "top_k": 3},
+        {"temperature": 2.0, "top_p": 0.7},
+        {"temperature": 1.0, "top_k": 4, "top_p": 0.8},
+        {"temperature": 1.0, "min_p": 0.2, "repetition_penalty": 1.7},
+    ],
+    ids=str,
+)
+def test_the_distribution_is_that_of_transformers(settings):
+    expected = LOGITS[None].clone()
+    for name, step in (
+        ("repetition_penalty", generation.RepetitionPenaltyLogitsProcessor),
+        ("temperature", generation.TemperatureLogitsWarper),
+        ("top_k", generation.TopKLogitsWarper),
+        ("top_p", generation.TopPLogitsWarper),
+        ("min_p", generation.MinPLogitsWarper),
+    ):
+        expected = step(settings[name])(torch.tensor([HISTORY]), expected) if name in settings else expected
+    expected = expected[0].softmax(0)
+    draws = torch.tensor([sample(LOGITS, Sampling(seed=seed, **settings), HISTORY) for seed in range(5000)])
+    shares = draws.bincount(minlength=len(LOGITS)) / len(draws)
+    assert torch.equal(shares > 0, expected > 0)
+    torch.testing.assert_close(shares, expected, atol=0.02, rtol=0)
+
+
+def test_noise_depends_on_the_seed_and_the_position_alone():
+    def draws(seed, filler):
+        return [sample(LOGITS, Sampling(temperature=1, seed=seed), [filler] * length) for length in range(30)]
+
+    assert draws(1, filler=0) == draws(1, filler=5) != draws(2, filler=0)
+    assert len(set(draws(1, filler=0))) > 3
+
+
+def test_logits_that_are_not_numbers_are_an_error():
+    with pytest.raises(PotluckError, match="not a number"):
+        sample(torch.tensor([1.0, torch.nan]), Sampling(), [])
+
+
+@pytest.mark.parametrize(
+    "settings", [{"temperature": -1}, {"temperature": torch.nan}, {"top_p": 0}, {"top_k": -1}, {"seed": -1}]
+)
+def test_bad_settings(settings):
+    with pytest.raises(UsageError, match="must be"):
+        Sampling(**settings)
+
+
+def test_the_models_defaults_give_way_to_the_users(tmp_path):
+    path = tmp_path / "generation_config.json"
+    path.write_text(
+        json.dumps({"do_sample": True, "temperature": 0.7, "repetition_penalty": 1.1, "eos_token_id": [4.0, "5"]})
+    )
+    defaults = read_defaults(tmp_path, [6, None])
+    assert defaults.end_tokens == {4, 5, 6}
+    assert defaults.resolve(None, 0.9, None, 3) == Sampling(0.7, top_k=50, top_p=0.9, repetition_penalty=1.1, seed=3)
+    assert defaults.resolve(0, None, None, 3) == Sampling()
+
+    path.write_text(json.dumps({"temperature": 0.7}))
+    defaults = read_defaults(tmp_path, [])
+    assert defaults.resolve(None, None, None, 3).temperature == 0
+    assert defaults.resolve(None, None, 5, 3) == Sampling(0.7, top_k=5, seed=3)

@@ -1,0 +1,147 @@
+"""Losses and gradients against stock transformers and peft, in float32."""
+
+import functools
+import shutil
+
+import gguf
+import pytest
+import torch
+
+from chains import TILE_BYTES, LazyCard, open_skeleton
+from families import FAMILIES, load_stock
+from learning import assert_same, examples, gradients, learn, open_learner, stock_loss, with_peft
+from potluck.backends.accelerator import Cuda
+from potluck.formats import Q4_0, Q8_0
+from potluck.model.sizes import quantised_formats
+from potluck.planner.train_memory import Grain
+from potluck.training.targets import choose_targets
+from potluck.units import GIB, MIB
+
+# With no memory every tile streams and everything spills. Then a micro-batch is one or two examples, in two sweeps.
+SMALLEST = {"ram_bytes": 0, "grain": Grain(4 * TILE_BYTES, 19, 38), "cuts": (1,)}
+
+
+@pytest.fixture(scope="module")
+def quiet(tiny, tmp_path_factory):
+    """A family's checkpoint without dropout."""
+
+    @functools.cache
+    def make(family):
+        folder = shutil.copytree(tiny(family), tmp_path_factory.mktemp(family) / "model")
+        (folder / "config.json").write_text((folder / "config.json").read_text().replace('pdrop": 0.1', 'pdrop": 0.0'))
+        return folder
+
+    return make
+
+
+def stock_gradients(folder, full, batch):
+    model = load_stock(folder)
+    trained = dict(model.named_parameters())
+    if not full:
+        model, trained = with_peft(model, choose_targets(open_skeleton(folder)[0], ()))
+    loss = stock_loss(model, batch)
+    loss.backward()
+    return loss.item(), {name: parameter.grad for name, parameter in trained.items()}
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_losses_and_gradients_equal_stock(quiet, family, full):
+    loss, expected = stock_gradients(quiet(family), full, examples())
+    for settings in ({"grain": Grain(GIB, 1024, 1024)}, SMALLEST):
+        with open_learner(quiet(family), full, **settings) as chain:
+            assert bool(chain._stages[0].fused) == (FAMILIES[family][0] in ("llama", "mistral", "qwen2", "qwen3"))
+            assert learn(chain, examples()) == pytest.approx(loss, rel=1e-5)
+            assert chain.squared_norm() == pytest.approx(
+                sum(float(one.square().sum()) for one in expected.values()), rel=1e-3
+            )
+            assert_same(gradients(chain), expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no such device here")
+@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_cuda(quiet, family, full):
+    loss, expected = stock_gradients(quiet(family), full, examples())
+    for settings in ({"cuts": (1,)}, SMALLEST):
+        with open_learner(quiet(family), full, card=Cuda(0), **settings) as chain:
+            assert learn(chain, examples()) == pytest.approx(loss, rel=1e-4)
+            assert_same(gradients(chain), expected, 2e-3)
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
+def test_keeping_spilling_and_recomputing_give_the_same_bits_and_replay_dropout(tiny, full):
+    """GPT-2 has dropout on its embeddings, attention and residuals, and here the adapter has some too."""
+    grain, results = Grain(4 * TILE_BYTES, 19, 38), []
+    for ram_bytes, spills in [(GIB, True), (0, True), (0, False)]:
+        with open_learner(tiny("gpt2"), full, ram_bytes, grain, spills=spills, dropout=0.2) as chain:
+            results.append((learn(chain, examples(), "step 1"), gradients(chain)))
+            (allotment,) = chain.rooms.allotments.values()
+            assert (allotment.taped_share, chain.rooms.shelf.written_bytes > 0) == (spills, ram_bytes < GIB)
+    for loss, own in results[1:]:
+        assert loss == results[0][0]
+        assert all(torch.equal(own[name], results[0][1][name]) for name in own)
+
+
+def test_the_gradient_under_dropout_is_the_slope_of_that_loss(tiny):
+    """If going back drew other masks than going forward, it would be the slope of another loss."""
+    with open_learner(tiny("gpt2"), False, 0, Grain(GIB, 1024, 1024), spills=False, dropout=0.2) as chain:
+        loss, slopes = learn(chain, examples(), "step 1"), gradients(chain)
+        assert len({loss, learn(chain, examples(), "step 2"), chain.loss(examples())}) == 3
+        norm = sum(float(slope.square().sum()) for slope in slopes.values()) ** 0.5
+        losses = []
+        for distance in (0.005, -0.01):
+            for name, slope in slopes.items():
+                chain._share._model.get_parameter(name).data += distance * slope / norm
+            losses.append(learn(chain, examples(), "step 1"))
+    assert (losses[0] - losses[1]) / 0.01 == pytest.approx(norm, rel=0.01)
+
+
+@pytest.mark.parametrize("quant", [Q4_0, Q8_0], ids=lambda format: format.name)
+def test_qlora_gradients_equal_those_over_the_dequantised_weights(tiny, quant):
+    folder = tiny("mistral")
+    skeleton, model = open_skeleton(folder)[0], load_stock(folder)
+    for name, format in quantised_formats(skeleton, quant).items():
+        weight, kind = model.get_parameter(name), gguf.GGMLQuantizationType[format.name.upper()]
+        weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.detach().numpy(), kind), kind))
+    model, trained = with_peft(model, choose_targets(skeleton, ()))
+    (loss := stock_loss(model, examples())).backward()
+    with open_learner(folder, False, quant=quant, **SMALLEST) as chain:
+        assert learn(chain, examples()) == pytest.approx(loss.item(), rel=1e-5)
+        assert_same(gradients(chain), {name: parameter.grad for name, parameter in trained.items()})
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+def test_sequences_longer_than_a_piece_of_attention(quiet, family):
+    batch = examples([250, 140, 140])
+    loss, expected = stock_gradients(quiet(family), True, batch)
+    with open_learner(quiet(family), True, grain=Grain(GIB, 1024, 1024)) as chain:
+        assert learn(chain, batch) == pytest.approx(loss, rel=1e-5)
+        assert_same(gradients(chain), expected)
+
+
+def test_micro_batches_share_each_load_of_a_layer(tiny):
+    reads = []
+    for count in (1, 6):
+        with open_learner(tiny("llama"), True, 10 * MIB, Grain(4 * TILE_BYTES, 19, 1024)) as chain:
+            chain.parameters.state.shed(next(iter(chain.rooms.allotments)), GIB)
+            before = chain.parameters.state.bytes_read
+            learn(chain, examples([19] * count))
+            reads.append(
+                chain.parameters.state.bytes_read - before - 3 * count * 19 * 4096
+            )  # less the embedding's rows
+    assert 0 < reads[1] < 1.5 * reads[0]
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
+@pytest.mark.parametrize(
+    ("dtype", "ram_bytes", "tolerance"), [(torch.float32, 0, 2e-4), (torch.bfloat16, GIB, 0.15)], ids=["paged", "bf16"]
+)
+def test_with_half_the_layers_on_a_card_that_runs_out_of_memory_once(quiet, full, dtype, ram_bytes, tolerance):
+    loss, expected = stock_gradients(quiet("llama"), full, examples())
+    card, grain = LazyCard(), Grain(4 * TILE_BYTES, 19, 38)
+    with open_learner(quiet("llama"), full, ram_bytes, grain, cuts=(2,), card=card, dtype=dtype) as chain:
+        card.failures = int(not ram_bytes)
+        assert learn(chain, examples()) == pytest.approx(loss, rel=tolerance / 20)
+        assert_same(gradients(chain), expected, tolerance)
+    assert not card.failures
