@@ -14,7 +14,7 @@ from bench import rates, report
 from bench.cap import drop_from_page_cache, run_json
 from potluck.memory.process import peak_resident_bytes
 from potluck.model.experts import PagedExperts
-from potluck.model.forward_batch import Step
+from potluck.model.forward_batch import ForwardBatch
 
 CAP_MIB = 1024
 TOKENS = 128
@@ -57,15 +57,15 @@ def _measure(folder: str) -> dict:
     used, compute = defaultdict(set), PagedExperts._run
     PagedExperts._run = lambda layer, expert, x: used[layer].add(expert) or compute(layer, expert, x)
     with potluck.load(folder, ram=f"{CAP_MIB}MiB", device="cpu", draft="none") as model:
-        chain = model._loaded.chain
-        tokens = torch.randint(chain.vocabulary, (TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
-        before, start = chain.bytes_read, time.perf_counter()
+        pipeline = model._loaded.pipeline
+        tokens = torch.randint(pipeline.vocabulary, (TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
+        before, start = pipeline.bytes_read, time.perf_counter()
         for position, token in enumerate(tokens):
-            chain.forward([token], Step.text(0, position, 1), [0])
+            pipeline.forward([token], ForwardBatch.text(0, position, 1), [0])
         return {
             "seconds": time.perf_counter() - start,
-            "bytes_read": chain.bytes_read - before,
-            "active_bytes": sum(layer.active_bytes for layer in (*chain._shape.layers, chain._shape.head)),
+            "bytes_read": pipeline.bytes_read - before,
+            "active_bytes": sum(layer.active_bytes for layer in (*pipeline._shape.layers, pipeline._shape.head)),
             "experts_used": min(map(len, used.values())),
             "peak_ram_bytes": peak_resident_bytes(),
         }

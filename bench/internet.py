@@ -12,9 +12,9 @@ from pathlib import Path
 
 FORWARDED_PORT = 7685
 _RULES = """table ip router {{
-  chain out {{ type nat hook postrouting priority 100; oifname "{wan}" masquerade random; }}
-  chain in {{ type nat hook prerouting priority -100; {forward} }}
-  chain own {{ type filter hook input priority 0; iifname "{wan}" drop; }}
+  pipeline out {{ type nat hook postrouting priority 100; oifname "{wan}" masquerade random; }}
+  pipeline in {{ type nat hook prerouting priority -100; {forward} }}
+  pipeline own {{ type filter hook input priority 0; iifname "{wan}" drop; }}
 }}"""
 
 

@@ -1,7 +1,7 @@
 """A small character model, trained for real by many replicas in one process.
 
 They use potluck's optimisers, updates, judging and merging, in the simulator's time. Only the forward and backward
-passes are plain torch, which is faster than a paged chain at this size.
+passes are plain torch, which is faster than a paged pipeline at this size.
 """
 
 import contextlib
@@ -18,12 +18,12 @@ from torch.nn import functional
 from bench.simulator import Arithmetic, Machine, Simulation
 from potluck.training.optim import optimizers
 from potluck.training.optim.schedule import rate_factor
-from potluck.training.options import Course, Options, default_rate
+from potluck.training.options import Hyperparams, Options, default_rate
 from potluck.training.order import Order
-from potluck.updates.flat_params import Sheet, Span
+from potluck.updates.flat_params import FlatParams, Span
 from potluck.updates.update_file import Header, UpdateFile, coded_bytes, write_update
 from potluck.volunteer import pacing
-from potluck.volunteer.outer_step import BASE, Entry, Referee
+from potluck.volunteer.outer_step import BASE, Entry, OuterStep
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS, Replica, Visitor, load, shapes_of
 from potluck.volunteer.rounds import Length, Rounds, Task
 
@@ -41,7 +41,7 @@ class Text:
         letters = {letter: number for number, letter in enumerate(sorted(set(text)))}
         self.vocabulary, tokens = len(letters), torch.tensor([letters[letter] for letter in text])
         self._examples = tokens[: len(text) // LENGTH * LENGTH].view(-1, LENGTH)
-        self._order = order = Order(len(self._examples), Course(_HELD_OUT, 1 << 60, batch, 0, 0), True, seed)
+        self._order = order = Order(len(self._examples), Hyperparams(_HELD_OUT, 1 << 60, batch, 0, 0), True, seed)
         self.held_out = self._examples[[order.example(place) for place in order.held_out()]]
 
     def batch(self, number: int) -> torch.Tensor:
@@ -80,16 +80,16 @@ class Network:
         return functional.cross_entropy(logits.flatten(0, 1), examples[:, 1:].flatten())
 
     def step(self, batch: int, place: int, rate: float, steps: int) -> None:
-        slopes = torch.autograd.grad(self.loss(self._text.batch(batch)), list(self.values.values()))
+        grads = torch.autograd.grad(self.loss(self._text.batch(batch)), list(self.values.values()))
         self._steps += 1
-        scale = optimizers.clip_scale(float(torch.nn.utils.get_total_norm(slopes)), 1.0)
+        scale = optimizers.clip_scale(float(torch.nn.utils.get_total_norm(grads)), 1.0)
         update = optimizers.Update(self._steps, rate * rate_factor("cosine", place, steps // 20, steps), scale)
-        for (name, value), slope in zip(self.values.items(), slopes, strict=True):
+        for (name, value), grad in zip(self.values.items(), grads, strict=True):
             if "." in name and value.dim() == 2:
-                optimizers.orthogonalise(direction := optimizers.muon_direction(slope, self._moments[name][0], update))
+                optimizers.orthogonalise(direction := optimizers.muon_direction(grad, self._moments[name][0], update))
                 optimizers.muon_step(value.data, direction, update)
             else:
-                optimizers.adamw_step(value.data, slope, *self._moments[name], update)
+                optimizers.adamw_step(value.data, grad, *self._moments[name], update)
 
     @torch.no_grad()
     def held_out_loss(self) -> float:
@@ -103,8 +103,8 @@ class Network:
 
     def measure(self, visit: Visitor) -> float:
         loss = self.loss(self._text.held_out[:_PROBED])
-        for name, slope in zip(self.values, torch.autograd.grad(loss, list(self.values.values())), strict=True):
-            visit(Span(name, 0, slope.numel()), slope.flatten())
+        for name, grad in zip(self.values, torch.autograd.grad(loss, list(self.values.values())), strict=True):
+            visit(Span(name, 0, grad.numel()), grad.flatten())
         return float(loss.detach())
 
 
@@ -116,7 +116,7 @@ def alone(text: str, seed: int, rate: float, machines: int = 1, steps: int = STE
     return network.held_out_loss()
 
 
-class Crowd(Arithmetic):
+class VolunteerOptions(Arithmetic):
     """`attacks` are by machine."""
 
     def __init__(
@@ -132,9 +132,9 @@ class Crowd(Arithmetic):
         self._attacks, self._replicas, self._last_honest = attacks, {}, None
         self.probe = new_network()
         (folder / "0").mkdir()
-        with Sheet(folder / "0" / BASE, self.probe.sizes, new=True) as sheet:
-            self.probe.show(sheet.write)
-        self._referee = Referee(self.probe, folder, folder / "0", seed)
+        with FlatParams(folder / "0" / BASE, self.probe.sizes, new=True) as flat:
+            self.probe.show(flat.write)
+        self._outer_step = OuterStep(self.probe, folder, folder / "0", seed)
         self.refusals: list[tuple[str, str]] = []
 
     def rebase(self, machine: Machine) -> None:
@@ -177,7 +177,7 @@ class Crowd(Arithmetic):
         ]  # fmt: skip
         old, new = (self._folder / str(rounds.version + more) for more in (0, 1))
         momentum = pacing.outer_momentum(rounds.version, rounds.expected)
-        outcome = self._referee.close_round(entries, rounds.ledger, old, new, str(rounds.version), momentum)
+        outcome = self._outer_step.close_round(entries, rounds.ledger, old, new, str(rounds.version), momentum)
         self.refusals += [(t.peer, v.refusal) for t, v in zip(tasks, outcome.verdicts, strict=True) if v.refusal]
         return [bool(verdict.weight) for verdict in outcome.verdicts]
 
@@ -205,7 +205,7 @@ def together(
     torch.manual_seed(seed)
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
-        contextlib.closing(crowd := Crowd(Path(folder), new_network, seed, rate, steps, attacks)),
+        contextlib.closing(crowd := VolunteerOptions(Path(folder), new_network, seed, rate, steps, attacks)),
     ):
         sizes = [coded_bytes(crowd.probe.sizes, bits) for bits in (UP_BITS, DOWN_BITS)]
         traffic = pacing.Traffic(*sizes, 1e12, 0.1 * exchange_steps)

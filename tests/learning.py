@@ -1,4 +1,4 @@
-"""Learning chains with budgets of a few KiB, and the same sums in stock transformers."""
+"""Training pipelines with budgets of a few KiB, and the same sums in stock transformers."""
 
 import tempfile
 from contextlib import closing, contextmanager
@@ -6,19 +6,19 @@ from pathlib import Path
 
 import torch
 
-from chains import TILE_BYTES, open_skeleton
 from families import random_tokens
+from pipelines import TILE_BYTES, open_meta_model
 from potluck.data.examples import Example
 from potluck.formats import BF16, F32
 from potluck.memory.tier import Tier
-from potluck.memory.train_state import State
-from potluck.model.assemble import Seat
+from potluck.memory.train_state import TrainState
+from potluck.model.assemble import Placement
 from potluck.model.lora import attach
 from potluck.model.quantised import quantised_sources
-from potluck.model.sizes import quantised_formats, shape_of
-from potluck.planner.train_memory import Grain
+from potluck.model.sizes import model_info, quantised_formats
+from potluck.planner.train_memory import Chunking
 from potluck.progress import silent
-from potluck.training.backprop.assemble import assemble, chain_of, job_of
+from potluck.training.backprop.assemble import assemble, job_of, pipeline_of
 from potluck.training.backprop.layout import lay_out
 from potluck.training.start import copied, write_state
 from potluck.training.targets import choose_targets
@@ -44,49 +44,53 @@ def factor(name, shape):
 
 @contextmanager
 def open_learner(
-    folder, full, ram_bytes=GIB, grain=None, cuts=(), card=None, dtype=torch.float32, spills=True, muon=False,
+    folder, full, ram_bytes=GIB, chunking=None, cuts=(), card=None, dtype=torch.float32, spills=True, muon=False,
     quant=None, dropout=0.0,
 ):  # fmt: skip
     """With a `card`, the last stage is on it, with as much memory as the RAM."""
-    skeleton, sources, _ = open_skeleton(folder)
+    meta, sources, _ = open_meta_model(folder)
     if quant:
-        sources = quantised_sources(sources, quantised_formats(skeleton, quant), "tiny", quant.name, silent)
-    for name in () if full else choose_targets(skeleton, ()):
-        attach(skeleton.model.get_submodule(name), RANK, ALPHA / RANK, dropout)
-    grain, shape = grain or Grain(TILE_BYTES, 1024, 1024), shape_of(skeleton, F32 if full else BF16)
+        sources = quantised_sources(sources, quantised_formats(meta, quant), "tiny", quant.name, silent)
+    for name in () if full else choose_targets(meta, ()):
+        attach(meta.model.get_submodule(name), RANK, ALPHA / RANK, dropout)
+    chunking, info = chunking or Chunking(TILE_BYTES, 1024, 1024), model_info(meta, F32 if full else BF16)
     with tempfile.TemporaryDirectory() as scratch:
-        layout = lay_out(skeleton, full, Path(scratch, "a"))
+        layout = lay_out(meta, full, Path(scratch, "a"))
 
         def factors(name):
             yield factor(name, layout.sources[name].shape)
 
         write_state(layout, copied(sources) if full else factors)
-        edges, ram = [0, *cuts, len(shape.layers)], Tier(ram_bytes)
-        seats = [Seat(range(edges[index], edges[index + 1]), ram) for index in range(len(cuts) + 1)]
+        edges, ram = [0, *cuts, len(info.layers)], Tier(ram_bytes)
+        placements = [Placement(range(edges[index], edges[index + 1]), ram) for index in range(len(cuts) + 1)]
         if card:
-            seats[-1] = Seat(seats[-1].layers, Tier(ram_bytes), card, dtype)
-        with closing(State(Path(scratch, "a"), Path(scratch, "b"), 4 * TILE_BYTES)) as state:
-            job = job_of(skeleton, shape, layout, muon, 19, 64)
-            share = assemble(skeleton, sources, layout, state, job, grain, seats, ram, muon=muon, spills=spills)
-            with closing(share):
-                yield chain_of(skeleton, share, grain)
+            placements[-1] = Placement(placements[-1].layers, Tier(ram_bytes), card, dtype)
+        with closing(TrainState(Path(scratch, "a"), Path(scratch, "b"), 4 * TILE_BYTES)) as state:
+            job = job_of(meta, info, layout, muon, 19, 64)
+            shard = assemble(meta, sources, layout, state, job, chunking, placements, ram, muon=muon, spills=spills)
+            with closing(shard):
+                yield pipeline_of(meta, shard, chunking)
 
 
-def _whole(chain, take):
+def _whole(pipeline, take):
     return {
         one.names[0]: torch.cat(
-            [take(tile.stored).clone() for matrix in one.matrices(chain.grain.tile_bytes) for tile in matrix.tiles]
+            [
+                take(tile.stored).clone()
+                for matrix in one.matrices(pipeline.chunking.tile_bytes)
+                for tile in matrix.tiles
+            ]
         ).view(one.source.shape)
-        for one in chain.parameters.layout.trained
+        for one in pipeline.parameters.layout.trained
     }
 
 
-def gradients(chain):
-    return _whole(chain, lambda piece: chain.parameters.gradients.take(piece, torch.device("cpu")))
+def gradients(pipeline):
+    return _whole(pipeline, lambda piece: pipeline.parameters.gradients.take(piece, torch.device("cpu")))
 
 
-def masters(chain):
-    return _whole(chain, lambda piece: chain.parameters.state.take(piece, torch.device("cpu")))
+def masters(pipeline):
+    return _whole(pipeline, lambda piece: pipeline.parameters.state.take(piece, torch.device("cpu")))
 
 
 def with_peft(model, targets):
@@ -113,9 +117,9 @@ def stock_loss(model, batch):
     return total / sum(one.trained_tokens for one in batch)
 
 
-def learn(chain, batch, noise=""):
+def learn(pipeline, batch, noise=""):
     count = sum(one.trained_tokens for one in batch)
-    return chain.learn(batch, 1 / count, noise) / count
+    return pipeline.learn(batch, 1 / count, noise) / count
 
 
 def assert_same(actual, expected, tolerance=2e-4):

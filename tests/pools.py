@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from potluck.model.files import ModelFiles
-from potluck.net.membership.dialer import Contact
+from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import expect
 from potluck.net.transport.invite import read_invite
 from potluck.pool.messages import Status
@@ -28,7 +28,7 @@ def tiny_host(idle_grace_s):
 class Pool:
     def __init__(self, model, folder, options, idle_grace_s, env):
         self.model, self.folder, self.invite = model, folder, folder / "host" / "invite"
-        self.members, self.started, self._contact = {}, [], None
+        self.members, self.started, self._dialer = {}, [], None
         self._options, self._prepare, self._env = options, functools.partial(tiny_host, idle_grace_s), env
 
     def start(self, *arguments, **named):
@@ -47,9 +47,9 @@ class Pool:
         return self.members[name]
 
     def status(self):
-        self._contact = self._contact or Contact(read_invite(str(self.invite)))
-        self._contact.invite = read_invite(str(self.invite))
-        with contextlib.closing(self._contact.dial("status")[0]) as stream:
+        self._dialer = self._dialer or Dialer(read_invite(str(self.invite)))
+        self._dialer.invite = read_invite(str(self.invite))
+        with contextlib.closing(self._dialer.dial("status")[0]) as stream:
             return expect(stream.receive_first(30), Status)
 
     def ready(self, names):
@@ -70,8 +70,8 @@ class Pool:
     def close(self):
         for command in self.started:
             command.kill()
-        if self._contact:
-            self._contact.close()
+        if self._dialer:
+            self._dialer.close()
 
 
 @contextlib.contextmanager

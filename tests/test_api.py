@@ -4,8 +4,8 @@ import pytest
 import transformers
 
 import potluck
-from chains import LazyCard
 from families import stock_greedy
+from pipelines import LazyCard
 from potluck.model import machine
 from potluck.planner.cost import Processor
 from potluck.units import MIB
@@ -76,9 +76,9 @@ def test_a_conversation_feeds_only_what_is_new(tiny, stock, tokenizer, family, m
     messages = [{"role": role, "content": content} for role, content in turns]
     with potluck.load(tiny(family), device="cpu", draft="none") as model:
         first = model.generate(messages[:1], max_tokens=1)
-        chain, fed = model._loaded.chain, []
+        pipeline, fed = model._loaded.pipeline, []
         monkeypatch.setattr(
-            chain, "forward", lambda tokens, *rest, real=chain.forward: fed.extend(tokens) or real(tokens, *rest)
+            pipeline, "forward", lambda tokens, *rest, real=pipeline.forward: fed.extend(tokens) or real(tokens, *rest)
         )
         second = model.generate(messages, **GREEDY)
         assert len(fed) == second.prompt_tokens - first.prompt_tokens + 11
@@ -95,9 +95,9 @@ def test_each_answer_of_a_batch_equals_its_answer_alone(tiny, family, monkeypatc
     options = {"raw": True, "max_tokens": 20, "temperature": 1, "seed": 5, "stop": list("aeiou")}
     with potluck.load(tiny(family), device="cpu", draft="none") as model:
         alone = [model.generate(prompt, **options) for prompt in prompts]
-        passes = model._loaded.chain.passes
+        passes = model._loaded.pipeline.passes
         together = model.generate(prompts, **options)
-        passes = model._loaded.chain.passes - passes
+        passes = model._loaded.pipeline.passes - passes
         assert model.generate([]) == []
     assert [(one.token_ids, one.text) for one in together] == [(one.token_ids, one.text) for one in alone]
     lengths = [len(one.token_ids) for one in alone]
@@ -109,17 +109,17 @@ def test_each_answer_of_a_batch_equals_its_answer_alone(tiny, family, monkeypatc
 
 
 def test_long_prompts_wait_for_room(model, monkeypatch):
-    chain = model._loaded.chain
-    monkeypatch.setattr(chain, "most_held_tokens", lambda: 50)
-    before = chain.passes
+    pipeline = model._loaded.pipeline
+    monkeypatch.setattr(pipeline, "most_held_tokens", lambda: 50)
+    before = pipeline.passes
     model.generate([letter * 30 for letter in "abcd"], raw=True, max_tokens=5, ignore_eos=True)
-    assert chain.passes - before == 10  # two at a time
+    assert pipeline.passes - before == 10  # two at a time
 
 
 def test_weights_make_room_while_a_long_prompt_is_tokenised(model, monkeypatch):
     prompter, idle = model._loader.prompter, []
     monkeypatch.setattr(prompter, "context", None)
-    monkeypatch.setattr(prompter, "_tokens", lambda *_: idle.append(model._loaded.chain.ram.idle_bytes) or [1])
+    monkeypatch.setattr(prompter, "_tokens", lambda *_: idle.append(model._loaded.pipeline.ram.idle_bytes) or [1])
     for length in (1, 100_000, 1):
         prompter.encode("x" * length, raw=True)
     assert idle[0] == idle[2] > idle[1] + 10**7

@@ -16,44 +16,44 @@ from potluck.net.membership.preflight import check_invite
 from potluck.options import Resources, Size
 from potluck.planner.placement import Workload
 from potluck.progress import Progress, silent
-from potluck.training.callbacks import Watcher
+from potluck.training.callbacks import Callbacks
 from potluck.training.options import Options
 from potluck.training.run import Trained, Trainer
 
 if TYPE_CHECKING:
-    from potluck.pool.client.connect import Visit
+    from potluck.pool.client.connect import PoolConnection
 
 
 def open_loader(
     model: str, resources: Resources, quant: str | None, draft: str, trust_remote_code: bool, progress: Progress,
-    adapter: str | None, visit: "Visit | None",
+    adapter: str | None, connection: "PoolConnection | None",
 ) -> Loader:  # fmt: skip
-    if not visit:
+    if not connection:
         return Loader(model, resources, quant, draft, trust_remote_code, progress, adapter)
     from potluck.pool.client.loader import PoolLoader  # one machine needs no network libraries
 
-    return PoolLoader(visit, resources, quant, draft, trust_remote_code, progress, adapter)
+    return PoolLoader(connection, resources, quant, draft, trust_remote_code, progress, adapter)
 
 
 def open_trainer(
     model: str, data: Path, out: Path, options: Options, resources: Resources, trust_remote_code: bool,
-    watcher: Watcher, visit: "Visit | None",
+    callbacks: Callbacks, connection: "PoolConnection | None",
 ) -> Trainer:  # fmt: skip
-    if not visit:
-        return Trainer(model, data.expanduser(), out.expanduser(), options, resources, trust_remote_code, watcher)
+    if not connection:
+        return Trainer(model, data.expanduser(), out.expanduser(), options, resources, trust_remote_code, callbacks)
     from potluck.pool.client.trainer import PoolTrainer
 
-    return PoolTrainer(visit, data.expanduser(), out.expanduser(), options, resources, watcher)
+    return PoolTrainer(connection, data.expanduser(), out.expanduser(), options, resources, callbacks)
 
 
-def _meet(pool: str | os.PathLike[str] | None, model: str, resources: contextlib.ExitStack) -> "Visit | None":
+def _meet(pool: str | os.PathLike[str] | None, model: str, resources: contextlib.ExitStack) -> "PoolConnection | None":
     if pool is None:
         return None
     invite, _ = check_invite(os.fspath(pool), for_a_pool=True)
-    from potluck.pool.client.connect import visit
+    from potluck.pool.client.connect import connect
 
-    found = visit(invite, model, silent, lambda _: None)
-    resources.callback(found.guide.close)
+    found = connect(invite, model, silent, lambda _: None)
+    resources.callback(found.host_client.close)
     return found
 
 
@@ -74,7 +74,7 @@ def make_request(
 
 
 def answerer_of(loader: Loader, loaded: Loaded, kept: int = 1) -> Answerer:
-    return Answerer(Decoder(loaded.chain, loaded.drafter), loader.prompter.decode, loaded.load_s, kept)
+    return Answerer(Decoder(loaded.pipeline, loaded.drafter), loader.prompter.decode, loaded.load_s, kept)
 
 
 class Stream(Iterator[str]):
@@ -104,7 +104,7 @@ class Model:
         self._loader = loader
         self._loaded = loaded = loader.load(workload)
         self._answerer, self._progress = answerer_of(loader, loaded), progress
-        self.placement = MappingProxyType(loaded.placement)
+        self.placement = MappingProxyType(loaded.residency)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Answer a string (one user turn) or a list of chat messages, piece by piece.
@@ -153,8 +153,8 @@ def load(
     resources = Resources.parse(ram, vram, device, threads)
     folder = None if adapter is None else os.fspath(adapter)
     with contextlib.ExitStack() as failing:
-        visit = _meet(pool, name := os.fspath(model), failing)
-        loader = open_loader(name, resources, quant, os.fspath(draft), trust_remote_code, silent, folder, visit)
+        connection = _meet(pool, name := os.fspath(model), failing)
+        loader = open_loader(name, resources, quant, os.fspath(draft), trust_remote_code, silent, folder, connection)
         loaded = Model(loader, Workload(), silent)
         failing.pop_all()
     return loaded
@@ -171,7 +171,9 @@ def train(
     The options are those of `potluck train`, such as `method="full"`, `batch_size=4` or `shuffle=False`.
     `on_step` gets each step's line of `metrics.jsonl`.
     """
-    resources, chosen, watcher = Resources.parse(ram, vram, device, threads), Options(**options), Watcher(on_step)
+    resources, chosen, callbacks = Resources.parse(ram, vram, device, threads), Options(**options), Callbacks(on_step)
     with contextlib.ExitStack() as connections:
-        visit = _meet(pool, name := os.fspath(model), connections)
-        return open_trainer(name, Path(data), Path(out), chosen, resources, trust_remote_code, watcher, visit).train()
+        connection = _meet(pool, name := os.fspath(model), connections)
+        return open_trainer(
+            name, Path(data), Path(out), chosen, resources, trust_remote_code, callbacks, connection
+        ).train()

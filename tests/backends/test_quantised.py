@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from blocks import IQ4_NL, Q2_K, kind_of, random_weights
 from potluck.backends.cpu.integer import rounds_activations
-from potluck.backends.cpu.matmul import CpuProduct
-from potluck.backends.generic.quantise import quantise, widen
+from potluck.backends.cpu.matmul import CpuMatmul
+from potluck.backends.generic.quantise import dequantise, quantise
 from potluck.formats import FUSED_FORMATS, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
 
 ALL = [*(format for format in FUSED_FORMATS if format.quantised), Q2_K, IQ4_NL]
@@ -24,7 +24,7 @@ def each(formats):
 @pytest.mark.parametrize("rows", [1, 70])
 def test_widening_gives_exactly_the_makers_values(format, rows):
     data, values = random_weights(format, rows, format.block * rows)
-    assert torch.equal(widen(data.flatten(), format, torch.float32), values.flatten())
+    assert torch.equal(dequantise(data.flatten(), format, torch.float32), values.flatten())
 
 
 @each([Q8_0, Q4_0])
@@ -50,11 +50,11 @@ def test_products_equal_float32_torch(format, transposed, tokens, rows, blocks):
     columns = format.block * (blocks if format.block == 32 else blocks % 3 + 1)
     data, weights = random_weights(format, rows, columns, tokens)
     x = torch.randn(tokens, rows if transposed else columns, generator=torch.Generator().manual_seed(rows))
-    product = CpuProduct(x, rows, columns, transposed)
+    matmul = CpuMatmul(x, rows, columns, transposed)
     for first in range(0, rows, 70):
-        product.add(data[first : first + 70].flatten(), format, first, min(70, rows - first))
+        matmul.add(data[first : first + 70].flatten(), format, first, min(70, rows - first))
     x = rounded(x) if not transposed and rounds_activations(format) else x
-    torch.testing.assert_close(product.out, x @ (weights if transposed else weights.T), atol=5e-4, rtol=1e-5)
+    torch.testing.assert_close(matmul.out, x @ (weights if transposed else weights.T), atol=5e-4, rtol=1e-5)
 
 
 @each([Q4_0, Q4_K, Q5_K, Q6_K])
@@ -67,6 +67,6 @@ def test_the_largest_products_do_not_overflow(format, tokens, sign):
     ]
     levels[0], levels[1] = 0, 255
     x, weights = torch.full((tokens, 256), float(sign)), gguf.dequantize(data.numpy(), kind_of(format))
-    product = CpuProduct(x, 2, 256)
-    product.add(data.flatten(), format, 0, 2)
-    torch.testing.assert_close(product.out, x @ torch.from_numpy(weights).T, atol=1e-3, rtol=1e-5)
+    matmul = CpuMatmul(x, 2, 256)
+    matmul.add(data.flatten(), format, 0, 2)
+    torch.testing.assert_close(matmul.out, x @ torch.from_numpy(weights).T, atol=1e-3, rtol=1e-5)

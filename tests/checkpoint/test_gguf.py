@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 import potluck
 from blocks import IQ4_NL, Q2_K
-from chains import logits_of
 from families import FAMILIES, load_stock, random_tokens, stock_greedy, stock_logits, write_checkpoint
 from ggufs import AS_PUBLISHED, write_gguf
 from learning import assert_same, examples, gradients, learn, open_learner, stock_loss, with_peft
+from pipelines import logits_of
 from potluck.backends.cpu import integer
 from potluck.checkpoint.gguf import sets
 from potluck.checkpoint.gguf.model import GgufModel
@@ -90,9 +90,9 @@ def test_lora_gradients_equal_pefts_over_the_expanded_weights(published, tmp_pat
     path = write_gguf(published("llama", **WIDE), tmp_path / "a.gguf", lambda name: Q4_K)
     model, trained = with_peft(by_transformers(path), "all-linear")
     (loss := stock_loss(model, examples())).backward()
-    with open_learner(path, full=False, ram_bytes=0) as chain:
-        assert learn(chain, examples()) == pytest.approx(loss.item(), abs=1e-4)
-        assert_same(gradients(chain), {name: one.grad for name, one in trained.items()})
+    with open_learner(path, full=False, ram_bytes=0) as pipeline:
+        assert learn(pipeline, examples()) == pytest.approx(loss.item(), abs=1e-4)
+        assert_same(gradients(pipeline), {name: one.grad for name, one in trained.items()})
 
 
 def test_a_file_a_split_set_a_folder_and_a_blob_give_the_originals_answer(tiny, stock, plain, tmp_path):
@@ -122,7 +122,7 @@ def test_a_format_without_a_kernel_is_named_and_can_be_converted(tiny, tmp_path,
     path = write_gguf(tiny("llama"), tmp_path / "a.gguf", lambda name: IQ4_NL)
     for quant in ("int8", None):
         with potluck.load(path, device="cpu", draft="none", quant=quant) as model:
-            assert bool(model._loaded.chain.stages[0].fused) == bool(quant)
+            assert bool(model._loaded.pipeline.stages[0].fused) == bool(quant)
         assert any("IQ4_NL" in str(one.message) for one in recwarn) == (not quant)
 
 

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import potluck
-from chains import logits_of, open_skeleton
 from families import COMMON, FAMILIES, load_stock, random_tokens, stock_logits, write_tokenizer
+from pipelines import logits_of, open_meta_model
 from potluck.checkpoint.pickled import index_pickled
 from potluck.errors import UsageError
 from potluck.memory.disk import Reader
@@ -70,7 +70,7 @@ def test_the_text_model_in_a_wrapper_runs_and_trains_for_peft(tmp_path, wrapper)
     stock.save_pretrained(folder := tmp_path / "model")
     write_tokenizer(folder)
     assert_runs_as(folder, stock)
-    read = {part.name for source in open_skeleton(folder)[1].values() for part in source.parts}
+    read = {part.name for source in open_meta_model(folder)[1].values() for part in source.parts}
     assert not any("vis" in name or "projector" in name for name in read)
 
     (tmp_path / "text.txt").write_text("the text " * 40)
@@ -98,7 +98,7 @@ def test_mxfp4_experts(copy):
     resave(folder, tensors)
     edit_config(folder, quantization_config={"quant_method": "mxfp4"})
     assert_runs_as(folder, stock)
-    source, values = open_skeleton(folder)[1][name], stock.get_parameter(name)
+    source, values = open_meta_model(folder)[1][name], stock.get_parameter(name)
     assert torch.equal(read_whole(source), values)
     assert torch.equal(read_span(Reader(), source, 5000, 9000), values.flatten()[5000:14000])
 
@@ -132,7 +132,7 @@ def test_fp8_with_scales(copy, family, ending, block, scheme):
     del packed[name + ending]
     resave(folder, tensors | packed)
     with pytest.raises(UsageError, match="scales are missing"):
-        open_skeleton(folder)
+        open_meta_model(folder)
 
 
 def test_bitsandbytes_nf4(copy):
@@ -147,7 +147,7 @@ def test_bitsandbytes_nf4(copy):
         folder, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
     )
     assert_runs_as(folder, stock)
-    span = read_span(Reader(), open_skeleton(folder)[1][name], 70, 1000)
+    span = read_span(Reader(), open_meta_model(folder)[1][name], 70, 1000)
     torch.testing.assert_close(span, tensors[name].flatten()[70:1070])
 
 

@@ -88,15 +88,15 @@ def test_a_quantised_file_is_offered_only_what_shrinks_it(tiny, tmp_path):
 
 
 def with_a_busy_processor():
-    from potluck.cli.plan import hardware
+    from potluck.model.machine import Machine
 
-    measured = hardware.Machine.computer
+    measured = Machine.hardware
 
-    def computer(*arguments, **named):
+    def hardware(*arguments, **named):
         own = measured(*arguments, **named)
         return replace(own, cpu=replace(own.cpu, call_s=1000 * own.cpu.call_s))
 
-    hardware.Machine.computer = computer
+    Machine.hardware = hardware
 
 
 def test_hardware_that_is_described_owes_nothing_to_this_machine():

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders
 
-from potluck.data.detokenizer import TextStream
+from potluck.data.detokenizer import Detokenizer
 from potluck.data.text import decode_text
 from potluck.errors import UsageError
 
@@ -22,7 +22,7 @@ def test_text_that_would_have_to_be_guessed(data, message):
 
 @given(st.text("ab é🍲", max_size=30), st.lists(st.text("ab é🍲", min_size=1, max_size=3), max_size=2))
 def test_a_stream_of_bytes_gives_the_text_up_to_the_first_stop(text, stops):
-    stream = TextStream(lambda tokens: bytes(tokens).decode(errors="replace"), stops)
+    stream = Detokenizer(lambda tokens: bytes(tokens).decode(errors="replace"), stops)
     pieces = [stream.push(byte) for byte in text.encode()] + [stream.finish()]
     shortest = next((text[:end] for end in range(len(text) + 1) if any(stop in text[:end] for stop in stops)), None)
     expected = text if shortest is None else text[: min(shortest.index(stop) for stop in stops if stop in shortest)]
@@ -32,5 +32,5 @@ def test_a_stream_of_bytes_gives_the_text_up_to_the_first_stop(text, stops):
 @pytest.mark.parametrize(("before", "expected"), [((), "one two one"), ((1,), " one two one")])
 def test_spaces_survive_a_decoder_that_strips_the_first(before, expected):
     words = ["▁one", "▁two", None]  # the last is a special token
-    stream = TextStream(lambda tokens: decoders.Metaspace().decode([words[t] for t in tokens if words[t]]), (), before)
+    stream = Detokenizer(lambda tokens: decoders.Metaspace().decode([words[t] for t in tokens if words[t]]), (), before)
     assert "".join(stream.push(token) for token in [0, 1, 2, 0]) == expected

@@ -10,8 +10,8 @@ import potluck
 from families import FAMILIES, random_tokens, stock_greedy, write_checkpoint
 from potluck.inference.sampling import Sampling
 from potluck.inference.speculative import candidates
-from potluck.inference.speculative.controller import Economy
-from potluck.inference.speculative.drafters import Brief, NgramDrafter
+from potluck.inference.speculative.controller import DraftController
+from potluck.inference.speculative.drafters import DraftRequest, NgramDrafter
 from potluck.model.machine import Machine
 from potluck.units import GIB
 
@@ -21,7 +21,7 @@ PROMPT = "abcabcabd"
 @pytest.fixture
 def slow_passes(monkeypatch):
     """As if each pass took a minute, so that drafts are always worth making."""
-    monkeypatch.setattr(Economy, "seconds", lambda self, rows: 60 + rows)
+    monkeypatch.setattr(DraftController, "seconds", lambda self, rows: 60 + rows)
     monkeypatch.setattr(Machine, "holds", lambda self, shape: False)
 
 
@@ -34,12 +34,12 @@ def test_greedy_and_seeded_tokens_do_not_change(tiny, stock, slow_passes, monkey
         expected = model.generate(PROMPT, **sampled).token_ids
         prompt = model._loader.prompter.encode(PROMPT, raw=True)
     if source == "n-grams":
-        monkeypatch.setattr(candidates, "takes_stand_ins", lambda *_: False)
+        monkeypatch.setattr(candidates, "takes_self_draft", lambda *_: False)
     # A model's int8 copy drafts for it: right often enough to be accepted, and wrong often enough to be rejected.
     with potluck.load(tiny(family), device="cpu", draft=tiny(family) if source == "model" else "auto") as model:
         assert type(model._loaded.drafter).__name__.lower().startswith(source[:1])
         greedy, seeded = model.generate(PROMPT, **options), model.generate(PROMPT, **sampled)
-        assert model._loaded.chain.epoch == 0  # starting afresh after a fault would give the right tokens too
+        assert model._loaded.pipeline.epoch == 0  # starting afresh after a fault would give the right tokens too
     assert greedy.token_ids == stock_greedy(stock(family), prompt, 30)
     assert seeded.token_ids == expected
     assert source == "n-grams" or max(greedy.passes, seeded.passes) < 26
@@ -53,7 +53,10 @@ def test_an_unrelated_draft_changes_nothing_up_to_a_full_context(tiny, stock, sl
 
 def test_ngrams_continue_the_longest_match():
     def propose(tokens):
-        return [node.token for node in NgramDrafter().propose(Brief(None, tokens, Sampling(), 4, Economy(16))).nodes]
+        return [
+            node.token
+            for node in NgramDrafter().propose(DraftRequest(None, tokens, Sampling(), 4, DraftController(16))).nodes
+        ]
 
     assert propose([1, 2, 3, 4, 9, 2, 7, 1, 2]) == [3, 4, 9, 2]
     assert propose([5, 6, 5]) == [6, 5, 6, 5]
@@ -64,19 +67,19 @@ def test_ngrams_continue_the_longest_match():
     ("reading_s", "chance", "sizes"), [(1.0, 0.9, range(11, 32)), (0.03, 0.9, range(1, 6)), (0.03, 0.1, [0])]
 )
 def test_the_size_of_a_tree_follows_its_cost_and_its_chances(reading_s, chance, sizes):
-    economy = Economy(64)
-    economy.record_prompt(40, math.hypot(reading_s, 40 * 0.02))
+    controller = DraftController(64)
+    controller.record_prompt(40, math.hypot(reading_s, 40 * 0.02))
     for rows in (1, 16, 6):
-        economy.record_pass(rows, math.hypot(reading_s, rows * 0.02))
-    assert economy.seconds(32) == pytest.approx(math.hypot(reading_s, 32 * 0.02), rel=0.05)
-    assert economy.choose([chance**depth for depth in range(1, 64)], spent_s=0)[0] in sizes
+        controller.record_pass(rows, math.hypot(reading_s, rows * 0.02))
+    assert controller.seconds(32) == pytest.approx(math.hypot(reading_s, 32 * 0.02), rel=0.05)
+    assert controller.choose([chance**depth for depth in range(1, 64)], spent_s=0)[0] in sizes
 
 
 def test_trust_follows_how_drafts_have_fared():
-    economy = Economy(64)
+    controller = DraftController(64)
     for _ in range(30):
-        economy.record_claims(claimed=1.0, confirmed=0)
-    assert economy.trust < 0.2
+        controller.record_acceptance(expected=1.0, accepted=0)
+    assert controller.calibration < 0.2
 
 
 def test_a_draft_with_another_vocabulary_is_refused(tiny, llama_copy):
@@ -99,7 +102,7 @@ def test_a_draft_that_does_not_fit_is_refused_before_its_weights_are_read(tiny, 
 
 def test_a_sibling_is_used_if_it_is_downloaded_and_named_if_not(tiny, tmp_path, slow_passes, monkeypatch):
     small = write_checkpoint(tmp_path, "llama", FAMILIES["llama"][1] | {"num_hidden_layers": 1}, torch.bfloat16)
-    monkeypatch.setattr(candidates, "takes_stand_ins", lambda *_: False)
+    monkeypatch.setattr(candidates, "takes_self_draft", lambda *_: False)
     monkeypatch.setattr(candidates, "_SIBLINGS", [candidates.Sibling("owner/small", 1000, 1, ("llama",), (272,))])
     monkeypatch.setattr(candidates.huggingface_hub, "try_to_load_from_cache", lambda *_: None)
     with pytest.warns(UserWarning, match="--draft owner/small"), potluck.load(tiny("llama"), device="cpu") as model:

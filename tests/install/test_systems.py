@@ -25,10 +25,10 @@ def paging(system, dies_at=None):
     """With weights and training state on the disk. It is killed amid the update that follows save number `dies_at`."""
     system()
     from potluck.memory.pager import Pager
-    from potluck.memory.train_state import State
+    from potluck.memory.train_state import TrainState
     from potluck.training.folder import RunFolder
 
-    resize, save, State.load = Pager.resize, RunFolder.save, lambda *_: False
+    resize, save, TrainState.load = Pager.resize, RunFolder.save, lambda *_: False
     Pager.resize = lambda self, allowed_bytes: resize(self, min(allowed_bytes, self.full_bytes * 3 // 4))
     RunFolder.save = lambda self, saved: os._exit(9) if saved.step == dies_at else save(self, saved)
 

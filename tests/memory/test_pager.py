@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chains import LazyCard
+from pipelines import LazyCard
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError
 from potluck.formats import F32

@@ -1,4 +1,4 @@
-"""The shelf and the training state, against dictionaries."""
+"""The step store and the training state, against dictionaries."""
 
 import tempfile
 from contextlib import closing
@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.formats import F32
-from potluck.memory.buffer_pool import Pool
-from potluck.memory.step_store import Shelf
+from potluck.memory.buffer_pool import BufferPool
+from potluck.memory.step_store import StepStore
 from potluck.memory.tier import Tier
-from potluck.memory.train_state import State
+from potluck.memory.train_state import TrainState
 
 CPU = torch.device("cpu")
 ROWS = (1, 30, 16, 50)
@@ -22,22 +22,22 @@ ROWS = (1, 30, 16, 50)
 
 @given(st.integers(0, 30_000), st.lists(st.tuples(st.sampled_from("ppfl"), st.integers(0, 5), st.integers(1, 3000))))
 def test_the_shelf_gives_back_what_it_took_and_keeps_to_its_room(room_bytes, actions):
-    tier, pool, expected = Tier(0), Pool(), {}
+    tier, pool, expected = Tier(0), BufferPool(), {}
     pool.limit(20_000)
-    with closing(Shelf(pool, 8192)) as shelf:
-        shelf.rooms[tier] = room_bytes
+    with closing(StepStore(pool, 8192)) as store:
+        store.rooms[tier] = room_bytes
         for number, (action, key, size) in enumerate(actions):
             if key not in expected:
                 expected[key] = torch.arange(size) * 0.5 + number
-                shelf.put(key, given := expected[key].clone(), [(tier, CPU)])
+                store.put(key, given := expected[key].clone(), [(tier, CPU)])
                 given.zero_()
             elif action == "f":
-                shelf.fetch([key, "absent"])
+                store.fetch([key, "absent"])
             else:
-                found = (shelf.look if action == "l" else shelf.take)(key, CPU)
+                found = (store.look if action == "l" else store.take)(key, CPU)
                 assert torch.equal(found, expected[key] if action == "l" else expected.pop(key))
                 found.zero_()
-            assert sum(item.tensor.nbytes for item in shelf._items.values() if item.tier) <= room_bytes
+            assert sum(item.tensor.nbytes for item in store._items.values() if item.tier) <= room_bytes
 
 
 @given(st.integers(0, 40_000), st.lists(st.sampled_from(["update", "update", "save", "shed", "kill"]), max_size=12))
@@ -48,7 +48,7 @@ def test_the_saved_file_is_whole_at_every_moment(room_bytes, actions):
         done = saved_step = 0
 
         def start():
-            state, tier = State(saved, spare, 8192), Tier(room_bytes)
+            state, tier = TrainState(saved, spare, 8192), Tier(room_bytes)
             pieces = [StoredTensor("w", (rows, 64), F32, saved, index << 14) for index, rows in enumerate(ROWS)]
             for piece in pieces:
                 state.load(piece, [(tier, CPU)])

@@ -7,17 +7,17 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import potluck
-from chains import open_chain
 from families import FAMILIES, load_stock, random_tokens, stock_greedy, stock_logits, write_checkpoint
+from pipelines import open_pipeline
 from potluck.model import attention_hooks
-from potluck.model.forward_batch import Step
+from potluck.model.forward_batch import ForwardBatch
 
 TOKENS = random_tokens(12, seed=4)
 
 
 def assert_equals_stock(folder):
-    with open_chain(folder, ram_bytes=0) as chain:
-        logits = chain.forward(TOKENS, Step.text(0, 0, len(TOKENS)), range(len(TOKENS)))
+    with open_pipeline(folder, ram_bytes=0) as pipeline:
+        logits = pipeline.forward(TOKENS, ForwardBatch.text(0, 0, len(TOKENS)), range(len(TOKENS)))
     torch.testing.assert_close(logits, stock_logits(load_stock(folder), TOKENS), atol=3e-4, rtol=0)
 
 

@@ -5,10 +5,10 @@ import itertools
 import pytest
 import torch
 
-from chains import LazyCard, greedy, open_chain
 from families import FAMILIES, LONGROPE_SWITCH, WINDOW, random_tokens, stock_greedy, stock_logits
+from pipelines import LazyCard, greedy, open_pipeline
 from potluck.backends.accelerator import Cuda, Mps
-from potluck.model.forward_batch import Step
+from potluck.model.forward_batch import ForwardBatch
 from potluck.model.selfcheck import TESTED_FAMILIES
 from potluck.units import KIB, MIB
 
@@ -42,29 +42,29 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_greedy_tokens_equal_stock(tiny, stock, family, arrangement):
     long, short = stock_logits(stock(family), LONG), stock_logits(stock(family), SHORT)
-    with open_chain(tiny(family), **ARRANGEMENTS[arrangement]()) as chain:
-        assert_close(chain.forward(LONG, Step.text(10, 0, len(LONG)), range(len(LONG))), long)
+    with open_pipeline(tiny(family), **ARRANGEMENTS[arrangement]()) as pipeline:
+        assert_close(pipeline.forward(LONG, ForwardBatch.text(10, 0, len(LONG)), range(len(LONG))), long)
 
-        whole = Step.text(11, 0, len(LONG))
+        whole = ForwardBatch.text(11, 0, len(LONG))
         spans = [slice(*edges) for edges in itertools.pairwise((0, 2, 3, 20, 21, len(LONG)))]
-        chunks = [chain.forward(LONG[span], whole[span], range(len(LONG[span]))) for span in spans]
+        chunks = [pipeline.forward(LONG[span], whole[span], range(len(LONG[span]))) for span in spans]
         assert_close(torch.cat(chunks), long)
 
-        one, other = Step.text(12, 0, len(LONG)), Step.text(13, 0, len(SHORT))
-        prompts = chain.forward(SHORT[:-1] + LONG[:-1], other[:-1] + one[:-1], range(len(SHORT + LONG) - 2))
+        one, other = ForwardBatch.text(12, 0, len(LONG)), ForwardBatch.text(13, 0, len(SHORT))
+        prompts = pipeline.forward(SHORT[:-1] + LONG[:-1], other[:-1] + one[:-1], range(len(SHORT + LONG) - 2))
         assert_close(prompts, torch.cat([short[:-1], long[:-1]]))
         assert_close(
-            chain.forward([LONG[-1], SHORT[-1]], one[-1:] + other[-1:], [0, 1]), torch.stack([long[-1], short[-1]])
+            pipeline.forward([LONG[-1], SHORT[-1]], one[-1:] + other[-1:], [0, 1]), torch.stack([long[-1], short[-1]])
         )
 
         # These cross longrope's switch.
-        tokens = list(itertools.islice(greedy(chain, SHORT), 10))
+        tokens = list(itertools.islice(greedy(pipeline, SHORT), 10))
         assert tokens == stock_greedy(stock(family), SHORT, 10)
 
         fusable = FAMILIES[family][0] in ("llama", "mistral", "qwen2", "qwen3")
-        assert all(bool(stage.fused) == (fusable and not stage.accelerator) for stage in chain.stages)
+        assert all(bool(stage.fused) == (fusable and not stage.accelerator) for stage in pipeline.stages)
         if arrangement.startswith("paged"):
-            assert any(stage.store.blocks.spilled_bytes for stage in chain.stages)
+            assert any(stage.store.blocks.spilled_bytes for stage in pipeline.stages)
 
 
 def test_only_the_families_tested_here_skip_the_self_check():
@@ -79,7 +79,7 @@ def test_half_precision_stays_near_stock(tiny, stock, family, card, dtype):
     if dtype == torch.bfloat16 and not card.has_bf16:
         pytest.skip("this card has no bf16")
     expected = stock_logits(stock(family), LONG)
-    with open_chain(tiny(family), cards=(card,), dtype=dtype) as chain:
-        logits = chain.forward(LONG, Step.text(0, 0, len(LONG)), range(len(LONG)))
+    with open_pipeline(tiny(family), cards=(card,), dtype=dtype) as pipeline:
+        logits = pipeline.forward(LONG, ForwardBatch.text(0, 0, len(LONG)), range(len(LONG)))
     # The median, as rounding sends a few tokens to other experts.
     assert (logits - expected).abs().median() < 0.08 * expected.std()

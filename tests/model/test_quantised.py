@@ -17,8 +17,8 @@ from families import load_stock, random_tokens, stock_logits
 from potluck.formats import Q4_0
 from potluck.model import quantised
 from potluck.model.files import ModelFiles
-from potluck.model.forward_batch import Step
-from potluck.model.meta_model import Skeleton
+from potluck.model.forward_batch import ForwardBatch
+from potluck.model.meta_model import MetaModel
 from potluck.model.sizes import quantised_formats
 from potluck.progress import silent
 
@@ -54,17 +54,17 @@ def test_logits_are_those_of_stock_with_weights_rounded_by_gguf(tiny, family, qu
             kind = gguf.GGMLQuantizationType["Q8_0" if quant == "int8" or "lm_head" in name else "Q4_0"]
             weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.detach().numpy(), kind), kind))
     with potluck.load(tiny(family), device="cpu", quant=quant) as model:
-        logits = model._loaded.chain.forward(TOKENS, Step.text(0, 0, 20), range(20))
+        logits = model._loaded.pipeline.forward(TOKENS, ForwardBatch.text(0, 0, 20), range(20))
     # int4 also rounds activations, which may send a token to other experts.
     assert (logits - stock_logits(stock, TOKENS)).abs().amax(1).median() < tolerance
 
 
 def test_a_router_that_is_a_plain_linear_layer_is_left_alone():
-    skeleton = Skeleton(
+    meta = MetaModel(
         transformers.AutoConfig.for_model("hunyuan_v1_moe", num_hidden_layers=1, num_experts=64, head_dim=128)
     )
-    left = {name for name, weight in skeleton.model.named_parameters() if weight.dim() > 1}
-    assert left - set(quantised_formats(skeleton, Q4_0)) == {
+    left = {name for name, weight in meta.model.named_parameters() if weight.dim() > 1}
+    assert left - set(quantised_formats(meta, Q4_0)) == {
         "model.embed_tokens.weight",
         "model.layers.0.mlp.gate.wg.weight",
     }

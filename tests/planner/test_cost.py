@@ -4,19 +4,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from potluck.planner.cost import Computer, Cost, Disk, Load, Processor, pass_cost
+from potluck.planner.cost import Cost, Disk, Hardware, Load, Processor, pass_cost
 from potluck.planner.forecast import Draft, forecast
-from potluck.planner.model_info import LayerShape, ModelShape
-from potluck.planner.pool import Menu, Offer, assign, assign_alike
+from potluck.planner.model_info import LayerInfo, ModelInfo
+from potluck.planner.pool import Offer, PoolModel, assign, assign_alike
 
 GB = 10**9
-DENSE = ModelShape((LayerShape(GB, GB, 0),) * 20, LayerShape(0, 0, 0), 2, 1, 1, 0, 1, 64)
-MIXTURE = replace(DENSE, layers=(LayerShape(GB, GB // 5, 0, expert_bytes=GB * 9 // 10),) * 20)
+DENSE = ModelInfo((LayerInfo(GB, GB, 0),) * 20, LayerInfo(0, 0, 0), 2, 1, 1, 0, 1, 64)
+MIXTURE = replace(DENSE, layers=(LayerInfo(GB, GB // 5, 0, expert_bytes=GB * 9 // 10),) * 20)
 CPU, CARD = Processor(64 * GB, 50 * GB, 5e11, GB, 0), Processor(30 * GB, 500 * GB, 5e13, 10 * GB, 0)
 
 
-def cost(cpu=CPU, card=None, tokens=1, shape=DENSE):
-    return pass_cost(Load.of(shape, shape.layers, 0), cpu, card, tokens)
+def cost(cpu=CPU, card=None, tokens=1, info=DENSE):
+    return pass_cost(Load.of(info, info.layers, 0), cpu, card, tokens)
 
 
 @pytest.mark.parametrize(
@@ -28,8 +28,8 @@ def cost(cpu=CPU, card=None, tokens=1, shape=DENSE):
         (cost(card=CARD), "vram", 20 / 500),
         (cost(card=replace(CARD, room_bytes=8 * GB)), "pcie", 12 / 10),
         (cost(replace(CPU, room_bytes=5 * GB), replace(CARD, room_bytes=8 * GB)), "disk", 7),
-        (cost(replace(CPU, room_bytes=2 * GB), shape=MIXTURE), "disk", 18 / 9),
-        (cost(replace(CPU, room_bytes=2 * GB), tokens=100, shape=MIXTURE), "disk", 18),
+        (cost(replace(CPU, room_bytes=2 * GB), info=MIXTURE), "disk", 18 / 9),
+        (cost(replace(CPU, room_bytes=2 * GB), tokens=100, info=MIXTURE), "disk", 18),
     ],
     ids=range(8),
 )
@@ -37,14 +37,14 @@ def test_a_pass_takes_about_the_time_of_its_slowest_link(found, link, seconds):
     assert (found.limited_by, found.seconds) == (link, pytest.approx(seconds, rel=0.02))
 
 
-def computer(ram_gb, *cards):
-    return Computer(replace(CPU, room_bytes=int(ram_gb * GB)), cards, Disk(GB, GB), bool(cards))
+def hardware(ram_gb, *cards):
+    return Hardware(replace(CPU, room_bytes=int(ram_gb * GB)), cards, Disk(GB, GB), bool(cards))
 
 
 @given(st.floats(1, 30), st.floats(2, 30), st.lists(st.integers(2, 24), max_size=2), st.integers(2, 10**5))
 def test_every_weight_has_one_place_and_more_ram_is_no_slower(ram_gb, more_gb, cards_gb, context):
-    cards, shape = [replace(CARD, room_bytes=size * GB) for size in cards_gb], replace(DENSE, kv_bytes=4096)
-    less, more = (forecast(shape, computer(size, *cards), context) for size in (ram_gb, ram_gb + more_gb))
+    cards, info = [replace(CARD, room_bytes=size * GB) for size in cards_gb], replace(DENSE, kv_bytes=4096)
+    less, more = (forecast(info, hardware(size, *cards), context) for size in (ram_gb, ram_gb + more_gb))
     assert sum(less.places.values()) == pytest.approx(20 * GB)
     assert less.places.get("ram", 0) <= ram_gb * GB
     assert less.places.get("vram", 0) <= sum(cards_gb) * GB
@@ -52,8 +52,8 @@ def test_every_weight_has_one_place_and_more_ram_is_no_slower(ram_gb, more_gb, c
 
 
 def test_a_draft_pays_for_its_room_and_its_time():
-    plain, quick = forecast(DENSE, computer(8), 64), Draft(GB, Cost({"ram": 0.02}), 0.8)
-    helped, slow = (forecast(DENSE, computer(8), 64, one) for one in (quick, replace(quick, token=Cost({"ram": 99}))))
+    plain, quick = forecast(DENSE, hardware(8), 64), Draft(GB, Cost({"ram": 0.02}), 0.8)
+    helped, slow = (forecast(DENSE, hardware(8), 64, one) for one in (quick, replace(quick, token=Cost({"ram": 99}))))
     assert helped.places["disk"] == pytest.approx(plain.places["disk"] + GB, rel=0.01)
     assert (
         plain.token.seconds / 5
@@ -67,5 +67,5 @@ def test_a_draft_pays_for_its_room_and_its_time():
 @pytest.mark.parametrize(("room_gb", "round_trip_s"), [(30, 0.2), (5.1, 0.2), (2.1, 0.01), (30, 0.001)])
 def test_a_described_pool_is_shared_out_as_a_host_would(room_gb, round_trip_s):
     offer = Offer(((int(room_gb * GB), 2e10),), 1e9, 100 * GB, round_trip_s, 1e8)
-    real = assign(Menu(DENSE, [GB] * 20), [offer] * 5)
+    real = assign(PoolModel(DENSE, [GB] * 20), [offer] * 5)
     assert max(map(len, assign_alike(DENSE, offer, 5))) == max(map(len, real))

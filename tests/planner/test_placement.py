@@ -2,12 +2,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck.planner.cost import Processor
-from potluck.planner.model_info import LayerShape, ModelShape
+from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.planner.placement import Span, Workload, place
 
 GB = 10**9
-LAYER = LayerShape(GB, GB, 0)
-SHAPE = ModelShape((LAYER,) * 20, LAYER, weight_bytes=2, row_bytes=1, token_bytes=1, kv_bytes=0, vocabulary=1)
+LAYER = LayerInfo(GB, GB, 0)
+SHAPE = ModelInfo((LAYER,) * 20, LAYER, weight_bytes=2, row_bytes=1, token_bytes=1, kv_bytes=0, vocabulary=1)
 CPU = Processor(room_bytes=64 * GB, memory_rate=50 * GB, flops=5e11, link_rate=3 * GB)
 
 

@@ -4,19 +4,21 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from potluck.planner.model_info import LayerShape, ModelShape
-from potluck.planner.pool import Menu, Offer, _Costs, assign
+from potluck.planner.model_info import LayerInfo, ModelInfo
+from potluck.planner.pool import Offer, PoolModel, _Costs, assign
 
 GB = 10**9
 LAPTOP = Offer(((20 * GB, 20e9),), 1e9, 100 * GB, 0.001, 1e8)
 
 
-def menu(layers=12):
-    return Menu(ModelShape((LayerShape(GB, GB, 0),) * layers, LayerShape(0, 0, 0), 2, 1, 1, 1, 1, 4096), [GB] * layers)
+def pool_model(layers=12):
+    return PoolModel(
+        ModelInfo((LayerInfo(GB, GB, 0),) * layers, LayerInfo(0, 0, 0), 2, 1, 1, 1, 1, 4096), [GB] * layers
+    )
 
 
 def counts(*offers, present=None):
-    return [len(own) for own in assign(menu(), offers, present)]
+    return [len(own) for own in assign(pool_model(), offers, present)]
 
 
 def with_room(size_gb, rate=20e9):
@@ -35,7 +37,7 @@ def test_layers_follow_memory_speed_and_link():
 def test_what_fits_nowhere_is_paged_on_the_best_disk():
     assert counts(with_room(2.1), replace(with_room(2.1), disk_rate=5e9)) == [2, 10]
     assert counts(with_room(2.1), replace(with_room(2.1), disk_rate=5e9, disk_bytes=3 * GB)) == [9, 3]
-    assert assign(menu(), [replace(LAPTOP, disk_bytes=11 * GB)]) is None
+    assert assign(pool_model(), [replace(LAPTOP, disk_bytes=11 * GB)]) is None
 
 
 def test_a_split_that_is_nearly_as_good_stays():
@@ -51,7 +53,7 @@ offers = st.builds(
 
 @given(st.lists(offers, min_size=1, max_size=4))
 def test_every_layer_is_held_once_and_no_split_is_much_faster(members):
-    split, costs = assign(menu(6), members), _Costs(menu(6), members)
+    split, costs = assign(pool_model(6), members), _Costs(pool_model(6), members)
     assert [layer for own in split for layer in own] == list(range(6))
     cuts = itertools.combinations_with_replacement(range(7), len(members) - 1)
     best_s = min(costs.of([range(*pair) for pair in itertools.pairwise([0, *cut, 6])])[0] for cut in cuts)

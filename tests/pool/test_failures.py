@@ -40,7 +40,7 @@ def test_an_answer_outlasts_a_frozen_member_a_killed_one_and_the_host(six):
         with potluck.load(six, pool=pool.invite, draft="none", device="cpu") as model:
             events = lambda: members["b"].signal(signal.SIGSTOP), members["c"].kill, restart_host
             answer_amid(model, load_stock(six), *events)
-            assert model._loaded.chain.epoch >= 3  # each event was felt, and on a busy machine one may be twice
+            assert model._loaded.pipeline.epoch >= 3  # each event was felt, and on a busy machine one may be twice
         assert (pool.ready("a"), pool.invite.read_text()) == ({"a": tuple(range(6))}, invite)
         assert (len(helpers), sockets.exists()) == (2, False)
         assert not any(is_alive(helper) for helper in helpers)

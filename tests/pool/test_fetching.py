@@ -14,7 +14,7 @@ from hubs import COMMIT, open_hub
 from pools import CHUNK_BYTES, open_pool
 from potluck.checkpoint.shards import index_folder
 from potluck.formats import Q8_0
-from potluck.net.membership.dialer import Contact
+from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import AskChunk
 from potluck.net.membership.mirror import Mirror
 from potluck.net.transport.invite import read_invite
@@ -73,12 +73,12 @@ def test_a_mirror_resumes_mends_and_refuses_a_wrong_copy(six, tmp_path, monkeypa
     monkeypatch.setattr(
         Link, "send", lambda self, one: (asked.extend([one] * isinstance(one, AskChunk)), send(self, one))
     )
-    with open_pool(six) as pool, contextlib.closing(Contact(read_invite(str(pool.invite)))) as contact:
-        description = contact.dial("status")[1].description
+    with open_pool(six) as pool, contextlib.closing(Dialer(read_invite(str(pool.invite)))) as dialer:
+        description = dialer.dial("status")[1].description
 
         def fetch(local=None, progress=silent):
             asked.clear()
-            mirror = Mirror(description, tmp_path, local, partial(contact.open, "files"))
+            mirror = Mirror(description, tmp_path, local, partial(dialer.open, "files"))
             mirror.fetch_settings(False, silent)
             mirror.fetch(index_folder(mirror.folder).values(), progress)
             return mirror.folder / "model.safetensors"

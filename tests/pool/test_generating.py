@@ -15,15 +15,16 @@ import torch
 import potluck
 from families import load_stock, random_tokens, stock_greedy, stock_logits, write_checkpoint
 from pools import open_pool
-from potluck.model.forward_batch import Step
-from potluck.net.membership.dialer import Contact
+from potluck.model.forward_batch import ForwardBatch
+from potluck.net.membership.dialer import Dialer
+from potluck.net.membership.messages import AskChunk, Refusal
 from potluck.net.transport import stream as streams
 from potluck.net.transport.identity import Identity
 from potluck.net.transport.invite import read_invite
 from potluck.net.transport.link import Link
 from potluck.net.transport.message import LinkError
 from potluck.pool import messages
-from potluck.pool.client.host_client import Guide
+from potluck.pool.client.host_client import HostClient
 from potluck.pool.client.stage import RemoteStage
 from potluck.progress import silent
 from processes import forked
@@ -79,16 +80,16 @@ def test_a_member_has_only_its_own_layers(pool, six):
 def test_long_prompts_batches_and_forks_equal_stock(model, six):
     stock, prompts = load_stock(six), ["One", "two, three " * 18, "four"]
     assert [one.token_ids for one in model.generate(prompts, **GREEDY)] == [expected(stock, model, p) for p in prompts]
-    chain, tokens = model._loaded.chain, random_tokens(6, 0)
-    chain.forward(tokens[:5], Step.text(source := chain.new_sequence(), 0, 5), [])
-    logits = chain.forward(tokens[5:], Step.text(chain.fork(source), 5, 1), [0])
+    pipeline, tokens = model._loaded.pipeline, random_tokens(6, 0)
+    pipeline.forward(tokens[:5], ForwardBatch.text(source := pipeline.new_sequence(), 0, 5), [])
+    logits = pipeline.forward(tokens[5:], ForwardBatch.text(pipeline.fork(source), 5, 1), [0])
     assert torch.allclose(logits[0], stock_logits(stock, tokens)[-1], atol=2e-4)
 
 
 def test_clients_at_once_with_their_own_adapters_and_drafts(pool, model, six, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "potluck.inference.speculative.controller.Timing.seconds",
-        lambda self, rows: 1.0 if hasattr(self, "trust") else 0.01,
+        lambda self, rows: 1.0 if hasattr(self, "calibration") else 0.01,
     )
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     (adapted := peft.get_peft_model(load_stock(six), config)).save_pretrained(tmp_path)
@@ -101,18 +102,18 @@ def test_clients_at_once_with_their_own_adapters_and_drafts(pool, model, six, tm
 
 
 @pytest.fixture(scope="module")
-def guide(pool):
-    with contextlib.closing(Guide(read_invite(str(pool.invite)), silent, print)) as made:
+def host_client(pool):
+    with contextlib.closing(HostClient(read_invite(str(pool.invite)), silent, print)) as made:
         yield made
 
 
-ROW, ONE = struct.pack("64f", *[1.0] * 64), Step.text(0, 2, 1)
+ROW, ONE = struct.pack("64f", *[1.0] * 64), ForwardBatch.text(0, 2, 1)
 BAD = {
     "not finite": (messages.Forward(step=ONE), struct.pack("64f", *[float("nan")] * 64)),
     "wrong size": (messages.Forward(step=ONE), ROW * 2),
     "oversized": (messages.Forward(step=ONE), bytes(3 << 20)),
-    "an orphan": (messages.Forward(step=Step.text(0, 9, 1)), ROW),
-    "past the context": (messages.Forward(step=Step.text(0, 2, 255)), ROW * 255),
+    "an orphan": (messages.Forward(step=ForwardBatch.text(0, 9, 1)), ROW),
+    "past the context": (messages.Forward(step=ForwardBatch.text(0, 2, 255)), ROW * 255),
     "ragged": (messages.Forward(step=replace(ONE, lengths=())), ROW),
     "no path": (messages.Keep(sequence=0, count=0, slots=(1,)), b""),
     "too long a path": (messages.Keep(sequence=0, count=1 << 40, slots=()), b""),
@@ -121,32 +122,35 @@ BAD = {
 
 
 @pytest.mark.parametrize("case", BAD)
-def test_a_bad_message_costs_its_sender_the_connection_and_nobody_else_anything(model, guide, six, case):
+def test_a_bad_message_costs_its_sender_the_connection_and_nobody_else_anything(model, host_client, six, case):
     answer = model.stream(case, **GREEDY)
     next(answer)
-    epoch = model._loaded.chain.epoch
-    with contextlib.closing(RemoteStage(guide, range(6), 64, False, {})) as stage:
-        stage.forward(torch.ones(2, 64), Step.text(0, 0, 2))
+    epoch = model._loaded.pipeline.epoch
+    with contextlib.closing(RemoteStage(host_client, range(6), 64, False, {})) as stage:
+        stage.forward(torch.ones(2, 64), ForwardBatch.text(0, 0, 2))
         ring = stage.connect()
         with pytest.raises(LinkError, match="member"):
             ring.send(*BAD[case])
             ring.receive()
     list(answer)
-    assert (answer.completion.token_ids, model._loaded.chain.epoch) == (expected(load_stock(six), model, case), epoch)
+    assert (answer.completion.token_ids, model._loaded.pipeline.epoch) == (
+        expected(load_stock(six), model, case),
+        epoch,
+    )
 
 
-def test_nothing_is_served_without_the_secret_or_outside_the_model(pool, guide):
-    hop = next(hop for hop in guide.route.hops if hop.addresses)
-    with contextlib.closing(Contact(replace(guide.contact.invite, secret="00" * 16))) as stranger:
+def test_nothing_is_served_without_the_secret_or_outside_the_model(pool, host_client):
+    hop = next(hop for hop in host_client.route.hops if hop.addresses)
+    with contextlib.closing(Dialer(replace(host_client.dialer.invite, secret="00" * 16))) as stranger:
         for purpose in ("join", "use", "status", "files", "relay"):
             with pytest.raises(potluck.UsageError, match="outdated or wrong"):
                 stranger.dial(purpose, target=hop.peer)
         with contextlib.closing(stranger.reach(hop.peer, hop.addresses)) as stream:
             stream.send(messages.Open(key="00" * 32, layers=hop.layers, training=False))
-            assert stream.receive_first(30) == messages.Refusal(reason="it does not know this client")
-    for file, chunk in [(len(guide.description.files), 0), (0, 1000)]:
-        link = Link(guide.contact.open("files"), payload_bytes=1 << 20)
-        link.send(messages.AskChunk(file=file, chunk=chunk))
+            assert stream.receive_first(30) == Refusal(reason="it does not know this client")
+    for file, chunk in [(len(host_client.description.files), 0), (0, 1000)]:
+        link = Link(host_client.dialer.open("files"), payload_bytes=1 << 20)
+        link.send(AskChunk(file=file, chunk=chunk))
         with pytest.raises(LinkError, match="closed"):
             link.inbox.get(30)
 

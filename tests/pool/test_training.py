@@ -13,7 +13,7 @@ import potluck
 from families import FAMILIES, write_checkpoint
 from pools import open_pool
 from potluck.pool.client import shard
-from potluck.pool.client.shard import PoolShare
+from potluck.pool.client.shard import PoolShard
 from processes import until
 
 pytestmark = pytest.mark.xdist_group("training")
@@ -67,7 +67,7 @@ def test_ctrl_c_saves_and_either_kind_of_run_goes_on(pool, train, tmp_path, monk
 
         return on_step
 
-    backward, calls = PoolShare.backward, itertools.count(1)
+    backward, calls = PoolShard.backward, itertools.count(1)
 
     def interrupted(self, batches, gradients):
         if next(calls) == 2:
@@ -77,7 +77,7 @@ def test_ctrl_c_saves_and_either_kind_of_run_goes_on(pool, train, tmp_path, monk
             raise KeyboardInterrupt
         return backward(self, batches, gradients)
 
-    monkeypatch.setattr(PoolShare, "backward", interrupted)
+    monkeypatch.setattr(PoolShard, "backward", interrupted)
     for step, options in enumerate([{"pool": pool.invite}, {"on_step": stop_at(2)}], 1):
         with pytest.raises(KeyboardInterrupt):
             train("pooled", method="full", **options)
@@ -86,7 +86,7 @@ def test_ctrl_c_saves_and_either_kind_of_run_goes_on(pool, train, tmp_path, monk
 
 
 def test_a_run_outlasts_a_member_frozen_and_one_killed_in_mid_step(pool, train, monkeypatch):
-    backward, calls, send_state, sent = PoolShare.backward, itertools.count(1), shard.send_state, []
+    backward, calls, send_state, sent = PoolShard.backward, itertools.count(1), shard.send_state, []
     events = {4: lambda: pool.members["b"].signal(signal.SIGSTOP), 7: pool.members["c"].kill}
 
     def failing(self, batches, gradients):
@@ -98,7 +98,7 @@ def test_a_run_outlasts_a_member_frozen_and_one_killed_in_mid_step(pool, train, 
         sent.append(sum(size for _, size in extents))
         send_state(link, path, extents, progress)
 
-    monkeypatch.setattr(PoolShare, "backward", failing)
+    monkeypatch.setattr(PoolShard, "backward", failing)
     monkeypatch.setattr(shard, "send_state", counted)
     steps, options = [], {"method": "full", "steps": 5, "save_every": 2}
     pooled = train("pooled", pool=pool.invite, on_step=lambda line: steps.append(line["step"]), **options)

@@ -12,9 +12,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import potluck
-from chains import LazyCard
 from families import FAMILIES, load_stock, random_tokens, stock_greedy, stock_logits, write_checkpoint
 from learning import assert_same, stock_loss
+from pipelines import LazyCard
 from potluck.checkpoint import writer
 from potluck.data.examples import Example
 from potluck.model import machine

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 import potluck
 from potluck.memory.disk import DiskFile
-from potluck.memory.train_state import State
+from potluck.memory.train_state import TrainState
 from potluck.training import setup
-from potluck.training.backprop.pipeline import LearningChain
+from potluck.training.backprop.pipeline import TrainingPipeline
 from potluck.training.folder import RunFolder
-from potluck.training.options import Course, Options, plan_course
+from potluck.training.options import Hyperparams, Options, resolve_hyperparams
 from potluck.training.order import Order
 
 OPTIONS = {"device": "cpu", "method": "full", "steps": 3, "batch_size": 2, "lr": 1e-3, "holdout": 0.1, "save_every": 1}
@@ -57,7 +57,7 @@ def test_a_copy_of_the_folder_at_any_moment_ends_as_the_unbroken_run(run, tmp_pa
             copy()
         real(source, target)
 
-    def put(self, *arguments, real=State.put):
+    def put(self, *arguments, real=TrainState.put):
         real(self, *arguments)
         if next(puts) == 200:
             self._transfers.drain()
@@ -65,8 +65,8 @@ def test_a_copy_of_the_folder_at_any_moment_ends_as_the_unbroken_run(run, tmp_pa
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", replace)
-        patch.setattr(State, "put", put)
-        patch.setattr(State, "load", lambda *_: False)
+        patch.setattr(TrainState, "put", put)
+        patch.setattr(TrainState, "load", lambda *_: False)
         run(out)
     assert len(copies) == 9
     for folder in copies:
@@ -76,12 +76,12 @@ def test_a_copy_of_the_folder_at_any_moment_ends_as_the_unbroken_run(run, tmp_pa
 def test_ctrl_c_saves_the_last_whole_step(run, tmp_path, unbroken, monkeypatch):
     calls = itertools.count()
 
-    def squared_norm(self, real=LearningChain.squared_norm):
+    def squared_norm(self, real=TrainingPipeline.squared_norm):
         if next(calls) == 2:
             raise KeyboardInterrupt
         return real(self)
 
-    monkeypatch.setattr(LearningChain, "squared_norm", squared_norm)
+    monkeypatch.setattr(TrainingPipeline, "squared_norm", squared_norm)
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path, save_every=None)
     assert json.loads((tmp_path / "state" / "saved.json").read_text())["step"] == 2
@@ -176,17 +176,22 @@ def test_a_mistake_leaves_nothing_behind(run, tmp_path, changes, message):
 @given(st.integers(2, 150), st.integers(1, 9), st.integers(0, 3))
 def test_each_epoch_takes_every_example_once_and_none_that_is_held_out(examples, batch_size, seed):
     kept = examples - examples // 4
-    course = Course(examples - kept, 2 * kept, batch_size, 1, 0)
-    order = Order(examples, course, True, seed)
-    drawn = [index for step in range(course.steps) for index in order.batch(step)]
+    hyperparams = Hyperparams(examples - kept, 2 * kept, batch_size, 1, 0)
+    order = Order(examples, hyperparams, True, seed)
+    drawn = [index for step in range(hyperparams.steps) for index in order.batch(step)]
     held = [order.example(place) for place in order.held_out()]
     assert sorted(drawn[:kept] + held) == sorted(drawn[kept:] + held) == list(range(examples))
     assert kept < 12 or sorted(drawn[:kept]) != drawn[:kept] != drawn[kept:]
 
 
 def test_lengths_and_defaults():
-    def course(**options):
-        return plan_course(Options(**options), 100_000, 100_000 * 256, 2048)
+    def hyperparams(**options):
+        return resolve_hyperparams(Options(**options), 100_000, 100_000 * 256, 2048)
 
-    assert course(tokens=256 * 80).steps == course(epochs=0.0008, holdout=0).steps == course(steps=10).steps == 10
-    assert (course().batch_size, course(method="full").batch_size, course().held_out) == (8, 64, 128)
+    assert (
+        hyperparams(tokens=256 * 80).steps
+        == hyperparams(epochs=0.0008, holdout=0).steps
+        == hyperparams(steps=10).steps
+        == 10
+    )
+    assert (hyperparams().batch_size, hyperparams(method="full").batch_size, hyperparams().held_out) == (8, 64, 128)

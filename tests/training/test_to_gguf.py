@@ -12,9 +12,9 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import potluck
-from chains import logits_of
 from families import FAMILIES, TEMPLATE, load_stock, random_tokens, stock_logits, write_checkpoint
 from ggufs import AS_PUBLISHED, write_gguf
+from pipelines import logits_of
 from potluck.checkpoint.gguf import spelling
 from potluck.checkpoint.gguf.vocabulary import SPLITS, splitter
 from potluck.checkpoint.locate import Checkpoint

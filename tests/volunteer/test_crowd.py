@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import potluck
 from families import load_stock
-from potluck.net.membership.dialer import Contact
+from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import Done
 from potluck.net.transport.identity import Identity
 from potluck.net.transport.invite import read_invite
@@ -24,7 +24,7 @@ from potluck.net.transport.message import LinkError
 from potluck.volunteer import hashing
 from potluck.volunteer.messages import AskTask, Delivery, Ledger
 from potluck.volunteer.transfer import send_file
-from potluck.volunteer.worker.host_connection import Line
+from potluck.volunteer.worker.host_connection import HostConnection
 from processes import Command, forked, until
 
 
@@ -35,7 +35,7 @@ def held_back(gate):
     next_round = Merger.next_round
     Merger.next_round = lambda self: (
         gc.collect(),  # which must not take the DHT with it
-        until(lambda: self._book.rounds.version < int(gate.read_text() or 0), 600),
+        until(lambda: self._host_state.rounds.version < int(gate.read_text() or 0), 600),
         next_round(self),
     )[2]
 
@@ -43,11 +43,11 @@ def held_back(gate):
 def eager(paged):
     """At its usual priority, the other tests would starve it. A tiny model's state is never paged by itself."""
     from potluck.cli import join
-    from potluck.memory.train_state import State
+    from potluck.memory.train_state import TrainState
 
     join._NICENESS = 1
     if paged:
-        State.load = lambda *_: False
+        TrainState.load = lambda *_: False
 
 
 class Run:
@@ -76,11 +76,12 @@ class Run:
         self.gate.write_text(str(version))
         until(
             lambda: (
-                (self.out / "state" / "rounds" / str(version)).exists() and self.book()["rounds"]["version"] == version
+                (self.out / "state" / "rounds" / str(version)).exists()
+                and self.host_state()["rounds"]["version"] == version
             )
         )
 
-    def book(self):
+    def host_state(self):
         return json.loads((self.out / "state" / "crowd.json").read_text())
 
     def finish(self, *volunteers):
@@ -113,17 +114,17 @@ def test_from_scratch_through_a_killed_host_a_killed_volunteer_and_a_newcomer(ti
             True,
             True,
         )
-        assert run.book()["totals"]["merged_sends"] <= 4  # b takes them from a
+        assert run.host_state()["totals"]["merged_sends"] <= 4  # b takes them from a
         run.host.kill()
         run.start_host()
         run.reach(20)
         a.kill()
-        earlier = set(run.book()["rounds"]["ledger"])
+        earlier = set(run.host_state()["rounds"]["ledger"])
         c, base = run.join("c"), run.out / "state" / "rounds" / "20" / "base.bin"
         for name in "bc":
             copy = tmp_path / name / "run" / "store" / hashing.name_of(hashing.digests_of(base))
             assert until(copy.exists) and copy.read_bytes() == base.read_bytes()
-        until(lambda: len({task["peer"] for task in run.book()["rounds"]["tasks"].values()} - earlier) == 1)
+        until(lambda: len({task["peer"] for task in run.host_state()["rounds"]["tasks"].values()} - earlier) == 1)
         status = json.loads(forked("status", run.out, "--json")[1])
         assert {one["name"]: one["tokens"] > 0 for one in status["members"]} == {"a": True, "b": True, "c": False}
         result = run.finish(b, c)
@@ -152,8 +153,8 @@ def test_an_adapter_for_an_epoch_beside_a_stranger_who_lies(tiny, tmp_path):
         first = load_file(run.out / "latest" / "adapter_model.safetensors")
         assert "not to a pool" in forked("run", model, "Hi", "--pool", run.out)[2]
         honest = run.join("honest")
-        with contextlib.closing(Contact(read_invite(str(run.out)), Identity())) as contact:
-            line = Line(contact, "liar", [], lambda _: None)
+        with contextlib.closing(Dialer(read_invite(str(run.out)), Identity())) as dialer:
+            line = HostConnection(dialer, "liar", [], lambda _: None)
             run.gate.write_text("9")
 
             def lie(steps):
@@ -180,7 +181,7 @@ def test_an_adapter_for_an_epoch_beside_a_stranger_who_lies(tiny, tmp_path):
                 lie(3)
             with pytest.raises(potluck.PotluckError, match="has dropped this volunteer"):
                 line.wait(lambda: False, 60)
-            liar = contact.ask("status", Ledger)[1].members[-1]
+            liar = dialer.ask("status", Ledger)[1].members[-1]
             assert (liar.name, liar.state, liar.tokens) == ("liar", "dropped", 0)
             line.close()
         run.reach(9)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from bench.simulator import Arithmetic, Machine, Simulation
 from potluck.volunteer import pacing
-from potluck.volunteer.host.host_state import Book, write_book
+from potluck.volunteer.host.host_state import HostState, write_host_state
 from potluck.volunteer.messages import Blob, Generation
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.rounds import Length, Rounds
@@ -139,15 +139,20 @@ def test_a_round_is_longer_for_a_slower_link_or_a_larger_crowd():
 
 
 def test_the_book_comes_back_whole_and_names_a_way_from_any_base(tmp_path):
-    book, blob = Book(crowd()[0], []), lambda number: Blob(name=f"{number:x}", size_bytes=1)
+    host_state, blob = HostState(crowd()[0], []), lambda number: Blob(name=f"{number:x}", size_bytes=1)
     for version in range(40):
-        book.add(Generation(version=version, base=blob(version), merged=blob(1000 + version) if version else None))
+        host_state.add(
+            Generation(version=version, base=blob(version), merged=blob(1000 + version) if version else None)
+        )
         for held in range(version + 1):
-            first, *rest = book.way((blob(held).name,))
-            assert first.version == held or first.base.name in book.blobs()
-            assert ([first, *rest][-1].version, {one.merged.name for one in rest} <= book.blobs()) == (version, True)
-    write_book(tmp_path, book.text())
-    assert Book.read(tmp_path) == book
-    write_book(tmp_path, book.text().replace('"version": 1', '"version": 2', 1))
+            first, *rest = host_state.way((blob(held).name,))
+            assert first.version == held or first.base.name in host_state.blobs()
+            assert ([first, *rest][-1].version, {one.merged.name for one in rest} <= host_state.blobs()) == (
+                version,
+                True,
+            )
+    write_host_state(tmp_path, host_state.text())
+    assert HostState.read(tmp_path) == host_state
+    write_host_state(tmp_path, host_state.text().replace('"version": 1', '"version": 2', 1))
     with pytest.raises(ValueError, match="format version 2"):
-        Book.read(tmp_path)
+        HostState.read(tmp_path)

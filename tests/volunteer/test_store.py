@@ -11,7 +11,7 @@ import pytest
 from potluck.net.transport.message import LinkError, ProtocolError
 from potluck.net.transport.stream import Pulse, Stream
 from potluck.volunteer.hashing import CHUNK_BYTES
-from potluck.volunteer.host.upload_queue import Turns
+from potluck.volunteer.host.upload_queue import UploadQueue
 from potluck.volunteer.messages import Part
 from potluck.volunteer.store import Store
 from potluck.volunteer.transfer import open_link, receive_parts
@@ -58,7 +58,7 @@ def test_a_wrong_chunk_is_refused_and_the_good_ones_are_kept(tmp_path):
 
 
 def test_the_uplink_goes_first_to_whoever_is_furthest_behind():
-    turns, served = Turns(1), []
+    turns, served = UploadQueue(1), []
 
     def ask(version):
         with turns.taking(version):

@@ -46,10 +46,10 @@ def chat(
         interactive = sys.stdin.isatty()
 
         progress("Starting", 0, 0)
-        visit = meet(pool, model, progress)
+        connection = meet(pool, model, progress)
         from potluck import api
 
-        loader = api.open_loader(model, resources, quant, draft, trust_remote_code, progress, adapter, visit)
+        loader = api.open_loader(model, resources, quant, draft, trust_remote_code, progress, adapter, connection)
         api.make_request(loader, [{"role": "user", "content": "Hello"}], **settings)  # fails before the download
         show_download(loader, progress)
         with api.Model(loader, api.Workload(), progress) as loaded:

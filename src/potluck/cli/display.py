@@ -87,8 +87,8 @@ def show_download(loader: "Loader", progress: ProgressBar) -> None:
 
 def show_placement(loaded: "Loaded") -> None:
     words = {"RAM": "in RAM", "disk": "read from disk as needed"}
-    places = [f"{format_size(size)} {words.get(place, f'on {place}')}" for place, size in loaded.placement.items()]
-    subject = "Weights" if len(loaded.chain.stages[-1].layers) else "The head"  # with a pool, all that is here
+    places = [f"{format_size(size)} {words.get(place, f'on {place}')}" for place, size in loaded.residency.items()]
+    subject = "Weights" if len(loaded.pipeline.stages[-1].layers) else "The head"  # with a pool, all that is here
     note(f"{subject}: {', '.join(places)}." + (f" Drafts from {loaded.drafts_from}." if loaded.drafts_from else ""))
 
 

@@ -55,14 +55,14 @@ def evaluate(
         file = None if data.is_dir() else files.enter_context(open_contents(data, reading))
         resources = Resources.parse(ram, vram, device, threads, own_process=True)
         progress("Starting", 0, 0)
-        visit = meet(pool, model, progress)
+        connection = meet(pool, model, progress)
         from potluck.api import Workload, open_loader
         from potluck.data.dataset import Dataset
         from potluck.data.files import data_files
         from potluck.inference.scoring import score, score_examples
         from potluck.memory.process import peak_resident_bytes
 
-        loader = open_loader(model, resources, quant, "none", trust_remote_code, progress, adapter, visit)
+        loader = open_loader(model, resources, quant, "none", trust_remote_code, progress, adapter, connection)
         context = loader.prompter.context
         if seq_len and context and seq_len > context:
             raise UsageError(f"--seq-len is {seq_len:,}, and the context of {model} holds {context:,}. Lower it.")
@@ -72,13 +72,13 @@ def evaluate(
             if file and file.text:
                 tokens = loader.prompter.encode_pieces(_pieces(file, progress if not max_tokens else None))
                 tokens = _counted(tokens, max_tokens, progress) if max_tokens else tokens
-                result = score(loaded.chain, tokens, window, loader.prompter.opening)
+                result = score(loaded.pipeline, tokens, window, loader.prompter.opening)
             else:
                 progress("Scoring", 0, 0)
                 examples = Dataset(
                     [file] if file else data_files(data, data, warn), meanings, loader.prompter, seq_len, warn, silent
                 )
-                result = score_examples(loaded.chain, _until(examples, max_tokens))
+                result = score_examples(loaded.pipeline, _until(examples, max_tokens))
         progress.close()
         if as_json:
             print(json.dumps(dataclasses.asdict(result) | {"peak_ram_bytes": peak_resident_bytes()}), flush=True)

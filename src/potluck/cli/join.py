@@ -62,12 +62,12 @@ def join(
         joining = Joining(folder, name, model, address, public, up_rate, quant)
         if checked.volunteers:
             os.nice(_NICENESS)  # before any thread starts, as each has its own
-        with equipped(checked, joining) as (contact, own_folder, addresses):
+        with equipped(checked, joining) as (dialer, own_folder, addresses):
             if not checked.volunteers:
-                run_member(contact, own_folder, addresses, joining, resources, progress, progress.note)
+                run_member(dialer, own_folder, addresses, joining, resources, progress, progress.note)
             from potluck.volunteer.worker.start import volunteer
 
             def agrees() -> bool:
                 return yes or not sys.stdin.isatty() or typer.confirm("Go on?", default=True, err=True)
 
-            volunteer(contact, own_folder, addresses, joining, resources, progress, progress.note, agrees)
+            volunteer(dialer, own_folder, addresses, joining, resources, progress, progress.note, agrees)

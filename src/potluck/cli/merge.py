@@ -42,8 +42,8 @@ def merge(
         progress("Starting", 0, 0)
         from potluck.updates import merge as merging
 
-        wish = merging.Wish(out.expanduser(), model, dtype, int(bits or 32), trust_remote_code)
-        header, kind = merging.merge([path.expanduser() for path in inputs], wish, resources, progress, progress.note)
+        wanted = merging.MergeOptions(out.expanduser(), model, dtype, int(bits or 32), trust_remote_code)
+        header, kind = merging.merge([path.expanduser() for path in inputs], wanted, resources, progress, progress.note)
         progress.close()
         note(f"It holds {counted(len(header.parts), 'update')}, of {header.tokens:,} tokens.")
         words = {

@@ -8,13 +8,13 @@ import psutil
 from rich import progress as bars
 
 from potluck.cli.display import ProgressBar, complain, console, note
-from potluck.training.callbacks import Watcher
+from potluck.training.callbacks import Callbacks
 from potluck.units import format_size
 
 _LINE_EVERY_S = 10
 
 
-class Meter(Watcher):
+class Meter(Callbacks):
     def __init__(self, progress: ProgressBar, on_interrupt: Callable[[], None]) -> None:
         super().__init__()
         self._progress, self._on_interrupt = progress, on_interrupt

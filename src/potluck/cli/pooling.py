@@ -10,16 +10,16 @@ from potluck.net.transport.address import Address
 from potluck.net.transport.invite import Invite
 
 if TYPE_CHECKING:
-    from potluck.pool.client.connect import Visit
+    from potluck.pool.client.connect import PoolConnection
 
 
-def meet(pool: str | None, model: str, progress: ProgressBar) -> "Visit | None":
+def meet(pool: str | None, model: str, progress: ProgressBar) -> "PoolConnection | None":
     if pool is None:
         return None
     invite, _ = check_invite(pool, for_a_pool=True)
-    from potluck.pool.client.connect import visit
+    from potluck.pool.client.connect import connect
 
-    return visit(invite, model, progress, progress.note)
+    return connect(invite, model, progress, progress.note)
 
 
 def host_addresses(listen: str | None, announce: str | None) -> tuple[Address, Address | None]:

@@ -78,11 +78,11 @@ def run(
         settings |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "stop": stop or (), "seed": seed}
 
         progress("Starting", 0, 0)
-        visit = meet(pool, model, progress)
+        connection = meet(pool, model, progress)
         from potluck import api
 
         draft = "none" if batch and batch.several and draft == "auto" else draft  # a batch makes better use of the room
-        loader = api.open_loader(model, resources, quant, draft, trust_remote_code, progress, adapter, visit)
+        loader = api.open_loader(model, resources, quant, draft, trust_remote_code, progress, adapter, connection)
         request = api.make_request(loader, text, **settings)  # a bad prompt is refused before the download
         workload = api.Workload(len(request.tokens), min(max_tokens or api.Workload.new_tokens, _LONG_ANSWER_TOKENS))
         show_download(loader, progress)

@@ -50,14 +50,14 @@ def serve(
         settings |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "stop": stop or (), "seed": seed}
 
         progress("Starting", 0, 0)
-        visit = meet(pool, model, progress)
+        connection = meet(pool, model, progress)
         from potluck import api
         from potluck.server import engine, routes, server
         from potluck.server.dialects.openai import convert
 
         own = routes.Routes(name := shown_name(model))
         server.start_server(port.listening, own.app, api_key, port.names)
-        loader = api.open_loader(model, resources, quant, draft, trust_remote_code, progress, adapter, visit)
+        loader = api.open_loader(model, resources, quant, draft, trust_remote_code, progress, adapter, connection)
         api.make_request(loader, "Hello", **settings)  # fails before the download
         loader.set_aside(server.SERVING_BYTES)
         show_download(loader, progress)
@@ -66,7 +66,7 @@ def serve(
             working = engine.Engine(api.answerer_of(loader, loaded, _KEPT))
             about = {"chats": loader.prompter.has_template, "model_bytes": loaded.model_bytes}
             drafts_from = loaded.drafts_from and shown_name(loaded.drafts_from)
-            own.open(convert.Asker(loader, name, settings), working, about | {"drafts_from": drafts_from})
+            own.open(convert.Converter(loader, name, settings), working, about | {"drafts_from": drafts_from})
             note(f"Serving {name}. Chat with it at {port.url}/, or give apps this as their base URL:")
             print(f"{port.url}/v1", flush=True)
             working.run(lambda error: traceback.print_exception(error) if debug else complain("error", explain(error)))

@@ -15,7 +15,7 @@ from potluck.cli.listening import open_page
 from potluck.cli.meter import Meter
 from potluck.cli.pooling import meet
 from potluck.cli.running import running
-from potluck.cli.volunteers import Crowd
+from potluck.cli.volunteers import VolunteerOptions
 from potluck.data.columns import parse_columns
 from potluck.options import Resources
 from potluck.training.options import Options
@@ -132,7 +132,7 @@ def train(
             recompute=recompute,
         )  # fmt: skip
         progress("Starting", 0, 0)
-        crowd = Crowd(listen, announce, wait_for, sync_every, max_up)
+        crowd = VolunteerOptions(listen, announce, wait_for, sync_every, max_up)
         crowd.check(volunteers, {"--pool": pool, "--save-every": save_every, "--trust-remote-code": trust_remote_code})
         page = (
             open_page("train", model, web_listen, api_key, allow_host) if (web or web_listen) and not dry_run else None
@@ -141,18 +141,18 @@ def train(
         if volunteers:
             trainer = crowd.open_trainer(model, data, out, chosen, resources, meter, progress)
         else:
-            visit = meet(pool, model, progress)
+            connection = meet(pool, model, progress)
             from potluck.api import open_trainer
 
-            trainer = open_trainer(model, data, out, chosen, resources, trust_remote_code, meter, visit)
+            trainer = open_trainer(model, data, out, chosen, resources, trust_remote_code, meter, connection)
         if dry_run:
-            statement, example = trainer.preview()
+            summary, example = trainer.preview()
             progress.close()
             marked = "".join(f"⟦{text}⟧" if trained else text for text, trained in example)
             shown = "\n".join(
-                [*statement.lines(), "", "The first example, with what is trained in ⟦ ⟧:", harmless(marked)]
+                [*summary.lines(), "", "The first example, with what is trained in ⟦ ⟧:", harmless(marked)]
             )
-            print(json.dumps(statement.figures() | {"example": marked}) if as_json else shown, flush=True)
+            print(json.dumps(summary.figures() | {"example": marked}) if as_json else shown, flush=True)
             return
         with _shown_on(page, trainer, meter):
             result = trainer.train()

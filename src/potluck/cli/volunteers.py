@@ -10,7 +10,7 @@ from potluck.cli.display import ProgressBar
 from potluck.cli.pooling import host_addresses, show_invite, stop_on_termination
 from potluck.errors import UsageError
 from potluck.options import Resources
-from potluck.training.callbacks import Watcher
+from potluck.training.callbacks import Callbacks
 from potluck.training.options import Options, flag
 from potluck.units import parse_rate
 from potluck.volunteer.pacing import MOST_STEPS, MOST_VOLUNTEERS
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Crowd:
+class VolunteerOptions:
     listen: str | None
     announce: str | None
     wait_for: int | None
@@ -38,14 +38,14 @@ class Crowd:
                 raise UsageError(f"{flag(name)} must be from 1 to {most:,}, not {value}.")
 
     def open_trainer(
-        self, model: str, data: Path, out: Path, options: Options, resources: Resources, watcher: Watcher,
+        self, model: str, data: Path, out: Path, options: Options, resources: Resources, callbacks: Callbacks,
         progress: ProgressBar,
     ) -> "Trainer":  # fmt: skip
         stop_on_termination()
         listen, announce = host_addresses(self.listen, self.announce)
         up_rate = None if self.max_up is None else parse_rate(self.max_up)
-        from potluck.volunteer.host.trainer import CrowdTrainer, Hosting
+        from potluck.volunteer.host.trainer import Hosting, VolunteerTrainer
 
         show = partial(show_invite, progress, out)
         hosting = Hosting(listen, announce, self.wait_for or 1, self.sync_every, up_rate, show)
-        return CrowdTrainer(model, data.expanduser(), out.expanduser(), options, resources, watcher, hosting)
+        return VolunteerTrainer(model, data.expanduser(), out.expanduser(), options, resources, callbacks, hosting)

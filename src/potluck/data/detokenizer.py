@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 
-class TextStream:
+class Detokenizer:
     def __init__(
         self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], before: Sequence[int] = ()
     ) -> None:

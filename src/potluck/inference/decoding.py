@@ -7,21 +7,21 @@ from dataclasses import dataclass, field
 import torch
 
 from potluck.errors import StateLostError
-from potluck.inference.prefix_cache import Context
+from potluck.inference.prefix_cache import CachedSequence
 from potluck.inference.sampling import Sampling, Score, sample, score
-from potluck.inference.speculative.controller import Economy
-from potluck.inference.speculative.drafters import Brief, Drafter
+from potluck.inference.speculative.controller import DraftController
+from potluck.inference.speculative.drafters import Drafter, DraftRequest
 from potluck.inference.speculative.tree import ROOT, Tree
-from potluck.model.forward_batch import Step
-from potluck.model.pipeline import Chain
+from potluck.model.forward_batch import ForwardBatch
+from potluck.model.pipeline import Pipeline
 from potluck.progress import Progress, silent
 
 
 @dataclass(eq=False)
-class Text:
+class RequestState:
     """A text being continued."""
 
-    context: Context
+    context: CachedSequence
     tokens: list[int]
     sampling: Sampling
     limit: int  # the most tokens that it may come to
@@ -36,11 +36,11 @@ class Text:
 
 
 class Decoder:
-    def __init__(self, chain: Chain, drafter: Drafter | None = None) -> None:
-        self.chain, self._drafter = chain, drafter
-        self._economy = Economy(chain.most_rows())
+    def __init__(self, pipeline: Pipeline, drafter: Drafter | None = None) -> None:
+        self.pipeline, self._drafter = pipeline, drafter
+        self._controller = DraftController(pipeline.most_rows())
 
-    def advance(self, texts: Sequence[Text], progress: Progress = silent) -> None:
+    def advance(self, texts: Sequence[RequestState], progress: Progress = silent) -> None:
         """Add at least one token to each text."""
         while True:
             try:
@@ -50,54 +50,54 @@ class Decoder:
                     text.context.free()
                     text.scores.clear()
 
-    def _advance_all(self, texts: Sequence[Text], progress: Progress) -> None:
+    def _advance_all(self, texts: Sequence[RequestState], progress: Progress) -> None:
         tokens: list[int] = []
-        step, wanted = Step(), []
+        step, wanted = ForwardBatch(), []
         for text in texts:
             fresh, own = text.context.catch_up(text.tokens)
             tokens, step = tokens + fresh, step + own
             wanted.append(len(tokens) - 1)
-        for text, logits in zip(texts, self.chain.forward(tokens, step, wanted, progress), strict=True):
+        for text, logits in zip(texts, self.pipeline.forward(tokens, step, wanted, progress), strict=True):
             text.context.holds(text.tokens)
             text.choose(logits, text.tokens)
 
-    def _advance_one(self, text: Text, progress: Progress) -> None:
-        chain, context, length = self.chain, text.context, len(text.tokens)
+    def _advance_one(self, text: RequestState, progress: Progress) -> None:
+        pipeline, context, length = self.pipeline, text.context, len(text.tokens)
         fresh, step = context.catch_up(text.tokens)
         tree = self._draft(text) if len(fresh) == 1 < length else Tree()
 
         start, slots = time.perf_counter(), {ROOT: length - 1}
         step += tree.step(context.sequence, length, range(len(tree.nodes)), slots)
         tokens = fresh + [node.token for node in tree.nodes]
-        logits = chain.forward(tokens, step, range(len(fresh) - 1, len(tokens)), progress)
+        logits = pipeline.forward(tokens, step, range(len(fresh) - 1, len(tokens)), progress)
         path, new = self._accept(text, tree, logits)
         if tree.nodes:
-            chain.keep(context.sequence, [*range(length), *(slots[node] for node in path)])
-        record = self._economy.record_pass if len(fresh) == 1 else self._economy.record_prompt
+            pipeline.keep(context.sequence, [*range(length), *(slots[node] for node in path)])
+        record = self._controller.record_pass if len(fresh) == 1 else self._controller.record_prompt
         record(len(tokens), time.perf_counter() - start)
         text.tokens += new
         context.holds(text.tokens[:-1])
 
-    def _draft(self, text: Text) -> Tree:
-        economy, length = self._economy, len(text.tokens)
-        depth = min(text.limit - length - 1, self.chain.room_after(length))
-        if not self._drafter or not economy.known or depth < 1 or not economy.most_nodes:
+    def _draft(self, text: RequestState) -> Tree:
+        controller, length = self._controller, len(text.tokens)
+        depth = min(text.limit - length - 1, self.pipeline.room_after(length))
+        if not self._drafter or not controller.known or depth < 1 or not controller.most_nodes:
             return Tree()
         start = time.perf_counter()
-        tree = self._drafter.propose(Brief(text.context, text.tokens, text.sampling, depth, economy))
+        tree = self._drafter.propose(DraftRequest(text.context, text.tokens, text.sampling, depth, controller))
         # A first draft may have had to read the prompt, which says nothing about the next ones.
-        spent_s = min(time.perf_counter() - start, 2 * economy.seconds(1))
-        return tree.best(economy.choose([tree.nodes[index].chance for index in tree.ranked()], spent_s)[0])
+        spent_s = min(time.perf_counter() - start, 2 * controller.seconds(1))
+        return tree.best(controller.choose([tree.nodes[index].chance for index in tree.ranked()], spent_s)[0])
 
-    def _accept(self, text: Text, tree: Tree, logits: torch.Tensor) -> tuple[list[int], list[int]]:
+    def _accept(self, text: RequestState, tree: Tree, logits: torch.Tensor) -> tuple[list[int], list[int]]:
         """Sample as if there were no draft, for as long as the tree has the logits. Return its nodes and the tokens."""
         path: list[int] = []
-        history, node, claimed = list(text.tokens), ROOT, 0.0
+        history, node, expected = list(text.tokens), ROOT, 0.0
         while True:
             text.choose(logits[node + 1], history)
             children = tree.children(node)
-            claimed += sum(tree.nodes[child].claim for child in children.values())
+            expected += sum(tree.nodes[child].draft_prob for child in children.values())
             if history[-1] not in children:
-                self._economy.record_claims(claimed, len(path))
+                self._controller.record_acceptance(expected, len(path))
                 return path, history[len(text.tokens) :]
             path.append(node := children[history[-1]])

@@ -12,19 +12,19 @@ from potluck.checkpoint.adapter import Adapter
 from potluck.errors import PotluckError
 from potluck.inference.defaults import read_defaults
 from potluck.inference.speculative import candidates
-from potluck.inference.speculative.drafters import Drafter, ModelDrafter, NgramDrafter, StandInDrafter
+from potluck.inference.speculative.drafters import Drafter, ModelDrafter, NgramDrafter, SelfDrafter
 from potluck.memory.disk import Reader
 from potluck.memory.tiles import cut
-from potluck.model.assemble import Seat, assemble
+from potluck.model.assemble import Placement, assemble
 from potluck.model.files import ModelFiles
 from potluck.model.machine import Machine, Plan
-from potluck.model.pipeline import Chain
+from potluck.model.pipeline import Pipeline
 from potluck.model.stage import LocalStage, Stage
 from potluck.model.weight_map import Source
 from potluck.options import Resources, check_quant
 from potluck.planner import budget
 from potluck.planner.forecast import USUAL_CONTEXT, Forecast, forecast
-from potluck.planner.model_info import ModelShape
+from potluck.planner.model_info import ModelInfo
 from potluck.planner.placement import Workload
 from potluck.progress import Progress
 
@@ -33,10 +33,10 @@ _DISK_SAMPLES = 6
 
 @dataclass(frozen=True)
 class Loaded:
-    chain: Chain
+    pipeline: Pipeline
     drafter: Drafter | None
     drafts_from: str | None  # in words
-    placement: dict[str, int]  # bytes of weights in each place
+    residency: dict[str, int]  # bytes of weights in each place
     model_bytes: int  # with those in a pool
     load_s: float
     resources: contextlib.ExitStack
@@ -67,7 +67,7 @@ class Loader:
         self._machine = Machine(resources)
         self.files = files = self._open_files(name, trust_remote_code, None if adapter is None else Adapter(adapter))
         self.prompter = files.prompter
-        ends = [getattr(files.skeleton.config, "eos_token_id", None), self.prompter.tokenizer.eos_token_id]
+        ends = [getattr(files.meta.config, "eos_token_id", None), self.prompter.tokenizer.eos_token_id]
         self.defaults = read_defaults(files.settings_folder, ends)
         self._draft = (
             None if draft in ("auto", "none") else candidates.open_draft(draft, files, trust_remote_code, progress)
@@ -80,61 +80,63 @@ class Loader:
 
     def forecast(self) -> Forecast:
         """The speed to expect without drafts."""
-        computer = self._machine.computer(self.files.format_of(self.quant), self.files.formats[0])
-        return forecast(self.files.shape(self.quant), computer, USUAL_CONTEXT)
+        hardware = self._machine.hardware(self.files.format_of(self.quant), self.files.formats[0])
+        return forecast(self.files.info(self.quant), hardware, USUAL_CONTEXT)
 
     def load(self, workload: Workload) -> Loaded:
         files = self.files
         files.fetch()
         files.warn_if_slow(self.quant)
-        shape = self._check_budget()
+        info = self._check_budget()
         files.check_family(self._machine.room_bytes())
-        sources, model_bytes = files.sources(self.quant), ModelFiles.shape(files, self.quant).paged_bytes
-        stand_ins, draft_sources = self._prepare_drafts(shape, workload)
+        sources, model_bytes = files.sources(self.quant), ModelFiles.info(files, self.quant).paged_bytes
+        self_draft, draft_sources = self._prepare_drafts(info, workload)
         draft = self._draft
-        draft_shape = (
-            draft.shape(candidates.DRAFT_QUANT)
+        draft_info = (
+            draft.info(candidates.DRAFT_QUANT)
             if draft
-            else files.shape(candidates.STAND_IN_QUANT)
-            if stand_ins
+            else files.info(candidates.SELF_DRAFT_QUANT)
+            if self_draft
             else None
         )
         with contextlib.ExitStack() as resources:
             reader = resources.enter_context(contextlib.closing(Reader()))
-            self._machine.settle(shape)
+            self._machine.settle(info)
             plan = self._machine.plan(
-                shape, files.layers, files.formats[0], workload,
-                budget.draft_bytes(draft_shape) if draft_shape else 0,
+                info, files.layers, files.formats[0], workload,
+                budget.draft_bytes(draft_info) if draft_info else 0,
                 lambda tile_bytes: try_disk(reader, sources, tile_bytes),
             )  # fmt: skip
-            chain, stages = assemble(
-                files.skeleton,
+            pipeline, stages = assemble(
+                files.meta,
                 sources,
-                shape,
-                plan.seats,
+                info,
+                plan.placements,
                 plan.ram,
                 reader,
                 plan.tile_bytes,
-                stand_ins,
+                self_draft,
                 self._remote_stages(resources),
             )
-            resources.callback(chain.close)
-            self.prompter.borrow = chain.lend
+            resources.callback(pipeline.close)
+            self.prompter.borrow = pipeline.lend
 
             drafter: Drafter | None = None
             drafts_from: str | None = None
             draft_stages: list[LocalStage] = []
-            if draft and draft_sources and draft_shape:
-                small, draft_stages = _assemble_draft(draft, draft_sources, draft_shape, plan)
+            if draft and draft_sources and draft_info:
+                small, draft_stages = _assemble_draft(draft, draft_sources, draft_info, plan)
                 resources.callback(small.close)
                 drafter, drafts_from = ModelDrafter(small), draft.name
-            elif stand_ins:
-                drafter, drafts_from = StandInDrafter(), "a 4-bit copy in RAM"
+            elif self_draft:
+                drafter, drafts_from = SelfDrafter(), "a 4-bit copy in RAM"
             elif self._draft_option != "none":
                 drafter = NgramDrafter()
             fill([*draft_stages, *stages], self._progress)
             load_s = time.perf_counter() - self._started
-            return Loaded(chain, drafter, drafts_from, placement_of(stages), model_bytes, load_s, resources.pop_all())
+            return Loaded(
+                pipeline, drafter, drafts_from, residency_of(stages), model_bytes, load_s, resources.pop_all()
+            )
 
     def _open_files(self, name: str, trust_remote_code: bool, adapter: Adapter | None) -> ModelFiles:
         return ModelFiles(name, trust_remote_code, self._progress, adapter)
@@ -142,16 +144,16 @@ class Loader:
     def _remote_stages(self, resources: contextlib.ExitStack) -> list[Stage]:
         return []
 
-    def _check_budget(self) -> ModelShape:
+    def _check_budget(self) -> ModelInfo:
         self.files.compile(self.quant)
-        shape = self.files.shape(self.quant)
-        self._machine.check(shape)
+        info = self.files.info(self.quant)
+        self._machine.check(info)
         if self._draft:
-            candidates.check_fit(self._draft, self._machine.spare_bytes(shape), self._machine.ram_bytes)
-        return shape
+            candidates.check_fit(self._draft, self._machine.spare_bytes(info), self._machine.ram_bytes)
+        return info
 
     def _prepare_drafts(
-        self, shape: ModelShape, workload: Workload
+        self, info: ModelInfo, workload: Workload
     ) -> tuple[Mapping[str, Source] | None, Mapping[str, Source] | None]:
         """The stand-ins' sources, or a draft model's, or neither."""
         if self._draft:
@@ -160,15 +162,15 @@ class Loader:
         # With resident weights a pass is cheap, and so is a short answer: there, n-grams are all that pays.
         if (
             self._draft_option == "none"
-            or self._passes_are_cheap(shape)
+            or self._passes_are_cheap(info)
             or workload.new_tokens < candidates.LEAST_NEW_TOKENS
         ):
             return None, None
-        spare_bytes = machine.spare_bytes(shape)
+        spare_bytes = machine.spare_bytes(info)
         try:
-            if candidates.takes_stand_ins(files, self.quant, machine.has_cards, spare_bytes):
-                files.compile(candidates.STAND_IN_QUANT)
-                return files.sources(candidates.STAND_IN_QUANT), None
+            if candidates.takes_self_draft(files, self.quant, machine.has_cards, spare_bytes):
+                files.compile(candidates.SELF_DRAFT_QUANT)
+                return files.sources(candidates.SELF_DRAFT_QUANT), None
             if sibling := candidates.find_sibling(files, spare_bytes, self._progress):
                 sources, self._draft = self._draft_sources(sibling), sibling
                 return None, sources
@@ -176,8 +178,8 @@ class Loader:
             warnings.warn(f"{error} Going on with simpler drafts.", stacklevel=2)
         return None, None
 
-    def _passes_are_cheap(self, shape: ModelShape) -> bool:
-        return self._machine.holds(shape)
+    def _passes_are_cheap(self, info: ModelInfo) -> bool:
+        return self._machine.holds(info)
 
     def _draft_sources(self, draft: ModelFiles) -> Mapping[str, Source]:
         draft.fetch()
@@ -196,10 +198,10 @@ def fill(stages: Sequence[LocalStage], progress: Progress) -> None:
 
 
 def _assemble_draft(
-    draft: ModelFiles, sources: Mapping[str, Source], shape: ModelShape, plan: Plan
-) -> tuple[Chain, list[LocalStage]]:
-    seats = [Seat(range(len(shape.layers)), plan.ram, pinned=True)]
-    return assemble(draft.skeleton, sources, shape, seats, plan.ram, Reader(), plan.tile_bytes)
+    draft: ModelFiles, sources: Mapping[str, Source], info: ModelInfo, plan: Plan
+) -> tuple[Pipeline, list[LocalStage]]:
+    placements = [Placement(range(len(info.layers)), plan.ram, pinned=True)]
+    return assemble(draft.meta, sources, info, placements, plan.ram, Reader(), plan.tile_bytes)
 
 
 def try_disk(reader: Reader, sources: Mapping[str, Source], tile_bytes: int) -> float:
@@ -209,7 +211,7 @@ def try_disk(reader: Reader, sources: Mapping[str, Source], tile_bytes: int) -> 
     return reader.choose_mode([cut([part], tile_bytes).tiles[0].stored for part in large])
 
 
-def placement_of(stages: Sequence[LocalStage]) -> dict[str, int]:
+def residency_of(stages: Sequence[LocalStage]) -> dict[str, int]:
     places: Counter[str] = Counter()
     for stage in stages:
         for homes in stage.homes().values():

@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from potluck.data.detokenizer import TextStream
-from potluck.inference.decoding import Decoder, Text
-from potluck.inference.prefix_cache import Context, Contexts
+from potluck.data.detokenizer import Detokenizer
+from potluck.inference.decoding import Decoder, RequestState
+from potluck.inference.prefix_cache import CachedSequence, PrefixCache
 from potluck.inference.sampling import Sampling, Score
 from potluck.memory.process import peak_resident_bytes
 from potluck.progress import Progress, silent
@@ -57,17 +57,17 @@ class Event:
 
 
 class _Answer:
-    def __init__(self, request: Request, context: Context, spell: Callable[[Sequence[int]], str]) -> None:
-        chain, prompt = context.chain, request.tokens
-        limit = min(len(prompt) + (request.max_tokens or sys.maxsize), chain.context or sys.maxsize)
-        self.text = Text(context, list(prompt), request.sampling, limit, request.top_scores)
+    def __init__(self, request: Request, context: CachedSequence, spell: Callable[[Sequence[int]], str]) -> None:
+        pipeline, prompt = context.pipeline, request.tokens
+        limit = min(len(prompt) + (request.max_tokens or sys.maxsize), pipeline.context or sys.maxsize)
+        self.text = RequestState(context, list(prompt), request.sampling, limit, request.top_scores)
         self.tokens: list[int] = []
         self.finish_reason: Literal["stop", "length"] | None = None
         self._request = request
-        self._stream = TextStream(spell, request.stops, prompt[-_SPACING_TOKENS:] if request.continues else ())
+        self._stream = Detokenizer(spell, request.stops, prompt[-_SPACING_TOKENS:] if request.continues else ())
         self._written = ""
         self._started = self._first = self._last = time.perf_counter()
-        self._passes, self._bytes_read = chain.passes, chain.bytes_read
+        self._passes, self._bytes_read = pipeline.passes, pipeline.bytes_read
 
     def take_new(self, load_s: float) -> Event:
         """Deal with the tokens that the last pass added."""
@@ -89,7 +89,7 @@ class _Answer:
 
     def _completion(self, load_s: float) -> Completion:
         assert self.finish_reason
-        chain, later = self.text.context.chain, len(self.tokens) - 1
+        pipeline, later = self.text.context.pipeline, len(self.tokens) - 1
         return Completion(
             text=self._written,
             token_ids=self.tokens,
@@ -98,8 +98,8 @@ class _Answer:
             load_s=load_s,
             first_token_s=self._first - self._started,
             decode_tokens_per_s=later / (self._last - self._first) if self._last > self._first else None,
-            passes=chain.passes - self._passes,
-            bytes_read=chain.bytes_read - self._bytes_read,
+            passes=pipeline.passes - self._passes,
+            bytes_read=pipeline.bytes_read - self._bytes_read,
             peak_ram_bytes=peak_resident_bytes(),
         )
 
@@ -108,7 +108,12 @@ class Answerer:
     """The sequences of the last `kept` answers stay, in case a later prompt starts the same way."""
 
     def __init__(self, decoder: Decoder, spell: Callable[[Sequence[int]], str], load_s: float, kept: int) -> None:
-        self.decoder, self.spell, self.load_s, self.contexts = decoder, spell, load_s, Contexts(decoder.chain, kept)
+        self.decoder, self.spell, self.load_s, self.contexts = (
+            decoder,
+            spell,
+            load_s,
+            PrefixCache(decoder.pipeline, kept),
+        )
 
     def answer(
         self, requests: Iterable[tuple[int, Request]], progress: Progress
@@ -140,9 +145,11 @@ class Batch:
         self._answerer = answerer
 
     def has_room(self) -> bool:
-        chain, active = self._answerer.decoder.chain, self.active
+        pipeline, active = self._answerer.decoder.pipeline, self.active
         held = sum(len(answer.text.tokens) for answer in active.values())
-        return not active or (len(active) < min(_MOST_AT_ONCE, chain.most_rows()) and held < chain.most_held_tokens())
+        return not active or (
+            len(active) < min(_MOST_AT_ONCE, pipeline.most_rows()) and held < pipeline.most_held_tokens()
+        )
 
     def admit(self, index: int, request: Request) -> None:
         self.active[index] = _Answer(request, self._answerer.contexts.take(request.tokens), self._answerer.spell)

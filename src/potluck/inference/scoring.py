@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from potluck.data.examples import Example
 from potluck.errors import StateLostError, UsageError
-from potluck.model.forward_batch import Step
-from potluck.model.pipeline import Chain
+from potluck.model.forward_batch import ForwardBatch
+from potluck.model.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -18,32 +18,32 @@ class Score:
     tokens: int  # those predicted
 
 
-def score(chain: Chain, tokens: Iterable[int], seq_len: int, opening: Sequence[int] = ()) -> Score:
+def score(pipeline: Pipeline, tokens: Iterable[int], seq_len: int, opening: Sequence[int] = ()) -> Score:
     """Over windows that do not overlap. Each starts with `opening`, and all its tokens but the first are predicted."""
     source = iter(tokens)
     windows = iter(lambda: [*opening, *itertools.islice(source, seq_len - len(opening))], [*opening])
-    return score_examples(chain, (Example.of(window) for window in windows if len(window) > 1))
+    return score_examples(pipeline, (Example.of(window) for window in windows if len(window) > 1))
 
 
-def score_examples(chain: Chain, examples: Iterable[Example]) -> Score:
+def score_examples(pipeline: Pipeline, examples: Iterable[Example]) -> Score:
     """Over the tokens that training would count."""
     total, count = 0.0, 0
     for example in examples:
-        total -= _log_likelihood(chain, example)
+        total -= _log_likelihood(pipeline, example)
         count += example.trained_tokens
     if not count:
         raise UsageError("the text has fewer than two tokens, so there is nothing to predict.")
     return Score(total / count, math.exp(total / count), count)
 
 
-def _log_likelihood(chain: Chain, example: Example) -> float:
+def _log_likelihood(pipeline: Pipeline, example: Example) -> float:
     while True:
-        sequence = chain.new_sequence()
+        sequence = pipeline.new_sequence()
         try:
-            step = Step.text(sequence, 0, len(example))[: len(example.inputs)]
-            found = chain.log_probabilities(example.inputs.tolist(), step, example.targets.tolist())
+            step = ForwardBatch.text(sequence, 0, len(example))[: len(example.inputs)]
+            found = pipeline.log_probabilities(example.inputs.tolist(), step, example.targets.tolist())
             return float(found.double().numpy()[example.counted].sum())
         except StateLostError:
             continue
         finally:
-            chain.free(sequence)
+            pipeline.free(sequence)

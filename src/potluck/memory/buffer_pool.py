@@ -18,7 +18,7 @@ def capacity(size_bytes: int) -> int:
     return round_up(max(1, size_bytes), max(ALIGNMENT, (1 << size_bytes.bit_length()) // (2 * _SIZES_IN_DOUBLING)))
 
 
-class Pool:
+class BufferPool:
     """A buffer comes back by itself once no tensor refers to it. Idle ones are kept while all fit in `limit_bytes`."""
 
     def __init__(self) -> None:

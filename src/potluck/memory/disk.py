@@ -14,7 +14,7 @@ from typing import IO
 import numpy as np
 import torch
 
-from potluck.backends.generic.quantise import widen
+from potluck.backends.generic.quantise import dequantise
 from potluck.checkpoint.safetensors import DTYPES
 from potluck.checkpoint.tensors import Bytes, StoredTensor
 from potluck.errors import ReadError
@@ -139,7 +139,7 @@ class Reader:
         else:
             self._read(stored, False, stored.offset, data, len(data))
         if stored.format.quantised:
-            return widen(data, stored.format, torch.float32).view(stored.shape)
+            return dequantise(data, stored.format, torch.float32).view(stored.shape)
         return data.view(getattr(torch, stored.format.name)).view(stored.shape)
 
     def choose_mode(self, samples: Sequence[StoredTensor]) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from potluck.memory.buffer_pool import Pool, capacity
+from potluck.memory.buffer_pool import BufferPool, capacity
 from potluck.memory.disk import DiskFile
 from potluck.memory.spill import explained, open_spill
 from potluck.memory.tier import Levels, Tier
@@ -28,10 +28,10 @@ class _Item:
     arriving: Future[torch.Tensor] | None = None
 
 
-class Shelf:
+class StepStore:
     """Each tensor is in the first of its levels that has room, or else in a spill file. The caller reserves `rooms`."""
 
-    def __init__(self, pool: Pool, queue_bytes: int) -> None:
+    def __init__(self, pool: BufferPool, queue_bytes: int) -> None:
         self.pool = pool
         self.rooms: dict[Tier, int] = {}
         self.written_bytes = 0
@@ -73,7 +73,7 @@ class Shelf:
                 item.arriving = self._transfers.read(self._file, item.offset, into, item.written)
 
     def look(self, key: Hashable, device: torch.device) -> torch.Tensor:
-        """A copy, with the original left on the shelf."""
+        """A copy, with the original left on the step store."""
         item = self._items[key]
         return self._bring(key).to(device, copy=item.tier is not None)
 

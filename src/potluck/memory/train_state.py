@@ -17,7 +17,7 @@ import torch
 
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError
-from potluck.memory.buffer_pool import Pool, pages
+from potluck.memory.buffer_pool import BufferPool, pages
 from potluck.memory.buffers import ALIGNMENT, allocate
 from potluck.memory.disk import DiskFile, Reader
 from potluck.memory.tier import Levels, Tier
@@ -27,7 +27,7 @@ from potluck.units import round_up
 _CPU = torch.device("cpu")
 
 
-class State(Reader):
+class TrainState(Reader):
     """A piece is a float32 tensor at an aligned offset of `saved`, and keeps that name wherever it is.
 
     As a reader it serves any file, and gives the present values for this one.
@@ -37,7 +37,7 @@ class State(Reader):
         """If the two are one file it changes in place, and cannot be saved."""
         super().__init__()
         self._name = self._saved = self._latest = saved
-        self._spare, self.pool = spare, Pool()
+        self._spare, self.pool = spare, BufferPool()
         self._resident: dict[StoredTensor, tuple[Tier, torch.Tensor]] = {}
         self._held: Counter[Tier] = Counter()
         self._arriving: dict[StoredTensor, Future[torch.Tensor]] = {}

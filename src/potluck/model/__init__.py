@@ -1,1 +1,1 @@
-"""A transformers model with paged weights, as a chain of stages."""
+"""A transformers model with paged weights, as a pipeline of stages."""

@@ -1,11 +1,11 @@
-"""Fitting a saved adapter to a skeleton, or refusing it because it was made for another model."""
+"""Fitting a saved adapter to a meta model, or refusing it because it was made for another model."""
 
 import re
 
 from potluck.checkpoint.adapter import Adapter
 from potluck.errors import UnsupportedError, UsageError
 from potluck.model.lora import attach, is_linear
-from potluck.model.meta_model import Skeleton
+from potluck.model.meta_model import MetaModel
 from potluck.model.weight_map import Source, renamer
 from potluck.model.weights import floating_parts
 
@@ -14,9 +14,9 @@ _VISION = re.compile(r"(^|\.)(vision_tower|visual|multi_modal_projector)\.")
 _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")
 
 
-def fit_adapter(skeleton: Skeleton, adapter: Adapter, model_name: str) -> dict[str, Source]:
+def fit_adapter(meta: MetaModel, adapter: Adapter, model_name: str) -> dict[str, Source]:
     """Attach the factors. Return their sources, and those of the parameters that the adapter replaces whole."""
-    model, rename = skeleton.model, renamer(skeleton)
+    model, rename = meta.model, renamer(meta)
     modules, sources, layers = dict(model.named_modules()), {}, set()
 
     def misfit(reason: str) -> UsageError:
@@ -24,7 +24,7 @@ def fit_adapter(skeleton: Skeleton, adapter: Adapter, model_name: str) -> dict[s
         return UsageError(f"the adapter in {adapter.folder} does not fit {model_name}: {reason}.{made_for}")
 
     for saved, tensor in adapter.tensors.items():
-        if skeleton.wrapper and _VISION.search(saved):
+        if meta.wrapper and _VISION.search(saved):
             continue
         if "lora_embedding" in saved or (".experts." in saved and ".lora_" in saved):
             raise UnsupportedError(

@@ -1,4 +1,4 @@
-"""Attention over the KV store, one block at a time, so that its memory does not grow with the context.
+"""Attention over the KV cache, one block at a time, so that its memory does not grow with the context.
 
 Each block gives a weighted mean of its values and the logarithm of its weights' sum. Those merge exactly.
 """
@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from potluck.backends.cpu.fused_ops import attention_kernel
-from potluck.model.kv_cache import KVStore, Run
+from potluck.model.kv_cache import KVCache, Run
 
 _HIDDEN = -1e30  # finite, so that a token which sees nothing in one block gets a weight of zero there and not NaN
 _PIECE_TOKENS = 256
@@ -30,7 +30,7 @@ class Rule:
 
 
 def attend(
-    store: KVStore, runs: Sequence[Run], layer: Hashable, rule: Rule,
+    store: KVCache, runs: Sequence[Run], layer: Hashable, rule: Rule,
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
 ) -> torch.Tensor:  # fmt: skip
     """Store a step's keys and values, and attend. Each tensor, and the result, is (tokens, heads, size)."""
@@ -39,7 +39,7 @@ def attend(
 
 
 def attend_rows(
-    store: KVStore,
+    store: KVCache,
     runs: Sequence[Run],
     layer: Hashable,
     rule: Rule,
@@ -61,7 +61,7 @@ def attend_rows(
 
 
 def _attend_token(
-    store: KVStore, run: Run, layer: Hashable, rule: Rule, query: torch.Tensor, groups: int
+    store: KVCache, run: Run, layer: Hashable, rule: Rule, query: torch.Tensor, groups: int
 ) -> torch.Tensor:
     """Plain decoding, in a kernel that reads the rows in the order in which they lie."""
     query, (_, heads, size) = query.contiguous(), query.shape
@@ -78,7 +78,7 @@ def _attend_token(
 
 
 def _attend_run(
-    store: KVStore, run: Run, layer: Hashable, rule: Rule, query: torch.Tensor, groups: int
+    store: KVCache, run: Run, layer: Hashable, rule: Rule, query: torch.Tensor, groups: int
 ) -> torch.Tensor:
     tokens, heads, size = query.shape
     query = query.unflatten(1, (groups, -1)).permute(1, 2, 0, 3)  # (groups, heads in a group, tokens, size)

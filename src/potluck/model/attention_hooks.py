@@ -28,7 +28,7 @@ class _Mask:
     """Stands in for a mask on its way to the layers. A layer's window is whichever mask the stock model hands it."""
 
     window: int | None
-    shape_of: Callable[..., torch.Tensor]
+    model_info: Callable[..., torch.Tensor]
 
 
 def _mask(*, mask_function: Callable[..., torch.Tensor], local_size: int | None = None, **_: Any) -> _Mask:
@@ -44,7 +44,7 @@ def check_mask(mask: object) -> None:
     keys = (queries - torch.tensor([-1, 0, 1, reach - 1, reach, reach + 1])).clamp(min=0)
     expected = (keys <= queries) & (queries - keys < (mask.window or torch.inf))
     zero = torch.tensor(0)
-    if not torch.equal(mask.shape_of(zero, zero, queries, keys), expected):
+    if not torch.equal(mask.model_info(zero, zero, queries, keys), expected):
         raise UnsupportedError("its attention is not causal within a sliding window")
 
 

@@ -25,13 +25,13 @@ from potluck.memory.process import drop_library_code
 from potluck.model.adapted import fit_adapter
 from potluck.model.fused import can_fuse
 from potluck.model.lora import is_factor, is_transposed
-from potluck.model.meta_model import Skeleton, read_config
+from potluck.model.meta_model import MetaModel, read_config
 from potluck.model.quantised import quantised_sources
 from potluck.model.selfcheck import TESTED_FAMILIES, self_check
-from potluck.model.sizes import gains, quantised_formats, shape_of
+from potluck.model.sizes import gains, model_info, quantised_formats
 from potluck.model.values import fingerprint
 from potluck.model.weight_map import Source, find_sources
-from potluck.planner.model_info import ModelShape
+from potluck.planner.model_info import ModelInfo
 from potluck.progress import Progress
 
 
@@ -43,7 +43,7 @@ class Survey:
 
 
 class ModelFiles:
-    """Ask for shapes and sources before assembling `skeleton`, which changes its modules."""
+    """Ask for shapes and sources before assembling `meta`, which changes its modules."""
 
     def __init__(
         self, name: str, trust_remote_code: bool, progress: Progress, adapter: Adapter | None = None,
@@ -54,22 +54,22 @@ class ModelFiles:
         self.folder = self.checkpoint.folder
         with self.checkpoint.settings(with_tokenizer=False) as folder:
             self._config = read_config(folder, name, trust_remote_code)
-            self.skeleton = Skeleton(self._config, trust_remote_code)
-        self.layers = range(len(self.skeleton.layers))  # those that this machine computes
-        self.parameters = sum(parameter.numel() for parameter in self.skeleton.model.parameters())
+            self.meta = MetaModel(self._config, trust_remote_code)
+        self.layers = range(len(self.meta.layers))  # those that this machine computes
+        self.parameters = sum(parameter.numel() for parameter in self.meta.model.parameters())
         self.adapter = adapter
-        self.adapted = fit_adapter(self.skeleton, adapter, name) if adapter else {}
-        self.formats = [self.skeleton.stated_format]  # of its matrices, the commonest first; a guess until `fetch`
+        self.adapted = fit_adapter(self.meta, adapter, name) if adapter else {}
+        self.formats = [self.meta.stated_format]  # of its matrices, the commonest first; a guess until `fetch`
         self._formats_by_name: dict[str, Format] = {}
         if self.checkpoint.gguf:
-            self._note_formats(find_sources(self.skeleton, self.checkpoint.headers()))
+            self._note_formats(find_sources(self.meta, self.checkpoint.headers()))
 
     @cached_property
     def prompter(self) -> Prompter:
         """It takes tens of MB, which `del` gives back."""
-        skeleton, adapter = self.skeleton, self.adapter
+        meta, adapter = self.meta, self.adapter
         with self.checkpoint.settings() as folder:
-            prompter = Prompter(folder, self.name, skeleton.context, skeleton.config.vocab_size, self._trusted)
+            prompter = Prompter(folder, self.name, meta.context, meta.config.vocab_size, self._trusted)
         if adapter and (settings := adapter.folder / "tokenizer_config.json").is_file():
             prompter.adopt(read_json(settings))
         if adapter and (template := adapter.folder / TEMPLATE_FILE).is_file():
@@ -77,9 +77,9 @@ class ModelFiles:
                 prompter.tokenizer.chat_template = checked(file.read(MAX_JSON_BYTES), str(template))
         return prompter
 
-    def shape(self, quant: str | None, format: Format | None = None) -> ModelShape:
+    def info(self, quant: str | None, format: Format | None = None) -> ModelInfo:
         stored = {} if format else self._formats_by_name
-        return shape_of(self.skeleton, format or self.formats[0], QUANT_FORMATS[quant] if quant else None, stored)
+        return model_info(self.meta, format or self.formats[0], QUANT_FORMATS[quant] if quant else None, stored)
 
     def format_of(self, quant: str | None) -> Format:
         """Of most of the weights."""
@@ -98,12 +98,12 @@ class ModelFiles:
 
     def compile(self, quant: str | None) -> None:
         """The compiler's memory counts towards the budget, so it must be spent before the budget is checked."""
-        transposed = any(map(is_transposed, self.skeleton.model.modules()))
+        transposed = any(map(is_transposed, self.meta.model.modules()))
         drop_library_code()
         for format in self.formats_in_use(quant):
             compile_kernels(format, transposed)
         attention_kernel()
-        if can_fuse(self.skeleton):
+        if can_fuse(self.meta):
             compile_layer_kernels()
 
     @property
@@ -112,9 +112,9 @@ class ModelFiles:
         own = self.adapter and (self.adapter.folder / GENERATION_FILE).is_file()
         return self.adapter.folder if self.adapter and own else self.folder
 
-    def new_skeleton(self) -> Skeleton:
+    def new_meta_model(self) -> MetaModel:
         """One that has no adapter and is not paged."""
-        return Skeleton(self._config, self._trusted)
+        return MetaModel(self._config, self._trusted)
 
     def download_bytes(self) -> int:
         repository = self.checkpoint.repository
@@ -125,7 +125,7 @@ class ModelFiles:
         tensors = self.checkpoint.headers()
         if not tensors:
             return Survey(self.formats[0].size_bytes(self.parameters), self.download_bytes(), None)
-        self._note_formats(sources := find_sources(self.skeleton, tensors))
+        self._note_formats(sources := find_sources(self.meta, tensors))
         here = [path for path in {tensor.path for tensor in tensors.values()} if path.exists()]
         largest = max(here, key=lambda path: path.stat().st_size, default=None)
         size_bytes = sum(part.size_bytes for source in set(sources.values()) for part in source.parts)
@@ -148,14 +148,14 @@ class ModelFiles:
         """`sources` stand in for a checkpoint that is not used."""
 
         def check() -> bool:
-            self._progress(task := f"Checking the {self.skeleton.family} family against transformers", 0, 1)
-            self_check(self.new_skeleton(), sources or self._stored, self.shape(None), room_bytes)
+            self._progress(task := f"Checking the {self.meta.family} family against transformers", 0, 1)
+            self_check(self.new_meta_model(), sources or self._stored, self.info(None), room_bytes)
             self._progress(task, 1, 1)
             return True
 
-        if self.skeleton.model.is_custom_code():
+        if self.meta.model.is_custom_code():
             check()
-        elif self.skeleton.family not in TESTED_FAMILIES:
+        elif self.meta.family not in TESTED_FAMILIES:
             versions = (version("potluck"), version("transformers"), torch.__version__)
             remember("checks", repr((versions, str(self.folder), self._config.to_json_string())), check)
 
@@ -167,7 +167,7 @@ class ModelFiles:
 
     @cached_property
     def _stored(self) -> dict[str, Source]:
-        return find_sources(self.skeleton, self.checkpoint.tensors())
+        return find_sources(self.meta, self.checkpoint.tensors())
 
     def _note_formats(self, stored: Mapping[str, Source]) -> None:
         sources = {**stored, **{name: source for name, source in self.adapted.items() if not is_factor(name)}}
@@ -179,7 +179,7 @@ class ModelFiles:
         expected, folder, rounded = adapter.base_fingerprint, local_copy(adapter.base_name), adapter.base_is_rounded
         if not expected and folder and not folder.samefile(self.folder):
             with contextlib.suppress(UsageError):
-                sources = find_sources(self.skeleton, Checkpoint(str(folder)).tensors())
+                sources = find_sources(self.meta, Checkpoint(str(folder)).tensors())
                 expected = fingerprint(sources)
                 rounded = any(format.quantised for format in formats_by_size(sources.values()))
         if expected and expected != self.fingerprint():
@@ -198,7 +198,7 @@ class ModelFiles:
             )
 
     def _quantised(self, quant: str | None) -> dict[str, Format]:
-        return quantised_formats(self.skeleton, QUANT_FORMATS[quant], self._formats_by_name) if quant else {}
+        return quantised_formats(self.meta, QUANT_FORMATS[quant], self._formats_by_name) if quant else {}
 
 
 def formats_by_size(sources: Iterable[Source]) -> list[Format]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Step:
+class ForwardBatch:
     """One entry in each tuple for each new token.
 
     A sequence's tokens are numbered in the order in which they were fed: these numbers are slots. In plain text a
@@ -17,10 +17,10 @@ class Step:
     parents: tuple[int, ...] = ()  # slots; -1 for a sequence's first token
     lengths: tuple[int, ...] = ()  # of the whole text that the token is part of, which picks longrope's frequencies
     tentative: bool = False  # whether `keep` may take these tokens back, which costs recurrent layers a snapshot
-    stand_in: bool = False  # whether to use the small copies of the weights that are kept for drafting
+    stand_in: bool = False  # whether to use the self-draft's weights. The name is part of the pools' protocol
 
     @classmethod
-    def text(cls, sequence: int, start: int, count: int, tentative: bool = False) -> "Step":
+    def text(cls, sequence: int, start: int, count: int, tentative: bool = False) -> "ForwardBatch":
         """`count` tokens that follow the first `start` tokens of a sequence."""
         stop = start + count
         positions, parents = tuple(range(start, stop)), tuple(range(start - 1, stop - 1))
@@ -29,8 +29,8 @@ class Step:
     def __len__(self) -> int:
         return len(self.sequences)
 
-    def __add__(self, other: "Step") -> "Step":
-        return Step(
+    def __add__(self, other: "ForwardBatch") -> "ForwardBatch":
+        return ForwardBatch(
             self.sequences + other.sequences,
             self.positions + other.positions,
             self.parents + other.parents,
@@ -39,7 +39,7 @@ class Step:
             self.stand_in or other.stand_in,
         )
 
-    def __getitem__(self, span: slice) -> "Step":
+    def __getitem__(self, span: slice) -> "ForwardBatch":
         return replace(
             self,
             sequences=self.sequences[span],

@@ -9,9 +9,9 @@ from potluck.backends.cpu.fused_ops import norm_kernel, rotary_kernel, swiglu_ke
 from potluck.backends.cpu.matmul import PANEL_TOKENS, Operand
 from potluck.backends.cpu.vectors import BLOCK, LANES
 from potluck.model.attention import Rule, attend_rows
-from potluck.model.kv_cache import KVStore, Run
+from potluck.model.kv_cache import KVCache, Run
 from potluck.model.layer_hooks import Call
-from potluck.model.meta_model import Skeleton
+from potluck.model.meta_model import MetaModel
 from potluck.model.paged import PagedLinear
 from potluck.model.weights import Weights
 
@@ -19,10 +19,10 @@ _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # whose layers differ from e
 MAX_TOKENS = PANEL_TOKENS
 
 
-def can_fuse(skeleton: Skeleton) -> bool:
-    if skeleton.family not in _FAMILIES or skeleton.model.is_custom_code():
+def can_fuse(meta: MetaModel) -> bool:
+    if meta.family not in _FAMILIES or meta.model.is_custom_code():
         return False
-    config, size = skeleton.config, _head_size(skeleton.layers[0])
+    config, size = meta.config, _head_size(meta.layers[0])
     widths = (config.hidden_size, config.intermediate_size, config.num_attention_heads * size)
     return config.hidden_act == "silu" and not size % (2 * LANES) and not any(width % BLOCK for width in widths)
 
@@ -47,18 +47,18 @@ class _Layer:
 
 
 class FusedLayers:
-    def __init__(self, skeleton: Skeleton, calls: dict[int, Call], weights: Weights, store: KVStore) -> None:
+    def __init__(self, meta: MetaModel, calls: dict[int, Call], weights: Weights, store: KVCache) -> None:
         self._layers = {
-            index: _Layer(skeleton.layers[index], call.named["attention_mask"].window) for index, call in calls.items()
+            index: _Layer(meta.layers[index], call.named["attention_mask"].window) for index, call in calls.items()
         }
         self._weights, self._store = weights, store
-        config = skeleton.config
+        config = meta.config
         self._heads, self._groups, self._inner = (
             config.num_attention_heads,
             config.num_key_value_heads,
             config.intermediate_size,
         )
-        self._size: int = _head_size(skeleton.layers[0])
+        self._size: int = _head_size(meta.layers[0])
         self._epsilon = torch.tensor(config.rms_norm_eps, dtype=torch.float32)
 
     def forward(self, layers: range, runs: Sequence[Run], hidden: torch.Tensor, call: Call) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The KV store: each sequence's keys and values, in blocks that are never padded and can spill."""
+"""The KV cache: each sequence's keys and values, in blocks that are never padded and can spill."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ import torch
 
 from potluck.errors import StateLostError
 from potluck.memory.blocks import Block, BlockStore
-from potluck.model.forward_batch import Step
+from potluck.model.forward_batch import ForwardBatch
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class _Sequence:
         return slot if slot < self.trunk else self.branches[slot - self.trunk][1]
 
 
-class KVStore:
+class KVCache:
     def __init__(self, blocks: BlockStore) -> None:
         self.blocks = blocks
         self._sequences: dict[int, _Sequence] = {}
 
-    def begin(self, step: Step) -> list[Run]:
+    def begin(self, step: ForwardBatch) -> list[Run]:
         """Give a step's tokens their slots."""
         runs = []
         for number, span in step.runs():

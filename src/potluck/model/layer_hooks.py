@@ -12,8 +12,8 @@ import torch
 
 from potluck.errors import UnsupportedError
 from potluck.model.attention_hooks import IMPLEMENTATION, check_mask
-from potluck.model.forward_batch import Step
-from potluck.model.meta_model import Skeleton
+from potluck.model.forward_batch import ForwardBatch
+from potluck.model.meta_model import MetaModel
 from potluck.model.paged import embeddings_muted
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "layer_past")
@@ -48,23 +48,23 @@ class _Enough(Exception):
     """Leaves the stock forward once it has given what was wanted."""
 
 
-class Gates:
-    def __init__(self, skeleton: Skeleton) -> None:
-        self._skeleton = skeleton
-        self._forwards = [layer.forward for layer in skeleton.layers]
+class LayerHooks:
+    def __init__(self, meta: MetaModel) -> None:
+        self._meta = meta
+        self._forwards = [layer.forward for layer in meta.layers]
         self._visit: Callable[[int, torch.Tensor, Call], torch.Tensor] | None = None
         self._extra_outputs: int | None = None  # how many follow the hidden state, for layers that return tuples
         self._lengths: Sequence[int] = ()
-        self._embedded: tuple[Step, Call] | None = None
-        for index, layer in enumerate(skeleton.layers):
+        self._embedded: tuple[ForwardBatch, Call] | None = None
+        for index, layer in enumerate(meta.layers):
             layer.forward = partial(self._gate, index)
-        if switch := skeleton.rope_switch:
-            for module in skeleton.model.modules():
+        if switch := meta.rope_switch:
+            for module in meta.model.modules():
                 if getattr(module, "rope_type", None) == "longrope":
                     module.forward = partial(self._longrope, module.forward, switch)
         self._probe()
 
-    def embed(self, tokens: Sequence[int], step: Step) -> torch.Tensor:
+    def embed(self, tokens: Sequence[int], step: ForwardBatch) -> torch.Tensor:
         """The first layer's input, (tokens, width)."""
         found = []
 
@@ -77,7 +77,7 @@ class Gates:
             self._forward(visit, step, tokens)
         return found[0]
 
-    def calls(self, step: Step, layers: range) -> dict[int, Call]:
+    def calls(self, step: ForwardBatch, layers: range) -> dict[int, Call]:
         calls = {}
 
         def visit(index: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
@@ -91,7 +91,7 @@ class Gates:
             self._forward(visit, step)
         return calls
 
-    def first_call(self, step: Step) -> Call:
+    def first_call(self, step: ForwardBatch) -> Call:
         """The first layer's arguments, which embedding the step has usually made already."""
         return self._embedded[1] if self._embedded and self._embedded[0] is step else self.calls(step, range(1))[0]
 
@@ -104,7 +104,7 @@ class Gates:
         """Logits from the last layer's output."""
         given = hidden[None]
         zeros = (0,) * len(hidden)
-        return self._forward(lambda *_: given, Step(zeros, zeros, zeros, zeros))
+        return self._forward(lambda *_: given, ForwardBatch(zeros, zeros, zeros, zeros))
 
     def before_head(self, hidden: torch.Tensor) -> torch.Tensor:
         """What the head's matrix multiplies, from the last layer's output."""
@@ -120,10 +120,10 @@ class Gates:
 
     def after_head(self, products: torch.Tensor) -> torch.Tensor:
         """Logits from the head's products, for any tokens and any slice of the vocabulary: soft-capping and scaling."""
-        return self._around_head(torch.zeros(1, self._skeleton.config.hidden_size), lambda _: products[None])
+        return self._around_head(torch.zeros(1, self._meta.config.hidden_size), lambda _: products[None])
 
     def _around_head(self, hidden: torch.Tensor, forward: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        module = self._skeleton.model.get_output_embeddings()
+        module = self._meta.model.get_output_embeddings()
         module.forward = forward
         try:
             return self.head(hidden)
@@ -132,7 +132,7 @@ class Gates:
 
     def stock_logits(self, tokens: Sequence[int]) -> torch.Tensor:
         """The whole stock forward, with the family's own attention."""
-        model = self._skeleton.model
+        model = self._meta.model
         self._visit, self._lengths = None, (len(tokens),) * len(tokens)
         model.config._attn_implementation = "eager"
         try:
@@ -141,13 +141,16 @@ class Gates:
             model.config._attn_implementation = IMPLEMENTATION
 
     def _forward(
-        self, visit: Callable[[int, torch.Tensor, Call], torch.Tensor], step: Step, tokens: Sequence[int] | None = None
+        self,
+        visit: Callable[[int, torch.Tensor, Call], torch.Tensor],
+        step: ForwardBatch,
+        tokens: Sequence[int] | None = None,
     ) -> torch.Tensor:
         positions = torch.tensor([step.positions])
         self._visit, self._lengths = visit, step.lengths
         embeddings_muted.set(tokens is None)
         try:
-            return self._skeleton.model(
+            return self._meta.model(
                 input_ids=torch.zeros_like(positions) if tokens is None else torch.tensor([tokens]),
                 position_ids=positions,
                 attention_mask=torch.ones_like(positions),  # without one, restarting positions mean packed examples
@@ -178,7 +181,7 @@ class Gates:
         for self._extra_outputs in (None, 1, 2):
             seen.clear()
             with contextlib.suppress(_Enough, IndexError, TypeError, ValueError):
-                self._forward(visit, Step.text(0, 0, 3))
+                self._forward(visit, ForwardBatch.text(0, 0, 3))
             if [index for index, hidden, _ in seen if hidden is seen[0][1]] == list(range(count)):
                 break
         else:

@@ -1,4 +1,4 @@
-"""This machine as potluck may use it: its budgets, checked against a model, and the seats that they allow."""
+"""This machine as potluck may use it: its budgets, checked against a model, and the placements that they allow."""
 
 import warnings
 from collections.abc import Callable
@@ -14,13 +14,13 @@ from potluck.formats import BF16, Format
 from potluck.memory import process
 from potluck.memory.device_pager import LANES
 from potluck.memory.tier import Tier
-from potluck.model.assemble import Seat
+from potluck.model.assemble import Placement
 from potluck.options import Resources
 from potluck.planner import budget
-from potluck.planner.cost import Computer
+from potluck.planner.cost import Hardware
 from potluck.planner.measure import measure_card, measure_cpu
 from potluck.planner.measure_disk import measure_disk
-from potluck.planner.model_info import ModelShape
+from potluck.planner.model_info import ModelInfo
 from potluck.planner.placement import Span, Workload, place
 from potluck.units import MIB, format_size, round_up
 
@@ -29,7 +29,7 @@ _SHARE_OF_FREE = 0.92  # a default budget leaves the rest for other programs, an
 
 @dataclass(frozen=True)
 class Plan:
-    seats: list[Seat]
+    placements: list[Placement]
     ram: Tier
     tile_bytes: int
 
@@ -53,10 +53,10 @@ class Machine:
         """Keep this much of the budget from the model."""
         self._aside_bytes = size_bytes
 
-    def check(self, shape: ModelShape, working_bytes: int = 0) -> None:
+    def check(self, info: ModelInfo, working_bytes: int = 0) -> None:
         """Refuse budgets that the model cannot run in. `working_bytes` is for work that needs more than generating."""
-        self.settle(shape)
-        footprint, room_bytes = self.footprint(), budget.least_room_bytes(shape, len(self._cards), working_bytes)
+        self.settle(info)
+        footprint, room_bytes = self.footprint(), budget.least_room_bytes(info, len(self._cards), working_bytes)
         if self.ram_bytes < footprint.needed_bytes(room_bytes):
             needed = footprint.quoted_bytes(room_bytes)
             given, advice = f"--ram is {format_size(self.ram_bytes)}", "Raise --ram"
@@ -65,7 +65,7 @@ class Machine:
             advice += ", or pass --device cpu, which needs less" if self._cards else ""
             raise BudgetError(f"this model needs at least {format_size(needed)} of RAM, and {given}. {advice}.", needed)
         for card, size_bytes in list(self._cards.items()):
-            needed = budget.least_room_bytes(shape, 0, working_bytes)
+            needed = budget.least_room_bytes(info, 0, working_bytes)
             if size_bytes < needed:
                 needed = round_up(needed + card.runtime_bytes + card.slack_bytes, MIB)
                 message = f"this model needs at least {format_size(needed)} on {card.name}, which has less"
@@ -74,9 +74,9 @@ class Machine:
                 warnings.warn(f"{message} free. Going on without it.", stacklevel=2)
                 del self._cards[card]
 
-    def settle(self, shape: ModelShape) -> None:
+    def settle(self, info: ModelInfo) -> None:
         """Give back what starting up took, if the model could use it."""
-        if self.room_bytes() < 2 * shape.paged_bytes + 1024 * MIB:
+        if self.room_bytes() < 2 * info.paged_bytes + 1024 * MIB:
             process.be_frugal()
 
     @property
@@ -87,12 +87,12 @@ class Machine:
         peak = process.peak_resident_bytes()
         return budget.Footprint(self._used_bytes(), peak if peak > self._earlier_peak_bytes else 0)
 
-    def spare_bytes(self, shape: ModelShape) -> int:
+    def spare_bytes(self, info: ModelInfo) -> int:
         """The RAM beyond the least that the model needs."""
-        return self.room_bytes() - budget.least_room_bytes(shape, len(self._cards))
+        return self.room_bytes() - budget.least_room_bytes(info, len(self._cards))
 
-    def holds(self, shape: ModelShape) -> bool:
-        return budget.holds(shape, self.spare_bytes(shape), self.rooms()[1:])
+    def holds(self, info: ModelInfo) -> bool:
+        return budget.holds(info, self.spare_bytes(info), self.rooms()[1:])
 
     def room_bytes(self) -> int:
         """The RAM that is left for a model."""
@@ -102,14 +102,14 @@ class Machine:
         """The room in RAM, and then on each card that has memory of its own."""
         return [self.room_bytes(), *(size for card, size in self._cards.items() if not card.shares_ram)]
 
-    def computer(
+    def hardware(
         self,
         format: Format,
         stored: Format,
         training: bool = False,
         weights: Path | None = None,
         thorough: bool = False,
-    ) -> Computer:
+    ) -> Hardware:
         """Its rates, for weights in `format` that are `stored` in another, in a file such as `weights`.
 
         A `thorough` measurement takes more RAM, so that a large cache in the processor cannot flatter it.
@@ -123,39 +123,41 @@ class Machine:
         else:
             sample_bytes = room_bytes if thorough else min(room_bytes, 128 * MIB)
             cpu = replace(measure_cpu(format, sample_bytes, training), room_bytes=room_bytes)
-        return Computer(replace(cpu, link_rate=disk.read_rate), tuple(cards), disk, self.has_cards)
+        return Hardware(replace(cpu, link_rate=disk.read_rate), tuple(cards), disk, self.has_cards)
 
     def plan(
-        self, shape: ModelShape, layers: range, format: Format, workload: Workload, draft_bytes: int,
+        self, info: ModelInfo, layers: range, format: Format, workload: Workload, draft_bytes: int,
         try_disk: Callable[[int], float],
     ) -> Plan:  # fmt: skip
         """`try_disk(tile_bytes)` measures the disk. It is called only if weights may have to stream from there."""
-        shape = replace(shape, layers=shape.layers[layers.start : layers.stop])
+        info = replace(info, layers=info.layers[layers.start : layers.stop])
         sizes = list(self._cards.values())
-        tile_bytes = budget.tile_bytes_for(shape, self.room_bytes() - draft_bytes, sizes, self.has_cards)
+        tile_bytes = budget.tile_bytes_for(info, self.room_bytes() - draft_bytes, sizes, self.has_cards)
         if any(card.shares_ram for card in self._cards):  # Metal's allocator takes 1 GiB at a time for larger ones
-            tile_bytes = min(tile_bytes, max(8 * MIB, budget.least_tile_bytes(shape)))
-        working_bytes = budget.working_bytes(shape, tile_bytes)
+            tile_bytes = min(tile_bytes, max(8 * MIB, budget.least_tile_bytes(info)))
+        working_bytes = budget.working_bytes(info, tile_bytes)
         room_bytes = self.room_bytes() - draft_bytes - working_bytes
-        disk_rate = try_disk(tile_bytes) if shape.paged_bytes > room_bytes else float("inf")
+        disk_rate = try_disk(tile_bytes) if info.paged_bytes > room_bytes else float("inf")
 
-        cards, spans = list(self._cards), [Span(range(len(shape.layers)), None)]
-        if cards and (cards[0].shares_ram or (not layers and self.holds(shape))):
+        cards, spans = list(self._cards), [Span(range(len(info.layers)), None)]
+        if cards and (cards[0].shares_ram or (not layers and self.holds(info))):
             spans = [Span(spans[0].layers, 0)]
         elif cards and layers:
             rates = [
                 measure_card(card, format, _dtype(card, format), size - working_bytes - LANES * tile_bytes, room_bytes)
                 for card, size in self._cards.items()
             ]
-            spans = place(shape, replace(measure_cpu(format, room_bytes), link_rate=disk_rate), rates, workload)
+            spans = place(info, replace(measure_cpu(format, room_bytes), link_rate=disk_rate), rates, workload)
 
         ram = Tier(self.ram_bytes - budget.MARGIN_BYTES, self._used_bytes)
-        seats = []
+        placements = []
         for span in spans:
             card = None if span.card is None else cards[span.card]
             own = layers[span.layers.start : span.layers.stop]
-            seats.append(Seat(own, self._tier(card, ram), card, _dtype(card, format)) if card else Seat(own, ram))
-        return Plan(seats, ram, tile_bytes)
+            placements.append(
+                Placement(own, self._tier(card, ram), card, _dtype(card, format)) if card else Placement(own, ram)
+            )
+        return Plan(placements, ram, tile_bytes)
 
     def _tier(self, card: Accelerator, ram: Tier) -> Tier:
         if card.shares_ram:

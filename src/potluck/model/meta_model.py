@@ -50,7 +50,7 @@ def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
     return config
 
 
-class Skeleton:
+class MetaModel:
     """`model` has its parameters on the meta device, and real buffers."""
 
     def __init__(self, config: Any, trust_remote_code: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""A chain: the embedding, stages that together hold every layer, and the head."""
+"""A pipeline: the embedding, stages that together hold every layer, and the head."""
 
 import itertools
 import sys
@@ -14,36 +14,36 @@ from potluck.errors import Abandoned, UsageError
 from potluck.memory.disk import Reader
 from potluck.memory.process import trim_heap
 from potluck.memory.tier import Tier
-from potluck.model.forward_batch import Step
-from potluck.model.layer_hooks import Gates
-from potluck.model.meta_model import Skeleton
+from potluck.model.forward_batch import ForwardBatch
+from potluck.model.layer_hooks import LayerHooks
+from potluck.model.meta_model import MetaModel
 from potluck.model.stage import Stage
-from potluck.model.weights import stand_ins_in_use
+from potluck.model.weights import self_draft_in_use
 from potluck.planner import budget
-from potluck.planner.model_info import ModelShape
+from potluck.planner.model_info import ModelInfo
 from potluck.planner.threads import ThreadChooser
 from potluck.progress import Progress, silent
 
 _STREAMING_SHARE = 0.02  # of the weights: a pass that reads less hardly waits for the disk
 
 
-class Chain:
-    """Any method may raise StateLostError, after which every sequence is empty and the chain works again."""
+class Pipeline:
+    """Any method may raise StateLostError, after which every sequence is empty and the pipeline works again."""
 
     def __init__(
-        self, skeleton: Skeleton, gates: Gates, shape: ModelShape, stages: Sequence[Stage], ram: Tier, reader: Reader
+        self, meta: MetaModel, hooks: LayerHooks, info: ModelInfo, stages: Sequence[Stage], ram: Tier, reader: Reader
     ) -> None:
-        self.stages, self.gates = stages, gates
-        self.context, self.rope_switch = skeleton.context, skeleton.rope_switch
-        self.vocabulary, self.takes_trees = shape.vocabulary, not any(skeleton.recurrent)
+        self.stages, self.hooks = stages, hooks
+        self.context, self.rope_switch = meta.context, meta.rope_switch
+        self.vocabulary, self.takes_trees = info.vocabulary, not any(meta.recurrent)
         self.passes = 0  # over the real weights
         self.stage_seconds = dict.fromkeys(stages, 0.0)
         self.epoch = 0  # counts the times that every sequence was dropped
-        layers = zip(shape.layers, skeleton.recurrent, strict=True)
+        layers = zip(info.layers, meta.recurrent, strict=True)
         self._state_bytes = sum(layer.fixed_bytes for layer, recurrent in layers if recurrent)
         self._running: Stage | None = None
-        self._width: int = skeleton.config.hidden_size
-        self._shape, self.ram, self._reader = shape, ram, reader
+        self._width: int = meta.config.hidden_size
+        self._info, self.ram, self._reader = info, ram, reader
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._threads = ThreadChooser(torch.get_num_threads())
@@ -65,12 +65,12 @@ class Chain:
 
     def most_rows(self) -> int:
         """The most logits to ask one pass for."""
-        return budget.most_rows(self._shape, self.ram.flexible_bytes, self._state_bytes)
+        return budget.most_rows(self._info, self.ram.flexible_bytes, self._state_bytes)
 
     def most_held_tokens(self) -> int:
         """The tokens that a batch should hold. Past this, a pass reads more KV cache from disk than weights."""
-        shape = self._shape
-        return (max(0, self.ram.flexible_bytes) + shape.paged_bytes) // (shape.kv_bytes * len(shape.layers))
+        info = self._info
+        return (max(0, self.ram.flexible_bytes) + info.paged_bytes) // (info.kv_bytes * len(info.layers))
 
     @contextmanager
     def lend(self, size_bytes: int) -> Iterator[None]:
@@ -89,7 +89,7 @@ class Chain:
         return min((limit for limit in limits if limit), default=sys.maxsize) - length
 
     def forward(
-        self, tokens: Sequence[int], step: Step, wanted: Sequence[int], progress: Progress = silent
+        self, tokens: Sequence[int], step: ForwardBatch, wanted: Sequence[int], progress: Progress = silent
     ) -> torch.Tensor:
         """Feed a step, in as few passes as the budget allows. Return logits for the ascending indices `wanted`."""
         logits = []
@@ -103,7 +103,7 @@ class Chain:
             progress("Reading the prompt", len(step), len(step))
         return logits[0] if len(logits) == 1 else torch.cat([torch.empty(0, self.vocabulary), *logits])
 
-    def log_probabilities(self, tokens: Sequence[int], step: Step, targets: Sequence[int]) -> torch.Tensor:
+    def log_probabilities(self, tokens: Sequence[int], step: ForwardBatch, targets: Sequence[int]) -> torch.Tensor:
         """Feed a step, and return how likely each token's target was."""
         results, rows = [], self.most_rows()
         with self._guarded():
@@ -113,8 +113,8 @@ class Chain:
                     results.append(self._head(part).log_softmax(1).gather(1, own[:, None])[:, 0])
         return torch.cat(results)
 
-    def carry(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
-        """Run the stages alone, for a chain that has only some of the layers. The result is float32, in RAM."""
+    def carry(self, hidden: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
+        """Run the stages alone, for a pipeline that has only some of the layers. The result is float32, in RAM."""
         parts = []
         with self._guarded(), self._sharing_cores(step):
             for span in self._spans(len(step)):
@@ -166,11 +166,11 @@ class Chain:
         size = -(-tokens // passes)
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
-    def _pass(self, tokens: Sequence[int], step: Step, logit_rows: int) -> torch.Tensor:
+    def _pass(self, tokens: Sequence[int], step: ForwardBatch, logit_rows: int) -> torch.Tensor:
         self._prepare(len(step), logit_rows)
-        return self._through_stages(self.gates.embed(tokens, step), step)
+        return self._through_stages(self.hooks.embed(tokens, step), step)
 
-    def _through_stages(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
+    def _through_stages(self, hidden: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
         for stage in self.stages:
             self._running = stage  # the last one stays so, as it multiplies for the head
             start, hidden = time.perf_counter(), stage.forward(hidden, step)
@@ -179,7 +179,7 @@ class Chain:
         return hidden
 
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.gates.head(hidden.to("cpu", torch.float32))
+        return self.hooks.head(hidden.to("cpu", torch.float32))
 
     def _prepare(self, tokens: int, logit_rows: int) -> None:
         if self._last_tokens > budget.LEAST_PASS_TOKENS:
@@ -187,10 +187,10 @@ class Chain:
         self._last_tokens = tokens
         self.ram.observe()
         # The embedding and the rotary tables are made here, whichever device the layers are on.
-        self.ram.reserve(self, 4 * tokens * self._width * 4 + budget.logits_bytes(self._shape, logit_rows))
+        self.ram.reserve(self, 4 * tokens * self._width * 4 + budget.logits_bytes(self._info, logit_rows))
 
     @contextmanager
-    def _sharing_cores(self, step: Step) -> Iterator[None]:
+    def _sharing_cores(self, step: ForwardBatch) -> Iterator[None]:
         """While weights stream, reading needs the cores too."""
         before = self.bytes_read
         with ExitStack() as measures:
@@ -200,7 +200,7 @@ class Chain:
                     measures.enter_context(self._best_threads())
             yield
         if not step.stand_in:
-            self._streams = self.bytes_read - before > self._shape.paged_bytes * _STREAMING_SHARE
+            self._streams = self.bytes_read - before > self._info.paged_bytes * _STREAMING_SHARE
 
     @contextmanager
     def _best_threads(self) -> Iterator[None]:
@@ -218,7 +218,7 @@ class Chain:
         with self._lock, torch.inference_mode():
             if self._closed:
                 raise UsageError("this model has been closed. Load it again.")
-            stand_ins_in_use.set(stand_in)
+            self_draft_in_use.set(stand_in)
             self._running = None
             try:
                 yield
@@ -233,4 +233,4 @@ class Chain:
                     self._running.reset(error)
                 raise
             finally:
-                stand_ins_in_use.set(False)
+                self_draft_in_use.set(False)

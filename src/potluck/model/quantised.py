@@ -19,7 +19,7 @@ from typing import Any
 import filelock
 import torch
 
-from potluck.backends.generic.quantise import quantise, widen
+from potluck.backends.generic.quantise import dequantise, quantise
 from potluck.cache import MANIFEST, QUANTISED, cache_folder, digest, write_whole
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError
@@ -120,7 +120,7 @@ def _write(file: DiskFile, reader: Reader, original: StoredTensor, copy: StoredT
     tiles = cut([original], int(_PIECE_BYTES * min(1, original.format.value_bytes / 2))).tiles
     buffer, checksum = allocate(max(tile.span_bytes for tile in tiles)), 0
     for tile in tiles:
-        data = quantise(widen(reader.read_into(tile.stored, buffer), original.format, torch.float32), copy.format)
+        data = quantise(dequantise(reader.read_into(tile.stored, buffer), original.format, torch.float32), copy.format)
         file.write(copy.rows(tile.first, 1).offset, data)
         checksum = zlib.crc32(data.numpy().data, checksum)
     return checksum

@@ -1,4 +1,4 @@
-"""The sizes of a skeleton, for the planner. They are known before any weights are downloaded."""
+"""The sizes of a meta model, for the planner. They are known before any weights are downloaded."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -12,9 +12,9 @@ from potluck.formats import F32, FUSED_FORMATS, Q8_0, Format
 from potluck.model.experts import is_experts
 from potluck.model.fused import can_fuse
 from potluck.model.lora import is_transposed
-from potluck.model.meta_model import Skeleton
+from potluck.model.meta_model import MetaModel
 from potluck.model.paged import paged_names
-from potluck.planner.model_info import LayerShape, ModelShape
+from potluck.planner.model_info import LayerInfo, ModelInfo
 
 # Activations alive at once, in multiples of a layer's widest matrix and of the hidden size. Tests measure each family.
 _WIDE_COPIES, _RECURRENT_WIDE_COPIES, _HIDDEN_COPIES = 5, 18, 12
@@ -22,14 +22,12 @@ _LEAST_QUANTISED_ROWS = 32
 _NONE: Mapping[str, Format] = {}
 
 
-def quantised_formats(skeleton: Skeleton, quant: Format, stored: Mapping[str, Format] = _NONE) -> dict[str, Format]:
+def quantised_formats(meta: MetaModel, quant: Format, stored: Mapping[str, Format] = _NONE) -> dict[str, Format]:
     """The parameters that `--quant` changes, and to what. The head, where errors cost most, never goes below 8 bits."""
-    inside = {module for layer in skeleton.layers for module in layer.modules()}
+    inside = {module for layer in meta.layers for module in layer.modules()}
     formats = {
-        f"{prefix}.{name}": _quantised(
-            module, getattr(module, name), skeleton.config, quant if module in inside else Q8_0
-        )
-        for prefix, module in skeleton.model.named_modules()
+        f"{prefix}.{name}": _quantised(module, getattr(module, name), meta.config, quant if module in inside else Q8_0)
+        for prefix, module in meta.model.named_modules()
         for name in paged_names(module)
     }
     return {name: format for name, format in formats.items() if format and gains(stored.get(name, F32), format)}
@@ -50,19 +48,19 @@ def _quantised(module: nn.Module, weight: torch.Tensor, config: Any, quant: Form
     return quant if suits and not router and weight.shape[-2] >= _LEAST_QUANTISED_ROWS else None
 
 
-def shape_of(
-    skeleton: Skeleton, format: Format, quant: Format | None = None, stored: Mapping[str, Format] = _NONE
-) -> ModelShape:
+def model_info(
+    meta: MetaModel, format: Format, quant: Format | None = None, stored: Mapping[str, Format] = _NONE
+) -> ModelInfo:
     """Matrices are in `format` unless `stored` has them."""
-    config, modules = skeleton.config, dict(skeleton.model.named_modules())
+    config, modules = meta.config, dict(meta.model.named_modules())
     names = {(module, name): f"{prefix}.{name}" for prefix, module in modules.items() for name in paged_names(module)}
     own = {name: stored.get(name, format) for name in names.values()}
-    own |= quantised_formats(skeleton, quant, own) if quant else {}
+    own |= quantised_formats(meta, quant, own) if quant else {}
     formats = {place: own[name] for place, name in names.items()}
-    inside = {module for layer in skeleton.layers for module in layer.modules()}
-    outside = [module for module in skeleton.model.modules() if module not in inside]
+    inside = {module for layer in meta.layers for module in layer.modules()}
+    outside = [module for module in meta.model.modules() if module not in inside]
     layers, widest, wide_values = [], config.hidden_size, 0
-    for layer, recurrent in zip(skeleton.layers, skeleton.recurrent, strict=True):
+    for layer, recurrent in zip(meta.layers, meta.recurrent, strict=True):
         sides = [side for weight in layer.parameters() if weight.dim() > 1 for side in weight.shape[-2:]]
         width = max([config.hidden_size, *sides])
         widest = max(widest, width)
@@ -72,7 +70,7 @@ def shape_of(
     heads = _first(config, "num_attention_heads") or 1
     groups = _first(config, "num_key_value_heads") or heads
     head_size = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // heads
-    return ModelShape(
+    return ModelInfo(
         layers=tuple(layers),
         head=_sum(outside, config, formats, 0),
         weight_bytes=(quant if quant and gains(format, quant) else format).value_bytes,
@@ -81,13 +79,13 @@ def shape_of(
         kv_bytes=2 * groups * head_size * 4,
         vocabulary=config.vocab_size,
         width=config.hidden_size,
-        fused=can_fuse(skeleton),
+        fused=can_fuse(meta),
     )
 
 
 def _sum(
     modules: Iterable[nn.Module], config: Any, formats: Mapping[tuple[nn.Module, str], Format], fixed_bytes: int
-) -> LayerShape:
+) -> LayerInfo:
     paged_bytes = active_bytes = expert_bytes = inputs = outputs = weights = 0
     for module in modules:
         paged = paged_names(module)
@@ -103,7 +101,7 @@ def _sum(
                 rows, columns = tensor.shape[-2:][:: -1 if is_transposed(module) else 1]
                 inputs, outputs = inputs + uses * columns, outputs + uses * rows
                 expert_bytes, weights = expert_bytes + size * is_experts(module), weights + uses * rows * columns
-    return LayerShape(paged_bytes, active_bytes, fixed_bytes, inputs, outputs, False, expert_bytes, weights)
+    return LayerInfo(paged_bytes, active_bytes, fixed_bytes, inputs, outputs, False, expert_bytes, weights)
 
 
 def _state_bytes(config: Any, width: int) -> int:

@@ -18,14 +18,14 @@ from potluck.memory.tier import Tier
 from potluck.model import fused
 from potluck.model.attention import Rule, attend
 from potluck.model.attention_hooks import NoCache, attention_in_use
-from potluck.model.forward_batch import Step
-from potluck.model.kv_cache import KVStore, Run
-from potluck.model.layer_hooks import Call, Gates, moved
-from potluck.model.meta_model import Skeleton
+from potluck.model.forward_batch import ForwardBatch
+from potluck.model.kv_cache import KVCache, Run
+from potluck.model.layer_hooks import Call, LayerHooks, moved
+from potluck.model.meta_model import MetaModel
 from potluck.model.recurrent import RecurrentState
 from potluck.model.weights import Weights
 from potluck.planner import budget
-from potluck.planner.model_info import ModelShape
+from potluck.planner.model_info import ModelInfo
 
 _BATCH_SEQUENCES = 4
 _TRIAL = -1  # the sequence on which the fused layers are checked
@@ -38,7 +38,7 @@ class Stage(Protocol):
     def pass_tokens(self) -> int:
         """The most tokens that `forward` takes at once."""
 
-    def forward(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
         """Run the layers on (tokens, width)."""
 
     def can_keep(self, sequence: int, length: int) -> bool: ...
@@ -63,15 +63,15 @@ class LocalStage:
     """Layers on one of this machine's processors, inside the budget of `tier`. One with none holds only the head."""
 
     def __init__(
-        self, skeleton: Skeleton, gates: Gates, shape: ModelShape, layers: range,
-        weights: Weights, store: KVStore, tier: Tier, accelerator: Accelerator | None,
+        self, meta: MetaModel, hooks: LayerHooks, info: ModelInfo, layers: range,
+        weights: Weights, store: KVCache, tier: Tier, accelerator: Accelerator | None,
     ) -> None:  # fmt: skip
         self.layers, self.weights, self.store, self.accelerator = layers, weights, store, accelerator
-        self._skeleton, self._gates, self._shape, self._tier = skeleton, gates, shape, tier
-        self._state_bytes = sum(shape.layers[index].fixed_bytes for index in layers if skeleton.recurrent[index])
+        self._meta, self._hooks, self._info, self._tier = meta, hooks, info, tier
+        self._state_bytes = sum(info.layers[index].fixed_bytes for index in layers if meta.recurrent[index])
         self._states: dict[int, RecurrentState] = {}
         self._reads_further = False
-        self.fused = self._fuse() if layers and not accelerator and fused.can_fuse(skeleton) else None
+        self.fused = self._fuse() if layers and not accelerator and fused.can_fuse(meta) else None
 
     def load(self) -> Iterator[int]:
         """Read the resident weights, and yield the size of each tile."""
@@ -91,7 +91,7 @@ class LocalStage:
         return sum(tile.stored.size_bytes for pager in self.weights.pagers for tile in pager.homes())
 
     def homes(self) -> Homes:
-        resident, prefix = self.weights.pager.homes(), f"{self._skeleton.layers_name}."
+        resident, prefix = self.weights.pager.homes(), f"{self._meta.layers_name}."
         found = defaultdict[int | None, Counter[str]](Counter)
         for matrix, name in self.weights.names.items():
             layer = int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None
@@ -106,9 +106,9 @@ class LocalStage:
     def pass_tokens(self) -> int:
         # A long prompt may take half of what is flexible, as resident weights are worth little while it runs.
         room_bytes = max(self._tier.idle_bytes, self._tier.flexible_bytes // 2)
-        return budget.pass_tokens(self._shape, room_bytes, self.accelerator is not None)
+        return budget.pass_tokens(self._info, room_bytes, self.accelerator is not None)
 
-    def forward(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
         runs = self.store.begin(step)
         if not self.layers:
             return hidden
@@ -116,17 +116,17 @@ class LocalStage:
             if run.ancestry:
                 raise UnsupportedError("recurrent layers cannot check a tree of tokens, only a chain.")
             if run.sequence not in self._states:
-                self._states[run.sequence] = RecurrentState(self._skeleton.new_cache())
+                self._states[run.sequence] = RecurrentState(self._meta.new_cache())
             self._states[run.sequence].advance(len(step[run.span]), step.tentative)
         self._read_further(len(runs) >= _BATCH_SEQUENCES and self._tier.idle_bytes < 0)
         self._reserve(len(step))
         hidden = hidden.to(self.weights.device, self.weights.dtype)
         if self.fused and len(step) <= fused.MAX_TOKENS:
-            return self.fused.forward(self.layers, runs, hidden, self._gates.first_call(step))
+            return self.fused.forward(self.layers, runs, hidden, self._hooks.first_call(step))
         calls = self._calls(step)
         alone = [calls] if len(runs) == 1 else [self._calls(step[run.span]) for run in runs if self._state_bytes]
         for index in self.layers:
-            if self._skeleton.recurrent[index]:
+            if self._meta.recurrent[index]:
                 # These layers would carry state from one sequence into the next, so each runs alone.
                 parts = zip(runs, alone, strict=True)
                 hidden = torch.cat(
@@ -144,8 +144,8 @@ class LocalStage:
         if state := self._states.get(sequence):
 
             def replay(index: int, start: int, hidden: torch.Tensor) -> None:
-                call = self._calls(Step.text(sequence, start, len(hidden)))[index]
-                self._gates.run_layer(index, hidden, call, state.cache)
+                call = self._calls(ForwardBatch.text(sequence, start, len(hidden)))[index]
+                self._hooks.run_layer(index, hidden, call, state.cache)
 
             state.keep(len(slots), replay)
 
@@ -182,13 +182,13 @@ class LocalStage:
     @torch.inference_mode()
     def _fuse(self) -> fused.FusedLayers | None:
         """The fused layers, if the first of them agrees with the stock one."""
-        matrices = [*self.weights.matrices, *self.weights.stand_ins.values()]
+        matrices = [*self.weights.matrices, *self.weights.self_draft.values()]
         if not {tile.stored.format for matrix in matrices for tile in matrix.tiles} <= {*FUSED_FORMATS}:
             return None
-        step, first = Step.text(_TRIAL, 0, 3), self.layers[0]
+        step, first = ForwardBatch.text(_TRIAL, 0, 3), self.layers[0]
         calls = self._calls(step)
-        hidden = torch.randn(len(step), self._skeleton.config.hidden_size, generator=torch.Generator().manual_seed(0))
-        layers = fused.FusedLayers(self._skeleton, calls, self.weights, self.store)
+        hidden = torch.randn(len(step), self._meta.config.hidden_size, generator=torch.Generator().manual_seed(0))
+        layers = fused.FusedLayers(self._meta, calls, self.weights, self.store)
         expected = self._attend(first, self.store.begin(step), hidden, calls[first])
         self.store.free(_TRIAL)
         actual = layers.forward(self.layers[:1], self.store.begin(step), hidden, calls[first])
@@ -201,7 +201,7 @@ class LocalStage:
     def _shrink(self) -> None:
         """Plan for less of the accelerator's memory than there seemed to be."""
         assert self.accelerator
-        least_bytes = budget.pass_bytes(self._shape, self.store.blocks.block_bytes, budget.LEAST_PASS_TOKENS)
+        least_bytes = budget.pass_bytes(self._info, self.store.blocks.block_bytes, budget.LEAST_PASS_TOKENS)
         if self._tier.flexible_bytes < least_bytes:
             raise BudgetError(
                 f"{self.accelerator.name} keeps running out of memory. Close other programs that use it, "
@@ -214,7 +214,7 @@ class LocalStage:
     def _read_further(self, wanted: bool) -> None:
         """A batch's attention uses no weights for a long stretch, in which the disk should go on reading."""
         if wanted != self._reads_further and isinstance(self.weights.pager, Pager):
-            size_bytes = budget.further_bytes(self._shape, self._tier.flexible_bytes) if wanted else 0
+            size_bytes = budget.further_bytes(self._info, self._tier.flexible_bytes) if wanted else 0
             self.weights.pager.read_further(size_bytes)
             self._tier.reserve((self, "further"), size_bytes)
             self._reads_further = wanted
@@ -222,10 +222,10 @@ class LocalStage:
     def _reserve(self, tokens: int) -> None:
         copies = sum(1 if state.snapshot is None else 2 for state in self._states.values())
         states_bytes = max(0, copies - 1) * self._state_bytes  # the first is among the fixed bytes
-        self._tier.reserve(self, budget.pass_bytes(self._shape, self.store.blocks.block_bytes, tokens) + states_bytes)
+        self._tier.reserve(self, budget.pass_bytes(self._info, self.store.blocks.block_bytes, tokens) + states_bytes)
 
-    def _calls(self, step: Step) -> dict[int, Call]:
-        calls = self._gates.calls(step, self.layers)
+    def _calls(self, step: ForwardBatch) -> dict[int, Call]:
+        calls = self._hooks.calls(step, self.layers)
         return moved(calls, self.weights.device, self.weights.dtype) if self.accelerator else calls
 
     def _attend(self, index: int, runs: list[Run], hidden: torch.Tensor, call: Call) -> torch.Tensor:
@@ -236,11 +236,11 @@ class LocalStage:
 
         token = attention_in_use.set(attention)
         try:
-            return self._gates.run_layer(index, hidden, call, NoCache())
+            return self._hooks.run_layer(index, hidden, call, NoCache())
         finally:
             attention_in_use.reset(token)
 
     def _recur(self, index: int, sequence: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
         state = self._states[sequence]
         state.record(index, hidden)
-        return self._gates.run_layer(index, hidden, call, state.cache)
+        return self._hooks.run_layer(index, hidden, call, state.cache)

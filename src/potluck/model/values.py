@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import torch
 
-from potluck.backends.generic.quantise import dtype_of, widen
+from potluck.backends.generic.quantise import dequantise, dtype_of
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.memory.buffers import allocate, span_bytes
 from potluck.memory.disk import Reader
 from potluck.memory.tiles import cut
-from potluck.model.meta_model import Skeleton
+from potluck.model.meta_model import MetaModel
 from potluck.model.weight_map import Source
 from potluck.units import MIB, round_up
 
@@ -39,7 +39,7 @@ def _stored_rows(source: Source) -> Iterator[torch.Tensor]:
     with contextlib.closing(Reader()) as reader:
         for tile in tiles:
             data = reader.read_into(tile.stored, buffer)
-            yield widen(data, tile.stored.format, torch.float32).view(tile.stored.shape)
+            yield dequantise(data, tile.stored.format, torch.float32).view(tile.stored.shape)
 
 
 def read_whole(source: Source) -> torch.Tensor:
@@ -59,7 +59,7 @@ def read_span(reader: Reader, source: Source, start: int, count: int) -> torch.T
             low = first // block * block
             piece = replace(part, shape=(size,)).rows(low, round_up(end, block) - low)
             data = reader.read_into(piece, allocate(span_bytes(piece.offset, piece.size_bytes)))
-            pieces.append(widen(data, part.format, torch.float32)[first - low : end - low])
+            pieces.append(dequantise(data, part.format, torch.float32)[first - low : end - low])
         top += size
     return torch.cat(pieces)
 
@@ -79,13 +79,13 @@ def pour(
             offset += piece.nbytes
 
 
-def untied_names(skeleton: Skeleton, sources: Mapping[str, Source]) -> frozenset[str]:
+def untied_names(meta: MetaModel, sources: Mapping[str, Source]) -> frozenset[str]:
     """Those that the config ties to another and the files give other values, which transformers then leaves apart."""
 
     def differ(one: Source, other: Source) -> bool:
         return one != other and _checksum(one) != _checksum(other)
 
-    ties = skeleton.model.all_tied_weights_keys.items()
+    ties = meta.model.all_tied_weights_keys.items()
     return frozenset(target for target, source in ties if differ(sources[target], sources[source]))
 
 

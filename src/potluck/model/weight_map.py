@@ -16,7 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UsageError
 from potluck.model.lora import is_factor
-from potluck.model.meta_model import Skeleton
+from potluck.model.meta_model import MetaModel
 
 _WRAPPED = re.compile(r"^(language_model\.model|model\.language_model)\.")
 
@@ -54,35 +54,35 @@ class Source:
         return [Source((self.shape[0] // count, *self.shape[1:]), tuple(piece)) for piece in pieces]
 
 
-def renamer(skeleton: Skeleton) -> Callable[[str], tuple[str, str | None]]:
+def renamer(meta: MetaModel) -> Callable[[str], tuple[str, str | None]]:
     """From a saved tensor's name to its parameter's, and the pattern by which it is fused into that, if it is."""
-    model, wanted = skeleton.model, skeleton.model.state_dict()
-    renamings, converters = (_transforms(skeleton, kind) for kind in (loading.WeightRenaming, loading.WeightConverter))
+    model, wanted = meta.model, meta.model.state_dict()
+    renamings, converters = (_transforms(meta, kind) for kind in (loading.WeightRenaming, loading.WeightConverter))
 
     def rename(saved: str) -> tuple[str, str | None]:
-        saved = _WRAPPED.sub("model.", saved).removeprefix("language_model.") if skeleton.wrapper else saved
+        saved = _WRAPPED.sub("model.", saved).removeprefix("language_model.") if meta.wrapper else saved
         name, pattern = loading.rename_source_key(saved, renamings, converters, model.base_model_prefix, wanted)
         return (saved, None) if name not in wanted and saved in wanted else (name, pattern)
 
     return rename
 
 
-def saved_shapes(skeleton: Skeleton, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
+def saved_shapes(meta: MetaModel, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
     """The tensors that transformers would save for these parameters and buffers."""
-    tensors = skeleton.model.state_dict()
-    saved = loading.revert_weight_conversion(skeleton.model, {name: tensors[name].to("meta") for name in names})
+    tensors = meta.model.state_dict()
+    saved = loading.revert_weight_conversion(meta.model, {name: tensors[name].to("meta") for name in names})
     return {name: tuple(tensor.shape) for name, tensor in saved.items()}
 
 
-def _transforms(skeleton: Skeleton, kind: type) -> list[Any]:
-    return [transform for transform in get_model_conversion_mapping(skeleton.model) if isinstance(transform, kind)]
+def _transforms(meta: MetaModel, kind: type) -> list[Any]:
+    return [transform for transform in get_model_conversion_mapping(meta.model) if isinstance(transform, kind)]
 
 
-def find_sources(skeleton: Skeleton, tensors: Mapping[str, StoredTensor]) -> dict[str, Source]:
+def find_sources(meta: MetaModel, tensors: Mapping[str, StoredTensor]) -> dict[str, Source]:
     """A source for every parameter but an adapter's, and for those buffers that were saved."""
-    model = skeleton.model
+    model = meta.model
     wanted = model.state_dict()
-    rename = renamer(skeleton)
+    rename = renamer(meta)
     sources: dict[str, Source] = {}
     groups: dict[str, dict[str, list[Source]]] = defaultdict(lambda: defaultdict(list))
     for saved in sorted(tensors, key=loading.dot_natural_key):  # experts must come in numeric order
@@ -91,10 +91,10 @@ def find_sources(skeleton: Skeleton, tensors: Mapping[str, StoredTensor]) -> dic
             sources[name] = Source.of(tensors[saved])
         elif name in wanted and pattern:
             groups[name][pattern].append(Source.of(tensors[saved]))
-    converters = _transforms(skeleton, loading.WeightConverter)
+    converters = _transforms(meta, loading.WeightConverter)
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     for name, group in groups.items():
-        sources |= _convert(skeleton, name, by_pattern[next(iter(group))], group)
+        sources |= _convert(meta, name, by_pattern[next(iter(group))], group)
 
     ties = list(model.all_tied_weights_keys.items())
     for one, other in [(target, source) for target, source in ties] + [(source, target) for target, source in ties]:
@@ -109,7 +109,7 @@ def find_sources(skeleton: Skeleton, tensors: Mapping[str, StoredTensor]) -> dic
     return sources
 
 
-def _convert(skeleton: Skeleton, name: str, converter: Any, group: Mapping[str, list[Source]]) -> dict[str, Source]:
+def _convert(meta: MetaModel, name: str, converter: Any, group: Mapping[str, list[Source]]) -> dict[str, Source]:
     inputs = [group[pattern] for pattern in converter.source_patterns if pattern in group]
     match [(type(operation).__name__, getattr(operation, "dim", None)) for operation in converter.operations]:
         case [("MergeModulelist", 0)] | [("MergeModulelist", 0), ("Concatenate", 1)]:
@@ -122,7 +122,7 @@ def _convert(skeleton: Skeleton, name: str, converter: Any, group: Mapping[str, 
         case [("Chunk", 0)] if len(targets := converter.target_patterns) > 1 and targets[0] in name:
             pieces = inputs[0][0].split(len(targets))
             return {name.replace(targets[0], target): piece for target, piece in zip(targets, pieces, strict=True)}
-    raise skeleton.refusal(f"its {name} must be rearranged on loading, and so cannot be read in place")
+    raise meta.refusal(f"its {name} must be rearranged on loading, and so cannot be read in place")
 
 
 def _join(name: str, sources: Sequence[Source]) -> Source:

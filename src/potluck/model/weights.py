@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from potluck.backends.generic.matmul import Product
+from potluck.backends.generic.matmul import Matmul
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UnsupportedError
 from potluck.formats import FLOAT_FORMATS
@@ -15,7 +15,7 @@ from potluck.memory.tiles import Matrix, Tile, cut
 from potluck.model.lora import Lora
 from potluck.model.weight_map import Source
 
-stand_ins_in_use = ContextVar("stand_ins_in_use", default=False)  # set by the chain, from the step
+self_draft_in_use = ContextVar("self_draft_in_use", default=False)  # set by the pipeline, from the step
 
 
 class TileSource(Protocol):
@@ -36,39 +36,39 @@ class Weights:
     """Modules add their matrices, and then the stage's pagers are made for the whole list."""
 
     pager: TileSource
-    stand_in_pager: TileSource | None = None
+    self_draft_pager: TileSource | None = None
     _whole_pages = False
 
     def __init__(
-        self, product: type[Product], device: torch.device, dtype: torch.dtype, tile_bytes: int,
-        stand_in_sources: Mapping[str, Source] | None,
+        self, matmul: type[Matmul], device: torch.device, dtype: torch.dtype, tile_bytes: int,
+        self_draft_sources: Mapping[str, Source] | None,
     ) -> None:  # fmt: skip
         self.device, self.dtype = device, dtype
         self.matrices: list[Matrix] = []
         self.names: dict[Matrix, str] = {}
-        self.stand_ins: dict[Matrix, Matrix] = {}
-        self.product, self._tile_bytes, self._stand_in_sources = product, tile_bytes, stand_in_sources
+        self.self_draft: dict[Matrix, Matrix] = {}
+        self.matmul, self._tile_bytes, self._self_draft_sources = matmul, tile_bytes, self_draft_sources
 
     @property
     def pagers(self) -> list[TileSource]:
-        return [self.stand_in_pager, self.pager] if self.stand_in_pager else [self.pager]
+        return [self.self_draft_pager, self.pager] if self.self_draft_pager else [self.pager]
 
     def add(self, name: str, source: Source) -> list[Matrix]:
         """A parameter's matrix, or if it has three dimensions, one for each expert."""
         matrices = self._cut(source)
         self.matrices += matrices
         self.names |= dict.fromkeys(matrices, name)
-        if self._stand_in_sources:
-            self.stand_ins.update(zip(matrices, self._cut(self._stand_in_sources[name]), strict=True))
+        if self._self_draft_sources:
+            self.self_draft.update(zip(matrices, self._cut(self._self_draft_sources[name]), strict=True))
         return matrices
 
     def read(self, matrix: Matrix) -> Iterator[tuple[Tile, torch.Tensor]]:
-        if self.stand_in_pager and stand_ins_in_use.get():
-            return self.stand_in_pager.read(self.stand_ins[matrix])
+        if self.self_draft_pager and self_draft_in_use.get():
+            return self.self_draft_pager.read(self.self_draft[matrix])
         return self.pager.read(matrix)
 
     def expect(self, shares: Mapping[Matrix, float]) -> None:
-        if not (self.stand_in_pager and stand_ins_in_use.get()):
+        if not (self.self_draft_pager and self_draft_in_use.get()):
             self.pager.expect(shares)
 
     def multiply(
@@ -86,10 +86,10 @@ class Weights:
     ) -> torch.Tensor:  # fmt: skip
         if x.shape[1] != (matrix.rows if transposed else matrix.columns):
             raise ValueError(f"cannot multiply {tuple(x.shape)} with a matrix of {matrix.rows} by {matrix.columns}")
-        product = self.product(x.to(self.device, self.dtype), matrix.rows, matrix.columns, transposed, onto)
+        matmul = self.matmul(x.to(self.device, self.dtype), matrix.rows, matrix.columns, transposed, onto)
         for tile, data in tiles:
-            product.add(data, tile.stored.format, tile.first, tile.stored.shape[0])
-        return product.out.to(x)
+            matmul.add(data, tile.stored.format, tile.first, tile.stored.shape[0])
+        return matmul.out.to(x)
 
     def _cut(self, source: Source) -> list[Matrix]:
         sparse = len(source.shape) == 3

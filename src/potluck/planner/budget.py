@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from potluck.memory.readahead import DEPTH
-from potluck.planner.model_info import ModelShape
+from potluck.planner.model_info import ModelInfo
 from potluck.units import MIB, round_up
 
 MARGIN_BYTES = 48 * MIB  # for library code, threads' stacks and the heap, which grow during the first pass
@@ -30,69 +30,69 @@ class Footprint:
         return round_up(self.needed_bytes(room_bytes) + NOISE_BYTES, MIB)
 
 
-def least_tile_bytes(shape: ModelShape) -> int:
-    return max(_SMALLEST_TILE_BYTES, shape.row_bytes, shape.kv_bytes)
+def least_tile_bytes(info: ModelInfo) -> int:
+    return max(_SMALLEST_TILE_BYTES, info.row_bytes, info.kv_bytes)
 
 
-def choose_tile_bytes(shape: ModelShape, room_bytes: int, accelerated: bool) -> int:
+def choose_tile_bytes(info: ModelInfo, room_bytes: int, accelerated: bool) -> int:
     """Larger tiles mean fewer reads and kernel calls, and larger buffers. A disk is at its best by 16 MiB."""
-    tile_bytes, largest = least_tile_bytes(shape), (128 if accelerated else 16) * MIB
+    tile_bytes, largest = least_tile_bytes(info), (128 if accelerated else 16) * MIB
     while tile_bytes * 2 <= min(largest, room_bytes // _TILES_IN_BUDGET):
         tile_bytes *= 2
     return tile_bytes
 
 
-def tile_bytes_for(shape: ModelShape, ram_bytes: int, cards_bytes: Sequence[int], accelerated: bool) -> int:
+def tile_bytes_for(info: ModelInfo, ram_bytes: int, cards_bytes: Sequence[int], accelerated: bool) -> int:
     """For the rooms in RAM and on each card. Every stage has its own buffers in RAM."""
     room_bytes = min([ram_bytes // (1 + len(cards_bytes)), *cards_bytes])
-    return choose_tile_bytes(shape, room_bytes - shape.fixed_bytes, accelerated)
+    return choose_tile_bytes(info, room_bytes - info.fixed_bytes, accelerated)
 
 
-def pass_bytes(shape: ModelShape, tile_bytes: int, tokens: int) -> int:
+def pass_bytes(info: ModelInfo, tile_bytes: int, tokens: int) -> int:
     """The working memory of a pass: activations, and a tile's worth for each of attention's temporaries."""
     blocks = 1 if tokens == 1 else 4
-    return tokens * shape.token_bytes + blocks * tile_bytes
+    return tokens * info.token_bytes + blocks * tile_bytes
 
 
-def logits_bytes(shape: ModelShape, rows: int) -> int:
+def logits_bytes(info: ModelInfo, rows: int) -> int:
     """Logits with the copies that soft-capping makes, and the sorted copies that sampling makes of one row."""
-    return (3 * rows + 12) * shape.vocabulary * 4
+    return (3 * rows + 12) * info.vocabulary * 4
 
 
-def pass_tokens(shape: ModelShape, room_bytes: int, accelerated: bool) -> int:
+def pass_tokens(info: ModelInfo, room_bytes: int, accelerated: bool) -> int:
     """The most tokens for one pass. Past the cap, arithmetic hides the reading of weights on any likely machine."""
-    return max(LEAST_PASS_TOKENS, min(8192 if accelerated else 1024, room_bytes // shape.token_bytes))
+    return max(LEAST_PASS_TOKENS, min(8192 if accelerated else 1024, room_bytes // info.token_bytes))
 
 
-def most_rows(shape: ModelShape, room_bytes: int, state_bytes: int) -> int:
+def most_rows(info: ModelInfo, room_bytes: int, state_bytes: int) -> int:
     """The most tokens whose logits a pass should give: a tree's nodes, or a batch's sequences."""
-    rows = max(4, min(64, room_bytes // 4 // (shape.token_bytes + logits_bytes(shape, 1) - logits_bytes(shape, 0))))
+    rows = max(4, min(64, room_bytes // 4 // (info.token_bytes + logits_bytes(info, 1) - logits_bytes(info, 0))))
     return max(1, min(rows, room_bytes // 2 // state_bytes)) if state_bytes else rows
 
 
-def further_bytes(shape: ModelShape, room_bytes: int) -> int:
+def further_bytes(info: ModelInfo, room_bytes: int) -> int:
     """Extra room for reading ahead, in passes that leave the weights alone for a while."""
-    return min(max(layer.active_bytes for layer in shape.layers) // 4, room_bytes // 8)
+    return min(max(layer.active_bytes for layer in info.layers) // 4, room_bytes // 8)
 
 
-def working_bytes(shape: ModelShape, tile_bytes: int) -> int:
+def working_bytes(info: ModelInfo, tile_bytes: int) -> int:
     """The least that a tier needs beside the process itself and the weights that are never paged."""
-    buffers = DEPTH * (1 + shape.has_experts) + 1  # the rings of the pager, and the spill file's buffer
-    return buffers * tile_bytes + pass_bytes(shape, tile_bytes, LEAST_PASS_TOKENS) + logits_bytes(shape, 1)
+    buffers = DEPTH * (1 + info.has_experts) + 1  # the rings of the pager, and the spill file's buffer
+    return buffers * tile_bytes + pass_bytes(info, tile_bytes, LEAST_PASS_TOKENS) + logits_bytes(info, 1)
 
 
-def least_room_bytes(shape: ModelShape, cards: int, needed_bytes: int = 0) -> int:
+def least_room_bytes(info: ModelInfo, cards: int, needed_bytes: int = 0) -> int:
     """In RAM, beside the process and its margin. `needed_bytes` is for work that takes more than generating."""
-    least_bytes = working_bytes(shape, least_tile_bytes(shape))
-    return shape.fixed_bytes + max(least_bytes, needed_bytes) + cards * least_bytes
+    least_bytes = working_bytes(info, least_tile_bytes(info))
+    return info.fixed_bytes + max(least_bytes, needed_bytes) + cards * least_bytes
 
 
-def holds(shape: ModelShape, spare_bytes: int, cards_bytes: Sequence[int]) -> bool:
+def holds(info: ModelInfo, spare_bytes: int, cards_bytes: Sequence[int]) -> bool:
     """Whether the weights nearly all fit where they are computed: on the cards if there are any, or else in RAM."""
-    return 0.9 * shape.paged_bytes <= (sum(cards_bytes) or spare_bytes)
+    return 0.9 * info.paged_bytes <= (sum(cards_bytes) or spare_bytes)
 
 
-def draft_bytes(shape: ModelShape) -> int:
+def draft_bytes(info: ModelInfo) -> int:
     """What a draft takes. It is always resident: one that was paged would be no faster than its target."""
-    activations_bytes = pass_bytes(shape, least_tile_bytes(shape), LEAST_PASS_TOKENS) + logits_bytes(shape, 1)
-    return int(shape.paged_bytes * 1.02) + shape.fixed_bytes + activations_bytes
+    activations_bytes = pass_bytes(info, least_tile_bytes(info), LEAST_PASS_TOKENS) + logits_bytes(info, 1)
+    return int(info.paged_bytes * 1.02) + info.fixed_bytes + activations_bytes

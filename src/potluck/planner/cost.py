@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Literal
 
-from potluck.planner.model_info import LayerShape, ModelShape
+from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.units import MIB
 
 Link = Literal["disk", "ram", "vram", "pcie", "compute", "network"]
@@ -36,7 +36,7 @@ class Disk:
 
 
 @dataclass(frozen=True)
-class Computer:
+class Hardware:
     """Its rates are for one format of weights. Its rooms are all that the process itself leaves."""
 
     cpu: Processor  # or an accelerator that shares its RAM
@@ -96,16 +96,16 @@ class Load:
     stock_calls: float
 
     @classmethod
-    def of(cls, shape: ModelShape, layers: Sequence[LayerShape], context: int, head: bool = False) -> "Load":
-        parts, outside = [*layers, *[shape.head] * head], _OUTSIDE_CALLS * head
+    def of(cls, info: ModelInfo, layers: Sequence[LayerInfo], context: int, head: bool = False) -> "Load":
+        parts, outside = [*layers, *[info.head] * head], _OUTSIDE_CALLS * head
         experts = sum(part.expert_bytes for part in parts)
         dense, active = sum(part.paged_bytes for part in parts) - experts, sum(part.active_bytes for part in parts)
         held = context * sum(not layer.recurrent for layer in layers)
         calls = [
-            len(layers) * calls + outside for calls in (_FUSED_CALLS if shape.fused else _STOCK_CALLS, _STOCK_CALLS)
+            len(layers) * calls + outside for calls in (_FUSED_CALLS if info.fused else _STOCK_CALLS, _STOCK_CALLS)
         ]
-        weights = sum(map(shape.weights_in, parts))
-        return cls(dense, experts, active - dense, weights, held * shape.kv_bytes, held * 2 * shape.width, *calls)
+        weights = sum(map(info.weights_in, parts))
+        return cls(dense, experts, active - dense, weights, held * info.kv_bytes, held * 2 * info.width, *calls)
 
     @property
     def size_bytes(self) -> float:

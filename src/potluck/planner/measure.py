@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 
 from potluck.backends.accelerator import Accelerator
-from potluck.backends.cpu.matmul import CpuProduct, ExactCpuProduct
-from potluck.backends.generic.matmul import Product
+from potluck.backends.cpu.matmul import CpuMatmul, ExactCpuMatmul
+from potluck.backends.generic.matmul import Matmul
 from potluck.backends.generic.quantise import dtype_of
 from potluck.cache import remember
 from potluck.formats import FUSED_FORMATS, Format
@@ -31,8 +31,8 @@ def measure_cpu(format: Format, room_bytes: int, training: bool = False) -> Proc
     def measure() -> list[float]:
         data = _fill(allocate(_sample_bytes(room_bytes) if format in FUSED_FORMATS else _EXPANDED_BYTES), format)
         if not training:
-            return [*_rates(CpuProduct, data, format, torch.float32, lambda: None)[:2], _cold_call_s(data, format)]
-        flops, call_s = _arithmetic(ExactCpuProduct, data, format, torch.float32, lambda: None)
+            return [*_rates(CpuMatmul, data, format, torch.float32, lambda: None)[:2], _cold_call_s(data, format)]
+        flops, call_s = _arithmetic(ExactCpuMatmul, data, format, torch.float32, lambda: None)
         values = data.view(torch.float32).fill_(1)
         return [len(data) / _typical(values.neg_, lambda: None), flops, call_s]
 
@@ -45,7 +45,7 @@ def measure_card(card: Accelerator, format: Format, dtype: torch.dtype, room_byt
     def measure() -> list[float]:
         size_bytes = _sample_bytes(room_bytes) if format in FUSED_FORMATS else _EXPANDED_BYTES
         data = _fill(torch.empty(size_bytes, dtype=torch.uint8, device=card.device), format)
-        return [*_rates(Product, data, format, dtype, card.synchronize), _link_rate(card, data, ram_bytes)]
+        return [*_rates(Matmul, data, format, dtype, card.synchronize), _link_rate(card, data, ram_bytes)]
 
     memory_rate, flops, call_s, link_rate = remember("rates", _key(card.name, format, dtype, room_bytes), measure)
     card.release()
@@ -71,35 +71,35 @@ def _fill(data: torch.Tensor, format: Format) -> torch.Tensor:
     return data
 
 
-def _rates(product: type[Product], data: torch.Tensor, format: Format, dtype: torch.dtype, wait: Wait) -> list[float]:
+def _rates(matmul: type[Matmul], data: torch.Tensor, format: Format, dtype: torch.dtype, wait: Wait) -> list[float]:
     """Bytes a second for one token, FLOP/s for a batch, and the seconds of the smallest product."""
     rows = len(data) // format.size_bytes(_COLUMNS)
-    seconds = _typical(_multiplying(product, data, format, dtype, 1, rows), wait)
-    return [len(data) / seconds, *_arithmetic(product, data, format, dtype, wait)]
+    seconds = _typical(_multiplying(matmul, data, format, dtype, 1, rows), wait)
+    return [len(data) / seconds, *_arithmetic(matmul, data, format, dtype, wait)]
 
 
 def _arithmetic(
-    product: type[Product], data: torch.Tensor, format: Format, dtype: torch.dtype, wait: Wait
+    matmul: type[Matmul], data: torch.Tensor, format: Format, dtype: torch.dtype, wait: Wait
 ) -> tuple[float, float]:
     rows = min(len(data) // format.size_bytes(_COLUMNS), _BATCH_ROWS * (1 if data.is_cpu else 16))
     tokens = _BATCH * (1 if data.is_cpu else 4)
-    flops = 2 * tokens * rows * _COLUMNS / _typical(_multiplying(product, data, format, dtype, tokens, rows), wait)
-    smallest = _multiplying(product, data, format, dtype, 1, 4)
+    flops = 2 * tokens * rows * _COLUMNS / _typical(_multiplying(matmul, data, format, dtype, tokens, rows), wait)
+    smallest = _multiplying(matmul, data, format, dtype, 1, 4)
     return flops, _typical(lambda: [smallest() for _ in range(_CALLS)], wait) / _CALLS
 
 
 def _cold_call_s(data: torch.Tensor, format: Format) -> float:
     """In decoding, each product's weights push the interpreter out of the caches, which makes it twice as slow."""
     rows = min(len(data), _EVICTING_BYTES) // format.size_bytes(_COLUMNS)
-    large, smallest = (_multiplying(CpuProduct, data, format, torch.float32, 1, count) for count in (rows, 4))
+    large, smallest = (_multiplying(CpuMatmul, data, format, torch.float32, 1, count) for count in (rows, 4))
     return _typical(smallest, lambda: None, large)
 
 
 def _multiplying(
-    product: type[Product], data: torch.Tensor, format: Format, dtype: torch.dtype, tokens: int, rows: int
+    matmul: type[Matmul], data: torch.Tensor, format: Format, dtype: torch.dtype, tokens: int, rows: int
 ) -> Callable[[], None]:
     x, part = torch.ones(tokens, _COLUMNS, dtype=dtype, device=data.device), data[: rows * format.size_bytes(_COLUMNS)]
-    return lambda: product(x, rows, _COLUMNS).add(part, format, 0, rows)
+    return lambda: matmul(x, rows, _COLUMNS).add(part, format, 0, rows)
 
 
 def _link_rate(card: Accelerator, target: torch.Tensor, ram_bytes: int) -> float:

@@ -4,21 +4,21 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class LayerShape:
+class LayerInfo:
     paged_bytes: int  # its matrices, as stored
     active_bytes: int  # the part of them that one token uses
     fixed_bytes: int  # norms, biases and recurrent state, which are never paged
-    product_inputs: int = 0  # the values that go into its matrices for one token
-    product_outputs: int = 0  # and that come out
+    matmul_inputs: int = 0  # the values that go into its matrices for one token
+    matmul_outputs: int = 0  # and that come out
     recurrent: bool = False
     expert_bytes: int = 0  # of its matrices
     weights: int = 0  # that one token is multiplied by, if their formats differ
 
 
 @dataclass(frozen=True)
-class ModelShape:
-    layers: tuple[LayerShape, ...]
-    head: LayerShape  # everything outside the layers but the embedding, whose rows are read on demand
+class ModelInfo:
+    layers: tuple[LayerInfo, ...]
+    head: LayerInfo  # everything outside the layers but the embedding, whose rows are read on demand
     weight_bytes: float  # of one weight
     row_bytes: int  # the longest row of any matrix, and so the smallest tile
     token_bytes: int  # a bound on the activations alive at once, for each token of a pass
@@ -31,13 +31,13 @@ class ModelShape:
         """Of a usual tile. None spans two matrices, and a layer has about seven."""
         return min(tile_bytes, max((layer.paged_bytes // 7 for layer in self.layers), default=0) or tile_bytes)
 
-    def weights_in(self, layer: LayerShape) -> float:
+    def weights_in(self, layer: LayerInfo) -> float:
         return layer.weights or layer.active_bytes / self.weight_bytes
 
-    def only(self, layers: range, head: bool) -> "ModelShape":
+    def only(self, layers: range, head: bool) -> "ModelInfo":
         """One machine's part of the model. The other layers keep their numbers, and take no room."""
-        own = tuple(layer if index in layers else LayerShape(0, 0, 0) for index, layer in enumerate(self.layers))
-        return replace(self, layers=own, head=self.head if head else LayerShape(0, 0, self.head.fixed_bytes))
+        own = tuple(layer if index in layers else LayerInfo(0, 0, 0) for index, layer in enumerate(self.layers))
+        return replace(self, layers=own, head=self.head if head else LayerInfo(0, 0, self.head.fixed_bytes))
 
     @property
     def paged_bytes(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from potluck.planner.cost import Load, Processor, pass_cost
-from potluck.planner.model_info import LayerShape, ModelShape
+from potluck.planner.model_info import LayerInfo, ModelInfo
 
 
 @dataclass(frozen=True)
@@ -20,19 +20,19 @@ class Span:
 
 
 def place(
-    shape: ModelShape, cpu: Processor, cards: Sequence[Processor], workload: Workload, streams: bool | None = None
+    info: ModelInfo, cpu: Processor, cards: Sequence[Processor], workload: Workload, streams: bool | None = None
 ) -> list[Span]:
     """Fill the fastest cards from the last layer down, then stream the rest to a card or compute it on the CPU.
 
     Unless `streams` says which, that is whichever is faster.
     """
     spans: list[Span] = []
-    stop = len(shape.layers)
-    kv_bytes = shape.kv_bytes * (workload.prompt_tokens + workload.new_tokens)
+    stop = len(info.layers)
+    kv_bytes = info.kv_bytes * (workload.prompt_tokens + workload.new_tokens)
     useful = [index for index, card in enumerate(cards) if card.memory_rate > min(cpu.memory_rate, cpu.link_rate)]
-    sizes = [_size(layer) + kv_bytes for layer in shape.layers]
+    sizes = [_size(layer) + kv_bytes for layer in info.layers]
     for index in sorted(useful, key=lambda index: -cards[index].memory_rate):
-        start, room = stop, cards[index].room_bytes - (0 if spans else shape.head.paged_bytes)
+        start, room = stop, cards[index].room_bytes - (0 if spans else info.head.paged_bytes)
         # Widening quantised weights can make a card slower than RAM. It then takes only what RAM cannot hold.
         faster = cards[index].memory_rate > cpu.memory_rate
         while start and (faster or sum(sizes[:start]) > cpu.room_bytes) and (room := room - sizes[start - 1]) >= 0:
@@ -43,7 +43,7 @@ def place(
     if not stop:
         return spans or [Span(range(0), None)]
 
-    rest = Load.of(shape, shape.layers[:stop], workload.prompt_tokens + workload.new_tokens // 2)
+    rest = Load.of(info, info.layers[:stop], workload.prompt_tokens + workload.new_tokens // 2)
     options: dict[int | None, float] = {} if streams and cards else {None: _seconds(rest, cpu, None, workload)}
     if streams is not False:
         options |= {
@@ -59,7 +59,7 @@ def place(
     ]
 
 
-def _size(layer: LayerShape) -> int:
+def _size(layer: LayerInfo) -> int:
     return layer.paged_bytes + layer.fixed_bytes
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from potluck.planner import budget
-from potluck.planner.cost import Computer, Cost, Load, Processor, hop_cost, pass_cost
-from potluck.planner.model_info import ModelShape
+from potluck.planner.cost import Cost, Hardware, Load, Processor, hop_cost, pass_cost
+from potluck.planner.model_info import ModelInfo
 
 MOST_MEMBERS = 64
 _HELD_TOKENS = 1024  # of KV cache that each member leaves room for
@@ -36,22 +36,22 @@ class Offer:
 
 
 def offer_of(
-    shape: ModelShape, computer: Computer, aside_bytes: int, disk_bytes: int, round_trip_s: float, link_rate: float
+    info: ModelInfo, hardware: Hardware, aside_bytes: int, disk_bytes: int, round_trip_s: float, link_rate: float
 ) -> Offer:
-    rooms, processors = [], (*computer.cards, computer.cpu)
+    rooms, processors = [], (*hardware.cards, hardware.cpu)
     for one in processors:
-        tile_bytes = budget.choose_tile_bytes(shape, one.room_bytes, computer.accelerated)
-        room_bytes = one.room_bytes - budget.pass_bytes(shape, tile_bytes, budget.LEAST_PASS_TOKENS) - aside_bytes
+        tile_bytes = budget.choose_tile_bytes(info, one.room_bytes, hardware.accelerated)
+        room_bytes = one.room_bytes - budget.pass_bytes(info, tile_bytes, budget.LEAST_PASS_TOKENS) - aside_bytes
         rooms.append((max(0, room_bytes), one.memory_rate))
     flops = max(one.flops for one in processors)
-    return Offer(tuple(rooms), computer.disk.rate(tile_bytes), disk_bytes, round_trip_s, link_rate, flops)
+    return Offer(tuple(rooms), hardware.disk.rate(tile_bytes), disk_bytes, round_trip_s, link_rate, flops)
 
 
 @dataclass(frozen=True)
-class Menu:
+class PoolModel:
     """A model as a pool shares it out."""
 
-    shape: ModelShape
+    info: ModelInfo
     file_bytes: Sequence[int]  # of each layer, with its quantised copy
 
 
@@ -65,15 +65,15 @@ def member_cost(load: Load, offer: Offer, tokens: int = 1) -> Cost:
     return cost
 
 
-def chain_cost(
-    shape: ModelShape, offers: Sequence[Offer], split: Sequence[range], tokens: int = 1, context: int = _HELD_TOKENS
+def pipeline_cost(
+    info: ModelInfo, offers: Sequence[Offer], split: Sequence[range], tokens: int = 1, context: int = _HELD_TOKENS
 ) -> Cost:
     """A pass through the members, without the client's own part."""
     cost = Cost()
     for offer, own in zip(offers, split, strict=True):
         if own:
-            cost += member_cost(Load.of(shape, shape.layers[own.start : own.stop], context), offer, tokens)
-            cost += hop_cost(shape.width, tokens, offer.round_trip_s, offer.link_rate)
+            cost += member_cost(Load.of(info, info.layers[own.start : own.stop], context), offer, tokens)
+            cost += hop_cost(info.width, tokens, offer.round_trip_s, offer.link_rate)
     return cost
 
 
@@ -81,10 +81,10 @@ def even_split(layers: int, members: int) -> list[range]:
     return [range(layers * number // members, layers * (number + 1) // members) for number in range(members)]
 
 
-def assign_alike(shape: ModelShape, offer: Offer, members: int) -> list[range]:
+def assign_alike(info: ModelInfo, offer: Offer, members: int) -> list[range]:
     """What `assign` does with members that are all alike, for any number of them."""
-    splits = [even_split(len(shape.layers), count) for count in range(1, min(members, len(shape.layers)) + 1)]
-    times = [chain_cost(shape, [offer] * len(split), split).seconds for split in splits]
+    splits = [even_split(len(info.layers), count) for count in range(1, min(members, len(info.layers)) + 1)]
+    times = [pipeline_cost(info, [offer] * len(split), split).seconds for split in splits]
     return [split for split, seconds in zip(splits, times, strict=True) if seconds <= _tolerated(min(times))][-1]
 
 
@@ -93,12 +93,12 @@ def _tolerated(seconds: float) -> float:
 
 
 class _Costs:
-    def __init__(self, menu: Menu, offers: Sequence[Offer]) -> None:
-        shape, files = menu.shape, [0, *itertools.accumulate(menu.file_bytes)]
-        self.layers = len(shape.layers)
-        self.links = [hop_cost(shape.width, 1, offer.round_trip_s, offer.link_rate).seconds for offer in offers]
+    def __init__(self, pool_model: PoolModel, offers: Sequence[Offer]) -> None:
+        info, files = pool_model.info, [0, *itertools.accumulate(pool_model.file_bytes)]
+        self.layers = len(info.layers)
+        self.links = [hop_cost(info.width, 1, offer.round_trip_s, offer.link_rate).seconds for offer in offers]
         spans = list(itertools.combinations(range(self.layers + 1), 2))
-        loads = [Load.of(shape, shape.layers[start:stop], _HELD_TOKENS) for start, stop in spans]
+        loads = [Load.of(info, info.layers[start:stop], _HELD_TOKENS) for start, stop in spans]
         seconds = functools.cache(lambda load, offer: member_cost(load, offer).seconds)  # most layers are alike
         self.stages = [
             {
@@ -109,7 +109,7 @@ class _Costs:
         ]
 
     def of(self, split: Sequence[range]) -> tuple[float, float]:
-        """A token's time through the chain, and in its slowest stage."""
+        """A token's time through the pipeline, and in its slowest stage."""
         used = [(self.stages[index][own.start, own.stop], self.links[index]) for index, own in enumerate(split) if own]
         return sum(map(sum, used)), max(seconds for seconds, _ in used)
 
@@ -127,13 +127,15 @@ class _Costs:
         return best[self.layers][1] if self.layers in best else None
 
 
-def assign(menu: Menu, offers: Sequence[Offer], present: Sequence[range] | None = None) -> list[range] | None:
+def assign(
+    pool_model: PoolModel, offers: Sequence[Offer], present: Sequence[range] | None = None
+) -> list[range] | None:
     """A range for each member, in their order: the most even split among those that are about as fast as any.
 
-    One that would slow the chain gets an empty range. A `present` split is kept if it is nearly as good. The result is
-    None if the members' disks cannot hold the model.
+    One that would slow the pipeline gets an empty range. A `present` split is kept if it is nearly as good.
+    The result is None if the members' disks cannot hold the model.
     """
-    costs = _Costs(menu, offers)
+    costs = _Costs(pool_model, offers)
     if not (split := costs.fastest(math.inf)):
         return None
     limit_s = _tolerated(costs.of(split)[0])

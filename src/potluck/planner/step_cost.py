@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from potluck.planner.cost import TILE_CALLS, Computer, Cost, Load, overlapped, slowest
-from potluck.planner.train_memory import HEAD_BATCHES, Allotment, Grain, Job, allot, taped_values
+from potluck.planner.cost import TILE_CALLS, Cost, Hardware, Load, overlapped, slowest
+from potluck.planner.train_memory import HEAD_BATCHES, Allotment, Chunking, Job, allot, taped_values
 
 _DAY_S = 86400
 _SAVED_BYTES_A_SECOND = 3e6  # about 250 GB a day
@@ -13,7 +13,7 @@ _ATTENTION_PRODUCTS, _MUON_PRODUCTS = 3.5, 12
 
 
 @dataclass(frozen=True)
-class Wear:
+class DiskWrites:
     spill_bytes: int  # the most that is in the spill file
     daily_bytes: int  # written
     daily_tape_bytes: int  # the part of that which recomputing would save
@@ -22,7 +22,7 @@ class Wear:
 @dataclass(frozen=True)
 class StepEstimate:
     cost: Cost
-    wear: Wear
+    writes: DiskWrites
     resident_bytes: int  # of the frozen weights and the state
 
 
@@ -31,52 +31,59 @@ def save_interval_s(resident_bytes: int, last_save_s: float) -> float:
     return max(20 * last_save_s, min(1800, max(30, resident_bytes / _SAVED_BYTES_A_SECOND)))
 
 
-def whole_allotment(job: Job, grain: Grain, room_bytes: int, spills: bool, tokens: int) -> Allotment:
+def whole_allotment(job: Job, chunking: Chunking, room_bytes: int, spills: bool, tokens: int) -> Allotment:
     """As if one tier held all the room."""
     return allot(
-        job, grain, range(len(job.shape.layers)), tokens, -(-tokens // grain.micro_tokens), room_bytes, spills=spills,
-        weights_bytes=0 if job.full else job.shape.paged_bytes, state_bytes=job.state_bytes,
-    )  # fmt: skip
+        job,
+        chunking,
+        range(len(job.info.layers)),
+        tokens,
+        -(-tokens // chunking.micro_tokens),
+        room_bytes,
+        spills=spills,
+        weights_bytes=0 if job.full else job.info.paged_bytes,
+        state_bytes=job.state_bytes,
+    )
 
 
-def estimate_step(job: Job, grain: Grain, room_bytes: int, spills: bool, computer: Computer) -> StepEstimate:
-    shape, tokens, disk = job.shape, job.step_tokens, computer.disk
-    own = whole_allotment(job, grain, room_bytes, spills, tokens)
-    spare = max(0, room_bytes - own.working_bytes - own.shelf_bytes)
-    resident, frozen = min(job.state_bytes, spare), 0 if job.full else shape.paged_bytes
-    sweep, gradients = min(tokens, grain.sweep_tokens), sum(job.gradient_bytes)
-    layers = [layer for layer in shape.layers if layer.paged_bytes]
+def estimate_step(job: Job, chunking: Chunking, room_bytes: int, spills: bool, hardware: Hardware) -> StepEstimate:
+    info, tokens, disk = job.info, job.step_tokens, hardware.disk
+    own = whole_allotment(job, chunking, room_bytes, spills, tokens)
+    spare = max(0, room_bytes - own.working_bytes - own.store_bytes)
+    resident, frozen = min(job.state_bytes, spare), 0 if job.full else info.paged_bytes
+    sweep, gradients = min(tokens, chunking.sweep_tokens), sum(job.gradient_bytes)
+    layers = [layer for layer in info.layers if layer.paged_bytes]
     inputs = 4 * sweep * len(layers) * job.width
-    tape = 4 * sweep * (sum(taped_values(job, layer) for layer in layers) + shape.vocabulary) * spills
+    tape = 4 * sweep * (sum(taped_values(job, layer) for layer in layers) + info.vocabulary) * spills
     # Gradients that do not fit are written for each sweep, or for each micro-batch where they cannot be held.
-    batches = -(-sweep // grain.micro_tokens)
+    batches = -(-sweep // chunking.micro_tokens)
     rewrites = (gradients - job.gradient_bytes[-1]) * (1 if own.holds_layer or not job.full else batches)
     rewrites += job.gradient_bytes[-1] * (batches + (1 if own.holds_head else batches // HEAD_BATCHES))
-    spilled_tape = min(tape, max(0, inputs + tape - own.shelf_bytes)) * tokens / sweep
-    spilled = max(0, inputs - own.shelf_bytes) + rewrites * max(0, 1 - own.shelf_bytes / max(1, gradients))
+    spilled_tape = min(tape, max(0, inputs + tape - own.store_bytes)) * tokens / sweep
+    spilled = max(0, inputs - own.store_bytes) + rewrites * max(0, 1 - own.store_bytes / max(1, gradients))
     spilled, paged_state = spilled * tokens / sweep + spilled_tape, job.state_bytes - resident
 
-    kept = resident * shape.paged_bytes // job.state_bytes if job.full else min(frozen, spare - resident)
+    kept = resident * info.paged_bytes // job.state_bytes if job.full else min(frozen, spare - resident)
     reads = (2 + (1 - own.taped_share) * (not own.holds_layer)) * (1 if own.holds_layer else batches) * tokens / sweep
-    tile_bytes, fetched = shape.read_bytes(grain.tile_bytes), reads * (shape.paged_bytes - kept) + spilled
+    tile_bytes, fetched = info.read_bytes(chunking.tile_bytes), reads * (info.paged_bytes - kept) + spilled
     read_rate, write_rate = disk.rate(tile_bytes), disk.write_rate or disk.read_rate
     moving = Cost({"disk": fetched / read_rate + spilled / write_rate})
-    byte_s = TILE_CALLS * computer.cpu.call_s / tile_bytes  # that the processor spends on what moves
-    card = max(computer.cards, key=lambda card: card.flops, default=None)
+    byte_s = TILE_CALLS * hardware.cpu.call_s / tile_bytes  # that the processor spends on what moves
+    card = max(hardware.cards, key=lambda card: card.flops, default=None)
     if card:
-        outside = max(0, frozen + job.state_bytes - sum(computer.rooms[1:]) + own.working_bytes)
-        crossing = reads * min(outside, shape.paged_bytes) + 2 * min(outside, job.state_bytes)
+        outside = max(0, frozen + job.state_bytes - sum(hardware.rooms[1:]) + own.working_bytes)
+        crossing = reads * min(outside, info.paged_bytes) + 2 * min(outside, job.state_bytes)
         moving = slowest(moving, Cost({"pcie": crossing / card.link_rate}))
 
-    processor, load = card or computer.cpu, Load.of(shape, layers, job.longest // 2, bool(shape.head.paged_bytes))
+    processor, load = card or hardware.cpu, Load.of(info, layers, job.longest // 2, bool(info.head.paged_bytes))
     products = (3 if job.full else 2) + 1 - own.taped_share
     flop = (
         2
         * tokens
         * (products * load.weights + _ATTENTION_PRODUCTS * load.attended + 3 * gradients / 4 * (not job.full))
     )
-    values = _ACTIVATION_SWEEPS * sum(layer.product_inputs + layer.product_outputs for layer in layers)
-    values += _LOGIT_SWEEPS * shape.head.product_outputs
+    values = _ACTIVATION_SWEEPS * sum(layer.matmul_inputs + layer.matmul_outputs for layer in layers)
+    values += _LOGIT_SWEEPS * info.head.matmul_outputs
     calls = _CALLS * load.stock_calls * batches * tokens / sweep
     computing = Cost(
         {"compute": flop / processor.flops + 4 * tokens * values / processor.memory_rate + calls * processor.call_s}
@@ -90,6 +97,6 @@ def estimate_step(job: Job, grain: Grain, room_bytes: int, spills: bool, compute
 
     step_s = cost.seconds
     daily = (paged_state + spilled) / step_s + resident / max(step_s, save_interval_s(resident, resident / write_rate))
-    spill_bytes = max(0, inputs + tape + gradients - own.shelf_bytes) if own.overflow_bytes else 0
-    wear = Wear(spill_bytes, int(daily * _DAY_S), int(spilled_tape / step_s * _DAY_S))
-    return StepEstimate(cost, wear, resident + min(kept, frozen))
+    spill_bytes = max(0, inputs + tape + gradients - own.store_bytes) if own.overflow_bytes else 0
+    writes = DiskWrites(spill_bytes, int(daily * _DAY_S), int(spilled_tape / step_s * _DAY_S))
+    return StepEstimate(cost, writes, resident + min(kept, frozen))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from potluck.memory.readahead import DEPTH
 from potluck.planner.budget import least_tile_bytes
-from potluck.planner.model_info import LayerShape, ModelShape
+from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.units import KIB, MIB
 
 LOGITS_IN_SLICE = 1 << 19
@@ -22,7 +22,7 @@ _SWEEP_TOKENS = 16384
 
 @dataclass(frozen=True)
 class Job:
-    shape: ModelShape
+    info: ModelInfo
     width: int
     full: bool
     longest: int  # tokens in a sequence
@@ -34,8 +34,8 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Grain:
-    """How the work is cut. Sums are rounded differently for another grain, and for nothing else that a budget sets."""
+class Chunking:
+    """How the work is cut. Of all that a budget sets, only this changes how sums are rounded."""
 
     tile_bytes: int
     micro_tokens: int  # that go through a layer at once
@@ -47,126 +47,126 @@ class Allotment:
     """The use of one tier in one step."""
 
     working_bytes: int = 0
-    shelf_bytes: int = 0
+    store_bytes: int = 0
     holds_layer: bool = False  # whether a layer's weights and gradients stay at hand for all micro-batches
     holds_head: bool = False
-    taped_share: float = 0.0  # of the layers, whose products are shelved and not computed again
-    pool_bytes: int = 0  # of the working memory and the shelf, in buffers that are worth keeping
+    taped_share: float = 0.0  # of the layers, whose products are stored and not computed again
+    pool_bytes: int = 0  # of the working memory and the step store, in buffers that are worth keeping
     holes_bytes: int = 0  # of the working memory: an allowance for freed memory that waits to be used again
-    overflow_bytes: int = 0  # that the shelf must put in a lower tier
+    overflow_bytes: int = 0  # that the step store must put in a lower tier
 
 
 def token_bytes(job: Job) -> int:
     """What going back through a layer takes for each token."""
     return 4 * max(
-        int((layer.product_inputs + layer.product_outputs) * _copies(job, layer)) + 6 * job.width
-        for layer in job.shape.layers
+        int((layer.matmul_inputs + layer.matmul_outputs) * _copies(job, layer)) + 6 * job.width
+        for layer in job.info.layers
     )
 
 
-def taped_values(job: Job, layer: LayerShape) -> int:
+def taped_values(job: Job, layer: LayerInfo) -> int:
     """For each token: the results of the products and of attention."""
-    return layer.product_outputs + job.width
+    return layer.matmul_outputs + job.width
 
 
-def _copies(job: Job, layer: LayerShape) -> float:
+def _copies(job: Job, layer: LayerInfo) -> float:
     return _RECURRENT_COPIES if layer.recurrent else _LLAMA_COPIES if job.llama_shaped else _GRAPH_COPIES
 
 
-def working_bytes(job: Job, grain: Grain) -> int:
-    """What a step needs beside the shelf."""
-    return _heap_bytes(job, grain) + _transfer_bytes(job, grain) + grain.sweep_tokens * _ARGUMENT_BYTES
+def working_bytes(job: Job, chunking: Chunking) -> int:
+    """What a step needs beside the step store."""
+    return _heap_bytes(job, chunking) + _transfer_bytes(job, chunking) + chunking.sweep_tokens * _ARGUMENT_BYTES
 
 
-def _heap_bytes(job: Job, grain: Grain) -> int:
+def _heap_bytes(job: Job, chunking: Chunking) -> int:
     """The most that any one of a layer, the head and the optimiser takes."""
-    layer = grain.micro_tokens * token_bytes(job) + (0 if job.full else 2 * max(job.gradient_bytes))
-    return max(layer, _head_bytes(job, grain), job.whole_bytes) + _SCRATCH_BYTES
+    layer = chunking.micro_tokens * token_bytes(job) + (0 if job.full else 2 * max(job.gradient_bytes))
+    return max(layer, _head_bytes(job, chunking), job.whole_bytes) + _SCRATCH_BYTES
 
 
-def _transfer_bytes(job: Job, grain: Grain) -> int:
+def _transfer_bytes(job: Job, chunking: Chunking) -> int:
     """Buffers on their way to or from the disk: a layer's inputs and gradients, or the pieces of an update."""
-    coming = max(4 * (TILES_AHEAD + 2) * _piece_bytes(job, grain), 6 * grain.micro_tokens * job.width * 4)
-    return coming + 2 * QUEUED_TILES * grain.tile_bytes
+    coming = max(4 * (TILES_AHEAD + 2) * _piece_bytes(job, chunking), 6 * chunking.micro_tokens * job.width * 4)
+    return coming + 2 * QUEUED_TILES * chunking.tile_bytes
 
 
-def coming_tape_bytes(job: Job, grain: Grain) -> int:
+def coming_tape_bytes(job: Job, chunking: Chunking) -> int:
     """If products spill, the next micro-batch's are read while this one's are used."""
-    return grain.micro_tokens * 4 * max(taped_values(job, layer) for layer in job.shape.layers)
+    return chunking.micro_tokens * 4 * max(taped_values(job, layer) for layer in job.info.layers)
 
 
-def _head_bytes(job: Job, grain: Grain) -> int:
-    logits = min(LOGITS_IN_SLICE, HEAD_BATCHES * grain.micro_tokens * job.shape.vocabulary)
-    return 4 * (HEAD_BATCHES * grain.micro_tokens * 14 * job.width + 8 * logits)
+def _head_bytes(job: Job, chunking: Chunking) -> int:
+    logits = min(LOGITS_IN_SLICE, HEAD_BATCHES * chunking.micro_tokens * job.info.vocabulary)
+    return 4 * (HEAD_BATCHES * chunking.micro_tokens * 14 * job.width + 8 * logits)
 
 
-def _piece_bytes(job: Job, grain: Grain) -> int:
-    return min(grain.tile_bytes, max(job.gradient_bytes))
+def _piece_bytes(job: Job, chunking: Chunking) -> int:
+    return min(chunking.tile_bytes, max(job.gradient_bytes))
 
 
-def needed_bytes(job: Job, grain: Grain) -> int:
+def needed_bytes(job: Job, chunking: Chunking) -> int:
     """The least that a tier needs beside the process and the weights that are never paged."""
-    return working_bytes(job, grain) + DEPTH * (1 + job.shape.has_experts) * grain.tile_bytes
+    return working_bytes(job, chunking) + DEPTH * (1 + job.info.has_experts) * chunking.tile_bytes
 
 
-def least_grain(job: Job) -> Grain:
-    return Grain(least_tile_bytes(job.shape), job.longest, job.longest)
+def least_chunking(job: Job) -> Chunking:
+    return Chunking(least_tile_bytes(job.info), job.longest, job.longest)
 
 
-def choose_grain(job: Job, room_bytes: int, tile_bytes: int, accelerated: bool) -> Grain:
+def choose_chunking(job: Job, room_bytes: int, tile_bytes: int, accelerated: bool) -> Chunking:
     """Micro-batches take up to half of the room. Past the cap, a larger one multiplies no faster."""
-    grain = least_grain(job)
-    while grain.tile_bytes < tile_bytes:
-        larger = Grain(2 * grain.tile_bytes, grain.micro_tokens, grain.sweep_tokens)
+    chunking = least_chunking(job)
+    while chunking.tile_bytes < tile_bytes:
+        larger = Chunking(2 * chunking.tile_bytes, chunking.micro_tokens, chunking.sweep_tokens)
         if needed_bytes(job, larger) > room_bytes:
             break
-        grain = larger
-    micro, most = grain.micro_tokens, min(8192 if accelerated else 1024, job.step_tokens + job.longest // 2)
+        chunking = larger
+    micro, most = chunking.micro_tokens, min(8192 if accelerated else 1024, job.step_tokens + job.longest // 2)
     while micro < most and 2 * micro * token_bytes(job) <= room_bytes // 2:
-        if needed_bytes(job, Grain(grain.tile_bytes, 2 * micro, 2 * micro)) > room_bytes:
+        if needed_bytes(job, Chunking(chunking.tile_bytes, 2 * micro, 2 * micro)) > room_bytes:
             break
         micro *= 2
-    sweep, spare_bytes = micro, room_bytes - needed_bytes(job, Grain(grain.tile_bytes, micro, micro))
+    sweep, spare_bytes = micro, room_bytes - needed_bytes(job, Chunking(chunking.tile_bytes, micro, micro))
     while sweep < min(_SWEEP_TOKENS, 2 * job.step_tokens) and 2 * sweep * _ARGUMENT_BYTES <= spare_bytes // 4:
         sweep *= 2
-    return Grain(grain.tile_bytes, micro, sweep)
+    return Chunking(chunking.tile_bytes, micro, sweep)
 
 
-def spilling_pays(shape: ModelShape, flops: float, disk_rate: float) -> bool:
+def spilling_pays(info: ModelInfo, flops: float, disk_rate: float) -> bool:
     """Whether writing a layer's products and reading them back takes less time than computing them again."""
-    layer = max(shape.layers, key=lambda layer: layer.active_bytes)
-    return 2 * 4 * layer.product_outputs / disk_rate < 2 * layer.active_bytes / shape.weight_bytes / flops
+    layer = max(info.layers, key=lambda layer: layer.active_bytes)
+    return 2 * 4 * layer.matmul_outputs / disk_rate < 2 * layer.active_bytes / info.weight_bytes / flops
 
 
 def allot(
-    job: Job, grain: Grain, layers: Sequence[int], tokens: int, batches: int, room_bytes: int, *, spills: bool,
+    job: Job, chunking: Chunking, layers: Sequence[int], tokens: int, batches: int, room_bytes: int, *, spills: bool,
     weights_bytes: int, state_bytes: int = 0, guests_bytes: int = 0, value_bytes: int = 4, has_head: bool = True,
 ) -> Allotment:  # fmt: skip
     """Share out a tier's room for a step of `tokens` in `batches` micro-batches, where it computes `layers`.
 
     `weights_bytes` and `state_bytes` could be resident here. `guests_bytes` is the overflow of the tiers above.
     """
-    grain = Grain(grain.tile_bytes, min(tokens, grain.micro_tokens), min(tokens, grain.sweep_tokens))
-    shape, working = job.shape, working_bytes(job, grain)
+    chunking = Chunking(chunking.tile_bytes, min(tokens, chunking.micro_tokens), min(tokens, chunking.sweep_tokens))
+    info, working = job.info, working_bytes(job, chunking)
     # A layer's weights count twice if they are trained, as their gradients are held too.
-    layer_bytes = max((shape.layers[index].paged_bytes for index in layers), default=0) * (1 + job.full)
-    head_bytes = shape.head.paged_bytes * (1 + job.full)
-    tape_bytes = coming_tape_bytes(job, grain)
+    layer_bytes = max((info.layers[index].paged_bytes for index in layers), default=0) * (1 + job.full)
+    head_bytes = info.head.paged_bytes * (1 + job.full)
+    tape_bytes = coming_tape_bytes(job, chunking)
     working += tape_bytes * spills
-    holes_bytes = int(_heap_bytes(job, grain) * _HOLES)
+    holes_bytes = int(_heap_bytes(job, chunking) * _HOLES)
     holes_bytes *= working + holes_bytes <= room_bytes
     working += holes_bytes
     spare = room_bytes - working
     holds_layer = (batches > 1 or not spills) and layer_bytes <= spare * 3 // 4
-    holds_head = has_head and tokens > HEAD_BATCHES * grain.micro_tokens and head_bytes <= spare // 2
+    holds_head = has_head and tokens > HEAD_BATCHES * chunking.micro_tokens and head_bytes <= spare // 2
     held_bytes = max(layer_bytes * holds_layer, head_bytes * holds_head)
     working += held_bytes
     free = max(0, room_bytes - working)
 
-    sweep = grain.sweep_tokens
+    sweep = chunking.sweep_tokens
     inputs = sweep * (len(layers) + 2) * job.width * value_bytes if layers else 0
     gradients = sum(job.gradient_bytes[index] for index in layers) + job.gradient_bytes[-1] * has_head
-    tape = sweep * value_bytes * (sum(taped_values(job, shape.layers[i]) for i in layers) + shape.vocabulary * has_head)
+    tape = sweep * value_bytes * (sum(taped_values(job, info.layers[i]) for i in layers) + info.vocabulary * has_head)
     # Where moving bytes costs more than computing, products get only the room that nothing else could use.
     idle = free - inputs - gradients - weights_bytes - state_bytes
     share = 1.0 if spills else min(1.0, max(0, idle) / max(1, tape))
@@ -175,6 +175,6 @@ def allot(
     wanted = guests_bytes + inputs + (max(tape, gradients) if spills and tokens == sweep else tape + gradients)
     # An update waits for the disk and a pass does not, so a state that is small comes first.
     free -= state_bytes if state_bytes <= free // 2 else 0
-    shelf = min(free, max(wanted, room_bytes - working - weights_bytes - state_bytes))
-    pool = _transfer_bytes(job, grain) + tape_bytes * spills + held_bytes + holes_bytes + min(shelf, 2 * wanted)
-    return Allotment(working, shelf, holds_layer, holds_head, share, pool, holes_bytes, max(0, wanted - shelf))
+    store = min(free, max(wanted, room_bytes - working - weights_bytes - state_bytes))
+    pool = _transfer_bytes(job, chunking) + tape_bytes * spills + held_bytes + holes_bytes + min(store, 2 * wanted)
+    return Allotment(working, store, holds_layer, holds_head, share, pool, holes_bytes, max(0, wanted - store))

@@ -1,1 +1,1 @@
-"""Several machines as one chain: a host that coordinates, members that hold layers, and clients."""
+"""Several machines as one pipeline: a host that coordinates, members that hold layers, and clients."""

@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from potluck.checkpoint.adapter import Adapter
 from potluck.formats import Format
 from potluck.model.files import ModelFiles
-from potluck.model.meta_model import Skeleton
+from potluck.model.meta_model import MetaModel
 from potluck.model.paged import paged_names
 from potluck.model.quantised import quantised_sources
 from potluck.model.weight_map import Source
 from potluck.net.membership.mirror import Mirror
-from potluck.planner.model_info import ModelShape
+from potluck.planner.model_info import ModelInfo
 from potluck.progress import Progress
 
 
-def layer_of(skeleton: Skeleton, name: str) -> int | None:
+def layer_of(meta: MetaModel, name: str) -> int | None:
     """The layer that a parameter or a module is in."""
-    inside = name.startswith(prefix := f"{skeleton.layers_name}.")
+    inside = name.startswith(prefix := f"{meta.layers_name}.")
     return int(name.removeprefix(prefix).partition(".")[0]) if inside else None
 
 
@@ -27,12 +27,12 @@ class PoolFiles(ModelFiles):
         self, mirror: Mirror, layers: range | None, progress: Progress, adapter: Adapter | None = None
     ) -> None:
         super().__init__(str(mirror.folder), False, progress, adapter, mirror.description.name)
-        self._mirror, self._head, count = mirror, layers is None, len(self.skeleton.layers)
+        self._mirror, self._head, count = mirror, layers is None, len(self.meta.layers)
         self.layers = range(count, count) if layers is None else layers
         self.wants_all = False  # whether `sources` gives every layer all the same
 
-    def shape(self, quant: str | None, format: Format | None = None) -> ModelShape:
-        return super().shape(quant, format).only(self.layers, self._head)
+    def info(self, quant: str | None, format: Format | None = None) -> ModelInfo:
+        return super().info(quant, format).only(self.layers, self._head)
 
     def fingerprint(self) -> str:
         return self._mirror.description.fingerprint
@@ -42,24 +42,24 @@ class PoolFiles(ModelFiles):
 
     def sources(self, quant: str | None) -> Mapping[str, Source]:
         """Those that this machine holds, fetched and verified."""
-        skeleton, edition = self.skeleton, self._mirror.description.edition
-        held = {None, *(range(len(skeleton.layers)) if self.wants_all else self.layers)}
-        stored = {name: source for name, source in self._stored.items() if layer_of(skeleton, name) in held}
+        meta, edition = self.meta, self._mirror.description.edition
+        held = {None, *(range(len(meta.layers)) if self.wants_all else self.layers)}
+        stored = {name: source for name, source in self._stored.items() if layer_of(meta, name) in held}
         unread = set() if self._head else self._tables()
         parts = [part for name, source in stored.items() if name not in unread for part in source.parts]
         self._mirror.fetch(parts, self._progress)
 
-        sources = stored | {name: one for name, one in self.adapted.items() if layer_of(skeleton, name) is None}
+        sources = stored | {name: one for name, one in self.adapted.items() if layer_of(meta, name) is None}
         formats = self._quantised(quant)
         for layer in ([None] if self._head else self.layers) if quant else ():  # apart, as layers come and go
-            own = {name: format for name, format in formats.items() if layer_of(skeleton, name) == layer}
+            own = {name: format for name, format in formats.items() if layer_of(meta, name) == layer}
             origin = None if own.keys() & self.adapted.keys() else f"{edition} {layer}"
             sources = quantised_sources(sources, own, self.name, quant or "", self._progress, origin)
         return sources
 
     def _tables(self) -> set[str]:
         """The embedding and the head, whose modules a member has and never reads."""
-        model = self.skeleton.model
+        model = self.meta.model
         tables = model.get_input_embeddings(), model.get_output_embeddings()
         return {
             f"{prefix}.{name}" for prefix, one in model.named_modules() if one in tables for name in paged_names(one)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from potluck.model.forward_batch import Step
+from potluck.model.forward_batch import ForwardBatch
 from potluck.net.membership.messages import (
     Addresses,
 )
@@ -89,7 +89,7 @@ class Status(Message):
     members: tuple[Standing, ...]
     problem: Text
 
-    def chain(self) -> tuple[list[Offer], list[range]]:
+    def pipeline(self) -> tuple[list[Offer], list[range]]:
         """The offers of those who hold layers, and the layers."""
         held = [(one.offer, one.layers) for one in self.members if one.offer and one.layers]
         return [offer for offer, _ in held], [range(own[0], own[-1] + 1) for _, own in held]
@@ -158,7 +158,7 @@ class Linked(Message):
 
 
 class Forward(Message):
-    step: Step
+    step: ForwardBatch
 
 
 class Keep(Message):
@@ -194,7 +194,7 @@ class Begin(Message):
 class Learn(Message):
     turn: Count
     number: Count
-    step: Step
+    step: ForwardBatch
     noise: Count | None
     returns: bool  # whether its gradient will come back
     finite: bool = True

@@ -8,17 +8,17 @@ import torch
 from potluck.errors import PotluckError
 from potluck.memory.disk import DiskFile
 from potluck.net.membership.messages import Piece, expect
-from potluck.net.transport.link import Letter, Link, payload_of
-from potluck.planner.train_memory import Grain
+from potluck.net.transport.link import Envelope, Link, payload_of
+from potluck.planner.train_memory import Chunking
 from potluck.units import MIB
 
 PIECE_BYTES = MIB // 2
 Extents = Sequence[tuple[int, int]]  # offsets and sizes
 
 
-def sweep_tokens(grain: Grain, room_bytes: int, width: int) -> int:
+def sweep_tokens(chunking: Chunking, room_bytes: int, width: int) -> int:
     """The most tokens on their way round a ring. One machine may have to hold the activations of all."""
-    return min(grain.sweep_tokens, max(grain.micro_tokens, room_bytes // 16 // (4 * width)))
+    return min(chunking.sweep_tokens, max(chunking.micro_tokens, room_bytes // 16 // (4 * width)))
 
 
 def messages_bytes(tokens: int, width: int) -> int:
@@ -45,6 +45,6 @@ def send_state(link: Link, path: Path, extents: Extents, sent: Callable[[int], N
             sent(size_bytes)
 
 
-def values_of(letter: Letter, size_bytes: int) -> torch.Tensor:
-    expect(letter.message, Piece)
-    return letter.tensor(size_bytes // 4)
+def values_of(envelope: Envelope, size_bytes: int) -> torch.Tensor:
+    expect(envelope.message, Piece)
+    return envelope.tensor(size_bytes // 4)

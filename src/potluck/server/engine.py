@@ -28,7 +28,7 @@ class Ticket:
 
 class Engine:
     def __init__(self, answerer: Answerer) -> None:
-        self.monitor = Monitor(answerer.decoder.chain)
+        self.monitor = Monitor(answerer.decoder.pipeline)
         self._batch, self._changed, self._numbers = Batch(answerer), threading.Condition(), itertools.count()
         self._waiting: deque[tuple[Ticket, int, Request]] = deque()
         self._active: dict[int, tuple[Ticket, int]] = {}

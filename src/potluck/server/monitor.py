@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from potluck.model.pipeline import Chain
+from potluck.model.pipeline import Pipeline
 from potluck.model.stage import LocalStage
 
 _RECENT_S, _LOOK_EVERY_S = 5.0, 1.0
@@ -23,9 +23,9 @@ class Turn:
 class Monitor:
     """The computing thread replaces `view` whole, so others may read it."""
 
-    def __init__(self, chain: Chain) -> None:
-        layers = sum(len(stage.layers) for stage in chain.stages)
-        self._chain, self._looked_at = chain, 0.0
+    def __init__(self, pipeline: Pipeline) -> None:
+        layers = sum(len(stage.layers) for stage in pipeline.stages)
+        self._pipeline, self._looked_at = pipeline, 0.0
         self._turns: deque[tuple[float, ...]] = deque()
         self._homes: dict[int | None, list[dict[str, Any]]] = {index: [] for index in (*range(layers), None)}
         self.view: dict[str, Any] = {"pace": None}
@@ -41,7 +41,7 @@ class Monitor:
             self.look()
 
     def look(self) -> None:
-        for stage in self._chain.stages:
+        for stage in self._pipeline.stages:
             for layer, homes in stage.homes().items():
                 self._homes[layer] = [
                     {"kind": kind, "name": name, "bytes": size} for (kind, name), size in homes.items()
@@ -50,9 +50,9 @@ class Monitor:
         self.view, self._looked_at = {"layers": layers, "head": head, "pace": self._pace()}, time.monotonic()
 
     def _counters(self) -> tuple[float, ...]:
-        chain = self._chain
-        pool_s = sum(spent for stage, spent in chain.stage_seconds.items() if not isinstance(stage, LocalStage))
-        return time.perf_counter(), chain.waited_s, pool_s, chain.bytes_read
+        pipeline = self._pipeline
+        pool_s = sum(spent for stage, spent in pipeline.stage_seconds.items() if not isinstance(stage, LocalStage))
+        return time.perf_counter(), pipeline.waited_s, pool_s, pipeline.bytes_read
 
     def _pace(self) -> dict[str, Any] | None:
         turns, total_s = self._turns, sum(turn[0] for turn in self._turns)
@@ -71,7 +71,7 @@ class Monitor:
         """Waiting is measured. Otherwise it follows from where the slowest stage's weights are."""
         if pool_share > _POOL_SHARE or disk_share > _DISK_SHARE:
             return "pool" if pool_share > _POOL_SHARE else "disk"
-        spent = self._chain.stage_seconds
+        spent = self._pipeline.stage_seconds
         stage = max((one for one in spent if isinstance(one, LocalStage)), key=spent.__getitem__)
         kinds = {home["kind"] for layer in stage.layers for home in self._homes[layer]}
         if stage.accelerator and kinds - {"vram"} and not stage.accelerator.shares_ram:

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from potluck.errors import PotluckError, UsageError, first_line
 from potluck.inference.scheduler import Event
 from potluck.memory.process import resident_bytes
-from potluck.server.dialects.openai.convert import Asker
+from potluck.server.dialects.openai.convert import Converter
 from potluck.server.dialects.openai.requests import ChatForm, CompletionForm
 from potluck.server.dialects.openai.responses import Json, Reply
 from potluck.server.engine import Engine, QueueFull, Ticket
@@ -33,7 +33,7 @@ class Routes:
     """It answers 503 until it is given an asker and an engine."""
 
     def __init__(self, name: str) -> None:
-        self.ready: tuple[Asker, Engine] | None = None
+        self.ready: tuple[Converter, Engine] | None = None
         self.app = app = FastAPI(openapi_url=None)
         self._model = {"id": name, "object": "model", "created": 0, "owned_by": "potluck"}
         self._reading, self._watchers = asyncio.Semaphore(MOST_READING), set[asyncio.Task[None]]()
@@ -47,7 +47,7 @@ class Routes:
         for kind in (Refusal, HTTPException, UsageError, ClientDisconnect):
             app.add_exception_handler(kind, lambda _, error: _refusal(error).response())
 
-    def open(self, asker: Asker, engine: Engine, about: Mapping[str, Any]) -> None:
+    def open(self, asker: Converter, engine: Engine, about: Mapping[str, Any]) -> None:
         def state() -> Mapping[str, Any]:
             active, waiting = engine.load
             return {**about, **engine.monitor.view, "active": active, "waiting": waiting, "ram_bytes": resident_bytes()}
@@ -90,8 +90,8 @@ class Routes:
             ticket = engine.submit(requests, emit)
         except QueueFull:
             raise Refusal(429, "too many requests are waiting already. Try again later.") from None
-        self._watchers.add(watcher := asyncio.create_task(_watch(request, engine, ticket, events)))
-        watcher.add_done_callback(self._watchers.discard)
+        self._watchers.add(callbacks := asyncio.create_task(_watch(request, engine, ticket, events)))
+        callbacks.add_done_callback(self._watchers.discard)
         if streams:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(_stream(reply, events, with_usage), 200, headers, "text/event-stream")

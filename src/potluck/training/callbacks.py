@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 
-class Watcher:
+class Callbacks:
     """This one passes on warnings and steps, and shows nothing else."""
 
     def __init__(self, on_step: Callable[[Mapping[str, Any]], None] | None = None) -> None:

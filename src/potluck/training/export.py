@@ -14,7 +14,7 @@ from potluck.formats import QUANT_FORMATS
 from potluck.model.files import ModelFiles
 from potluck.model.lora import FACTORS, is_transposed
 from potluck.model.machine import Machine
-from potluck.model.meta_model import Skeleton
+from potluck.model.meta_model import MetaModel
 from potluck.model.values import Values, read_whole, untied_names
 from potluck.model.weight_map import Source
 from potluck.options import Resources
@@ -52,21 +52,21 @@ def export(
             raise
         raise UsageError(f"{error} If the adapter's base is elsewhere, name it with --model.") from error
     gguf = GgufExport(files) if modelfile else None
-    machine.check(files.shape(None))
+    machine.check(files.info(None))
     files.fetch()
-    sources, skeleton, format = files.sources(None), files.new_skeleton(), outputs.format_named(dtype)
-    ties = skeleton.model.all_tied_weights_keys.items()
-    untied = untied_names(skeleton, sources) | {
+    sources, meta, format = files.sources(None), files.new_meta_model(), outputs.format_named(dtype)
+    ties = meta.model.all_tied_weights_keys.items()
+    untied = untied_names(meta, sources) | {
         one for one, other in ties if _factors(one, sources) or _factors(other, sources)
     }
     if gguf and modelfile:
         with staged(out.parent, out.name) as staging:
             format = QUANT_FORMATS[quant] if quant else format
-            gguf.write(staging / out.name, modelfile.name, _folded(files.skeleton, sources), format, untied, progress)
+            gguf.write(staging / out.name, modelfile.name, _folded(files.meta, sources), format, untied, progress)
         return modelfile
     with staged(out) as staging, files.checkpoint.settings() as base:
         check_disk(out, format.size_bytes(sum(math.prod(one.shape) for one in set(sources.values()))), 0)
-        outputs.write_model(staging, base, skeleton, _folded(files.skeleton, sources), format, untied, progress)
+        outputs.write_model(staging, base, meta, _folded(files.meta, sources), format, untied, progress)
         tokenizer, ends = files.prompter.tokenizer, [files.prompter.end_token]
         outputs.write_text_settings(
             staging, base, files.settings_folder, tokenizer.chat_template, [one for one in ends if one is not None]
@@ -79,7 +79,7 @@ def _factors(name: str, sources: Mapping[str, Source]) -> list[Source]:
     return [sources[one] for one in names if one in sources]
 
 
-def _folded(adapted: Skeleton, sources: Mapping[str, Source]) -> Values:
+def _folded(adapted: MetaModel, sources: Mapping[str, Source]) -> Values:
     plain = start.copied(sources, adapted)
 
     def values(name: str) -> Iterator[torch.Tensor]:

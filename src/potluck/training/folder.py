@@ -31,12 +31,14 @@ _LAST = ("config.json", "adapter_config.json")  # to arrive, so that nothing loa
 
 @dataclass(frozen=True)
 class Saved:
+    """The contents of `saved.json`. The fields' names are its keys."""
+
     step: int  # the number that are done
     file: str
     layout: str  # a digest of the parameters' names, shapes and places
     counts: dict[str, Any]  # of the data
-    course: dict[str, Any]
-    grain: dict[str, int]
+    course: dict[str, Any]  # Hyperparams
+    grain: dict[str, int]  # Chunking
     metrics_bytes: int = 0
     loss_scale: float | None = None
     mark: str | None = None  # by which a pool's members know whether they still hold this step

@@ -17,7 +17,7 @@ from potluck.formats import F32, Q8_0, Format
 from potluck.inference.defaults import Defaults, read_defaults
 from potluck.memory.disk import write_streaming
 from potluck.model.files import ModelFiles
-from potluck.model.meta_model import Skeleton
+from potluck.model.meta_model import MetaModel
 from potluck.model.values import Values
 from potluck.progress import Progress
 from potluck.training.setup import check_disk
@@ -39,18 +39,18 @@ class GgufExport:
     """Making one refuses a model that llama.cpp would run differently, and needs no weights."""
 
     def __init__(self, files: ModelFiles) -> None:
-        self._files, self._skeleton = files, files.new_skeleton()
-        config, prompter = self._skeleton.config, files.prompter
+        self._files, self._meta = files, files.new_meta_model()
+        config, prompter = self._meta.config, files.prompter
         defaults = read_defaults(files.settings_folder, [config.eos_token_id, prompter.end_token])
         known = [token for token in defaults.end_tokens if 0 <= token < min(config.vocab_size, len(prompter.tokenizer))]
         ends = sorted(known, key=lambda token: (token != prompter.end_token, token))
         self._stops, self._sampling = prompter.tokenizer.convert_ids_to_tokens(ends), _sampling_of(defaults)
         try:
-            if self._skeleton.family not in layout.ARCHITECTURES:
+            if self._meta.family not in layout.ARCHITECTURES:
                 raise NotImplementedError(f"potluck writes only {', '.join(layout.ARCHITECTURES)} so")
-            attention: Any = self._skeleton.layers[0].self_attn
+            attention: Any = self._meta.layers[0].self_attn
             self._head_size = attention.head_dim
-            self._fields, self._has_divisors = layout.fields_of(config, self._head_size, self._skeleton.context or 4096)
+            self._fields, self._has_divisors = layout.fields_of(config, self._head_size, self._meta.context or 4096)
             self._fields |= self._text_fields(ends)
         except NotImplementedError as error:
             raise self._refusal(str(error)) from error
@@ -64,7 +64,7 @@ class GgufExport:
         untied: frozenset[str],
         progress: Progress,
     ) -> None:
-        model = self._skeleton.model
+        model = self._meta.model
         shapes = {name: tuple(one.shape) for name, one in model.state_dict().items()}
         names = {
             layout.name_in_gguf(name): name for name in shapes if untied or name not in model.all_tied_weights_keys
@@ -75,7 +75,7 @@ class GgufExport:
         done, total = 0, sum(own.size_bytes(math.prod(shape)) for shape, own in specs.values())
         check_disk(path, total, 0)
         fields = {"general.name": Path(self._files.name).name, **self._fields}
-        header = layout.lay_out(path, self._skeleton.family, fields, specs, format)
+        header = layout.lay_out(path, self._meta.family, fields, specs, format)
         own = self._files.prompter.tokenizer(spelling.PROBE)["input_ids"]
         if vocabulary.tokenizer_of(header.fields).encode(spelling.PROBE).ids != own:
             raise self._refusal("its tokenizer would cut text differently there")
@@ -91,8 +91,8 @@ class GgufExport:
 
     def _rows(self, theirs: str, name: str | None, values: Values) -> Iterator[torch.Tensor]:
         if name is None:
-            yield _rope_divisors(self._skeleton, self._head_size)
-        elif theirs.split(".")[-2] in ("attn_q", "attn_k") and self._skeleton.family in PAIRED_FAMILIES:
+            yield _rope_divisors(self._meta, self._head_size)
+        elif theirs.split(".")[-2] in ("attn_q", "attn_k") and self._meta.family in PAIRED_FAMILIES:
             left = torch.empty(0)
             for rows in values(name):
                 left = torch.cat([left, rows])
@@ -102,7 +102,7 @@ class GgufExport:
             yield from values(name)
 
     def _text_fields(self, ends: list[int]) -> dict[str, Any]:
-        prompter, size = self._files.prompter, self._skeleton.config.vocab_size
+        prompter, size = self._files.prompter, self._meta.config.vocab_size
         if not (backend := getattr(prompter.tokenizer, "backend_tokenizer", None)):
             raise NotImplementedError("it has no tokenizer.json")
         ids = {"bos": prompter.tokenizer.bos_token_id, "padding": prompter.tokenizer.pad_token_id}
@@ -118,7 +118,7 @@ class GgufExport:
 
     def _refusal(self, reason: str) -> UnsupportedError:
         return UnsupportedError(
-            f"{self._files.name}, of the {self._skeleton.family} family, cannot be written as GGUF: {reason}. "
+            f"{self._files.name}, of the {self._meta.family} family, cannot be written as GGUF: {reason}. "
             "Give --out a folder, and try llama.cpp's converter on that."
         )
 
@@ -145,6 +145,6 @@ def _encode(rows: torch.Tensor, format: Format, name: str) -> torch.Tensor:
     return narrow
 
 
-def _rope_divisors(skeleton: Skeleton, size: int) -> torch.Tensor:
-    plain = skeleton.config.rope_parameters["rope_theta"] ** -(torch.arange(0, size, 2) / size)
-    return plain / skeleton.model.model.rotary_emb.inv_freq
+def _rope_divisors(meta: MetaModel, size: int) -> torch.Tensor:
+    plain = meta.config.rope_parameters["rope_theta"] ** -(torch.arange(0, size, 2) / size)
+    return plain / meta.model.model.rotary_emb.inv_freq

@@ -1,11 +1,11 @@
-"""One step on a chain: its gradients, with float16's loss scaling, and then its update."""
+"""One step on a pipeline: its gradients, with float16's loss scaling, and then its update."""
 
 import itertools
 import math
 from collections.abc import Iterable, Sequence
 
 from potluck.data.examples import Example
-from potluck.training.backprop.pipeline import LearningChain
+from potluck.training.backprop.pipeline import TrainingPipeline
 from potluck.training.optim.optimizers import Update, clip_scale
 from potluck.training.options import Options
 
@@ -13,17 +13,17 @@ _LOSS_SCALE, _SCALE_GROWS_EVERY = 2.0**14, 200
 _MEASURED_AT_ONCE = 256
 
 
-class Stepper:
-    def __init__(self, chain: LearningChain, options: Options, loss_scale: float | None = None) -> None:
-        self._chain, self._options = chain, options
-        self.loss_scale = self.trial_scale = (loss_scale or _LOSS_SCALE) if chain.needs_loss_scaling else 1.0
+class Learner:
+    def __init__(self, pipeline: TrainingPipeline, options: Options, loss_scale: float | None = None) -> None:
+        self._pipeline, self._options = pipeline, options
+        self.loss_scale = self.trial_scale = (loss_scale or _LOSS_SCALE) if pipeline.needs_loss_scaling else 1.0
 
     def learn(self, examples: Sequence[Example], number: int) -> tuple[float, float]:
-        """The mean loss and the gradient's norm. The chain now holds the gradient times `trial_scale`."""
+        """The mean loss and the gradient's norm. The pipeline now holds the gradient times `trial_scale`."""
         count, self.trial_scale = sum(one.trained_tokens for one in examples), self.loss_scale
         while True:
-            loss = self._chain.learn(examples, self.trial_scale / count, f"{self._options.seed} {number}") / count
-            norm = math.sqrt(self._chain.squared_norm()) / self.trial_scale
+            loss = self._pipeline.learn(examples, self.trial_scale / count, f"{self._options.seed} {number}") / count
+            norm = math.sqrt(self._pipeline.squared_norm()) / self.trial_scale
             if math.isfinite(norm) or self.trial_scale <= 1 or not math.isfinite(loss):
                 return loss, norm
             self.trial_scale /= 2  # float16 overflowed: the same step again
@@ -31,11 +31,11 @@ class Stepper:
     def apply(self, done: int, rate: float, norm: float) -> None:
         """`done` counts this step."""
         scale = clip_scale(norm, self._options.clip) / self.trial_scale
-        self._chain.update(Update(done, rate, scale, self._options.weight_decay))
-        self.loss_scale = self.trial_scale * (1 + (self._chain.needs_loss_scaling and not done % _SCALE_GROWS_EVERY))
+        self._pipeline.update(Update(done, rate, scale, self._options.weight_decay))
+        self.loss_scale = self.trial_scale * (1 + (self._pipeline.needs_loss_scaling and not done % _SCALE_GROWS_EVERY))
 
     def mean_loss(self, examples: Iterable[Example]) -> float:
         total, count, left = 0.0, 0, iter(examples)
         while part := list(itertools.islice(left, _MEASURED_AT_ONCE)):
-            total, count = total + self._chain.loss(part), count + sum(one.trained_tokens for one in part)
+            total, count = total + self._pipeline.loss(part), count + sum(one.trained_tokens for one in part)
         return total / count

@@ -10,65 +10,72 @@ from potluck.cache import write_whole
 from potluck.data.tokenfile import TokenFile
 from potluck.errors import PotluckError, StateLostError
 from potluck.memory.process import peak_resident_bytes
-from potluck.training.backprop.pipeline import LearningChain
-from potluck.training.callbacks import Watcher
+from potluck.training.backprop.pipeline import TrainingPipeline
+from potluck.training.callbacks import Callbacks
 from potluck.training.folder import METRICS_FILE, PLOT_FILE, RunFolder
-from potluck.training.learner import Stepper
+from potluck.training.learner import Learner
 from potluck.training.metrics import Metrics
 from potluck.training.optim.schedule import rate_factor
-from potluck.training.options import Course, Options
+from potluck.training.options import Hyperparams, Options
 from potluck.training.order import Order
 
 
 class Loop:
     def __init__(
-        self, chain: LearningChain, examples: TokenFile, options: Options, course: Course, folder: RunFolder,
-        watcher: Watcher,
-    ) -> None:  # fmt: skip
+        self,
+        pipeline: TrainingPipeline,
+        examples: TokenFile,
+        options: Options,
+        hyperparams: Hyperparams,
+        folder: RunFolder,
+        callbacks: Callbacks,
+    ) -> None:
         assert folder.saved
-        self._chain, self._examples, self._options, self._course = chain, examples, options, course
-        self._folder, self._watcher, self._saved = folder, watcher, folder.saved
-        self._order = Order(len(examples), course, options.shuffle, options.seed)
+        self._pipeline, self._examples, self._options, self._hyperparams = pipeline, examples, options, hyperparams
+        self._folder, self._callbacks, self._saved = folder, callbacks, folder.saved
+        self._order = Order(len(examples), hyperparams, options.shuffle, options.seed)
         self._metrics = Metrics(folder.path / METRICS_FILE, folder.saved.metrics_bytes)
         self._done = folder.saved.step
-        self._stepper = Stepper(chain, options, folder.saved.loss_scale)
+        self._learner = Learner(pipeline, options, folder.saved.loss_scale)
         self._whole = True  # whether the state is that of `_done` steps, as it is except during an update
         self._save_s, self._saved_at = 0.0, time.monotonic()
         self.tokens, self.seconds, self.saving_s = 0, 0.0, 0.0  # of the steps taken here, saving included
 
     def run(self) -> None:
         try:
-            while self._done < self._course.steps:
+            while self._done < self._hyperparams.steps:
                 self._step()
         except KeyboardInterrupt:
             if self._whole and self._done > self._saved.step:
-                self._watcher.interrupted()
+                self._callbacks.interrupted()
                 with contextlib.suppress(StateLostError):
-                    self._chain.discard()
+                    self._pipeline.discard()
                     self._save()
-            self._watcher.note(f"Stopped, with {self._saved.step:,} steps saved. The same command goes on from there.")
+            self._callbacks.note(
+                f"Stopped, with {self._saved.step:,} steps saved. The same command goes on from there."
+            )
             raise
 
     def _step(self) -> None:
-        step, course, options = self._done, self._course, self._options
-        self._chain.on_layer = lambda _: None
-        self._watcher.advance(step, course.steps)
-        before = {"held_out_loss_before": self._held_out_loss()} if course.held_out and not step else {}
+        step, hyperparams, options = self._done, self._hyperparams, self._options
+        self._pipeline.on_layer = lambda _: None
+        self._callbacks.advance(step, hyperparams.steps)
+        before = {"held_out_loss_before": self._held_out_loss()} if hyperparams.held_out and not step else {}
         start = time.perf_counter()
         examples = [self._examples[index] for index in self._order.batch(step)]
-        self._chain.on_layer = lambda share: self._watcher.advance(step + 0.95 * share, course.steps)
-        loss, norm = self._stepper.learn(examples, step)
+        self._pipeline.on_layer = lambda share: self._callbacks.advance(step + 0.95 * share, hyperparams.steps)
+        loss, norm = self._learner.learn(examples, step)
         self._check("loss", loss)
         self._check("gradient", norm)
 
-        rate = course.lr * rate_factor(options.lr_scheduler, step, course.warmup_steps, course.steps)
+        rate = hyperparams.lr * rate_factor(options.lr_scheduler, step, hyperparams.warmup_steps, hyperparams.steps)
         self._whole = False
-        self._stepper.apply(step + 1, rate, norm)
+        self._learner.apply(step + 1, rate, norm)
         tokens, seconds = sum(map(len, examples)), time.perf_counter() - start
         line: dict[str, Any] = {"step": step + 1, "loss": loss, "lr": rate, "grad_norm": norm, "tokens": tokens}
         line |= {"seconds": seconds, "tokens_per_s": tokens / seconds, "peak_ram_bytes": peak_resident_bytes()} | before
         if self._measures_after(step + 1):
-            self._chain.on_layer = lambda _: None
+            self._pipeline.on_layer = lambda _: None
             try:
                 line["held_out_loss"] = self._held_out_loss()
             except KeyboardInterrupt:
@@ -78,7 +85,7 @@ class Loop:
         self.tokens, self.seconds = self.tokens + tokens, self.seconds + seconds
         if self._save_is_due():
             self._save()
-        self._watcher.step(line)
+        self._callbacks.step(line)
 
     def _record(self, line: dict[str, Any]) -> None:
         self._metrics.add(line)
@@ -86,12 +93,12 @@ class Loop:
 
     def _measures_after(self, done: int) -> bool:
         """About ten times in a run, but so that measuring takes at most a tenth of it."""
-        course = self._course
-        every = max(-(-course.steps // 10), -(-5 * course.held_out // course.batch_size))
-        return bool(course.held_out) and (done == course.steps or not done % every)
+        hyperparams = self._hyperparams
+        every = max(-(-hyperparams.steps // 10), -(-5 * hyperparams.held_out // hyperparams.batch_size))
+        return bool(hyperparams.held_out) and (done == hyperparams.steps or not done % every)
 
     def _held_out_loss(self) -> float:
-        loss = self._stepper.mean_loss(self._examples[self._order.example(place)] for place in self._order.held_out())
+        loss = self._learner.mean_loss(self._examples[self._order.example(place)] for place in self._order.held_out())
         self._check("held-out loss", loss)
         return loss
 
@@ -108,16 +115,16 @@ class Loop:
             )
 
     def _save_is_due(self) -> bool:
-        if self._done == self._course.steps:
+        if self._done == self._hyperparams.steps:
             return True
         if every := self._options.save_every:
             return not self._done % every
-        return time.monotonic() - self._saved_at >= self._chain.save_interval_s(self._save_s)
+        return time.monotonic() - self._saved_at >= self._pipeline.save_interval_s(self._save_s)
 
     def _save(self) -> None:
         start, self._whole = time.monotonic(), False  # after Ctrl-C in here, either file may be the saved one
-        with self._chain.saving() as (path, mark):
-            scale = self._stepper.loss_scale if self._chain.needs_loss_scaling else None
+        with self._pipeline.saving() as (path, mark):
+            scale = self._learner.loss_scale if self._pipeline.needs_loss_scaling else None
             saved = replace(
                 self._saved,
                 step=self._done,

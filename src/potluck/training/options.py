@@ -114,7 +114,7 @@ def flag(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Course:
+class Hyperparams:
     """A run's figures with every default filled in. None of them depends on the budget."""
 
     held_out: int  # examples
@@ -134,7 +134,7 @@ def default_rate(options: Options, width: int) -> float:
     return 0.04 / max(width, 512) if options.full else 5e-4
 
 
-def plan_course(options: Options, examples: int, tokens: int, width: int) -> Course:
+def resolve_hyperparams(options: Options, examples: int, tokens: int, width: int) -> Hyperparams:
     """For a dataset of this many examples and tokens, and a model of this hidden size."""
     mean = tokens / examples
     batch_size = options.batch_size or min(_BATCH_SIZE, examples)
@@ -158,4 +158,4 @@ def plan_course(options: Options, examples: int, tokens: int, width: int) -> Cou
     steps = -(-total // batch_size)
     lr = options.lr or default_rate(options, width)
     warmup_steps = min(steps // 20, 500) if options.warmup_steps is None else options.warmup_steps
-    return Course(held_out, total, batch_size, lr, warmup_steps)
+    return Hyperparams(held_out, total, batch_size, lr, warmup_steps)

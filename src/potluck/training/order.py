@@ -2,7 +2,7 @@
 
 import hashlib
 
-from potluck.training.options import Course
+from potluck.training.options import Hyperparams
 
 _ROUNDS = 6
 
@@ -23,9 +23,9 @@ def permuted(index: int, count: int, key: str) -> int:
 class Order:
     """Without shuffling, examples come as they are in the data, and the last ones are held out."""
 
-    def __init__(self, examples: int, course: Course, shuffle: bool, seed: int) -> None:
-        self._examples, self._course, self._shuffle, self._seed = examples, course, shuffle, seed
-        self._kept = examples - course.held_out
+    def __init__(self, examples: int, hyperparams: Hyperparams, shuffle: bool, seed: int) -> None:
+        self._examples, self._hyperparams, self._shuffle, self._seed = examples, hyperparams, shuffle, seed
+        self._kept = examples - hyperparams.held_out
 
     def held_out(self) -> range:
         """Places, for `example`."""
@@ -35,8 +35,10 @@ class Order:
         return self._mixed(place, self._examples, "split")
 
     def batch(self, step: int) -> list[int]:
-        size = self._course.batch_size
-        draws = (divmod(draw, self._kept) for draw in range(step * size, min((step + 1) * size, self._course.draws)))
+        size = self._hyperparams.batch_size
+        draws = (
+            divmod(draw, self._kept) for draw in range(step * size, min((step + 1) * size, self._hyperparams.draws))
+        )
         return [self.example(self._mixed(place, self._kept, f"epoch {epoch}")) for epoch, place in draws]
 
     def _mixed(self, index: int, count: int, name: str) -> int:

@@ -21,7 +21,7 @@ from potluck.errors import UsageError
 from potluck.formats import F32, FLOAT_FORMATS, Format
 from potluck.memory.disk import write_streaming
 from potluck.model.lora import is_transposed
-from potluck.model.meta_model import Skeleton
+from potluck.model.meta_model import MetaModel
 from potluck.model.values import Values, pour
 from potluck.model.weight_map import Source, find_sources, saved_shapes
 from potluck.progress import Progress
@@ -38,24 +38,24 @@ def format_named(dtype: str) -> Format:
 def write_model(
     folder: Path,
     base: Path,
-    skeleton: Skeleton,
+    meta: MetaModel,
     values: Values,
     format: Format,
     untied: Iterable[str],
     progress: Progress,
 ) -> None:
-    """The weights, under the names that transformers saves them by, and the config. `skeleton` is a plain one."""
-    model, untied = skeleton.model, set(untied)
+    """The weights, under the names that transformers saves them by, and the config. `meta` is a plain one."""
+    model, untied = meta.model, set(untied)
     tensors = model.state_dict()
     names = [name for name in tensors if untied or name not in model.all_tied_weights_keys]
-    narrow = {name: format for name in names if not skeleton.stays_float32(name, dtype_of(format))}
+    narrow = {name: format for name in names if not meta.stays_float32(name, dtype_of(format))}
     specs = {
         saved: (shape, own)
         for own in {format, F32}
-        for saved, shape in saved_shapes(skeleton, [name for name in names if narrow.get(name, F32) == own]).items()
+        for saved, shape in saved_shapes(meta, [name for name in names if narrow.get(name, F32) == own]).items()
     }
     headers, places = lay_out_model(folder, dict(sorted(specs.items())))
-    sources = find_sources(skeleton, places)
+    sources = find_sources(meta, places)
     _write_weights(headers, {name: sources[name] for name in names}, values, progress)
 
     config = read_json(base / "config.json")
@@ -68,12 +68,10 @@ def write_model(
 
 
 def write_adapter(
-    folder: Path, base_name: str, skeleton: Skeleton, targets: Sequence[str], factors: Mapping[str, Source],
+    folder: Path, base_name: str, meta: MetaModel, targets: Sequence[str], factors: Mapping[str, Source],
     values: Values, options: Options, progress: Progress,
 ) -> None:  # fmt: skip
-    names = {
-        name: f"{adapter.PREFIX}{skeleton.stock_name(name).replace('.lora.', '.lora_')}.weight" for name in factors
-    }
+    names = {name: f"{adapter.PREFIX}{meta.stock_name(name).replace('.lora.', '.lora_')}.weight" for name in factors}
     path, format = folder / adapter.WEIGHTS_FILE, format_named(options.dtype)
     header, places = lay_out_file(path, {names[name]: (factors[name].shape, format) for name in factors})
     _write_weights({path: header}, {name: Source.of(places[names[name]]) for name in factors}, values, progress)
@@ -84,8 +82,8 @@ def write_adapter(
         "r": options.lora_rank,
         "lora_alpha": int(alpha) if (alpha := options.lora_alpha) == int(alpha) else alpha,
         "lora_dropout": options.lora_dropout or 0.0,
-        "target_modules": shortest_names(skeleton, targets),
-        "fan_in_fan_out": is_transposed(skeleton.model.get_submodule(targets[0])),
+        "target_modules": shortest_names(meta, targets),
+        "fan_in_fan_out": is_transposed(meta.model.get_submodule(targets[0])),
         "bias": "none",
         "inference_mode": True,
     }

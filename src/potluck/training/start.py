@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from potluck.cache import seed_of
 from potluck.memory.disk import write_streaming
-from potluck.model.meta_model import Skeleton
+from potluck.model.meta_model import MetaModel
 from potluck.model.paged import paged_names
 from potluck.model.values import Values, pour, read_rows
 from potluck.model.weight_map import Source
@@ -34,18 +34,18 @@ def write_state(layout: Layout, values: Values, progress: Progress = silent, ane
 
 
 def first_values(
-    options: Options, layout: Layout, stored: Mapping[str, Source], new_skeleton: Callable[[], Skeleton]
+    options: Options, layout: Layout, stored: Mapping[str, Source], new_meta_model: Callable[[], MetaModel]
 ) -> Values:
     if options.from_scratch:
-        return fresh(new_skeleton(), options.seed)
+        return fresh(new_meta_model(), options.seed)
     return copied(stored) if options.full else new_factors(layout, options.seed)
 
 
-def copied(sources: Mapping[str, Source], skeleton: Skeleton | None = None) -> Values:
-    """A buffer that no file has comes from the skeleton."""
+def copied(sources: Mapping[str, Source], meta: MetaModel | None = None) -> Values:
+    """A buffer that no file has comes from the meta model."""
 
     def values(name: str) -> Iterator[torch.Tensor]:
-        return iter([skeleton.model.get_buffer(name)]) if skeleton and name not in sources else read_rows(sources[name])
+        return iter([meta.model.get_buffer(name)]) if meta and name not in sources else read_rows(sources[name])
 
     return values
 
@@ -62,12 +62,12 @@ def new_factors(layout: Layout, seed: int) -> Values:
     return values
 
 
-def fresh(skeleton: Skeleton, seed: int) -> Values:
-    """The family's own initialisation. This uses the skeleton up.
+def fresh(meta: MetaModel, seed: int) -> Values:
+    """The family's own initialisation. This uses the meta model up.
 
     Small parameters are really initialised. For a matrix the call is noted, and repeated for a few rows at a time.
     """
-    model = skeleton.model
+    model = meta.model
     for module in model.modules():
         module.__dict__.pop("_is_hf_initialized", None)
         for name, parameter in module.named_parameters(recurse=False):
@@ -83,7 +83,7 @@ def fresh(skeleton: Skeleton, seed: int) -> Values:
             yield parameter.data
             return
         if id(parameter) not in notes.calls:
-            raise skeleton.refusal(f"it has no initial values for {name} that potluck can repeat")
+            raise meta.refusal(f"it has no initial values for {name} that potluck can repeat")
         (method, arguments), generator = notes.calls[id(parameter)], _generator(seed, name)
         rows, columns = math.prod(parameter.shape[:-1]), parameter.shape[-1]
         padding = getattr(model.get_submodule(name.rpartition(".")[0]), "padding_idx", None)

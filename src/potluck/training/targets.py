@@ -4,30 +4,28 @@ from collections.abc import Sequence
 
 from potluck.errors import UsageError
 from potluck.model.lora import attach, is_linear
-from potluck.model.meta_model import Skeleton
+from potluck.model.meta_model import MetaModel
 from potluck.training.options import Options
 
 ALL = "all-linear"
 
 
-def attach_adapter(skeleton: Skeleton, options: Options) -> list[str]:
+def attach_adapter(meta: MetaModel, options: Options) -> list[str]:
     """Give a new adapter's factors their places, and return the modules that it changes."""
-    targets = [] if options.full else choose_targets(skeleton, options.target_modules or ())
+    targets = [] if options.full else choose_targets(meta, options.target_modules or ())
     for name in targets:
         scale = options.lora_alpha / options.lora_rank
-        attach(skeleton.model.get_submodule(name), options.lora_rank, scale, options.lora_dropout or 0.0)
+        attach(meta.model.get_submodule(name), options.lora_rank, scale, options.lora_dropout or 0.0)
     return targets
 
 
-def choose_targets(skeleton: Skeleton, wanted: Sequence[str]) -> list[str]:
+def choose_targets(meta: MetaModel, wanted: Sequence[str]) -> list[str]:
     """The layers' linear modules whose names end as one of `wanted` does, or all of them."""
-    names = [name for name, module in skeleton.model.named_modules() if is_linear(module)]
-    names = [name for name in names if name.startswith(f"{skeleton.layers_name}.")]
+    names = [name for name, module in meta.model.named_modules() if is_linear(module)]
+    names = [name for name in names if name.startswith(f"{meta.layers_name}.")]
     known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
     if not names:
-        raise UsageError(
-            f"the layers of the {skeleton.family} family have no linear module to adapt. Use --method full."
-        )
+        raise UsageError(f"the layers of the {meta.family} family have no linear module to adapt. Use --method full.")
     if not wanted or ALL in wanted:
         return names
     for end in wanted:
@@ -36,13 +34,13 @@ def choose_targets(skeleton: Skeleton, wanted: Sequence[str]) -> list[str]:
     return [name for name in names if any(_matches(name, end) for end in wanted)]
 
 
-def shortest_names(skeleton: Skeleton, targets: Sequence[str]) -> list[str]:
+def shortest_names(meta: MetaModel, targets: Sequence[str]) -> list[str]:
     """Names by which peft finds these modules and nothing else. A short one would mean experts or vision too."""
-    model, ends = skeleton.model, sorted({name.rpartition(".")[2] for name in targets})
+    model, ends = meta.model, sorted({name.rpartition(".")[2] for name in targets})
     matched = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in ends}
     has_experts = any(parameter.dim() == 3 for parameter in model.parameters())
-    is_plain = matched == set(targets) and not has_experts and not skeleton.wrapper
-    return ends if is_plain else [*map(skeleton.stock_name, targets)]
+    is_plain = matched == set(targets) and not has_experts and not meta.wrapper
+    return ends if is_plain else [*map(meta.stock_name, targets)]
 
 
 def _matches(name: str, end: str) -> bool:

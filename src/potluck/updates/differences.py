@@ -31,9 +31,9 @@ def stored_values(sources: Mapping[str, Source], resources: contextlib.ExitStack
 def difference(one: Input, files: ModelFiles, shapes: Shapes, start: Read, resources: contextlib.ExitStack) -> Read:
     """`start` must be the base, unless the input is a whole model."""
     if one.kind == "adapter":
-        return _product(one, files)
+        return _matmul(one, files)
     if one.kind == "model":
-        own = stored_values(find_sources(files.skeleton, index_folder(one.path)), resources)
+        own = stored_values(find_sources(files.meta, index_folder(one.path)), resources)
         return lambda span: own(span).sub_(start(span))
     update = resources.enter_context(UpdateFile(one.path))
     if update.specs != specs_of(shapes, update.bits):
@@ -41,13 +41,13 @@ def difference(one: Input, files: ModelFiles, shapes: Shapes, start: Read, resou
     return update.read
 
 
-def _product(one: Input, files: ModelFiles) -> Read:
-    factors = fit_adapter(skeleton := files.new_skeleton(), Adapter(str(one.path)), files.name)
+def _matmul(one: Input, files: ModelFiles) -> Read:
+    factors = fit_adapter(meta := files.new_meta_model(), Adapter(str(one.path)), files.name)
 
     def read(span: Span) -> torch.Tensor:
         if (prefix := span.name.removesuffix(".weight")) + FACTORS[0] not in factors:
             return torch.zeros(span.size)
-        module, (a, b) = skeleton.model.get_submodule(prefix), (read_whole(factors[prefix + end]) for end in FACTORS)
+        module, (a, b) = meta.model.get_submodule(prefix), (read_whole(factors[prefix + end]) for end in FACTORS)
         left, right = (a.T, b.T) if is_transposed(module) else (b, a)
         (top, skip), columns = divmod(span.start, right.shape[1]), right.shape[1]
         rows = left[top : -(-(span.start + span.size) // columns)] @ right

@@ -91,7 +91,7 @@ class Pieces:
             self._file.forget(0, 0)
 
 
-class Sheet(Pieces):
+class FlatParams(Pieces):
     def __init__(self, path: Path, sizes: Sizes, new: bool = False) -> None:
         self.starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
         super().__init__(path, 4 * sum(sizes.values()) if new else None)

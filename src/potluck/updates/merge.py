@@ -34,7 +34,7 @@ SUFFIX = ".safetensors"
 
 
 @dataclass(frozen=True)
-class Wish:
+class MergeOptions:
     out: Path
     base_name: str | None
     dtype: str  # of a folder
@@ -43,10 +43,10 @@ class Wish:
 
 
 def merge(
-    paths: Sequence[Path], wish: Wish, resources: Resources, progress: Progress, note: Callable[[str], None]
+    paths: Sequence[Path], options: MergeOptions, resources: Resources, progress: Progress, note: Callable[[str], None]
 ) -> tuple[Header, str]:
     """Return what the result contains, and its kind. Nothing is left of a merge that fails."""
-    out, to_file = wish.out, wish.out.suffix == SUFFIX
+    out, to_file = options.out, options.out.suffix == SUFFIX
     if to_file and os.path.lexists(out):
         raise UsageError(f"{out} exists, and potluck overwrites nothing. Give --out a new name.")
     if not to_file:
@@ -56,14 +56,14 @@ def merge(
     for one, whole in skipped:
         note(f"Skipping {one.path}: {whole.path} contains it.")
     header, shares = joined(inputs)
-    header, kinds = replace(header, model=wish.base_name or header.model), {one.kind for one in inputs}
+    header, kinds = replace(header, model=options.base_name or header.model), {one.kind for one in inputs}
     kind = "update" if to_file else "adapter" if kinds == {"adapter"} else "model"
     with staged(out.parent, out.name) if to_file else staged(out) as staging:
         if kind == "adapter":
-            merge_adapters([one.path for one in inputs], shares, staging, outputs.format_named(wish.dtype))
+            merge_adapters([one.path for one in inputs], shares, staging, outputs.format_named(options.dtype))
             outputs.write_text_settings(staging, inputs[0].path, inputs[0].path, None, [])
         else:
-            _merge_weights(inputs, shares, header, wish, staging, machine, progress)
+            _merge_weights(inputs, shares, header, options, staging, machine, progress)
         if not to_file:
             record = {"version": VERSION, "finished": True, "model": header.model, "fingerprint": header.base}
             record |= {"seed": header.seed, "parts": header.parts}
@@ -72,27 +72,32 @@ def merge(
 
 
 def _merge_weights(
-    inputs: Sequence[Input], shares: Sequence[float], header: Header, wish: Wish, staging: Path, machine: Machine,
+    inputs: Sequence[Input],
+    shares: Sequence[float],
+    header: Header,
+    options: MergeOptions,
+    staging: Path,
+    machine: Machine,
     progress: Progress,
-) -> None:  # fmt: skip
+) -> None:
     """Whole models need no base: their differences are taken from the first."""
-    to_file = wish.out.suffix == SUFFIX
+    to_file = options.out.suffix == SUFFIX
     needs_base = to_file or any(one.kind != "model" for one in inputs)
     files = (
-        _base(header, wish, progress)
+        _base(header, options, progress)
         if needs_base
-        else ModelFiles(str(inputs[0].path), wish.trust_remote_code, progress)
+        else ModelFiles(str(inputs[0].path), options.trust_remote_code, progress)
     )
-    machine.check(files.shape(None), WORKING_BYTES)
+    machine.check(files.info(None), WORKING_BYTES)
     is_fresh = needs_base and header.seed is not None
     sources = {} if is_fresh else files.sources(None)
-    untied = untied_names(files.skeleton, sources) if sources else frozenset()
-    layout = lay_out(files.skeleton, True, staging / "base.bin", untied)
-    format, shapes = outputs.format_named(wish.dtype), {one.names[0]: one.source.shape for one in layout.trained}
-    value_bytes = 4 * is_fresh + (wish.bits / 8 if to_file else format.block_bytes)
+    untied = untied_names(files.meta, sources) if sources else frozenset()
+    layout = lay_out(files.meta, True, staging / "base.bin", untied)
+    format, shapes = outputs.format_named(options.dtype), {one.names[0]: one.source.shape for one in layout.trained}
+    value_bytes = 4 * is_fresh + (options.bits / 8 if to_file else format.block_bytes)
     check_disk(staging, int(layout.parameters * value_bytes), 0)
     if is_fresh:
-        start.write_state(layout, start.fresh(files.new_skeleton(), header.seed or 0), progress)
+        start.write_state(layout, start.fresh(files.new_meta_model(), header.seed or 0), progress)
         sources = layout.sources
     with contextlib.ExitStack() as resources:
         resources.callback(layout.path.unlink, missing_ok=True)
@@ -110,28 +115,28 @@ def _merge_weights(
             return total
 
         if to_file:
-            return write_update(staging / wish.out.name, header, shapes, wish.bits, mean)
+            return write_update(staging / options.out.name, header, shapes, options.bits, mean)
         own = {name: one.names[0] for one in layout.trained for name in one.names}
-        skeleton = files.new_skeleton()
+        meta = files.new_meta_model()
 
         def values(name: str) -> Iterator[torch.Tensor]:
             if name not in own:
-                return start.copied(sources, skeleton)(name)
+                return start.copied(sources, meta)(name)
             return (mean(span).add_(first(span)) for span in spans({own[name]: math.prod(shapes[own[name]])}))
 
         with files.checkpoint.settings() as base:
-            outputs.write_model(staging, base, skeleton, values, format, untied, lambda *_: None)
+            outputs.write_model(staging, base, meta, values, format, untied, lambda *_: None)
             text = next((one.path for one in inputs if one.kind != "update"), base)  # a run may have added a template
             outputs.write_text_settings(staging, text, text, None, [])
     return None
 
 
-def _base(header: Header, wish: Wish, progress: Progress) -> ModelFiles:
+def _base(header: Header, options: MergeOptions, progress: Progress) -> ModelFiles:
     advice = "Name the base with --model"
     if not header.model:
         raise UsageError(f"the updates do not say which model they were made from. {advice}.")
     try:
-        files = ModelFiles(header.model, wish.trust_remote_code, progress)
+        files = ModelFiles(header.model, options.trust_remote_code, progress)
     except UsageError as error:
         raise UsageError(f"this merge needs the base, and {error} {advice}, if it is elsewhere.") from error
     if (files.fingerprint() if header.seed is None else config_digest(files.folder)) != header.base:

@@ -16,7 +16,7 @@ from typing import Protocol
 import torch
 
 from potluck.errors import UsageError
-from potluck.updates.flat_params import Sheet, Span, spans
+from potluck.updates.flat_params import FlatParams, Span, spans
 from potluck.updates.update_file import Header, UpdateFile, header_bytes, specs_of, write_update
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS, Visitor, Weights, advance, load, shapes_of
 from potluck.volunteer.update_filter import Account, Look, Verdict, judge
@@ -52,10 +52,10 @@ class Outcome:
     held_out_loss: float
 
 
-class Referee:
+class OuterStep:
     def __init__(self, probe: Probe, scratch: Path, generation: Path, seed: int) -> None:
         """`seed` must be secret."""
-        self._probe, self._slope, self._earlier = probe, scratch / "slope.bin", list[Look]()
+        self._probe, self._grad, self._earlier = probe, scratch / "slope.bin", list[Look]()
         chance, total = random.Random(seed), sum(probe.moving.values())
         self._places = torch.tensor(sorted(chance.sample(range(total), min(total, _SKETCH_VALUES))))
         self.held_out_loss = self._measure(generation)
@@ -100,9 +100,9 @@ class Referee:
 
     def _measure(self, generation: Path) -> float:
         load(self._probe, generation / BASE)
-        with Sheet(self._slope, self._probe.moving, new=True) as slope:
+        with FlatParams(self._grad, self._probe.moving, new=True) as grad:
             return self._probe.measure(
-                lambda span, values: slope.write(span, values) if span.name in slope.starts else None
+                lambda span, values: grad.write(span, values) if span.name in grad.starts else None
             )
 
     def _open(self, entry: Entry, files: contextlib.ExitStack) -> UpdateFile | None:
@@ -116,13 +116,13 @@ class Referee:
 
     def _inspect(self, entries: Sequence[Entry], updates: Sequence[UpdateFile | None]) -> list[Look]:
         """One gradient scores them all: an update's product with it is what a small step along it does to the loss."""
-        squares, products, slope_square = [0.0] * len(updates), [0.0] * len(updates), 0.0
+        squares, products, grad_square = [0.0] * len(updates), [0.0] * len(updates), 0.0
         sketches = torch.zeros(len(updates), len(self._places))
-        with Sheet(self._slope, self._probe.moving) as slope:
+        with FlatParams(self._grad, self._probe.moving) as grad:
             for span in spans(self._probe.moving):
-                first, gradient = slope.starts[span.name] + span.start, slope.read(span)
+                first, gradient = grad.starts[span.name] + span.start, grad.read(span)
                 low, high = torch.searchsorted(self._places, torch.tensor([first, first + span.size])).tolist()
-                slope_square += float(gradient.dot(gradient))
+                grad_square += float(gradient.dot(gradient))
                 for index, update in enumerate(updates):
                     if update:
                         values = update.read(span)
@@ -132,7 +132,7 @@ class Referee:
         sketches, looks = torch.nn.functional.normalize(sketches, eps=1e-30), []
         for index, entry in enumerate(entries):
             norm = math.sqrt(squares[index]) if updates[index] and math.isfinite(squares[index]) else math.inf
-            score = -products[index] / (norm * math.sqrt(slope_square) or 1)
+            score = -products[index] / (norm * math.sqrt(grad_square) or 1)
             score = score if math.isfinite(score) else 0.0
             looks.append(Look(entry.peer, entry.tokens, entry.steps, entry.late, norm, score, sketches[index]))
         return looks
@@ -144,8 +144,8 @@ class Referee:
         moving = self._probe.moving
         with contextlib.ExitStack() as files:
             names = _MOMENTUM, _UNSENT
-            before = [files.enter_context(Sheet(old / name, moving)) for name in names if (old / name).exists()]
-            velocities, unsent = (files.enter_context(Sheet(new / name, moving, new=True)) for name in names)
+            before = [files.enter_context(FlatParams(old / name, moving)) for name in names if (old / name).exists()]
+            velocities, unsent = (files.enter_context(FlatParams(new / name, moving, new=True)) for name in names)
 
             def step(span: Span) -> torch.Tensor:
                 mean = torch.zeros(span.size)

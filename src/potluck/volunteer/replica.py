@@ -10,7 +10,7 @@ from typing import Protocol
 
 import torch
 
-from potluck.updates.flat_params import Sheet, Sizes, Span, spans
+from potluck.updates.flat_params import FlatParams, Sizes, Span, spans
 from potluck.updates.update_file import Header, UpdateFile, write_update
 
 UP_BITS, DOWN_BITS = 2, 4
@@ -36,21 +36,21 @@ def shapes_of(sizes: Sizes) -> dict[str, tuple[int, ...]]:
 
 def advance(base: Path, merged: Path, result: Path, sizes: Sizes) -> None:
     """The next base. The host and every volunteer compute it this way, and get the same bits."""
-    with Sheet(base, sizes) as old, UpdateFile(merged) as update, Sheet(result, sizes, new=True) as new:
+    with FlatParams(base, sizes) as old, UpdateFile(merged) as update, FlatParams(result, sizes, new=True) as new:
         for span in spans(sizes):
             new.write(span, old.read(span).add_(update.read(span)) if span.name in update.tensors else old.read(span))
 
 
 def load(weights: Weights, base: Path) -> None:
-    with Sheet(base, weights.sizes) as sheet:
-        weights.edit(lambda span, values: values.copy_(sheet.read(span)))
+    with FlatParams(base, weights.sizes) as flat:
+        weights.edit(lambda span, values: values.copy_(flat.read(span)))
 
 
 class Replica:
     def __init__(self, folder: Path, weights: Weights) -> None:
         self._weights = weights
-        self._anchor = Sheet(folder / "anchor.bin", weights.moving, new=True)
-        self._unsent = Sheet(folder / "unsent.bin", weights.moving, new=True)
+        self._anchor = FlatParams(folder / "anchor.bin", weights.moving, new=True)
+        self._unsent = FlatParams(folder / "unsent.bin", weights.moving, new=True)
         self._has_progress = False
 
     def stepped(self) -> None:
@@ -78,15 +78,15 @@ class Replica:
         moving, anchor = self._weights.moving, self._anchor
 
         def move(span: Span, values: torch.Tensor) -> None:
-            new = sheet.read(span)
+            new = flat.read(span)
             values.copy_(values - anchor.read(span) + new if self._has_progress and span.name in moving else new)
             if span.name in moving:
                 anchor.write(span, new)
 
-        with Sheet(base, self._weights.sizes) as sheet:
+        with FlatParams(base, self._weights.sizes) as flat:
             self._weights.edit(move)
 
     def close(self) -> None:
-        for sheet in (self._anchor, self._unsent):
-            sheet.close()
-            sheet.path.unlink(missing_ok=True)
+        for flat in (self._anchor, self._unsent):
+            flat.close()
+            flat.path.unlink(missing_ok=True)

@@ -39,16 +39,18 @@ def send_file(
 def receive_parts(link: Link, size_bytes: int, first_s: float | None = PART_S) -> Iterator[tuple[bytes, int]]:
     """Each part, with its size as it was sent."""
     while size_bytes:
-        letter, first_s, wanted = link.inbox.get(first_s), PART_S, min(PART_BYTES, size_bytes)
-        data = bytes(letter.payload)
+        envelope, first_s, wanted = link.inbox.get(first_s), PART_S, min(PART_BYTES, size_bytes)
+        data = bytes(envelope.payload)
         try:
-            data = zlib.decompressobj().decompress(data, wanted + 1) if expect(letter.message, Part).deflated else data
+            data = (
+                zlib.decompressobj().decompress(data, wanted + 1) if expect(envelope.message, Part).deflated else data
+            )
         except zlib.error as error:
             raise ProtocolError("it sent a malformed part") from error
         if len(data) != wanted:
             raise ProtocolError("it sent a part of the wrong size")
         size_bytes -= wanted
-        yield data, len(letter.payload)
+        yield data, len(envelope.payload)
 
 
 def receive_file(link: Link, path: Path, size_bytes: int) -> int:

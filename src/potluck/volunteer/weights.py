@@ -1,4 +1,4 @@
-"""A learning chain's parameters, as volunteers and the referee see them."""
+"""A training pipeline's parameters, as volunteers and the referee see them."""
 
 import contextlib
 import math
@@ -17,12 +17,12 @@ from potluck.model.values import Values
 from potluck.model.weight_map import Source
 from potluck.progress import Progress
 from potluck.training import setup
-from potluck.training.backprop.assemble import chain_of
+from potluck.training.backprop.assemble import pipeline_of
 from potluck.training.backprop.layout import Layout
-from potluck.training.backprop.pipeline import LearningChain
-from potluck.training.learner import Stepper
+from potluck.training.backprop.pipeline import TrainingPipeline
+from potluck.training.learner import Learner
 from potluck.training.options import Options
-from potluck.updates.flat_params import SPAN_VALUES, Sheet, Sizes, Span
+from potluck.updates.flat_params import SPAN_VALUES, FlatParams, Sizes, Span
 from potluck.volunteer.replica import Visitor
 
 
@@ -32,12 +32,12 @@ def sizes_of(layout: Layout) -> tuple[Sizes, Sizes]:
     return sizes, {name: size for name, size in sizes.items() if not name.endswith(FACTORS[0])}
 
 
-def write_sheet(path: Path, layout: Layout, values: Values) -> None:
-    with Sheet(path, sizes := sizes_of(layout)[0], new=True) as sheet:
+def write_flat(path: Path, layout: Layout, values: Values) -> None:
+    with FlatParams(path, sizes := sizes_of(layout)[0], new=True) as flat:
         for name in sizes:
             start = 0
             for piece in values(name):
-                sheet.write(Span(name, start, piece.numel()), piece)
+                flat.write(Span(name, start, piece.numel()), piece)
                 start += piece.numel()
 
 
@@ -51,21 +51,21 @@ def sources_in(path: Path, layout: Layout) -> dict[str, Source]:
     return sources
 
 
-class ChainWeights:
-    def __init__(self, chain: LearningChain, options: Options, probed: Sequence[Example]) -> None:
-        self.chain, self.stepper, self._probed = chain, Stepper(chain, options), probed
-        self.sizes, self.moving = sizes_of(chain.parameters.layout)
-        chain.parameters.freeze(self.sizes.keys() - self.moving.keys())
+class PipelineWeights:
+    def __init__(self, pipeline: TrainingPipeline, options: Options, probed: Sequence[Example]) -> None:
+        self.pipeline, self.learner, self._probed = pipeline, Learner(pipeline, options), probed
+        self.sizes, self.moving = sizes_of(pipeline.parameters.layout)
+        pipeline.parameters.freeze(self.sizes.keys() - self.moving.keys())
 
     def show(self, visit: Visitor) -> None:
-        _in_spans(self.chain.parameters.masters(changing=False), visit)
+        _in_spans(self.pipeline.parameters.masters(changing=False), visit)
 
     def edit(self, visit: Visitor) -> None:
-        _in_spans(self.chain.changing(), visit)
+        _in_spans(self.pipeline.changing(), visit)
 
     def measure(self, visit: Visitor) -> float:
-        loss, norm = self.stepper.learn(self._probed, 0)
-        _in_spans(self.chain.parameters.slopes(), visit)
+        loss, norm = self.learner.learn(self._probed, 0)
+        _in_spans(self.pipeline.parameters.grads(), visit)
         return loss if math.isfinite(norm) else math.inf
 
 
@@ -78,10 +78,10 @@ def _in_spans(tiles: Iterator[tuple[str, int, torch.Tensor]], visit: Visitor) ->
 @contextlib.contextmanager
 def open_weights(
     machine: Machine, files: ModelFiles, sources: Mapping[str, Source], layout: Layout,
-    arrangement: setup.Arrangement, options: Options, progress: Progress, probed: Sequence[Example] = (),
-) -> Iterator[ChainWeights]:  # fmt: skip
+    plan: setup.TrainPlan, options: Options, progress: Progress, probed: Sequence[Example] = (),
+) -> Iterator[PipelineWeights]:  # fmt: skip
     """The state is scratch, and changes in place: after a stop, all begins again from a base."""
-    with contextlib.closing(setup.open_state(layout, arrangement.grain, in_place=True)) as state:
-        share = setup.open_share(machine, files, sources, layout, state, arrangement, options.muon, progress)
-        with contextlib.closing(share):
-            yield ChainWeights(chain_of(files.skeleton, share, arrangement.grain), options, probed)
+    with contextlib.closing(setup.open_state(layout, plan.chunking, in_place=True)) as state:
+        shard = setup.open_shard(machine, files, sources, layout, state, plan, options.muon, progress)
+        with contextlib.closing(shard):
+            yield PipelineWeights(pipeline_of(files.meta, shard, plan.chunking), options, probed)

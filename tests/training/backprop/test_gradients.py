@@ -7,18 +7,18 @@ import gguf
 import pytest
 import torch
 
-from chains import TILE_BYTES, LazyCard, open_skeleton
 from families import FAMILIES, load_stock
 from learning import assert_same, examples, gradients, learn, open_learner, stock_loss, with_peft
+from pipelines import TILE_BYTES, LazyCard, open_meta_model
 from potluck.backends.accelerator import Cuda
 from potluck.formats import Q4_0, Q8_0
 from potluck.model.sizes import quantised_formats
-from potluck.planner.train_memory import Grain
+from potluck.planner.train_memory import Chunking
 from potluck.training.targets import choose_targets
 from potluck.units import GIB, MIB
 
 # With no memory every tile streams and everything spills. Then a micro-batch is one or two examples, in two sweeps.
-SMALLEST = {"ram_bytes": 0, "grain": Grain(4 * TILE_BYTES, 19, 38), "cuts": (1,)}
+SMALLEST = {"ram_bytes": 0, "chunking": Chunking(4 * TILE_BYTES, 19, 38), "cuts": (1,)}
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def stock_gradients(folder, full, batch):
     model = load_stock(folder)
     trained = dict(model.named_parameters())
     if not full:
-        model, trained = with_peft(model, choose_targets(open_skeleton(folder)[0], ()))
+        model, trained = with_peft(model, choose_targets(open_meta_model(folder)[0], ()))
     loss = stock_loss(model, batch)
     loss.backward()
     return loss.item(), {name: parameter.grad for name, parameter in trained.items()}
@@ -48,14 +48,14 @@ def stock_gradients(folder, full, batch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_losses_and_gradients_equal_stock(quiet, family, full):
     loss, expected = stock_gradients(quiet(family), full, examples())
-    for settings in ({"grain": Grain(GIB, 1024, 1024)}, SMALLEST):
-        with open_learner(quiet(family), full, **settings) as chain:
-            assert bool(chain._stages[0].fused) == (FAMILIES[family][0] in ("llama", "mistral", "qwen2", "qwen3"))
-            assert learn(chain, examples()) == pytest.approx(loss, rel=1e-5)
-            assert chain.squared_norm() == pytest.approx(
+    for settings in ({"chunking": Chunking(GIB, 1024, 1024)}, SMALLEST):
+        with open_learner(quiet(family), full, **settings) as pipeline:
+            assert bool(pipeline._stages[0].fused) == (FAMILIES[family][0] in ("llama", "mistral", "qwen2", "qwen3"))
+            assert learn(pipeline, examples()) == pytest.approx(loss, rel=1e-5)
+            assert pipeline.squared_norm() == pytest.approx(
                 sum(float(one.square().sum()) for one in expected.values()), rel=1e-3
             )
-            assert_same(gradients(chain), expected)
+            assert_same(gradients(pipeline), expected)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no such device here")
@@ -64,20 +64,20 @@ def test_losses_and_gradients_equal_stock(quiet, family, full):
 def test_on_cuda(quiet, family, full):
     loss, expected = stock_gradients(quiet(family), full, examples())
     for settings in ({"cuts": (1,)}, SMALLEST):
-        with open_learner(quiet(family), full, card=Cuda(0), **settings) as chain:
-            assert learn(chain, examples()) == pytest.approx(loss, rel=1e-4)
-            assert_same(gradients(chain), expected, 2e-3)
+        with open_learner(quiet(family), full, card=Cuda(0), **settings) as pipeline:
+            assert learn(pipeline, examples()) == pytest.approx(loss, rel=1e-4)
+            assert_same(gradients(pipeline), expected, 2e-3)
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
 def test_keeping_spilling_and_recomputing_give_the_same_bits_and_replay_dropout(tiny, full):
     """GPT-2 has dropout on its embeddings, attention and residuals, and here the adapter has some too."""
-    grain, results = Grain(4 * TILE_BYTES, 19, 38), []
+    chunking, results = Chunking(4 * TILE_BYTES, 19, 38), []
     for ram_bytes, spills in [(GIB, True), (0, True), (0, False)]:
-        with open_learner(tiny("gpt2"), full, ram_bytes, grain, spills=spills, dropout=0.2) as chain:
-            results.append((learn(chain, examples(), "step 1"), gradients(chain)))
-            (allotment,) = chain.rooms.allotments.values()
-            assert (allotment.taped_share, chain.rooms.shelf.written_bytes > 0) == (spills, ram_bytes < GIB)
+        with open_learner(tiny("gpt2"), full, ram_bytes, chunking, spills=spills, dropout=0.2) as pipeline:
+            results.append((learn(pipeline, examples(), "step 1"), gradients(pipeline)))
+            (allotment,) = pipeline.memory.allotments.values()
+            assert (allotment.taped_share, pipeline.memory.store.written_bytes > 0) == (spills, ram_bytes < GIB)
     for loss, own in results[1:]:
         assert loss == results[0][0]
         assert all(torch.equal(own[name], results[0][1][name]) for name in own)
@@ -85,50 +85,50 @@ def test_keeping_spilling_and_recomputing_give_the_same_bits_and_replay_dropout(
 
 def test_the_gradient_under_dropout_is_the_slope_of_that_loss(tiny):
     """If going back drew other masks than going forward, it would be the slope of another loss."""
-    with open_learner(tiny("gpt2"), False, 0, Grain(GIB, 1024, 1024), spills=False, dropout=0.2) as chain:
-        loss, slopes = learn(chain, examples(), "step 1"), gradients(chain)
-        assert len({loss, learn(chain, examples(), "step 2"), chain.loss(examples())}) == 3
-        norm = sum(float(slope.square().sum()) for slope in slopes.values()) ** 0.5
+    with open_learner(tiny("gpt2"), False, 0, Chunking(GIB, 1024, 1024), spills=False, dropout=0.2) as pipeline:
+        loss, grads = learn(pipeline, examples(), "step 1"), gradients(pipeline)
+        assert len({loss, learn(pipeline, examples(), "step 2"), pipeline.loss(examples())}) == 3
+        norm = sum(float(grad.square().sum()) for grad in grads.values()) ** 0.5
         losses = []
         for distance in (0.005, -0.01):
-            for name, slope in slopes.items():
-                chain._share._model.get_parameter(name).data += distance * slope / norm
-            losses.append(learn(chain, examples(), "step 1"))
+            for name, grad in grads.items():
+                pipeline._shard._model.get_parameter(name).data += distance * grad / norm
+            losses.append(learn(pipeline, examples(), "step 1"))
     assert (losses[0] - losses[1]) / 0.01 == pytest.approx(norm, rel=0.01)
 
 
 @pytest.mark.parametrize("quant", [Q4_0, Q8_0], ids=lambda format: format.name)
 def test_qlora_gradients_equal_those_over_the_dequantised_weights(tiny, quant):
     folder = tiny("mistral")
-    skeleton, model = open_skeleton(folder)[0], load_stock(folder)
-    for name, format in quantised_formats(skeleton, quant).items():
+    meta, model = open_meta_model(folder)[0], load_stock(folder)
+    for name, format in quantised_formats(meta, quant).items():
         weight, kind = model.get_parameter(name), gguf.GGMLQuantizationType[format.name.upper()]
         weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.detach().numpy(), kind), kind))
-    model, trained = with_peft(model, choose_targets(skeleton, ()))
+    model, trained = with_peft(model, choose_targets(meta, ()))
     (loss := stock_loss(model, examples())).backward()
-    with open_learner(folder, False, quant=quant, **SMALLEST) as chain:
-        assert learn(chain, examples()) == pytest.approx(loss.item(), rel=1e-5)
-        assert_same(gradients(chain), {name: parameter.grad for name, parameter in trained.items()})
+    with open_learner(folder, False, quant=quant, **SMALLEST) as pipeline:
+        assert learn(pipeline, examples()) == pytest.approx(loss.item(), rel=1e-5)
+        assert_same(gradients(pipeline), {name: parameter.grad for name, parameter in trained.items()})
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 def test_sequences_longer_than_a_piece_of_attention(quiet, family):
     batch = examples([250, 140, 140])
     loss, expected = stock_gradients(quiet(family), True, batch)
-    with open_learner(quiet(family), True, grain=Grain(GIB, 1024, 1024)) as chain:
-        assert learn(chain, batch) == pytest.approx(loss, rel=1e-5)
-        assert_same(gradients(chain), expected)
+    with open_learner(quiet(family), True, chunking=Chunking(GIB, 1024, 1024)) as pipeline:
+        assert learn(pipeline, batch) == pytest.approx(loss, rel=1e-5)
+        assert_same(gradients(pipeline), expected)
 
 
 def test_micro_batches_share_each_load_of_a_layer(tiny):
     reads = []
     for count in (1, 6):
-        with open_learner(tiny("llama"), True, 10 * MIB, Grain(4 * TILE_BYTES, 19, 1024)) as chain:
-            chain.parameters.state.shed(next(iter(chain.rooms.allotments)), GIB)
-            before = chain.parameters.state.bytes_read
-            learn(chain, examples([19] * count))
+        with open_learner(tiny("llama"), True, 10 * MIB, Chunking(4 * TILE_BYTES, 19, 1024)) as pipeline:
+            pipeline.parameters.state.shed(next(iter(pipeline.memory.allotments)), GIB)
+            before = pipeline.parameters.state.bytes_read
+            learn(pipeline, examples([19] * count))
             reads.append(
-                chain.parameters.state.bytes_read - before - 3 * count * 19 * 4096
+                pipeline.parameters.state.bytes_read - before - 3 * count * 19 * 4096
             )  # less the embedding's rows
     assert 0 < reads[1] < 1.5 * reads[0]
 
@@ -139,9 +139,9 @@ def test_micro_batches_share_each_load_of_a_layer(tiny):
 )
 def test_with_half_the_layers_on_a_card_that_runs_out_of_memory_once(quiet, full, dtype, ram_bytes, tolerance):
     loss, expected = stock_gradients(quiet("llama"), full, examples())
-    card, grain = LazyCard(), Grain(4 * TILE_BYTES, 19, 38)
-    with open_learner(quiet("llama"), full, ram_bytes, grain, cuts=(2,), card=card, dtype=dtype) as chain:
+    card, chunking = LazyCard(), Chunking(4 * TILE_BYTES, 19, 38)
+    with open_learner(quiet("llama"), full, ram_bytes, chunking, cuts=(2,), card=card, dtype=dtype) as pipeline:
         card.failures = int(not ram_bytes)
-        assert learn(chain, examples()) == pytest.approx(loss, rel=tolerance / 20)
-        assert_same(gradients(chain), expected, tolerance)
+        assert learn(pipeline, examples()) == pytest.approx(loss, rel=tolerance / 20)
+        assert_same(gradients(pipeline), expected, tolerance)
     assert not card.failures

@@ -3,10 +3,10 @@ import itertools
 import pytest
 from torch.profiler import ProfilerActivity, profile
 
-from chains import open_skeleton
 from families import FAMILIES, write_checkpoint
 from learning import examples, learn, open_learner
-from potluck.planner.train_memory import Grain, Job, token_bytes
+from pipelines import open_meta_model
+from potluck.planner.train_memory import Chunking, Job, token_bytes
 from potluck.units import MIB
 
 TOKENS = 512
@@ -22,13 +22,13 @@ def test_a_layers_graph_stays_below_the_planners_bound(tmp_path, monkeypatch, fa
     sizes |= {"layer_types": settings["layer_types"][:2]} if "layer_types" in settings else {}
     write_checkpoint(tmp_path, model_type, settings | sizes, dtype)
     with (
-        open_learner(tmp_path, True, ram_bytes=0, grain=Grain(MIB, TOKENS, TOKENS), spills=False) as chain,
+        open_learner(tmp_path, True, ram_bytes=0, chunking=Chunking(MIB, TOKENS, TOKENS), spills=False) as pipeline,
         profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run,
     ):
-        learn(chain, examples([TOKENS]))
+        learn(pipeline, examples([TOKENS]))
     changes = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
     peak = max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
     bound = TOKENS * token_bytes(
-        Job(open_skeleton(tmp_path)[2], 256, True, TOKENS, TOKENS, (), 0, 0, family == "llama")
+        Job(open_meta_model(tmp_path)[2], 256, True, TOKENS, TOKENS, (), 0, 0, family == "llama")
     )
     assert bound / 3 < peak < bound

@@ -13,11 +13,11 @@ _TASK_VALUES, _TASK_ROWS = 1 << 15, 16
 
 
 def _emit_swiglu_back(
-    v: Vectors, format: Format, gate: Value, up: Value, count: Value, slope: Value, of_gate: Value, of_up: Value
+    v: Vectors, format: Format, gate: Value, up: Value, count: Value, grad: Value, of_gate: Value, of_up: Value
 ) -> None:
     b = v.b
     with v.loop(count, LANES) as index:
-        x, y, gradient = (v.load(v.at(address, index, 4)) for address in (gate, up, slope))
+        x, y, gradient = (v.load(v.at(address, index, 4)) for address in (gate, up, grad))
         sigmoid = b.fdiv(FLOATS(1), b.fadd(FLOATS(1), v.exp(b.fneg(x))))
         scaled, bend = b.fmul(gradient, sigmoid), v.multiply_add(x, b.fsub(FLOATS(1), sigmoid), FLOATS(1))
         v.store(b.fmul(b.fmul(scaled, y), bend), v.at(of_gate, index, 4))
@@ -25,12 +25,12 @@ def _emit_swiglu_back(
 
 
 def _emit_norm_back(
-    v: Vectors, format: Format, x: Value, weight: Value, epsilon: Value, count: Value, slope: Value, out: Value
+    v: Vectors, format: Format, x: Value, weight: Value, epsilon: Value, count: Value, grad: Value, out: Value
 ) -> None:
     b, squares, shared = v.b, v.variable(FLOATS(None)), v.variable(FLOATS(None))
 
     def load(index: Value) -> tuple[Value, Value]:
-        values, gradient, factor = (v.load(v.at(address, index, 4)) for address in (x, slope, weight))
+        values, gradient, factor = (v.load(v.at(address, index, 4)) for address in (x, grad, weight))
         return values, b.fmul(gradient, factor)
 
     with v.loop(count, LANES) as index:
@@ -51,18 +51,18 @@ _norm, _norm_back, _rotate = inline(emit_norm), inline(_emit_norm_back), inline(
 
 
 @cache
-def gating_kernel() -> Kernel:
-    """Write the result to `first`; or, given its gradient `slope`, those of gate and up to `first` and `second`."""
+def swiglu_train_kernel() -> Kernel:
+    """Write the result to `first`; or, given its gradient `grad`, those of gate and up to `first` and `second`."""
 
     def gating(job: Any) -> None:
-        gate, up, values, first, second, slope = job[1], job[2], job[3], job[4], job[5], job[6]
+        gate, up, values, first, second, grad = job[1], job[2], job[3], job[4], job[5], job[6]
         while True:
             start = next_task(job) * _TASK_VALUES
             if start >= values:
                 return
             count, at = min(_TASK_VALUES, values - start), start * 4
-            if slope:
-                _back(_F32, (gate + at, up + at, count, slope + at, first + at, second + at))
+            if grad:
+                _back(_F32, (gate + at, up + at, count, grad + at, first + at, second + at))
             else:
                 _forth(_F32, (gate + at, up + at, count, first + at))
 
@@ -70,18 +70,18 @@ def gating_kernel() -> Kernel:
 
 
 @cache
-def norming_kernel() -> Kernel:
-    """out = RMSNorm(x); or, given that result's gradient `slope`, the gradient of x."""
+def norm_train_kernel() -> Kernel:
+    """out = RMSNorm(x); or, given that result's gradient `grad`, the gradient of x."""
 
     def norming(job: Any) -> None:
-        x, weight, epsilon, rows, width, out, slope = job[1], job[2], job[3], job[4], job[5], job[6], job[7]
+        x, weight, epsilon, rows, width, out, grad = job[1], job[2], job[3], job[4], job[5], job[6], job[7]
         while True:
             top = next_task(job) * _TASK_ROWS
             if top >= rows:
                 return
             for at in range(top * width * 4, min(top + _TASK_ROWS, rows) * width * 4, width * 4):
-                if slope:
-                    _norm_back(_F32, (x + at, weight, epsilon, width, slope + at, out + at))
+                if grad:
+                    _norm_back(_F32, (x + at, weight, epsilon, width, grad + at, out + at))
                 else:
                     _norm(_F32, (x + at, weight, epsilon, width, out + at))
 
@@ -89,7 +89,7 @@ def norming_kernel() -> Kernel:
 
 
 @cache
-def turning_kernel() -> Kernel:
+def rotary_train_kernel() -> Kernel:
     """Rotate each head of (tokens, heads, size) in place."""
 
     def turning(job: Any) -> None:
@@ -105,6 +105,6 @@ def turning_kernel() -> Kernel:
     return Kernel(turning)
 
 
-def compile_slope_kernels() -> None:
-    for kernel in (gating_kernel, norming_kernel, turning_kernel):
+def compile_train_kernels() -> None:
+    for kernel in (swiglu_train_kernel, norm_train_kernel, rotary_train_kernel):
         kernel()

@@ -148,11 +148,11 @@ def _emit_clear(v: Vectors, format: Format, address: Value, count: Value) -> Non
         v.store(v.floats(None), v.at(address, index, 4))
 
 
-_widen, _multiply, _clear = (inline(emit, lanes=WIDE_LANES) for emit in (_emit_widen, _emit_multiply, _emit_clear))
+_dequantise, _multiply, _clear = (inline(emit, lanes=WIDE_LANES) for emit in (_emit_widen, _emit_multiply, _emit_clear))
 
 
 @cache
-def panel_kernel(name: str) -> Kernel:
+def gemm_kernel(name: str) -> Kernel:
     """out = x @ weights.T, from x in panels: packed, or rounded if the format takes it so."""
     rounded = any(format.name == name and integer.rounds_activations(format) for format in FUSED_FORMATS)
     column_bytes = integer.PANEL_BLOCK_BYTES // BLOCK if rounded else PANEL * 4
@@ -175,7 +175,7 @@ def panel_kernel(name: str) -> Kernel:
                 for group in range(groups):
                     for row in range(_ROWS):
                         source = weights + min(top + group * _ROWS + row, rows - 1) * row_bytes
-                        _widen(name, (source, first, count, widened + row * _PITCH * 4))
+                        _dequantise(name, (source, first, count, widened + row * _PITCH * 4))
                     following, next_first = (group + 1, first) if group + 1 < groups else (0, first + _DEPTH)
                     ahead = (weights + (top + following * _ROWS) * row_bytes, row_bytes, next_first)
                     for index in range(panels):

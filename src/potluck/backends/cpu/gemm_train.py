@@ -65,7 +65,7 @@ def multiply(
         transposed,
     )
     work = (tokens, out.data_ptr(), out.stride(0) * 4, strip, round_up(-(-tokens // shares), _GROUP))
-    strip_kernel(format.name).run(*weights, packed.data_ptr(), *work)
+    gemm_train_kernel(format.name).run(*weights, packed.data_ptr(), *work)
 
 
 def _emit_spread(v: Vectors, format: Format, row: Value, first: Value, count: Value, out: Value) -> None:
@@ -137,7 +137,7 @@ _multiply_group, _multiply_few = (inline(_emit_multiply, height, lanes=WIDE_LANE
 
 
 @cache
-def strip_kernel(name: str) -> Kernel:
+def gemm_train_kernel(name: str) -> Kernel:
     def strips(job: Any) -> None:
         weights, rows, columns, row_bytes, block_bytes, transposed = job[1], job[2], job[3], job[4], job[5], job[6]
         packed, tokens, out, stride, strip, share = job[7], job[8], job[9], job[10], job[11], job[12]

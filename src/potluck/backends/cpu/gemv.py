@@ -102,7 +102,7 @@ _dot_1x1, _dot_4x1, _dot_4x2, _dot_4x3 = (
 
 
 @cache
-def dot_kernel(name: str) -> Kernel:
+def gemv_kernel(name: str) -> Kernel:
     """out = x @ weights.T, for x that is contiguous, and rounded if the format takes it so."""
 
     def dot(job: Any) -> None:
@@ -158,7 +158,7 @@ _add_1_row, _add_8_rows = inline(_add_rows, 1), inline(_add_rows, 8)
 
 
 @cache
-def transposed_dot_kernel(name: str) -> Kernel:
+def transposed_gemv_kernel(name: str) -> Kernel:
     """out += x @ weights. A task is a strip of `strip` columns."""
 
     def transposed_dot(job: Any) -> None:

@@ -2,12 +2,12 @@
 
 import torch
 
-from potluck.backends.generic.quantise import dtype_of, widen
+from potluck.backends.generic.quantise import dequantise, dtype_of
 from potluck.formats import Format
 from potluck.units import MIB
 
 
-class Product:
+class Matmul:
     """A product in torch alone, on any device and in x's dtype. With `transposed`, it is `x @ W`."""
 
     def __init__(
@@ -28,7 +28,7 @@ class Product:
         as_stored = not format.quantised and dtype_of(format) == x.dtype
         step = rows if as_stored else max(1, (4 if x.is_cpu else 32) * MIB // (self._columns * x.itemsize))
         for top, part in zip(range(first, first + rows, step), data.view(rows, -1).split(step), strict=True):
-            values, span = widen(part.flatten(), format, x.dtype).view(len(part), -1), slice(top, top + len(part))
+            values, span = dequantise(part.flatten(), format, x.dtype).view(len(part), -1), slice(top, top + len(part))
             if self._transposed:
                 self.out.addmm_(x[:, span], values)
             else:

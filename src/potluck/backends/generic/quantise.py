@@ -26,7 +26,7 @@ def quantise(values: torch.Tensor, format: Format) -> torch.Tensor:
     return torch.cat([scale.half().view(torch.uint8), body], dim=1).flatten()
 
 
-def widen(data: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.Tensor:
+def dequantise(data: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.Tensor:
     """The values in some bytes, flat."""
     if not format.quantised:
         return data.view(dtype_of(format)).to(dtype)

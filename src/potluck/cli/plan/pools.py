@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from potluck.cli.plan.hardware import Hardware
+from potluck.cli.plan.testbed import Testbed
 from potluck.errors import PotluckError, UsageError
 from potluck.formats import Format
 from potluck.net.membership.preflight import check_invite
 from potluck.planner import budget
 from potluck.planner.cost import Cost, hop_cost
-from potluck.planner.model_info import ModelShape
-from potluck.planner.pool import MOST_MEMBERS, Offer, assign_alike, chain_cost, offer_of
+from potluck.planner.model_info import ModelInfo
+from potluck.planner.pool import MOST_MEMBERS, Offer, assign_alike, offer_of, pipeline_cost
 from potluck.units import format_roughly, format_size
 
 _ANY_DISK_BYTES = 10**15
@@ -20,13 +20,13 @@ class Members:
     offers: list[Offer]
     split: list[range]
 
-    def cost(self, shape: ModelShape, hardware: Hardware, context: int, tokens: int) -> Cost:
+    def cost(self, info: ModelInfo, testbed: Testbed, context: int, tokens: int) -> Cost:
         """A pass, from leaving the client until it is back."""
-        own = hop_cost(shape.width, tokens, hardware.round_trip_s, hardware.link_rate)
-        return own + chain_cost(shape, self.offers, self.split, tokens, context)
+        own = hop_cost(info.width, tokens, testbed.round_trip_s, testbed.link_rate)
+        return own + pipeline_cost(info, self.offers, self.split, tokens, context)
 
-    def note(self, shape: ModelShape) -> str:
-        sizes = [sum(layer.paged_bytes for layer in shape.layers[own.start : own.stop]) for own in self.split]
+    def note(self, info: ModelInfo) -> str:
+        sizes = [sum(layer.paged_bytes for layer in info.layers[own.start : own.stop]) for own in self.split]
         paged_bytes = max(
             size - sum(room for room, _ in offer.rooms) for size, offer in zip(sizes, self.offers, strict=True)
         )
@@ -50,30 +50,30 @@ def ask_pool(invite: str, name: str, layers: int) -> tuple[Members, str | None]:
         )
     if sum(len(one.layers) for one in status.members) != layers:
         raise UsageError(f"this pool runs {status.model}, not {name}.")
-    return Members(*status.chain()), status.quant
+    return Members(*status.pipeline()), status.quant
 
 
-def imagine_pool(shape: ModelShape, format: Format, hardware: Hardware) -> Members | None:
+def imagine_pool(info: ModelInfo, format: Format, testbed: Testbed) -> Members | None:
     """None if no pool is described, and no pool of such machines would help."""
-    count, least_bytes = hardware.described.machines, budget.least_room_bytes(shape, 0)
-    member = hardware.member(format, least_bytes)
+    count, least_bytes = testbed.described.machines, budget.least_room_bytes(info, 0)
+    member = testbed.member(format, least_bytes)
     if member.cpu.room_bytes < least_bytes:
         if count:
-            needed = hardware.member_footprint.quoted_bytes(least_bytes)
+            needed = testbed.member_footprint.quoted_bytes(least_bytes)
             raise UsageError(f"a member needs at least {format_size(needed)} of RAM. Raise --member-ram.")
         return None
-    offer = offer_of(shape, member, 0, _ANY_DISK_BYTES, hardware.round_trip_s, hardware.link_rate)
-    count = count or int(1.25 * shape.paged_bytes / max(1, sum(size for size, _ in offer.rooms))) + 1
-    if not hardware.described.machines and not 1 < count <= MOST_MEMBERS:
+    offer = offer_of(info, member, 0, _ANY_DISK_BYTES, testbed.round_trip_s, testbed.link_rate)
+    count = count or int(1.25 * info.paged_bytes / max(1, sum(size for size, _ in offer.rooms))) + 1
+    if not testbed.described.machines and not 1 < count <= MOST_MEMBERS:
         return None
-    split = assign_alike(shape, offer, count)
+    split = assign_alike(info, offer, count)
     return Members([offer] * len(split), split)
 
 
-def pool_notes(members: int, hardware: Hardware) -> list[str]:
-    link = f"{hardware.link_rate * 8 / 1e6:,.3g} Mbit/s".replace("1e+03 M", "1 G")
-    notes = [f"Links are {link}, with round trips of {hardware.round_trip_s * 1000:g} ms."]
-    if (count := hardware.described.machines) and members < count:
+def pool_notes(members: int, testbed: Testbed) -> list[str]:
+    link = f"{testbed.link_rate * 8 / 1e6:,.3g} Mbit/s".replace("1e+03 M", "1 G")
+    notes = [f"Links are {link}, with round trips of {testbed.round_trip_s * 1000:g} ms."]
+    if (count := testbed.described.machines) and members < count:
         notes.append(
             f"Of {count:,} machines, {members:,} would hold layers: a layer is never split, and each hop takes time."
         )

@@ -32,8 +32,8 @@ class Subject:
     notes: list[str]
 
     def check_context(self, context: int | None, default: int) -> int:
-        limit = self.files.skeleton.context or default
-        if context and context > limit and self.files.skeleton.context:
+        limit = self.files.meta.context or default
+        if context and context > limit and self.files.meta.context:
             raise UsageError(f"--context is {context:,}, and that of {self.name} holds {limit:,} tokens. Lower it.")
         return context or min(default, limit)
 

@@ -5,23 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from potluck.cli.plan.answer import Answer, Choice
-from potluck.cli.plan.hardware import Hardware
 from potluck.cli.plan.pools import pool_notes
 from potluck.cli.plan.question import Question
 from potluck.cli.plan.subject import Subject, open_subject
+from potluck.cli.plan.testbed import Testbed
 from potluck.data import tokenfile
 from potluck.errors import UsageError
 from potluck.formats import QUANT_FORMATS
 from potluck.memory.spill import spill_folder
 from potluck.planner import budget, train_memory
-from potluck.planner.cost import Computer, Cost, hop_cost, slowest
+from potluck.planner.cost import Cost, Hardware, hop_cost, slowest
 from potluck.planner.pool import even_split
 from potluck.planner.train_memory import Job
-from potluck.planner.train_plan import Arrangement, arrange
+from potluck.planner.train_plan import TrainPlan, plan_training
 from potluck.progress import Progress
 from potluck.training import setup
 from potluck.training.backprop.layout import lay_out
-from potluck.training.options import Options, plan_course
+from potluck.training.options import Options, resolve_hyperparams
 from potluck.training.targets import attach_adapter
 from potluck.units import format_roughly, format_size
 from potluck.updates.update_file import coded_bytes
@@ -35,76 +35,74 @@ _ACCEPTED_SHARE = 0.89  # of the volunteers' time, in the simulation of a crowd 
 def advise_training(question: Question, options: Options, progress: Progress) -> Answer:
     if question.pool is not None or question.adapter is not None:
         raise UsageError("--pool and --adapter are for running. For training, describe a pool with --machines.")
-    hardware = Hardware(question, progress)
+    testbed = Testbed(question, progress)
     with open_subject(question, progress) as subject:
         return _Training(
-            subject, hardware, options, subject.check_context(question.context, _CONTEXT), progress
+            subject, testbed, options, subject.check_context(question.context, _CONTEXT), progress
         ).answer()
 
 
 class _Training:
-    def __init__(
-        self, subject: Subject, hardware: Hardware, options: Options, context: int, progress: Progress
-    ) -> None:
-        self._subject, self._hardware, self._options, self._context = subject, hardware, options, context
-        self._tokens, self._notes = options.tokens or 0, [*subject.notes, *hardware.notes()]
+    def __init__(self, subject: Subject, testbed: Testbed, options: Options, context: int, progress: Progress) -> None:
+        self._subject, self._testbed, self._options, self._context = subject, testbed, options, context
+        self._tokens, self._notes = options.tokens or 0, [*subject.notes, *testbed.notes()]
         self._lora = replace(options, method="lora")
         if subject.has_tokenizer:  # a run's peak includes it
             subject.files.prompter.encode("A few words.", None, True, ())
             del subject.files.prompter
         self._adapted = copy.copy(subject.files)
-        self._adapted.skeleton = subject.files.new_skeleton()
-        attach_adapter(self._adapted.skeleton, self._lora)
+        self._adapted.meta = subject.files.new_meta_model()
+        attach_adapter(self._adapted.meta, self._lora)
         progress("Compiling kernels", 0, 0)
         setup.compile_for(subject.files, options)
-        hardware.weigh(subject, keeps_tokenizer=False)
+        testbed.weigh(subject, keeps_tokenizer=False)
 
     def answer(self) -> Answer:
-        subject, hardware, options, said = self._subject, self._hardware, self._options, self._hardware.described
+        subject, testbed, options, said = self._subject, self._testbed, self._options, self._testbed.described
         every = [replace(self._lora, quant=quant) for quant in (None, *QUANT_FORMATS)]
         every.append(replace(options, method="full", rank=None, quant=None))
         choices, asked = [self._alone(one) for one in every], self._alone(options)
-        if self._arranged(options)[0].spills:
+        if self._planned(options)[0].spills:
             choices.insert(choices.index(asked) + 1, self._alone(replace(options, recompute=True)))
         if said.machines or said.volunteers:
             choices.append(
                 asked := self._pooled(said.machines) if said.machines else self._crowded(said.volunteers or 1)
             )
-        words = hardware.in_words(setup.format_for(subject.files, options), training=True)
+        words = testbed.in_words(setup.format_for(subject.files, options), training=True)
         return Answer(
             subject.name, subject.is_real, subject.files.parameters, subject.survey.size_bytes, words, self._context,
-            asked, asked, choices, self._notes + hardware.disk_notes(asked), self._tokens,
+            asked, asked, choices, self._notes + testbed.disk_notes(asked), self._tokens,
         )  # fmt: skip
 
     def _job(self, options: Options) -> Job:
         files, examples = self._subject.files if options.full else self._adapted, max(2, self._tokens // self._context)
-        course = plan_course(
-            replace(options, holdout=0), examples, examples * self._context, files.skeleton.config.hidden_size
+        hyperparams = resolve_hyperparams(
+            replace(options, holdout=0), examples, examples * self._context, files.meta.config.hidden_size
         )
-        layout = lay_out(files.skeleton, options.full, Path())
-        return setup.job_for(files, layout, options, self._context, course.batch_size * self._context)
+        layout = lay_out(files.meta, options.full, Path())
+        return setup.job_for(files, layout, options, self._context, hyperparams.batch_size * self._context)
 
-    def _arranged(self, options: Options) -> tuple[Arrangement, Computer, int, bool]:
+    def _planned(self, options: Options) -> tuple[TrainPlan, Hardware, int, bool]:
         """With the smallest budget, and whether it fits."""
-        job, hardware, format = self._job(options), self._hardware, setup.format_for(self._subject.files, options)
+        job, testbed, format = self._job(options), self._testbed, setup.format_for(self._subject.files, options)
         card_bytes = _least_room_bytes(job, 0)
-        room_bytes = _least_room_bytes(job, len(hardware.computer(format, card_bytes, 0, True).cards))
+        room_bytes = _least_room_bytes(job, len(testbed.hardware(format, card_bytes, 0, True).cards))
         least_bytes, fits = (
-            hardware.footprint.quoted_bytes(room_bytes),
-            hardware.footprint.needed_bytes(room_bytes) <= hardware.ram_bytes,
+            testbed.footprint.quoted_bytes(room_bytes),
+            testbed.footprint.needed_bytes(room_bytes) <= testbed.ram_bytes,
         )
-        computer = hardware.computer(format, card_bytes, 0 if fits else least_bytes, True)
-        disk_bytes = setup.free_bytes(spill_folder()) if hardware.is_here else _ANY_DISK_BYTES
-        return arrange(job, computer, options.recompute, disk_bytes), computer, least_bytes, fits
+        hardware = testbed.hardware(format, card_bytes, 0 if fits else least_bytes, True)
+        disk_bytes = setup.free_bytes(spill_folder()) if testbed.is_here else _ANY_DISK_BYTES
+        return plan_training(job, hardware, options.recompute, disk_bytes), hardware, least_bytes, fits
 
     def _alone(self, options: Options) -> Choice:
-        arranged, computer, least_bytes, fits = self._arranged(options)
-        job, step, download_bytes = arranged.job, arranged.step, self._subject.survey.download_bytes
+        planned, hardware, least_bytes, fits = self._planned(options)
+        job, step, download_bytes = planned.job, planned.step, self._subject.survey.download_bytes
         seconds, frozen_bytes = (
             step.cost.seconds * self._tokens / job.step_tokens,
-            job.shape.paged_bytes * (not job.full),
+            job.info.paged_bytes * (not job.full),
         )
-        on_cards = min(step.resident_bytes, sum(computer.rooms[1:]))
+        on_cards = min(step.resident_bytes, sum(hardware.rooms[1:]))
         places = {
             "vram": on_cards,
             "ram": step.resident_bytes - on_cards,
@@ -120,50 +118,50 @@ class _Training:
         return Choice(
             ", ".join(words), named | ({"--recompute": ""} if options.recompute else {}), fits, least_bytes,
             self._tokens / seconds, step.cost.limited_by, {name: size for name, size in places.items() if size},
-            download_bytes, once_bytes + 2 * job.state_bytes + step.wear.spill_bytes,
-            once_bytes + 2 * job.state_bytes + int(step.wear.daily_bytes * seconds / _DAY_S), seconds=seconds,
+            download_bytes, once_bytes + 2 * job.state_bytes + step.writes.spill_bytes,
+            once_bytes + 2 * job.state_bytes + int(step.writes.daily_bytes * seconds / _DAY_S), seconds=seconds,
         )  # fmt: skip
 
-    def _on_a_member(self, job: Job) -> Arrangement:
-        hardware, options, room_bytes = self._hardware, self._options, _least_room_bytes(job, 0)
-        member = hardware.member(setup.format_for(self._subject.files, options), room_bytes, True)
+    def _on_a_member(self, job: Job) -> TrainPlan:
+        testbed, options, room_bytes = self._testbed, self._options, _least_room_bytes(job, 0)
+        member = testbed.member(setup.format_for(self._subject.files, options), room_bytes, True)
         if member.cpu.room_bytes < room_bytes:
-            needed = format_size(hardware.member_footprint.quoted_bytes(room_bytes))
+            needed = format_size(testbed.member_footprint.quoted_bytes(room_bytes))
             raise UsageError(
                 f"each of those machines needs at least {needed} of RAM. Raise --member-ram, or lower --context."
             )
-        return arrange(job, member, options.recompute, _ANY_DISK_BYTES)
+        return plan_training(job, member, options.recompute, _ANY_DISK_BYTES)
 
     def _pooled(self, machines: int) -> Choice:
         """Micro-batches follow each other round the ring, so a step is its slowest part and the ring's filling."""
-        hardware, job, layers = self._hardware, self._job(self._options), len(self._subject.files.layers)
+        testbed, job, layers = self._testbed, self._job(self._options), len(self._subject.files.layers)
         client = self._on_a_member(_part(job, range(0), True)).step.cost
         steps: dict[int, Cost] = {}
         for count in {-(-layers // most) for most in range(-(-layers // machines), layers + 1)}:
             member = self._on_a_member(_part(job, max(even_split(layers, count), key=len), False))
-            batches = -(-min(job.step_tokens, member.grain.sweep_tokens) // member.grain.micro_tokens)
-            sending = hop_cost(job.width, 2 * job.step_tokens, 2 * hardware.round_trip_s, hardware.link_rate)
+            batches = -(-min(job.step_tokens, member.chunking.sweep_tokens) // member.chunking.micro_tokens)
+            sending = hop_cost(job.width, 2 * job.step_tokens, 2 * testbed.round_trip_s, testbed.link_rate)
             steps[count] = slowest(member.step.cost, sending, client) + (member.step.cost + sending) * (
                 (count - 1) / batches
             )
         count, alone = min(steps, key=lambda count: steps[count].seconds), self._alone(self._options)
-        self._notes += pool_notes(count, hardware)
+        self._notes += pool_notes(count, testbed)
         return self._together(
             alone, f"a pool of {count}", {"--pool": "INVITE"}, count, steps[count] * (1 / job.step_tokens)
         )
 
     def _crowded(self, count: int) -> Choice:
-        hardware, job = self._hardware, self._job(self._options)
+        testbed, job = self._testbed, self._job(self._options)
         step = self._on_a_member(job).step.cost
         moving = {"": sum(job.gradient_bytes) // 4 // (1 if job.full else 2)}  # an adapter's first factor is frozen
-        traffic = pacing.Traffic(coded_bytes(moving, UP_BITS), coded_bytes(moving, DOWN_BITS), hardware.link_rate)
+        traffic = pacing.Traffic(coded_bytes(moving, UP_BITS), coded_bytes(moving, DOWN_BITS), testbed.link_rate)
         exchange_s = traffic.exchange_s(count, 0)
         steps = pacing.round_steps(exchange_s, step.seconds, self._tokens // job.step_tokens // count)
         whole = slowest(step * steps, Cost({"network": exchange_s})) * (1 / _ACCEPTED_SHARE)
         self._notes.append(
             f"Memory and disk are each volunteer's. In a round of {steps:,} steps, one on 100/20 Mbit/s "
             f"sends {format_roughly(traffic.up_bytes)} and gets {format_roughly(traffic.down_bytes)}. "
-            f"The host, at {hardware.link_rate * 8 / 1e6:,.0f} Mbit/s, moves "
+            f"The host, at {testbed.link_rate * 8 / 1e6:,.0f} Mbit/s, moves "
             f"{format_roughly(count * (traffic.up_bytes + traffic.down_bytes) * _DAY_S / whole.seconds)} a day."
         )
         token = whole * (1 / (count * steps * job.step_tokens))
@@ -181,7 +179,7 @@ class _Training:
 
 
 def _least_room_bytes(job: Job, cards: int) -> int:
-    return budget.least_room_bytes(job.shape, cards, train_memory.needed_bytes(job, train_memory.least_grain(job)))
+    return budget.least_room_bytes(job.info, cards, train_memory.needed_bytes(job, train_memory.least_chunking(job)))
 
 
 def _part(job: Job, layers: range, head: bool) -> Job:
@@ -189,4 +187,4 @@ def _part(job: Job, layers: range, head: bool) -> Job:
         job.gradient_bytes[-1] * head
     ]
     state_bytes = job.state_bytes * sum(sizes) // sum(job.gradient_bytes)
-    return replace(job, shape=job.shape.only(layers, head), gradient_bytes=sizes, state_bytes=state_bytes)
+    return replace(job, info=job.info.only(layers, head), gradient_bytes=sizes, state_bytes=state_bytes)

@@ -10,11 +10,11 @@ from potluck.errors import BudgetError, PotluckError, UsageError
 from potluck.formats import QUANT_FORMATS
 from potluck.model.files import ModelFiles
 from potluck.planner import budget
-from potluck.planner.model_info import LayerShape, ModelShape
+from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.progress import Progress
 from potluck.units import MIB, format_size, round_up
 
-DRAFT_QUANT, STAND_IN_QUANT = "int8", "int4"
+DRAFT_QUANT, SELF_DRAFT_QUANT = "int8", "int4"
 LEAST_NEW_TOKENS = 8  # for a draft to be worth its loading
 _SHARE_OF_ROOM = 0.8  # the most that a draft chosen automatically may take
 _SIZE_RATIO = 4  # a sibling must be this many times smaller
@@ -32,12 +32,12 @@ class Sibling:
         weights = huggingface_hub.try_to_load_from_cache(self.name, "model.safetensors")
         return Path(weights).parent if isinstance(weights, str) else None
 
-    def shape(self) -> ModelShape:
+    def info(self) -> ModelInfo:
         """Near enough for a forecast, without its config."""
         weight_bytes = QUANT_FORMATS[DRAFT_QUANT].value_bytes
         size_bytes = int(self.parameters * weight_bytes / self.layers)
-        layers = (LayerShape(size_bytes, size_bytes, 0),) * self.layers
-        return ModelShape(layers, LayerShape(0, 0, 0), weight_bytes, 0, 0, 0, self.vocabularies[0], fused=True)
+        layers = (LayerInfo(size_bytes, size_bytes, 0),) * self.layers
+        return ModelInfo(layers, LayerInfo(0, 0, 0), weight_bytes, 0, 0, 0, self.vocabularies[0], fused=True)
 
 
 _SIBLINGS = (
@@ -63,7 +63,7 @@ def open_draft(name: str, target: ModelFiles, trust_remote_code: bool, progress:
 
 
 def check_fit(draft: ModelFiles, spare_bytes: int, ram_bytes: int) -> None:
-    size_bytes = budget.draft_bytes(draft.shape(DRAFT_QUANT))
+    size_bytes = budget.draft_bytes(draft.info(DRAFT_QUANT))
     if size_bytes > spare_bytes:
         needed = round_up(ram_bytes + size_bytes - spare_bytes + budget.NOISE_BYTES, MIB)
         raise BudgetError(
@@ -73,18 +73,16 @@ def check_fit(draft: ModelFiles, spare_bytes: int, ram_bytes: int) -> None:
         )
 
 
-def takes_stand_ins(target: ModelFiles, quant: str | None, accelerated: bool, spare_bytes: int) -> bool:
-    if quant == STAND_IN_QUANT or accelerated or not target.layers:
+def takes_self_draft(target: ModelFiles, quant: str | None, accelerated: bool, spare_bytes: int) -> bool:
+    if quant == SELF_DRAFT_QUANT or accelerated or not target.layers:
         return False
-    return budget.draft_bytes(target.shape(STAND_IN_QUANT)) <= _SHARE_OF_ROOM * spare_bytes
+    return budget.draft_bytes(target.info(SELF_DRAFT_QUANT)) <= _SHARE_OF_ROOM * spare_bytes
 
 
 def sibling_of(target: ModelFiles, spare_bytes: int) -> Sibling | None:
     """The family's small model, if it would fit."""
     for sibling in _SIBLINGS:
-        related = (
-            target.skeleton.family in sibling.families and target.skeleton.config.vocab_size in sibling.vocabularies
-        )
+        related = target.meta.family in sibling.families and target.meta.config.vocab_size in sibling.vocabularies
         small = sibling.parameters * _SIZE_RATIO < target.parameters
         if related and small and sibling.parameters * 1.2 < _SHARE_OF_ROOM * spare_bytes:
             return sibling
@@ -103,4 +101,4 @@ def find_sibling(target: ModelFiles, spare_bytes: int, progress: Progress) -> Mo
     except PotluckError:
         return None
     draft.name = sibling.name
-    return draft if budget.draft_bytes(draft.shape(DRAFT_QUANT)) <= _SHARE_OF_ROOM * spare_bytes else None
+    return draft if budget.draft_bytes(draft.info(DRAFT_QUANT)) <= _SHARE_OF_ROOM * spare_bytes else None

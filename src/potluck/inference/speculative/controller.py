@@ -9,7 +9,7 @@ from collections.abc import Sequence
 _SIZES = (1, 2, 3, 6, 9, 12, 16, 32, 48, 64)
 _REMEMBERED_PASSES = 24
 _FADE = 0.95  # of the record of claims, in each pass
-_PRIOR_CLAIMS = 3.0
+_PRIOR_TOKENS = 3.0
 
 
 class Timing:
@@ -51,18 +51,18 @@ class Timing:
         self._row_s, self._reading_s = math.sqrt(slope), math.sqrt(max(mean_y - slope * mean_x, mean_y / 100))
 
 
-class Economy(Timing):
+class DraftController(Timing):
     """The cost of the real model's passes, and the record of the drafts that they have checked."""
 
     def __init__(self, most_rows: int) -> None:
         super().__init__()
         self._sizes = [size for size in _SIZES if size <= most_rows]
         self.most_nodes = self._sizes[-1] - 1
-        self._claimed = self._confirmed = 0.0
+        self._expected = self._accepted = 0.0
 
     @property
-    def trust(self) -> float:
-        return (self._confirmed + _PRIOR_CLAIMS) / (self._claimed + _PRIOR_CLAIMS)
+    def calibration(self) -> float:
+        return (self._accepted + _PRIOR_TOKENS) / (self._expected + _PRIOR_TOKENS)
 
     def choose(self, chances: Sequence[float], spent_s: float) -> tuple[int, float]:
         """How many of a tree's nodes to check, likeliest first, and the tokens a second to expect."""
@@ -71,6 +71,6 @@ class Economy(Timing):
         rate, size = max((tokens[size - 1] / (self.seconds(size) + spent_s), size) for size in sizes)
         return size - 1, rate
 
-    def record_claims(self, claimed: float, confirmed: int) -> None:
-        self._claimed = self._claimed * _FADE + claimed
-        self._confirmed = self._confirmed * _FADE + confirmed
+    def record_acceptance(self, expected: float, accepted: int) -> None:
+        self._expected = self._expected * _FADE + expected
+        self._accepted = self._accepted * _FADE + accepted

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from potluck.model.forward_batch import Step
+from potluck.model.forward_batch import ForwardBatch
 
 ROOT = -1
 _SUREST = 0.98  # below 1, so that a node is always less likely than its parent
@@ -14,18 +14,20 @@ class Node:
     token: int
     parent: int
     depth: int  # 1 for the root's children
-    claim: float  # the drafter's belief that this token follows its parent
+    draft_prob: float  # the drafter's belief that this token follows its parent
     chance: float  # that the whole path to here is accepted, given how such claims have turned out
 
 
 @dataclass
 class Tree:
-    trust: float = 1.0  # what a claim is worth
+    calibration: float = 1.0  # what a claim is worth
     nodes: list[Node] = field(default_factory=list)
 
-    def add(self, token: int, parent: int, claim: float) -> int:
+    def add(self, token: int, parent: int, draft_prob: float) -> int:
         depth, chance = (0, 1.0) if parent == ROOT else (self.nodes[parent].depth, self.nodes[parent].chance)
-        self.nodes.append(Node(token, parent, depth + 1, claim, chance * min(_SUREST, claim * self.trust)))
+        self.nodes.append(
+            Node(token, parent, depth + 1, draft_prob, chance * min(_SUREST, draft_prob * self.calibration))
+        )
         return len(self.nodes) - 1
 
     def ranked(self) -> list[int]:
@@ -33,10 +35,10 @@ class Tree:
         return sorted(range(len(self.nodes)), key=lambda index: -self.nodes[index].chance)
 
     def best(self, count: int) -> "Tree":
-        tree, places = Tree(self.trust), {ROOT: ROOT}
+        tree, places = Tree(self.calibration), {ROOT: ROOT}
         for index in self.ranked()[:count]:
             node = self.nodes[index]
-            places[index] = tree.add(node.token, places[node.parent], node.claim)
+            places[index] = tree.add(node.token, places[node.parent], node.draft_prob)
         return tree
 
     def children(self, parent: int) -> dict[int, int]:
@@ -47,7 +49,7 @@ class Tree:
         """The tokens from the root to a node."""
         return [] if index == ROOT else [*self.path(self.nodes[index].parent), self.nodes[index].token]
 
-    def step(self, sequence: int, length: int, indices: Sequence[int], slots: dict[int, int]) -> Step:
+    def step(self, sequence: int, length: int, indices: Sequence[int], slots: dict[int, int]) -> ForwardBatch:
         """Nodes as a step after `length` tokens of text. `slots` has the nodes fed so far, and gains these."""
         slots.setdefault(ROOT, length - 1)
         for index in indices:
@@ -55,4 +57,4 @@ class Tree:
         nodes = [self.nodes[index] for index in indices]
         positions = tuple(length - 1 + node.depth for node in nodes)
         parents = tuple(slots[node.parent] for node in nodes)
-        return Step((sequence,) * len(nodes), positions, parents, (length,) * len(nodes), tentative=bool(nodes))
+        return ForwardBatch((sequence,) * len(nodes), positions, parents, (length,) * len(nodes), tentative=bool(nodes))

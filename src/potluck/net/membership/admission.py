@@ -32,7 +32,7 @@ SERVING_BYTES = (_CHUNKS_SENT + HASHING_THREADS) * CHUNK_BYTES
 Handler = Callable[[Stream, Hello], None]
 
 
-class Door:
+class Admission:
     """`handlers` are by purpose. `removed` is told, under the lock, of each member that `potluck members` removes."""
 
     def __init__(
@@ -99,10 +99,10 @@ class Door:
         """Keep a party told of its view, and take its messages, until its link ends."""
         told = None
         while True:
-            letter = link.inbox.poll(TICK_S)
+            envelope = link.inbox.poll(TICK_S)
             with self.lock:
-                if not (refusal := self.objection(link.stream.peer, hello)) and letter:
-                    take(letter.message)
+                if not (refusal := self.objection(link.stream.peer, hello)) and envelope:
+                    take(envelope.message)
                 news = refusal or view()
             if isinstance(news, Refusal):
                 return link.end_with(news)

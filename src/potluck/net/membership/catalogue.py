@@ -30,7 +30,7 @@ from potluck.model.weight_map import find_sources
 from potluck.net.membership import messages
 from potluck.net.membership.messages import SETTINGS_KINDS, Description, File
 from potluck.net.transport.message import ProtocolError, printable
-from potluck.planner.pool import Menu
+from potluck.planner.pool import PoolModel
 from potluck.progress import Progress
 from potluck.units import GIB
 
@@ -55,7 +55,7 @@ class Catalogue:
         if not weights:
             sizes, found = dict[str, int](), config_digest(files.folder)
         elif all(map(Path.exists, shards.values())) or not (
-            repository and plain and files.skeleton.family in TESTED_FAMILIES
+            repository and plain and files.meta.family in TESTED_FAMILIES
         ):
             files.fetch()
             files.check_family(min(available_bytes() // 2, GIB))
@@ -77,12 +77,12 @@ class Catalogue:
             )  # fmt: skip
         except ValueError as error:
             raise UsageError(f"{name} has weights whose files are not named like *.safetensors or *.gguf.") from error
-        shape, stored = files.shape(quant), files.shape(None)
+        info, stored = files.info(quant), files.info(None)
         file_bytes = [
             own.paged_bytes + copy.paged_bytes * bool(quant)
-            for own, copy in zip(stored.layers, shape.layers, strict=True)
+            for own, copy in zip(stored.layers, info.layers, strict=True)
         ]
-        self.menu = Menu(shape, file_bytes)
+        self.pool_model = PoolModel(info, file_bytes)
         self._path, self._lock = folder / "hashes.json", threading.Lock()
         self._key = [VERSION, self.description.edition, self.description.chunk_bytes]
         self._hashes: dict[str, str] = {}
@@ -140,7 +140,7 @@ class Catalogue:
                 copy(path, 8, min(int.from_bytes(copy(path, 0, 8), "little"), MAX_JSON_BYTES))
 
             list(threads.map(copy_header, names))
-            sources = find_sources(files.skeleton, {one.name: one for path in names for one in index_file(path)})
+            sources = find_sources(files.meta, {one.name: one for path in names for one in index_file(path)})
             list(threads.map(lambda row: copy(row.path, row.offset, row.size_bytes), sampled_rows(sources)))
             formats = formats_by_size(sources.values()) or files.formats
             return {"sizes": sizes, "fingerprint": fingerprint(sources), "format": formats[0].name}

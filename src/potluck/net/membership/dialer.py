@@ -21,7 +21,7 @@ _Kind = TypeVar("_Kind", bound=Message)
 _DIRECT_S, _SHUN_S = 1.0, 300.0  # how long a member's own port gets to answer, and is left alone if it does not
 
 
-class Contact:
+class Dialer:
     def __init__(
         self, invite: Invite, identity: Identity | None = None, listen: Address | None = None,
         up_rate: float | None = None,
@@ -109,5 +109,5 @@ class Contact:
 
 
 def ask_status(invite: Invite, kind: type[_Kind]) -> _Kind:
-    with contextlib.closing(Contact(invite)) as contact:
-        return contact.ask("status", kind)[1]
+    with contextlib.closing(Dialer(invite)) as dialer:
+        return dialer.ask("status", kind)[1]

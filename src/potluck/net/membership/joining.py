@@ -20,7 +20,7 @@ from potluck.net.transport.identity import Identity
 from potluck.net.transport.invite import Invite
 
 if TYPE_CHECKING:
-    from potluck.net.membership.dialer import Contact
+    from potluck.net.membership.dialer import Dialer
     from potluck.net.membership.messages import Description
     from potluck.net.membership.mirror import Mirror
 
@@ -41,7 +41,7 @@ class Joining:
 
 
 @contextlib.contextmanager
-def equipped(invite: Invite, joining: Joining) -> Iterator[tuple["Contact", Path, list[str]]]:
+def equipped(invite: Invite, joining: Joining) -> Iterator[tuple["Dialer", Path, list[str]]]:
     """This machine on the network, its folder, and the addresses at which others may reach it."""
     if joining.model and not joining.model.exists():
         raise UsageError(
@@ -52,13 +52,13 @@ def equipped(invite: Invite, joining: Joining) -> Iterator[tuple["Contact", Path
     if joining.announce and listen:
         addresses.insert(0, Address(joining.announce.host, joining.announce.port or listen.port))
     with _claimed(joining.folder, invite) as folder:
-        from potluck.net.membership.dialer import Contact
+        from potluck.net.membership.dialer import Dialer
 
-        with contextlib.closing(Contact(invite, Identity.kept_in(folder), listen, joining.up_rate)) as contact:
-            yield contact, folder, [*map(str, addresses[:MOST_ADDRESSES])]
+        with contextlib.closing(Dialer(invite, Identity.kept_in(folder), listen, joining.up_rate)) as dialer:
+            yield dialer, folder, [*map(str, addresses[:MOST_ADDRESSES])]
 
 
-def open_mirror(contact: "Contact", joining: Joining, folder: Path, description: "Description") -> "Mirror":
+def open_mirror(dialer: "Dialer", joining: Joining, folder: Path, description: "Description") -> "Mirror":
     from potluck.net.membership.mirror import Mirror, weights_in
 
     if joining.model and not weights_in(joining.model, description):
@@ -67,7 +67,7 @@ def open_mirror(contact: "Contact", joining: Joining, folder: Path, description:
             "Leave out --model, and what is needed will be fetched."
         )
     parent = folder / "model" if joining.folder else cache_folder() / POOLED
-    return Mirror(description, parent, joining.model, partial(contact.open, "files"))
+    return Mirror(description, parent, joining.model, partial(dialer.open, "files"))
 
 
 @contextlib.contextmanager

@@ -159,10 +159,10 @@ class Mirror:
         for chunk in wrong:
             link.send(AskChunk(file=self._numbers[path], chunk=chunk))
         for chunk, own in wrong.items():
-            expect((letter := link.inbox.get()).message, Piece)
-            if _hash(letter.payload) != own or len(letter.payload) != self._extent(path, chunk)[1]:
+            expect((envelope := link.inbox.get()).message, Piece)
+            if _hash(envelope.payload) != own or len(envelope.payload) != self._extent(path, chunk)[1]:
                 raise PotluckError(f"the host's {path.name} has changed since it was hashed. Restart the host.")
-            _write(path, self._extent(path, chunk)[0], letter.payload)
+            _write(path, self._extent(path, chunk)[0], envelope.payload)
         with path.open("rb") as file:
             os.fsync(file.fileno())
             _forget(file.fileno(), 0, 0)

@@ -18,7 +18,7 @@ _OVERHEAD_BYTES = 512  # of a message that waits
 
 
 @dataclass(frozen=True)
-class Letter:
+class Envelope:
     link: "Link"
     message: Message
     payload: bytearray
@@ -47,37 +47,37 @@ class Inbox:
         self.capacity_bytes = capacity_bytes
         self.error: LinkError | None = None
         self.culprit: Link | None = None
-        self._letters: deque[Letter] = deque()
+        self._envelopes: deque[Envelope] = deque()
         self._held_bytes = 0
         self._changed = threading.Condition()
 
-    def put(self, letter: Letter, timeout_s: float) -> bool:
+    def put(self, envelope: Envelope, timeout_s: float) -> bool:
         with self._changed:
             if not self._changed.wait_for(lambda: self.error or self._held_bytes < self.capacity_bytes, timeout_s):
                 return False
             if self.error:
                 raise LinkError(str(self.error))
-            self._letters.append(letter)
-            self._held_bytes += letter.size_bytes
+            self._envelopes.append(envelope)
+            self._held_bytes += envelope.size_bytes
             self._changed.notify_all()
             return True
 
-    def get(self, timeout_s: float | None = None) -> Letter:
-        if letter := self.poll(timeout_s):
-            return letter
+    def get(self, timeout_s: float | None = None) -> Envelope:
+        if envelope := self.poll(timeout_s):
+            return envelope
         raise LinkError("no answer")
 
-    def poll(self, timeout_s: float | None) -> Letter | None:
+    def poll(self, timeout_s: float | None) -> Envelope | None:
         """What came before the end is still given."""
         with self._changed:
-            if not self._changed.wait_for(lambda: self._letters or self.error, timeout_s):
+            if not self._changed.wait_for(lambda: self._envelopes or self.error, timeout_s):
                 return None
-            if not self._letters:
+            if not self._envelopes:
                 raise type(self.error or LinkError())(str(self.error))
-            letter = self._letters.popleft()
-            self._held_bytes -= letter.size_bytes
+            envelope = self._envelopes.popleft()
+            self._held_bytes -= envelope.size_bytes
             self._changed.notify_all()
-            return letter
+            return envelope
 
     def end(self, error: LinkError, culprit: "Link | None" = None) -> None:
         with self._changed:
@@ -119,13 +119,13 @@ class Link:
         try:
             while True:
                 message, payload, size_bytes = self.stream.receive(self._tick, lambda: self.payload_bytes)
-                letter = Letter(self, message, payload, size_bytes + _OVERHEAD_BYTES)
-                while not self.inbox.put(letter, TICK_S):
+                envelope = Envelope(self, message, payload, size_bytes + _OVERHEAD_BYTES)
+                while not self.inbox.put(envelope, TICK_S):
                     self.stream.beat()
                     if self.stream.stuck_s > self._silence_s:  # nothing is read now, so only this shows a frozen peer
                         raise LinkError("it stopped answering")
                 self._listening_since = time.monotonic()
-                del letter, payload
+                del envelope, payload
         except LinkError as error:
             self.inbox.end(error, self)
         finally:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from potluck.errors import PotluckError, StateLostError
-from potluck.net.membership.dialer import HOST_SILENCE_S, Contact
+from potluck.net.membership.dialer import HOST_SILENCE_S, Dialer
 from potluck.net.membership.messages import expect
 from potluck.net.membership.preflight import host_unreachable
 from potluck.net.transport.invite import Invite
@@ -24,18 +24,18 @@ _RETRY_S = 0.25
 _Opened = TypeVar("_Opened")
 
 
-class Guide:
+class HostClient:
     """Making one refuses a pool that cannot be used."""
 
     def __init__(self, invite: Invite, progress: Progress, note: Callable[[str], None]) -> None:
-        self.contact, self.note, self._progress = Contact(invite), note, progress
+        self.dialer, self.note, self._progress = Dialer(invite), note, progress
         self._lock = threading.Lock()
         self._watching: tuple[str, Inbox] | None = None
         self._fatal: PotluckError | None = None
         self._host_lost, self._claims, self._closed = "", False, False
         self._failures: list[object] = []  # their places
         try:
-            stream, welcome = self.contact.dial_first("use")
+            stream, welcome = self.dialer.dial_first("use")
             self.description, self._link = welcome.description, Link(stream, silence_s=HOST_SILENCE_S)
             self.route = expect(self._link.inbox.get(OPEN_S).message, Route)
             threading.Thread(target=self._follow, name="potluck-guide", daemon=True).start()
@@ -88,7 +88,7 @@ class Guide:
         if self._claims:
             self._link.end_with(Claim(wanted=False), wait_s=0.3)
         self._closed = True
-        self.contact.close()
+        self.dialer.close()
 
     def _check_usable(self) -> None:
         deadline = time.monotonic() + _FIRST_PATIENCE_S
@@ -129,9 +129,9 @@ class Guide:
     def _redial(self) -> None:
         while not self._closed:
             try:
-                stream, welcome = self.contact.dial("use")
+                stream, welcome = self.dialer.dial("use")
             except LinkError:
-                self.contact.hang_up()
+                self.dialer.hang_up()
                 time.sleep(4 * _RETRY_S)
                 continue
             self._link = Link(stream, silence_s=HOST_SILENCE_S)

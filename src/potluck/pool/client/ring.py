@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from potluck.errors import PotluckError
-from potluck.net.membership.dialer import Contact
+from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import Refusal, expect
-from potluck.net.transport.link import Inbox, Letter, Link
+from potluck.net.transport.link import Envelope, Inbox, Link
 from potluck.net.transport.message import LinkError, Message, ProtocolError
 from potluck.net.transport.stream import Payload, Stream
 from potluck.pool.messages import Hop, Linked, Onward, Open, Opened, Route
@@ -19,14 +19,14 @@ _Kind = TypeVar("_Kind", bound=Message)
 class Ring:
     """The client also has a link to each member, for setting up, for errors, and for saved state."""
 
-    def __init__(self, contact: Contact, route: Route, inbox: Inbox, layers: int) -> None:
+    def __init__(self, dialer: Dialer, route: Route, inbox: Inbox, layers: int) -> None:
         self.hops, self.version, self.inbox = route.hops, route.version, inbox
         self.links: list[Link] = []
         edges = [0, *(edge for hop in route.hops for edge in hop.layers), layers]
         if edges[::2] != edges[1::2]:
             raise PotluckError("the host's route does not cover the model's layers.")
         with ThreadPoolExecutor(len(route.hops)) as threads:
-            attempts = [threads.submit(_reach, contact, hop) for hop in route.hops]
+            attempts = [threads.submit(_reach, dialer, hop) for hop in route.hops]
         self.links = [Link(attempt.result(), inbox) for attempt in attempts if not attempt.exception()]
         with self.closed_on_failure():
             for attempt in attempts:
@@ -65,36 +65,36 @@ class Ring:
             while True:
                 self.receive()
 
-    def receive(self) -> Letter:
+    def receive(self) -> Envelope:
         try:
-            letter = self.inbox.get()
+            envelope = self.inbox.get()
         except LinkError as error:
             raise self.blame(self.inbox.culprit, error) from error
-        if isinstance(letter.message, Refusal):
-            raise self.blame(letter.link, letter.message.error())
-        return letter
+        if isinstance(envelope.message, Refusal):
+            raise self.blame(envelope.link, envelope.message.error())
+        return envelope
 
-    def receive_from_last(self, kind: type[_Kind]) -> tuple[_Kind, Letter]:
-        letter = self.receive()
-        with self.checking(letter):
-            if letter.link is not self.links[-1]:
+    def receive_from_last(self, kind: type[_Kind]) -> tuple[_Kind, Envelope]:
+        envelope = self.receive()
+        with self.checking(envelope):
+            if envelope.link is not self.links[-1]:
                 raise ProtocolError("it sent a message out of turn")
-            return expect(letter.message, kind), letter
+            return expect(envelope.message, kind), envelope
 
     def gather(self, kind: type[_Kind]) -> list[_Kind]:
         """One answer from each member, in their order."""
         answers: dict[Link, _Kind] = {}
         while len(answers) < len(self.links):
-            with self.checking(letter := self.receive()):
-                answers[letter.link] = expect(letter.message, kind)
+            with self.checking(envelope := self.receive()):
+                answers[envelope.link] = expect(envelope.message, kind)
         return [answers[link] for link in self.links]
 
     @contextlib.contextmanager
-    def checking(self, letter: Letter) -> Iterator[None]:
+    def checking(self, envelope: Envelope) -> Iterator[None]:
         try:
             yield
         except ProtocolError as error:
-            raise self.blame(letter.link, error) from error
+            raise self.blame(envelope.link, error) from error
 
     def blame(self, link: Link | None, error: PotluckError) -> PotluckError:
         if not link or link not in self.links:
@@ -121,8 +121,8 @@ class Ring:
             link.close()
 
 
-def _reach(contact: Contact, hop: Hop) -> Stream:
+def _reach(dialer: Dialer, hop: Hop) -> Stream:
     try:
-        return contact.reach(hop.peer, hop.addresses)
+        return dialer.reach(hop.peer, hop.addresses)
     except LinkError as error:
         raise LinkError(f"member {hop.name}: {error}") from error

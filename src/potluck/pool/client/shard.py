@@ -13,10 +13,10 @@ from typing import TypeVar
 import torch
 
 from potluck.memory.disk import write_streaming
-from potluck.net.transport.link import Inbox, Letter, Link, payload_of
+from potluck.net.transport.link import Envelope, Inbox, Link, payload_of
 from potluck.net.transport.message import LinkError, Message, ProtocolError
-from potluck.planner.train_memory import Grain
-from potluck.pool.client.host_client import Guide
+from potluck.planner.train_memory import Chunking
+from potluck.pool.client.host_client import HostClient
 from potluck.pool.client.ring import Ring
 from potluck.pool.messages import (
     Apply,
@@ -43,29 +43,35 @@ _BATCHES_A_MEMBER = 3  # in a step, so that little of it goes on filling and emp
 _Kind = TypeVar("_Kind", Learn, Back, Norm)
 
 
-class PoolShare:
+class PoolShard:
     """`layout` is of the whole model, in the file of the last saved step."""
 
     def __init__(
-        self, guide: Guide, lesson: Lesson, layout: Layout, layers: int, width: int, sweep_tokens: int,
+        self, host_client: HostClient, lesson: Lesson, layout: Layout, layers: int, width: int, sweep_tokens: int,
         progress: Progress,
     ) -> None:  # fmt: skip
-        self._guide, self._lesson, self._layout, self._layers, self._width = guide, lesson, layout, layers, width
+        self._host_client, self._lesson, self._layout, self._layers, self._width = (
+            host_client,
+            lesson,
+            layout,
+            layers,
+            width,
+        )
         self._sweep_tokens, self._progress, self._muon = sweep_tokens, progress, lesson.options.muon
         self.on_batch: Callable[[], None] = lambda: None
-        self._turn, self._early = 0, deque[Letter]()
+        self._turn, self._early = 0, deque[Envelope]()
         self._saved = lesson.step, 0  # the step that it began from, and the saves since
         self._sender = ThreadPoolExecutor(1)
-        self._ring = guide.connect(self._open)
+        self._ring = host_client.connect(self._open)
         sizes = [self._part(index).state_bytes(self._muon) for index in range(len(self._ring.hops))]
         self.state_bytes = sum(sizes)
         self.copy_s = self.state_bytes / min(hop.link_rate for hop in self._ring.hops)
 
-    def fit(self, grain: Grain) -> Grain:
-        micro = min(grain.micro_tokens, *(one.micro_tokens for one in self._prepared))
+    def fit(self, chunking: Chunking) -> Chunking:
+        micro = min(chunking.micro_tokens, *(one.micro_tokens for one in self._prepared))
         if (members := len(self._prepared)) > 1:
             micro = min(micro, max(_LEAST_MICRO_TOKENS, self._lesson.step_tokens // (_BATCHES_A_MEMBER * members)))
-        return replace(grain, micro_tokens=micro, sweep_tokens=self._sweep_tokens)
+        return replace(chunking, micro_tokens=micro, sweep_tokens=self._sweep_tokens)
 
     def begin(self, tokens: int, batches: int) -> None:
         self._turn += 1
@@ -114,13 +120,15 @@ class PoolShare:
         awaited = {link: deque(cut(self._part(index).extents(self._muon))) for index, link in enumerate(ring.links)}
         with self._recovering(), write_streaming(path, anew=False) as write:
             while any(awaited.values()):
-                if isinstance((letter := ring.receive()).message, Learn | Back | Norm):  # of a step that was cut short
+                if isinstance(
+                    (envelope := ring.receive()).message, Learn | Back | Norm
+                ):  # of a step that was cut short
                     continue
-                with ring.checking(letter):
-                    if not awaited[letter.link]:
+                with ring.checking(envelope):
+                    if not awaited[envelope.link]:
                         raise ProtocolError("it sent more than its state")
-                    offset, size_bytes = awaited[letter.link].popleft()
-                    write(offset, values_of(letter, size_bytes))
+                    offset, size_bytes = awaited[envelope.link].popleft()
+                    write(offset, values_of(envelope, size_bytes))
                 if self.copy_s > 2:
                     self._progress("Copying the members' state", done := done + size_bytes, self.state_bytes)
         return mark
@@ -145,7 +153,7 @@ class PoolShare:
 
     def _open(self, route: Route, inbox: Inbox) -> Ring:
         self._progress("Preparing the pool's members", 0, 0)
-        ring = Ring(self._guide.contact, route, inbox, self._layers)
+        ring = Ring(self._host_client.dialer, route, inbox, self._layers)
         with ring.closed_on_failure():
             for link in ring.links:
                 ring.send(self._lesson, to=link)
@@ -157,7 +165,7 @@ class PoolShare:
                 self._restore(ring)
             linked = ring.link_up()
         self.needs_loss_scaling = any(one.needs_loss_scaling for one in linked)
-        self._guide.note(f"Layers: {ring.describe(linked)}.")
+        self._host_client.note(f"Layers: {ring.describe(linked)}.")
         return ring
 
     def _restore(self, ring: Ring) -> None:
@@ -183,31 +191,35 @@ class PoolShare:
         with self._recovering():
             self._sender.submit(self._ring.send, message, payload or b"", to).result()
 
-    def _receive(self, kind: type[_Kind]) -> tuple[_Kind, Letter]:
+    def _receive(self, kind: type[_Kind]) -> tuple[_Kind, Envelope]:
         """Gradients come from the first member, and may overtake outputs, which come from the last."""
         ring = self._ring
         with self._recovering():
             while True:
-                letter = self._early.popleft() if kind is Back and self._early else ring.receive()
-                message, source = letter.message, ring.links[0 if isinstance(letter.message, Back) else -1]
+                envelope = self._early.popleft() if kind is Back and self._early else ring.receive()
+                message, source = envelope.message, ring.links[0 if isinstance(envelope.message, Back) else -1]
                 if isinstance(message, Learn | Back | Norm) and message.turn < self._turn:
                     continue
-                if letter.link is source and isinstance(message, kind):
-                    return message, letter
-                if letter.link is not source or not isinstance(message, Back) or len(self._early) > self._sweep_tokens:
-                    raise ring.blame(letter.link, ProtocolError("it sent a message out of turn"))
-                self._early.append(letter)
+                if envelope.link is source and isinstance(message, kind):
+                    return message, envelope
+                if (
+                    envelope.link is not source
+                    or not isinstance(message, Back)
+                    or len(self._early) > self._sweep_tokens
+                ):
+                    raise ring.blame(envelope.link, ProtocolError("it sent a message out of turn"))
+                self._early.append(envelope)
 
-    def _tensor(self, batch: MicroBatch, message: Learn | Back, letter: Letter) -> torch.Tensor:
+    def _tensor(self, batch: MicroBatch, message: Learn | Back, envelope: Envelope) -> torch.Tensor:
         shape = len(batch.step), self._width
-        with self._recovering(), self._ring.checking(letter):
+        with self._recovering(), self._ring.checking(envelope):
             if message.number != batch.number:
                 raise ProtocolError("it sent a message out of turn")
-            return letter.tensor(*shape) if message.finite else torch.full(shape, torch.nan)
+            return envelope.tensor(*shape) if message.finite else torch.full(shape, torch.nan)
 
     @contextlib.contextmanager
     def _recovering(self) -> Iterator[None]:
         try:
             yield
         except LinkError as error:
-            raise self._guide.lost((self._ring.version, self._saved), error) from error
+            raise self._host_client.lost((self._ring.version, self._saved), error) from error

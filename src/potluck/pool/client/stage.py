@@ -1,4 +1,4 @@
-"""All of a pool's layers, as one stage of a client's chain."""
+"""All of a pool's layers, as one stage of a client's pipeline."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 
 from potluck.errors import PotluckError, StateLostError
-from potluck.model.forward_batch import Step
+from potluck.model.forward_batch import ForwardBatch
 from potluck.model.stage import Homes
 from potluck.model.values import read_whole
 from potluck.model.weight_map import Source
 from potluck.net.membership.messages import Piece
 from potluck.net.transport.link import Inbox, payload_of
 from potluck.net.transport.message import LinkError
-from potluck.pool.client.host_client import Guide
+from potluck.pool.client.host_client import HostClient
 from potluck.pool.client.ring import Ring
 from potluck.pool.messages import CanKeep, Factors, Fork, Forward, Free, Keep, Route
 from potluck.pool.pieces import cut
@@ -37,21 +37,21 @@ class RemoteStage:
     """Commands go round the ring in order and are not waited for, so a pass costs one trip."""
 
     def __init__(
-        self, guide: Guide, layers: range, width: int, recurrent: bool, adapter: Mapping[str, Adaptation]
+        self, host_client: HostClient, layers: range, width: int, recurrent: bool, adapter: Mapping[str, Adaptation]
     ) -> None:
         self.layers = layers
-        self._guide, self._width, self._recurrent, self._adapter = guide, width, recurrent, adapter
+        self._host_client, self._width, self._recurrent, self._adapter = host_client, width, recurrent, adapter
         self._ring: Ring | None = None
         self._described, self._carried = "", 0  # tokens, by the present ring
 
     def connect(self) -> Ring:
-        self._ring = self._ring or self._guide.connect(self._open)
+        self._ring = self._ring or self._host_client.connect(self._open)
         return self._ring
 
     def pass_tokens(self) -> int:
         return _PASS_TOKENS
 
-    def forward(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
         with self._using() as ring:
             size = min(one.tokens for one in ring.opened)
             if len(ring.hops) > 1:
@@ -63,8 +63,8 @@ class RemoteStage:
                 ring.send(Forward(step=step[span]), payload)
             parts = []
             for span in spans:
-                with ring.checking(letter := ring.receive_from_last(Forward)[1]):
-                    parts.append(letter.tensor(len(step[span]), self._width))
+                with ring.checking(envelope := ring.receive_from_last(Forward)[1]):
+                    parts.append(envelope.tensor(len(step[span]), self._width))
         self._carried += len(step)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
@@ -111,10 +111,10 @@ class RemoteStage:
         try:
             yield ring
         except LinkError as error:
-            raise self._guide.lost((ring.version, self._carried), error) from error
+            raise self._host_client.lost((ring.version, self._carried), error) from error
 
     def _open(self, route: Route, inbox: Inbox) -> Ring:
-        ring, self._carried = Ring(self._guide.contact, route, inbox, len(self.layers)), 0
+        ring, self._carried = Ring(self._host_client.dialer, route, inbox, len(self.layers)), 0
         with ring.closed_on_failure():
             ring.allow(4 * self._width * _PASS_TOKENS, 4 * self._width * _PASS_TOKENS + MIB)
             for module, one in self._adapter.items():
@@ -126,6 +126,6 @@ class RemoteStage:
                     for offset, size_bytes in cut([(0, payload.nbytes)]):
                         ring.send(Piece(), payload.cast("B")[offset : offset + size_bytes], link)
             if self._described != (described := ring.describe(ring.link_up())):
-                self._guide.note(f"Layers{' have moved' if self._described else ''}: {described}.")
+                self._host_client.note(f"Layers{' have moved' if self._described else ''}: {described}.")
                 self._described = described
         return ring

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from potluck.planner.pool import Menu, Offer, assign
+from potluck.planner.pool import Offer, PoolModel, assign
 from potluck.pool.messages import Report
 
 # How long an absent member keeps its layers: while an answer may be waiting, and otherwise.
@@ -26,14 +26,16 @@ class Member:
 
 
 class Coordinator:
-    def __init__(self, menu: Menu, earlier: Mapping[str, tuple[int, int]], now: float, trainer: str = "") -> None:
+    def __init__(
+        self, pool_model: PoolModel, earlier: Mapping[str, tuple[int, int]], now: float, trainer: str = ""
+    ) -> None:
         """The members of the `earlier` plan and its trainer, from before a restart, are given time to come back."""
         self.members = {peer: Member(now) for peer in earlier}
         self.active: Plan = dict(earlier)
         self.wanted: Plan = dict(earlier)
         self.trainer, self._trainer_until = trainer, now + IDLE_GRACE_S
         self._has_served = bool(earlier)  # the active plan
-        self._menu, self._places = menu, {peer: sum(span) / 2 for peer, span in earlier.items()}
+        self._pool_model, self._places = pool_model, {peer: sum(span) / 2 for peer, span in earlier.items()}
         self._considered: object = None
 
     def arrive(self, peer: str, now: float) -> None:
@@ -112,5 +114,5 @@ class Coordinator:
 
         order = sorted(offers, key=place)
         present = [range(*self.active.get(peer, (0, 0))) for peer in order] if whole else None
-        split = assign(self._menu, [offers[peer] for peer in order], present) or []
+        split = assign(self._pool_model, [offers[peer] for peer in order], present) or []
         return {peer: (own.start, own.stop) for peer, own in zip(order, split, strict=False) if own}

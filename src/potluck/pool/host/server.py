@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from potluck.errors import PotluckError
-from potluck.net.membership.admission import TICK_S, Door
+from potluck.net.membership.admission import TICK_S, Admission
 from potluck.net.membership.catalogue import Catalogue
 from potluck.net.membership.messages import Done, Hello, Leave, Refusal, expect
 from potluck.net.membership.roster import HostFolder
@@ -27,29 +27,29 @@ class Host:
     def __init__(self, node: Node, folder: HostFolder, catalogue: Catalogue, note: Callable[[str], None]) -> None:
         self._node, self._folder, self._catalogue, self._note = node, folder, catalogue, note
         handlers = {"join": self._join, "use": self._use, "status": self._status, "relay": self._relay}
-        self._door = door = Door(folder, catalogue, MOST_MEMBERS, handlers, self._forget, note)
-        self._lock, roster = door.lock, door.roster
+        self._admission = admission = Admission(folder, catalogue, MOST_MEMBERS, handlers, self._forget, note)
+        self._lock, roster = admission.lock, admission.roster
         layers = roster.layers if roster.edition == catalogue.description.edition else {}
         earlier = {peer: (a, b) for peer, (a, b) in layers.items()}
-        self._pool = Coordinator(catalogue.menu, earlier, time.monotonic(), roster.trainer if layers else "")
+        self._pool = Coordinator(catalogue.pool_model, earlier, time.monotonic(), roster.trainer if layers else "")
         self._members: dict[str, Link] = {}
         self._record_keys: dict[str, str] = {}
         self._clients: set[Link] = set()
         self._trainer: Link | None = None
         self._records = Records(node, self._record_keys.get)
         self._records.keep()
-        node.serve(door.handle)
+        node.serve(admission.handle)
 
     def run(self) -> NoReturn:
         pool, kept, served = self._pool, None, False
         while True:
             with self._lock:
-                self._door.reread()
+                self._admission.reread()
                 pool.decide(time.monotonic(), len(self._clients))
                 if pool.active != kept:
                     kept, served = dict(pool.active), False
                     self._keep_plan()
-                if pool.trainer != self._door.roster.trainer:
+                if pool.trainer != self._admission.roster.trainer:
                     with self._folder.changing() as roster:
                         roster.trainer = pool.trainer
                 if pool.serves and not served:
@@ -60,8 +60,10 @@ class Host:
 
     def overview(self) -> dict[str, Any]:
         with self._lock:
-            status = views.status_of(self._pool, self._door.roster, self._catalogue.description, len(self._clients), {})
-        return views.overview_of(status, self._catalogue.menu.shape)
+            status = views.status_of(
+                self._pool, self._admission.roster, self._catalogue.description, len(self._clients), {}
+            )
+        return views.overview_of(status, self._catalogue.pool_model.info)
 
     def _keep_plan(self) -> None:
         with self._folder.changing() as roster:
@@ -76,8 +78,8 @@ class Host:
 
     def _join(self, stream: Stream, hello: Hello) -> None:
         peer, pool, left = stream.peer, self._pool, False
-        name = self._door.enrol(peer, hello)
-        stream.send(self._door.welcome(name, key := secrets.token_hex(16)))
+        name = self._admission.enrol(peer, hello)
+        stream.send(self._admission.welcome(name, key := secrets.token_hex(16)))
         link = Link(stream, silence_s=GRACE_S)
         with self._lock:
             if older := self._members.get(peer):
@@ -97,16 +99,18 @@ class Host:
 
         try:
             with contextlib.suppress(PotluckError):
-                self._door.attend(link, hello, lambda: views.orders_for(peer, pool, self._door.roster), take)
+                self._admission.attend(link, hello, lambda: views.orders_for(peer, pool, self._admission.roster), take)
         finally:
             with self._lock:
                 if self._members.get(peer) is link:
                     del self._members[peer]
                     pool.lose(peer, -math.inf if left else stream.pulse.heard_at)
-                    self._note(f"{name} has {'left' if left or peer in self._door.roster.removed else 'gone quiet'}.")
+                    self._note(
+                        f"{name} has {'left' if left or peer in self._admission.roster.removed else 'gone quiet'}."
+                    )
 
     def _use(self, stream: Stream, hello: Hello) -> None:
-        stream.send(self._door.welcome())
+        stream.send(self._admission.welcome())
         link, claims = Link(stream), False
 
         def give_back(after_s: float = 0) -> None:
@@ -124,25 +128,25 @@ class Host:
             if claims:
                 self._pool.claim(stream.peer)
                 self._trainer = link if self._pool.trainer == stream.peer else self._trainer
-            return views.route_of(self._pool, self._door.roster, self._pool.trainer == stream.peer)
+            return views.route_of(self._pool, self._admission.roster, self._pool.trainer == stream.peer)
 
         try:
             with self._lock:
                 self._clients.add(link)
             with contextlib.suppress(PotluckError):
-                self._door.attend(link, hello, view, take)
+                self._admission.attend(link, hello, view, take)
         finally:
             with self._lock:
                 self._clients.discard(link)
                 give_back(GRACE_S)
 
     def _status(self, stream: Stream, _: Hello) -> None:
-        stream.send(self._door.welcome())
+        stream.send(self._admission.welcome())
         records = self._records.read()
         with self._lock:
             self._pool.decide(time.monotonic(), len(self._clients))
             status = views.status_of(
-                self._pool, self._door.roster, self._catalogue.description, len(self._clients), records
+                self._pool, self._admission.roster, self._catalogue.description, len(self._clients), records
             )
         stream.end_with(status)
 

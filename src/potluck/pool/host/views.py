@@ -8,8 +8,8 @@ from potluck.cache import digest
 from potluck.net.membership.messages import Description
 from potluck.net.membership.roster import Roster
 from potluck.planner.forecast import USUAL_CONTEXT
-from potluck.planner.model_info import ModelShape
-from potluck.planner.pool import chain_cost
+from potluck.planner.model_info import ModelInfo
+from potluck.planner.pool import pipeline_cost
 from potluck.pool.host.coordinator import Coordinator
 from potluck.pool.messages import Hop, Orders, Route, Standing, Status
 
@@ -68,13 +68,13 @@ def status_of(
     )  # fmt: skip
 
 
-def overview_of(status: Status, shape: ModelShape) -> dict[str, Any]:
+def overview_of(status: Status, info: ModelInfo) -> dict[str, Any]:
     """For the page. Its speed is the members' alone, without a client's head and link."""
     found = status.model_dump(exclude={"members": {"__all__": {"offer", "loaded"}}})
     if status.ready:
-        cost = chain_cost(shape, *status.chain(), context=USUAL_CONTEXT)
+        cost = pipeline_cost(info, *status.pipeline(), context=USUAL_CONTEXT)
         found |= {"tokens_per_s": 1 / cost.seconds, "limited_by": cost.limited_by}
-    return found | {"layer_count": len(shape.layers), "model_bytes": shape.paged_bytes}
+    return found | {"layer_count": len(info.layers), "model_bytes": info.paged_bytes}
 
 
 def _problem(pool: Coordinator, roster: Roster) -> str:

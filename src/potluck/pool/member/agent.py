@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from potluck.net.membership.dialer import HOST_SILENCE_S, Contact
+from potluck.net.membership.dialer import HOST_SILENCE_S, Dialer
 from potluck.net.membership.messages import Description, Leave, Welcome, expect
 from potluck.net.membership.mirror import Mirror
 from potluck.net.transport.link import Link
@@ -17,7 +17,7 @@ from potluck.net.transport.message import LinkError
 from potluck.net.transport.records import LIFE_S, Records
 from potluck.options import Resources
 from potluck.planner.pool import Offer
-from potluck.pool.member.layer_manager import Keeper
+from potluck.pool.member.layer_manager import LayerManager
 from potluck.pool.member.offer import measure
 from potluck.pool.member.worker import Worker
 from potluck.pool.messages import Offered, Orders
@@ -26,25 +26,25 @@ from potluck.progress import Progress
 _TICK_S, _RETRY_S = 0.05, 1.0
 
 
-class Member:
+class Agent:
     def __init__(
-        self, contact: Contact, name: str, addresses: Sequence[str], open_mirror: Callable[[Description], Mirror],
+        self, dialer: Dialer, name: str, addresses: Sequence[str], open_mirror: Callable[[Description], Mirror],
         resources: Resources, folder: Path, progress: Progress, note: Callable[[str], None],
     ) -> None:  # fmt: skip
-        self._contact, self._name, self._addresses = contact, name, tuple(addresses)
+        self._dialer, self._name, self._addresses = dialer, name, tuple(addresses)
         self._open_mirror, self._resources, self._note = open_mirror, resources, note
         self._worker = Worker()
-        self._keeper = Keeper(contact, self._worker, resources, folder, progress, note)
+        self._layer_manager = LayerManager(dialer, self._worker, resources, folder, progress, note)
         self._record_key: str | None = None
-        self._records = Records(contact.node, lambda _: self._record_key)
+        self._records = Records(dialer.node, lambda _: self._record_key)
         self._mirror: Mirror | None = None
         self._offer: Offer | None = None
 
     def run(self, link: Link, welcome: Welcome) -> NoReturn:
         """Until Ctrl-C or a failure. Either way the host is told, so that the layers move at once."""
         self._link, self._leaving = link, False
-        self._contact.node.serve(self._keeper.handle)
-        self._start(self._keeper.run)
+        self._dialer.node.serve(self._layer_manager.handle)
+        self._start(self._layer_manager.run)
         self._start(partial(self._stay, welcome))
         try:
             self._worker.run()
@@ -70,7 +70,7 @@ class Member:
                 if self._leaving:
                     return
                 self._note(f"Lost the host ({error}). Waiting for it to come back.")
-            stream, welcome = self._contact.redial("join", name=self._name)
+            stream, welcome = self._dialer.redial("join", name=self._name)
             self._link = Link(stream, silence_s=HOST_SILENCE_S)
             self._note("Joined again.")
 
@@ -78,25 +78,25 @@ class Member:
         if not self._mirror or self._mirror.description != welcome.description:
             self._mirror = self._open_mirror(welcome.description)
             if self._offer:  # which was for another model
-                self._keeper.let_go(self._mirror)
+                self._layer_manager.let_go(self._mirror)
                 self._offer, self._resources = None, replace(self._resources, own_process=False)
         mirror, skew_s, self._record_key = self._mirror, welcome.time - time.time(), welcome.record_key
-        self._offer = self._offer or self._worker.call(partial(measure, self._contact, mirror, self._resources))
-        self._records.join(self._contact.invite.identity)
+        self._offer = self._offer or self._worker.call(partial(measure, self._dialer, mirror, self._resources))
+        self._records.join(self._dialer.invite.identity)
         link.send(Offered(offer=self._offer, addresses=self._addresses))
         told, announced, announced_at = None, None, 0.0
         while True:
-            if letter := link.inbox.poll(_TICK_S):
-                self._keeper.follow(mirror, expect(letter.message, Orders))
+            if envelope := link.inbox.poll(_TICK_S):
+                self._layer_manager.follow(mirror, expect(envelope.message, Orders))
             if self._worker.is_hung():
                 self._note("This machine's computing has hung, so it has left the pool until that goes on.")
                 link.end_with(Leave())
                 while self._worker.is_hung():
                     time.sleep(_RETRY_S)
-            report = self._keeper.report(mirror)
+            report = self._layer_manager.report(mirror)
             if report.loaded != announced or time.monotonic() - announced_at > LIFE_S / 3:
                 announced, announced_at = report.loaded, time.monotonic()
                 self._records.announce(list(announced or ()), time.time() + skew_s)
-                self._contact.node.check()
+                self._dialer.node.check()
             if report != told:
                 link.send(told := report)

@@ -15,15 +15,15 @@ from potluck.backends.cpu.jit import rest_threads
 from potluck.errors import PotluckError, ReadError, StateLostError, UsageError, first_line
 from potluck.memory.process import trim_heap
 from potluck.model.machine import Machine
-from potluck.net.membership.dialer import Contact
+from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import Refusal
 from potluck.net.membership.mirror import Mirror
 from potluck.net.transport.message import LinkError, Message
 from potluck.net.transport.stream import Stream
 from potluck.options import Resources
 from potluck.pool.files import PoolFiles
-from potluck.pool.member.learning import Pupil
-from potluck.pool.member.serving import Guest, Served
+from potluck.pool.member.learning import TrainingSession
+from potluck.pool.member.serving import InferenceSession, LoadedLayers
 from potluck.pool.member.session import Session
 from potluck.pool.member.worker import Worker
 from potluck.pool.messages import Attach, Open, Orders, Report
@@ -42,18 +42,18 @@ class _Superseded(Exception):
     """The work at hand is for orders that no longer hold."""
 
 
-class Keeper:
+class LayerManager:
     def __init__(
-        self, contact: Contact, worker: Worker, resources: Resources, folder: Path, progress: Progress,
+        self, dialer: Dialer, worker: Worker, resources: Resources, folder: Path, progress: Progress,
         note: Callable[[str], None],
     ) -> None:  # fmt: skip
-        self._contact, self._worker, self._folder, self._progress, self._note = contact, worker, folder, progress, note
+        self._dialer, self._worker, self._folder, self._progress, self._note = dialer, worker, folder, progress, note
         self._resources = replace(resources, own_process=False)  # the peak so far was checked at the start
         self._changed = threading.Condition()
         self._orders: tuple[Mirror, Orders] | None = None
         self._reached: _Goal | None = None
         self._fetched: _Goal | None = None
-        self._served: Served | None = None
+        self._served: LoadedLayers | None = None
         self._sessions: dict[str, Session] = {}
         self._done, self._problem = 0.0, ""
 
@@ -104,7 +104,7 @@ class Keeper:
                 self._progress("", 1, 1)
 
     def handle(self, stream: Stream, first: Message) -> None:
-        if stream.peer == self._contact.invite.identity:
+        if stream.peer == self._dialer.invite.identity:
             stream.now_relayed()
         if isinstance(first, Attach) and (session := self._sessions.get(first.token)):
             session.attach(stream)
@@ -130,8 +130,8 @@ class Keeper:
                 self._note(f"Training {layers}.")
             else:
                 quant, progress = goal.mirror.description.quant, partial(self._advance, wanted)
-                self._served = self._worker.call(lambda: Served(self._machine(), files, quant, progress))
-                places = [f"{format_size(size)} ({place})" for place, size in self._served.placement.items()]
+                self._served = self._worker.call(lambda: LoadedLayers(self._machine(), files, quant, progress))
+                places = [f"{format_size(size)} ({place})" for place, size in self._served.residency.items()]
                 self._note(f"Holding {layers}: {', '.join(places)}.")
         else:
             self._note("Standing by: the pool has no layers for this machine now.")
@@ -166,7 +166,7 @@ class Keeper:
 
     def _unload(self) -> None:
         if self._served:
-            self._served.chain.close()
+            self._served.pipeline.close()
         self._served = None
 
     def _end_sessions(self) -> None:
@@ -187,16 +187,16 @@ class Keeper:
                 for older in list(self._sessions.values()) if goal.training else ():
                     older.close()  # the trainer has come back
             else:
-                refusal, session = "", Session(stream, self._contact)
+                refusal, session = "", Session(stream, self._dialer)
                 self._sessions[session.token] = session
         if refusal or not goal:
             return stream.end_with(Refusal(reason=refusal))
         try:
             if served:
-                Guest(served, session, self._worker).serve()
+                InferenceSession(served, session, self._worker).serve()
             else:
                 files = partial(self._files, goal, silent)
-                Pupil(session, self._worker, files, self._machine, self._folder / "training").serve()
+                TrainingSession(session, self._worker, files, self._machine, self._folder / "training").serve()
         except Exception as error:  # whatever a client brings about ends its own session, and no other
             with contextlib.suppress(LinkError):
                 session.client.end_with(_refusal(error))

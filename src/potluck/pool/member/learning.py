@@ -11,10 +11,10 @@ import torch
 from potluck.backends.cpu.jit import sleeping_when_idle
 from potluck.errors import PotluckError
 from potluck.memory.disk import write_streaming
-from potluck.model.forward_batch import Step
+from potluck.model.forward_batch import ForwardBatch
 from potluck.model.machine import Machine
 from potluck.net.membership.messages import expect
-from potluck.net.transport.link import Letter, payload_of
+from potluck.net.transport.link import Envelope, payload_of
 from potluck.net.transport.message import LinkError, ProtocolError
 from potluck.pool.files import PoolFiles
 from potluck.pool.member.held import HeldState
@@ -45,7 +45,7 @@ from potluck.training.backprop.stage import MicroBatch
 from potluck.training.targets import attach_adapter
 
 
-class Pupil:
+class TrainingSession:
     def __init__(
         self, session: Session, worker: Worker, open_files: Callable[[], PoolFiles], machine: Callable[[], Machine],
         folder: Path,
@@ -71,7 +71,7 @@ class Pupil:
             onward = expect(session.inbox.get().message, Onward)
             direct = session.connect(onward)
             call(partial(self._open, size_bytes))
-            session.client.send(Linked(direct=direct, needs_loss_scaling=self._share.needs_loss_scaling))
+            session.client.send(Linked(direct=direct, needs_loss_scaling=self._shard.needs_loss_scaling))
             while self._take(session.receive(backward=(Back,))):
                 pass
         finally:
@@ -83,32 +83,32 @@ class Pupil:
     def _prepare(self, lesson: Lesson) -> Prepared:
         self._options = options = lesson.options
         self._machine, self._files = machine, files = self._new_machine(), self._open_files()
-        self._width, self._context = files.skeleton.config.hidden_size, files.skeleton.context
-        attach_adapter(files.skeleton, options)
+        self._width, self._context = files.meta.config.hidden_size, files.meta.context
+        attach_adapter(files.meta, options)
         path, held = self._held.find(lesson.mark, lesson.layout, files.layers)
-        whole = lay_out(files.skeleton, options.full, path, frozenset(lesson.untied))
+        whole = lay_out(files.meta, options.full, path, frozenset(lesson.untied))
         if whole.digest != lesson.layout:
             raise PotluckError(
                 "it lays the model's weights out differently. Use one version of transformers everywhere."
             )
         self._lesson, self._layout = lesson, whole.only(files.layers, False)
-        self._arrangement = arranged = setup.arrange(
+        self._plan = planned = setup.plan_training(
             machine, files, self._layout, options, lesson.longest, lesson.step_tokens, None
         )
         setup.check_disk(
             path.parent,
-            2 * arranged.job.state_bytes - self._held.size_bytes(),
-            arranged.step.wear.spill_bytes,
+            2 * planned.job.state_bytes - self._held.size_bytes(),
+            planned.step.writes.spill_bytes,
             "its --dir",
         )
         self._sources = files.sources(options.quant)
         if not lesson.step:
-            start.write_state(self._layout, start.first_values(options, whole, self._sources, files.new_skeleton))
+            start.write_state(self._layout, start.first_values(options, whole, self._sources, files.new_meta_model))
         elif not held:
             start.write_state(whole.only(range(0), False), start.copied({}))  # all holes
-        self._sweep_tokens = sweep_tokens(arranged.grain, machine.room_bytes(), self._width)
+        self._sweep_tokens = sweep_tokens(planned.chunking, machine.room_bytes(), self._width)
         span = (held.start, held.stop) if held else None
-        return Prepared(micro_tokens=arranged.grain.micro_tokens, sweep_tokens=self._sweep_tokens, held=span)
+        return Prepared(micro_tokens=planned.chunking.micro_tokens, sweep_tokens=self._sweep_tokens, held=span)
 
     def _take_state(self, lesson: Lesson, held: range) -> None:
         layout = self._layout
@@ -119,39 +119,39 @@ class Pupil:
             self._held.note(lesson.mark, lesson.layout, self._files.layers, layout.path)
 
     def _open(self, size_bytes: int) -> None:
-        self._state = setup.open_state(self._layout, self._arrangement.grain)
+        self._state = setup.open_state(self._layout, self._plan.chunking)
         self._resources.callback(self._state.close)
-        self._share = setup.open_share(
-            self._machine, self._files, self._sources, self._layout, self._state, self._arrangement,
+        self._shard = setup.open_shard(
+            self._machine, self._files, self._sources, self._layout, self._state, self._plan,
             self._options.muon, silent, size_bytes,
         )  # fmt: skip
-        self._resources.callback(self._share.close)
+        self._resources.callback(self._shard.close)
 
-    def _take(self, letter: Letter) -> bool:
+    def _take(self, envelope: Envelope) -> bool:
         """Return whether the run goes on."""
-        session, call, share = self._session, self._worker.call, self._share
-        match message := letter.message:
+        session, call, shard = self._session, self._worker.call, self._shard
+        match message := envelope.message:
             case Learn(turn=turn) | Back(turn=turn) if turn != self._turn:
                 pass
             case Learn():
-                self._forward(message, letter)
+                self._forward(message, envelope)
             case Back():
-                self._backward(message, letter)
+                self._backward(message, envelope)
             case Begin(turn=turn, tokens=tokens, batches=batches):
                 session.pass_on(message)
                 self._turn = turn
-                call(partial(share.begin, tokens, batches))
+                call(partial(shard.begin, tokens, batches))
             case Norm(turn=turn, squared=squared):
-                total = call(share.squared_norm) + (math.inf if squared is None else squared)
+                total = call(shard.squared_norm) + (math.inf if squared is None else squared)
                 session.after.send(Norm(turn=turn, squared=total if math.isfinite(total) else None))
             case Apply(update=update) if not self._copied:
                 session.pass_on(message)
-                call(partial(share.update, update))
+                call(partial(shard.update, update))
             case Discard():
                 session.pass_on(message)
                 self._turn = None
                 self._waiting.clear()
-                call(share.discard)
+                call(shard.discard)
             case Save(mark=mark) if not self._copied:
                 session.pass_on(message)
                 self._copied = mark, call(lambda: self._saving.enter_context(self._state.saving()))
@@ -167,42 +167,42 @@ class Pupil:
                 raise ProtocolError("it sent a message out of turn")
         return True
 
-    def _forward(self, learn: Learn, letter: Letter) -> None:
+    def _forward(self, learn: Learn, envelope: Envelope) -> None:
         step = learn.step
-        check_step(step, self._arrangement.grain.micro_tokens, self._context)
+        check_step(step, self._plan.chunking.micro_tokens, self._context)
         waiting = sum(len(batch.step) for batch in self._waiting.values())
         if learn.number in self._waiting or waiting + len(step) > self._sweep_tokens:
             raise ProtocolError("it sent more than was agreed")
-        batch, hidden = MicroBatch(learn.number, step, learn.noise), self._tensor(letter, step, learn.finite)
+        batch, hidden = MicroBatch(learn.number, step, learn.noise), self._tensor(envelope, step, learn.finite)
         if learn.returns:
             self._waiting[learn.number] = batch
         tensors: Iterator[torch.Tensor] = iter([hidden])
-        for stage in self._share.stages:
+        for stage in self._shard.stages:
             tensors = stage.forward([batch], tensors, learn.returns)
         payload = self._compute(batch, tensors)
         self._session.after.send(learn.model_copy(update={"finite": payload is not None}), payload or b"")
 
-    def _backward(self, back: Back, letter: Letter) -> None:
+    def _backward(self, back: Back, envelope: Envelope) -> None:
         if not (batch := self._waiting.pop(back.number, None)):
             raise ProtocolError("it sent a gradient that nothing waits for")
-        tensors: Iterator[torch.Tensor] = iter([self._tensor(letter, batch.step, back.finite)])
-        for stage in reversed(self._share.stages):
+        tensors: Iterator[torch.Tensor] = iter([self._tensor(envelope, batch.step, back.finite)])
+        for stage in reversed(self._shard.stages):
             tensors = stage.backward([batch], tensors)
         payload = self._compute(batch, tensors)
         self._session.before.send(back.model_copy(update={"finite": payload is not None}), payload or b"")
 
-    def _tensor(self, letter: Letter, step: Step, finite: bool) -> torch.Tensor:
-        return letter.tensor(len(step), self._width) if finite else torch.full((len(step), self._width), torch.nan)
+    def _tensor(self, envelope: Envelope, step: ForwardBatch, finite: bool) -> torch.Tensor:
+        return envelope.tensor(len(step), self._width) if finite else torch.full((len(step), self._width), torch.nan)
 
     def _compute(self, batch: MicroBatch, tensors: Iterator[torch.Tensor]) -> memoryview | None:
         """The result to send, if it is finite. It is empty if nothing before these layers is trained."""
 
         def compute() -> memoryview | None:  # the client may be at work on the same cores
             try:
-                with sleeping_when_idle(), self._share.working(batch.noise is not None):
+                with sleeping_when_idle(), self._shard.working(batch.noise is not None):
                     results = [tensor.to("cpu", torch.float32, copy=True) for tensor in tensors]
             except RuntimeError as error:
-                if self._share.ran_out(error):
+                if self._shard.ran_out(error):
                     raise LinkError("its card ran out of memory. Lower its --vram") from error
                 raise
             return payload_of(results[0]) if results else memoryview(b"")

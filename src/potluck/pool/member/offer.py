@@ -4,7 +4,7 @@ import contextlib
 import time
 
 from potluck.model.machine import Machine
-from potluck.net.membership.dialer import Contact
+from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import Done, Echo, expect
 from potluck.net.membership.mirror import FETCHING_BYTES, Mirror
 from potluck.net.transport.link import Link
@@ -19,23 +19,23 @@ from potluck.units import KIB
 _SAMPLE_BYTES = 256 * KIB
 
 
-def measure(contact: Contact, mirror: Mirror, resources: Resources) -> Offer:
+def measure(dialer: Dialer, mirror: Mirror, resources: Resources) -> Offer:
     """This refuses a budget that is too small for the model. One that passes can page all of its layers."""
     machine, quant = Machine(resources), mirror.description.quant
     mirror.fetch_settings(False, silent)
     files = PoolFiles(mirror, range(0), silent)
-    files.layers = range(len(files.skeleton.layers))
+    files.layers = range(len(files.meta.layers))
     files.fetch()
     files.compile(quant)
-    shape = files.shape(quant)
-    machine.check(shape, budget.working_bytes(shape, budget.least_tile_bytes(shape)) + FETCHING_BYTES)
-    computer = machine.computer(files.format_of(quant), files.formats[0])
-    return offer_of(shape, computer, FETCHING_BYTES, mirror.room_bytes(), *_measure_link(contact))
+    info = files.info(quant)
+    machine.check(info, budget.working_bytes(info, budget.least_tile_bytes(info)) + FETCHING_BYTES)
+    hardware = machine.hardware(files.format_of(quant), files.formats[0])
+    return offer_of(info, hardware, FETCHING_BYTES, mirror.room_bytes(), *_measure_link(dialer))
 
 
-def _measure_link(contact: Contact) -> tuple[float, float]:
+def _measure_link(dialer: Dialer) -> tuple[float, float]:
     """The round trip to the host, and the rate towards it."""
-    with contextlib.closing(Link(contact.open("files"))) as link:
+    with contextlib.closing(Link(dialer.open("files"))) as link:
 
         def seconds(size_bytes: int) -> float:
             start = time.perf_counter()

@@ -11,19 +11,19 @@ import torch
 
 from potluck.backends.cpu.jit import sleeping_when_idle
 from potluck.errors import PotluckError, StateLostError, UsageError
-from potluck.inference.loader import fill, placement_of, try_disk
+from potluck.inference.loader import fill, residency_of, try_disk
 from potluck.memory.blocks import BlockStore
 from potluck.memory.disk import Reader
 from potluck.memory.process import trim_heap
 from potluck.model.assemble import assemble
-from potluck.model.forward_batch import Step
-from potluck.model.kv_cache import KVStore
+from potluck.model.forward_batch import ForwardBatch
+from potluck.model.kv_cache import KVCache
 from potluck.model.lora import Lora
 from potluck.model.machine import Machine
 from potluck.model.paged import PagedLinear
 from potluck.net.membership.messages import expect
 from potluck.net.membership.mirror import FETCHING_BYTES
-from potluck.net.transport.link import Letter, payload_of
+from potluck.net.transport.link import Envelope, payload_of
 from potluck.net.transport.message import LinkError, ProtocolError
 from potluck.planner.budget import LEAST_PASS_TOKENS
 from potluck.planner.placement import Workload
@@ -42,38 +42,38 @@ _MOST_CLIENTS, _MOST_SEQUENCES, _MOST_DRAFTS = 32, 128, 256
 _Result = TypeVar("_Result")
 
 
-class Served:
+class LoadedLayers:
     """It is made and closed on the worker's thread."""
 
     def __init__(self, machine: Machine, files: PoolFiles, quant: str | None, progress: Progress) -> None:
-        sources, shape, reader = files.sources(quant), files.shape(quant), Reader()
-        machine.check(shape)
-        own = {name: source for name, source in sources.items() if layer_of(files.skeleton, name) is not None}
-        plan = machine.plan(shape, files.layers, files.formats[0], Workload(), 0, partial(try_disk, reader, own))
+        sources, info, reader = files.sources(quant), files.info(quant), Reader()
+        machine.check(info)
+        own = {name: source for name, source in sources.items() if layer_of(files.meta, name) is not None}
+        plan = machine.plan(info, files.layers, files.formats[0], Workload(), 0, partial(try_disk, reader, own))
         plan.ram.reserve("fetching", FETCHING_BYTES)
-        self.skeleton, self.layers, self.width = files.skeleton, files.layers, files.skeleton.config.hidden_size
-        self.chain, stages = assemble(files.skeleton, sources, shape, plan.seats, plan.ram, reader, plan.tile_bytes)
+        self.meta, self.layers, self.width = files.meta, files.layers, files.meta.config.hidden_size
+        self.pipeline, stages = assemble(files.meta, sources, info, plan.placements, plan.ram, reader, plan.tile_bytes)
         try:
             fill(stages, progress)
         except BaseException:
-            self.chain.close()
+            self.pipeline.close()
             raise
-        self.placement, self.room_bytes = placement_of(stages), max(0, plan.ram.flexible_bytes)
+        self.residency, self.room_bytes = residency_of(stages), max(0, plan.ram.flexible_bytes)
         self.tokens = max(LEAST_PASS_TOKENS, min(_MESSAGE_BYTES, self.room_bytes // 64) // (4 * self.width))
         self.client_bytes = _MESSAGES_IN_HAND * 4 * self.width * self.tokens
         self.most_clients = max(1, min(_MOST_CLIENTS, self.room_bytes // 2 // self.client_bytes))
         self.adapter_bytes = 0  # of all clients
 
 
-class Guest:
+class InferenceSession:
     """One client's sequences and adapter. What it sends is checked here, so that it cannot disturb the others'."""
 
-    def __init__(self, served: Served, session: Session, worker: Worker) -> None:
-        self._served, self._chain, self._session, self._worker = served, served.chain, session, worker
-        self._numbers: dict[int, int] = {}  # the chain's, by the client's
-        self._slots = KVStore(BlockStore((), 0))  # the same sequences with no keys or values, to try steps on
+    def __init__(self, served: LoadedLayers, session: Session, worker: Worker) -> None:
+        self._served, self._pipeline, self._session, self._worker = served, served.pipeline, session, worker
+        self._numbers: dict[int, int] = {}  # the pipeline's, by the client's
+        self._slots = KVCache(BlockStore((), 0))  # the same sequences with no keys or values, to try steps on
         self._adapter: dict[PagedLinear, Lora] = {}
-        self._adapter_bytes, self._epoch = 0, served.chain.epoch
+        self._adapter_bytes, self._epoch = 0, served.pipeline.epoch
 
     def serve(self) -> None:
         served, session = self._served, self._session
@@ -89,17 +89,17 @@ class Guest:
         finally:
             self._worker.call(self._leave)
 
-    def _take(self, letter: Letter) -> None:
-        session, chain = self._session, self._chain
-        match message := letter.message:
+    def _take(self, envelope: Envelope) -> None:
+        session, pipeline = self._session, self._pipeline
+        match message := envelope.message:
             case Forward(step=step):
-                check_step(step, self._served.tokens, chain.context)
-                hidden = letter.tensor(len(step), self._served.width)
+                check_step(step, self._served.tokens, pipeline.context)
+                hidden = envelope.tensor(len(step), self._served.width)
                 if (payload := payload_of(self._do(partial(self._forward, hidden, step)))) is None:
                     raise PotluckError("its layers gave numbers that are not finite. Check the model and the adapter.")
                 session.after.send(message, payload)
             case CanKeep(sequence=sequence, length=length, can=can):
-                can = can and self._do(lambda: chain.can_keep(self._number(sequence), length))
+                can = can and self._do(lambda: pipeline.can_keep(self._number(sequence), length))
                 session.after.send(CanKeep(sequence=sequence, length=length, can=can))
             case Keep():
                 session.pass_on(message)
@@ -115,26 +115,26 @@ class Guest:
 
     def _do(self, job: Callable[[], _Result]) -> _Result:
         def checked() -> _Result:
-            if self._epoch != self._chain.epoch or self._session.inbox.error:
+            if self._epoch != self._pipeline.epoch or self._session.inbox.error:
                 raise LinkError("it has had to drop its sequences")
             return job()
 
         return self._worker.call(checked)
 
-    def _forward(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
-        chain = self._chain
+    def _forward(self, hidden: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
+        pipeline = self._pipeline
         own = replace(step, sequences=tuple(map(self._number, step.sequences)))
         with _checking():
             runs = self._slots.begin(step)
-        most = (chain.context or LONGEST_TEXT) + _MOST_DRAFTS
-        if any(run.start + len(step[run.span]) > most or (run.ancestry and not chain.takes_trees) for run in runs):
+        most = (pipeline.context or LONGEST_TEXT) + _MOST_DRAFTS
+        if any(run.start + len(step[run.span]) > most or (run.ancestry and not pipeline.takes_trees) for run in runs):
             raise ProtocolError("it sent a step that makes no sense")
         # A prompt's chunks run at once on members that may share cores, and its products are too long to need spinning.
         with self._adapted(), sleeping_when_idle() if len(step) >= _PROMPT_TOKENS else contextlib.nullcontext():
-            return chain.carry(hidden, own)
+            return pipeline.carry(hidden, own)
 
     def _keep(self, keep: Keep) -> None:
-        if keep.count > (self._chain.context or LONGEST_TEXT):
+        if keep.count > (self._pipeline.context or LONGEST_TEXT):
             raise ProtocolError("it asked to keep more than a text holds")
         slots, number = [*range(keep.count), *keep.slots], self._number(keep.sequence)
         if any(a >= b for a, b in itertools.pairwise(slots[max(0, keep.count - 1) :])):
@@ -142,31 +142,31 @@ class Guest:
         with _checking():
             self._slots.keep(keep.sequence, slots)
         with self._adapted():  # recurrent layers run again
-            if self._chain.keep(number, slots) != len(slots):
+            if self._pipeline.keep(number, slots) != len(slots):
                 raise ProtocolError("it asked to keep what cannot be kept")
 
     def _fork(self, source: int, target: int) -> None:
         self._free(target)
-        self._numbers[target] = self._chain.fork(self._number(source))
+        self._numbers[target] = self._pipeline.fork(self._number(source))
         self._number(target)
         self._slots.fork(source, target)
 
     def _free(self, sequence: int) -> None:
         self._slots.free(sequence)
         if sequence in self._numbers:
-            self._chain.free(self._numbers.pop(sequence))
+            self._pipeline.free(self._numbers.pop(sequence))
 
     def _number(self, sequence: int) -> int:
         if sequence not in self._numbers:
-            self._numbers[sequence] = self._chain.new_sequence()
+            self._numbers[sequence] = self._pipeline.new_sequence()
         if len(self._numbers) > _MOST_SEQUENCES:
             raise ProtocolError("it holds too many sequences")
         return self._numbers[sequence]
 
     def _take_factors(self, factors: Factors) -> None:
         served = self._served
-        linear: Any = dict(served.skeleton.model.named_modules()).get(factors.module)
-        if not isinstance(linear, PagedLinear) or layer_of(served.skeleton, factors.module) not in served.layers:
+        linear: Any = dict(served.meta.model.named_modules()).get(factors.module)
+        if not isinstance(linear, PagedLinear) or layer_of(served.meta, factors.module) not in served.layers:
             raise ProtocolError("it sent an adapter for a module that is not here")
         self._do(partial(self._reserve, 4 * factors.rank * (linear.in_features + linear.out_features)))
         lora = Lora(linear.in_features, linear.out_features, factors.rank, factors.scale, 0.0)
@@ -182,7 +182,7 @@ class Guest:
             raise UsageError("it has no room for the adapter. Fold that into the model with `potluck export`.")
         served.adapter_bytes += more_bytes
         self._adapter_bytes += more_bytes
-        self._chain.ram.reserve(self, served.client_bytes + self._adapter_bytes)
+        self._pipeline.ram.reserve(self, served.client_bytes + self._adapter_bytes)
 
     @contextlib.contextmanager
     def _adapted(self) -> Iterator[None]:
@@ -200,11 +200,11 @@ class Guest:
         self._adapter.clear()
         self._served.adapter_bytes -= self._adapter_bytes
         trim_heap()
-        self._chain.ram.release(self)
+        self._pipeline.ram.release(self)
 
 
-def _joined(parts: list[torch.Tensor], shape: torch.Size, device: torch.device) -> torch.Tensor:
-    return torch.cat(parts).view(shape).to(device)
+def _joined(parts: list[torch.Tensor], info: torch.Size, device: torch.device) -> torch.Tensor:
+    return torch.cat(parts).view(info).to(device)
 
 
 @contextlib.contextmanager

@@ -3,9 +3,9 @@
 import secrets
 import threading
 
-from potluck.net.membership.dialer import Contact
+from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import Done, expect
-from potluck.net.transport.link import Inbox, Letter, Link
+from potluck.net.transport.link import Envelope, Inbox, Link
 from potluck.net.transport.message import LinkError, Message, ProtocolError
 from potluck.net.transport.node import OPEN_S
 from potluck.net.transport.stream import Stream
@@ -15,11 +15,11 @@ from potluck.pool.messages import Attach, Onward
 class Session:
     """Without a member on one side, the client is there."""
 
-    def __init__(self, stream: Stream, contact: Contact) -> None:
+    def __init__(self, stream: Stream, dialer: Dialer) -> None:
         self.token, self.inbox = secrets.token_hex(16), Inbox()
         self.client = self.before = self.after = Link(stream, self.inbox)
         self.ended = threading.Event()  # once it has let go of its memory
-        self._contact = contact
+        self._dialer = dialer
 
     @property
     def is_last(self) -> bool:
@@ -43,7 +43,7 @@ class Session:
         """Return whether the next member was reached directly."""
         if not (onward.peer and onward.token):
             return False
-        stream = self._contact.reach(onward.peer, onward.addresses)
+        stream = self._dialer.reach(onward.peer, onward.addresses)
         try:
             stream.send(Attach(token=onward.token))
             expect(stream.receive_first(OPEN_S), Done)
@@ -53,14 +53,14 @@ class Session:
         self.after = Link(stream, self.inbox, self.client.payload_bytes)
         return not stream.relayed
 
-    def receive(self, backward: tuple[type[Message], ...] = ()) -> Letter:
+    def receive(self, backward: tuple[type[Message], ...] = ()) -> Envelope:
         """The next message, which must have come from the proper side. It is not given once the session has ended."""
-        letter = self.inbox.get()
+        envelope = self.inbox.get()
         if self.inbox.error:
             raise LinkError(str(self.inbox.error))
-        if letter.link is not (self.after if isinstance(letter.message, backward) else self.before):
+        if envelope.link is not (self.after if isinstance(envelope.message, backward) else self.before):
             raise ProtocolError("a message came from the wrong side")
-        return letter
+        return envelope
 
     def pass_on(self, message: Message) -> None:
         """A command that the client need not hear again."""

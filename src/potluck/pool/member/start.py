@@ -9,13 +9,13 @@ from potluck.options import Resources
 from potluck.progress import Progress
 
 if TYPE_CHECKING:
-    from potluck.net.membership.dialer import Contact
+    from potluck.net.membership.dialer import Dialer
     from potluck.net.membership.messages import Description
     from potluck.net.membership.mirror import Mirror
 
 
 def run_member(
-    contact: "Contact", folder: Path, addresses: list[str], joining: Joining, resources: Resources, progress: Progress,
+    dialer: "Dialer", folder: Path, addresses: list[str], joining: Joining, resources: Resources, progress: Progress,
     note: Callable[[str], None],
 ) -> NoReturn:  # fmt: skip
     from potluck.net.membership.dialer import HOST_SILENCE_S
@@ -23,12 +23,12 @@ def run_member(
 
     def checked_mirror(description: "Description") -> "Mirror":
         description.check_quant(joining.quant)
-        return open_mirror(contact, joining, folder, description)
+        return open_mirror(dialer, joining, folder, description)
 
-    stream, welcome = contact.dial_first("join", name=joining.shown_name)
+    stream, welcome = dialer.dial_first("join", name=joining.shown_name)
     link = Link(stream, silence_s=HOST_SILENCE_S)
     checked_mirror(welcome.description)
     note(f"Joined the pool for {welcome.description.name} as {welcome.name}. Ctrl-C leaves it.")
-    from potluck.pool.member.agent import Member
+    from potluck.pool.member.agent import Agent
 
-    Member(contact, joining.shown_name, addresses, checked_mirror, resources, folder, progress, note).run(link, welcome)
+    Agent(dialer, joining.shown_name, addresses, checked_mirror, resources, folder, progress, note).run(link, welcome)

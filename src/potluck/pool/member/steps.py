@@ -1,12 +1,12 @@
 """Checking a step that came from another machine."""
 
-from potluck.model.forward_batch import Step
+from potluck.model.forward_batch import ForwardBatch
 from potluck.net.transport.message import ProtocolError
 
 LONGEST_TEXT = 1 << 20  # for a model that states no limit
 
 
-def check_step(step: Step, most_tokens: int, context: int | None) -> None:
+def check_step(step: ForwardBatch, most_tokens: int, context: int | None) -> None:
     context, runs = context or LONGEST_TEXT, step.runs()
     if not (
         0 < len(step) == len(step.positions) == len(step.parents) == len(step.lengths) <= most_tokens

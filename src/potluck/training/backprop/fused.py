@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from potluck.backends.cpu import scratch
-from potluck.backends.cpu.fused_ops_train import gating_kernel, norming_kernel, turning_kernel
+from potluck.backends.cpu.fused_ops_train import norm_train_kernel, rotary_train_kernel, swiglu_train_kernel
 from potluck.model.attention import Rule
 from potluck.model.attention_hooks import attention_in_use
 
@@ -57,15 +57,15 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
-        (x, weight), slope, of_weight = ctx.saved_tensors, gradients[0].contiguous(), None
+        (x, weight), grad, of_weight = ctx.saved_tensors, gradients[0].contiguous(), None
         if ctx.needs_input_grad[1]:
-            of_weight = _norm(x, torch.ones_like(weight), ctx.epsilon, 0).mul_(slope).flatten(0, -2).sum(0)
-        return _norm(x, weight, ctx.epsilon, slope.data_ptr()), of_weight, None
+            of_weight = _norm(x, torch.ones_like(weight), ctx.epsilon, 0).mul_(grad).flatten(0, -2).sum(0)
+        return _norm(x, weight, ctx.epsilon, grad.data_ptr()), of_weight, None
 
 
-def _norm(x: torch.Tensor, weight: torch.Tensor, epsilon: torch.Tensor, slope: int) -> torch.Tensor:
+def _norm(x: torch.Tensor, weight: torch.Tensor, epsilon: torch.Tensor, grad: int) -> torch.Tensor:
     out, sizes = scratch.empty(*x.shape), (x.numel() // len(weight), len(weight))
-    norming_kernel().run(x.data_ptr(), weight.data_ptr(), epsilon.data_ptr(), *sizes, out.data_ptr(), slope)
+    norm_train_kernel().run(x.data_ptr(), weight.data_ptr(), epsilon.data_ptr(), *sizes, out.data_ptr(), grad)
     return out
 
 
@@ -82,7 +82,7 @@ class _Rotation(torch.autograd.Function):
 
 def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     out = scratch.empty(*x.shape).copy_(x)
-    turning_kernel().run(out.data_ptr(), *out.shape, cos.data_ptr(), sin.data_ptr())
+    rotary_train_kernel().run(out.data_ptr(), *out.shape, cos.data_ptr(), sin.data_ptr())
     return out
 
 
@@ -92,13 +92,13 @@ class _Gating(torch.autograd.Function):
         gate, up = gate.contiguous(), up.contiguous()
         ctx.save_for_backward(gate, up)
         out = scratch.empty(*gate.shape)
-        gating_kernel().run(gate.data_ptr(), up.data_ptr(), gate.numel(), out.data_ptr(), 0, 0)
+        swiglu_train_kernel().run(gate.data_ptr(), up.data_ptr(), gate.numel(), out.data_ptr(), 0, 0)
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        (gate, up), slope = ctx.saved_tensors, gradients[0].contiguous()
+        (gate, up), grad = ctx.saved_tensors, gradients[0].contiguous()
         of_gate, of_up = scratch.empty(*gate.shape), scratch.empty(*gate.shape)
         results = of_gate.data_ptr(), of_up.data_ptr()
-        gating_kernel().run(gate.data_ptr(), up.data_ptr(), gate.numel(), *results, slope.data_ptr())
+        swiglu_train_kernel().run(gate.data_ptr(), up.data_ptr(), gate.numel(), *results, grad.data_ptr())
         return of_gate, of_up

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 import torch
 
 from potluck.checkpoint.tensors import StoredTensor
-from potluck.memory.step_store import Shelf
+from potluck.memory.step_store import StepStore
 from potluck.memory.tier import Levels
 
 
 class Gradients:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, store: StepStore) -> None:
+        self._store = store
         self._at_hand: dict[StoredTensor, tuple[torch.Tensor, Levels]] = {}
         self._squares: dict[StoredTensor, torch.Tensor] = {}
 
@@ -24,31 +24,31 @@ class Gradients:
         if hold:
             self._at_hand[piece] = total, levels
         else:
-            self._store(piece, total, levels)
+            self._put(piece, total, levels)
 
     def settle(self) -> None:
         while self._at_hand:
             piece, (total, levels) = self._at_hand.popitem()
-            self._store(piece, total, levels)
+            self._put(piece, total, levels)
 
     def fetch(self, piece: StoredTensor) -> None:
-        self._shelf.fetch([piece])
+        self._store.fetch([piece])
 
     def take(self, piece: StoredTensor, device: torch.device) -> torch.Tensor:
         """Zeros for a piece that no token reached, such as an expert that was never chosen."""
         if self._squares.pop(piece, None) is None:
-            return self._shelf.pool.empty(piece.shape, torch.float32, device).zero_()
-        return self._shelf.take(piece, device)
+            return self._store.pool.empty(piece.shape, torch.float32, device).zero_()
+        return self._store.take(piece, device)
 
     def squared_norm(self) -> float:
         return sum(float(self._squares[piece]) for piece in sorted(self._squares, key=lambda piece: piece.offset))
 
     def clear(self) -> None:
-        """Drop these and all else on the shelf."""
+        """Drop these and all else on the step store."""
         self._at_hand.clear()
         self._squares.clear()
-        self._shelf.clear()
+        self._store.clear()
 
-    def _store(self, piece: StoredTensor, total: torch.Tensor, levels: Levels) -> None:
+    def _put(self, piece: StoredTensor, total: torch.Tensor, levels: Levels) -> None:
         self._squares[piece] = total.view(-1).dot(total.view(-1))
-        self._shelf.put(piece, total, levels, own=True)
+        self._store.put(piece, total, levels, own=True)

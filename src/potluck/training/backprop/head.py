@@ -9,12 +9,12 @@ import torch
 from potluck.errors import UnsupportedError
 from potluck.formats import Format
 from potluck.memory.pager import Phase
-from potluck.memory.step_store import Shelf
+from potluck.memory.step_store import StepStore
 from potluck.memory.tiles import Tile
-from potluck.model.layer_hooks import Gates
+from potluck.model.layer_hooks import LayerHooks
 from potluck.model.paged import PagedLinear
 from potluck.planner.train_memory import LOGITS_IN_SLICE
-from potluck.training.backprop.weights import LearningWeights, add_outer
+from potluck.training.backprop.weights import TrainWeights, add_outer
 
 _ROWS = 64  # a slice has a multiple of this many
 
@@ -33,10 +33,10 @@ class _Slice:
 
 
 class Head:
-    def __init__(self, gates: Gates, linear: PagedLinear, weights: LearningWeights, shelf: Shelf) -> None:
-        self._gates, self._linear, self._weights, self._shelf = gates, linear, weights, shelf
+    def __init__(self, hooks: LayerHooks, linear: PagedLinear, weights: TrainWeights, store: StepStore) -> None:
+        self._hooks, self._linear, self._weights, self._store = hooks, linear, weights, store
         probe = torch.linspace(-40, 40, 2 * linear.out_features).view(2, -1)
-        whole, part = gates.after_head(probe.clone()), gates.after_head(probe[1:, 1:].clone())
+        whole, part = hooks.after_head(probe.clone()), hooks.after_head(probe[1:, 1:].clone())
         if linear.transposed or whole.shape != probe.shape or not torch.allclose(whole[1:, 1:], part):
             raise UnsupportedError("its logits depend on each other, so the loss cannot be taken in slices")
         self._plain = torch.equal(whole, probe)
@@ -48,7 +48,7 @@ class Head:
         weights = self._weights
         hidden = hidden.to("cpu", torch.float32).requires_grad_(scale is not None)
         with torch.set_grad_enabled(scale is not None):
-            normed = self._gates.before_head(hidden.clone())
+            normed = self._hooks.before_head(hidden.clone())
         x, targets = normed.detach().to(weights.device, weights.dtype), targets.to(weights.device)
         total = torch.full((len(x),), -torch.inf, device=x.device)  # the logarithm of each token's sum
         chosen = torch.zeros_like(total)
@@ -56,7 +56,7 @@ class Head:
             for piece in self._slices(tile, data, len(x)):
                 products = self._products(x, piece)
                 if taped and scale is not None:
-                    self._shelf.put(("logits", piece.first), products, weights.levels)
+                    self._store.put(("logits", piece.first), products, weights.levels)
                 logits = self._logits(products)
                 total = torch.logaddexp(total, logits.logsumexp(1))
                 inside, columns = piece.find(targets)
@@ -74,14 +74,14 @@ class Head:
             with weights.gradient(matrix, index) if weights.learns else nullcontext() as own:
                 for piece in self._slices(tile, data, len(x)):
                     keys = ("logits", piece.first), ("logits", piece.first + piece.rows)
-                    self._shelf.fetch(keys)
-                    products = self._shelf.take(keys[0], x.device) if taped else self._products(x, piece)
-                    gradient = self._slope(products, total, *piece.find(targets), scale).to(x.dtype)
+                    self._store.fetch(keys)
+                    products = self._store.take(keys[0], x.device) if taped else self._products(x, piece)
+                    gradient = self._grad(products, total, *piece.find(targets), scale).to(x.dtype)
                     onto = result if result.dtype == x.dtype else None  # a sum of many slices needs float32
-                    product = weights.product(gradient, piece.rows, x.shape[1], True, onto)
-                    product.add(piece.data, piece.format, 0, piece.rows)
+                    matmul = weights.matmul(gradient, piece.rows, x.shape[1], True, onto)
+                    matmul.add(piece.data, piece.format, 0, piece.rows)
                     if onto is None:
-                        result += product.out
+                        result += matmul.out
                     if own is not None:
                         add_outer(own[piece.first - tile.first :][: piece.rows], gradient, x)
                     if bias is not None and bias.requires_grad:
@@ -89,15 +89,15 @@ class Head:
                         bias.grad[piece.first :][: piece.rows] += gradient.sum(0).to(bias)
         return result
 
-    def _slope(
+    def _grad(
         self, products: torch.Tensor, total: torch.Tensor, inside: torch.Tensor, columns: torch.Tensor, scale: float
     ) -> torch.Tensor:
         """The gradient of a slice of products: the probabilities, less one at the target."""
         with torch.enable_grad():
             logits = self._logits(products.requires_grad_(not self._plain))
-        slope = (logits.sub_(total[:, None]) if self._plain else logits - total[:, None]).exp_()
-        slope.scatter_add_(1, columns, -inside[:, None].float()).mul_(scale)
-        return slope if self._plain else torch.autograd.grad(logits, products, slope)[0]
+        grad = (logits.sub_(total[:, None]) if self._plain else logits - total[:, None]).exp_()
+        grad.scatter_add_(1, columns, -inside[:, None].float()).mul_(scale)
+        return grad if self._plain else torch.autograd.grad(logits, products, grad)[0]
 
     def _slices(self, tile: Tile, data: torch.Tensor, tokens: int) -> Iterator[_Slice]:
         rows, most = tile.stored.shape[0], max(1, LOGITS_IN_SLICE // tokens // _ROWS) * _ROWS
@@ -105,9 +105,9 @@ class Head:
             yield _Slice(tile.first + top, len(part), part.flatten(), tile.stored.format)
 
     def _products(self, x: torch.Tensor, piece: _Slice) -> torch.Tensor:
-        product, bias = self._weights.product(x, piece.rows, x.shape[1]), self._linear.bias
-        product.add(piece.data, piece.format, 0, piece.rows)
-        return product.out if bias is None else product.out.add_(bias[piece.first :][: piece.rows].to(x))
+        matmul, bias = self._weights.matmul(x, piece.rows, x.shape[1]), self._linear.bias
+        matmul.add(piece.data, piece.format, 0, piece.rows)
+        return matmul.out if bias is None else matmul.out.add_(bias[piece.first :][: piece.rows].to(x))
 
     def _logits(self, products: torch.Tensor) -> torch.Tensor:
-        return products.float() if self._plain else self._gates.after_head(products.to(torch.float32, copy=True))
+        return products.float() if self._plain else self._hooks.after_head(products.to(torch.float32, copy=True))

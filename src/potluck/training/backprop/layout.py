@@ -14,7 +14,7 @@ from potluck.formats import F32
 from potluck.memory.buffers import ALIGNMENT
 from potluck.memory.tiles import Matrix, cut
 from potluck.model.lora import is_factor
-from potluck.model.meta_model import Skeleton
+from potluck.model.meta_model import MetaModel
 from potluck.model.paged import paged_names
 from potluck.model.weight_map import Source
 from potluck.units import round_up
@@ -91,11 +91,11 @@ class Layout:
         return replace(piece, offset=piece.offset + order * self.region_bytes)
 
 
-def lay_out(skeleton: Skeleton, full: bool, path: Path, untied: frozenset[str] = frozenset()) -> Layout:
-    """For a skeleton that is not yet paged. `untied` are names that the config ties and the checkpoint does not."""
-    model = skeleton.model
+def lay_out(meta: MetaModel, full: bool, path: Path, untied: frozenset[str] = frozenset()) -> Layout:
+    """For a meta model that is not yet paged. `untied` are names that the config ties and the checkpoint does not."""
+    model = meta.model
     ties = {target: source for target, source in model.all_tied_weights_keys.items() if target not in untied}
-    layers = {module: index for index, layer in enumerate(skeleton.layers) for module in layer.modules()}
+    layers = {module: index for index, layer in enumerate(meta.layers) for module in layer.modules()}
     trained, offset = [], 0
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name in ties or not (full or is_factor(name)):

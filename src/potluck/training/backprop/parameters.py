@@ -14,7 +14,7 @@ from potluck.checkpoint.tensors import StoredTensor
 from potluck.memory.process import trim_heap
 from potluck.memory.tier import Levels
 from potluck.memory.tiles import Matrix, Tile
-from potluck.memory.train_state import State
+from potluck.memory.train_state import TrainState
 from potluck.model.assemble import CPU
 from potluck.model.paged import PagedEmbedding
 from potluck.planner.train_memory import TILES_AHEAD
@@ -29,7 +29,7 @@ class Parameters:
     """A parameter that is not paged also has a copy in its module, which computes and gathers its gradient."""
 
     def __init__(
-        self, model: nn.Module, layout: Layout, state: State, gradients: Gradients, tile_bytes: int, muon: bool,
+        self, model: nn.Module, layout: Layout, state: TrainState, gradients: Gradients, tile_bytes: int, muon: bool,
         levels: Callable[[int | None], Levels],
     ) -> None:  # fmt: skip
         """`model` is paged. `levels` says where a layer's state may live; None is what lies outside the layers."""
@@ -100,7 +100,7 @@ class Parameters:
                 if changing:
                     self._put_master(one, tile, master)
 
-    def slopes(self) -> Iterator[Flat]:
+    def grads(self) -> Iterator[Flat]:
         """The gradients, which are then gone."""
         for one, start, tile in self._tiles():
             yield one.names[0], start, self.gradients.take(tile.stored, CPU).view(-1)

@@ -11,13 +11,13 @@ import torch
 from potluck.cache import seed_of
 from potluck.data.examples import Example
 from potluck.errors import BudgetError
-from potluck.model.forward_batch import Step
+from potluck.model.forward_batch import ForwardBatch
 from potluck.planner.step_cost import save_interval_s
-from potluck.planner.train_memory import HEAD_BATCHES, Grain
+from potluck.planner.train_memory import HEAD_BATCHES, Chunking
 from potluck.training.backprop.head import Head
 from potluck.training.backprop.parameters import Flat
-from potluck.training.backprop.shard import Share
-from potluck.training.backprop.stage import LearningStage, MicroBatch
+from potluck.training.backprop.shard import Shard
+from potluck.training.backprop.stage import MicroBatch, TrainStage
 from potluck.training.optim.optimizers import Update
 
 _Item = TypeVar("_Item")
@@ -25,7 +25,7 @@ _Work = tuple[MicroBatch, list[Example]]
 _ATTEMPTS = 6  # when a card runs out of memory
 
 
-class RemoteShare(LearningStage, Protocol):
+class RemoteShard(TrainStage, Protocol):
     """Layers on other machines, with their own parameters and optimiser. Any method may raise StateLostError."""
 
     needs_loss_scaling: bool
@@ -33,8 +33,8 @@ class RemoteShare(LearningStage, Protocol):
     copy_s: float  # an estimate of what `copy_state` takes
     on_batch: Callable[[], None]  # is told when a micro-batch has been through, either way
 
-    def fit(self, grain: Grain) -> Grain:
-        """A grain that these machines can take too, and that keeps them all at work."""
+    def fit(self, chunking: Chunking) -> Chunking:
+        """A chunking that these machines can take too, and that keeps them all at work."""
 
     def begin(self, tokens: int, batches: int) -> None: ...
     def squared_norm(self) -> float: ...
@@ -48,16 +48,20 @@ class RemoteShare(LearningStage, Protocol):
         """The copy is now the saved one."""
 
 
-class LearningChain:
-    def __init__(self, share: Share, head: Head, grain: Grain, remote: RemoteShare | None = None) -> None:
+class TrainingPipeline:
+    def __init__(self, shard: Shard, head: Head, chunking: Chunking, remote: RemoteShard | None = None) -> None:
         """`remote` comes before this machine's layers."""
-        self.parameters, self.rooms, self.grain = share.parameters, share.rooms, remote.fit(grain) if remote else grain
-        self.needs_loss_scaling = share.needs_loss_scaling or bool(remote and remote.needs_loss_scaling)
-        self.on_layer: Callable[[float], None] = lambda share: None  # is told how much of the present call is done
-        self._share, self._head, self._remote = share, head, remote
-        self._parts: list[Share | RemoteShare] = [remote, share] if remote else [share]
-        self._stages: list[LearningStage] = [remote] if remote else []
-        self._stages += [stage for stage in share.stages if stage.layers]
+        self.parameters, self.memory, self.chunking = (
+            shard.parameters,
+            shard.memory,
+            remote.fit(chunking) if remote else chunking,
+        )
+        self.needs_loss_scaling = shard.needs_loss_scaling or bool(remote and remote.needs_loss_scaling)
+        self.on_layer: Callable[[float], None] = lambda shard: None  # is told how much of the present call is done
+        self._shard, self._head, self._remote = shard, head, remote
+        self._parts: list[Shard | RemoteShard] = [remote, shard] if remote else [shard]
+        self._stages: list[TrainStage] = [remote] if remote else []
+        self._stages += [stage for stage in shard.stages if stage.layers]
 
     def loss(self, examples: Sequence[Example]) -> float:
         """The summed loss of the trained tokens, without dropout."""
@@ -78,7 +82,7 @@ class LearningChain:
     def changing(self) -> Iterator[Flat]:
         """This machine's masters, to write into."""
         self.discard()
-        self._share.forget_reads()
+        self._shard.forget_reads()
         return self.parameters.masters(changing=True)
 
     def discard(self) -> None:
@@ -100,39 +104,39 @@ class LearningChain:
         return save_interval_s(self.parameters.state.resident_bytes, last_save_s)
 
     def close(self) -> None:
-        self._share.close()
+        self._shard.close()
 
     def _attempt(self, examples: Sequence[Example], scale: float | None, noise: str) -> float:
         for _ in range(_ATTEMPTS):
             try:
                 return self._run(examples, scale, noise)
             except RuntimeError as error:
-                if not self._share.ran_out(error):
+                if not self._shard.ran_out(error):
                     raise
                 traceback.clear_frames(error.__traceback__)  # which hold the failed pass's tensors
             self.discard()
-            self._share.shrink()
+            self._shard.shrink()
         raise BudgetError("the card keeps running out of memory. Close other programs that use it, or lower --vram.")
 
     def _run(self, examples: Sequence[Example], scale: float | None, noise: str) -> float:
-        share = self._share
-        noisy = share.has_dropout and scale is not None
+        shard = self._shard
+        noisy = shard.has_dropout and scale is not None
         # Recurrent state would run on into the next example. Dropout must not depend on what an example is next to.
-        groups = list(_pack(examples, 0 if noisy or share.recurrent else self.grain.micro_tokens, len))
-        sweeps = list(_pack(enumerate(groups), self.grain.sweep_tokens, lambda group: sum(map(len, group[1]))))
-        visits = len(groups) * (sum(len(stage.layers) for stage in share.stages) + bool(self._remote))
+        groups = list(_pack(examples, 0 if noisy or shard.recurrent else self.chunking.micro_tokens, len))
+        sweeps = list(_pack(enumerate(groups), self.chunking.sweep_tokens, lambda group: sum(map(len, group[1]))))
+        visits = len(groups) * (sum(len(stage.layers) for stage in shard.stages) + bool(self._remote))
         total, done = 0.0, 0
 
         def count() -> None:
             nonlocal done
             self.on_layer((done := done + 1) / visits / (1 if scale is None else 2))
 
-        share.on_layer = count
+        shard.on_layer = count
         if self._remote:
             self._remote.on_batch = count
         for part in self._parts:
             part.begin(sum(map(len, examples)), len(groups))
-        with share.working(noisy):
+        with shard.working(noisy):
             for sweep in sweeps:
                 work = [
                     (MicroBatch(number, _step(group), seed_of(f"{noise} {number}") if noisy else None), group)
@@ -151,7 +155,7 @@ class LearningChain:
         for stage in reversed(self._stages) if scale is not None else ():
             gradients = stage.backward(batches, gradients)
         for number, gradient in enumerate(gradients):
-            if self._share.learns:
+            if self._shard.learns:
                 with torch.enable_grad():
                     embedded = self._embed(work[number])
                 embedded.backward(gradient.to(embedded))
@@ -163,14 +167,14 @@ class LearningChain:
         batch, examples = work
         if batch.noise is not None:
             torch.manual_seed(batch.noise - 1)
-        return self._share.gates.embed([token for one in examples for token in one.inputs.tolist()], batch.step)
+        return self._shard.hooks.embed([token for one in examples for token in one.inputs.tolist()], batch.step)
 
     def _through_head(
         self, work: Sequence[_Work], outputs: Iterator[torch.Tensor], scale: float | None, losses: list[float]
     ) -> Iterator[torch.Tensor]:
         """Yield the gradient of each output, if there is a scale. Only trained tokens need logits."""
-        last = self._share.stages[-1]
-        most = 0 if self._remote else HEAD_BATCHES * self.grain.micro_tokens  # other machines wait for each gradient
+        last = self._shard.stages[-1]
+        most = 0 if self._remote else HEAD_BATCHES * self.chunking.micro_tokens  # other machines wait for each gradient
         groups = _pack(zip(work, outputs, strict=True), most, lambda pair: len(pair[1]))
         first = next(groups)  # the layers have all run by now, and let go of their weights
         with last.weights.holding(last.allotment.holds_head):
@@ -189,8 +193,11 @@ class LearningChain:
                     yield from hidden.split([len(output) for _, output in group])
 
 
-def _step(examples: Sequence[Example]) -> Step:
-    return sum((Step.text(number, 0, len(one))[: len(one.inputs)] for number, one in enumerate(examples)), Step())
+def _step(examples: Sequence[Example]) -> ForwardBatch:
+    return sum(
+        (ForwardBatch.text(number, 0, len(one))[: len(one.inputs)] for number, one in enumerate(examples)),
+        ForwardBatch(),
+    )
 
 
 def _pack(items: Iterable[_Item], most: int, size: Callable[[_Item], int]) -> Iterator[list[_Item]]:

@@ -6,44 +6,44 @@ from contextlib import contextmanager
 import torch
 
 from potluck.backends.cpu import scratch
-from potluck.model.assemble import CPU, Seat
-from potluck.model.layer_hooks import Gates
+from potluck.model.assemble import CPU, Placement
+from potluck.model.layer_hooks import LayerHooks
 from potluck.model.lora import Lora
-from potluck.model.meta_model import Skeleton
+from potluck.model.meta_model import MetaModel
 from potluck.training.backprop.parameters import Parameters
-from potluck.training.backprop.stage import LocalLearningStage
-from potluck.training.backprop.step_memory import Rooms
+from potluck.training.backprop.stage import LocalTrainStage
+from potluck.training.backprop.step_memory import StepMemory
 from potluck.training.optim.optimizers import Update
 
 
-class Share:
+class Shard:
     def __init__(
-        self, skeleton: Skeleton, gates: Gates, seats: Sequence[Seat], stages: Sequence[LocalLearningStage],
-        parameters: Parameters, rooms: Rooms,
+        self, meta: MetaModel, hooks: LayerHooks, placements: Sequence[Placement], stages: Sequence[LocalTrainStage],
+        parameters: Parameters, memory: StepMemory,
     ) -> None:  # fmt: skip
-        self.gates, self.stages, self.parameters, self.rooms = gates, stages, parameters, rooms
+        self.hooks, self.stages, self.parameters, self.memory = hooks, stages, parameters, memory
         self.learns = stages[0].weights.learns  # whether the matrices themselves are trained
-        self.needs_loss_scaling = any(seat.dtype == torch.float16 for seat in seats)
-        self.has_dropout, self.recurrent = _has_dropout(skeleton), any(skeleton.recurrent)
+        self.needs_loss_scaling = any(placement.dtype == torch.float16 for placement in placements)
+        self.has_dropout, self.recurrent = _has_dropout(meta), any(meta.recurrent)
         self.on_layer: Callable[[], None] = lambda: None
-        self._model, self._seats = skeleton.model, seats
-        self._cards = [(seat.tier, seat.accelerator) for seat in seats if seat.accelerator]
+        self._model, self._placements = meta.model, placements
+        self._cards = [(placement.tier, placement.accelerator) for placement in placements if placement.accelerator]
 
     def begin(self, tokens: int, batches: int) -> None:
         """Share out the memory for a step of this size."""
-        self.rooms.share(tokens, batches)
-        for seat, stage in zip(self._seats, self.stages, strict=True):
-            stage.allotment, stage.on_layer = self.rooms.allotments[seat.tier], self._between_layers
+        self.memory.share(tokens, batches)
+        for placement, stage in zip(self._placements, self.stages, strict=True):
+            stage.allotment, stage.on_layer = self.memory.allotments[placement.tier], self._between_layers
 
     @contextmanager
     def working(self, noisy: bool) -> Iterator[None]:
         """The stages run inside this. `noisy` turns dropout on."""
-        cards = [seat.device.index for seat in self._seats if seat.device.type == "cuda"]
+        cards = [placement.device.index for placement in self._placements if placement.device.type == "cuda"]
         if self._model.training != noisy:
             self._model.train(noisy)
         # Autograd's own threads would see neither the attention in use nor Ctrl-C.
         with torch.random.fork_rng(cards, noisy), torch.autograd.set_multithreading_enabled(False), torch.no_grad():
-            token = scratch.source.set(lambda shape: self.rooms.shelf.pool.empty(shape, torch.float32, CPU))
+            token = scratch.source.set(lambda shape: self.memory.store.pool.empty(shape, torch.float32, CPU))
             try:
                 yield
             finally:
@@ -79,7 +79,7 @@ class Share:
 
     def close(self) -> None:
         self.discard()
-        self.rooms.shelf.close()
+        self.memory.store.close()
         for stage in self.stages:
             stage.weights.pager.close()
         for _, card in self._cards:
@@ -87,13 +87,13 @@ class Share:
             card.limit(None)
 
     def _between_layers(self) -> None:
-        self.rooms.watch()
+        self.memory.watch()
         self.on_layer()
 
 
-def _has_dropout(skeleton: Skeleton) -> bool:
-    rates = [rate for name, rate in skeleton.config.to_dict().items() if _is_noise(name)]
-    rates += [module.dropout for module in skeleton.model.modules() if isinstance(module, Lora)]
+def _has_dropout(meta: MetaModel) -> bool:
+    rates = [rate for name, rate in meta.config.to_dict().items() if _is_noise(name)]
+    rates += [module.dropout for module in meta.model.modules() if isinstance(module, Lora)]
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 

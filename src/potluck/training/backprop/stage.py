@@ -13,25 +13,25 @@ from typing import Protocol
 
 import torch
 
-from potluck.memory.step_store import Shelf
+from potluck.memory.step_store import StepStore
 from potluck.model.attention_hooks import attention_in_use
-from potluck.model.forward_batch import Step
-from potluck.model.layer_hooks import Call, Gates, moved
+from potluck.model.forward_batch import ForwardBatch
+from potluck.model.layer_hooks import Call, LayerHooks, moved
 from potluck.planner.train_memory import Allotment
 from potluck.training.backprop.attention import attend
 from potluck.training.backprop.fused import fused_layer
 from potluck.training.backprop.parameters import Parameters
-from potluck.training.backprop.weights import LearningWeights
+from potluck.training.backprop.weights import TrainWeights
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     number: int  # no other in its step has it
-    step: Step  # whole sequences
+    step: ForwardBatch  # whole sequences
     noise: int | None = None  # seeds dropout, with the layer's number
 
 
-class LearningStage(Protocol):
+class TrainStage(Protocol):
     def forward(
         self, batches: Sequence[MicroBatch], inputs: Iterable[torch.Tensor], learn: bool
     ) -> Iterator[torch.Tensor]:
@@ -41,14 +41,14 @@ class LearningStage(Protocol):
         """Add to the weights' gradients, and give that of each input, unless nothing before this stage is trained."""
 
 
-class LocalLearningStage:
+class LocalTrainStage:
     allotment: Allotment  # set before each step
 
     def __init__(
-        self, gates: Gates, layers: range, weights: LearningWeights, parameters: Parameters, shelf: Shelf
+        self, hooks: LayerHooks, layers: range, weights: TrainWeights, parameters: Parameters, store: StepStore
     ) -> None:
         self.layers, self.weights = layers, weights
-        self._gates, self._parameters, self._shelf = gates, parameters, shelf
+        self._hooks, self._parameters, self._store = hooks, parameters, store
         self.on_layer: Callable[[], None] = lambda: None
         self._waiting: dict[int, tuple[MicroBatch, dict[int, Call]]] = {}  # to go back, with the layers' arguments
         self.fused: Sequence[torch.nn.Module] | None = None
@@ -56,8 +56,8 @@ class LocalLearningStage:
     @torch.no_grad()
     def fuse(self, modules: Sequence[torch.nn.Module], width: int) -> None:
         """Use the fused layers, if the first of them agrees with the stock one."""
-        step, first = Step.text(0, 0, 3), self.layers[0]
-        self._waiting[0] = MicroBatch(0, step), self._gates.calls(step, self.layers[:1])
+        step, first = ForwardBatch.text(0, 0, 3), self.layers[0]
+        self._waiting[0] = MicroBatch(0, step), self._hooks.calls(step, self.layers[:1])
         hidden = torch.randn(len(step), width, generator=torch.Generator().manual_seed(0))
         expected = self._run(first, 0, hidden, None)
         self.fused = modules
@@ -75,22 +75,22 @@ class LocalLearningStage:
         for batch, hidden in zip(batches, inputs, strict=True):
             self._put(("input", self.layers[0], batch.number), hidden)
             with torch.enable_grad():  # to notice arguments that depend on trained weights
-                calls = self._gates.calls(batch.step, self.layers)
+                calls = self._hooks.calls(batch.step, self.layers)
             self._waiting[batch.number] = batch, moved(calls, weights.device, weights.dtype)
         for index in self.layers:
             with weights.holding(self.allotment.holds_layer and count > 1):
                 for number in numbers:
                     key = ("input", index, number)
                     if count > 1 or index == self.layers[0]:
-                        self._shelf.fetch([key, ("input", index, number + 1)])
-                        hidden = (self._shelf.look if learn else self._shelf.take)(key, weights.device)
+                        self._store.fetch([key, ("input", index, number + 1)])
+                        hidden = (self._store.look if learn else self._store.take)(key, weights.device)
                     hidden = self._run(index, number, hidden, self._tape(index, number) if learn else None)
                     if count > 1 or learn or index == self.layers[-1]:
                         self._put(("input", index + 1, number), hidden)
         for number in numbers:
             if not learn:
                 del self._waiting[number]
-            yield self._shelf.take(("input", self.layers.stop, number), weights.device)
+            yield self._store.take(("input", self.layers.stop, number), weights.device)
 
     def backward(self, batches: Sequence[MicroBatch], gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
         weights, count, numbers = self.weights, len(batches), [batch.number for batch in batches]
@@ -108,14 +108,14 @@ class LocalLearningStage:
         for number in numbers:
             del self._waiting[number]
         for number in numbers if self.layers[0] or weights.learns else ():
-            yield self._shelf.take(("gradient", self.layers[0], number), weights.device)
+            yield self._store.take(("gradient", self.layers[0], number), weights.device)
 
     def _back_through(self, index: int, number: int) -> None:
         device = self.weights.device
-        hidden = self._shelf.take(("input", index, number), device).requires_grad_(index > 0 or self.weights.learns)
+        hidden = self._store.take(("input", index, number), device).requires_grad_(index > 0 or self.weights.learns)
         with torch.enable_grad():
             out = self._run(index, number, hidden, self._tape(index, number))
-        gradient = self._shelf.take(("gradient", index + 1, number), device)
+        gradient = self._store.take(("gradient", index + 1, number), device)
         if out.requires_grad:
             out.backward(gradient)
         self._parameters.collect(index)
@@ -134,7 +134,7 @@ class LocalLearningStage:
             with self.weights.tape.running(tape, torch.is_grad_enabled()):
                 if self.fused:
                     return fused_layer(self.fused[index], hidden, call.named)
-                return self._gates.run_layer(index, hidden.clone(), call, None)  # which may change its input
+                return self._hooks.run_layer(index, hidden.clone(), call, None)  # which may change its input
         finally:
             attention_in_use.reset(token)
 
@@ -143,8 +143,8 @@ class LocalLearningStage:
         return ("products", index, number) if index - self.layers[0] + 1 <= taped else None
 
     def _fetch(self, index: int, number: int) -> None:
-        self._shelf.fetch([("input", index, number), ("gradient", index + 1, number)])
+        self._store.fetch([("input", index, number), ("gradient", index + 1, number)])
         self.weights.tape.fetch(self._tape(index, number))
 
     def _put(self, key: tuple[str, int, int], hidden: torch.Tensor) -> None:
-        self._shelf.put(key, hidden.to(self.weights.device, self.weights.dtype), self.weights.levels)
+        self._store.put(key, hidden.to(self.weights.device, self.weights.dtype), self.weights.levels)

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
-from potluck.memory.step_store import Shelf
+from potluck.memory.step_store import StepStore
 from potluck.memory.tier import Levels
 
 
 class Tape:
-    def __init__(self, shelf: Shelf, levels: Levels) -> None:
-        self._shelf, self._levels = shelf, levels
+    def __init__(self, store: StepStore, levels: Levels) -> None:
+        self._store, self._levels = store, levels
         self._keys: Iterator[Hashable] | None = None
         self.second_run = False
 
@@ -32,14 +32,14 @@ class Tape:
     def through(self, count: int, compute: Callable[[], tuple[torch.Tensor, ...]]) -> tuple[torch.Tensor, ...]:
         """The `count` results of `compute`. Both runs must ask in the same order."""
         if self._keys and self.second_run:
-            return tuple(self._shelf.take(key, self._levels[0][1]) for key in itertools.islice(self._keys, count))
+            return tuple(self._store.take(key, self._levels[0][1]) for key in itertools.islice(self._keys, count))
         results = compute()
         for result, key in zip(results, self._keys or (), strict=False):
-            self._shelf.put(key, result, self._levels)
+            self._store.put(key, result, self._levels)
         return results
 
     def fetch(self, name: Hashable) -> None:
-        self._shelf.fetch(itertools.takewhile(self._shelf.__contains__, _keys(name)))
+        self._store.fetch(itertools.takewhile(self._store.__contains__, _keys(name)))
 
 
 def _keys(name: Hashable) -> Iterator[Hashable]:

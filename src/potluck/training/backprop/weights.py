@@ -6,34 +6,34 @@ from typing import Any
 
 import torch
 
-from potluck.backends.cpu.matmul import ExactCpuProduct
-from potluck.backends.generic.matmul import Product
+from potluck.backends.cpu.matmul import ExactCpuMatmul
+from potluck.backends.generic.matmul import Matmul
 from potluck.memory.pager import Phase
-from potluck.memory.step_store import Shelf
+from potluck.memory.step_store import StepStore
 from potluck.memory.tier import Levels
 from potluck.memory.tiles import Matrix, Tile
-from potluck.memory.train_state import State
+from potluck.memory.train_state import TrainState
 from potluck.model.lora import Lora
 from potluck.model.weights import Weights
 from potluck.training.backprop.gradients import Gradients
 from potluck.training.backprop.tape import Tape
 
 
-class LearningWeights(Weights):
+class TrainWeights(Weights):
     """With `masters` the matrices themselves are trained, and their tiles are pieces of that state."""
 
     def __init__(
-        self, levels: Levels, dtype: torch.dtype, tile_bytes: int, shelf: Shelf, gradients: Gradients,
-        masters: State | None,
+        self, levels: Levels, dtype: torch.dtype, tile_bytes: int, store: StepStore, gradients: Gradients,
+        masters: TrainState | None,
     ) -> None:  # fmt: skip
         device = levels[0][1]
         on_cpu = device.type == "cpu" and dtype == torch.float32
-        super().__init__(ExactCpuProduct if on_cpu else Product, device, dtype, tile_bytes, None)
+        super().__init__(ExactCpuMatmul if on_cpu else Matmul, device, dtype, tile_bytes, None)
         self.levels, self.learns = levels, masters is not None
-        self._shelf, self._gradients, self._masters = shelf, gradients, masters
+        self._store, self._gradients, self._masters = store, gradients, masters
         self._whole_pages = self.learns
         self._held: dict[Matrix, list[tuple[Tile, torch.Tensor]]] | None = None
-        self.tape = Tape(shelf, levels)
+        self.tape = Tape(store, levels)
 
     @contextmanager
     def holding(self, wanted: bool) -> Iterator[None]:
@@ -76,7 +76,7 @@ class LearningWeights(Weights):
             else:
                 data = next(arriving)[1]
                 if self._held is not None and not self.pager.keeps(tile):
-                    data = self._shelf.pool.empty(data.shape, data.dtype, self.device).copy_(data)
+                    data = self._store.pool.empty(data.shape, data.dtype, self.device).copy_(data)
             kept.append((tile, data))
             yield tile, data
         next(arriving, None)  # lets the pager reuse its last buffer
@@ -122,14 +122,14 @@ def add_outer(total: torch.Tensor, by_row: torch.Tensor, by_column: torch.Tensor
 
 class _Multiply(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weights: LearningWeights, matrix: Matrix, transposed: bool) -> torch.Tensor:
-        ctx.product = weights, matrix, transposed
+    def forward(ctx: Any, x: torch.Tensor, weights: TrainWeights, matrix: Matrix, transposed: bool) -> torch.Tensor:
+        ctx.matmul = weights, matrix, transposed
         ctx.save_for_backward(x if weights.learns else None)
         return weights.tape.through(1, lambda: (weights.forth(x, matrix, transposed),))[0]
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        weights, matrix, transposed = ctx.product
+        weights, matrix, transposed = ctx.matmul
         if weights.learns:
             weights.learn(ctx.saved_tensors[0], gradients[0], matrix, transposed)
         return weights.back(gradients[0], matrix, transposed), None, None, None
@@ -140,7 +140,7 @@ class _Adapted(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, scale: float, weights: LearningWeights,
+        ctx: Any, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, scale: float, weights: TrainWeights,
         matrix: Matrix, transposed: bool,
     ) -> torch.Tensor:  # fmt: skip
         def compute() -> tuple[torch.Tensor, torch.Tensor]:
@@ -148,16 +148,16 @@ class _Adapted(torch.autograd.Function):
             return weights.forth(x, matrix, transposed).addmm_(narrow, b.T), narrow
 
         out, narrow = weights.tape.through(2, compute)
-        ctx.product = scale, weights, matrix, transposed
+        ctx.matmul = scale, weights, matrix, transposed
         ctx.save_for_backward(x, a, b, narrow)
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (scale, weights, matrix, transposed), (x, a, b, narrow), gradient = ctx.product, ctx.saved_tensors, gradients[0]
+        (scale, weights, matrix, transposed), (x, a, b, narrow), gradient = ctx.matmul, ctx.saved_tensors, gradients[0]
         inner, of_b = (gradient @ b).mul_(scale), (narrow.T @ gradient).T
         of_x = None
         if ctx.needs_input_grad[0]:
-            through_adapter = torch.mm(inner, a, out=weights.product.empty(x, x.shape[1]))
+            through_adapter = torch.mm(inner, a, out=weights.matmul.empty(x, x.shape[1]))
             of_x = weights.back(gradient, matrix, transposed, through_adapter)
         return of_x, inner.T @ x, of_b, None, None, None, None

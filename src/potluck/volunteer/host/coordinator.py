@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from potluck.errors import PotluckError
-from potluck.net.membership.admission import Door, Handler
+from potluck.net.membership.admission import Admission, Handler
 from potluck.net.membership.catalogue import Catalogue
 from potluck.net.membership.messages import Hello, Leave, Refusal, expect
 from potluck.net.membership.roster import HostFolder
@@ -17,9 +17,9 @@ from potluck.net.transport.message import LinkError, Message
 from potluck.net.transport.node import OPEN_S, Node
 from potluck.net.transport.records import Records
 from potluck.net.transport.stream import Stream
-from potluck.volunteer.host.host_state import Book, write_book
+from potluck.volunteer.host.host_state import HostState, write_host_state
 from potluck.volunteer.host.terms import Terms
-from potluck.volunteer.host.uplink_meter import Gauge
+from potluck.volunteer.host.uplink_meter import UplinkMeter
 from potluck.volunteer.messages import (
     Contribution,
     Ledger,
@@ -34,7 +34,7 @@ _RETURN_S = 20.0  # that volunteers get to come back to a restarted host, before
 _DROPPED = Refusal(reason="the host has dropped this volunteer, as its updates kept doing harm.", kind="failure")
 
 
-class Desk:
+class Coordinator:
     """The book is changed only under `lock`."""
 
     def __init__(
@@ -42,24 +42,24 @@ class Desk:
         node: Node,
         folder: HostFolder,
         catalogue: Catalogue,
-        book: Book,
+        host_state: HostState,
         terms: Terms,
         note: Callable[[str], None],
     ) -> None:
-        self._node, self._book, self._terms, self._note = node, book, terms, note
+        self._node, self._host_state, self._terms, self._note = node, host_state, terms, note
         handlers = {"brief": self._brief, "join": self._join, "status": self._status}
-        self._door = Door(folder, catalogue, MOST_VOLUNTEERS, handlers, self._remove, note)
-        self.lock, self._rounds, self._model = self._door.lock, book.rounds, catalogue.description.name
+        self._admission = Admission(folder, catalogue, MOST_VOLUNTEERS, handlers, self._remove, note)
+        self.lock, self._rounds, self._model = self._admission.lock, host_state.rounds, catalogue.description.name
         self.held_out_loss: float | None = None
         self.failure: Exception | None = None
         self.links: dict[str, Link] = {}
         self.seeders: set[str] = set()
         self._direct: set[str] = set()
-        self.gauge = Gauge()
-        self._opened_s, self._origin = book.clock_s, time.monotonic() - book.clock_s
-        self._absent = {task.peer for task in book.rounds.tasks.values()}
+        self.uplink = UplinkMeter()
+        self._opened_s, self._origin = host_state.clock_s, time.monotonic() - host_state.clock_s
+        self._absent = {task.peer for task in host_state.rounds.tasks.values()}
         for peer in self._absent:
-            book.rounds.arrive(peer)
+            host_state.rounds.arrive(peer)
         self._closed = threading.Event()
         self._record_keys: dict[str, str] = {}
         self._records = Records(node, self._record_keys.get)
@@ -68,23 +68,23 @@ class Desk:
         self._ticker.start()
 
     def open(self, handlers: Mapping[str, Handler]) -> None:
-        self._door.handlers |= handlers
-        self._node.serve(self._door.handle)
+        self._admission.handlers |= handlers
+        self._node.serve(self._admission.handle)
 
     @property
     def now(self) -> float:
         return time.monotonic() - self._origin
 
     def name_of(self, peer: str) -> str:
-        return self._door.roster.members.get(peer, "removed")
+        return self._admission.roster.members.get(peer, "removed")
 
     def traffic(self) -> Traffic:
-        return self._terms.traffic(self.gauge.rate, self._book.merge_s)
+        return self._terms.traffic(self.uplink.rate, self._host_state.merge_s)
 
     def save(self) -> None:
         with self.lock:
-            self._book.clock_s = self.now
-            write_book(self._terms.state, self._book.text())
+            self._host_state.clock_s = self.now
+            write_host_state(self._terms.state, self._host_state.text())
 
     def ledger(self) -> Ledger:
         rounds, members = self._rounds, []
@@ -97,7 +97,7 @@ class Desk:
                 })
             )  # fmt: skip
         return Ledger(
-            model=self._model, ready=self._book.began_s is not None, round=rounds.version, rounds=rounds.expected,
+            model=self._model, ready=self._host_state.began_s is not None, round=rounds.version, rounds=rounds.expected,
             held_out_loss=self.held_out_loss, members=tuple(members[: 2 * MOST_VOLUNTEERS]),
         )  # fmt: skip
 
@@ -121,7 +121,7 @@ class Desk:
         try:
             while not self._closed.wait(_TICK_S):
                 with self.lock:
-                    self._door.reread()
+                    self._admission.reread()
                     if self.now > self._opened_s + _RETURN_S:
                         while self._absent:
                             self._rounds.lose(self._absent.pop())
@@ -141,19 +141,19 @@ class Desk:
             self._rounds.ledger[peer].strikes = MOST_STRIKES
 
     def _brief(self, stream: Stream, _: Hello) -> None:
-        stream.send(self._door.welcome())
+        stream.send(self._admission.welcome())
         stream.end_with(self._terms.brief(self.traffic(), self._rounds))
 
     def _status(self, stream: Stream, _: Hello) -> None:
-        stream.send(self._door.welcome())
+        stream.send(self._admission.welcome())
         with self.lock:
             ledger = self.ledger()
         stream.end_with(ledger)
 
     def _join(self, stream: Stream, hello: Hello) -> None:
-        peer, rounds, name = stream.peer, self._rounds, self._door.enrol(stream.peer, hello)
+        peer, rounds, name = stream.peer, self._rounds, self._admission.enrol(stream.peer, hello)
         self._record_keys[peer] = key = secrets.token_hex(16)
-        stream.send(self._door.welcome(name, key))
+        stream.send(self._admission.welcome(name, key))
         link = Link(stream)
         with self.lock:
             if older := self.links.get(peer):
@@ -183,7 +183,7 @@ class Desk:
 
         try:
             with contextlib.suppress(PotluckError):
-                self._door.attend(link, hello, view, take)
+                self._admission.attend(link, hello, view, take)
         finally:
             with self.lock:
                 if self.links.get(peer) is link:

@@ -29,7 +29,7 @@ class Totals:
 
 
 @dataclass
-class Book:
+class HostState:
     rounds: Rounds
     generations: list[Generation]  # the latest few
     seed: int = field(default_factory=lambda: secrets.randbits(62))
@@ -40,7 +40,7 @@ class Book:
     totals: Totals = field(default_factory=Totals)
 
     @classmethod
-    def read(cls, state: Path) -> "Book | None":
+    def read(cls, state: Path) -> "HostState | None":
         if not (path := state / _FILE).exists():
             return None
         try:
@@ -69,8 +69,8 @@ class Book:
         }
 
 
-_SHAPE = TypeAdapter(Book)
+_SHAPE = TypeAdapter(HostState)
 
 
-def write_book(state: Path, text: str) -> None:
+def write_host_state(state: Path, text: str) -> None:
     write_whole(state / _FILE, text, durable=True, private=True)

@@ -13,10 +13,10 @@ from potluck.cache import sync_folder
 from potluck.memory.process import peak_resident_bytes, trim_heap
 from potluck.training.metrics import Metrics
 from potluck.volunteer import pacing
-from potluck.volunteer.host.coordinator import Desk
-from potluck.volunteer.host.host_state import Book
+from potluck.volunteer.host.coordinator import Coordinator
+from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.messages import Generation
-from potluck.volunteer.outer_step import BASE, MERGED, Entry, Outcome, Referee
+from potluck.volunteer.outer_step import BASE, MERGED, Entry, Outcome, OuterStep
 from potluck.volunteer.rounds import Task
 from potluck.volunteer.store import Store
 
@@ -31,20 +31,32 @@ class Merger:
     """`tokens_in` gives the tokens of some batches, so that no volunteer's word is taken for them."""
 
     def __init__(
-        self, book: Book, desk: Desk, referee: Referee, store: Store, state: Path, metrics: Metrics,
+        self,
+        host_state: HostState,
+        coordinator: Coordinator,
+        outer_step: OuterStep,
+        store: Store,
+        state: Path,
+        metrics: Metrics,
         tokens_in: Callable[[Sequence[int]], int],
-    ) -> None:  # fmt: skip
-        self._book, self._desk, self._referee, self._store, self._state = book, desk, referee, store, state
-        self._metrics, self._tokens_in, self._closed_s = metrics, tokens_in, desk.now
+    ) -> None:
+        self._host_state, self._coordinator, self._outer_step, self._store, self._state = (
+            host_state,
+            coordinator,
+            outer_step,
+            store,
+            state,
+        )
+        self._metrics, self._tokens_in, self._closed_s = metrics, tokens_in, coordinator.now
 
     def next_round(self) -> dict[str, Any]:
         """Wait for a round and close it. Return its line of metrics."""
-        book, desk, rounds = self._book, self._desk, self._book.rounds
+        host_state, coordinator, rounds = self._host_state, self._coordinator, self._host_state.rounds
         while True:
-            if desk.failure:
-                raise desk.failure
-            with desk.lock:
-                if (tasks := rounds.due(desk.now)) is not None:
+            if coordinator.failure:
+                raise coordinator.failure
+            with coordinator.lock:
+                if (tasks := rounds.due(coordinator.now)) is not None:
                     tasks = [task for task in tasks if not rounds.ledger[task.peer].dropped]
                     ledger = {task.peer: copy.copy(rounds.ledger[task.peer]) for task in tasks}
                     strikes = {peer: account.strikes for peer, account in ledger.items()}
@@ -52,54 +64,54 @@ class Merger:
                     step_s = median(list(rounds.present.values()) or [0.0])
                     break
             time.sleep(_TICK_S)
-        began, last = desk.now, book.generations[-1]
+        began, last = coordinator.now, host_state.generations[-1]
         old, new = (generation_folder(self._state, last.version + more) for more in (0, 1))
         entries = [self._entry(task) for task in tasks]
-        outcome = self._referee.close_round(entries, ledger, old, new, last.base.name, momentum)
+        outcome = self._outer_step.close_round(entries, ledger, old, new, last.base.name, momentum)
         base, merged = (
             (self._store.add(new / BASE), self._store.add(new / MERGED)) if outcome.changed else (last.base, None)
         )
         for folder in (new, new.parent, self._store.folder):
             sync_folder(folder)
-        line = self._line(tasks, entries, outcome) | {"step_s": step_s, "merge_s": desk.now - began}
+        line = self._line(tasks, entries, outcome) | {"step_s": step_s, "merge_s": coordinator.now - began}
         self._metrics.add(line)
         metrics_bytes = self._metrics.sync()
-        with desk.lock:
+        with coordinator.lock:
             for peer, account in ledger.items():
                 if rounds.ledger[peer].strikes == strikes[peer]:  # or else it was removed meanwhile
                     rounds.ledger[peer] = account
             # An undone round's data is not dealt again, as it may be the cause.
             rounds.close(tasks, [verdict.refusal in ("", "undone") for verdict in outcome.verdicts])
-            book.add(Generation(version=last.version + 1, base=base, merged=merged))
-            book.metrics_bytes, book.merge_s = metrics_bytes, line["merge_s"]
-            desk.save()  # before any volunteer hears of it
+            host_state.add(Generation(version=last.version + 1, base=base, merged=merged))
+            host_state.metrics_bytes, host_state.merge_s = metrics_bytes, line["merge_s"]
+            coordinator.save()  # before any volunteer hears of it
         self.tidy()
         return line
 
     def tidy(self) -> None:
         """Remove what the book no longer names."""
-        book = self._book
+        host_state = self._host_state
         for path in generation_folder(self._state, 0).parent.iterdir():
-            if path.name != str(book.rounds.version):
+            if path.name != str(host_state.rounds.version):
                 shutil.rmtree(path)
-        self._store.keep_only(book.blobs())
-        with self._desk.lock:
-            spent = [one for one in (self._state / "incoming").iterdir() if one.name not in book.rounds.tasks]
+        self._store.keep_only(host_state.blobs())
+        with self._coordinator.lock:
+            spent = [one for one in (self._state / "incoming").iterdir() if one.name not in host_state.rounds.tasks]
         for path in filter(Path.is_file, spent):
             path.unlink()
         trim_heap()
 
     def _entry(self, task: Task) -> Entry:
-        base = next((one.base.name for one in self._book.generations if one.version == task.version), None)
-        path, late = self._state / "incoming" / task.id, self._book.rounds.version - task.version
+        base = next((one.base.name for one in self._host_state.generations if one.version == task.version), None)
+        path, late = self._state / "incoming" / task.id, self._host_state.rounds.version - task.version
         return Entry(path, task.id, task.peer, base, self._tokens_in(task.batches), len(task.batches), late)
 
     def _line(self, tasks: Sequence[Task], entries: Sequence[Entry], outcome: Outcome) -> dict[str, Any]:
         used = [index for index, verdict in enumerate(outcome.verdicts) if verdict.weight]
-        tokens, now = sum(entries[index].tokens for index in used), self._desk.now
-        seconds, self._closed_s = max(1e-3, now - max(self._closed_s, self._book.began_s or 0)), now
+        tokens, now = sum(entries[index].tokens for index in used), self._coordinator.now
+        seconds, self._closed_s = max(1e-3, now - max(self._closed_s, self._host_state.began_s or 0)), now
         return {
-            "step": self._book.rounds.version + 1,
+            "step": self._host_state.rounds.version + 1,
             "loss": median([tasks[index].loss for index in used] or [outcome.held_out_loss]),
             "held_out_loss": outcome.held_out_loss,
             "updates": len(used),

@@ -10,7 +10,7 @@ _WINDOW_BYTES, _WINDOW_S = 16 * MIB, 2.0  # at least: buffers make less look fas
 _IDLE_S, _WINDOWS = 5.0, 256
 
 
-class Gauge:
+class UplinkMeter:
     """The best rate of late, as a slower one may only show a slow volunteer."""
 
     def __init__(self) -> None:

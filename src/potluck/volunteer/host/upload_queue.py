@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 
 
-class Turns:
+class UploadQueue:
     """The lowest rank goes first. One who is behind needs several files, and would never catch up in a queue."""
 
     def __init__(self, slots: int) -> None:

@@ -19,7 +19,7 @@ from potluck.volunteer.messages import Blob, Generation, Have, Way
 from potluck.volunteer.replica import advance
 from potluck.volunteer.store import Store
 from potluck.volunteer.transfer import PART_S, open_link
-from potluck.volunteer.worker.host_connection import Line
+from potluck.volunteer.worker.host_connection import HostConnection
 
 _SEEDERS_TRIED, _SHUN_PATIENCES, _LISTING_S = 3, 30, 5.0
 _MOST_MISMATCHES = 3
@@ -35,14 +35,20 @@ class Fetcher:
 
     def __init__(
         self,
-        line: Line,
+        connection: HostConnection,
         store: Store,
         sizes: Sizes,
         write_first: Callable[[Path], None],
         seeds: bool,
         progress: Progress,
     ) -> None:
-        self._line, self._store, self._sizes, self._seeds, self._progress = line, store, sizes, seeds, progress
+        self._connection, self._store, self._sizes, self._seeds, self._progress = (
+            connection,
+            store,
+            sizes,
+            seeds,
+            progress,
+        )
         self._write_first: Callable[[Path], None] | None = write_first
         self._scratch, self._using = store.folder.parent / "next.bin", threading.Lock()
         self._recent: list[Generation] = []
@@ -61,17 +67,17 @@ class Fetcher:
             yield next(((one, self._store.folder / one.base.name) for one in self._recent[-1:]), None)
 
     def catch_up(self) -> None:
-        self._line.persist(self._follow)
+        self._connection.persist(self._follow)
         self.caught_up = True
 
     def run(self) -> None:
         while True:
-            self._line.wait(lambda: self._line.news.version > self.version)
-            self._line.persist(self._follow)
+            self._connection.wait(lambda: self._connection.news.version > self.version)
+            self._connection.persist(self._follow)
 
     def _follow(self) -> None:
         store = self._store
-        with self._line.asking("blob") as link:
+        with self._connection.asking("blob") as link:
             link.send(Have(names=tuple(store.names()[:64])))
             first, *rest = expect(link.inbox.get(PART_S).message, Way).generations
         if not store.has(first.base) and not first.version and self._write_first:
@@ -111,11 +117,11 @@ class Fetcher:
             kept = [one.merged for one in self._recent if self._seeds]
             kept += [one.base for one in self._recent if one == generation or not one.version % pacing.SNAPSHOT_EVERY]
             self._store.keep_only({blob.name for blob in kept if blob} | upcoming)
-        self._line.wake()
+        self._connection.wake()
 
     def _get(self, blob: Blob, version: int) -> None:
         def progress(done: int) -> None:
-            self._line.check()
+            self._connection.check()
             if not self.caught_up:
                 self._progress("Downloading the model as it is now", done, blob.size_bytes)
 
@@ -123,28 +129,28 @@ class Fetcher:
             return None
         for peer, addresses in self._seeders(blob):
             try:
-                stream = self._line.contact.open_at(peer, addresses, "blob")
+                stream = self._connection.dialer.open_at(peer, addresses, "blob")
                 with contextlib.closing(open_link(stream)) as link:
                     return self._store.take(link, blob, version, patience_s(blob.size_bytes), progress)
             except PotluckError as error:
                 if "busy" not in str(error) and "does not have" not in str(error):
                     self._shunned[peer] = time.monotonic() + _SHUN_PATIENCES * patience_s(blob.size_bytes)
-        with self._line.asking("blob") as link:
+        with self._connection.asking("blob") as link:
             return self._store.take(link, blob, version, None, progress)
 
     def _seeders(self, blob: Blob) -> list[tuple[str, list[Address]]]:
         """A seeder asks only those that the host serves, so that no two wait for each other."""
         now = time.monotonic()
-        if self._line.news.direct or not pacing.Traffic(0, blob.size_bytes).carried():
+        if self._connection.news.direct or not pacing.Traffic(0, blob.size_bytes).carried():
             return []
         if now > self._listing[0] + _LISTING_S or not self._listing[1]:
-            self._listing = now, self._line.records.read()
+            self._listing = now, self._connection.records.read()
         found = []
         for peer, record in self._listing[1].items():
             with contextlib.suppress(UsageError, TypeError, ValueError, AttributeError):
                 is_first, *places = record
                 if (
-                    peer != self._line.contact.node.identity
+                    peer != self._connection.dialer.node.identity
                     and now > self._shunned.get(peer, 0)
                     and (is_first or not self._seeds)
                 ):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from potluck.net.membership.dialer import Contact
+from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import Leave, Welcome, expect
 from potluck.net.transport.link import Link
 from potluck.net.transport.message import LinkError
@@ -23,15 +23,15 @@ class Ended(Exception):
     """The run has."""
 
 
-class Line:
+class HostConnection:
     """With `addresses` it tells the others, through the DHT, that it passes files on."""
 
-    def __init__(self, contact: Contact, name: str, addresses: Sequence[str], note: Callable[[str], None]) -> None:
-        self.contact, self.changed, self._name, self._addresses = contact, threading.Condition(), name, addresses
+    def __init__(self, dialer: Dialer, name: str, addresses: Sequence[str], note: Callable[[str], None]) -> None:
+        self.dialer, self.changed, self._name, self._addresses = dialer, threading.Condition(), name, addresses
         self._note, self._failure, self._leaving = note, list[Exception](), False
         self._record_key: str | None = None
-        self.records = Records(contact.node, lambda _: self._record_key)
-        stream, self._welcome = contact.dial_first("join", name=name)
+        self.records = Records(dialer.node, lambda _: self._record_key)
+        stream, self._welcome = dialer.dial_first("join", name=name)
         self.name, self._link = self._welcome.name, Link(stream)
         self.news = expect(self._link.inbox.get().message, News)
         self._enter(self._welcome)
@@ -74,7 +74,7 @@ class Line:
 
     @contextlib.contextmanager
     def asking(self, purpose: str) -> Iterator[Link]:
-        with contextlib.closing(open_link(self.contact.open(purpose))) as link:
+        with contextlib.closing(open_link(self.dialer.open(purpose))) as link:
             yield link
 
     def close(self) -> None:
@@ -85,7 +85,7 @@ class Line:
 
     def _enter(self, welcome: Welcome) -> None:
         self._record_key, self._skew_s = welcome.record_key, welcome.time - time.time()
-        self.records.join(self.contact.invite.identity)
+        self.records.join(self.dialer.invite.identity)
 
     def _stay(self) -> None:
         while not self.news.ended:
@@ -96,7 +96,7 @@ class Line:
                 if self._leaving:
                     return
                 self._note(f"Lost the host ({error}). Waiting for it to come back.")
-                stream, welcome = self.contact.redial("join", name=self._name)
+                stream, welcome = self.dialer.redial("join", name=self._name)
                 self._rejoin(stream, welcome)
 
     def _rejoin(self, stream: Stream, welcome: Welcome) -> None:
@@ -112,7 +112,7 @@ class Line:
                 if announced is None:
                     self._link.send(Seeding())
                 announced, announced_at = self.news.direct, time.monotonic()
-            if letter := self._link.inbox.poll(_TICK_S):
-                self.news = expect(letter.message, News)
+            if envelope := self._link.inbox.poll(_TICK_S):
+                self.news = expect(envelope.message, News)
                 self.wake()
-            self.contact.node.check()
+            self.dialer.node.check()

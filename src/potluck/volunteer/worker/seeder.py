@@ -13,16 +13,18 @@ from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.store import Store
 from potluck.volunteer.transfer import open_link
 from potluck.volunteer.worker.fetcher import Fetcher, patience_s
-from potluck.volunteer.worker.host_connection import Ended, Line
+from potluck.volunteer.worker.host_connection import Ended, HostConnection
 
 
 class Seeder:
-    def __init__(self, line: Line, store: Store, fetcher: Fetcher, merged_bytes: int, up_rate: float) -> None:
-        self._line, self._store, self._fetcher, self._merged_bytes = line, store, fetcher, merged_bytes
+    def __init__(
+        self, connection: HostConnection, store: Store, fetcher: Fetcher, merged_bytes: int, up_rate: float
+    ) -> None:
+        self._connection, self._store, self._fetcher, self._merged_bytes = connection, store, fetcher, merged_bytes
         self._slots = threading.Semaphore(max(1, Traffic(0, merged_bytes).carried(up_rate)))
 
     def handle(self, stream: Stream, hello: Message) -> None:
-        if not isinstance(hello, Hello) or not hmac.compare_digest(hello.secret, self._line.contact.invite.secret):
+        if not isinstance(hello, Hello) or not hmac.compare_digest(hello.secret, self._connection.dialer.invite.secret):
             return None
         if not self._slots.acquire(blocking=False):
             return stream.end_with(Refusal(reason="it is busy"))
@@ -33,7 +35,7 @@ class Seeder:
                 path = self._store.folder / ask.name
                 with contextlib.suppress(Ended):
                     patience = patience_s(self._merged_bytes)
-                    self._line.wait(lambda: self._fetcher.version >= ask.version or path.exists(), patience)
+                    self._connection.wait(lambda: self._fetcher.version >= ask.version or path.exists(), patience)
                 if not path.exists():
                     return link.end_with(Refusal(reason="it does not have that file"))
                 self._store.give(link, ask)

@@ -16,7 +16,7 @@ from potluck.server.dialects.openai.responses import Reply
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
-class Asker:
+class Converter:
     """`settings` are the command's own, for what a request leaves out."""
 
     def __init__(self, loader: Loader, name: str, settings: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ from potluck.memory import process
 from potluck.model.machine import Machine
 from potluck.options import Resources
 from potluck.planner.budget import MARGIN_BYTES, Footprint
-from potluck.planner.cost import USUAL_CALL_S, Computer, Disk, Processor
+from potluck.planner.cost import USUAL_CALL_S, Disk, Hardware, Processor
 from potluck.progress import Progress
 from potluck.units import MIB, format_roughly, format_size
 
@@ -26,7 +26,7 @@ _LAN_RATE, _LAN_PING_MS, _DISTANT_PING_MS = 1e9 / 8, 1.0, 30.0
 _WRITING_SHARE = 0.7  # of a described disk's rate
 
 
-class Hardware:
+class Testbed:
     """Make it before the model is opened, as a run does. Call `weigh` once the process holds what a run's would."""
 
     def __init__(self, question: Question, progress: Progress) -> None:
@@ -42,7 +42,7 @@ class Hardware:
         self.link_rate = self.described.link or _LAN_RATE
         usual_ms = _LAN_PING_MS if self.link_rate >= _LAN_RATE else _DISTANT_PING_MS
         self.round_trip_s = (usual_ms if self.described.ping_ms is None else self.described.ping_ms) / 1000
-        self._measured: dict[tuple[Format, bool], Computer] = {}
+        self._measured: dict[tuple[Format, bool], Hardware] = {}
         for name in ("vram_rate", "pcie_rate", "gpu_tflops"):
             if getattr(self.described, name) and not (self._imagines_cards or self._machine.has_cards):
                 raise UsageError(f"--{name.replace('_', '-')} describes a GPU, so it needs --vram.")
@@ -62,32 +62,32 @@ class Hardware:
     def member_footprint(self) -> Footprint:
         return Footprint(self.footprint.now_bytes + _NETWORK_BYTES, self.footprint.peak_bytes + _NETWORK_BYTES)
 
-    def computer(self, format: Format, card_bytes: int, least_ram_bytes: int = 0, training: bool = False) -> Computer:
+    def hardware(self, format: Format, card_bytes: int, least_ram_bytes: int = 0, training: bool = False) -> Hardware:
         """Without the cards that have less than `card_bytes`, and with at least this much RAM."""
         whole, ram_bytes = self._rates(format, training), max(self.ram_bytes, least_ram_bytes)
         room_bytes = ram_bytes - MARGIN_BYTES - self.footprint.now_bytes
         cards = tuple(card for card in whole.cards if card.room_bytes >= card_bytes)
         accelerated = bool(cards) or (whole.accelerated and not whole.cards)
-        return Computer(replace(whole.cpu, room_bytes=room_bytes), cards, whole.disk, accelerated)
+        return Hardware(replace(whole.cpu, room_bytes=room_bytes), cards, whole.disk, accelerated)
 
-    def member(self, format: Format, card_bytes: int, training: bool = False) -> Computer:
+    def member(self, format: Format, card_bytes: int, training: bool = False) -> Hardware:
         """Of a pool or a crowd."""
-        like = self.computer(format, card_bytes, 0, training)
+        like = self.hardware(format, card_bytes, 0, training)
         room_bytes = (self.described.member_ram or self.ram_bytes) - MARGIN_BYTES - self.member_footprint.now_bytes
         own = replace(like, cpu=replace(like.cpu, room_bytes=room_bytes))
         return replace(own, cards=(), accelerated=False) if self.described.member_ram else own
 
     def in_words(self, format: Format, training: bool = False) -> str:
-        computer = self._rates(format, training)
+        hardware = self._rates(format, training)
         parts = [
             f"{format_size(self.ram_bytes)} of RAM"
-            + f" at {format_roughly(computer.cpu.memory_rate)}/s" * (not training)
+            + f" at {format_roughly(hardware.cpu.memory_rate)}/s" * (not training)
         ]
-        parts += [f"{computer.cpu.flops / 1e9:,.0f} GFLOP/s", f"a disk at {format_roughly(computer.disk.read_rate)}/s"]
+        parts += [f"{hardware.cpu.flops / 1e9:,.0f} GFLOP/s", f"a disk at {format_roughly(hardware.disk.read_rate)}/s"]
         parts += [
             f"a GPU with room for {format_roughly(card.room_bytes)} at {format_roughly(card.memory_rate)}/s, "
             f"{card.flops / 1e12:.3g} TFLOP/s and a link of {format_roughly(card.link_rate)}/s"
-            for card in computer.cards
+            for card in hardware.cards
         ]
         return ", ".join(parts)
 
@@ -104,18 +104,18 @@ class Hardware:
         needed, free = format_roughly(choice.disk_bytes), format_roughly(free_bytes)
         return [f"It needs {needed} of disk, and {free} is free. Make room first."] * (choice.disk_bytes > free_bytes)
 
-    def _rates(self, format: Format, training: bool) -> Computer:
+    def _rates(self, format: Format, training: bool) -> Hardware:
         if (format, training) not in self._measured:
             self._progress("Measuring this machine", 0, 0)
             stored, weights = self._subject.files.formats[0], self._subject.survey.weights
-            self._measured[format, training] = self._machine.computer(format, stored, training, weights, thorough=True)
+            self._measured[format, training] = self._machine.hardware(format, stored, training, weights, thorough=True)
         own, said = self._measured[format, training], self.described
         cpu, disk = own.cpu, Disk(said.disk_rate, _WRITING_SHARE * said.disk_rate) if said.disk_rate else own.disk
         cpu = replace(cpu, memory_rate=said.ram_rate or cpu.memory_rate, link_rate=disk.read_rate)
         cpu = replace(cpu, flops=said.cpu_gflops * 1e9, call_s=USUAL_CALL_S) if said.cpu_gflops else cpu
         return replace(own, cpu=cpu, cards=self._cards(own, format, training), disk=disk)
 
-    def _cards(self, own: Computer, format: Format, training: bool) -> tuple[Processor, ...]:
+    def _cards(self, own: Hardware, format: Format, training: bool) -> tuple[Processor, ...]:
         said, sizes = self.described, self._resources.vram_bytes
         useful = format.value_bytes / _WIDENING_BYTES if format.quantised and not training else 1
         usual = Processor(0, _VRAM_RATE * useful, _GPU_TFLOPS * 1e12, _PCIE_RATE)

@@ -7,15 +7,15 @@ import torch
 from potluck.backends.accelerator import Accelerator
 from potluck.checkpoint.locate import Checkpoint
 from potluck.formats import BF16
-from potluck.inference.decoding import Decoder, Text
-from potluck.inference.prefix_cache import Context
+from potluck.inference.decoding import Decoder, RequestState
+from potluck.inference.prefix_cache import CachedSequence
 from potluck.inference.sampling import Sampling
 from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
-from potluck.model.assemble import Seat, assemble
-from potluck.model.forward_batch import Step
-from potluck.model.meta_model import Skeleton, read_config
-from potluck.model.sizes import shape_of
+from potluck.model.assemble import Placement, assemble
+from potluck.model.forward_batch import ForwardBatch
+from potluck.model.meta_model import MetaModel, read_config
+from potluck.model.sizes import model_info
 from potluck.model.weight_map import find_sources
 from potluck.units import GIB, KIB
 
@@ -60,40 +60,42 @@ class LazyCard(Accelerator):
         self.last_use.clear()
 
 
-def greedy(chain, prompt):
-    text, decoder = Text(Context(chain), list(prompt), Sampling(), 256), Decoder(chain)
+def greedy(pipeline, prompt):
+    text, decoder = RequestState(CachedSequence(pipeline), list(prompt), Sampling(), 256), Decoder(pipeline)
     while True:
         decoder.advance([text])
         yield text.tokens[-1]
 
 
-def open_skeleton(folder):
+def open_meta_model(folder):
     checkpoint = Checkpoint(str(folder))
-    skeleton = Skeleton(read_config(checkpoint.folder, str(folder), False))
-    return skeleton, find_sources(skeleton, checkpoint.tensors()), shape_of(skeleton, BF16)
+    meta = MetaModel(read_config(checkpoint.folder, str(folder), False))
+    return meta, find_sources(meta, checkpoint.tensors()), model_info(meta, BF16)
 
 
 @contextmanager
-def open_chain(folder, ram_bytes=GIB, cuts=(), cards=(), vram_bytes=GIB, dtype=torch.float32, tile_bytes=TILE_BYTES):
+def open_pipeline(folder, ram_bytes=GIB, cuts=(), cards=(), vram_bytes=GIB, dtype=torch.float32, tile_bytes=TILE_BYTES):
     """`cuts` are the layers at which later stages start, and `cards` has an accelerator or None for each stage."""
-    skeleton, sources, shape = open_skeleton(folder)
-    edges = [0, *cuts, len(shape.layers)]
-    ram, seats = Tier(ram_bytes), []
+    meta, sources, info = open_meta_model(folder)
+    edges = [0, *cuts, len(info.layers)]
+    ram, placements = Tier(ram_bytes), []
     for index in range(len(edges) - 1):
         layers, card = range(edges[index], edges[index + 1]), cards[index] if cards else None
-        seats.append(
-            Seat(layers, ram if card.shares_ram else Tier(vram_bytes), card, dtype) if card else Seat(layers, ram)
+        placements.append(
+            Placement(layers, ram if card.shares_ram else Tier(vram_bytes), card, dtype)
+            if card
+            else Placement(layers, ram)
         )
-    chain, _ = assemble(skeleton, sources, shape, seats, ram, Reader(), tile_bytes)
+    pipeline, _ = assemble(meta, sources, info, placements, ram, Reader(), tile_bytes)
     try:
-        yield chain
+        yield pipeline
     finally:
-        chain.close()
+        pipeline.close()
 
 
 def logits_of(model, tokens, **arrangement):
     """From a prompt, and then one token at a time, which takes other kernels."""
-    with open_chain(model, **arrangement) as chain:
-        step, most = Step.text(0, 0, len(tokens)), len(tokens) - 2
+    with open_pipeline(model, **arrangement) as pipeline:
+        step, most = ForwardBatch.text(0, 0, len(tokens)), len(tokens) - 2
         spans = [slice(most), slice(most, most + 1), slice(most + 1, None)]
-        return torch.cat([chain.forward(tokens[span], step[span], range(len(tokens[span]))) for span in spans])
+        return torch.cat([pipeline.forward(tokens[span], step[span], range(len(tokens[span]))) for span in spans])

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck.backends.cpu import jit, matmul
-from potluck.backends.cpu.matmul import CpuProduct
+from potluck.backends.cpu.matmul import CpuMatmul
 from potluck.backends.cpu.vectors import has_feature
-from potluck.backends.generic.matmul import Product
+from potluck.backends.generic.matmul import Matmul
 from potluck.backends.generic.quantise import dtype_of
 from potluck.formats import BF16, F16, F32
 
@@ -37,7 +37,7 @@ def check(kind, format, transposed, tokens, rows, columns, tile_rows):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("format", [F32, F16, BF16], ids=lambda format: format.name)
-@pytest.mark.parametrize("kind", [CpuProduct, Product])
+@pytest.mark.parametrize("kind", [CpuMatmul, Matmul])
 @given(
     tokens=st.integers(1, 20) | st.integers(21, 200),
     rows=st.integers(1, 200),
@@ -51,7 +51,7 @@ def test_equals_float32_torch(kind, format, transposed, tokens, rows, columns, t
 @pytest.mark.parametrize("gemm", [False, True])
 def test_long_prompts_by_either_route(monkeypatch, gemm):
     monkeypatch.setattr(matmul, "gemm_is_faster", lambda: gemm)
-    check(CpuProduct, BF16, False, 300, 700, 2048, 600)
+    check(CpuMatmul, BF16, False, 300, 700, 2048, 600)
 
 
 @pytest.mark.parametrize("format", [F16, BF16], ids=lambda format: format.name)
@@ -59,7 +59,7 @@ def test_long_prompts_by_either_route(monkeypatch, gemm):
 def test_every_16_bit_value_is_widened_exactly(format, tokens):
     weights = torch.zeros(2**16, 32, dtype=dtype_of(format))
     weights[:, 5] = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(weights.dtype)
-    out = multiply(CpuProduct, torch.ones(tokens, 32), weights, format, False, 2**16)
+    out = multiply(CpuMatmul, torch.ones(tokens, 32), weights, format, False, 2**16)
     torch.testing.assert_close(out[-1], weights[:, 5].float(), atol=0, rtol=0, equal_nan=True)
 
 
@@ -67,7 +67,7 @@ def test_threads_of_our_own_where_torch_has_no_openmp(monkeypatch):
     monkeypatch.setattr(jit, "_openmp", lambda: None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     for tokens, transposed in (2, False), (2, True), (40, False):
-        check(CpuProduct, BF16, transposed, tokens, 1000, 512, 1000)
+        check(CpuMatmul, BF16, transposed, tokens, 1000, 512, 1000)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
@@ -78,7 +78,7 @@ def test_the_team_that_stops_the_spinning_outnumbers_the_processors_and_then_lea
     before = threads()
     with jit.sleeping_when_idle():
         team = threads() - before
-        check(CpuProduct, BF16, False, 2, 1000, 512, 1000)
+        check(CpuMatmul, BF16, False, 2, 1000, 512, 1000)
     assert len(team) > len(os.sched_getaffinity(0))
     deadline = time.monotonic() + 60
     while team & threads():
@@ -92,7 +92,7 @@ def test_the_team_that_stops_the_spinning_outnumbers_the_processors_and_then_lea
 def test_on_a_lesser_processor(name, features, needed):
     if needed and not has_feature(needed):
         pytest.skip("the other tests run this code here")
-    chosen = "every_16_bit or (CpuProduct and bfloat16-False) or (products and (q4_0 or q5_k-False or nf4-True))"
+    chosen = "every_16_bit or (CpuMatmul and bfloat16-False) or (products and (q4_0 or q5_k-False or nf4-True))"
     command = [sys.executable, "-m", "pytest", "-q", os.path.dirname(__file__), "-k", chosen]
     done = subprocess.run(
         command, env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}, capture_output=True
@@ -104,7 +104,7 @@ def test_kernels_are_cached_and_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch
     monkeypatch.setenv("POTLUCK_CACHE", str(tmp_path))
 
     def cache_hits():
-        return matmul.dot_kernel.__wrapped__("bfloat16")._compiled.cache_hits
+        return matmul.gemv_kernel.__wrapped__("bfloat16")._compiled.cache_hits
 
     assert [cache_hits(), cache_hits()] == [0, 1]
     for path in tmp_path.rglob("*.nb?"):

@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from chains import LazyCard, greedy, open_chain, open_skeleton
 from families import FAMILIES, random_tokens, stock_greedy, stock_logits, write_checkpoint
+from pipelines import LazyCard, greedy, open_meta_model, open_pipeline
 from potluck.backends.accelerator import Accelerator
 from potluck.errors import Abandoned, BudgetError, StateLostError, UnsupportedError
 from potluck.model import fused, stage
-from potluck.model.forward_batch import Step
+from potluck.model.forward_batch import ForwardBatch
 from potluck.planner.budget import pass_bytes
 from potluck.units import GIB, KIB
 
@@ -19,8 +19,8 @@ TEXT = random_tokens(30, seed=3)
 BUDGETS = pytest.mark.parametrize("ram_bytes", [GIB, 0], ids=["resident", "spilled"])
 
 
-def feed(chain, sequence, start, tokens, tentative=False):
-    return chain.forward(tokens, Step.text(sequence, start, len(tokens), tentative), [len(tokens) - 1])[0]
+def feed(pipeline, sequence, start, tokens, tentative=False):
+    return pipeline.forward(tokens, ForwardBatch.text(sequence, start, len(tokens), tentative), [len(tokens) - 1])[0]
 
 
 def assert_follows(logits, model, tokens):
@@ -33,66 +33,66 @@ def test_each_node_of_a_tree_sees_its_own_path_and_one_path_is_kept(tiny, stock,
     paths = [[1], [2], [1, 3], [2, 4], [2, 5], *([2, 5] + [6] * depth for depth in range(1, 7))]
     slots = {(): 29} | {tuple(path): 30 + index for index, path in enumerate(paths)}
     positions, parents = [29 + len(path) for path in paths], [slots[tuple(path[:-1])] for path in paths]
-    tree = Step((0,) * len(paths), tuple(positions), tuple(parents), (40,) * len(paths), tentative=True)
-    with open_chain(tiny(family), ram_bytes, cuts=(2,)) as chain:
-        feed(chain, 0, 0, TEXT)
+    tree = ForwardBatch((0,) * len(paths), tuple(positions), tuple(parents), (40,) * len(paths), tentative=True)
+    with open_pipeline(tiny(family), ram_bytes, cuts=(2,)) as pipeline:
+        feed(pipeline, 0, 0, TEXT)
         tokens = [path[-1] for path in paths]
         logits = torch.cat(
-            [chain.forward(tokens[:3], tree[:3], range(3)), chain.forward(tokens[3:], tree[3:], range(8))]
+            [pipeline.forward(tokens[:3], tree[:3], range(3)), pipeline.forward(tokens[3:], tree[3:], range(8))]
         )
         for path, row in zip(paths, logits, strict=True):
             assert_follows(row, stock(family), TEXT + path)
-        assert chain.keep(0, [*range(30), slots[2,], slots[2, 5], slots[2, 5, 6]]) == 33
-        assert_follows(feed(chain, 0, 33, [9]), stock(family), [*TEXT, 2, 5, 6, 9])
+        assert pipeline.keep(0, [*range(30), slots[2,], slots[2, 5], slots[2, 5, 6]]) == 33
+        assert_follows(feed(pipeline, 0, 33, [9]), stock(family), [*TEXT, 2, 5, 6, 9])
 
 
 @BUDGETS
 @pytest.mark.parametrize("family", ["mistral", "qwen3_next", "qwen3_5"])
 def test_tentative_tokens_can_be_taken_back(tiny, stock, family, ram_bytes):
-    with open_chain(tiny(family), ram_bytes, cuts=(1, 2)) as chain:
-        feed(chain, 0, 0, TEXT[:10])
+    with open_pipeline(tiny(family), ram_bytes, cuts=(1, 2)) as pipeline:
+        feed(pipeline, 0, 0, TEXT[:10])
         for start, kept in itertools.pairwise([10, 13, 13, 14, 19]):
-            feed(chain, 0, start, TEXT[start : start + 2], tentative=True)
-            feed(chain, 0, start + 2, TEXT[start + 2 : start + 5], tentative=True)
-            assert chain.keep(0, range(kept)) == kept
-        assert_follows(feed(chain, 0, 19, [7]), stock(family), [*TEXT[:19], 7])
+            feed(pipeline, 0, start, TEXT[start : start + 2], tentative=True)
+            feed(pipeline, 0, start + 2, TEXT[start + 2 : start + 5], tentative=True)
+            assert pipeline.keep(0, range(kept)) == kept
+        assert_follows(feed(pipeline, 0, 19, [7]), stock(family), [*TEXT[:19], 7])
 
 
 def test_recurrent_layers_refuse_what_they_cannot_do(tiny):
-    with open_chain(tiny("qwen3_5")) as chain:
-        feed(chain, 0, 0, TEXT)
-        assert chain.keep(0, range(10)) == 0
+    with open_pipeline(tiny("qwen3_5")) as pipeline:
+        feed(pipeline, 0, 0, TEXT)
+        assert pipeline.keep(0, range(10)) == 0
         with pytest.raises(UnsupportedError, match="tree"):
-            chain.forward([1, 2, 3], Step((0, 0, 0), (0, 1, 1), (-1, 0, 0), (2, 2, 2)), [2])
+            pipeline.forward([1, 2, 3], ForwardBatch((0, 0, 0), (0, 1, 1), (-1, 0, 0), (2, 2, 2)), [2])
 
 
 @BUDGETS
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_forks_go_their_own_ways(tiny, stock, family, ram_bytes):
-    with open_chain(tiny(family), ram_bytes) as chain:
-        source = chain.new_sequence()
-        feed(chain, source, 0, TEXT)
-        copy = chain.fork(source)
-        feed(chain, source, 30, [1])
-        feed(chain, copy, 30, [2])
-        assert_follows(feed(chain, source, 31, [3]), stock(family), [*TEXT, 1, 3])
-        chain.free(source)
-        feed(chain, chain.new_sequence(), 0, TEXT[::-1])
-        assert_follows(feed(chain, copy, 31, [3]), stock(family), [*TEXT, 2, 3])
+    with open_pipeline(tiny(family), ram_bytes) as pipeline:
+        source = pipeline.new_sequence()
+        feed(pipeline, source, 0, TEXT)
+        copy = pipeline.fork(source)
+        feed(pipeline, source, 30, [1])
+        feed(pipeline, copy, 30, [2])
+        assert_follows(feed(pipeline, source, 31, [3]), stock(family), [*TEXT, 1, 3])
+        pipeline.free(source)
+        feed(pipeline, pipeline.new_sequence(), 0, TEXT[::-1])
+        assert_follows(feed(pipeline, copy, 31, [3]), stock(family), [*TEXT, 2, 3])
 
 
 def test_a_step_that_follows_nothing_is_refused(tiny):
-    with open_chain(tiny("llama")) as chain, pytest.raises(StateLostError):
-        feed(chain, 0, 5, [1])
+    with open_pipeline(tiny("llama")) as pipeline, pytest.raises(StateLostError):
+        feed(pipeline, 0, 5, [1])
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_next"])
 def test_a_card_that_runs_out_shrinks_and_gives_the_same_tokens(tiny, stock, family):
     card = LazyCard()
-    with open_chain(tiny(family), cuts=(2,), cards=(None, card), vram_bytes=900 * KIB) as chain:
-        tier, tokens = chain.stages[1]._tier, greedy(chain, TEXT)
+    with open_pipeline(tiny(family), cuts=(2,), cards=(None, card), vram_bytes=900 * KIB) as pipeline:
+        tier, tokens = pipeline.stages[1]._tier, greedy(pipeline, TEXT)
         card.failures = 1
-        list(chain.stages[1].load())
+        list(pipeline.stages[1].load())
         got = [next(tokens) for _ in range(3)]
         assert 700 * KIB < tier.capacity_bytes < 800 * KIB
         tier.reserve("another program", 690 * KIB)  # so that tiles stream
@@ -111,51 +111,54 @@ def test_sequences_recover_from_an_interrupted_pass(tiny, stock, monkeypatch):
             raise KeyboardInterrupt
         return attend(store, runs, layer, *rest)
 
-    with open_chain(tiny("olmo2"), ram_bytes=0) as chain:
-        victim, one, other = greedy(chain, TEXT), greedy(chain, TEXT[:10]), greedy(chain, TEXT[:20])
+    with open_pipeline(tiny("olmo2"), ram_bytes=0) as pipeline:
+        victim, one, other = greedy(pipeline, TEXT), greedy(pipeline, TEXT[:10]), greedy(pipeline, TEXT[:20])
         pairs = [(next(one), next(other))]
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(stage, "attend", interrupt)
             next(victim)
         pairs += [(next(one), next(other)) for _ in range(3)]
-        assert chain.epoch == 1  # neither sequence's recovery disturbs the other
+        assert pipeline.epoch == 1  # neither sequence's recovery disturbs the other
     assert pairs == list(zip(*(stock_greedy(stock("olmo2"), TEXT[:length], 4) for length in (10, 20)), strict=True))
 
 
 def test_a_fused_layer_that_disagrees_with_stock_is_not_used(tiny, stock, monkeypatch):
     monkeypatch.setattr(fused, "Rule", lambda scale, window, rule=fused.Rule: rule(scale * 1.01, window))
-    with open_chain(tiny("llama")) as chain:
-        assert not chain.stages[0].fused
-        assert_follows(feed(chain, 0, 0, TEXT), stock("llama"), TEXT)
+    with open_pipeline(tiny("llama")) as pipeline:
+        assert not pipeline.stages[0].fused
+        assert_follows(feed(pipeline, 0, 0, TEXT), stock("llama"), TEXT)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_decoding_after_a_context_of_many_blocks(tiny, stock, family):
     text = random_tokens(200, seed=5)
-    with open_chain(tiny(family), tile_bytes=20 * KIB) as chain:
-        feed(chain, 0, 0, text[:-1])
-        assert_follows(feed(chain, 0, 199, text[-1:]), stock(family), text)
+    with open_pipeline(tiny(family), tile_bytes=20 * KIB) as pipeline:
+        feed(pipeline, 0, 0, text[:-1])
+        assert_follows(feed(pipeline, 0, 199, text[-1:]), stock(family), text)
 
 
 def test_a_token_reads_only_its_own_experts_and_a_few_guesses(tmp_path):
     settings = {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
     write_checkpoint(tmp_path, "qwen3_moe", settings, torch.bfloat16)
-    with open_chain(tmp_path, ram_bytes=2000 * KIB, tile_bytes=64 * KIB) as chain:
-        list(chain.stages[0].load())
-        before = chain.bytes_read
+    with open_pipeline(tmp_path, ram_bytes=2000 * KIB, tile_bytes=64 * KIB) as pipeline:
+        list(pipeline.stages[0].load())
+        before = pipeline.bytes_read
         for position, token in enumerate(TEXT):
-            feed(chain, 0, position, [token])
+            feed(pipeline, 0, position, [token])
         active_bytes = 4 * 4 * 3 * (256 * 64 * 2 + 4 * KIB)
-        assert 0.5 < (chain.bytes_read - before) / len(TEXT) / active_bytes < 1.2
+        assert 0.5 < (pipeline.bytes_read - before) / len(TEXT) / active_bytes < 1.2
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3", "longrope", "gpt2", "qwen3_5"])
 def test_a_stage_on_another_device_never_mixes_in_the_cpu(tiny, family):
     """The meta device has no values, but like a card it refuses operations with tensors from elsewhere."""
     card = Accelerator(torch.device("meta"))
-    with open_chain(tiny(family), cuts=(1,), cards=(card, None), dtype=torch.bfloat16) as chain, torch.inference_mode():
-        first = chain.stages[0]
-        for step in Step.text(0, 0, 20) + Step.text(1, 0, 3), Step.text(0, 20, 1):
+    with (
+        open_pipeline(tiny(family), cuts=(1,), cards=(card, None), dtype=torch.bfloat16) as pipeline,
+        torch.inference_mode(),
+    ):
+        first = pipeline.stages[0]
+        for step in ForwardBatch.text(0, 0, 20) + ForwardBatch.text(1, 0, 3), ForwardBatch.text(0, 20, 1):
             hidden = first.forward(torch.zeros(len(step), 64), step)
             assert (hidden.device.type, hidden.dtype, len(hidden)) == ("meta", torch.bfloat16, len(step))
 
@@ -166,13 +169,13 @@ def test_activations_stay_below_the_planners_bound(tmp_path, family):
     proportions = {"intermediate_size": 256, "max_position_embeddings": 1024}
     proportions |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64} if "linear_key_head_dim" in settings else {}
     write_checkpoint(tmp_path, model_type, settings | proportions, dtype)
-    with open_chain(tmp_path, tile_bytes=64 * KIB) as chain:
+    with open_pipeline(tmp_path, tile_bytes=64 * KIB) as pipeline:
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
-            feed(chain, 0, 0, random_tokens(512, seed=0))
-        assert chain.passes == 1
+            feed(pipeline, 0, 0, random_tokens(512, seed=0))
+        assert pipeline.passes == 1
     changes = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
     peak = max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
-    bound = pass_bytes(open_skeleton(tmp_path)[2], 64 * KIB, 512)
+    bound = pass_bytes(open_meta_model(tmp_path)[2], 64 * KIB, 512)
     assert bound / 5 < peak < bound
 
 
@@ -181,10 +184,10 @@ def test_an_abandoned_prompt_leaves_the_other_sequences(tiny, stock):
         if done:
             raise Abandoned
 
-    with open_chain(tiny("llama")) as chain, pytest.MonkeyPatch.context() as patch:
-        chain.forward([1, 2, 3], Step.text(0, 0, 3), [2])
-        patch.setattr(chain.stages[0], "pass_tokens", lambda: 4)
+    with open_pipeline(tiny("llama")) as pipeline, pytest.MonkeyPatch.context() as patch:
+        pipeline.forward([1, 2, 3], ForwardBatch.text(0, 0, 3), [2])
+        patch.setattr(pipeline.stages[0], "pass_tokens", lambda: 4)
         with pytest.raises(Abandoned):
-            chain.forward([5] * 9, Step.text(1, 0, 9), [8], stop)
-        logits = chain.forward([4], Step.text(0, 3, 1), [0])
+            pipeline.forward([5] * 9, ForwardBatch.text(1, 0, 9), [8], stop)
+        logits = pipeline.forward([4], ForwardBatch.text(0, 3, 1), [0])
     torch.testing.assert_close(logits[0], stock_logits(stock("llama"), [1, 2, 3, 4])[-1], atol=1e-4, rtol=0)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from bench import replicas
-from potluck.updates.flat_params import Sheet, Span
+from potluck.updates.flat_params import FlatParams, Span
 from potluck.updates.update_file import Header, UpdateFile, write_update
-from potluck.volunteer.outer_step import BASE, MERGED, Entry, Referee
+from potluck.volunteer.outer_step import BASE, MERGED, Entry, OuterStep
 from potluck.volunteer.replica import Replica, advance
 from potluck.volunteer.update_filter import Account
 
@@ -37,14 +37,14 @@ class Table:
     def __init__(self, folder):
         torch.manual_seed(0)
         (folder / "0").mkdir()
-        with Sheet(folder / "0" / BASE, Bowl.sizes, new=True) as sheet:
-            sheet.write(WHOLE, torch.randn(SIZE))
+        with FlatParams(folder / "0" / BASE, Bowl.sizes, new=True) as flat:
+            flat.write(WHOLE, torch.randn(SIZE))
         self.folder, self.version, self.ledger = folder, 0, defaultdict(Account)
-        self.referee = Referee(Bowl(), folder, folder / "0", 0)
+        self.outer_step = OuterStep(Bowl(), folder, folder / "0", 0)
 
     def base(self, back=0):
-        with Sheet(self.folder / str(self.version - back) / BASE, Bowl.sizes) as sheet:
-            return sheet.read(WHOLE)
+        with FlatParams(self.folder / str(self.version - back) / BASE, Bowl.sizes) as flat:
+            return flat.read(WHOLE)
 
     def honest(self):
         return 0.01 * (torch.randn(SIZE) - self.base())
@@ -57,7 +57,7 @@ class Table:
     def close(self, entries, momentum=0.0):
         old, new = (self.folder / str(self.version + more) for more in (0, 1))
         self.version += 1
-        outcome = self.referee.close_round(entries, self.ledger, old, new, "base", momentum)
+        outcome = self.outer_step.close_round(entries, self.ledger, old, new, "base", momentum)
         return [verdict.refusal for verdict in outcome.verdicts]
 
 
@@ -119,9 +119,9 @@ def test_a_newcomer_has_little_weight_until_it_scores(table):
 
 @pytest.mark.parametrize("refusals", [[], ["malformed"], ["undone"]])
 def test_a_round_that_is_of_no_use_changes_nothing(table, refusals):
-    before, values = table.referee.held_out_loss, {"malformed": torch.zeros(3), "undone": table.base()}
+    before, values = table.outer_step.held_out_loss, {"malformed": torch.zeros(3), "undone": table.base()}
     assert table.close([table.entry("a", values[refusal]) for refusal in refusals]) == refusals
-    assert (torch.equal(table.base(), table.base(1)), table.referee.held_out_loss) == (True, before)
+    assert (torch.equal(table.base(), table.base(1)), table.outer_step.held_out_loss) == (True, before)
     assert table.ledger["a"].tokens == 0
     assert table.close([table.entry("a", table.honest())]) == [""]
 

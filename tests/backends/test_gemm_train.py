@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blocks import random_weights
-from potluck.backends.cpu.matmul import ExactCpuProduct
-from potluck.backends.generic.quantise import dtype_of, widen
+from potluck.backends.cpu.matmul import ExactCpuMatmul
+from potluck.backends.generic.quantise import dequantise, dtype_of
 from potluck.formats import BF16, F32, NF4, Q4_0, Q4_K
 from potluck.units import round_up
 
@@ -22,10 +22,10 @@ def test_any_shape_equals_float64_torch(format, tokens, rows, blocks, tile, tran
     data = (
         random_weights(format, rows, columns)[0] if format.quantised else values.to(dtype_of(format)).view(torch.uint8)
     )
-    weights = widen(data.flatten(), format, torch.float32).view(rows, columns).double()
+    weights = dequantise(data.flatten(), format, torch.float32).view(rows, columns).double()
     x = torch.randn(tokens, rows if transposed else columns, generator=generator)
-    product = ExactCpuProduct(x, rows, columns, transposed)
+    matmul = ExactCpuMatmul(x, rows, columns, transposed)
     for first, part in zip(range(0, rows, tile), data.view(rows, -1).split(tile), strict=True):
-        product._add_by_kernel(part.flatten(), format, first, len(part))
+        matmul._add_by_kernel(part.flatten(), format, first, len(part))
     expected = x.double() @ (weights if transposed else weights.T)
-    torch.testing.assert_close(product.out.double(), expected, rtol=0, atol=3e-4)
+    torch.testing.assert_close(matmul.out.double(), expected, rtol=0, atol=3e-4)
