@@ -3,6 +3,7 @@
 import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -12,14 +13,20 @@ from potluck.data.examples import Example
 from potluck.formats import BF16, F32
 from potluck.memory.tier import Tier
 from potluck.memory.train_state import TrainState
-from potluck.model.assemble import Placement
 from potluck.model.lora import attach
 from potluck.model.quantised import quantised_sources
 from potluck.model.sizes import model_info, quantised_formats
-from potluck.planner.train_memory import Chunking
+from potluck.options import Resources
+from potluck.planner.machine import Allocation, Placement
+from potluck.planner.train_memory import Chunking, StepSize
+from potluck.planner.train_plan import TrainPlan
 from potluck.progress import silent
-from potluck.training.backprop.assemble import assemble, job_of, pipeline_of
+from potluck.training import export as exporting
+from potluck.training.backprop.assemble import assemble, pipeline_of
 from potluck.training.backprop.layout import lay_out
+from potluck.training.export_request import ExportTarget, locate_source
+from potluck.training.options import Options
+from potluck.training.setup import job_for
 from potluck.training.start import copied, write_state
 from potluck.training.targets import choose_targets
 from potluck.units import GIB
@@ -66,8 +73,10 @@ def open_learner(
         if card:
             placements[-1] = Placement(placements[-1].layers, Tier(ram_bytes), card, dtype)
         with closing(TrainState(Path(scratch, "a"), Path(scratch, "b"), 4 * TILE_BYTES)) as state:
-            job = job_of(meta, info, layout, muon, 19, 64)
-            shard = assemble(meta, sources, layout, state, job, chunking, placements, ram, muon=muon, spills=spills)
+            files = SimpleNamespace(info=lambda *_: info)
+            options = Options(method="full" if full else "lora", optimizer="muon" if muon else "adamw")
+            plan = TrainPlan(job_for(files, layout, options, StepSize(19, 64)), chunking, spills, None)
+            shard = assemble(meta, sources, layout, state, plan, Allocation(placements, ram, chunking.tile_bytes), muon)
             with closing(shard):
                 yield pipeline_of(meta, shard, chunking)
 
@@ -128,3 +137,8 @@ def assert_same(actual, expected, tolerance=2e-4):
     usual = torch.stack([tensor.norm() for tensor in expected.values()]).median()
     for name, tensor in expected.items():
         assert (actual[name] - tensor).norm() <= tolerance * max(tensor.norm(), usual / 10), name
+
+
+def export(source, out, quant=None):
+    target = ExportTarget(out, quant=quant)
+    exporting.export(*locate_source(str(source), None, False, silent), target, Resources(device="cpu"))

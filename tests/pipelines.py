@@ -9,14 +9,15 @@ from potluck.checkpoint.locate import Checkpoint
 from potluck.formats import BF16
 from potluck.inference.decoding import Decoder, RequestState
 from potluck.inference.prefix_cache import CachedSequence
-from potluck.inference.sampling import Sampling
 from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
-from potluck.model.assemble import Placement, assemble
+from potluck.model.assemble import assemble
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.meta_model import MetaModel, read_config
 from potluck.model.sizes import model_info
 from potluck.model.weight_map import find_sources
+from potluck.options import Sampling
+from potluck.planner.machine import Allocation, Placement
 from potluck.units import GIB, KIB
 
 TILE_BYTES = 4 * KIB  # 16 tokens of a tiny model's keys and values, and a fraction of most of its matrices
@@ -86,7 +87,7 @@ def open_pipeline(folder, ram_bytes=GIB, cuts=(), cards=(), vram_bytes=GIB, dtyp
             if card
             else Placement(layers, ram)
         )
-    pipeline, _ = assemble(meta, sources, info, placements, ram, Reader(), tile_bytes)
+    pipeline, _ = assemble(meta, sources, info, Allocation(placements, ram, tile_bytes), Reader())
     try:
         yield pipeline
     finally:

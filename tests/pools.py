@@ -5,12 +5,12 @@ import functools
 import tempfile
 from pathlib import Path
 
+from potluck.checkpoint.locate import Checkpoint
 from potluck.model.files import ModelFiles
 from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import expect
 from potluck.net.transport.invite import read_invite
 from potluck.pool.messages import Status
-from potluck.progress import silent
 from processes import Command, until
 
 CHUNK_BYTES = 4096
@@ -77,7 +77,7 @@ class Pool:
 @contextlib.contextmanager
 def open_pool(model, *options, idle_grace_s=20, env=None):
     if isinstance(model, Path):  # once, and not by every member at the same time
-        ModelFiles(str(model), False, silent).compile(None)
+        ModelFiles(Checkpoint(str(model))).compile(None)
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(Pool(model, Path(folder), options, idle_grace_s, env)) as pool,

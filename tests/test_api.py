@@ -1,4 +1,6 @@
 import json
+import time
+from dataclasses import replace
 
 import pytest
 import transformers
@@ -6,8 +8,9 @@ import transformers
 import potluck
 from families import stock_greedy
 from pipelines import LazyCard
-from potluck.model import machine
+from potluck.planner import machine
 from potluck.planner.cost import Processor
+from potluck.planner.decide import Span
 from potluck.units import MIB
 
 GREEDY = {"max_tokens": 12, "ignore_eos": True, "temperature": 0}
@@ -206,23 +209,35 @@ def test_a_small_budget_is_refused_before_the_weights_are_looked_for(llama_copy)
     assert refusal.value.needed_bytes > 200 * MIB
 
 
-def test_cards_are_measured_planned_for_and_checked(tiny, stock, tokenizer, monkeypatch):
-    cards = [LazyCard("slow"), LazyCard("fast")]
-    measured, real = [], machine.measure_card
+class SluggishCard(LazyCard):
+    def synchronize(self):
+        time.sleep(0.1)
+        super().synchronize()
 
-    def measure_card(card, *rest):
-        measured.append(real(card, *rest))
-        return Processor(300_000, 1e13 if card.name == "fast" else 1e12, 1e15, 1e12, 0)
 
-    monkeypatch.setattr(machine, "find_accelerators", lambda device: cards)
-    monkeypatch.setattr(machine, "measure_card", measure_card)
-    monkeypatch.setattr(machine.Workload, "__init__", lambda self: self.__dict__.update(prompt_tokens=1, new_tokens=1))
+@pytest.fixture
+def slow_cpu(monkeypatch):
+    monkeypatch.setattr(machine, "measure_cpu", lambda format, room_bytes, training: Processor(room_bytes, 1, 1, 1))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_card_that_is_measured_to_be_faster_gets_the_model(tiny, slow_cpu, monkeypatch, order):
+    monkeypatch.setattr(machine, "find_accelerators", lambda _: [SluggishCard("slow"), LazyCard("fast")][::order])
     with potluck.load(tiny("qwen2"), vram="64MiB") as model:
-        assert list(model.placement) == ["slow", "fast"]
+        assert list(model.placement) == ["fast"]
+
+
+def test_cards_share_a_model_and_their_budgets_are_checked(tiny, stock, slow_cpu, monkeypatch):
+    def plan(self, info, layers, workload, drafts=(), real=machine.Machine.plan):
+        return replace(real(self, info, layers, workload, drafts), spans=[Span(range(1), 0), Span(range(1, 4), 1)])
+
+    monkeypatch.setattr(machine, "find_accelerators", lambda _: [LazyCard("first"), LazyCard("second")])
+    monkeypatch.setattr(machine.Machine, "plan", plan)
+    with potluck.load(tiny("qwen2"), vram="64MiB") as model:
+        assert 3 * model.placement["first"] < model.placement["second"]
         tokens = model.generate("Hi", **GREEDY).token_ids
         assert tokens == stock_greedy(stock("qwen2"), model._loader.prompter.encode("Hi"), 12)
-    assert all(min(rates.memory_rate, rates.flops, rates.link_rate) > 0 for rates in measured)
-    with pytest.raises(potluck.BudgetError, match=r"at least .* on fast.*Raise --vram"):
+    with pytest.raises(potluck.BudgetError, match=r"at least .* on second.*Raise --vram"):
         potluck.load(tiny("qwen2"), vram=["64MiB", "1MiB"])
     with pytest.raises(potluck.UsageError, match="3 sizes for 2 devices"):
         potluck.load(tiny("qwen2"), vram="1g,1g,1g")

@@ -21,6 +21,10 @@ class UnsupportedError(UsageError):
     """The model is one that potluck cannot run correctly."""
 
 
+class RemoteCodeError(UsageError):
+    """The model runs its own code, which the user has not allowed."""
+
+
 class ReadError(PotluckError):
     """A file of weights that was in use can no longer be read."""
 

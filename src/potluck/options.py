@@ -1,17 +1,39 @@
-"""What the user lets potluck use, checked without importing torch."""
+"""What the user asks for: the model, the resources and the answer. Each is checked without importing torch."""
 
+import math
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from potluck.errors import UsageError
 from potluck.formats import QUANT_FORMATS
-from potluck.units import parse_size
+from potluck.units import parse_option, parse_size
 
 Size = str | int  # an integer is a number of bytes
 _MAX_THREADS = 256
+_DEVICE = re.compile(r"auto|cpu|mps|cuda|cuda:[0-9]{1,3}(,cuda:[0-9]{1,3})*")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Which model to load, and in what form."""
+
+    model: str
+    adapter: str | None = None
+    quant: str | None = None
+    draft: str = "auto"  # or "none", or a model
+    pool: str | None = None  # an invite
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        check_quant(self.quant)
 
 
 @dataclass(frozen=True)
 class Resources:
+    """The memory and the processors that potluck may use."""
+
     ram_bytes: int | None = None  # None is whatever is available
     vram_bytes: tuple[int, ...] = ()  # none, one for all cards, or one for each
     device: str = "auto"
@@ -19,19 +41,82 @@ class Resources:
     own_process: bool = False  # whether all that this process has ever held counts, as it does for a command
 
     @classmethod
-    def parse(
-        cls,
-        ram: Size | None,
-        vram: Size | list[Size] | None,
-        device: str,
-        threads: int | None,
-        own_process: bool = False,
-    ) -> "Resources":
+    def parse(cls, ram: Size | None, vram: Size | list[Size] | None, device: str, threads: int | None) -> "Resources":
         if threads is not None and not 1 <= threads <= _MAX_THREADS:
             raise UsageError(f"--threads must be between 1 and {_MAX_THREADS}, not {threads}.")
-        cards = vram.split(",") if isinstance(vram, str) else [vram] if isinstance(vram, int) else vram or []
+        devices = [name.strip() for name in device.lower().split(",")]
+        if not _DEVICE.fullmatch(",".join(devices)) or len(set(devices)) < len(devices):
+            raise UsageError(
+                f"cannot read the device {device!r}. Use auto, cpu, mps, cuda or a list such as cuda:0,cuda:1."
+            )
+        if isinstance(vram, Size):
+            vram = [*vram.split(",")] if isinstance(vram, str) else [vram]
         ram_bytes = None if ram is None else _bytes("--ram", ram)
-        return cls(ram_bytes, tuple(_bytes("--vram", size) for size in cards), device, threads, own_process)
+        return cls(ram_bytes, tuple(_bytes("--vram", size) for size in vram or ()), ",".join(devices), threads)
+
+    def vram_for(self, cards: int) -> tuple[int, ...]:
+        """Each card's size, if any was given."""
+        sizes = self.vram_bytes
+        if cards and len(sizes) not in (0, 1, cards):
+            raise UsageError(f"--vram has {len(sizes)} sizes for {cards} devices. Give one, or one for each.")
+        return (sizes * cards)[:cards]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a token is chosen from logits."""
+
+    temperature: float = 0.0  # 0 is argmax
+    top_k: int = 0  # 0 is no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, valid, expected in (
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
+            ("top_k", self.top_k >= 0, "0 (no limit) or more"),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("min_p", 0 <= self.min_p <= 1, "between 0 and 1"),
+            ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0"),
+            ("seed", self.seed >= 0, "0 or more"),
+        ):
+            if not valid:
+                raise UsageError(f"{name.replace('_', '-')} must be {expected}, not {getattr(self, name)}.")
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    """How to answer a prompt. None is the model's own setting."""
+
+    system: str | None = None
+    raw: bool = False
+    max_tokens: int | None = None
+    ignore_eos: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    stop: str | Sequence[str] | None = None
+    seed: int | None = None
+    tools: Sequence[Mapping[str, Any]] = ()
+
+    def __post_init__(self) -> None:
+        if "" in self.stops:
+            raise UsageError("a stop string cannot be empty.")
+        if self.max_tokens is not None and self.max_tokens < 1:
+            raise UsageError(f"max-tokens must be 1 or more, not {self.max_tokens}.")
+        Sampling(**self.sampling)
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The fields of `Sampling` that were given."""
+        values = {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k, "seed": self.seed}
+        return {name: value for name, value in values.items() if value is not None}
 
 
 def check_quant(quant: str | None) -> None:
@@ -40,7 +125,4 @@ def check_quant(quant: str | None) -> None:
 
 
 def _bytes(option: str, size: Size) -> int:
-    try:
-        return size if isinstance(size, int) else parse_size(str(size))
-    except UsageError as error:
-        raise UsageError(f"{option}: {error}") from None
+    return size if isinstance(size, int) else parse_option(parse_size, option, str(size))

@@ -1,10 +1,13 @@
 """Sizes and rates, in and out of text."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
+from typing import TypeVar
 
 from potluck.errors import UsageError
 
+_Value = TypeVar("_Value")
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 _UNITS = {"b": 1} | {
@@ -36,6 +39,14 @@ def parse_rate(text: str) -> float:
     return float(match[1]) * _UNITS[f"{match[2].lower()}b"] / (8 if in_bits else 1)
 
 
+def parse_option(parse: Callable[[str], _Value], option: str, text: str) -> _Value:
+    """A mistake names the option."""
+    try:
+        return parse(text)
+    except UsageError as error:
+        raise UsageError(f"{option}: {error}") from None
+
+
 def format_size(size_bytes: int) -> str:
     """A size for people to read. Whole numbers of MiB are shown exactly, so a quoted budget can be typed back."""
     if size_bytes < KIB:
@@ -65,7 +76,7 @@ def format_count(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def format_roughly(size_bytes: float) -> str:

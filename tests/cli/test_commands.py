@@ -71,7 +71,10 @@ def test_the_smallest_budget_works_on_a_first_run_and_is_exact(folder, least_mib
         *("index", "text", "token_ids", "finish_reason", "prompt_tokens", "load_s", "first_token_s"),
         *("decode_tokens_per_s", "passes", "bytes_read", "peak_ram_bytes"),
     }
-    assert re.fullmatch(r"Weights: .* read from disk as needed.\n12 tokens at .* tokens/s.* Peak RAM: \d+ MiB.\n", err)
+    assert re.fullmatch(
+        r"Weights: .* from disk as needed.\n12 tokens at .* tokens/s and .* tokens a pass.* Peak RAM: \d+ MiB.\n",
+        err,
+    )
     turn = [{"role": "user", "content": LONG_PROMPT}]
     prompt = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(turn, add_generation_prompt=True)
     assert result["token_ids"] == stock_greedy(load_stock(folder), prompt["input_ids"], 12)

@@ -88,7 +88,7 @@ def test_a_quantised_file_is_offered_only_what_shrinks_it(tiny, tmp_path):
 
 
 def with_a_busy_processor():
-    from potluck.model.machine import Machine
+    from potluck.planner.machine import Machine
 
     measured = Machine.hardware
 

@@ -1,5 +1,6 @@
 """Drafts change the number of passes, and never the tokens."""
 
+import itertools
 import json
 import math
 
@@ -8,11 +9,12 @@ import torch
 
 import potluck
 from families import FAMILIES, random_tokens, stock_greedy, write_checkpoint
-from potluck.inference.sampling import Sampling
+from potluck.checkpoint import hub
 from potluck.inference.speculative import candidates
 from potluck.inference.speculative.controller import DraftController
 from potluck.inference.speculative.drafters import DraftRequest, NgramDrafter
-from potluck.model.machine import Machine
+from potluck.options import Sampling
+from potluck.planner import budget
 from potluck.units import GIB
 
 PROMPT = "abcabcabd"
@@ -22,10 +24,10 @@ PROMPT = "abcabcabd"
 def slow_passes(monkeypatch):
     """As if each pass took a minute, so that drafts are always worth making."""
     monkeypatch.setattr(DraftController, "seconds", lambda self, rows: 60 + rows)
-    monkeypatch.setattr(Machine, "holds", lambda self, shape: False)
+    monkeypatch.setattr(budget, "holds", lambda *_: False)
 
 
-@pytest.mark.parametrize("source", ["model", "stand-ins", "n-grams"])
+@pytest.mark.parametrize("source", ["model", "self-draft", "n-grams"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "longrope", "gpt_oss", "qwen3_next", "qwen3_5"])
 def test_greedy_and_seeded_tokens_do_not_change(tiny, stock, slow_passes, monkeypatch, family, source):
     options = {"raw": True, "max_tokens": 30, "ignore_eos": True}
@@ -34,21 +36,39 @@ def test_greedy_and_seeded_tokens_do_not_change(tiny, stock, slow_passes, monkey
         expected = model.generate(PROMPT, **sampled).token_ids
         prompt = model._loader.prompter.encode(PROMPT, raw=True)
     if source == "n-grams":
-        monkeypatch.setattr(candidates, "takes_self_draft", lambda *_: False)
+        monkeypatch.setattr(candidates, "automatic_drafts", lambda *_: [])
     # A model's int8 copy drafts for it: right often enough to be accepted, and wrong often enough to be rejected.
     with potluck.load(tiny(family), device="cpu", draft=tiny(family) if source == "model" else "auto") as model:
         assert type(model._loaded.drafter).__name__.lower().startswith(source[:1])
+        pipeline, checked = model._loaded.pipeline, []
+
+        def forward(tokens, batch, wanted, *rest, real=pipeline.forward):
+            checked.append(0 if batch.stand_in else len(wanted))
+            return real(tokens, batch, wanted, *rest)
+
+        monkeypatch.setattr(pipeline, "forward", forward)
         greedy, seeded = model.generate(PROMPT, **options), model.generate(PROMPT, **sampled)
         assert model._loaded.pipeline.epoch == 0  # starting afresh after a fault would give the right tokens too
     assert greedy.token_ids == stock_greedy(stock(family), prompt, 30)
     assert seeded.token_ids == expected
-    assert source == "n-grams" or max(greedy.passes, seeded.passes) < 26
+    assert max(checked) > 1  # a pass has checked a draft
+    if source != "n-grams":
+        assert max(greedy.passes, seeded.passes) < 26
 
 
 def test_an_unrelated_draft_changes_nothing_up_to_a_full_context(tiny, stock, slow_passes):
     with potluck.load(tiny("gpt2"), device="cpu", draft=tiny("qwen3_5")) as model:
         tokens = model.generate("x" * 240, raw=True, ignore_eos=True).token_ids
         assert tokens == stock_greedy(stock("gpt2"), model._loader.prompter.encode("x" * 240, raw=True), 16)
+
+
+def test_ngrams_save_passes_where_the_text_repeats(tiny, slow_passes, monkeypatch):
+    monkeypatch.setattr(candidates, "automatic_drafts", lambda *_: [])
+    with potluck.load(tiny("llama"), device="cpu") as model:
+        answer = model.generate(PROMPT, raw=True, max_tokens=200, ignore_eos=True)
+    repeats = len(answer.token_ids) - len(set(itertools.pairwise(answer.token_ids)))
+    assert repeats > 50
+    assert answer.passes < 200 - repeats // 3
 
 
 def test_ngrams_continue_the_longest_match():
@@ -75,7 +95,7 @@ def test_the_size_of_a_tree_follows_its_cost_and_its_chances(reading_s, chance, 
     assert controller.choose([chance**depth for depth in range(1, 64)], spent_s=0)[0] in sizes
 
 
-def test_trust_follows_how_drafts_have_fared():
+def test_calibration_follows_how_drafts_have_fared():
     controller = DraftController(64)
     for _ in range(30):
         controller.record_acceptance(expected=1.0, accepted=0)
@@ -102,11 +122,10 @@ def test_a_draft_that_does_not_fit_is_refused_before_its_weights_are_read(tiny, 
 
 def test_a_sibling_is_used_if_it_is_downloaded_and_named_if_not(tiny, tmp_path, slow_passes, monkeypatch):
     small = write_checkpoint(tmp_path, "llama", FAMILIES["llama"][1] | {"num_hidden_layers": 1}, torch.bfloat16)
-    monkeypatch.setattr(candidates, "takes_self_draft", lambda *_: False)
+    monkeypatch.setattr(candidates, "automatic_drafts", lambda *all, real=candidates.automatic_drafts: real(*all)[1:])
     monkeypatch.setattr(candidates, "_SIBLINGS", [candidates.Sibling("owner/small", 1000, 1, ("llama",), (272,))])
-    monkeypatch.setattr(candidates.huggingface_hub, "try_to_load_from_cache", lambda *_: None)
     with pytest.warns(UserWarning, match="--draft owner/small"), potluck.load(tiny("llama"), device="cpu") as model:
         assert model._loaded.drafts_from is None
-    monkeypatch.setattr(candidates.huggingface_hub, "try_to_load_from_cache", lambda name, file: str(small / file))
+    monkeypatch.setattr(hub, "cached_copy", lambda name: small)
     with potluck.load(tiny("llama"), device="cpu") as model:
         assert model._loaded.drafts_from == "owner/small"

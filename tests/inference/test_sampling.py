@@ -6,7 +6,8 @@ from transformers import generation
 
 from potluck.errors import PotluckError, UsageError
 from potluck.inference.defaults import read_defaults
-from potluck.inference.sampling import Sampling, sample
+from potluck.inference.sampling import sample
+from potluck.options import Sampling
 
 LOGITS = torch.tensor([1.0, -0.5, 2.0, 0.3, 1.6, -2.0, 0.9, 0.0])
 HISTORY = [2, 1, 2]

@@ -11,9 +11,7 @@ import pytest
 
 import potluck
 from install.systems import macos, windows
-from potluck.options import Resources
-from potluck.progress import silent
-from potluck.training.export import export
+from learning import export
 from processes import Command, forked, until
 
 PROMPT, CPU = "Café, 日本語", ("--device", "cpu")
@@ -112,7 +110,7 @@ def test_train_is_killed_and_goes_on_and_its_result_is_merged(tiny, data, tmp_pa
 def test_export_eval_plan_and_cache(tiny, data, tmp_path, own_cache):
     adapter = Path(potluck.train(tiny("llama"), data, tmp_path / "adapter", **TRAINING).out)
     on(windows, "export", adapter, "--out", tmp_path / "folded")
-    export(str(adapter), tmp_path / "usual", None, "float32", None, Resources(device="cpu"), False, silent)
+    export(adapter, tmp_path / "usual")
     assert contents(tmp_path / "folded") == contents(tmp_path / "usual")
 
     scoring = ["eval", tiny("llama"), "--data", data, "--quant", "int8", "--json", *CPU]

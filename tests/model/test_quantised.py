@@ -14,6 +14,7 @@ import transformers
 
 import potluck
 from families import load_stock, random_tokens, stock_logits
+from potluck.checkpoint.locate import Checkpoint
 from potluck.formats import Q4_0
 from potluck.model import quantised
 from potluck.model.files import ModelFiles
@@ -34,7 +35,7 @@ def entry(llama_copy, own_cache, monkeypatch):
         written = []
         with monkeypatch.context() as patch:
             patch.setattr(quantised, "_write", lambda *all, write=quantised._write: written.append(1) or write(*all))
-            sources = ModelFiles(name, False, progress).sources("int4")
+            sources = ModelFiles(Checkpoint(name, progress=progress)).sources("int4")
         return sources["lm_head.weight"].parts[0].path, len(written)
 
     return make

@@ -4,6 +4,7 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from potluck.formats import BF16
 from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.planner.pool import Offer, PoolModel, _Costs, assign
 
@@ -13,7 +14,7 @@ LAPTOP = Offer(((20 * GB, 20e9),), 1e9, 100 * GB, 0.001, 1e8)
 
 def pool_model(layers=12):
     return PoolModel(
-        ModelInfo((LayerInfo(GB, GB, 0),) * layers, LayerInfo(0, 0, 0), 2, 1, 1, 1, 1, 4096), [GB] * layers
+        ModelInfo((LayerInfo(GB, GB, 0),) * layers, LayerInfo(0, 0, 0), BF16, 1, 1, 1, 1, 4096), [GB] * layers
     )
 
 

@@ -3,13 +3,14 @@ from dataclasses import replace
 
 import pytest
 
+from potluck.formats import BF16
 from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.planner.pool import Offer, PoolModel
 from potluck.pool.host.coordinator import Coordinator
 from potluck.pool.messages import Report
 
 GB = 10**9
-MENU = PoolModel(ModelInfo((LayerInfo(GB, GB, 0),) * 12, LayerInfo(0, 0, 0), 2, 1, 1, 1, 1, 4096), [GB] * 12)
+MENU = PoolModel(ModelInfo((LayerInfo(GB, GB, 0),) * 12, LayerInfo(0, 0, 0), BF16, 1, 1, 1, 1, 4096), [GB] * 12)
 OFFER = Offer(((20 * GB, 20e9),), 1e9, 100 * GB, 0.001, 1e8)
 THIRDS = {"a": (0, 4), "b": (4, 8), "c": (8, 12)}
 

@@ -9,8 +9,9 @@ from families import FAMILIES, random_tokens, stock_logits
 from pipelines import TILE_BYTES, open_meta_model
 from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
-from potluck.model.assemble import Placement, assemble
+from potluck.model.assemble import assemble
 from potluck.model.forward_batch import ForwardBatch
+from potluck.planner.machine import Placement
 from potluck.pool.files import layer_of
 from potluck.units import GIB
 

@@ -13,14 +13,11 @@ from safetensors.torch import load_file, save_file
 
 import potluck
 from families import FAMILIES, load_stock, random_tokens, stock_greedy, stock_logits, write_checkpoint
-from learning import assert_same, stock_loss
+from learning import assert_same, export, stock_loss
 from pipelines import LazyCard
 from potluck.checkpoint import writer
 from potluck.data.examples import Example
-from potluck.model import machine
-from potluck.options import Resources
-from potluck.progress import silent
-from potluck.training.export import export
+from potluck.planner import machine
 
 TOKENS = random_tokens(12, seed=0)
 
@@ -95,7 +92,7 @@ def test_an_adapter_is_the_same_model_in_peft_in_potluck_and_folded(tiny, chats,
         tokens = model.generate("Say 1", max_tokens=8, ignore_eos=True, raw=True).token_ids
         assert tokens == stock_greedy(adapted, model._loader.prompter.encode("Say 1", raw=True), 8)
     monkeypatch.setattr(writer, "SHARD_BYTES", 200_000)
-    export(str(tmp_path / "a"), tmp_path / "b", None, "float32", None, Resources(device="cpu"), False, silent)
+    export(tmp_path / "a", tmp_path / "b")
     assert len(list((tmp_path / "b").glob("*.safetensors"))) > 1
     assert_same_logits(load_stock(tmp_path / "b"), adapted)
 
@@ -130,7 +127,7 @@ def test_adapters_from_peft_run_and_fold(tiny, tmp_path, settings):
     with potluck.load(tiny("llama"), adapter=tmp_path / "a", device="cpu") as model:
         tokens = model.generate("Hello", max_tokens=8, ignore_eos=True, raw=True).token_ids
         assert tokens == stock_greedy(adapted.base_model.model, model._loader.prompter.encode("Hello", raw=True), 8)
-    export(str(tmp_path / "a"), tmp_path / "b", None, "float32", None, Resources(device="cpu"), False, silent)
+    export(tmp_path / "a", tmp_path / "b")
     assert_same_logits(load_stock(tmp_path / "b"), adapted)
 
 

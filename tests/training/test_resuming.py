@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import potluck
 from potluck.memory.disk import DiskFile
 from potluck.memory.train_state import TrainState
-from potluck.training import setup
+from potluck.training import staging
 from potluck.training.backprop.pipeline import TrainingPipeline
 from potluck.training.folder import RunFolder
 from potluck.training.options import Hyperparams, Options, resolve_hyperparams
@@ -100,7 +100,7 @@ def test_a_disk_that_fills_stops_the_run_and_loses_only_the_unsaved(run, tmp_pat
 
 
 def test_too_little_disk_is_refused_before_starting(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(setup, "free_bytes", lambda _: 10**6)
+    monkeypatch.setattr(staging, "free_bytes", lambda _: 10**6)
     with pytest.raises(potluck.PotluckError, match=r"needs \d MiB more on the disk .* 977 KiB free"):
         run(tmp_path / "out")
     assert not (tmp_path / "out").exists()

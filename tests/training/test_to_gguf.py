@@ -14,13 +14,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 import potluck
 from families import FAMILIES, TEMPLATE, load_stock, random_tokens, stock_logits, write_checkpoint
 from ggufs import AS_PUBLISHED, write_gguf
+from learning import export
 from pipelines import logits_of
 from potluck.checkpoint.gguf import spelling
 from potluck.checkpoint.gguf.vocabulary import SPLITS, splitter
 from potluck.checkpoint.locate import Checkpoint
-from potluck.options import Resources
-from potluck.progress import silent
-from potluck.training.export import export
 from processes import forked
 
 TOKENS = random_tokens(30, seed=1)
@@ -28,7 +26,7 @@ TEXT = (Path(__file__).parents[2] / "LICENSE").read_text()
 
 
 def exported(source, out, quant=None):
-    export(str(source), out, None, "float32", quant, Resources(device="cpu"), False, silent)
+    export(source, out, quant)
     return out
 
 

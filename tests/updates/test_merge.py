@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import potluck
 from families import load_stock, stock_greedy
 from potluck.options import Resources
-from potluck.progress import silent
+from potluck.progress import Reporter
 from potluck.updates import flat_params
 from potluck.updates.inputs import Input, choose, joined
 from potluck.updates.merge import MergeOptions, merge
@@ -53,9 +53,7 @@ def merged(tmp_path_factory):
         out = tmp_path_factory.mktemp("merged") / name
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(flat_params, "SPAN_VALUES", 3 * 1024)  # which cuts rows and experts
-            merge(
-                paths, MergeOptions(out, base, "float32", bits, False), Resources(device="cpu"), silent, lambda _: None
-            )
+            merge(paths, MergeOptions(out, base, "float32", bits, False), Resources(device="cpu"), Reporter())
         return out
 
     return make
@@ -135,12 +133,10 @@ def test_a_refusal_names_the_input_and_leaves_nothing(run, merged, tiny, tmp_pat
     ]
     for (paths, base, message), name in itertools.product(cases, ("out", "out.safetensors")):
         with pytest.raises(potluck.UsageError, match=message):
-            merge(
-                paths, MergeOptions(tmp_path / name, base, "float32", 32, False), Resources(device="cpu"), silent, print
-            )
+            merge(paths, MergeOptions(tmp_path / name, base, "float32", 32, False), Resources(device="cpu"), Reporter())
         assert list(tmp_path.iterdir()) == [broken]
     with pytest.raises(potluck.UsageError, match="overwrites nothing"):
-        merge([update], MergeOptions(broken, None, "float32", 32, False), Resources(), silent, print)
+        merge([update], MergeOptions(broken, None, "float32", 32, False), Resources(), Reporter())
 
 
 @given(st.lists(st.frozensets(st.sampled_from("abcde"), min_size=1), min_size=1, max_size=5), st.randoms())

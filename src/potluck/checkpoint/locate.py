@@ -6,19 +6,24 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from potluck.cache import digest
-from potluck.checkpoint.adapter import CONFIG_FILE
+from potluck.checkpoint.adapter import CONFIG_FILE, Adapter
 from potluck.checkpoint.gguf import sets
 from potluck.checkpoint.gguf.model import GgufModel
-from potluck.checkpoint.hub import Repository, cached_copy
 from potluck.checkpoint.packed import NF4_STATE, unpack
 from potluck.checkpoint.safetensors import read_json
 from potluck.checkpoint.shards import entry_among, index_folder, weight_files
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UsageError
+from potluck.options import ModelSpec
 from potluck.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from potluck.checkpoint.hub import Repository
 
 GENERATION_FILE, TEMPLATE_FILE = "generation_config.json", "chat_template.jinja"
 TOKENIZER_FILES = (
@@ -32,8 +37,9 @@ _SETTINGS = (*_EDITED, ".txt", ".model", ".tiktoken", ".py")
 class Checkpoint:
     """A model's files. Its config and tokenizer are in `folder` at once; its weights are fetched when asked for."""
 
-    def __init__(self, name: str, with_code: bool = False, progress: Progress = silent) -> None:
-        self.name = name
+    def __init__(self, name: str, trusted: bool = False, progress: Progress = silent, shown_as: str = "") -> None:
+        """A `trusted` model may run its own code."""
+        self.name, self.trusted, self.progress = shown_as or name, trusted, progress
         self.repository: Repository | None = None
         path, repository = Path(os.path.expanduser(name)), name.partition(":")[0].partition("@")[0]
         if not name.strip():
@@ -51,12 +57,14 @@ class Checkpoint:
         ):
             raise UsageError(f"there is no folder named {name}.")
         else:
-            self.repository = Repository(name, with_code, progress)
+            from potluck.checkpoint import hub
+
+            self.repository = hub.Repository(name, trusted, progress)
             self.folder, files = self.repository.folder, self.repository.weight_files
             if files and sets.is_gguf(files[0]):
                 self.gguf = GgufModel([self.folder / file for file in files], self.repository.open)
             else:
-                self.gguf = None if files else _gguf_at(cached_copy(name) or self.folder)
+                self.gguf = None if files else _gguf_at(hub.cached_copy(name) or self.folder)
         self.folder = self.gguf.folder if self.gguf else self.folder
         if not (self.folder / "config.json").is_file():
             if (self.folder / CONFIG_FILE).is_file():
@@ -110,6 +118,23 @@ class Checkpoint:
         return {file: self.folder / file for file in weight_files(self.folder)}
 
 
+@dataclass(frozen=True)
+class LocatedModel:
+    """The files that a `ModelSpec` names."""
+
+    spec: ModelSpec
+    checkpoint: Checkpoint | None  # None where it is not this machine's to find, as in a pool
+    adapter: Adapter | None
+    draft: Checkpoint | None
+
+
+def locate(spec: ModelSpec, progress: Progress, with_checkpoint: bool = True) -> LocatedModel:
+    adapter = None if spec.adapter is None else Adapter(spec.adapter)
+    checkpoint = Checkpoint(spec.model, spec.trust_remote_code, progress) if with_checkpoint else None
+    draft = None if spec.draft in ("auto", "none") else Checkpoint(spec.draft, spec.trust_remote_code, progress)
+    return LocatedModel(spec, checkpoint, adapter, draft)
+
+
 def _gguf_at(path: Path) -> GgufModel | None:
     try:
         if path.is_dir():
@@ -133,7 +158,9 @@ def config_digest(folder: Path) -> str:
 
 def local_copy(name: str) -> Path | None:
     """The folder or the GGUF file of a model that is already on this machine."""
-    return Path(name) if name and os.path.exists(name) else cached_copy(name)
+    from potluck.checkpoint import hub
+
+    return Path(name) if name and os.path.exists(name) else hub.cached_copy(name)
 
 
 def _marked_encoding(path: Path) -> str | None:

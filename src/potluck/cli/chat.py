@@ -5,78 +5,52 @@ import importlib
 import itertools
 import sys
 from collections.abc import Iterator
-from typing import Any
 
+from potluck import start
 from potluck.cli import options
-from potluck.cli.display import complain, console, note, show_answer, show_download, show_placement
-from potluck.cli.pooling import meet
-from potluck.cli.running import running
+from potluck.cli.answers import load, show_answer
+from potluck.cli.display import complain, console, note
+from potluck.cli.running import Terminal
 from potluck.data.text import decode_text
 from potluck.errors import UsageError
-from potluck.options import Resources
 
 
-def chat(
-    model: options.ModelName,
-    system: options.System = None,
-    max_tokens: options.MaxTokens = None,
-    ignore_eos: options.IgnoreEos = False,
-    temperature: options.Temperature = None,
-    top_p: options.TopP = None,
-    top_k: options.TopK = None,
-    stop: options.Stop = None,
-    seed: options.Seed = None,
-    adapter: options.Adapter = None,
-    pool: options.Pool = None,
-    quant: options.Quant = None,
-    draft: options.Draft = "auto",
-    ram: options.Ram = None,
-    vram: options.Vram = None,
-    device: options.Device = "auto",
-    threads: options.Threads = None,
+def main(
+    terminal: Terminal,
+    spec: options.Model,
+    generation: options.ChatGeneration,
+    resources: options.Budget,
     as_json: options.Json = False,
-    trust_remote_code: options.TrustRemoteCode = False,
-    debug: options.Debug = False,
 ) -> None:
     """Hold a conversation, one line a turn."""
-    with running(debug) as (progress, interrupts):
-        resources = Resources.parse(ram, vram, device, threads, own_process=True)
-        settings: dict[str, Any] = {"system": system, "max_tokens": max_tokens, "ignore_eos": ignore_eos}
-        settings |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "stop": stop or (), "seed": seed}
-        interactive = sys.stdin.isatty()
-
-        progress("Starting", 0, 0)
-        connection = meet(pool, model, progress)
-        from potluck import api
-
-        loader = api.open_loader(model, resources, quant, draft, trust_remote_code, progress, adapter, connection)
-        api.make_request(loader, [{"role": "user", "content": "Hello"}], **settings)  # fails before the download
-        show_download(loader, progress)
-        with api.Model(loader, api.Workload(), progress) as loaded:
-            show_placement(loaded._loaded)
-            if interactive:
-                note("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
-            messages: list[dict[str, str]] = []
-            numbers = itertools.count()
-            for line in _typed_lines() if interactive else _piped_lines():
-                if line.strip() == "/exit":
-                    break
-                if line.strip() == "/clear":
-                    messages = []
-                elif line.strip():
-                    asked = [*messages, {"role": "user", "content": line}]
-                    try:
-                        answer = show_answer(loaded.stream(asked, **settings), next(numbers), as_json)
-                        messages = [*asked, {"role": "assistant", "content": answer.text}]
-                    except (UsageError, KeyboardInterrupt) as error:
-                        if not interactive:
-                            raise
-                        interrupts.handled()
-                        progress.close()
-                        if isinstance(error, UsageError):
-                            complain("error", f"{error} /clear starts a new conversation.")
-                        else:
-                            note("Stopped. That turn is left out of the conversation.")
+    loader = start.open_loader(spec, resources, terminal)
+    loader.request([{"role": "user", "content": "Hello"}], generation)  # fails before the download
+    scheduler = load(terminal, loader).new_scheduler()
+    interactive = sys.stdin.isatty()
+    if interactive:
+        note("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
+    messages: list[dict[str, str]] = []
+    numbers = itertools.count()
+    for line in _typed_lines() if interactive else _piped_lines():
+        if line.strip() == "/exit":
+            break
+        if line.strip() == "/clear":
+            messages = []
+        elif line.strip():
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                request = loader.request(asked, generation)
+                answer = show_answer(scheduler.run([(next(numbers), request)], terminal.progress), as_json)
+                messages = [*asked, {"role": "assistant", "content": answer.text}]
+            except (UsageError, KeyboardInterrupt) as error:
+                if not interactive:
+                    raise
+                terminal.interrupt_handled()
+                terminal.close()
+                if isinstance(error, UsageError):
+                    complain("error", f"{error} /clear starts a new conversation.")
+                else:
+                    note("Stopped. That turn is left out of the conversation.")
 
 
 def _typed_lines() -> Iterator[str]:

@@ -4,9 +4,10 @@ import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from potluck.cli.display import note
+from potluck.cli.groups import Group, panel
 from potluck.errors import PotluckError, UsageError
 from potluck.net.transport.address import Address, free_address
 
@@ -16,40 +17,57 @@ if TYPE_CHECKING:
 PORT = 8000
 
 
+_web = panel("The web server")
+
+
 @dataclass(frozen=True)
 class Port:
     listening: socket.socket
     url: str
-    api_key: str | None
-    names: Sequence[str]
+    names: Sequence[str]  # by which it may be asked for
 
-    @classmethod
-    def open(cls, listen: str, option: str, api_key: str | None, names: Sequence[str] | None) -> "Port":
+
+@dataclass(frozen=True)
+class Web:
+    web: Annotated[bool, _web(None, "Show it all on a page, for this machine's browser.", "--web")] = False
+    web_listen: Annotated[str | None, _web("HOST:PORT", "The page's address. A public one needs --api-key.")] = None
+    api_key: Annotated[str | None, _web("KEY", "What visitors must give.", envvar="POTLUCK_API_KEY")] = None
+    allow_host: Annotated[list[str] | None, _web("NAME", "Another name of this machine. Repeatable.")] = None
+
+    def open_port(self, listen: str, option: str) -> Port:
         wanted = Address.parse(f"127.0.0.1:{listen}" if listen.isdigit() else listen, option, PORT)
-        if (address := free_address(wanted, option)).scope != "machine" and not api_key:
+        address = free_address(wanted, option)
+        if address.scope != "machine" and not self.api_key:
             raise UsageError(f"other machines could reach {wanted}, so it needs --api-key.")
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         listening = socket.create_server((address.host, address.port), family=family)
-        return cls(listening, f"http://{address.spelled_out()[0]}", api_key, [wanted.host, *(names or ())])
+        return Port(listening, f"http://{address.spelled_out()[0]}", [wanted.host, *(self.allow_host or ())])
+
+    def open_page(self, kind: str, model: str) -> "Page | None":
+        """The page of `host` or `train`, if it is wanted."""
+        if not (self.web or self.web_listen):
+            return None
+        try:
+            port = self.open_port(self.web_listen or str(PORT), "--web-listen")
+        except PotluckError:
+            if self.web_listen:
+                raise
+            port = self.open_port("0", "--web-listen")
+        from starlette.applications import Starlette
+
+        from potluck.server.pages import Page
+        from potluck.server.server import start_server
+
+        page = Page(kind, shown_name(model))
+        start_server(port.listening, Starlette(routes=page.routes), self.api_key, port.names)
+        note(f"The page is at {port.url}/")
+        return page
+
+
+WebFlags = Annotated[Web, Group(Web, Web)]
 
 
 def shown_name(model: str) -> str:
     """A folder's place on this machine is nobody else's business."""
-    return os.path.basename(os.path.abspath(path)) if os.path.exists(path := os.path.expanduser(model)) else model
-
-
-def open_page(kind: str, model: str, listen: str | None, api_key: str | None, names: Sequence[str] | None) -> "Page":
-    try:
-        port = Port.open(listen or str(PORT), "--web-listen", api_key, names)
-    except PotluckError:
-        if listen:
-            raise
-        port = Port.open("0", "--web-listen", api_key, names)
-    from starlette.applications import Starlette
-
-    from potluck.server.pages import Page
-    from potluck.server.server import start_server
-
-    start_server(port.listening, Starlette(routes=(page := Page(kind, shown_name(model))).routes), api_key, port.names)
-    note(f"The page is at {port.url}/")
-    return page
+    path = os.path.expanduser(model)
+    return os.path.basename(os.path.abspath(path)) if os.path.exists(path) else model

@@ -1,52 +1,51 @@
 """The `potluck` command. Nothing imported here may import torch, so that --help answers at once."""
 
-from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from potluck.cli.cache import cache
-from potluck.cli.chat import chat
-from potluck.cli.doctor import doctor
-from potluck.cli.eval import evaluate
-from potluck.cli.export import export
-from potluck.cli.host import host
-from potluck.cli.join import join
-from potluck.cli.members import members
-from potluck.cli.merge import merge
-from potluck.cli.plan.command import plan
-from potluck.cli.run import run
-from potluck.cli.serve import serve
-from potluck.cli.status import status
-from potluck.cli.train import train
+from potluck.cli import cache, chat, doctor, eval, export, host, join, members, merge, run, serve, status, train
+from potluck.cli.plan import command as plan
+from potluck.cli.running import as_command
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
-app.command()(run)
-app.command()(chat)
-app.command()(serve)
-app.command()(train)
-app.command("eval")(evaluate)
-app.command()(plan)
-app.command()(merge)
-app.command()(export)
-app.command()(host)
-app.command()(join)
-app.command()(status)
-app.command()(members)
-app.command()(cache)
-app.command()(doctor)
+
+def _plain_switches(parameters: list[Any]) -> list[Any]:
+    """typer would show a switch as if it took a <bool>."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _plain_switches(super().get_params(ctx))
+
+
+class _Commands(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _plain_switches(super().get_params(ctx))
+
+
+_SETTINGS = {"help_option_names": ["-h", "--help"]}
+app = typer.Typer(cls=_Commands, add_completion=False, no_args_is_help=True, context_settings=_SETTINGS)
+for module in (run, chat, serve, train, eval, plan, merge, export, host, join, status, members, cache):
+    app.command(module.__name__.split(".")[2], cls=_Command)(as_command(module.main))
+app.command(cls=_Command)(doctor.doctor)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"potluck {version('potluck')}")
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+
+
 @app.callback()
-def _top(
-    _: Annotated[
-        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
-    ] = False,
-) -> None:
+def _top(_: Annotated[bool, _VERSION] = False) -> None:
     """Run and train language models that do not fit in your computer's memory."""

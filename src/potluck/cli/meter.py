@@ -1,13 +1,14 @@
 """A run's loss, speed, memory and time left: a bar on a terminal, and elsewhere a line now and then."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import psutil
 from rich import progress as bars
 
-from potluck.cli.display import ProgressBar, complain, console, note
+from potluck.cli.display import complain, console, note
+from potluck.cli.running import Terminal
 from potluck.training.callbacks import Callbacks
 from potluck.units import format_size
 
@@ -15,19 +16,19 @@ _LINE_EVERY_S = 10
 
 
 class Meter(Callbacks):
-    def __init__(self, progress: ProgressBar, on_interrupt: Callable[[], None]) -> None:
+    def __init__(self, terminal: Terminal) -> None:
         super().__init__()
-        self._progress, self._on_interrupt = progress, on_interrupt
+        self._terminal = terminal
         self._bar: bars.Progress | None = None
         self._first: tuple[float, float] | None = None  # the time, and the steps done by then
-        self.steps, self._figures, self._held, self._shown_at = 0, "", "", float("-inf")
+        self.steps, self._figures, self._shown_at = 0, "", float("-inf")
 
     def progress(self, task: str, done: int, total: int) -> None:
         self.close()
-        self._progress(task, done, total)
+        self._terminal.progress(task, done, total)
 
     def note(self, text: str) -> None:
-        self._progress.note(text)
+        self._terminal.note(text)
 
     def warn(self, text: str) -> None:
         complain("warning", text)
@@ -39,7 +40,7 @@ class Meter(Callbacks):
         if not console.is_terminal:
             return
         if not self._bar:
-            self._progress.close()
+            self._terminal.close()
             columns = bars.BarColumn(bar_width=12), bars.TextColumn("{task.description}", markup=False)
             self._bar = bars.Progress(
                 *columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2
@@ -49,9 +50,8 @@ class Meter(Callbacks):
         self._bar.update(self._bar.task_ids[0], completed=done, description=self._describe(done))
 
     def step(self, line: Mapping[str, Any]) -> None:
-        self._figures = (
-            f"loss {line['loss']:.3f}, {line['tokens_per_s']:,.{int(line['tokens_per_s'] < 100)}f} tokens/s, "
-        )
+        decimals = 1 if line["tokens_per_s"] < 100 else 0
+        self._figures = f"loss {line['loss']:.3f}, {line['tokens_per_s']:,.{decimals}f} tokens/s, "
         for key, step in (("held_out_loss_before", 0), ("held_out_loss", line["step"])):
             if key in line:
                 note(f"Held-out loss after {step:,} steps: {line[key]:.4f}")
@@ -60,7 +60,7 @@ class Meter(Callbacks):
             note(self._describe(line["step"]))
 
     def interrupted(self) -> None:
-        self._on_interrupt()
+        self._terminal.interrupt_handled()
         self.close()
         note("Saving. Ctrl-C again leaves at once, and keeps the step that was saved before.")
 

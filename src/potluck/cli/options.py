@@ -1,94 +1,62 @@
-"""The arguments that commands share."""
+"""The flags that several commands take."""
 
-from typing import Annotated, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument
 
-_MEMORY, _ANSWER, _WEB = "Memory and devices", "The answer", "The web server"
+from potluck.cli.groups import Group, option, panel
+from potluck.options import GenerationOptions, ModelSpec, Resources
 
-ModelName = Annotated[
-    str, Argument(metavar="MODEL", help="A Hugging Face name, a folder or a GGUF file.", show_default=False)
-]
-Adapter = Annotated[
-    str | None, Option(metavar="DIR", help="A LoRA adapter for MODEL, from `potluck train` or from peft.")
-]
-Invite = Annotated[str, Argument(metavar="INVITE", help="From the host, or a file with it.", show_default=False)]
-Pool = Annotated[str | None, Option(metavar="INVITE", help="Run the layers on a pool's members. See `potluck host`.")]
-Announce = Annotated[
-    str | None, Option(metavar="HOST:PORT", help="The name that others dial, if a router forwards the port.")
-]
-Columns = Annotated[
-    str, Option(metavar="prompt=Q,completion=A", help="What the data's columns mean. Default: by their names.")
-]
-Ram = Annotated[
-    str | None,
-    Option(
-        metavar="SIZE",
-        help="Peak RAM of the whole process, such as 1GiB. Default: what is available.",
-        rich_help_panel=_MEMORY,
-    ),
-]
-Vram = Annotated[
-    str | None,
-    Option(
-        metavar="SIZE[,SIZE]", help="The same for each accelerator. Default: what is free.", rich_help_panel=_MEMORY
-    ),
-]
-Device = Annotated[
-    str,
-    Option(
-        "--device", metavar="DEVICE", help="auto, cpu, mps, cuda, or a list: cuda:0,cuda:1.", rich_help_panel=_MEMORY
-    ),
-]
-Threads = Annotated[int | None, Option(metavar="N", help="CPU threads. Default: one a core.", rich_help_panel=_MEMORY)]
+_memory, _answer = panel("Memory and devices"), panel("The answer")
+
+ModelName = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name, a folder or a GGUF file.")]
+Invite = Annotated[str, Argument(metavar="INVITE", help="From the host, or a file with it.")]
+Announce = Annotated[str | None, option("HOST:PORT", "The name that others dial, if a router forwards the port.")]
+Columns = Annotated[str, option("prompt=Q,completion=A", "What the data's columns mean. Default: by their names.")]
 Quant = Annotated[
-    Literal["int8", "int4"] | None,
-    Option(help="Use smaller weights, which changes the answers a little. Default: exact.", rich_help_panel=_MEMORY),
+    Literal["int8", "int4"] | None, _memory(None, "Quantise, which changes the answers a little. Default: exact.")
 ]
-Draft = Annotated[
-    str,
-    Option(
-        metavar="auto|none|MODEL", help="Where guesses come from. They change only the speed.", rich_help_panel=_MEMORY
-    ),
-]
-System = Annotated[str | None, Option(metavar="TEXT", help="A system prompt.", rich_help_panel=_ANSWER)]
-MaxTokens = Annotated[
-    int | None,
-    Option(metavar="N", help="Stop after N tokens. Default: when the context is full.", rich_help_panel=_ANSWER),
-]
-IgnoreEos = Annotated[bool, Option("--ignore-eos", help="Go on past the model's end tokens.", rich_help_panel=_ANSWER)]
-Temperature = Annotated[
-    float | None,
-    Option(metavar="T", help="0 picks the likeliest token. Default: the model's own.", rich_help_panel=_ANSWER),
-]
-TopP = Annotated[
-    float | None,
-    Option(metavar="P", help="Sample from the likeliest tokens that add up to P.", rich_help_panel=_ANSWER),
-]
-TopK = Annotated[
-    int | None, Option(metavar="K", help="Sample from the K likeliest; 0 is all.", rich_help_panel=_ANSWER)
-]
-Stop = Annotated[
-    list[str] | None, Option(metavar="TEXT", help="Stop before this text. Repeatable.", rich_help_panel=_ANSWER)
-]
-Seed = Annotated[int | None, Option(metavar="N", help="The same seed gives the same text.", rich_help_panel=_ANSWER)]
 Dtype = Annotated[
-    Literal["float32", "bfloat16", "float16"], Option(help="Of the result. The smaller ones round small changes away.")
+    Literal["float32", "bfloat16", "float16"], option(None, "Of the result. The smaller ones round small changes away.")
 ]
-Json = Annotated[bool, Option("--json", help="Print one JSON object for each result.")]
-TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Let the model run its own Python code.")]
-Debug = Annotated[bool, Option("--debug", help="Show tracebacks and other libraries' warnings.")]
-ApiKey = Annotated[
-    str | None, Option(metavar="KEY", envvar="POTLUCK_API_KEY", help="What visitors must give.", rich_help_panel=_WEB)
-]
-AllowHost = Annotated[
-    list[str] | None,
-    Option(metavar="NAME", help="Another name by which they reach this machine. Repeatable.", rich_help_panel=_WEB),
-]
-Web = Annotated[bool, Option("--web", help="Show it all on a page, for this machine's browser.", rich_help_panel=_WEB)]
-WebListen = Annotated[
-    str | None,
-    Option(
-        metavar="HOST:PORT", help="The page's address. Beyond this machine, it needs --api-key.", rich_help_panel=_WEB
-    ),
-]
+Json = Annotated[bool, option(None, "Print one JSON object for each result.", "--json")]
+TrustRemoteCode = Annotated[bool, option(None, "Let the model run its own Python code.", "--trust-remote-code")]
+
+
+class ModelFlags:
+    model: ModelName
+    adapter: Annotated[str | None, option("DIR", "A LoRA adapter for MODEL, from `potluck train` or peft.")] = None
+    pool: Annotated[str | None, option("INVITE", "Run the layers on a pool's members. See `potluck host`.")] = None
+    quant: Quant = None
+    draft: Annotated[str, _memory("auto|none|MODEL", "The draft model for speculative decoding.")] = "auto"
+    trust_remote_code: TrustRemoteCode = False
+
+
+class _ResourceFlags:
+    ram: Annotated[str | None, _memory("SIZE", "The whole process's peak, such as 1GiB. Default: what is free.")] = None
+    vram: Annotated[str | None, _memory("SIZE[,SIZE]", "The same for each accelerator. Default: what is free.")] = None
+    device: Annotated[str, _memory("DEVICE", "auto, cpu, mps, cuda, or a list: cuda:0,cuda:1.", "--device")] = "auto"
+    threads: Annotated[int | None, _memory("N", "CPU threads. Default: one a core.")] = None
+
+
+class GenerationFlags:
+    raw: Annotated[bool, _answer(None, "Continue the prompt as it is, without the chat template.", "--raw")] = False
+    system: Annotated[str | None, _answer("TEXT", "A system prompt.")] = None
+    max_tokens: Annotated[int | None, _answer("N", "Stop after N tokens. Default: when the context is full.")] = None
+    ignore_eos: Annotated[bool, _answer(None, "Go on past the model's end tokens.", "--ignore-eos")] = False
+    temperature: Annotated[float | None, _answer("T", "0 picks the likeliest token. Default: the model's own.")] = None
+    top_p: Annotated[float | None, _answer("P", "Sample from the likeliest tokens that add up to P.")] = None
+    top_k: Annotated[int | None, _answer("K", "Sample from the K likeliest; 0 is all.")] = None
+    stop: Annotated[list[str] | None, _answer("TEXT", "Stop before this text. Repeatable.")] = None
+    seed: Annotated[int | None, _answer("N", "The same seed gives the same text.")] = None
+
+
+def _resources(**flags: Any) -> Resources:
+    return replace(Resources.parse(**flags), own_process=True)
+
+
+Model = Annotated[ModelSpec, Group(ModelFlags, ModelSpec)]
+Budget = Annotated[Resources, Group(_ResourceFlags, _resources)]
+Generation = Annotated[GenerationOptions, Group(GenerationFlags, GenerationOptions)]
+ChatGeneration = Annotated[GenerationOptions, Group(GenerationFlags, GenerationOptions, without=("raw",))]

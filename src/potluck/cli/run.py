@@ -1,103 +1,108 @@
 """`potluck run`: answer a prompt, or a file of them."""
 
 import contextlib
+import itertools
 import sys
-from functools import partial
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
+from potluck import start
 from potluck.cli import options
-from potluck.cli.batch import Batch
-from potluck.cli.display import complain, show_answer, show_download, show_placement
-from potluck.cli.pooling import meet
-from potluck.cli.running import running
+from potluck.cli.answers import load, show_answer, show_result
+from potluck.cli.display import note
+from potluck.cli.groups import option
+from potluck.cli.running import Terminal
 from potluck.data.columns import parse_columns
 from potluck.data.promptfile import open_prompts
+from potluck.data.rows import Row
 from potluck.data.text import decode_text
 from potluck.errors import UsageError
-from potluck.options import Resources
+from potluck.options import GenerationOptions
 from potluck.units import MIB, format_size
 
+if TYPE_CHECKING:
+    from potluck.inference.loader import Loader
+    from potluck.inference.scheduler import Request
+
 _MAX_PROMPT_BYTES = 8 * MIB
-_LONG_ANSWER_TOKENS = 1024  # --max-tokens is a ceiling, and few answers go past this
 
 
-def run(
-    model: options.ModelName,
-    prompt: Annotated[
-        str | None, Argument(metavar="PROMPT", help="Default: standard input.", show_default=False)
-    ] = None,
-    prompts: Annotated[
-        Path | None, Option(metavar="FILE", help="Many prompts, which share each pass: one a line, JSON, CSV or .xlsx.")
-    ] = None,
+def main(
+    terminal: Terminal,
+    spec: options.Model,
+    generation: options.Generation,
+    resources: options.Budget,
+    prompt: Annotated[str | None, Argument(metavar="PROMPT", help="Default: standard input.")] = None,
+    prompts: Annotated[Path | None, option("FILE", "Many prompts, one a line or in JSON, CSV or .xlsx.")] = None,
     columns: options.Columns = "",
-    raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
-    system: options.System = None,
-    max_tokens: options.MaxTokens = None,
-    ignore_eos: options.IgnoreEos = False,
-    temperature: options.Temperature = None,
-    top_p: options.TopP = None,
-    top_k: options.TopK = None,
-    stop: options.Stop = None,
-    seed: options.Seed = None,
-    adapter: options.Adapter = None,
-    pool: options.Pool = None,
-    quant: options.Quant = None,
-    draft: options.Draft = "auto",
-    ram: options.Ram = None,
-    vram: options.Vram = None,
-    device: options.Device = "auto",
-    threads: options.Threads = None,
     as_json: options.Json = False,
-    trust_remote_code: options.TrustRemoteCode = False,
-    debug: options.Debug = False,
 ) -> None:
     """Answer a prompt, or a file of them."""
-    with running(debug) as (progress, _), contextlib.ExitStack() as files:
-        resources = Resources.parse(ram, vram, device, threads, own_process=True)
-        if prompts and prompt is not None:
-            raise UsageError("give either a prompt or --prompts, not both.")
-        if columns and not prompts:
-            raise UsageError("--columns is for a file. Give one with --prompts.")
-        warn = partial(complain, "warning")
-        batch = (
-            Batch(files.enter_context(open_prompts(prompts, warn, parse_columns(columns))), prompts)
-            if prompts
-            else None
-        )
+    if prompts and prompt is not None:
+        raise UsageError("give either a prompt or --prompts, not both.")
+    if columns and not prompts:
+        raise UsageError("--columns is for a file. Give one with --prompts.")
+    if prompts:
+        rows = terminal.cleanup.enter_context(open_prompts(prompts, terminal.warn, parse_columns(columns)))
+        first = list(itertools.islice(rows, 2))
+        if len(first) > 1 and spec.draft == "auto":  # a batch makes better use of the memory
+            spec = replace(spec, draft="none")
+        loader = start.open_loader(spec, resources, terminal)
+        return _answer_all(terminal, loader, itertools.chain(first, rows), generation)
+    text = _read_prompt(prompt)
+    if not text or not (generation.raw or text.strip()):
+        raise UsageError("the prompt is empty. Give it after MODEL, or on standard input.")
+    loader = start.open_loader(spec, resources, terminal)
+    request = loader.request(text, generation)  # a bad prompt is refused before the download
+    loaded = load(terminal, loader, request.workload)
+    show_answer(loaded.new_scheduler().run([(0, request)], terminal.progress), as_json)
+    return None
+
+
+def _read_prompt(given: str | None) -> str:
+    if given is not None and given != "-":
         with contextlib.suppress(UnicodeError):  # in an ASCII locale, UTF-8 arrives as escaped bytes
-            prompt = prompt and prompt.encode(errors="surrogateescape").decode()
-        text = (
-            "Hello" if batch else _read_prompt() if prompt in (None, "-") else prompt
-        )  # for a batch, tries the options
-        if not text or not (raw or text.strip()):
-            raise UsageError("the prompt is empty. Give it after MODEL, or on standard input.")
-        settings: dict[str, Any] = {"system": system, "raw": raw, "max_tokens": max_tokens, "ignore_eos": ignore_eos}
-        settings |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "stop": stop or (), "seed": seed}
-
-        progress("Starting", 0, 0)
-        connection = meet(pool, model, progress)
-        from potluck import api
-
-        draft = "none" if batch and batch.several and draft == "auto" else draft  # a batch makes better use of the room
-        loader = api.open_loader(model, resources, quant, draft, trust_remote_code, progress, adapter, connection)
-        request = api.make_request(loader, text, **settings)  # a bad prompt is refused before the download
-        workload = api.Workload(len(request.tokens), min(max_tokens or api.Workload.new_tokens, _LONG_ANSWER_TOKENS))
-        show_download(loader, progress)
-        with api.Model(loader, workload, progress) as loaded:
-            show_placement(loaded._loaded)
-            if batch:
-                batch.answer(loaded, lambda one: api.make_request(loader, one, **settings), as_json)
-            else:
-                show_answer(loaded._stream(request), 0, as_json)
-
-
-def _read_prompt() -> str:
+            return given.encode(errors="surrogateescape").decode()
+        return given
     if sys.stdin is None or sys.stdin.isatty():
         raise UsageError("there is no prompt. Give it after MODEL or on standard input, or use `potluck chat`.")
     data = sys.stdin.buffer.read(_MAX_PROMPT_BYTES + 1)
     if len(data) > _MAX_PROMPT_BYTES:
         raise UsageError(f"the prompt is larger than the limit of {format_size(_MAX_PROMPT_BYTES)}. Shorten it.")
     return decode_text(data, "the prompt")
+
+
+def _answer_all(terminal: Terminal, loader: "Loader", rows: Iterable[Row], generation: GenerationOptions) -> None:
+    """Write each result as it comes. A bad row loses no other."""
+    path, as_json = terminal.flags["prompts"], terminal.flags["as_json"]
+    failures = answers = tokens = peak_bytes = 0
+
+    def requests() -> Iterator[tuple[int, "Request"]]:
+        nonlocal failures
+        for index, (place, prompt) in enumerate(rows):
+            try:
+                if isinstance(prompt, UsageError):
+                    raise prompt
+                yield index, loader.request(prompt, generation)
+            except UsageError as error:
+                failures += 1
+                show_result(index, f"{place} of {path}: {error}", as_json)
+
+    loaded = load(terminal, loader, loader.request("Hello", generation).workload)  # which tries the options
+    started = time.perf_counter()
+    for index, output in loaded.new_scheduler().run(requests(), terminal.progress):
+        if completion := output.completion:
+            show_result(index, completion, as_json)
+            answers += 1
+            tokens += len(completion.token_ids)
+            peak_bytes = completion.peak_ram_bytes
+    if answers:
+        rate = tokens / (time.perf_counter() - started)
+        note(f"{tokens} tokens at {rate:.3g} tokens/s, prompts included. Peak RAM: {format_size(peak_bytes)}.")
+    if failures:
+        raise UsageError(f"{failures} of the {answers + failures} prompts could not be used; see above.")

@@ -1,38 +1,48 @@
 """What every command does around its work: quiet libraries, Ctrl-C, and errors as one message and an exit code."""
 
+import contextlib
 import errno
+import inspect
 import os
 import signal
 import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 from potluck.cli.display import ProgressBar, complain, console
+from potluck.cli.groups import Parameter, group_of, option
 from potluck.errors import PotluckError, UsageError, first_line
 
 INTERRUPTED = 130
 _GRACE_S = 1.2
+_Debug = Annotated[bool, option(None, "Show tracebacks and other libraries' warnings.", "--debug")]
 
 
-class Interrupts:
-    """Ctrl-C raises KeyboardInterrupt. If a library swallows that, or is slow to stop, the process ends anyway."""
+class Terminal(ProgressBar):
+    """A running command. Ctrl-C raises KeyboardInterrupt; if a library swallows that, the process ends anyway."""
 
-    def __init__(self) -> None:
+    def __init__(self, flags: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.flags = flags  # as they were typed, by their names in Python
+        self.cleanup = contextlib.ExitStack()
         self.watchdog: threading.Timer | None = None
-        signal.signal(signal.SIGINT, self._handle)
+        signal.signal(signal.SIGINT, self._interrupt)
 
-    def handled(self) -> None:
+    def stop_on_termination(self) -> None:
+        """A service manager's SIGTERM is then as Ctrl-C."""
+        signal.signal(signal.SIGTERM, self._interrupt)
+
+    def interrupt_handled(self) -> None:
         """The command has dealt with the interrupt and goes on."""
         if self.watchdog:
             self.watchdog.cancel()
         self.watchdog = None
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self.watchdog:
             _leave(INTERRUPTED)
         self.watchdog = threading.Timer(_GRACE_S, _leave, [INTERRUPTED])
@@ -41,25 +51,42 @@ class Interrupts:
         raise KeyboardInterrupt
 
 
-@contextmanager
-def running(debug: bool) -> Iterator[tuple[ProgressBar, Interrupts]]:
-    if not debug:
+def as_command(function: Callable[..., None]) -> Callable[..., None]:
+    """What typer needs for a function that takes a `Terminal`, and then flags and groups of them."""
+    _, *own = inspect.signature(function).parameters.values()
+    groups = {one.name: group for one in own if (group := group_of(one))}
+    flags: list[Parameter] = []
+    for one in own:
+        flags += groups[one.name].parameters() if one.name in groups else [one.replace(kind=Parameter.KEYWORD_ONLY)]
+    flags.append(Parameter("debug", Parameter.KEYWORD_ONLY, default=False, annotation=_Debug))
+
+    def command(**values: Any) -> None:
+        with _running(values) as terminal:
+            arguments = [groups[one.name].result(values) if one.name in groups else values[one.name] for one in own]
+            function(terminal, *arguments)
+
+    command.__doc__, command.__annotations__ = function.__doc__, {one.name: one.annotation for one in flags}
+    command.__dict__["__signature__"] = inspect.Signature(flags)
+    return command
+
+
+@contextlib.contextmanager
+def _running(flags: Mapping[str, Any]) -> Iterator[Terminal]:
+    if not flags["debug"]:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         warnings.simplefilter("ignore")
         warnings.filterwarnings("default", category=UserWarning, module=r"potluck\.")
         warnings.showwarning = _show_warning
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    progress, interrupts = ProgressBar(), Interrupts()
+    terminal = Terminal(flags)
     try:
-        try:
-            yield progress, interrupts
-        finally:
-            progress.close()
+        with contextlib.closing(terminal), terminal.cleanup:
+            yield terminal
     except (Exception, KeyboardInterrupt) as error:
-        if debug:
+        if flags["debug"]:
             traceback.print_exc()
-        if interrupts.watchdog or isinstance(error, KeyboardInterrupt):
+        if terminal.watchdog or isinstance(error, KeyboardInterrupt):
             _leave(INTERRUPTED)
         if not isinstance(error, BrokenPipeError):
             complain("error", explain(error))

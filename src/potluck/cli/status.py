@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from potluck.cli import options
-from potluck.cli.running import running
+from potluck.cli.running import Terminal
 from potluck.net.membership.preflight import check_invite
 from potluck.units import format_size
 
@@ -12,17 +12,16 @@ if TYPE_CHECKING:
     from potluck.volunteer.messages import Ledger
 
 
-def status(invite: options.Invite, as_json: options.Json = False, debug: options.Debug = False) -> None:
+def main(terminal: Terminal, invite: options.Invite, as_json: options.Json = False) -> None:
     """Show the layers that each member of a pool holds, or the tokens that each volunteer has given."""
-    with running(debug):
-        checked, _ = check_invite(invite)
-        from potluck.net.membership.dialer import ask_status
-        from potluck.pool.messages import Status
-        from potluck.volunteer.messages import Ledger
+    checked, _ = check_invite(invite)
+    from potluck.net.membership.dialer import ask_status
+    from potluck.pool.messages import Status
+    from potluck.volunteer.messages import Ledger
 
-        found = ask_status(checked, Ledger) if checked.volunteers else ask_status(checked, Status)
-        lines = _ledger_lines(found) if isinstance(found, Ledger) else _lines(found)
-        print(found.model_dump_json() if as_json else "\n".join(lines), flush=True)
+    found = ask_status(checked, Ledger) if checked.volunteers else ask_status(checked, Status)
+    lines = _ledger_lines(found) if isinstance(found, Ledger) else _lines(found)
+    print(found.model_dump_json() if as_json else "\n".join(lines), flush=True)
 
 
 def _ledger_lines(found: "Ledger") -> list[str]:

@@ -63,6 +63,12 @@ class Prompter:
             word = self.tokenizer.convert_ids_to_tokens(token)
             raise UsageError(f"{source} holds the token {word!r}, which {self._name} has no embedding for.")
 
+    def check_window(self, seq_len: int | None) -> None:
+        if seq_len and self.context and seq_len > self.context:
+            raise UsageError(
+                f"--seq-len is {seq_len:,}, and the context of {self._name} holds {self.context:,}. Lower it."
+            )
+
     def adopt(self, settings: Mapping[str, Any]) -> None:
         """Take the template and the end token from the tokenizer's config that came with an adapter."""
         if isinstance(template := settings.get("chat_template"), str):

@@ -8,12 +8,13 @@ import torch
 
 from potluck.errors import StateLostError
 from potluck.inference.prefix_cache import CachedSequence
-from potluck.inference.sampling import Sampling, Score, sample, score
+from potluck.inference.sampling import Score, sample, score
 from potluck.inference.speculative.controller import DraftController
 from potluck.inference.speculative.drafters import Drafter, DraftRequest
 from potluck.inference.speculative.tree import ROOT, Tree
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.pipeline import Pipeline
+from potluck.options import Sampling
 from potluck.progress import Progress, silent
 
 
@@ -21,7 +22,7 @@ from potluck.progress import Progress, silent
 class RequestState:
     """A text being continued."""
 
-    context: CachedSequence
+    cached: CachedSequence
     tokens: list[int]
     sampling: Sampling
     limit: int  # the most tokens that it may come to
@@ -40,64 +41,66 @@ class Decoder:
         self.pipeline, self._drafter = pipeline, drafter
         self._controller = DraftController(pipeline.most_rows())
 
-    def advance(self, texts: Sequence[RequestState], progress: Progress = silent) -> None:
+    def advance(self, states: Sequence[RequestState], progress: Progress = silent) -> None:
         """Add at least one token to each text."""
         while True:
             try:
-                return self._advance_one(texts[0], progress) if len(texts) == 1 else self._advance_all(texts, progress)
+                return (
+                    self._advance_one(states[0], progress) if len(states) == 1 else self._advance_all(states, progress)
+                )
             except StateLostError:
-                for text in texts:
-                    text.context.free()
-                    text.scores.clear()
+                for state in states:
+                    state.cached.free()
+                    state.scores.clear()
 
-    def _advance_all(self, texts: Sequence[RequestState], progress: Progress) -> None:
+    def _advance_all(self, states: Sequence[RequestState], progress: Progress) -> None:
         tokens: list[int] = []
         step, wanted = ForwardBatch(), []
-        for text in texts:
-            fresh, own = text.context.catch_up(text.tokens)
+        for state in states:
+            fresh, own = state.cached.catch_up(state.tokens)
             tokens, step = tokens + fresh, step + own
             wanted.append(len(tokens) - 1)
-        for text, logits in zip(texts, self.pipeline.forward(tokens, step, wanted, progress), strict=True):
-            text.context.holds(text.tokens)
-            text.choose(logits, text.tokens)
+        for state, logits in zip(states, self.pipeline.forward(tokens, step, wanted, progress), strict=True):
+            state.cached.holds(state.tokens)
+            state.choose(logits, state.tokens)
 
-    def _advance_one(self, text: RequestState, progress: Progress) -> None:
-        pipeline, context, length = self.pipeline, text.context, len(text.tokens)
-        fresh, step = context.catch_up(text.tokens)
-        tree = self._draft(text) if len(fresh) == 1 < length else Tree()
+    def _advance_one(self, state: RequestState, progress: Progress) -> None:
+        pipeline, cached, length = self.pipeline, state.cached, len(state.tokens)
+        fresh, step = cached.catch_up(state.tokens)
+        tree = self._draft(state) if len(fresh) == 1 < length else Tree()
 
         start, slots = time.perf_counter(), {ROOT: length - 1}
-        step += tree.step(context.sequence, length, range(len(tree.nodes)), slots)
+        step += tree.step(cached.sequence, length, range(len(tree.nodes)), slots)
         tokens = fresh + [node.token for node in tree.nodes]
         logits = pipeline.forward(tokens, step, range(len(fresh) - 1, len(tokens)), progress)
-        path, new = self._accept(text, tree, logits)
+        path, new = self._accept(state, tree, logits)
         if tree.nodes:
-            pipeline.keep(context.sequence, [*range(length), *(slots[node] for node in path)])
+            pipeline.keep(cached.sequence, [*range(length), *(slots[node] for node in path)])
         record = self._controller.record_pass if len(fresh) == 1 else self._controller.record_prompt
         record(len(tokens), time.perf_counter() - start)
-        text.tokens += new
-        context.holds(text.tokens[:-1])
+        state.tokens += new
+        cached.holds(state.tokens[:-1])
 
-    def _draft(self, text: RequestState) -> Tree:
-        controller, length = self._controller, len(text.tokens)
-        depth = min(text.limit - length - 1, self.pipeline.room_after(length))
+    def _draft(self, state: RequestState) -> Tree:
+        controller, length = self._controller, len(state.tokens)
+        depth = min(state.limit - length - 1, self.pipeline.room_after(length))
         if not self._drafter or not controller.known or depth < 1 or not controller.most_nodes:
             return Tree()
         start = time.perf_counter()
-        tree = self._drafter.propose(DraftRequest(text.context, text.tokens, text.sampling, depth, controller))
+        tree = self._drafter.propose(DraftRequest(state.cached, state.tokens, state.sampling, depth, controller))
         # A first draft may have had to read the prompt, which says nothing about the next ones.
         spent_s = min(time.perf_counter() - start, 2 * controller.seconds(1))
         return tree.best(controller.choose([tree.nodes[index].chance for index in tree.ranked()], spent_s)[0])
 
-    def _accept(self, text: RequestState, tree: Tree, logits: torch.Tensor) -> tuple[list[int], list[int]]:
+    def _accept(self, state: RequestState, tree: Tree, logits: torch.Tensor) -> tuple[list[int], list[int]]:
         """Sample as if there were no draft, for as long as the tree has the logits. Return its nodes and the tokens."""
         path: list[int] = []
-        history, node, expected = list(text.tokens), ROOT, 0.0
+        history, node, expected = list(state.tokens), ROOT, 0.0
         while True:
-            text.choose(logits[node + 1], history)
+            state.choose(logits[node + 1], history)
             children = tree.children(node)
             expected += sum(tree.nodes[child].draft_prob for child in children.values())
             if history[-1] not in children:
                 self._controller.record_acceptance(expected, len(path))
-                return path, history[len(text.tokens) :]
+                return path, history[len(state.tokens) :]
             path.append(node := children[history[-1]])

@@ -1,13 +1,14 @@
 """How a model's authors want it sampled, and the tokens that end its answers."""
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from potluck.checkpoint.safetensors import read_json
 from potluck.errors import UsageError
-from potluck.inference.sampling import Sampling
+from potluck.options import Sampling
 
 
 @dataclass(frozen=True)
@@ -16,16 +17,12 @@ class Defaults:
     samples: bool  # whether to sample when the user says nothing
     end_tokens: frozenset[int]
 
-    def resolve(self, temperature: float | None, top_p: float | None, top_k: int | None, seed: int | None) -> Sampling:
+    def resolve(self, given: Mapping[str, Any]) -> Sampling:
         """The user's settings over the model's. Asking for top-p or top-k turns sampling on."""
-        seed = secrets.randbits(63) if seed is None else seed
-        given: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
-        sampling = replace(self.sampling, **{name: value for name, value in given.items() if value is not None})
-        if temperature == 0:
+        if given.get("temperature") == 0:
             return Sampling()
-        if not self.samples and temperature is None and top_p is None and top_k is None:
-            return replace(sampling, temperature=0.0)
-        return sampling
+        sampling = replace(self.sampling, **{"seed": secrets.randbits(63), **given})
+        return sampling if self.samples or given.keys() - {"seed"} else replace(sampling, temperature=0.0)
 
 
 def read_defaults(folder: Path, other_end_tokens: list[Any]) -> Defaults:

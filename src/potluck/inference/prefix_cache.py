@@ -1,4 +1,4 @@
-"""One sequence in a pipeline, and the reuse of whatever prefix it already holds."""
+"""The prefix cache: sequences stay in the KV cache, so that a prompt which starts the same way reuses them."""
 
 import contextlib
 import threading
@@ -55,7 +55,7 @@ class CachedSequence:
 
 
 class PrefixCache:
-    """Those of finished answers, the oldest first."""
+    """The sequences of the last `kept` answers, the oldest first."""
 
     def __init__(self, pipeline: Pipeline, kept: int) -> None:
         self._pipeline, self._idle, self._lock = pipeline, list[CachedSequence](), threading.RLock()
@@ -66,7 +66,7 @@ class PrefixCache:
     def take(self, tokens: Sequence[int]) -> CachedSequence:
         """A conversation gets its own back. A new one copies a long start that it shares with another."""
         with self._lock:
-            shared = {context: context.reusable(tokens) for context in self._idle}
+            shared = {cached: cached.reusable(tokens) for cached in self._idle}
             own = [one for one, count in shared.items() if count >= max(1, one.prompt_tokens - _CUE_TOKENS)]
             taken = max(own or shared, key=shared.__getitem__, default=None)
             if taken is not None and (own or self._kept == 1):
@@ -76,9 +76,12 @@ class PrefixCache:
         taken.prompt_tokens = len(tokens)
         return taken
 
-    def retire(self, context: CachedSequence) -> None:
+    def put(self, cached: CachedSequence) -> None:
         with self._lock:
             idle, most_tokens = self._idle, self._pipeline.most_held_tokens() // 4
-            idle.append(context) if len(context) else context.free()
+            if len(cached):
+                idle.append(cached)
+            else:
+                cached.free()
             while len(idle) > self._kept or (len(idle) > 1 and sum(map(len, idle)) > most_tokens):
                 idle.pop(0).free()

@@ -7,29 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from potluck.errors import PotluckError, UsageError
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0  # 0 is argmax
-    top_k: int = 0  # 0 is no limit
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        for name, valid, expected in (
-            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
-            ("top_k", self.top_k >= 0, "0 (no limit) or more"),
-            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
-            ("min_p", 0 <= self.min_p <= 1, "between 0 and 1"),
-            ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0"),
-            ("seed", self.seed >= 0, "0 or more"),
-        ):
-            if not valid:
-                raise UsageError(f"{name.replace('_', '-')} must be {expected}, not {getattr(self, name)}.")
+from potluck.errors import PotluckError
+from potluck.options import Sampling
 
 
 @dataclass(frozen=True)

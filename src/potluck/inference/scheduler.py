@@ -1,4 +1,4 @@
-"""From requests to answers: admitting them to the batch, turning their tokens into text, and ending them."""
+"""The scheduler: it admits requests to the batch, turns their tokens into text, and ends them."""
 
 import sys
 import time
@@ -9,12 +9,16 @@ from typing import Literal
 from potluck.data.detokenizer import Detokenizer
 from potluck.inference.decoding import Decoder, RequestState
 from potluck.inference.prefix_cache import CachedSequence, PrefixCache
-from potluck.inference.sampling import Sampling, Score
+from potluck.inference.sampling import Score
 from potluck.memory.process import peak_resident_bytes
+from potluck.options import Sampling
+from potluck.planner.decide import Workload
 from potluck.progress import Progress, silent
 
+Decode = Callable[[Sequence[int]], str]
 _SPACING_TOKENS = 8  # of a raw prompt, enough to decide how its continuation is spelled
 _MOST_AT_ONCE = 32
+_LONG_ANSWER_TOKENS = 1024  # max_tokens is a ceiling, and few answers go past this
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Request:
     stops: tuple[str, ...]
     end_tokens: frozenset[int]
     top_scores: int | None = None  # the alternatives to give with each token's log-probability, if that is wanted
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(len(self.tokens), min(self.max_tokens or Workload.new_tokens, _LONG_ANSWER_TOKENS))
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class Event:
+class Output:
     """What one pass added to an answer."""
 
     text: str
@@ -57,112 +65,97 @@ class Event:
 
 
 class _Answer:
-    def __init__(self, request: Request, context: CachedSequence, spell: Callable[[Sequence[int]], str]) -> None:
-        pipeline, prompt = context.pipeline, request.tokens
+    """One request's text, as its tokens come."""
+
+    def __init__(self, request: Request, cached: CachedSequence, decode: Decode) -> None:
+        pipeline, prompt = cached.pipeline, request.tokens
         limit = min(len(prompt) + (request.max_tokens or sys.maxsize), pipeline.context or sys.maxsize)
-        self.text = RequestState(context, list(prompt), request.sampling, limit, request.top_scores)
-        self.tokens: list[int] = []
-        self.finish_reason: Literal["stop", "length"] | None = None
-        self._request = request
-        self._stream = Detokenizer(spell, request.stops, prompt[-_SPACING_TOKENS:] if request.continues else ())
-        self._written = ""
+        self.state = RequestState(cached, list(prompt), request.sampling, limit, request.top_scores)
+        self._request, self._text = request, ""
+        self._tokens: list[int] = []
+        self._detokenizer = Detokenizer(decode, request.stops, prompt[-_SPACING_TOKENS:] if request.continues else ())
         self._started = self._first = self._last = time.perf_counter()
         self._passes, self._bytes_read = pipeline.passes, pipeline.bytes_read
 
-    def take_new(self, load_s: float) -> Event:
-        """Deal with the tokens that the last pass added."""
+    def take_new(self, load_s: float) -> Output:
+        """Turn the tokens that the last pass added into text."""
         self._last = time.perf_counter()
-        self._first = self._first if self.tokens else self._last
-        prompt_tokens, piece, before = len(self._request.tokens), "", len(self.tokens)
-        for token in self.text.tokens[prompt_tokens + len(self.tokens) :]:
-            self.tokens.append(token)
-            ends = token in self._request.end_tokens
-            piece += "" if ends else self._stream.push(token)
-            if ends or self._stream.stopped or prompt_tokens + len(self.tokens) == self.text.limit:
-                piece += self._stream.finish()
-                self.finish_reason = "stop" if ends or self._stream.stopped else "length"
+        if not self._tokens:
+            self._first = self._last
+        request, detokenizer = self._request, self._detokenizer
+        piece, before = "", len(self._tokens)
+        reason: Literal["stop", "length"] | None = None
+        for token in self.state.tokens[len(request.tokens) + before :]:
+            self._tokens.append(token)
+            if token not in request.end_tokens:
+                piece += detokenizer.push(token)
+            is_full = len(request.tokens) + len(self._tokens) == self.state.limit
+            if token in request.end_tokens or detokenizer.stopped or is_full:
+                piece += detokenizer.finish()
+                reason = "stop" if token in request.end_tokens or detokenizer.stopped else "length"
                 break
-        self._written += piece
-        scores = self.text.scores[: len(self.tokens) - before - (self.tokens[-1] in self._request.end_tokens)]
-        self.text.scores.clear()
-        return Event(piece, scores, self._completion(load_s) if self.finish_reason else None, len(self.tokens) - before)
+        self._text += piece
+        new = self._tokens[before:]
+        scores = [score for score in self.state.scores[: len(new)] if score.token not in request.end_tokens]
+        self.state.scores.clear()
+        return Output(piece, scores, self._completion(reason, load_s) if reason else None, len(new))
 
-    def _completion(self, load_s: float) -> Completion:
-        assert self.finish_reason
-        pipeline, later = self.text.context.pipeline, len(self.tokens) - 1
+    def _completion(self, reason: Literal["stop", "length"], load_s: float) -> Completion:
+        pipeline, decoding_s = self.state.cached.pipeline, self._last - self._first
         return Completion(
-            text=self._written,
-            token_ids=self.tokens,
-            finish_reason=self.finish_reason,
+            text=self._text,
+            token_ids=self._tokens,
+            finish_reason=reason,
             prompt_tokens=len(self._request.tokens),
             load_s=load_s,
             first_token_s=self._first - self._started,
-            decode_tokens_per_s=later / (self._last - self._first) if self._last > self._first else None,
+            decode_tokens_per_s=(len(self._tokens) - 1) / decoding_s if decoding_s else None,
             passes=pipeline.passes - self._passes,
             bytes_read=pipeline.bytes_read - self._bytes_read,
             peak_ram_bytes=peak_resident_bytes(),
         )
 
 
-class Answerer:
-    """The sequences of the last `kept` answers stay, in case a later prompt starts the same way."""
+class Scheduler:
+    """Requests that share passes, by their numbers. Several schedulers may take turns with one decoder."""
 
-    def __init__(self, decoder: Decoder, spell: Callable[[Sequence[int]], str], load_s: float, kept: int) -> None:
-        self.decoder, self.spell, self.load_s, self.contexts = (
-            decoder,
-            spell,
-            load_s,
-            PrefixCache(decoder.pipeline, kept),
-        )
-
-    def answer(
-        self, requests: Iterable[tuple[int, Request]], progress: Progress
-    ) -> Generator[tuple[int, str | Completion], None, None]:
-        """For each numbered request, pieces of text and then its completion. A request is taken when there is room."""
-        waiting, batch = iter(requests), Batch(self)
-        try:
-            while True:
-                while batch.has_room() and (entry := next(waiting, None)):
-                    batch.admit(*entry)
-                if not batch.active:
-                    return
-                events, progress = batch.advance(progress), silent
-                for index, event in events:
-                    if event.text:
-                        yield index, event.text
-                    if event.completion:
-                        yield index, event.completion
-        finally:
-            for index in list(batch.active):
-                batch.drop(index)
-
-
-class Batch:
-    """Answers that share passes, by their numbers."""
-
-    def __init__(self, answerer: Answerer) -> None:
-        self.active: dict[int, _Answer] = {}
-        self._answerer = answerer
+    def __init__(self, decoder: Decoder, prefixes: PrefixCache, decode: Decode, load_s: float) -> None:
+        self.pipeline = decoder.pipeline
+        self._decoder, self._prefixes, self._decode, self._load_s = decoder, prefixes, decode, load_s
+        self._active: dict[int, _Answer] = {}
 
     def has_room(self) -> bool:
-        pipeline, active = self._answerer.decoder.pipeline, self.active
-        held = sum(len(answer.text.tokens) for answer in active.values())
-        return not active or (
-            len(active) < min(_MOST_AT_ONCE, pipeline.most_rows()) and held < pipeline.most_held_tokens()
-        )
+        held = sum(len(answer.state.tokens) for answer in self._active.values())
+        most = min(_MOST_AT_ONCE, self.pipeline.most_rows())
+        return not self._active or (len(self._active) < most and held < self.pipeline.most_held_tokens())
 
-    def admit(self, index: int, request: Request) -> None:
-        self.active[index] = _Answer(request, self._answerer.contexts.take(request.tokens), self._answerer.spell)
+    def add(self, number: int, request: Request) -> None:
+        self._active[number] = _Answer(request, self._prefixes.take(request.tokens), self._decode)
 
-    def advance(self, progress: Progress) -> list[tuple[int, Event]]:
-        """One pass. An answer that it completes leaves the batch."""
-        self._answerer.decoder.advance([answer.text for answer in self.active.values()], progress)
-        events = [(index, answer.take_new(self._answerer.load_s)) for index, answer in self.active.items()]
-        for index, event in events:
-            if event.completion:
-                self.drop(index)
-        return events
+    def abort(self, number: int) -> None:
+        if answer := self._active.pop(number, None):
+            self._prefixes.put(answer.state.cached)
 
-    def drop(self, index: int) -> None:
-        if answer := self.active.pop(index, None):
-            self._answerer.contexts.retire(answer.text.context)
+    def step(self, progress: Progress) -> list[tuple[int, Output]]:
+        """One pass. A request that it completes leaves the batch."""
+        self._decoder.advance([answer.state for answer in self._active.values()], progress)
+        outputs = [(number, answer.take_new(self._load_s)) for number, answer in self._active.items()]
+        for number, output in outputs:
+            if output.completion:
+                self.abort(number)
+        return outputs
+
+    def run(self, requests: Iterable[tuple[int, Request]], progress: Progress) -> Generator[tuple[int, Output]]:
+        """Answer numbered requests, taking each when there is room."""
+        waiting = iter(requests)
+        try:
+            while True:
+                while self.has_room() and (entry := next(waiting, None)):
+                    self.add(*entry)
+                if not self._active:
+                    return
+                yield from self.step(progress)
+                progress = silent
+        finally:
+            for number in list(self._active):
+                self.abort(number)

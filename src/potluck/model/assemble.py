@@ -1,12 +1,11 @@
 """Building a pipeline from a meta model, its weights' places, and a decision on where each range of layers runs."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from potluck.backends.accelerator import Accelerator
 from potluck.backends.cpu.matmul import CpuMatmul
 from potluck.backends.generic.matmul import Matmul
 from potluck.errors import UnsupportedError, first_line
@@ -14,7 +13,8 @@ from potluck.memory.blocks import BlockStore
 from potluck.memory.device_pager import LANES, DevicePager
 from potluck.memory.disk import Reader
 from potluck.memory.pager import Pager
-from potluck.memory.tier import Levels, Tier
+from potluck.memory.tier import Tier
+from potluck.memory.tiles import cut
 from potluck.model.experts import link_experts
 from potluck.model.kv_cache import KVCache
 from potluck.model.layer_hooks import LayerHooks
@@ -24,39 +24,29 @@ from potluck.model.pipeline import Pipeline
 from potluck.model.stage import LocalStage, Stage
 from potluck.model.weight_map import Source
 from potluck.model.weights import Weights
+from potluck.planner.decide import Plan
+from potluck.planner.machine import CPU, Allocation, Placement
 from potluck.planner.model_info import ModelInfo
+from potluck.progress import Progress
 from potluck.units import MIB
 
-CPU = torch.device("cpu")
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where a range of layers runs."""
-
-    layers: range
-    tier: Tier  # RAM, for the CPU and for an accelerator that shares it
-    accelerator: Accelerator | None = None
-    dtype: torch.dtype = torch.float32
-    pinned: bool = False  # whether its weights must all stay in RAM
-
-    @property
-    def device(self) -> torch.device:
-        return self.accelerator.device if self.accelerator else CPU
-
-    def levels(self, ram: Tier) -> Levels:
-        return ((self.tier, self.device),) if self.tier is ram else ((self.tier, self.device), (ram, CPU))
+_DISK_SAMPLES = 6
 
 
 def assemble(
-    meta: MetaModel, sources: Mapping[str, Source], info: ModelInfo, placements: Sequence[Placement],
-    ram: Tier, reader: Reader, tile_bytes: int, self_draft: Mapping[str, Source] | None = None,
+    meta: MetaModel,
+    sources: Mapping[str, Source],
+    info: ModelInfo,
+    allocation: Allocation,
+    reader: Reader,
+    self_draft: Mapping[str, Source] | None = None,
     remote: Sequence[Stage] = (),
-) -> tuple[Pipeline, list[LocalStage]]:  # fmt: skip
+) -> tuple[Pipeline, list[LocalStage]]:
     """Only the small weights are read. The meta model becomes part of the pipeline, and cannot be used again.
 
     `remote` stages come before the placements.
     """
+    placements, ram, tile_bytes = allocation.placements, allocation.ram, allocation.tile_bytes
     placed = [
         (
             placement,
@@ -126,3 +116,31 @@ def give_pagers(
         placement.tier.reserve((weights, "lanes"), 0 if keeping else weights.pager.least_bytes)
     elif weights.self_draft:
         weights.self_draft_pager = Pager(list(weights.self_draft.values()), reader, ram, pinned=True)
+
+
+def choose_read_mode(reader: Reader, sources: Mapping[str, Source], info: ModelInfo, plan: Plan) -> None:
+    """If weights will stream from the disk, let the reader race its ways, on tiles from all over the checkpoint."""
+    if info.paged_bytes > plan.hardware.cpu.room_bytes:
+        parts = {part: None for source in sources.values() if len(source.shape) > 1 for part in source.parts}
+        large = sorted(parts, key=lambda part: (bool(part.recipe), -part.size_bytes))[:_DISK_SAMPLES]
+        reader.choose_mode([cut([part], plan.tile_bytes).tiles[0].stored for part in large])
+
+
+def load_weights(stages: Sequence[LocalStage], progress: Progress) -> None:
+    """Read the resident weights."""
+    done, total = 0, sum(stage.resident_bytes() for stage in stages)
+    for stage in stages:
+        for size in stage.load():
+            done += size
+            progress("Loading", min(done, total - 1), total)
+    progress("Loading", 1, 1)
+
+
+def residency_of(stages: Sequence[LocalStage]) -> dict[str, int]:
+    """The bytes of weights in each place, the fastest first."""
+    places: Counter[str] = Counter()
+    for stage in stages:
+        for homes in stage.homes().values():
+            places.update({name or kind.replace("ram", "RAM"): size for (kind, name), size in homes.items()})
+    order = sorted(places, key=lambda place: (place == "disk", place == "RAM"))
+    return {place: places[place] for place in order if places[place]}

@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -28,11 +28,10 @@ from potluck.model.lora import is_factor, is_transposed
 from potluck.model.meta_model import MetaModel, read_config
 from potluck.model.quantised import quantised_sources
 from potluck.model.selfcheck import TESTED_FAMILIES, self_check
-from potluck.model.sizes import gains, model_info, quantised_formats
+from potluck.model.sizes import model_info, quantised_formats
 from potluck.model.values import fingerprint
 from potluck.model.weight_map import Source, find_sources
 from potluck.planner.model_info import ModelInfo
-from potluck.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -43,22 +42,19 @@ class Survey:
 
 
 class ModelFiles:
-    """Ask for shapes and sources before assembling `meta`, which changes its modules."""
+    """Ask for `info` and `sources` before assembling `meta`, which changes its modules."""
 
-    def __init__(
-        self, name: str, trust_remote_code: bool, progress: Progress, adapter: Adapter | None = None,
-        shown_as: str | None = None,
-    ) -> None:  # fmt: skip
-        self.checkpoint, name = Checkpoint(name, trust_remote_code, progress), shown_as or name
-        self.name, self._trusted, self._progress = name, trust_remote_code, progress
+    has_head = True  # whether this machine computes what lies outside the layers
+
+    def __init__(self, checkpoint: Checkpoint, adapter: Adapter | None = None) -> None:
+        self.checkpoint, self.name, self._progress = checkpoint, checkpoint.name, checkpoint.progress
         self.folder = self.checkpoint.folder
         with self.checkpoint.settings(with_tokenizer=False) as folder:
-            self._config = read_config(folder, name, trust_remote_code)
-            self.meta = MetaModel(self._config, trust_remote_code)
+            self._config = read_config(folder, self.name, checkpoint.trusted)
+            self.meta = self.new_meta_model()
         self.layers = range(len(self.meta.layers))  # those that this machine computes
-        self.parameters = sum(parameter.numel() for parameter in self.meta.model.parameters())
         self.adapter = adapter
-        self.adapted = fit_adapter(self.meta, adapter, name) if adapter else {}
+        self.adapted = fit_adapter(self.meta, adapter, self.name) if adapter else {}
         self.formats = [self.meta.stated_format]  # of its matrices, the commonest first; a guess until `fetch`
         self._formats_by_name: dict[str, Format] = {}
         if self.checkpoint.gguf:
@@ -69,7 +65,7 @@ class ModelFiles:
         """It takes tens of MB, which `del` gives back."""
         meta, adapter = self.meta, self.adapter
         with self.checkpoint.settings() as folder:
-            prompter = Prompter(folder, self.name, meta.context, meta.config.vocab_size, self._trusted)
+            prompter = Prompter(folder, self.name, meta.context, meta.config.vocab_size, self.checkpoint.trusted)
         if adapter and (settings := adapter.folder / "tokenizer_config.json").is_file():
             prompter.adopt(read_json(settings))
         if adapter and (template := adapter.folder / TEMPLATE_FILE).is_file():
@@ -79,11 +75,8 @@ class ModelFiles:
 
     def info(self, quant: str | None, format: Format | None = None) -> ModelInfo:
         stored = {} if format else self._formats_by_name
-        return model_info(self.meta, format or self.formats[0], QUANT_FORMATS[quant] if quant else None, stored)
-
-    def format_of(self, quant: str | None) -> Format:
-        """Of most of the weights."""
-        return QUANT_FORMATS[quant] if quant and gains(self.formats[0], QUANT_FORMATS[quant]) else self.formats[0]
+        info = model_info(self.meta, format or self.formats[0], QUANT_FORMATS[quant] if quant else None, stored)
+        return replace(info, stored_format=self.formats[0])
 
     def formats_in_use(self, quant: str | None) -> set[Format]:
         return {*self.formats, *self._quantised(quant).values()}
@@ -114,7 +107,7 @@ class ModelFiles:
 
     def new_meta_model(self) -> MetaModel:
         """One that has no adapter and is not paged."""
-        return MetaModel(self._config, self._trusted)
+        return MetaModel(self._config, self.checkpoint.trusted)
 
     def download_bytes(self) -> int:
         repository = self.checkpoint.repository
@@ -124,7 +117,7 @@ class ModelFiles:
         """Learn from the files' headers what `fetch` would, and download no weights. Without them, go by the config."""
         tensors = self.checkpoint.headers()
         if not tensors:
-            return Survey(self.formats[0].size_bytes(self.parameters), self.download_bytes(), None)
+            return Survey(self.formats[0].size_bytes(self.meta.parameters), self.download_bytes(), None)
         self._note_formats(sources := find_sources(self.meta, tensors))
         here = [path for path in {tensor.path for tensor in tensors.values()} if path.exists()]
         largest = max(here, key=lambda path: path.stat().st_size, default=None)

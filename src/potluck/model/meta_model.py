@@ -10,7 +10,7 @@ from torch import nn
 
 from potluck.checkpoint.packed import check_scheme
 from potluck.checkpoint.safetensors import read_json
-from potluck.errors import UnsupportedError, UsageError, first_line
+from potluck.errors import RemoteCodeError, UnsupportedError, UsageError, first_line
 from potluck.formats import BF16, F32, FLOAT_FORMATS
 from potluck.model.attention_hooks import IMPLEMENTATION
 
@@ -27,7 +27,7 @@ def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
     own_code = "AutoModelForCausalLM" in (settings.get("auto_map") or ())
     if family not in transformers.CONFIG_MAPPING and not (own_code and trust_remote_code):
         if own_code:
-            raise UsageError(f"{name} runs its own code. If you trust its authors, pass --trust-remote-code.")
+            raise RemoteCodeError(f"{name} runs its own code. If you trust its authors, pass --trust-remote-code.")
         raise UnsupportedError(
             f"transformers {transformers.__version__} does not know {name}'s family, {family}. Try a newer one."
         )
@@ -64,6 +64,7 @@ class MetaModel:
         except Exception as error:
             raise self.refusal(f"building it without weights failed ({first_line(error)})") from error
         self.config = self.model.config.get_text_config(decoder=True)
+        self.parameters = sum(parameter.numel() for parameter in self.model.parameters())
         self.layers_name, self.layers = self._find_layers()
         kinds = getattr(self.config, "layer_types", None) or ["full_attention"] * len(self.layers)
         if unknown := set(kinds) - {*_STATELESS, *_RECURRENT}:
@@ -101,6 +102,11 @@ class MetaModel:
         """A module's or a parameter's, in the model that transformers opens from the checkpoint, wrapper and all."""
         stays_wrapped = self.wrapper in ("gemma3", "mistral3") and name.startswith("model.")
         return f"model.language_model.{name.removeprefix('model.')}" if stays_wrapped else name
+
+    def layer_of(self, name: str) -> int | None:
+        """The layer that a parameter or a module is in."""
+        prefix = f"{self.layers_name}."
+        return int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None
 
     def new_cache(self) -> Any:
         """transformers' own cache, which holds one sequence's recurrent state."""

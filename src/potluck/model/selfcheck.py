@@ -7,12 +7,13 @@ import torch
 from potluck.errors import PotluckError, UnsupportedError, first_line
 from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
-from potluck.model.assemble import Placement, assemble
+from potluck.model.assemble import assemble
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.meta_model import MetaModel
 from potluck.model.pipeline import Pipeline
 from potluck.model.weight_map import Source
 from potluck.planner.budget import least_tile_bytes
+from potluck.planner.machine import Allocation, Placement
 from potluck.planner.model_info import ModelInfo
 
 TESTED_FAMILIES = frozenset({
@@ -29,7 +30,7 @@ def self_check(meta: MetaModel, sources: Mapping[str, Source], info: ModelInfo, 
     # The last layer is a stage of its own, to catch layers that hand each other more than the hidden state.
     last = len(info.layers) - 1
     placements = [Placement(layers, ram) for layers in (range(last), range(last, last + 1)) if layers]
-    pipeline, _ = assemble(meta, sources, info, placements, ram, Reader(), least_tile_bytes(info))
+    pipeline, _ = assemble(meta, sources, info, Allocation(placements, ram, least_tile_bytes(info)), Reader())
     try:
         error = _disagreement(pipeline, info.vocabulary)
     except UnsupportedError as failure:

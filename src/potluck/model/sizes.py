@@ -73,13 +73,15 @@ def model_info(
     return ModelInfo(
         layers=tuple(layers),
         head=_sum(outside, config, formats, 0),
-        weight_bytes=(quant if quant and gains(format, quant) else format).value_bytes,
+        format=quant if quant and gains(format, quant) else format,
         row_bytes=math.ceil(widest * max(one.value_bytes for one in (format, *own.values()))),
         token_bytes=4 * (wide_values + _HIDDEN_COPIES * config.hidden_size),
         kv_bytes=2 * groups * head_size * 4,
         vocabulary=config.vocab_size,
         width=config.hidden_size,
         fused=can_fuse(meta),
+        family=meta.family,
+        parameters=meta.parameters,
     )
 
 

@@ -91,10 +91,10 @@ class LocalStage:
         return sum(tile.stored.size_bytes for pager in self.weights.pagers for tile in pager.homes())
 
     def homes(self) -> Homes:
-        resident, prefix = self.weights.pager.homes(), f"{self._meta.layers_name}."
+        resident = self.weights.pager.homes()
         found = defaultdict[int | None, Counter[str]](Counter)
         for matrix, name in self.weights.names.items():
-            layer = int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None
+            layer = self._meta.layer_of(name)
             for tile in matrix.tiles:
                 found[layer][resident.get(tile, "disk")] += tile.stored.size_bytes
         places = {self.accelerator.name: ("vram", self.accelerator.name)} if self.accelerator else {}

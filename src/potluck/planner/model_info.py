@@ -1,6 +1,8 @@
-"""A model as the planner sees it: sizes, and nothing else."""
+"""A model's description: frozen sizes and facts, with no modules and no weights."""
 
 from dataclasses import dataclass, replace
+
+from potluck.formats import BF16, Format
 
 
 @dataclass(frozen=True)
@@ -19,20 +21,23 @@ class LayerInfo:
 class ModelInfo:
     layers: tuple[LayerInfo, ...]
     head: LayerInfo  # everything outside the layers but the embedding, whose rows are read on demand
-    weight_bytes: float  # of one weight
+    format: Format  # of most weights, as they are multiplied
     row_bytes: int  # the longest row of any matrix, and so the smallest tile
     token_bytes: int  # a bound on the activations alive at once, for each token of a pass
     kv_bytes: int  # an estimate of the keys and values that one token adds to one layer, in float32
     vocabulary: int
     width: int = 0
-    fused: bool = False  # whether a few kernel calls stand in for a layer on the CPU
+    fused: bool = False  # whether a few kernel calls replace a layer on the CPU
+    stored_format: Format = BF16  # of most weights, in the checkpoint
+    family: str = ""
+    parameters: int = 0
 
     def read_bytes(self, tile_bytes: int) -> int:
-        """Of a usual tile. None spans two matrices, and a layer has about seven."""
+        """The size of a usual tile. None spans two matrices, and a layer has about seven."""
         return min(tile_bytes, max((layer.paged_bytes // 7 for layer in self.layers), default=0) or tile_bytes)
 
     def weights_in(self, layer: LayerInfo) -> float:
-        return layer.weights or layer.active_bytes / self.weight_bytes
+        return layer.weights or layer.active_bytes / self.format.value_bytes
 
     def only(self, layers: range, head: bool) -> "ModelInfo":
         """One machine's part of the model. The other layers keep their numbers, and take no room."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from potluck.memory.readahead import DEPTH
 from potluck.planner.budget import least_tile_bytes
@@ -18,6 +19,11 @@ _ARGUMENT_BYTES = 2 * KIB  # for each token of a sweep: its rotary tables and it
 _SCRATCH_BYTES = 8 * MIB  # widened weights
 _HOLES = 0.5  # of the heap
 _SWEEP_TOKENS = 16384
+
+
+class StepSize(NamedTuple):
+    longest: int  # tokens in a sequence
+    step_tokens: int  # on average
 
 
 @dataclass(frozen=True)
@@ -135,7 +141,7 @@ def choose_chunking(job: Job, room_bytes: int, tile_bytes: int, accelerated: boo
 def spilling_pays(info: ModelInfo, flops: float, disk_rate: float) -> bool:
     """Whether writing a layer's products and reading them back takes less time than computing them again."""
     layer = max(info.layers, key=lambda layer: layer.active_bytes)
-    return 2 * 4 * layer.matmul_outputs / disk_rate < 2 * layer.active_bytes / info.weight_bytes / flops
+    return 2 * 4 * layer.matmul_outputs / disk_rate < 2 * layer.active_bytes / info.format.value_bytes / flops
 
 
 def allot(

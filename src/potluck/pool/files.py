@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from potluck.checkpoint.adapter import Adapter
+from potluck.checkpoint.locate import Checkpoint
 from potluck.formats import Format
 from potluck.model.files import ModelFiles
-from potluck.model.meta_model import MetaModel
 from potluck.model.paged import paged_names
 from potluck.model.quantised import quantised_sources
 from potluck.model.weight_map import Source
@@ -14,25 +14,19 @@ from potluck.planner.model_info import ModelInfo
 from potluck.progress import Progress
 
 
-def layer_of(meta: MetaModel, name: str) -> int | None:
-    """The layer that a parameter or a module is in."""
-    inside = name.startswith(prefix := f"{meta.layers_name}.")
-    return int(name.removeprefix(prefix).partition(".")[0]) if inside else None
-
-
 class PoolFiles(ModelFiles):
     """Without `layers` it is a client's: the embedding and the head. The mirror has the settings already."""
 
     def __init__(
         self, mirror: Mirror, layers: range | None, progress: Progress, adapter: Adapter | None = None
     ) -> None:
-        super().__init__(str(mirror.folder), False, progress, adapter, mirror.description.name)
-        self._mirror, self._head, count = mirror, layers is None, len(self.meta.layers)
-        self.layers = range(count, count) if layers is None else layers
+        super().__init__(Checkpoint(str(mirror.folder), progress=progress, shown_as=mirror.description.name), adapter)
+        self._mirror, self.has_head = mirror, layers is None
+        self.layers = range(len(self.meta.layers), len(self.meta.layers)) if layers is None else layers
         self.wants_all = False  # whether `sources` gives every layer all the same
 
     def info(self, quant: str | None, format: Format | None = None) -> ModelInfo:
-        return super().info(quant, format).only(self.layers, self._head)
+        return super().info(quant, format).only(self.layers, self.has_head)
 
     def fingerprint(self) -> str:
         return self._mirror.description.fingerprint
@@ -44,15 +38,15 @@ class PoolFiles(ModelFiles):
         """Those that this machine holds, fetched and verified."""
         meta, edition = self.meta, self._mirror.description.edition
         held = {None, *(range(len(meta.layers)) if self.wants_all else self.layers)}
-        stored = {name: source for name, source in self._stored.items() if layer_of(meta, name) in held}
-        unread = set() if self._head else self._tables()
+        stored = {name: source for name, source in self._stored.items() if meta.layer_of(name) in held}
+        unread = set() if self.has_head else self._tables()
         parts = [part for name, source in stored.items() if name not in unread for part in source.parts]
         self._mirror.fetch(parts, self._progress)
 
-        sources = stored | {name: one for name, one in self.adapted.items() if layer_of(meta, name) is None}
+        sources = stored | {name: one for name, one in self.adapted.items() if meta.layer_of(name) is None}
         formats = self._quantised(quant)
-        for layer in ([None] if self._head else self.layers) if quant else ():  # apart, as layers come and go
-            own = {name: format for name, format in formats.items() if layer_of(meta, name) == layer}
+        for layer in ([None] if self.has_head else self.layers) if quant else ():  # apart, as layers come and go
+            own = {name: format for name, format in formats.items() if meta.layer_of(name) == layer}
             origin = None if own.keys() & self.adapted.keys() else f"{edition} {layer}"
             sources = quantised_sources(sources, own, self.name, quant or "", self._progress, origin)
         return sources

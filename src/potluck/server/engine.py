@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from potluck.errors import Abandoned
-from potluck.inference.scheduler import Answerer, Batch, Event, Request
+from potluck.inference.scheduler import Output, Request, Scheduler
 from potluck.server.monitor import Monitor
 
 _MOST_WAITING, _MOST_WAITING_TOKENS = 64, 500_000
 _WAKE_S = 0.25  # on Windows, Ctrl-C does not end a wait
-Emit = Callable[[int, Event | Exception], None]  # is given the place of a request in its ticket
+Emit = Callable[[int, Output | Exception], None]  # is given the place of a request in its ticket
 
 
 class QueueFull(Exception):
@@ -27,9 +27,9 @@ class Ticket:
 
 
 class Engine:
-    def __init__(self, answerer: Answerer) -> None:
-        self.monitor = Monitor(answerer.decoder.pipeline)
-        self._batch, self._changed, self._numbers = Batch(answerer), threading.Condition(), itertools.count()
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.monitor = Monitor(scheduler.pipeline)
+        self._scheduler, self._changed, self._numbers = scheduler, threading.Condition(), itertools.count()
         self._waiting: deque[tuple[Ticket, int, Request]] = deque()
         self._active: dict[int, tuple[Ticket, int]] = {}
 
@@ -74,12 +74,12 @@ class Engine:
             while not self._active and not self._waiting:
                 self._changed.wait(_WAKE_S)
             earlier = len(self._active)
-            while self._waiting and self._batch.has_room():
+            while self._waiting and self._scheduler.has_room():
                 ticket, place, request = self._waiting.popleft()
                 self._active[number := next(self._numbers)] = ticket, place
-                self._batch.admit(number, request)
+                self._scheduler.add(number, request)
         with self.monitor.timing() as turn:
-            events = self._batch.advance(self._between_chunks)
+            events = self._scheduler.step(self._between_chunks)
             turn.tokens, turn.decodes = sum(event.tokens for _, event in events), len(events) == earlier
         for number, event in events:
             ticket, place = self._active.pop(number) if event.completion else self._active[number]
@@ -91,4 +91,4 @@ class Engine:
 
     def _drop(self, number: int) -> None:
         del self._active[number]
-        self._batch.drop(number)
+        self._scheduler.abort(number)

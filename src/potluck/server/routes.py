@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from potluck.errors import PotluckError, UsageError, first_line
-from potluck.inference.scheduler import Event
+from potluck.inference.scheduler import Output
 from potluck.memory.process import resident_bytes
 from potluck.server.dialects.openai.convert import Converter
 from potluck.server.dialects.openai.requests import ChatForm, CompletionForm
@@ -26,11 +26,11 @@ BODY_BYTES, MOST_READING = 2 * MIB, 8
 _MOST_VALUES = _MOST_SCORES = 30_000  # each takes up to a kilobyte while it is checked or written
 _READ_S, _QUIET_S = 30.0, 15.0  # for a body to arrive; and between signs of life in a stream
 _ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
-_Events = asyncio.Queue[tuple[int, Event | Exception]]
+_Events = asyncio.Queue[tuple[int, Output | Exception]]
 
 
 class Routes:
-    """It answers 503 until it is given an asker and an engine."""
+    """It answers 503 until it is given a converter and an engine."""
 
     def __init__(self, name: str) -> None:
         self.ready: tuple[Converter, Engine] | None = None
@@ -47,12 +47,12 @@ class Routes:
         for kind in (Refusal, HTTPException, UsageError, ClientDisconnect):
             app.add_exception_handler(kind, lambda _, error: _refusal(error).response())
 
-    def open(self, asker: Converter, engine: Engine, about: Mapping[str, Any]) -> None:
+    def open(self, converter: Converter, engine: Engine, about: Mapping[str, Any]) -> None:
         def state() -> Mapping[str, Any]:
             active, waiting = engine.load
             return {**about, **engine.monitor.view, "active": active, "waiting": waiting, "ram_bytes": resident_bytes()}
 
-        self.ready, self.page.state = (asker, engine), state
+        self.ready, self.page.state = (converter, engine), state
 
     async def _health(self) -> Response:
         if not self.ready:
@@ -76,22 +76,22 @@ class Routes:
     async def _answer(self, request: Request, kind: type[ChatForm | CompletionForm]) -> Response:
         if not self.ready:
             raise Refusal(503, "the model is still loading. /health says when it is ready.")
-        (asker, engine), loop, events = self.ready, asyncio.get_running_loop(), _Events()
+        (converter, engine), loop, events = self.ready, asyncio.get_running_loop(), _Events()
         async with self._reading:
             form = _parse(await _body(request), kind)
-            requests, reply = await asyncio.to_thread(asker.prepare, form)
+            requests, reply = await asyncio.to_thread(converter.prepare, form)
         streams, with_usage = form.stream, bool(form.stream_options.get("include_usage"))
         del form
 
-        def emit(place: int, event: Event | Exception) -> None:
+        def emit(place: int, event: Output | Exception) -> None:
             loop.call_soon_threadsafe(events.put_nowait, (place, event))
 
         try:
             ticket = engine.submit(requests, emit)
         except QueueFull:
             raise Refusal(429, "too many requests are waiting already. Try again later.") from None
-        self._watchers.add(callbacks := asyncio.create_task(_watch(request, engine, ticket, events)))
-        callbacks.add_done_callback(self._watchers.discard)
+        self._watchers.add(watcher := asyncio.create_task(_watch(request, engine, ticket, events)))
+        watcher.add_done_callback(self._watchers.discard)
         if streams:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(_stream(reply, events, with_usage), 200, headers, "text/event-stream")
@@ -138,7 +138,7 @@ async def _watch(request: Request, engine: Engine, ticket: Ticket, events: _Even
     events.put_nowait((0, ClientDisconnect()))
 
 
-def _take(reply: Reply, place: int, event: Event | Exception) -> Json | None:
+def _take(reply: Reply, place: int, event: Output | Exception) -> Json | None:
     if isinstance(event, Exception):
         cause = str(event) if isinstance(event, PotluckError) else f"{type(event).__name__}: {first_line(event)}."
         raise Refusal(503, cause)

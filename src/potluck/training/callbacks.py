@@ -1,27 +1,18 @@
 """How a run reports on itself without knowing about terminals."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from potluck.progress import Reporter
 
-class Callbacks:
-    """This one passes on warnings and steps, and shows nothing else."""
+
+class Callbacks(Reporter):
+    """This one passes each step's metrics to `on_step`."""
 
     def __init__(self, on_step: Callable[[Mapping[str, Any]], None] | None = None) -> None:
         self._on_step = on_step
-        self.company: Callable[[], Mapping[str, Any]] = (
-            dict  # a pool's members or the volunteers, asked from any thread
-        )
-
-    def progress(self, task: str, done: int, total: int) -> None:
-        """Slow work before and after the steps."""
-
-    def note(self, text: str) -> None:
-        """What the user should know."""
-
-    def warn(self, text: str) -> None:
-        warnings.warn(text, stacklevel=2)
+        # Gives a pool's members or the volunteers, for the page. Any thread may call it.
+        self.participants: Callable[[], Mapping[str, Any]] = dict
 
     def advance(self, done: float, steps: int) -> None:
         """So many steps are done, with a fraction for the present one."""

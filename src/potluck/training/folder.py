@@ -7,6 +7,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -58,8 +59,8 @@ class RunFolder:
         self.saved: Saved | None = None
         if (path / RECORD_FILE).is_file():
             self.record = _versioned(path / RECORD_FILE)
-        elif path.exists() and (taken := others_in(path)):
-            raise UsageError(f"{path} {taken}, and potluck overwrites nothing. Give --out a new or empty folder.")
+        else:
+            check_free(path)
         if not self.finished and self.record and (self.state / "saved.json").exists():
             fields = _versioned(self.state / "saved.json")
             try:
@@ -177,7 +178,15 @@ def move_in(staging: Path, folder: Path) -> list[str]:
     return names
 
 
-def others_in(path: Path) -> str | None:
+def check_free(out: Path, is_file: bool = False) -> None:
+    """Refuse a place for a result if anything is in the way."""
+    if is_file and os.path.lexists(out):
+        raise UsageError(f"{out} exists, and potluck overwrites nothing. Give --out a new name.")
+    if not is_file and out.exists() and (taken := _others_in(out)):
+        raise UsageError(f"{out} {taken}, and potluck overwrites nothing. Give --out a new or empty folder.")
+
+
+def _others_in(path: Path) -> str | None:
     """What is in the way of writing a result to this path, which exists."""
     if not path.is_dir():
         return "is a file"

@@ -1,7 +1,6 @@
 """Writing a model as a GGUF file that llama.cpp loads, with a Modelfile for Ollama."""
 
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,19 +19,8 @@ from potluck.model.files import ModelFiles
 from potluck.model.meta_model import MetaModel
 from potluck.model.values import Values
 from potluck.progress import Progress
-from potluck.training.setup import check_disk
-
-
-def modelfile_beside(out: Path) -> Path:
-    """Refuse to overwrite either file."""
-    choices = (out.with_name("Modelfile"), out.with_suffix(".Modelfile"))
-    path = next((one for one in choices if not os.path.lexists(one)), choices[-1])
-    for one in (out, path):
-        if os.path.lexists(one):
-            raise UsageError(f"{one} exists, and potluck overwrites nothing. Give --out a new name.")
-    if not out.name.isprintable():
-        raise UsageError("the name of --out has a character that a Modelfile cannot hold.")
-    return path
+from potluck.training.outputs import Weights
+from potluck.training.staging import check_disk
 
 
 class GgufExport:
@@ -55,15 +43,8 @@ class GgufExport:
         except NotImplementedError as error:
             raise self._refusal(str(error)) from error
 
-    def write(
-        self,
-        path: Path,
-        modelfile_name: str,
-        values: Values,
-        format: Format,
-        untied: frozenset[str],
-        progress: Progress,
-    ) -> None:
+    def write(self, path: Path, modelfile_name: str, weights: Weights, format: Format, progress: Progress) -> None:
+        values, untied = weights.values, weights.untied
         model = self._meta.model
         shapes = {name: tuple(one.shape) for name, one in model.state_dict().items()}
         names = {
@@ -125,7 +106,7 @@ class GgufExport:
 
 def _sampling_of(defaults: Defaults) -> dict[str, float]:
     """Under Ollama's names."""
-    one = defaults.resolve(None, None, None, 0)
+    one = defaults.resolve({})
     own = {"top_k": one.top_k, "top_p": one.top_p, "min_p": one.min_p} if one.temperature else {}
     return {"temperature": one.temperature, **own, "repeat_penalty": one.repetition_penalty}
 

@@ -1,4 +1,4 @@
-"""One step on a pipeline: its gradients, with float16's loss scaling, and then its update."""
+"""A learner takes steps on a pipeline: each one's gradients, with float16's loss scaling, and then its update."""
 
 import itertools
 import math
@@ -14,16 +14,16 @@ _MEASURED_AT_ONCE = 256
 
 
 class Learner:
-    def __init__(self, pipeline: TrainingPipeline, options: Options, loss_scale: float | None = None) -> None:
-        self._pipeline, self._options = pipeline, options
-        self.loss_scale = self.trial_scale = (loss_scale or _LOSS_SCALE) if pipeline.needs_loss_scaling else 1.0
+    def __init__(self, pipeline: TrainingPipeline, options: Options) -> None:
+        self.pipeline, self._options = pipeline, options
+        self.loss_scale = self.trial_scale = _LOSS_SCALE if pipeline.needs_loss_scaling else 1.0
 
     def learn(self, examples: Sequence[Example], number: int) -> tuple[float, float]:
         """The mean loss and the gradient's norm. The pipeline now holds the gradient times `trial_scale`."""
         count, self.trial_scale = sum(one.trained_tokens for one in examples), self.loss_scale
         while True:
-            loss = self._pipeline.learn(examples, self.trial_scale / count, f"{self._options.seed} {number}") / count
-            norm = math.sqrt(self._pipeline.squared_norm()) / self.trial_scale
+            loss = self.pipeline.learn(examples, self.trial_scale / count, f"{self._options.seed} {number}") / count
+            norm = math.sqrt(self.pipeline.squared_norm()) / self.trial_scale
             if math.isfinite(norm) or self.trial_scale <= 1 or not math.isfinite(loss):
                 return loss, norm
             self.trial_scale /= 2  # float16 overflowed: the same step again
@@ -31,11 +31,13 @@ class Learner:
     def apply(self, done: int, rate: float, norm: float) -> None:
         """`done` counts this step."""
         scale = clip_scale(norm, self._options.clip) / self.trial_scale
-        self._pipeline.update(Update(done, rate, scale, self._options.weight_decay))
-        self.loss_scale = self.trial_scale * (1 + (self._pipeline.needs_loss_scaling and not done % _SCALE_GROWS_EVERY))
+        self.pipeline.update(Update(done, rate, scale, self._options.weight_decay))
+        self.loss_scale = self.trial_scale
+        if self.pipeline.needs_loss_scaling and done % _SCALE_GROWS_EVERY == 0:
+            self.loss_scale *= 2
 
     def mean_loss(self, examples: Iterable[Example]) -> float:
         total, count, left = 0.0, 0, iter(examples)
         while part := list(itertools.islice(left, _MEASURED_AT_ONCE)):
-            total, count = total + self._pipeline.loss(part), count + sum(one.trained_tokens for one in part)
+            total, count = total + self.pipeline.loss(part), count + sum(one.trained_tokens for one in part)
         return total / count

@@ -3,40 +3,75 @@
 import contextlib
 import math
 import time
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from potluck.cache import write_whole
+from potluck.data.dataset import Counts
 from potluck.data.tokenfile import TokenFile
 from potluck.errors import PotluckError, StateLostError
 from potluck.memory.process import peak_resident_bytes
-from potluck.training.backprop.pipeline import TrainingPipeline
-from potluck.training.callbacks import Callbacks
-from potluck.training.folder import METRICS_FILE, PLOT_FILE, RunFolder
+from potluck.model.weight_map import Source
+from potluck.progress import Progress
+from potluck.training.backprop.pipeline import RemoteShard
+from potluck.training.folder import METRICS_FILE, PLOT_FILE
 from potluck.training.learner import Learner
 from potluck.training.metrics import Metrics
 from potluck.training.optim.schedule import rate_factor
-from potluck.training.options import Hyperparams, Options
+from potluck.training.options import Hyperparams
 from potluck.training.order import Order
+from potluck.training.request import TrainRequest
+from potluck.training.setup import Setup, open_learner
 
 
-class Loop:
-    def __init__(
-        self,
-        pipeline: TrainingPipeline,
-        examples: TokenFile,
-        options: Options,
-        hyperparams: Hyperparams,
-        folder: RunFolder,
-        callbacks: Callbacks,
-    ) -> None:
-        assert folder.saved
-        self._pipeline, self._examples, self._options, self._hyperparams = pipeline, examples, options, hyperparams
-        self._folder, self._callbacks, self._saved = folder, callbacks, folder.saved
-        self._order = Order(len(examples), hyperparams, options.shuffle, options.seed)
-        self._metrics = Metrics(folder.path / METRICS_FILE, folder.saved.metrics_bytes)
-        self._done = folder.saved.step
-        self._learner = Learner(pipeline, options, folder.saved.loss_scale)
+@dataclass(frozen=True)
+class PreparedRun:
+    """A run whose data is tokenised and whose model is set up."""
+
+    setup: Setup
+    counts: Counts
+    hyperparams: Hyperparams
+    untied: tuple[str, ...]  # names that the config ties and the checkpoint does not
+    request: TrainRequest
+    write_result: Callable[[Path, Mapping[str, Source], Progress], None]  # into a folder, from trained weights
+
+    def open_examples(self) -> TokenFile:
+        return TokenFile(self.request.folder.state, self.counts.examples, self.counts.tokens)
+
+    def terms(self) -> dict[str, Any]:
+        """The fields of `Terms`, for other machines."""
+        sizes = {"longest": self.counts.longest, "step_tokens": self.setup.plan.job.step_tokens}
+        options = replace(self.setup.options, columns={})  # the data's columns are nobody else's business
+        return {"options": options, "untied": self.untied, "layout": self.setup.layout.digest, **sizes}
+
+
+@dataclass(frozen=True)
+class Speed:
+    tokens_per_s: float
+    saving_s: float
+
+
+def run_loop(run: PreparedRun, remote: RemoteShard | None = None) -> Speed:
+    with open_learner(run.setup, run.request.callbacks.progress, remote) as learner:
+        loop = _Loop(learner, run)
+        loop.run()
+    return Speed(loop.tokens / loop.seconds, loop.saving_s)
+
+
+class _Loop:
+    def __init__(self, learner: Learner, run: PreparedRun) -> None:
+        self._learner, self._pipeline = learner, learner.pipeline
+        self._options, self._hyperparams = run.setup.options, run.hyperparams
+        self._folder, self._callbacks = run.request.folder, run.request.callbacks
+        assert self._folder.saved
+        self._saved, self._done = self._folder.saved, self._folder.saved.step
+        self._examples = run.open_examples()
+        self._order = Order(len(self._examples), run.hyperparams, self._options.shuffle, self._options.seed)
+        self._metrics = Metrics(self._folder.path / METRICS_FILE, self._saved.metrics_bytes)
+        if self._saved.loss_scale and self._pipeline.needs_loss_scaling:
+            learner.loss_scale = self._saved.loss_scale
         self._whole = True  # whether the state is that of `_done` steps, as it is except during an update
         self._save_s, self._saved_at = 0.0, time.monotonic()
         self.tokens, self.seconds, self.saving_s = 0, 0.0, 0.0  # of the steps taken here, saving included

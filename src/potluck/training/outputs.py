@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -35,17 +36,20 @@ def format_named(dtype: str) -> Format:
     return next(format for format in FLOAT_FORMATS if format.name == dtype)
 
 
-def write_model(
-    folder: Path,
-    base: Path,
-    meta: MetaModel,
-    values: Values,
-    format: Format,
-    untied: Iterable[str],
-    progress: Progress,
-) -> None:
-    """The weights, under the names that transformers saves them by, and the config. `meta` is a plain one."""
-    model, untied = meta.model, set(untied)
+@dataclass(frozen=True)
+class Weights:
+    """What a result is written from."""
+
+    meta: MetaModel  # with no adapter, and not paged
+    values: Values
+    dtype: str
+    untied: frozenset[str]
+
+
+def write_model(folder: Path, base: Path, weights: Weights, progress: Progress) -> None:
+    """The weights, under the names that transformers saves them by, and the config."""
+    meta, model, untied = weights.meta, weights.meta.model, weights.untied
+    format = format_named(weights.dtype)
     tensors = model.state_dict()
     names = [name for name in tensors if untied or name not in model.all_tied_weights_keys]
     narrow = {name: format for name in names if not meta.stays_float32(name, dtype_of(format))}
@@ -56,7 +60,7 @@ def write_model(
     }
     headers, places = lay_out_model(folder, dict(sorted(specs.items())))
     sources = find_sources(meta, places)
-    _write_weights(headers, {name: sources[name] for name in names}, values, progress)
+    _write_weights(headers, {name: sources[name] for name in names}, weights.values, progress)
 
     config = read_json(base / "config.json")
     if config.get("model_type") != model.config.model_type:  # the text model of a larger one
@@ -67,20 +71,23 @@ def write_model(
     _write_json(folder / "config.json", config | ({"tie_word_embeddings": False} if untied else {}))
 
 
-def write_adapter(
-    folder: Path, base_name: str, meta: MetaModel, targets: Sequence[str], factors: Mapping[str, Source],
-    values: Values, options: Options, progress: Progress,
-) -> None:  # fmt: skip
-    names = {name: f"{adapter.PREFIX}{meta.stock_name(name).replace('.lora.', '.lora_')}.weight" for name in factors}
-    path, format = folder / adapter.WEIGHTS_FILE, format_named(options.dtype)
+def write_factors(folder: Path, weights: Weights, factors: Mapping[str, Source], progress: Progress) -> None:
+    """An adapter's weights."""
+    names = {name: weights.meta.stock_name(name).replace(".lora.", ".lora_") for name in factors}
+    names = {name: f"{adapter.PREFIX}{stock}.weight" for name, stock in names.items()}
+    path, format = folder / adapter.WEIGHTS_FILE, format_named(weights.dtype)
     header, places = lay_out_file(path, {names[name]: (factors[name].shape, format) for name in factors})
-    _write_weights({path: header}, {name: Source.of(places[names[name]]) for name in factors}, values, progress)
+    _write_weights({path: header}, {name: Source.of(places[names[name]]) for name in factors}, weights.values, progress)
+
+
+def write_adapter_config(folder: Path, base: str, meta: MetaModel, targets: Sequence[str], options: Options) -> None:
+    alpha = options.lora_alpha
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_name,
+        "base_model_name_or_path": base,
         "r": options.lora_rank,
-        "lora_alpha": int(alpha) if (alpha := options.lora_alpha) == int(alpha) else alpha,
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": options.lora_dropout or 0.0,
         "target_modules": shortest_names(meta, targets),
         "fan_in_fan_out": is_transposed(meta.model.get_submodule(targets[0])),
@@ -128,7 +135,8 @@ def _write_weights(
                         f"{name} has values that are too large for {part.format.name}. Use another --dtype."
                     )
                 writers[part.path](offset, piece)
-                progress("Writing the result", done := done + len(piece), total)
+                done += len(piece)
+                progress("Writing the result", done, total)
 
 
 def _write_json(path: Path, value: Mapping[str, Any]) -> None:

@@ -1,9 +1,10 @@
-"""Putting a model in training on this machine: its budget, how its work is cut, and what that costs the disk."""
+"""Setting a model up for training on this machine. A lone trainer, a pool and volunteers all do it here."""
 
-import shutil
-from collections.abc import Mapping
-from dataclasses import replace
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 import torch
 
@@ -13,25 +14,50 @@ from potluck.errors import BudgetError, PotluckError
 from potluck.formats import BF16, F32, Format
 from potluck.memory.spill import spill_folder
 from potluck.memory.train_state import TrainState
-from potluck.model.assemble import Placement
 from potluck.model.files import ModelFiles
 from potluck.model.fused import can_fuse
-from potluck.model.machine import Machine
-from potluck.model.weight_map import Source
 from potluck.planner import train_memory
-from potluck.planner import train_plan as arranging
-from potluck.planner.measure_disk import measure_disk
-from potluck.planner.model_info import ModelInfo
-from potluck.planner.placement import Workload
-from potluck.planner.train_memory import Chunking, Job
-from potluck.planner.train_plan import TrainPlan
+from potluck.planner.decide import Workload
+from potluck.planner.machine import Machine, Placement
+from potluck.planner.train_memory import Chunking, Job, StepSize
+from potluck.planner.train_plan import TrainPlan, plan_training
 from potluck.progress import Progress
-from potluck.training.backprop.assemble import assemble, job_of
-from potluck.training.backprop.layout import Layout
+from potluck.training.backprop.assemble import assemble, pipeline_of
+from potluck.training.backprop.layout import Layout, lay_out
+from potluck.training.backprop.pipeline import RemoteShard
 from potluck.training.backprop.shard import Shard
 from potluck.training.folder import STATE_FILES
+from potluck.training.learner import Learner
+from potluck.training.optim.optimizers import orthogonalise_bytes
 from potluck.training.options import Options
-from potluck.units import format_size
+from potluck.training.staging import free_bytes
+from potluck.training.targets import attach_adapter
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A model that is ready to be opened for training. Its adapter, if it has one, is attached."""
+
+    machine: Machine
+    files: ModelFiles
+    options: Options
+    layout: Layout  # of the whole model
+    plan: TrainPlan
+
+    @property
+    def own_layout(self) -> Layout:
+        """The parameters that this machine updates."""
+        return self.layout.only(self.files.layers, self.files.has_head)
+
+
+class Terms(Protocol):
+    """What a pool's member, or a volunteer, is told of the run."""
+
+    options: Options
+    longest: int
+    step_tokens: int
+    untied: tuple[str, ...]
+    layout: str  # a digest
 
 
 def compile_for(files: ModelFiles, options: Options) -> None:
@@ -41,89 +67,84 @@ def compile_for(files: ModelFiles, options: Options) -> None:
         compile_train_kernels()
 
 
-def job_for(files: ModelFiles, layout: Layout, options: Options, longest: int, step_tokens: int) -> Job:
+def job_for(files: ModelFiles, layout: Layout, options: Options, size: StepSize) -> Job:
+    """The work, as the planner sees it."""
     info = files.info(None, F32) if options.full else files.info(options.quant)
-    return job_of(files.meta, info, layout, options.muon, longest, step_tokens)
+    gradient_bytes = [0] * (len(info.layers) + 1)
+    for one in layout.trained:
+        gradient_bytes[-1 if one.layer is None else one.layer] += sum(part.size_bytes for part in one.source.parts)
+    matrices = [one.source.shape[-2:] for one in layout.trained if options.muon and one.is_hidden_matrix]
+    whole_bytes = max((orthogonalise_bytes(*shape) for shape in matrices), default=0)
+    state_bytes = layout.state_bytes(options.muon)
+    return Job(info, info.width, options.full, *size, gradient_bytes, state_bytes, whole_bytes, info.fused)
 
 
-def format_for(files: ModelFiles, options: Options) -> Format:
-    return F32 if options.full else files.format_of(options.quant)
-
-
-def plan_training(
-    machine: Machine, files: ModelFiles, layout: Layout, options: Options, longest: int, step_tokens: int,
-    earlier: Chunking | None,
-) -> TrainPlan:  # fmt: skip
+def set_up(
+    machine: Machine, files: ModelFiles, options: Options, layout: Layout, size: StepSize, earlier: Chunking | None
+) -> Setup:
     """Refuse a budget that is too small. A run keeps its `earlier` chunking, and so its rounding, if that fits."""
     compile_for(files, options)
-    info = (job := job_for(files, layout, options, longest, step_tokens)).info
-    machine.settle(replace(info, head=replace(info.head, paged_bytes=info.head.paged_bytes + job.state_bytes)))
+    job = job_for(files, layout.only(files.layers, files.has_head), options, size)
+    head = replace(job.info.head, paged_bytes=job.info.head.paged_bytes + job.state_bytes)
+    machine.settle(replace(job.info, head=head))
     try:
-        machine.check(info, train_memory.needed_bytes(job, train_memory.least_chunking(job)))
+        machine.check(job.info, train_memory.needed_bytes(job, train_memory.least_chunking(job)))
     except BudgetError as error:
-        if longest * train_memory.token_bytes(job) < error.needed_bytes // 10:
+        if job.longest * train_memory.token_bytes(job) < error.needed_bytes // 10:
             raise
-        message = f"{error} A lower --seq-len needs less: the longest example has {longest:,} tokens."
+        message = f"{error} A lower --seq-len needs less: the longest example has {job.longest:,} tokens."
         raise BudgetError(message, error.needed_bytes) from None
-    hardware = machine.hardware(format_for(files, options), files.formats[0], training=True)
-    return arranging.plan_training(job, hardware, options.recompute, free_bytes(spill_folder()), earlier)
+    hardware = machine.hardware(job.info, training=True)
+    plan = plan_training(job, hardware, options.recompute, free_bytes(spill_folder()), earlier)
+    return Setup(machine, files, options, layout, plan)
 
 
-def open_state(layout: Layout, chunking: Chunking, in_place: bool = False) -> TrainState:
-    spare = layout.path.with_name(next(name for name in STATE_FILES if name != layout.path.name))
-    return TrainState(layout.path, layout.path if in_place else spare, train_memory.QUEUED_TILES * chunking.tile_bytes)
+def set_up_as_told(machine: Machine, files: ModelFiles, terms: Terms, state_file: Path) -> Setup:
+    """For a run that another machine leads."""
+    attach_adapter(files.meta, terms.options)
+    layout = lay_out(files.meta, terms.options.full, state_file, frozenset(terms.untied))
+    if layout.digest != terms.layout:
+        raise PotluckError("the model's weights are laid out differently. Use one version of transformers everywhere.")
+    return set_up(machine, files, terms.options, layout, StepSize(terms.longest, terms.step_tokens), None)
 
 
-def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(_existing(path)).free
-
-
-def check_disk(out: Path, out_bytes: int, spill_bytes: int, option: str = "--out") -> None:
-    shared = _existing(out).stat().st_dev == _existing(spill_folder()).stat().st_dev
-    needs = [(out, out_bytes + spill_bytes * shared, option), (spill_folder(), spill_bytes, "POTLUCK_CACHE")]
-    for path, size_bytes, setting in needs:
-        if size_bytes > (free := free_bytes(path)):
-            raise PotluckError(
-                f"this needs {format_size(size_bytes)} more on the disk of {path}, which has {format_size(free)} free. "
-                f"Free some space, or put {setting} on another disk."
-            )
-
-
-def open_shard(
-    machine: Machine, files: ModelFiles, sources: Mapping[str, Source], layout: Layout, state: TrainState,
-    plan: TrainPlan, muon: bool, progress: Progress, messages_bytes: int = 0,
-) -> Shard:  # fmt: skip
-    job = plan.job
-    seating = machine.plan(
-        _with_state(job),
-        files.layers,
-        files.formats[0],
-        Workload(job.step_tokens, 0),
-        0,
-        lambda _: measure_disk().read_rate,
-    )
-    placements = [replace(placement, dtype=_dtype(placement, files.formats[0])) for placement in seating.placements]
-    seating.ram.reserve("messages", messages_bytes)
-    return assemble(
-        files.meta, sources, layout, state, job, plan.chunking, placements, seating.ram,
-        muon=muon, spills=plan.spills, progress=progress,
-    )  # fmt: skip
-
-
-def _with_state(job: Job) -> ModelInfo:
-    """Layers are spread over cards by all that they would keep there: gradients and moments too."""
+@contextlib.contextmanager
+def open_shard(setup: Setup, progress: Progress, messages_bytes: int = 0, in_place: bool = False) -> Iterator[Shard]:
+    """This machine's part of the model. State that changes `in_place` cannot be saved."""
+    machine, files, options, job = setup.machine, setup.files, setup.options, setup.plan.job
+    sources = {} if options.from_scratch else files.sources(options.quant)
+    # Layers are spread over cards by all that they would keep there: gradients and moments too.
     sizes = zip(job.info.layers, job.gradient_bytes, strict=False)
-    return replace(job.info, layers=tuple(replace(one, paged_bytes=one.paged_bytes + 3 * size) for one, size in sizes))
+    layers = tuple(replace(layer, paged_bytes=layer.paged_bytes + 3 * size) for layer, size in sizes)
+    plan = machine.plan(replace(job.info, layers=layers), files.layers, Workload(job.step_tokens, 0))
+    allocation = machine.allocate(plan, files.layers, job.info.stored_format)
+    allocation = replace(allocation, placements=_in_training(allocation.placements, job.info.stored_format))
+    allocation.ram.reserve("messages", messages_bytes)
+
+    path = setup.layout.path
+    spare = path if in_place else path.with_name(next(name for name in STATE_FILES if name != path.name))
+    queue_bytes = train_memory.QUEUED_TILES * setup.plan.chunking.tile_bytes
+    with contextlib.closing(TrainState(path, spare, queue_bytes)) as state:
+        progress("Loading", 0, 0)
+        shard = assemble(files.meta, sources, setup.own_layout, state, setup.plan, allocation, options.muon)
+        progress("Loading", 1, 1)
+        with contextlib.closing(shard):
+            yield shard
 
 
-def _dtype(placement: Placement, format: Format) -> torch.dtype:
-    """Without bf16, a model that was made in it gets float32, as it may overflow float16."""
-    if not placement.accelerator:
-        return torch.float32
-    if placement.accelerator.has_bf16:
-        return torch.bfloat16
-    return torch.float32 if format == BF16 or format.quantised else torch.float16
+@contextlib.contextmanager
+def open_learner(
+    setup: Setup, progress: Progress, remote: RemoteShard | None = None, in_place: bool = False
+) -> Iterator[Learner]:
+    """The whole model. `remote` has the layers that are not on this machine."""
+    with open_shard(setup, progress, remote.messages_bytes if remote else 0, in_place) as shard:
+        yield Learner(pipeline_of(setup.files.meta, shard, setup.plan.chunking, remote), setup.options)
 
 
-def _existing(path: Path) -> Path:
-    return next(one for one in (path.absolute(), *path.absolute().parents) if one.exists())
+def _in_training(placements: Sequence[Placement], stored: Format) -> list[Placement]:
+    """Cards compute in bf16. Without it, a model that was made in it gets float32, as it may overflow float16."""
+    fallback = torch.float32 if stored == BF16 or stored.quantised else torch.float16
+    return [
+        replace(one, dtype=torch.bfloat16 if one.accelerator.has_bf16 else fallback) if one.accelerator else one
+        for one in placements
+    ]

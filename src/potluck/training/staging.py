@@ -1,4 +1,4 @@
-"""Writing a result that is not a run's, so that it arrives whole or not at all."""
+"""Room on the disk for a result, and writing one so that it arrives whole or not at all."""
 
 import contextlib
 import shutil
@@ -6,13 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from potluck.cache import PARTIAL, digest
-from potluck.errors import UsageError
-from potluck.training.folder import move_in, others_in
-
-
-def check_free(out: Path) -> None:
-    if out.exists() and (taken := others_in(out)):
-        raise UsageError(f"{out} {taken}, and potluck overwrites nothing. Give --out a new or empty folder.")
+from potluck.errors import PotluckError, UsageError
+from potluck.memory.spill import spill_folder
+from potluck.training.folder import move_in
+from potluck.units import format_size
 
 
 @contextlib.contextmanager
@@ -31,3 +28,22 @@ def staged(folder: Path, name: str = "") -> Iterator[Path]:
         shutil.rmtree(staging)
         if made and not any(folder.iterdir()):
             folder.rmdir()
+
+
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(_existing(path)).free
+
+
+def check_disk(out: Path, out_bytes: int, spill_bytes: int = 0, option: str = "--out") -> None:
+    if _existing(out).stat().st_dev == _existing(spill_folder()).stat().st_dev:
+        out_bytes += spill_bytes
+    for path, size_bytes, setting in ((out, out_bytes, option), (spill_folder(), spill_bytes, "POTLUCK_CACHE")):
+        if size_bytes > (free := free_bytes(path)):
+            raise PotluckError(
+                f"this needs {format_size(size_bytes)} more on the disk of {path}, which has {format_size(free)} free. "
+                f"Free some space, or put {setting} on another disk."
+            )
+
+
+def _existing(path: Path) -> Path:
+    return next(one for one in (path.absolute(), *path.absolute().parents) if one.exists())

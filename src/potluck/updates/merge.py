@@ -3,8 +3,7 @@
 import contextlib
 import json
 import math
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,18 +11,17 @@ import torch
 
 from potluck.cache import write_whole
 from potluck.checkpoint.adapter import RECORD_FILE
-from potluck.checkpoint.locate import config_digest
+from potluck.checkpoint.locate import Checkpoint, config_digest
 from potluck.errors import UsageError
 from potluck.model.files import ModelFiles
-from potluck.model.machine import Machine
 from potluck.model.values import untied_names
 from potluck.options import Resources
-from potluck.progress import Progress
+from potluck.planner.machine import Machine
+from potluck.progress import Progress, Reporter, silent
 from potluck.training import outputs, start
 from potluck.training.backprop.layout import lay_out
-from potluck.training.folder import VERSION
-from potluck.training.setup import check_disk
-from potluck.training.staging import check_free, staged
+from potluck.training.folder import VERSION, check_free
+from potluck.training.staging import check_disk, staged
 from potluck.updates.adapters import merge_adapters
 from potluck.updates.differences import difference, stored_values
 from potluck.updates.flat_params import WORKING_BYTES, Span, spans
@@ -42,19 +40,14 @@ class MergeOptions:
     trust_remote_code: bool
 
 
-def merge(
-    paths: Sequence[Path], options: MergeOptions, resources: Resources, progress: Progress, note: Callable[[str], None]
-) -> tuple[Header, str]:
+def merge(paths: Sequence[Path], options: MergeOptions, resources: Resources, reporter: Reporter) -> tuple[Header, str]:
     """Return what the result contains, and its kind. Nothing is left of a merge that fails."""
     out, to_file = options.out, options.out.suffix == SUFFIX
-    if to_file and os.path.lexists(out):
-        raise UsageError(f"{out} exists, and potluck overwrites nothing. Give --out a new name.")
-    if not to_file:
-        check_free(out)
+    check_free(out, to_file)
     machine = Machine(resources)
     inputs, skipped = choose([read_input(path) for path in paths])
     for one, whole in skipped:
-        note(f"Skipping {one.path}: {whole.path} contains it.")
+        reporter.note(f"Skipping {one.path}: {whole.path} contains it.")
     header, shares = joined(inputs)
     header, kinds = replace(header, model=options.base_name or header.model), {one.kind for one in inputs}
     kind = "update" if to_file else "adapter" if kinds == {"adapter"} else "model"
@@ -63,7 +56,7 @@ def merge(
             merge_adapters([one.path for one in inputs], shares, staging, outputs.format_named(options.dtype))
             outputs.write_text_settings(staging, inputs[0].path, inputs[0].path, None, [])
         else:
-            _merge_weights(inputs, shares, header, options, staging, machine, progress)
+            _merge_weights(inputs, shares, header, options, staging, machine, reporter.progress)
         if not to_file:
             record = {"version": VERSION, "finished": True, "model": header.model, "fingerprint": header.base}
             record |= {"seed": header.seed, "parts": header.parts}
@@ -86,7 +79,7 @@ def _merge_weights(
     files = (
         _base(header, options, progress)
         if needs_base
-        else ModelFiles(str(inputs[0].path), options.trust_remote_code, progress)
+        else ModelFiles(Checkpoint(str(inputs[0].path), options.trust_remote_code, progress))
     )
     machine.check(files.info(None), WORKING_BYTES)
     is_fresh = needs_base and header.seed is not None
@@ -125,7 +118,7 @@ def _merge_weights(
             return (mean(span).add_(first(span)) for span in spans({own[name]: math.prod(shapes[own[name]])}))
 
         with files.checkpoint.settings() as base:
-            outputs.write_model(staging, base, meta, values, format, untied, lambda *_: None)
+            outputs.write_model(staging, base, outputs.Weights(meta, values, options.dtype, untied), silent)
             text = next((one.path for one in inputs if one.kind != "update"), base)  # a run may have added a template
             outputs.write_text_settings(staging, text, text, None, [])
     return None
@@ -136,7 +129,7 @@ def _base(header: Header, options: MergeOptions, progress: Progress) -> ModelFil
     if not header.model:
         raise UsageError(f"the updates do not say which model they were made from. {advice}.")
     try:
-        files = ModelFiles(header.model, options.trust_remote_code, progress)
+        files = ModelFiles(Checkpoint(header.model, options.trust_remote_code, progress))
     except UsageError as error:
         raise UsageError(f"this merge needs the base, and {error} {advice}, if it is elsewhere.") from error
     if (files.fingerprint() if header.seed is None else config_digest(files.folder)) != header.base:

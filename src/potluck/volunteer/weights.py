@@ -1,8 +1,7 @@
 """A training pipeline's parameters, as volunteers and the referee see them."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -10,18 +9,11 @@ import torch
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.data.examples import Example
 from potluck.formats import F32
-from potluck.model.files import ModelFiles
 from potluck.model.lora import FACTORS
-from potluck.model.machine import Machine
 from potluck.model.values import Values
 from potluck.model.weight_map import Source
-from potluck.progress import Progress
-from potluck.training import setup
-from potluck.training.backprop.assemble import pipeline_of
 from potluck.training.backprop.layout import Layout
-from potluck.training.backprop.pipeline import TrainingPipeline
 from potluck.training.learner import Learner
-from potluck.training.options import Options
 from potluck.updates.flat_params import SPAN_VALUES, FlatParams, Sizes, Span
 from potluck.volunteer.replica import Visitor
 
@@ -51,11 +43,13 @@ def sources_in(path: Path, layout: Layout) -> dict[str, Source]:
     return sources
 
 
-class PipelineWeights:
-    def __init__(self, pipeline: TrainingPipeline, options: Options, probed: Sequence[Example]) -> None:
-        self.pipeline, self.learner, self._probed = pipeline, Learner(pipeline, options), probed
-        self.sizes, self.moving = sizes_of(pipeline.parameters.layout)
-        pipeline.parameters.freeze(self.sizes.keys() - self.moving.keys())
+class LearnerWeights:
+    """The learner's state is scratch, and changes in place: after a stop, all begins again from a base."""
+
+    def __init__(self, learner: Learner, probed: Sequence[Example] = ()) -> None:
+        self.learner, self.pipeline, self._probed = learner, learner.pipeline, probed
+        self.sizes, self.moving = sizes_of(self.pipeline.parameters.layout)
+        self.pipeline.parameters.freeze(self.sizes.keys() - self.moving.keys())
 
     def show(self, visit: Visitor) -> None:
         _in_spans(self.pipeline.parameters.masters(changing=False), visit)
@@ -73,15 +67,3 @@ def _in_spans(tiles: Iterator[tuple[str, int, torch.Tensor]], visit: Visitor) ->
     for name, start, values in tiles:
         for number, piece in enumerate(values.split(SPAN_VALUES)):
             visit(Span(name, start + number * SPAN_VALUES, len(piece)), piece)
-
-
-@contextlib.contextmanager
-def open_weights(
-    machine: Machine, files: ModelFiles, sources: Mapping[str, Source], layout: Layout,
-    plan: setup.TrainPlan, options: Options, progress: Progress, probed: Sequence[Example] = (),
-) -> Iterator[PipelineWeights]:  # fmt: skip
-    """The state is scratch, and changes in place: after a stop, all begins again from a base."""
-    with contextlib.closing(setup.open_state(layout, plan.chunking, in_place=True)) as state:
-        shard = setup.open_shard(machine, files, sources, layout, state, plan, options.muon, progress)
-        with contextlib.closing(shard):
-            yield PipelineWeights(pipeline_of(files.meta, shard, plan.chunking), options, probed)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from potluck.cli.plan.testbed import Testbed
 from potluck.errors import PotluckError, UsageError
-from potluck.formats import Format
 from potluck.net.membership.preflight import check_invite
 from potluck.planner import budget
 from potluck.planner.cost import Cost, hop_cost
@@ -53,10 +52,10 @@ def ask_pool(invite: str, name: str, layers: int) -> tuple[Members, str | None]:
     return Members(*status.pipeline()), status.quant
 
 
-def imagine_pool(info: ModelInfo, format: Format, testbed: Testbed) -> Members | None:
+def imagine_pool(info: ModelInfo, testbed: Testbed) -> Members | None:
     """None if no pool is described, and no pool of such machines would help."""
     count, least_bytes = testbed.described.machines, budget.least_room_bytes(info, 0)
-    member = testbed.member(format, least_bytes)
+    member = testbed.member(info, least_bytes)
     if member.cpu.room_bytes < least_bytes:
         if count:
             needed = testbed.member_footprint.quoted_bytes(least_bytes)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from potluck.cli.display import command
-from potluck.cli.plan.answer import Answer, Choice
+from potluck.cli.plan.question import Answer, Choice
 from potluck.training.options import flag
 from potluck.units import format_count, format_duration, format_roughly, format_size, format_speed
 

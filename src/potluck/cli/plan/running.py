@@ -1,185 +1,156 @@
 """The ways to run a model, and what each would give."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from potluck.cli.plan import downloads
-from potluck.cli.plan.answer import Answer, Choice
 from potluck.cli.plan.pools import Members, ask_pool, imagine_pool, pool_notes
-from potluck.cli.plan.question import Question
+from potluck.cli.plan.question import Answer, Choice, Question
 from potluck.cli.plan.subject import Subject, open_subject
 from potluck.cli.plan.testbed import Testbed
 from potluck.errors import UsageError
 from potluck.formats import QUANT_FORMATS
-from potluck.inference.speculative import candidates
+from potluck.inference.speculative.candidates import DRAFT_QUANT, automatic_drafts, open_draft
 from potluck.planner import budget
-from potluck.planner.cost import Cost, Hardware
-from potluck.planner.forecast import OWN_COPY_AGREES, SMALL_MODEL_AGREES, USUAL_CONTEXT, Draft, forecast
+from potluck.planner.cost import Hardware
+from potluck.planner.decide import Draft, Workload, decide, place
+from potluck.planner.forecast import USUAL_CONTEXT, forecast
 from potluck.planner.model_info import ModelInfo
 from potluck.progress import Progress
 
-_WORTH_SHOWING = 1.15  # times the speed without it
+_MIN_SPEEDUP = 1.15  # for a draft to be worth showing
+_ABOUT_DRAFTS = "Drafts never change the answer. Their gain is an average: code gains twice as much, prose less."
 
 
-@dataclass(frozen=True)
-class _Drafter:
-    """Where drafts would come from."""
-
-    option: str  # for --draft
-    info: ModelInfo
-    quant: str
-    agrees: float
-    download_bytes: int = 0
-    is_automatic: bool = True
-
-
-def advise_running(question: Question, quant: str | None, draft: str, progress: Progress) -> Answer:
-    if question.described.volunteers:
-        raise UsageError("volunteers train, and do not run a model. Add --method, or describe a pool with --machines.")
-    testbed = Testbed(question, progress)
+def advise_running(question: Question, progress: Progress) -> Answer:
+    testbed, spec = Testbed(question, progress), question.model.spec
     with open_subject(question, progress) as subject:
-        real = None
-        if question.pool is not None:
-            real, hosted = ask_pool(question.pool, subject.name, len(subject.files.layers))
-            if quant and quant != hosted:
-                raise UsageError(f"this pool's weights are {hosted or 'not quantised'}. Leave out --quant.")
-            quant = hosted
-        return _Running(question, subject, testbed, quant, draft, progress).answer(real)
+        real, quant = None, spec.quant
+        if spec.pool is not None:
+            real, quant = ask_pool(spec.pool, subject.name, len(subject.files.layers))
+            if spec.quant and spec.quant != quant:
+                raise UsageError(f"this pool's weights are {quant or 'not quantised'}. Leave out --quant.")
+        return _Running(question, subject, testbed, quant, progress).answer(real)
 
 
 class _Running:
     def __init__(
-        self,
-        question: Question,
-        subject: Subject,
-        testbed: Testbed,
-        quant: str | None,
-        draft: str,
-        progress: Progress,
+        self, question: Question, subject: Subject, testbed: Testbed, quant: str | None, progress: Progress
     ) -> None:
-        self._subject, self._testbed, self._quant, self._draft = subject, testbed, quant, draft
-        self._files, self._context = subject.files, subject.check_context(question.context, USUAL_CONTEXT)
-        self._named: _Drafter | None = None
+        self._subject, self._files, self._testbed, self._quant = subject, subject.files, testbed, quant
+        self._draft_option = question.model.spec.draft
+        self._context = subject.check_context(question.context, USUAL_CONTEXT)
+        self._workload = Workload(self._context // 2, self._context - self._context // 2)
+        self._named: Draft | None = None
         if subject.has_tokenizer:
             subject.files.prompter  # noqa: B018  (a run holds it)
-        if draft not in ("auto", "none"):
+        if question.model.draft:
             if not subject.has_tokenizer:
                 raise UsageError(f"{subject.name} has no tokenizer for a draft to match. Leave out --draft.")
-            small = candidates.open_draft(draft, subject.files, question.trust_remote_code, progress)
+            small = open_draft(question.model.draft, subject.files)
             download_bytes = small.survey().download_bytes
-            self._named = _Drafter(
-                draft, small.info(candidates.DRAFT_QUANT), candidates.DRAFT_QUANT, SMALL_MODEL_AGREES, download_bytes
-            )
+            self._named = Draft(small.name, small.info(DRAFT_QUANT), True, download_bytes)
         progress("Compiling kernels", 0, 0)
         subject.files.compile(quant)
         testbed.weigh(subject, keeps_tokenizer=True)
 
     def answer(self, real: Members | None) -> Answer:
         subject, testbed, files, quant = self._subject, self._testbed, self._files, self._quant
+        info, machines = files.info(quant), testbed.described.machines
         smaller = [own for own in QUANT_FORMATS if files.info(own) != files.info(None)]
-        info, choices = files.info(quant), [one for own in (None, *smaller) for one in self._ways(own, None)]
+        choices = [one for own in (None, *smaller) for one in self._ways(own, None)]
         choices += self._placings(quant)
-        members = real or imagine_pool(info, files.format_of(quant), testbed)
-        choices += self._ways(quant, members) if members else ()
-        if (
-            testbed.described.machines
-            and not quant
-            and (fewer := imagine_pool(files.info("int4"), files.format_of("int4"), testbed))
-        ):
+        if members := real or imagine_pool(info, testbed):
+            choices += self._ways(quant, members)
+        if machines and not quant and (fewer := imagine_pool(files.info("int4"), testbed)):
             choices += self._ways("int4", fewer)
 
-        pooled = members if real or testbed.described.machines else None
-        drafter = self._drafter(quant, pooled)
-        asked = self._choice(quant, drafter if drafter and drafter.is_automatic else None, pooled)
-        advised = (
-            asked
-            if self._draft != "auto"
-            else max([asked, *self._ways(quant, pooled)], key=lambda one: one.tokens_per_s)
-        )
-        choices += [asked] * (asked not in choices)
+        pooled = members if real or machines else None
+        draft = self._draft(quant, pooled)
+        is_used = draft and (draft.required or not draft.download_bytes)  # `auto` downloads nothing
+        asked = advised = self._choice(quant, draft if is_used else None, pooled)
+        if self._draft_option == "auto":
+            advised = max([asked, *self._ways(quant, pooled)], key=lambda one: one.tokens_per_s)
+        if asked not in choices:
+            choices.append(asked)
+
         notes = [*subject.notes, *testbed.notes(), *testbed.disk_notes(asked)]
-        notes += [members.note(info), *pool_notes(len(members.split), testbed)] if members else ()
+        if members:
+            notes += [members.note(info), *pool_notes(len(members.split), testbed)]
         if any(one.options["--draft"] != "none" for one in choices):
-            notes.append(
-                "Drafts never change the answer. Their gain is an average: code gains twice as much, prose less."
-            )
-        if self._named and asked.tokens_per_s < _WORTH_SHOWING * self._choice(quant, None, pooled).tokens_per_s:
-            notes.append(f"As a draft, {self._draft} would gain little or nothing. Try a smaller one, or none.")
+            notes.append(_ABOUT_DRAFTS)
+        if self._named and asked.tokens_per_s < _MIN_SPEEDUP * self._choice(quant, None, pooled).tokens_per_s:
+            notes.append(f"As a draft, {self._draft_option} would gain little or nothing. Try a smaller one, or none.")
         notes += downloads.gguf_advice(files, subject.survey.download_bytes, quant, bool(asked.places.get("disk")))
-        return Answer(
-            subject.name, subject.is_real, files.parameters, subject.survey.size_bytes,
-            testbed.in_words(files.formats[0]), self._context, asked, advised, choices, notes,
-        )  # fmt: skip
+        return Answer(*subject.facts, testbed.in_words(files.info(None)), self._context, asked, advised, choices, notes)
 
     def _ways(self, quant: str | None, members: Members | None) -> Iterator[Choice]:
-        yield (plain := self._choice(quant, None, members))
-        if drafter := self._drafter(quant, members):
-            helped = self._choice(quant, drafter, members)
-            yield from [helped] * (helped.tokens_per_s > _WORTH_SHOWING * plain.tokens_per_s)
+        plain = self._choice(quant, None, members)
+        yield plain
+        if draft := self._draft(quant, members):
+            speculative = self._choice(quant, draft, members)
+            if speculative.tokens_per_s > _MIN_SPEEDUP * plain.tokens_per_s:
+                yield speculative
 
     def _placings(self, quant: str | None) -> Iterator[Choice]:
         """With a card that cannot hold the model, potluck chooses between these by itself."""
         info = self._files.info(quant)
-        if (hardware := self._hardware(info, quant)).cards and sum(hardware.rooms[1:]) < info.paged_bytes:
+        hardware = self._hardware(info)
+        if hardware.cards and sum(hardware.rooms[1:]) < info.paged_bytes:
             for streams, words in ((False, "the rest on the CPU"), (True, "the rest streamed to the GPU")):
                 choice = self._choice(quant, None, None, streams)
                 yield replace(choice, name=f"{choice.name}, {words}")
 
-    def _drafter(self, quant: str | None, members: Members | None) -> _Drafter | None:
+    def _draft(self, quant: str | None, members: Members | None) -> Draft | None:
         """The one that was named, or that `--draft auto` would take if it were downloaded."""
-        if self._named or self._draft == "none":
+        if self._draft_option != "auto":
             return self._named
-        files, info = self._files, self._own_info(quant, members)
-        hardware = self._hardware(info, quant)
-        spare_bytes = hardware.cpu.room_bytes - budget.least_room_bytes(info, len(hardware.cards))
-        if not members and budget.holds(info, spare_bytes, hardware.rooms[1:]):
-            return None
-        if not members and candidates.takes_self_draft(files, quant, hardware.accelerated, spare_bytes):
-            return _Drafter(
-                "auto", files.info(candidates.SELF_DRAFT_QUANT), candidates.SELF_DRAFT_QUANT, OWN_COPY_AGREES
-            )
-        if not (sibling := candidates.sibling_of(files, spare_bytes)):
-            return None
-        here = bool(sibling.folder())
-        download_bytes = 0 if here else int(2 * sibling.parameters)
-        return _Drafter(sibling.name, sibling.info(), candidates.DRAFT_QUANT, SMALL_MODEL_AGREES, download_bytes, here)
+        info = self._own_info(quant, members)
+        return decide(info, self._hardware(info), self._workload, automatic_drafts(self._files, quant)).draft
 
     def _own_info(self, quant: str | None, members: Members | None) -> ModelInfo:
         return replace(self._files.info(quant), layers=()) if members else self._files.info(quant)
 
-    def _hardware(self, info: ModelInfo, quant: str | None, least_ram_bytes: int = 0) -> Hardware:
-        return self._testbed.hardware(self._files.format_of(quant), budget.least_room_bytes(info, 0), least_ram_bytes)
+    def _hardware(self, info: ModelInfo, least_ram_bytes: int = 0) -> Hardware:
+        return self._testbed.hardware(info, budget.least_room_bytes(info, 0), least_ram_bytes)
 
     def _choice(
-        self, quant: str | None, drafter: _Drafter | None, members: Members | None, streams: bool | None = None
+        self, quant: str | None, draft: Draft | None, members: Members | None, streams: bool | None = None
     ) -> Choice:
         testbed, whole, info = self._testbed, self._files.info(quant), self._own_info(quant, members)
         footprint = testbed.member_footprint if members else testbed.footprint
-        room_bytes = budget.least_room_bytes(info, len(self._hardware(info, quant).cards))
-        room_bytes += budget.draft_bytes(drafter.info) if drafter and drafter is self._named else 0
-        least_bytes, fits = footprint.quoted_bytes(room_bytes), footprint.needed_bytes(room_bytes) <= testbed.ram_bytes
-        draft = None
-        if drafter:
-            draft = Draft.of(drafter.info, self._hardware(info, drafter.quant).cpu, self._context, drafter.agrees)
-        elsewhere = partial(members.cost, whole, testbed, self._context) if members else lambda _: Cost()
-        hardware = self._hardware(info, quant, 0 if fits else least_bytes)
-        found = forecast(info, hardware, self._context, draft, streams, elsewhere)
+        room_bytes = budget.least_room_bytes(info, len(self._hardware(info).cards))
+        if draft and draft.required:
+            room_bytes += budget.draft_bytes(draft.info)
+        least_bytes = footprint.quoted_bytes(room_bytes)
+        fits = footprint.needed_bytes(room_bytes) <= testbed.ram_bytes
 
-        share = info.paged_bytes / whole.paged_bytes  # a pool's client fetches only what is outside the layers
-        download_bytes = int(self._subject.survey.download_bytes * share) + (drafter.download_bytes if drafter else 0)
-        copies_bytes = info.paged_bytes * bool(quant) + (drafter.info.paged_bytes if drafter else 0)
-        words = [
-            quant or ("as it is" if self._files.formats[0].quantised else "exact"),
-            *["with a draft"] * bool(drafter),
-            *([f"a pool of {len(members.split)}"] if members else []),
-        ]
-        options = ({"--quant": quant} if quant else {}) | {"--draft": drafter.option if drafter else "none"}
-        places = found.places | ({"pool": whole.paged_bytes - info.paged_bytes} if members else {})
-        disk_bytes = download_bytes + copies_bytes + found.spill_bytes
-        return Choice(
-            ", ".join(words), options | ({"--pool": "INVITE"} if members else {}), fits, least_bytes,
-            1 / found.token.seconds, found.token.limited_by, places, download_bytes,
-            disk_bytes, disk_bytes, len(members.split) if members else 1,
-            1 / found.prompt_token.seconds,
-        )  # fmt: skip
+        drafts = [replace(draft, required=True)] if draft else []
+        plan = decide(info, self._hardware(info, 0 if fits else least_bytes), self._workload, drafts)
+        if streams is not None:
+            plan = replace(plan, spans=place(info, plan.hardware.cpu, plan.hardware.cards, self._workload, streams))
+        remote = partial(members.cost, whole, testbed, self._context) if members else None
+        found = forecast(info, plan, self._context, self._hardware(draft.info).cpu if draft else None, remote)
+
+        words = [quant or ("as it is" if info.stored_format.quantised else "exact")]
+        options = ({"--quant": quant} if quant else {}) | {"--draft": "none"}
+        # A pool's client fetches only what is outside the layers.
+        download_bytes = int(self._subject.survey.download_bytes * info.paged_bytes / whole.paged_bytes)
+        places, disk_bytes = found.places, found.spill_bytes + (info.paged_bytes if quant else 0)
+        if draft:
+            words.append("with a draft")
+            options["--draft"] = draft.name or "auto"
+            download_bytes += draft.download_bytes
+            disk_bytes += draft.info.paged_bytes
+        if members:
+            words.append(f"a pool of {len(members.split)}")
+            options["--pool"] = "INVITE"
+            places = places | {"pool": whole.paged_bytes - info.paged_bytes}
+        disk_bytes += download_bytes
+        speed = 1 / found.token.seconds, found.token.limited_by
+        choice = Choice(
+            ", ".join(words), options, fits, least_bytes, *speed, places, download_bytes, disk_bytes, disk_bytes
+        )
+        machines = len(members.split) if members else 1
+        return replace(choice, machines=machines, prompt_tokens_per_s=1 / found.prompt_token.seconds)

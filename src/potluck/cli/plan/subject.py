@@ -1,25 +1,20 @@
 """The model that is asked about: its config and its files' headers, or only a size."""
 
 import json
-import os
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from potluck.checkpoint.adapter import Adapter
-from potluck.checkpoint.locate import TOKENIZER_FILES
+from potluck.checkpoint.locate import TOKENIZER_FILES, Checkpoint
 from potluck.cli.plan.question import Question
 from potluck.errors import UsageError
 from potluck.model.files import ModelFiles, Survey
 from potluck.progress import Progress
 from potluck.units import parse_count, round_up
 
-_SIZE = re.compile(r"[0-9.]+ ?[mbt]", re.IGNORECASE)
 _LEAST, _MOST = 10**7, 3 * 10**12
-_HEAD = 64
 
 
 @dataclass(frozen=True)
@@ -31,6 +26,11 @@ class Subject:
     is_real: bool
     notes: list[str]
 
+    @property
+    def facts(self) -> tuple[str, bool, int, int]:
+        """The first fields of an answer."""
+        return self.name, self.is_real, self.files.meta.parameters, self.survey.size_bytes
+
     def check_context(self, context: int | None, default: int) -> int:
         limit = self.files.meta.context or default
         if context and context > limit and self.files.meta.context:
@@ -40,9 +40,9 @@ class Subject:
 
 @contextmanager
 def open_subject(question: Question, progress: Progress) -> Iterator[Subject]:
-    name, adapter = question.model, None if question.adapter is None else Adapter(question.adapter)
-    if os.path.exists(name) or not _SIZE.fullmatch(name):
-        files = ModelFiles(name, question.trust_remote_code, progress, adapter)
+    name, adapter = question.model.spec.model, question.model.adapter
+    if question.model.checkpoint:
+        files = ModelFiles(question.model.checkpoint, adapter)
         has_tokenizer = bool(files.checkpoint.gguf) or any(
             any(files.folder.glob(pattern)) for pattern in TOKENIZER_FILES
         )
@@ -55,7 +55,7 @@ def open_subject(question: Question, progress: Progress) -> Iterator[Subject]:
     config = llama_config(parse_count(name))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        files = ModelFiles(folder, False, progress, adapter, shown_as=name)
+        files = ModelFiles(Checkpoint(folder, progress=progress, shown_as=name), adapter)
         size_bytes = files.survey().size_bytes
         layers, width = config["num_hidden_layers"], config["hidden_size"]
         note = f"{name} is taken to be like Llama 3: {layers} layers of width {width:,}."
@@ -66,10 +66,12 @@ def llama_config(parameters: int) -> dict[str, object]:
     """Llama 3 has a layer for each 128 of its width. The feed-forward size then makes up the count."""
     if not _LEAST <= parameters <= _MOST:
         raise UsageError("a model's size must be from 10M to 3T.")
-    vocabulary, tied = min(128256, max(4096, round_up(parameters // 4000, 128))), parameters < 5e9
+    vocabulary = min(128256, max(4096, round_up(parameters // 4000, 128)))
+    tied = parameters < 5e9
     width = max(256, round((parameters * 10) ** (1 / 3) / 512) * 512)
-    head, groups = _HEAD * (1 + (width >= 4096)), 8 if not width % 1024 else 4
-    inside = parameters - vocabulary * width * (2 - tied)
+    head = 128 if width >= 4096 else 64
+    groups = 4 if width % 1024 else 8
+    inside = parameters - vocabulary * width * (1 if tied else 2)
     attention = 2 * width * (width + groups * head)
     layers = max(1, round(inside / (attention + 10.5 * width**2)))
     return {

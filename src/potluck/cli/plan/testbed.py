@@ -1,26 +1,28 @@
 """The computers that are asked about: this one as measured, changed by what the user has described."""
 
-import shutil
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import zip_longest
 
 from potluck.backends.accelerator import Cuda, find_accelerators
 from potluck.cache import cache_folder
-from potluck.cli.plan.answer import Choice
-from potluck.cli.plan.question import Question
+from potluck.cli.plan.question import Choice, Question
 from potluck.cli.plan.subject import Subject
 from potluck.errors import UsageError
 from potluck.formats import Format
 from potluck.memory import process
-from potluck.model.machine import Machine
 from potluck.options import Resources
 from potluck.planner.budget import MARGIN_BYTES, Footprint
 from potluck.planner.cost import USUAL_CALL_S, Disk, Hardware, Processor
+from potluck.planner.machine import Machine
+from potluck.planner.model_info import ModelInfo
 from potluck.progress import Progress
+from potluck.training.staging import free_bytes
 from potluck.units import MIB, format_roughly, format_size
 
 # Of a card that is not here. They are those of a usual 12 GB one, and none has been measured.
 _VRAM_RATE, _GPU_TFLOPS, _PCIE_RATE, _CUDA_LIBRARIES_BYTES = 400e9, 30.0, 12e9, 500 * MIB
-_WIDENING_BYTES = 10  # that torch moves on a card for each quantised weight
+_DEQUANTISING_BYTES = 10  # that torch moves on a card for each quantised weight
 _TOKENIZER_BYTES, _NETWORK_BYTES = 100 * MIB, 130 * MIB
 _LAN_RATE, _LAN_PING_MS, _DISTANT_PING_MS = 1e9 / 8, 1.0, 30.0
 _WRITING_SHARE = 0.7  # of a described disk's rate
@@ -29,7 +31,8 @@ _WRITING_SHARE = 0.7  # of a described disk's rate
 class Testbed:
     """Make it before the model is opened, as a run does. Call `weigh` once the process holds what a run's would."""
 
-    def __init__(self, question: Question, progress: Progress) -> None:
+    def __init__(self, question: Question, progress: Progress, training: bool = False) -> None:
+        self._training = training
         self.described, self._resources, self._progress = question.described, question.resources, progress
         resources, device = question.resources, question.resources.device
         self._imagines_cards = (
@@ -42,7 +45,7 @@ class Testbed:
         self.link_rate = self.described.link or _LAN_RATE
         usual_ms = _LAN_PING_MS if self.link_rate >= _LAN_RATE else _DISTANT_PING_MS
         self.round_trip_s = (usual_ms if self.described.ping_ms is None else self.described.ping_ms) / 1000
-        self._measured: dict[tuple[Format, bool], Hardware] = {}
+        self._measured: dict[Format, Hardware] = {}
         for name in ("vram_rate", "pcie_rate", "gpu_tflops"):
             if getattr(self.described, name) and not (self._imagines_cards or self._machine.has_cards):
                 raise UsageError(f"--{name.replace('_', '-')} describes a GPU, so it needs --vram.")
@@ -50,40 +53,35 @@ class Testbed:
     def weigh(self, subject: Subject, keeps_tokenizer: bool) -> None:
         process.be_frugal()
         own, self._subject = self._machine.footprint(), subject
-        libraries, tokenizer = (
-            _CUDA_LIBRARIES_BYTES * self._imagines_cards,
-            _TOKENIZER_BYTES * (not subject.has_tokenizer),
-        )
-        self.footprint = Footprint(
-            own.now_bytes + libraries + tokenizer * keeps_tokenizer, own.peak_bytes + libraries + tokenizer
-        )
+        libraries = _CUDA_LIBRARIES_BYTES if self._imagines_cards else 0
+        tokenizer = 0 if subject.has_tokenizer else _TOKENIZER_BYTES
+        now_bytes = own.now_bytes + libraries + (tokenizer if keeps_tokenizer else 0)
+        self.footprint = Footprint(now_bytes, own.peak_bytes + libraries + tokenizer)
 
     @property
     def member_footprint(self) -> Footprint:
         return Footprint(self.footprint.now_bytes + _NETWORK_BYTES, self.footprint.peak_bytes + _NETWORK_BYTES)
 
-    def hardware(self, format: Format, card_bytes: int, least_ram_bytes: int = 0, training: bool = False) -> Hardware:
+    def hardware(self, info: ModelInfo, card_bytes: int, least_ram_bytes: int = 0) -> Hardware:
         """Without the cards that have less than `card_bytes`, and with at least this much RAM."""
-        whole, ram_bytes = self._rates(format, training), max(self.ram_bytes, least_ram_bytes)
-        room_bytes = ram_bytes - MARGIN_BYTES - self.footprint.now_bytes
+        whole = self._rates(info)
+        room_bytes = max(self.ram_bytes, least_ram_bytes) - MARGIN_BYTES - self.footprint.now_bytes
         cards = tuple(card for card in whole.cards if card.room_bytes >= card_bytes)
         accelerated = bool(cards) or (whole.accelerated and not whole.cards)
         return Hardware(replace(whole.cpu, room_bytes=room_bytes), cards, whole.disk, accelerated)
 
-    def member(self, format: Format, card_bytes: int, training: bool = False) -> Hardware:
-        """Of a pool or a crowd."""
-        like = self.hardware(format, card_bytes, 0, training)
+    def member(self, info: ModelInfo, card_bytes: int) -> Hardware:
+        """A pool's member, or a volunteer."""
+        like = self.hardware(info, card_bytes)
         room_bytes = (self.described.member_ram or self.ram_bytes) - MARGIN_BYTES - self.member_footprint.now_bytes
         own = replace(like, cpu=replace(like.cpu, room_bytes=room_bytes))
         return replace(own, cards=(), accelerated=False) if self.described.member_ram else own
 
-    def in_words(self, format: Format, training: bool = False) -> str:
-        hardware = self._rates(format, training)
-        parts = [
-            f"{format_size(self.ram_bytes)} of RAM"
-            + f" at {format_roughly(hardware.cpu.memory_rate)}/s" * (not training)
-        ]
-        parts += [f"{hardware.cpu.flops / 1e9:,.0f} GFLOP/s", f"a disk at {format_roughly(hardware.disk.read_rate)}/s"]
+    def in_words(self, info: ModelInfo) -> str:
+        hardware = self._rates(info)
+        ram_rate = "" if self._training else f" at {format_roughly(hardware.cpu.memory_rate)}/s"
+        parts = [f"{format_size(self.ram_bytes)} of RAM{ram_rate}", f"{hardware.cpu.flops / 1e9:,.0f} GFLOP/s"]
+        parts.append(f"a disk at {format_roughly(hardware.disk.read_rate)}/s")
         parts += [
             f"a GPU with room for {format_roughly(card.room_bytes)} at {format_roughly(card.memory_rate)}/s, "
             f"{card.flops / 1e12:.3g} TFLOP/s and a link of {format_roughly(card.link_rate)}/s"
@@ -91,42 +89,36 @@ class Testbed:
         ]
         return ", ".join(parts)
 
-    def notes(self) -> list[str]:
-        unlike = not self.is_here and not (self.described.ram_rate and self.described.cpu_gflops)
-        cards = ["The GPU is described, and not measured. potluck's speed on one has never been checked."]
-        cpu = ["The processor is taken to be like this one. --ram-rate and --cpu-gflops describe another."]
-        return cards * self._imagines_cards + cpu * unlike
+    def notes(self) -> Iterator[str]:
+        if self._imagines_cards:
+            yield "The GPU is described, and not measured. potluck's speed on one has never been checked."
+        if not self.is_here and not (self.described.ram_rate and self.described.cpu_gflops):
+            yield "The processor is taken to be like this one. --ram-rate and --cpu-gflops describe another."
 
-    def disk_notes(self, choice: Choice) -> list[str]:
-        if not (self.is_here and self._subject.is_real and choice.machines == 1):
-            return []
-        free_bytes = shutil.disk_usage(cache_folder()).free
-        needed, free = format_roughly(choice.disk_bytes), format_roughly(free_bytes)
-        return [f"It needs {needed} of disk, and {free} is free. Make room first."] * (choice.disk_bytes > free_bytes)
+    def disk_notes(self, choice: Choice) -> Iterator[str]:
+        if self.is_here and self._subject.is_real and choice.machines == 1:
+            needed, free = choice.disk_bytes, free_bytes(cache_folder())
+            if needed > free:
+                yield f"It needs {format_roughly(needed)} of disk, and {format_roughly(free)} is free. Make room first."
 
-    def _rates(self, format: Format, training: bool) -> Hardware:
-        if (format, training) not in self._measured:
+    def _rates(self, info: ModelInfo) -> Hardware:
+        if info.format not in self._measured:
             self._progress("Measuring this machine", 0, 0)
-            stored, weights = self._subject.files.formats[0], self._subject.survey.weights
-            self._measured[format, training] = self._machine.hardware(format, stored, training, weights, thorough=True)
-        own, said = self._measured[format, training], self.described
-        cpu, disk = own.cpu, Disk(said.disk_rate, _WRITING_SHARE * said.disk_rate) if said.disk_rate else own.disk
-        cpu = replace(cpu, memory_rate=said.ram_rate or cpu.memory_rate, link_rate=disk.read_rate)
+            weights = self._subject.survey.weights
+            self._measured[info.format] = self._machine.hardware(info, self._training, weights, thorough=True)
+        own, said = self._measured[info.format], self.described
+        disk = Disk(said.disk_rate, _WRITING_SHARE * said.disk_rate) if said.disk_rate else own.disk
+        cpu = replace(own.cpu, memory_rate=said.ram_rate or own.cpu.memory_rate, link_rate=disk.read_rate)
         cpu = replace(cpu, flops=said.cpu_gflops * 1e9, call_s=USUAL_CALL_S) if said.cpu_gflops else cpu
-        return replace(own, cpu=cpu, cards=self._cards(own, format, training), disk=disk)
+        return replace(own, cpu=cpu, cards=tuple(self._cards(own, info.format)), disk=disk)
 
-    def _cards(self, own: Hardware, format: Format, training: bool) -> tuple[Processor, ...]:
-        said, sizes = self.described, self._resources.vram_bytes
-        useful = format.value_bytes / _WIDENING_BYTES if format.quantised and not training else 1
+    def _cards(self, own: Hardware, format: Format) -> Iterator[Processor]:
+        said = self.described
+        useful = format.value_bytes / _DEQUANTISING_BYTES if format.quantised and not self._training else 1
         usual = Processor(0, _VRAM_RATE * useful, _GPU_TFLOPS * 1e12, _PCIE_RATE)
-        cards = [usual] * len(sizes) if self._imagines_cards else own.cards
-        if cards and len(sizes) not in (0, 1, len(cards)):
-            raise UsageError(f"--vram has {len(sizes)} sizes for {len(cards)} devices. Give one, or one for each.")
-        rooms = [size - Cuda.runtime_bytes - Cuda.slack_bytes for size in sizes] * len(cards)
-        return tuple(
-            Processor(
-                room, (said.vram_rate or 0) * useful or card.memory_rate, (said.gpu_tflops or 0) * 1e12 or card.flops,
-                said.pcie_rate or card.link_rate, card.call_s,
-            )
-            for card, room in zip(cards, rooms or [card.room_bytes for card in cards], strict=False)
-        )  # fmt: skip
+        cards = [usual] * len(self._resources.vram_bytes) if self._imagines_cards else own.cards
+        for card, size in zip_longest(cards, self._resources.vram_for(len(cards))):
+            room_bytes = card.room_bytes if size is None else size - Cuda.runtime_bytes - Cuda.slack_bytes
+            memory_rate = said.vram_rate * useful if said.vram_rate else card.memory_rate
+            flops = said.gpu_tflops * 1e12 if said.gpu_tflops else card.flops
+            yield Processor(room_bytes, memory_rate, flops, said.pcie_rate or card.link_rate, card.call_s)

@@ -4,9 +4,8 @@ import copy
 from dataclasses import replace
 from pathlib import Path
 
-from potluck.cli.plan.answer import Answer, Choice
 from potluck.cli.plan.pools import pool_notes
-from potluck.cli.plan.question import Question
+from potluck.cli.plan.question import Answer, Choice, Question
 from potluck.cli.plan.subject import Subject, open_subject
 from potluck.cli.plan.testbed import Testbed
 from potluck.data import tokenfile
@@ -16,12 +15,13 @@ from potluck.memory.spill import spill_folder
 from potluck.planner import budget, train_memory
 from potluck.planner.cost import Cost, Hardware, hop_cost, slowest
 from potluck.planner.pool import even_split
-from potluck.planner.train_memory import Job
+from potluck.planner.train_memory import Job, StepSize
 from potluck.planner.train_plan import TrainPlan, plan_training
 from potluck.progress import Progress
-from potluck.training import setup
 from potluck.training.backprop.layout import lay_out
 from potluck.training.options import Options, resolve_hyperparams
+from potluck.training.setup import compile_for, job_for
+from potluck.training.staging import free_bytes
 from potluck.training.targets import attach_adapter
 from potluck.units import format_roughly, format_size
 from potluck.updates.update_file import coded_bytes
@@ -33,13 +33,10 @@ _ACCEPTED_SHARE = 0.89  # of the volunteers' time, in the simulation of a crowd 
 
 
 def advise_training(question: Question, options: Options, progress: Progress) -> Answer:
-    if question.pool is not None or question.adapter is not None:
-        raise UsageError("--pool and --adapter are for running. For training, describe a pool with --machines.")
-    testbed = Testbed(question, progress)
+    testbed = Testbed(question, progress, training=True)
     with open_subject(question, progress) as subject:
-        return _Training(
-            subject, testbed, options, subject.check_context(question.context, _CONTEXT), progress
-        ).answer()
+        context = subject.check_context(question.context, _CONTEXT)
+        return _Training(subject, testbed, options, context, progress).answer()
 
 
 class _Training:
@@ -54,83 +51,74 @@ class _Training:
         self._adapted.meta = subject.files.new_meta_model()
         attach_adapter(self._adapted.meta, self._lora)
         progress("Compiling kernels", 0, 0)
-        setup.compile_for(subject.files, options)
+        compile_for(subject.files, options)
         testbed.weigh(subject, keeps_tokenizer=False)
 
     def answer(self) -> Answer:
         subject, testbed, options, said = self._subject, self._testbed, self._options, self._testbed.described
         every = [replace(self._lora, quant=quant) for quant in (None, *QUANT_FORMATS)]
         every.append(replace(options, method="full", rank=None, quant=None))
-        choices, asked = [self._alone(one) for one in every], self._alone(options)
+        choices = [self._alone(one) for one in every]
+        asked = self._alone(options)
         if self._planned(options)[0].spills:
             choices.insert(choices.index(asked) + 1, self._alone(replace(options, recompute=True)))
         if said.machines or said.volunteers:
-            choices.append(
-                asked := self._pooled(said.machines) if said.machines else self._crowded(said.volunteers or 1)
-            )
-        words = testbed.in_words(setup.format_for(subject.files, options), training=True)
-        return Answer(
-            subject.name, subject.is_real, subject.files.parameters, subject.survey.size_bytes, words, self._context,
-            asked, asked, choices, self._notes + testbed.disk_notes(asked), self._tokens,
-        )  # fmt: skip
+            asked = self._pooled(said.machines) if said.machines else self._crowded(said.volunteers or 1)
+            choices.append(asked)
+        words = testbed.in_words(self._job(options).info)
+        notes = [*self._notes, *testbed.disk_notes(asked)]
+        return Answer(*subject.facts, words, self._context, asked, asked, choices, notes, self._tokens)
 
     def _job(self, options: Options) -> Job:
-        files, examples = self._subject.files if options.full else self._adapted, max(2, self._tokens // self._context)
-        hyperparams = resolve_hyperparams(
-            replace(options, holdout=0), examples, examples * self._context, files.meta.config.hidden_size
-        )
-        layout = lay_out(files.meta, options.full, Path())
-        return setup.job_for(files, layout, options, self._context, hyperparams.batch_size * self._context)
+        files = self._subject.files if options.full else self._adapted
+        examples, width = max(2, self._tokens // self._context), files.meta.config.hidden_size
+        hyperparams = resolve_hyperparams(replace(options, holdout=0), examples, examples * self._context, width)
+        size = StepSize(self._context, hyperparams.batch_size * self._context)
+        return job_for(files, lay_out(files.meta, options.full, Path()), options, size)
 
     def _planned(self, options: Options) -> tuple[TrainPlan, Hardware, int, bool]:
         """With the smallest budget, and whether it fits."""
-        job, testbed, format = self._job(options), self._testbed, setup.format_for(self._subject.files, options)
+        job, testbed = self._job(options), self._testbed
         card_bytes = _least_room_bytes(job, 0)
-        room_bytes = _least_room_bytes(job, len(testbed.hardware(format, card_bytes, 0, True).cards))
-        least_bytes, fits = (
-            testbed.footprint.quoted_bytes(room_bytes),
-            testbed.footprint.needed_bytes(room_bytes) <= testbed.ram_bytes,
-        )
-        hardware = testbed.hardware(format, card_bytes, 0 if fits else least_bytes, True)
-        disk_bytes = setup.free_bytes(spill_folder()) if testbed.is_here else _ANY_DISK_BYTES
+        room_bytes = _least_room_bytes(job, len(testbed.hardware(job.info, card_bytes).cards))
+        least_bytes = testbed.footprint.quoted_bytes(room_bytes)
+        fits = testbed.footprint.needed_bytes(room_bytes) <= testbed.ram_bytes
+        hardware = testbed.hardware(job.info, card_bytes, 0 if fits else least_bytes)
+        disk_bytes = free_bytes(spill_folder()) if testbed.is_here else _ANY_DISK_BYTES
         return plan_training(job, hardware, options.recompute, disk_bytes), hardware, least_bytes, fits
 
     def _alone(self, options: Options) -> Choice:
-        planned, hardware, least_bytes, fits = self._planned(options)
-        job, step, download_bytes = planned.job, planned.step, self._subject.survey.download_bytes
-        seconds, frozen_bytes = (
-            step.cost.seconds * self._tokens / job.step_tokens,
-            job.info.paged_bytes * (not job.full),
-        )
+        plan, hardware, least_bytes, fits = self._planned(options)
+        job, step, download_bytes = plan.job, plan.step, self._subject.survey.download_bytes
+        seconds = step.cost.seconds * self._tokens / job.step_tokens
+        frozen_bytes = 0 if job.full else job.info.paged_bytes
         on_cards = min(step.resident_bytes, sum(hardware.rooms[1:]))
-        places = {
-            "vram": on_cards,
-            "ram": step.resident_bytes - on_cards,
-            "disk": frozen_bytes + job.state_bytes - step.resident_bytes,
-        }
-        once_bytes = download_bytes + frozen_bytes * bool(options.quant) + tokenfile.size_bytes(1, self._tokens)
-        named = {"--method": str(options.method)} | ({"--quant": options.quant} if options.quant else {})
-        words = [
-            "full" if options.full else "LoRA",
-            *[str(options.quant)] * bool(options.quant),
-            *["recomputing"] * options.recompute,
-        ]
-        return Choice(
-            ", ".join(words), named | ({"--recompute": ""} if options.recompute else {}), fits, least_bytes,
-            self._tokens / seconds, step.cost.limited_by, {name: size for name, size in places.items() if size},
-            download_bytes, once_bytes + 2 * job.state_bytes + step.writes.spill_bytes,
-            once_bytes + 2 * job.state_bytes + int(step.writes.daily_bytes * seconds / _DAY_S), seconds=seconds,
-        )  # fmt: skip
+        paged_bytes = frozen_bytes + job.state_bytes - step.resident_bytes
+        places = {"vram": on_cards, "ram": step.resident_bytes - on_cards, "disk": paged_bytes}
+        places = {name: size for name, size in places.items() if size}
+        once_bytes = download_bytes + tokenfile.size_bytes(1, self._tokens) + 2 * job.state_bytes
+        words, named = ["full" if options.full else "LoRA"], {"--method": str(options.method)}
+        if options.quant:
+            words.append(options.quant)
+            named["--quant"] = options.quant
+            once_bytes += frozen_bytes
+        if options.recompute:
+            words.append("recomputing")
+            named["--recompute"] = ""
+        speed = self._tokens / seconds, step.cost.limited_by
+        disk = once_bytes + step.writes.spill_bytes, once_bytes + int(step.writes.daily_bytes * seconds / _DAY_S)
+        name = ", ".join(words)
+        return Choice(name, named, fits, least_bytes, *speed, places, download_bytes, *disk, seconds=seconds)
 
     def _on_a_member(self, job: Job) -> TrainPlan:
-        testbed, options, room_bytes = self._testbed, self._options, _least_room_bytes(job, 0)
-        member = testbed.member(setup.format_for(self._subject.files, options), room_bytes, True)
+        room_bytes = _least_room_bytes(job, 0)
+        member = self._testbed.member(job.info, room_bytes)
         if member.cpu.room_bytes < room_bytes:
-            needed = format_size(testbed.member_footprint.quoted_bytes(room_bytes))
+            needed = format_size(self._testbed.member_footprint.quoted_bytes(room_bytes))
             raise UsageError(
                 f"each of those machines needs at least {needed} of RAM. Raise --member-ram, or lower --context."
             )
-        return plan_training(job, member, options.recompute, _ANY_DISK_BYTES)
+        return plan_training(job, member, self._options.recompute, _ANY_DISK_BYTES)
 
     def _pooled(self, machines: int) -> Choice:
         """Micro-batches follow each other round the ring, so a step is its slowest part and the ring's filling."""
@@ -146,9 +134,8 @@ class _Training:
             )
         count, alone = min(steps, key=lambda count: steps[count].seconds), self._alone(self._options)
         self._notes += pool_notes(count, testbed)
-        return self._together(
-            alone, f"a pool of {count}", {"--pool": "INVITE"}, count, steps[count] * (1 / job.step_tokens)
-        )
+        token = steps[count] * (1 / job.step_tokens)
+        return self._together(alone, f"a pool of {count}", {"--pool": "INVITE"}, count, token)
 
     def _crowded(self, count: int) -> Choice:
         testbed, job = self._testbed, self._job(self._options)
@@ -171,11 +158,10 @@ class _Training:
         """Its memory and disk are those of one machine that trained alone, which none of them exceeds by much."""
         seconds = token.seconds * self._tokens
         places = {"pool": sum(alone.places.values())} if "--pool" in options else alone.places
-        return replace(
-            alone, name=f"{alone.name}, {words}", options=alone.options | options, tokens_per_s=1 / token.seconds,
-            limited_by=token.limited_by, places=places,
-            machines=machines, seconds=seconds, written_bytes=max(alone.disk_bytes, alone.written_bytes // machines),
-        )  # fmt: skip
+        written_bytes = max(alone.disk_bytes, alone.written_bytes // machines)
+        named = replace(alone, name=f"{alone.name}, {words}", options=alone.options | options, machines=machines)
+        timed = replace(named, tokens_per_s=1 / token.seconds, limited_by=token.limited_by, seconds=seconds)
+        return replace(timed, places=places, written_bytes=written_bytes)
 
 
 def _least_room_bytes(job: Job, cards: int) -> int:
@@ -183,8 +169,7 @@ def _least_room_bytes(job: Job, cards: int) -> int:
 
 
 def _part(job: Job, layers: range, head: bool) -> Job:
-    sizes = [size * (index in layers) for index, size in enumerate(job.gradient_bytes[:-1])] + [
-        job.gradient_bytes[-1] * head
-    ]
+    sizes = [size if index in layers else 0 for index, size in enumerate(job.gradient_bytes[:-1])]
+    sizes.append(job.gradient_bytes[-1] if head else 0)
     state_bytes = job.state_bytes * sum(sizes) // sum(job.gradient_bytes)
     return replace(job, info=job.info.only(layers, head), gradient_bytes=sizes, state_bytes=state_bytes)

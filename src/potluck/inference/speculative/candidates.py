@@ -1,43 +1,44 @@
-"""Choosing where drafts come from, and checking that a draft model suits its target."""
+"""The sources of drafts that a model could use, and the check that a draft model suits it."""
 
-import warnings
 from dataclasses import dataclass
-from pathlib import Path
 
-import huggingface_hub
-
-from potluck.errors import BudgetError, PotluckError, UsageError
+from potluck.checkpoint.locate import Checkpoint, local_copy
+from potluck.errors import BudgetError, UsageError
 from potluck.formats import QUANT_FORMATS
 from potluck.model.files import ModelFiles
 from potluck.planner import budget
+from potluck.planner.decide import Draft
+from potluck.planner.machine import Machine
 from potluck.planner.model_info import LayerInfo, ModelInfo
-from potluck.progress import Progress
 from potluck.units import MIB, format_size, round_up
 
 DRAFT_QUANT, SELF_DRAFT_QUANT = "int8", "int4"
-LEAST_NEW_TOKENS = 8  # for a draft to be worth its loading
-_SHARE_OF_ROOM = 0.8  # the most that a draft chosen automatically may take
 _SIZE_RATIO = 4  # a sibling must be this many times smaller
 
 
 @dataclass(frozen=True)
 class Sibling:
+    """A family's small model."""
+
     name: str
     parameters: float
     layers: int
     families: tuple[str, ...]
     vocabularies: tuple[int, ...]
 
-    def folder(self) -> Path | None:
-        weights = huggingface_hub.try_to_load_from_cache(self.name, "model.safetensors")
-        return Path(weights).parent if isinstance(weights, str) else None
+    def suits(self, target: ModelInfo) -> bool:
+        related = target.family in self.families and target.vocabulary in self.vocabularies
+        return related and self.parameters * _SIZE_RATIO < target.parameters
 
-    def info(self) -> ModelInfo:
-        """Near enough for a forecast, without its config."""
-        weight_bytes = QUANT_FORMATS[DRAFT_QUANT].value_bytes
-        size_bytes = int(self.parameters * weight_bytes / self.layers)
+    def draft(self) -> Draft:
+        """Its sizes are near enough for a decision, without its config."""
+        format = QUANT_FORMATS[DRAFT_QUANT]
+        size_bytes = int(self.parameters * format.value_bytes / self.layers)
         layers = (LayerInfo(size_bytes, size_bytes, 0),) * self.layers
-        return ModelInfo(layers, LayerInfo(0, 0, 0), weight_bytes, 0, 0, 0, self.vocabularies[0], fused=True)
+        info = ModelInfo(layers, LayerInfo(0, 0, 0), format, 0, 0, 0, self.vocabularies[0], fused=True)
+        folder = local_copy(self.name)
+        is_here = folder and (folder / "model.safetensors").exists()
+        return Draft(self.name, info, download_bytes=0 if is_here else int(2 * self.parameters))
 
 
 _SIBLINGS = (
@@ -50,11 +51,18 @@ _SIBLINGS = (
 )
 
 
-def open_draft(name: str, target: ModelFiles, trust_remote_code: bool, progress: Progress) -> ModelFiles:
-    draft = ModelFiles(name, trust_remote_code, progress)
+def automatic_drafts(target: ModelFiles, quant: str | None) -> list[Draft]:
+    """What `--draft auto` chooses from, the best first."""
+    copy = target.info(SELF_DRAFT_QUANT)
+    siblings = [sibling.draft() for sibling in _SIBLINGS if sibling.suits(copy)]
+    return siblings if quant == SELF_DRAFT_QUANT else [Draft(None, copy), *siblings]
+
+
+def open_draft(checkpoint: Checkpoint, target: ModelFiles) -> ModelFiles:
+    draft = ModelFiles(checkpoint)
     if difference := target.prompter.differs_from(draft.prompter):
         raise UsageError(
-            f"{name} cannot draft for {target.name}, as their vocabularies differ: {difference}. "
+            f"{draft.name} cannot draft for {target.name}, as their vocabularies differ: {difference}. "
             "Use a small model of the same family, or --draft auto."
         )
     del draft.prompter  # tens of MB, and the target's does the work
@@ -62,43 +70,12 @@ def open_draft(name: str, target: ModelFiles, trust_remote_code: bool, progress:
     return draft
 
 
-def check_fit(draft: ModelFiles, spare_bytes: int, ram_bytes: int) -> None:
+def check_fit(draft: ModelFiles, target: ModelInfo, machine: Machine) -> None:
     size_bytes = budget.draft_bytes(draft.info(DRAFT_QUANT))
-    if size_bytes > spare_bytes:
-        needed = round_up(ram_bytes + size_bytes - spare_bytes + budget.NOISE_BYTES, MIB)
+    if (lacking_bytes := size_bytes - machine.spare_bytes(target)) > 0:
+        needed = round_up(machine.ram_bytes + lacking_bytes + budget.NOISE_BYTES, MIB)
         raise BudgetError(
             f"the draft {draft.name} must stay in RAM, where it takes {format_size(size_bytes)}, and that does not fit "
-            f"in {format_size(ram_bytes)}. Raise --ram to {format_size(needed)}, or use --draft auto.",
+            f"in {format_size(machine.ram_bytes)}. Raise --ram to {format_size(needed)}, or use --draft auto.",
             needed,
         )
-
-
-def takes_self_draft(target: ModelFiles, quant: str | None, accelerated: bool, spare_bytes: int) -> bool:
-    if quant == SELF_DRAFT_QUANT or accelerated or not target.layers:
-        return False
-    return budget.draft_bytes(target.info(SELF_DRAFT_QUANT)) <= _SHARE_OF_ROOM * spare_bytes
-
-
-def sibling_of(target: ModelFiles, spare_bytes: int) -> Sibling | None:
-    """The family's small model, if it would fit."""
-    for sibling in _SIBLINGS:
-        related = target.meta.family in sibling.families and target.meta.config.vocab_size in sibling.vocabularies
-        small = sibling.parameters * _SIZE_RATIO < target.parameters
-        if related and small and sibling.parameters * 1.2 < _SHARE_OF_ROOM * spare_bytes:
-            return sibling
-    return None
-
-
-def find_sibling(target: ModelFiles, spare_bytes: int, progress: Progress) -> ModelFiles | None:
-    """The family's small model, if it is downloaded and fits. If it is not downloaded, say that it would help."""
-    if not (sibling := sibling_of(target, spare_bytes)):
-        return None
-    if not (folder := sibling.folder()):
-        warnings.warn(f"a draft model could make this several times faster: try --draft {sibling.name}", stacklevel=2)
-        return None
-    try:
-        draft = open_draft(str(folder), target, False, progress)
-    except PotluckError:
-        return None
-    draft.name = sibling.name
-    return draft if budget.draft_bytes(draft.info(DRAFT_QUANT)) <= _SHARE_OF_ROOM * spare_bytes else None

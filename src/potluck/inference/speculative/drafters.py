@@ -9,11 +9,12 @@ import numpy as np
 import torch
 
 from potluck.inference.prefix_cache import CachedSequence
-from potluck.inference.sampling import Sampling, noisy_scores
+from potluck.inference.sampling import noisy_scores
 from potluck.inference.speculative.controller import DraftController, Timing
 from potluck.inference.speculative.tree import ROOT, Tree
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.pipeline import Pipeline
+from potluck.options import Sampling
 
 # How often a token repeats after a match of each length. These are first guesses: the controller rescales them.
 _REPEATS = (0.0, 0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85)
@@ -25,9 +26,9 @@ _RETRY_EVERY = 16  # passes, when drafting has not been worth its time
 
 @dataclass(frozen=True)
 class DraftRequest:
-    """What a draft is for. `context` holds all of `tokens` but the last, and must be left so."""
+    """What a draft is for. `cached` holds all of `tokens` but the last, and must be left so."""
 
-    context: CachedSequence
+    cached: CachedSequence
     tokens: list[int]
     sampling: Sampling
     depth: int  # the most tokens on a path
@@ -69,11 +70,11 @@ class _Grower:
         self._skipped = 0 if pays or self._skipped == _RETRY_EVERY else self._skipped + 1
         return not self._skipped
 
-    def grow(self, request: DraftRequest, context: CachedSequence, fresh: Sequence[int], step: ForwardBatch) -> Tree:
-        """`fresh` and `step` bring `context` up to the end of the text."""
-        pipeline, tree = context.pipeline, Tree(request.controller.calibration)
-        branches = pipeline.takes_trees and request.context.pipeline.takes_trees
-        vocabulary = min(pipeline.vocabulary, request.context.pipeline.vocabulary)
+    def grow(self, request: DraftRequest, cached: CachedSequence, fresh: Sequence[int], step: ForwardBatch) -> Tree:
+        """`fresh` and `step` bring `cached` up to the end of the text."""
+        pipeline, tree = cached.pipeline, Tree(request.controller.calibration)
+        branches = pipeline.takes_trees and request.cached.pipeline.takes_trees
+        vocabulary = min(pipeline.vocabulary, request.cached.pipeline.vocabulary)
         leaves, slots, spent_s = [ROOT], {ROOT: len(request.tokens) - 1}, 0.0
         while True:
             start = time.perf_counter()
@@ -95,7 +96,7 @@ class _Grower:
             if not (leaves := self._worth_expanding(tree, slots, request, spent_s)):
                 return tree
             fresh = [tree.nodes[index].token for index in leaves]
-            step = tree.step(context.sequence, len(request.tokens), leaves, slots)
+            step = tree.step(cached.sequence, len(request.tokens), leaves, slots)
 
     def _worth_expanding(
         self, tree: Tree, expanded: Container[int], request: DraftRequest, spent_s: float
@@ -119,15 +120,15 @@ class ModelDrafter:
     """A small model with the same vocabulary, in a pipeline of its own."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._context, self._grower = CachedSequence(pipeline), _Grower(sharpness=1.5, stand_in=False)
+        self._cached, self._grower = CachedSequence(pipeline), _Grower(sharpness=1.5, stand_in=False)
 
     def propose(self, request: DraftRequest) -> Tree:
-        context, tokens = self._context, request.tokens
-        depth = min(request.depth, context.pipeline.room_after(len(tokens)))
-        if depth < 1 or max(tokens) >= context.pipeline.vocabulary or not self._grower.worthwhile(request.controller):
+        cached, tokens = self._cached, request.tokens
+        depth = min(request.depth, cached.pipeline.room_after(len(tokens)))
+        if depth < 1 or max(tokens) >= cached.pipeline.vocabulary or not self._grower.worthwhile(request.controller):
             return Tree()
-        tree = self._grower.grow(replace(request, depth=depth), context, *context.catch_up(tokens))
-        context.holds(tokens[: context.pipeline.keep(context.sequence, range(len(tokens)))])
+        tree = self._grower.grow(replace(request, depth=depth), cached, *cached.catch_up(tokens))
+        cached.holds(tokens[: cached.pipeline.keep(cached.sequence, range(len(tokens)))])
         return tree
 
 
@@ -140,9 +141,9 @@ class SelfDrafter:
     def propose(self, request: DraftRequest) -> Tree:
         if not self._grower.worthwhile(request.controller):
             return Tree()
-        context, held = request.context, len(request.tokens) - 1
+        cached, held = request.cached, len(request.tokens) - 1
         tree = self._grower.grow(
-            request, context, request.tokens[-1:], ForwardBatch.text(context.sequence, held, 1, tentative=True)
+            request, cached, request.tokens[-1:], ForwardBatch.text(cached.sequence, held, 1, tentative=True)
         )
-        context.pipeline.keep(context.sequence, range(held))
+        cached.pipeline.keep(cached.sequence, range(held))
         return tree

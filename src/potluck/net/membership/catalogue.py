@@ -17,10 +17,10 @@ from typing import Any
 
 from potluck.cache import digest, remember, write_whole
 from potluck.checkpoint import hub
-from potluck.checkpoint.locate import GENERATION_FILE, TOKENIZER_FILES, config_digest
+from potluck.checkpoint.locate import GENERATION_FILE, TOKENIZER_FILES, Checkpoint, config_digest
 from potluck.checkpoint.safetensors import INDEX_FILE, MAX_JSON_BYTES, SINGLE_FILE, index_file, read_json
 from potluck.checkpoint.shards import is_pickled
-from potluck.errors import PotluckError, UsageError
+from potluck.errors import PotluckError, RemoteCodeError, UsageError
 from potluck.formats import FLOAT_FORMATS
 from potluck.memory.process import available_bytes
 from potluck.model.files import ModelFiles, formats_by_size
@@ -31,7 +31,6 @@ from potluck.net.membership import messages
 from potluck.net.membership.messages import SETTINGS_KINDS, Description, File
 from potluck.net.transport.message import ProtocolError, printable
 from potluck.planner.pool import PoolModel
-from potluck.progress import Progress
 from potluck.units import GIB
 
 VERSION = 1
@@ -39,9 +38,9 @@ HASHING_THREADS = 4
 
 
 class Catalogue:
-    def __init__(self, name: str, quant: Any, folder: Path, progress: Progress, weights: bool = True) -> None:
+    def __init__(self, checkpoint: Checkpoint, quant: Any, folder: Path, weights: bool = True) -> None:
         """Without `weights` it is only the config and the tokenizer."""
-        files = _open(name, progress)
+        files, name = _open(checkpoint), checkpoint.name
         files.prompter  # noqa: B018  (a tokenizer that cannot be used is refused now)
         repository, shards = files.checkpoint.repository, files.checkpoint.weight_files() if weights else {}
         self._hub = (name, repository.folder.name) if repository else None
@@ -61,7 +60,7 @@ class Catalogue:
             files.check_family(min(available_bytes() // 2, GIB))
             sizes, found = {shard: path.stat().st_size for shard, path in shards.items()}, files.fingerprint()
         else:
-            progress(f"Looking at {name} on the hub", 0, 0)
+            checkpoint.progress(f"Looking at {name} on the hub", 0, 0)
             facts = remember("hub", repr(self._hub), lambda: self._survey(files, list(shards)))
             sizes, found = facts["sizes"], facts["fingerprint"]
             files.formats = [format for format in FLOAT_FORMATS if format.name == facts["format"]]
@@ -159,10 +158,8 @@ def _settings_files(files: ModelFiles, shards: Collection[str]) -> dict[str, Pat
     return {path.name: path for path in small if any(fnmatch(path.name, pattern) for pattern in patterns)}
 
 
-def _open(name: str, progress: Progress) -> ModelFiles:
+def _open(checkpoint: Checkpoint) -> ModelFiles:
     try:
-        return ModelFiles(name, False, progress)
-    except UsageError as error:
-        if "--trust-remote-code" not in str(error):
-            raise
-        raise UsageError(f"{name} runs its own code, and members run none that they are sent.") from error
+        return ModelFiles(checkpoint)
+    except RemoteCodeError as error:
+        raise UsageError(f"{checkpoint.name} runs its own code, and members run none that they are sent.") from error

@@ -40,9 +40,30 @@ class Joining:
         return (self.name or socket.gethostname()).encode(errors="replace").decode()[:100]
 
 
+@dataclass(frozen=True)
+class Guest:
+    """This machine on the network."""
+
+    joining: Joining
+    dialer: "Dialer"
+    folder: Path
+    addresses: tuple[str, ...]  # at which others may reach it
+
+    def open_mirror(self, description: "Description") -> "Mirror":
+        from potluck.net.membership.mirror import Mirror, weights_in
+
+        copy = self.joining.model
+        if copy and not weights_in(copy, description):
+            raise UsageError(
+                f"{copy} does not hold the host's model, {description.name}: its weights' files differ. "
+                "Leave out --model, and what is needed will be fetched."
+            )
+        parent = self.folder / "model" if self.joining.folder else cache_folder() / POOLED
+        return Mirror(description, parent, copy, partial(self.dialer.open, "files"))
+
+
 @contextlib.contextmanager
-def equipped(invite: Invite, joining: Joining) -> Iterator[tuple["Dialer", Path, list[str]]]:
-    """This machine on the network, its folder, and the addresses at which others may reach it."""
+def open_guest(invite: Invite, joining: Joining) -> Iterator[Guest]:
     if joining.model and not joining.model.exists():
         raise UsageError(
             f"--model must be a folder or a GGUF file with the host's model, and there is no {joining.model}."
@@ -55,19 +76,7 @@ def equipped(invite: Invite, joining: Joining) -> Iterator[tuple["Dialer", Path,
         from potluck.net.membership.dialer import Dialer
 
         with contextlib.closing(Dialer(invite, Identity.kept_in(folder), listen, joining.up_rate)) as dialer:
-            yield dialer, folder, [*map(str, addresses[:MOST_ADDRESSES])]
-
-
-def open_mirror(dialer: "Dialer", joining: Joining, folder: Path, description: "Description") -> "Mirror":
-    from potluck.net.membership.mirror import Mirror, weights_in
-
-    if joining.model and not weights_in(joining.model, description):
-        raise UsageError(
-            f"{joining.model} does not hold the host's model, {description.name}: its weights' files differ. "
-            "Leave out --model, and what is needed will be fetched."
-        )
-    parent = folder / "model" if joining.folder else cache_folder() / POOLED
-    return Mirror(description, parent, joining.model, partial(dialer.open, "files"))
+            yield Guest(joining, dialer, folder, tuple(map(str, addresses[:MOST_ADDRESSES])))
 
 
 @contextlib.contextmanager

@@ -1,49 +1,87 @@
-"""Meeting a pool as a client, and making sure that its model is the one that the user named."""
+"""Connecting to a pool as a client, and making sure that its model is the one that the user named."""
 
 import contextlib
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from potluck.cache import POOLED, cache_folder
+from potluck.checkpoint.adapter import Adapter
 from potluck.checkpoint.locate import Checkpoint, config_digest, local_copy
-from potluck.errors import UsageError
+from potluck.errors import UnsupportedError, UsageError
+from potluck.model.files import ModelFiles
+from potluck.model.lora import FACTORS, is_factor
 from potluck.net.membership.mirror import Mirror
 from potluck.net.transport.invite import Invite
 from potluck.pool.client.host_client import HostClient
-from potluck.progress import Progress
+from potluck.pool.client.stage import Adaptation, RemoteStage
+from potluck.pool.files import PoolFiles
+from potluck.progress import Reporter
 
 
-@dataclass(frozen=True)
 class PoolConnection:
-    host_client: HostClient
-    mirror: Mirror
-    named: str
-    local: Checkpoint | None  # the user's own copy, whose weights are still to be compared with the pool's
-
-    def another_model(self) -> UsageError:
-        return _another_model(self.named, self.host_client.description.name)
-
-
-def connect(invite: Invite, model: str, progress: Progress, note: Callable[[str], None]) -> PoolConnection:
     """`model` is the pool's name for its model, or a copy on this machine. Nothing more than needed is downloaded."""
-    host_client = HostClient(invite, progress, note)
-    with contextlib.ExitStack() as failing:
-        failing.callback(host_client.close)
-        description, path = host_client.description, os.path.expanduser(model)
-        copy = local = None
-        if os.path.exists(path) or model.lower() != description.name.lower():
-            with contextlib.suppress(UsageError):
-                local = Checkpoint(str(copy)) if (copy := local_copy(path)) else None
-            if not local or config_digest(local.folder) != description.config:
-                raise _another_model(model, description.name)
-        mirror = Mirror(description, cache_folder() / POOLED, copy, partial(host_client.dialer.open, "files"))
-        failing.pop_all()
-    return PoolConnection(host_client, mirror, model, local)
+
+    def __init__(self, invite: Invite, model: str, reporter: Reporter) -> None:
+        self.host_client = HostClient(invite, reporter)
+        self.description, self._model, self._progress = self.host_client.description, model, reporter.progress
+        self._unverified: Checkpoint | None = None  # the user's own copy, until its weights have been compared
+        with contextlib.ExitStack() as failing:
+            failing.callback(self.close)
+            path, copy = os.path.expanduser(model), None
+            if os.path.exists(path) or model.lower() != self.description.name.lower():
+                with contextlib.suppress(UsageError):
+                    copy = local_copy(path)
+                    self._unverified = Checkpoint(str(copy)) if copy else None
+                if not self._unverified or config_digest(self._unverified.folder) != self.description.config:
+                    raise self._another_model()
+            open_files = partial(self.host_client.dialer.open, "files")
+            self._mirror = Mirror(self.description, cache_folder() / POOLED, copy, open_files)
+            failing.pop_all()
+
+    def open_files(self, adapter: Adapter | None) -> PoolFiles:
+        """A fine-tuned relative has the same config and files, so the user's own copy is told apart by its weights."""
+        if self._unverified:
+            try:
+                same = ModelFiles(self._unverified).fingerprint() == self.description.fingerprint
+            except UsageError as error:
+                raise self._another_model() from error
+            if not same:
+                raise self._another_model()
+            self._unverified = None
+        self._mirror.fetch_settings(True, self._progress)
+        files = PoolFiles(self._mirror, None, self._progress, adapter)
+        self._adaptations = _adaptations(files)
+        return files
+
+    def open_stage(self, files: ModelFiles) -> RemoteStage:
+        stage = RemoteStage(self.host_client, files.meta, self._adaptations)
+        stage.connect()
+        return stage
+
+    def close(self) -> None:
+        self.host_client.close()
+
+    def _another_model(self) -> UsageError:
+        named, pools = self._model, self.description.name
+        if os.path.normpath(named) == pools:
+            return UsageError(f"the folder {named} holds another model than the pool's. Run this from another folder.")
+        return UsageError(f"this pool runs {pools}, and {named} is a different model. Give {pools} as MODEL.")
 
 
-def _another_model(named: str, pools: str) -> UsageError:
-    if os.path.normpath(named) == pools:
-        return UsageError(f"the folder {named} holds another model than the pool's. Run this from another folder.")
-    return UsageError(f"this pool runs {pools}, and {named} is a different model. Give {pools} as MODEL.")
+def _adaptations(files: PoolFiles) -> dict[str, Adaptation]:
+    """The part of the adapter that is inside the layers, and so goes to the members."""
+    found = {}
+    for name in files.adapted:
+        if (layer := files.meta.layer_of(name)) is None:
+            continue
+        if not is_factor(name):
+            raise UnsupportedError(
+                f"the adapter replaces {name}, and a pool takes only LoRA factors for its layers. "
+                "Fold it into the model with `potluck export`, and host that."
+            )
+        module = name.rpartition(".lora.")[0]
+        lora: Any = files.meta.model.get_submodule(f"{module}.lora")
+        first, second = (files.adapted[module + ending] for ending in FACTORS)
+        found[module] = Adaptation(layer, lora.scale, (first, second))
+    return found

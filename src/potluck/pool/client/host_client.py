@@ -15,7 +15,7 @@ from potluck.net.transport.link import Inbox, Link
 from potluck.net.transport.message import LinkError
 from potluck.net.transport.node import OPEN_S
 from potluck.pool.messages import Claim, Route
-from potluck.progress import Progress
+from potluck.progress import Reporter
 
 PATIENCE_S = 60.0  # with a pool that has no members, no host, or members that cannot be reached
 _FIRST_PATIENCE_S, _TRAINING_PATIENCE = 2.0, 10  # a run waits this many times longer
@@ -27,8 +27,8 @@ _Opened = TypeVar("_Opened")
 class HostClient:
     """Making one refuses a pool that cannot be used."""
 
-    def __init__(self, invite: Invite, progress: Progress, note: Callable[[str], None]) -> None:
-        self.dialer, self.note, self._progress = Dialer(invite), note, progress
+    def __init__(self, invite: Invite, reporter: Reporter) -> None:
+        self.dialer, self.note, self._progress = Dialer(invite), reporter.note, reporter.progress
         self._lock = threading.Lock()
         self._watching: tuple[str, Inbox] | None = None
         self._fatal: PotluckError | None = None

@@ -32,11 +32,12 @@ from potluck.pool.messages import (
     Route,
     Save,
 )  # fmt: skip
-from potluck.pool.pieces import PIECE_BYTES, cut, messages_bytes, send_state, values_of
+from potluck.pool.pieces import PIECE_BYTES, cut, messages_bytes, send_state, sweep_tokens, values_of
 from potluck.progress import Progress
 from potluck.training.backprop.layout import Layout
 from potluck.training.backprop.stage import MicroBatch
 from potluck.training.optim.optimizers import Update
+from potluck.training.setup import Setup
 
 _LEAST_MICRO_TOKENS = 128  # smaller products are slower
 _BATCHES_A_MEMBER = 3  # in a step, so that little of it goes on filling and emptying the ring
@@ -44,20 +45,13 @@ _Kind = TypeVar("_Kind", Learn, Back, Norm)
 
 
 class PoolShard:
-    """`layout` is of the whole model, in the file of the last saved step."""
+    """The setup's layout is in the file of the last saved step."""
 
-    def __init__(
-        self, host_client: HostClient, lesson: Lesson, layout: Layout, layers: int, width: int, sweep_tokens: int,
-        progress: Progress,
-    ) -> None:  # fmt: skip
-        self._host_client, self._lesson, self._layout, self._layers, self._width = (
-            host_client,
-            lesson,
-            layout,
-            layers,
-            width,
-        )
-        self._sweep_tokens, self._progress, self._muon = sweep_tokens, progress, lesson.options.muon
+    def __init__(self, host_client: HostClient, lesson: Lesson, setup: Setup, progress: Progress) -> None:
+        self._host_client, self._lesson, self._layout, self._progress = host_client, lesson, setup.layout, progress
+        self._layers, self._width, self._muon = len(setup.files.meta.layers), setup.plan.job.width, setup.options.muon
+        self._sweep_tokens = sweep_tokens(setup.plan.chunking, setup.machine.room_bytes(), self._width)
+        self.messages_bytes = messages_bytes(self._sweep_tokens, self._width)
         self.on_batch: Callable[[], None] = lambda: None
         self._turn, self._early = 0, deque[Envelope]()
         self._saved = lesson.step, 0  # the step that it began from, and the saves since

@@ -8,6 +8,7 @@ import torch
 
 from potluck.errors import PotluckError, StateLostError
 from potluck.model.forward_batch import ForwardBatch
+from potluck.model.meta_model import MetaModel
 from potluck.model.stage import Homes
 from potluck.model.values import read_whole
 from potluck.model.weight_map import Source
@@ -36,11 +37,10 @@ class Adaptation:
 class RemoteStage:
     """Commands go round the ring in order and are not waited for, so a pass costs one trip."""
 
-    def __init__(
-        self, host_client: HostClient, layers: range, width: int, recurrent: bool, adapter: Mapping[str, Adaptation]
-    ) -> None:
-        self.layers = layers
-        self._host_client, self._width, self._recurrent, self._adapter = host_client, width, recurrent, adapter
+    def __init__(self, host_client: HostClient, meta: MetaModel, adapter: Mapping[str, Adaptation]) -> None:
+        self.layers = range(len(meta.layers))
+        self._host_client, self._adapter = host_client, adapter
+        self._width, self._recurrent = meta.config.hidden_size, any(meta.recurrent)
         self._ring: Ring | None = None
         self._described, self._carried = "", 0  # tokens, by the present ring
 

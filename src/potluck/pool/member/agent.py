@@ -3,14 +3,14 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NoReturn
 
-from potluck.net.membership.dialer import HOST_SILENCE_S, Dialer
-from potluck.net.membership.messages import Description, Leave, Welcome, expect
+from potluck.net.membership.dialer import HOST_SILENCE_S
+from potluck.net.membership.joining import Guest
+from potluck.net.membership.messages import Leave, Welcome, expect
 from potluck.net.membership.mirror import Mirror
 from potluck.net.transport.link import Link
 from potluck.net.transport.message import LinkError
@@ -21,22 +21,18 @@ from potluck.pool.member.layer_manager import LayerManager
 from potluck.pool.member.offer import measure
 from potluck.pool.member.worker import Worker
 from potluck.pool.messages import Offered, Orders
-from potluck.progress import Progress
+from potluck.progress import Reporter
 
 _TICK_S, _RETRY_S = 0.05, 1.0
 
 
 class Agent:
-    def __init__(
-        self, dialer: Dialer, name: str, addresses: Sequence[str], open_mirror: Callable[[Description], Mirror],
-        resources: Resources, folder: Path, progress: Progress, note: Callable[[str], None],
-    ) -> None:  # fmt: skip
-        self._dialer, self._name, self._addresses = dialer, name, tuple(addresses)
-        self._open_mirror, self._resources, self._note = open_mirror, resources, note
+    def __init__(self, guest: Guest, resources: Resources, reporter: Reporter) -> None:
+        self._guest, self._dialer, self._resources, self._note = guest, guest.dialer, resources, reporter.note
         self._worker = Worker()
-        self._layer_manager = LayerManager(dialer, self._worker, resources, folder, progress, note)
+        self._layer_manager = LayerManager(guest, self._worker, resources, reporter)
         self._record_key: str | None = None
-        self._records = Records(dialer.node, lambda _: self._record_key)
+        self._records = Records(guest.dialer.node, lambda _: self._record_key)
         self._mirror: Mirror | None = None
         self._offer: Offer | None = None
 
@@ -70,20 +66,21 @@ class Agent:
                 if self._leaving:
                     return
                 self._note(f"Lost the host ({error}). Waiting for it to come back.")
-            stream, welcome = self._dialer.redial("join", name=self._name)
+            stream, welcome = self._dialer.redial("join", name=self._guest.joining.shown_name)
             self._link = Link(stream, silence_s=HOST_SILENCE_S)
             self._note("Joined again.")
 
     def _attend(self, link: Link, welcome: Welcome) -> NoReturn:
         if not self._mirror or self._mirror.description != welcome.description:
-            self._mirror = self._open_mirror(welcome.description)
+            welcome.description.check_quant(self._guest.joining.quant)
+            self._mirror = self._guest.open_mirror(welcome.description)
             if self._offer:  # which was for another model
                 self._layer_manager.let_go(self._mirror)
                 self._offer, self._resources = None, replace(self._resources, own_process=False)
         mirror, skew_s, self._record_key = self._mirror, welcome.time - time.time(), welcome.record_key
         self._offer = self._offer or self._worker.call(partial(measure, self._dialer, mirror, self._resources))
         self._records.join(self._dialer.invite.identity)
-        link.send(Offered(offer=self._offer, addresses=self._addresses))
+        link.send(Offered(offer=self._offer, addresses=self._guest.addresses))
         told, announced, announced_at = None, None, 0.0
         while True:
             if envelope := link.inbox.poll(_TICK_S):

@@ -9,25 +9,24 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from potluck.backends.cpu.jit import rest_threads
 from potluck.errors import PotluckError, ReadError, StateLostError, UsageError, first_line
 from potluck.memory.process import trim_heap
-from potluck.model.machine import Machine
-from potluck.net.membership.dialer import Dialer
+from potluck.net.membership.joining import Guest
 from potluck.net.membership.messages import Refusal
 from potluck.net.membership.mirror import Mirror
 from potluck.net.transport.message import LinkError, Message
 from potluck.net.transport.stream import Stream
 from potluck.options import Resources
+from potluck.planner.machine import Machine
 from potluck.pool.files import PoolFiles
 from potluck.pool.member.learning import TrainingSession
 from potluck.pool.member.serving import InferenceSession, LoadedLayers
 from potluck.pool.member.session import Session
 from potluck.pool.member.worker import Worker
 from potluck.pool.messages import Attach, Open, Orders, Report
-from potluck.progress import Progress, silent
+from potluck.progress import Progress, Reporter, silent
 from potluck.units import format_size
 
 
@@ -43,11 +42,9 @@ class _Superseded(Exception):
 
 
 class LayerManager:
-    def __init__(
-        self, dialer: Dialer, worker: Worker, resources: Resources, folder: Path, progress: Progress,
-        note: Callable[[str], None],
-    ) -> None:  # fmt: skip
-        self._dialer, self._worker, self._folder, self._progress, self._note = dialer, worker, folder, progress, note
+    def __init__(self, guest: Guest, worker: Worker, resources: Resources, reporter: Reporter) -> None:
+        self._dialer, self._folder, self._worker = guest.dialer, guest.folder, worker
+        self._progress, self._note = reporter.progress, reporter.note
         self._resources = replace(resources, own_process=False)  # the peak so far was checked at the start
         self._changed = threading.Condition()
         self._orders: tuple[Mirror, Orders] | None = None

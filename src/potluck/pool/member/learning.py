@@ -9,13 +9,12 @@ from pathlib import Path
 import torch
 
 from potluck.backends.cpu.jit import sleeping_when_idle
-from potluck.errors import PotluckError
 from potluck.memory.disk import write_streaming
 from potluck.model.forward_batch import ForwardBatch
-from potluck.model.machine import Machine
 from potluck.net.membership.messages import expect
 from potluck.net.transport.link import Envelope, payload_of
 from potluck.net.transport.message import LinkError, ProtocolError
+from potluck.planner.machine import Machine
 from potluck.pool.files import PoolFiles
 from potluck.pool.member.held import HeldState
 from potluck.pool.member.session import Session
@@ -39,10 +38,10 @@ from potluck.pool.messages import (
 )
 from potluck.pool.pieces import PIECE_BYTES, cut, messages_bytes, send_state, sweep_tokens, values_of
 from potluck.progress import silent
-from potluck.training import setup, start
-from potluck.training.backprop.layout import lay_out
+from potluck.training import start
 from potluck.training.backprop.stage import MicroBatch
-from potluck.training.targets import attach_adapter
+from potluck.training.setup import open_shard, set_up_as_told
+from potluck.training.staging import check_disk
 
 
 class TrainingSession:
@@ -82,33 +81,22 @@ class TrainingSession:
 
     def _prepare(self, lesson: Lesson) -> Prepared:
         self._options = options = lesson.options
-        self._machine, self._files = machine, files = self._new_machine(), self._open_files()
+        machine = self._new_machine()
+        self._files = files = self._open_files()
         self._width, self._context = files.meta.config.hidden_size, files.meta.context
-        attach_adapter(files.meta, options)
         path, held = self._held.find(lesson.mark, lesson.layout, files.layers)
-        whole = lay_out(files.meta, options.full, path, frozenset(lesson.untied))
-        if whole.digest != lesson.layout:
-            raise PotluckError(
-                "it lays the model's weights out differently. Use one version of transformers everywhere."
-            )
-        self._lesson, self._layout = lesson, whole.only(files.layers, False)
-        self._plan = planned = setup.plan_training(
-            machine, files, self._layout, options, lesson.longest, lesson.step_tokens, None
-        )
-        setup.check_disk(
-            path.parent,
-            2 * planned.job.state_bytes - self._held.size_bytes(),
-            planned.step.writes.spill_bytes,
-            "its --dir",
-        )
-        self._sources = files.sources(options.quant)
+        self._lesson, self._setup = lesson, set_up_as_told(machine, files, lesson, path)
+        self._layout, self._plan, whole = self._setup.own_layout, self._setup.plan, self._setup.layout
+        needed_bytes = 2 * self._plan.job.state_bytes - self._held.size_bytes()
+        check_disk(path.parent, needed_bytes, self._plan.step.writes.spill_bytes, "its --dir")
+        sources = files.sources(options.quant)
         if not lesson.step:
-            start.write_state(self._layout, start.first_values(options, whole, self._sources, files.new_meta_model))
+            start.write_state(self._layout, start.first_values(options, whole, sources, files.new_meta_model))
         elif not held:
             start.write_state(whole.only(range(0), False), start.copied({}))  # all holes
-        self._sweep_tokens = sweep_tokens(planned.chunking, machine.room_bytes(), self._width)
+        self._sweep_tokens = sweep_tokens(self._plan.chunking, machine.room_bytes(), self._width)
         span = (held.start, held.stop) if held else None
-        return Prepared(micro_tokens=planned.chunking.micro_tokens, sweep_tokens=self._sweep_tokens, held=span)
+        return Prepared(micro_tokens=self._plan.chunking.micro_tokens, sweep_tokens=self._sweep_tokens, held=span)
 
     def _take_state(self, lesson: Lesson, held: range) -> None:
         layout = self._layout
@@ -119,13 +107,8 @@ class TrainingSession:
             self._held.note(lesson.mark, lesson.layout, self._files.layers, layout.path)
 
     def _open(self, size_bytes: int) -> None:
-        self._state = setup.open_state(self._layout, self._plan.chunking)
-        self._resources.callback(self._state.close)
-        self._shard = setup.open_shard(
-            self._machine, self._files, self._sources, self._layout, self._state, self._plan,
-            self._options.muon, silent, size_bytes,
-        )  # fmt: skip
-        self._resources.callback(self._shard.close)
+        self._shard = self._resources.enter_context(open_shard(self._setup, silent, size_bytes))
+        self._state = self._shard.parameters.state
 
     def _take(self, envelope: Envelope) -> bool:
         """Return whether the run goes on."""

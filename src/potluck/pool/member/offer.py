@@ -3,7 +3,6 @@
 import contextlib
 import time
 
-from potluck.model.machine import Machine
 from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import Done, Echo, expect
 from potluck.net.membership.mirror import FETCHING_BYTES, Mirror
@@ -11,6 +10,7 @@ from potluck.net.transport.link import Link
 from potluck.net.transport.node import OPEN_S
 from potluck.options import Resources
 from potluck.planner import budget
+from potluck.planner.machine import Machine
 from potluck.planner.pool import Offer, offer_of
 from potluck.pool.files import PoolFiles
 from potluck.progress import silent
@@ -29,7 +29,7 @@ def measure(dialer: Dialer, mirror: Mirror, resources: Resources) -> Offer:
     files.compile(quant)
     info = files.info(quant)
     machine.check(info, budget.working_bytes(info, budget.least_tile_bytes(info)) + FETCHING_BYTES)
-    hardware = machine.hardware(files.format_of(quant), files.formats[0])
+    hardware = machine.hardware(info)
     return offer_of(info, hardware, FETCHING_BYTES, mirror.room_bytes(), *_measure_link(dialer))
 
 

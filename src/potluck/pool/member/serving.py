@@ -11,23 +11,22 @@ import torch
 
 from potluck.backends.cpu.jit import sleeping_when_idle
 from potluck.errors import PotluckError, StateLostError, UsageError
-from potluck.inference.loader import fill, residency_of, try_disk
 from potluck.memory.blocks import BlockStore
 from potluck.memory.disk import Reader
 from potluck.memory.process import trim_heap
-from potluck.model.assemble import assemble
+from potluck.model.assemble import assemble, choose_read_mode, load_weights, residency_of
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.kv_cache import KVCache
 from potluck.model.lora import Lora
-from potluck.model.machine import Machine
 from potluck.model.paged import PagedLinear
 from potluck.net.membership.messages import expect
 from potluck.net.membership.mirror import FETCHING_BYTES
 from potluck.net.transport.link import Envelope, payload_of
 from potluck.net.transport.message import LinkError, ProtocolError
 from potluck.planner.budget import LEAST_PASS_TOKENS
-from potluck.planner.placement import Workload
-from potluck.pool.files import PoolFiles, layer_of
+from potluck.planner.decide import Workload
+from potluck.planner.machine import Machine
+from potluck.pool.files import PoolFiles
 from potluck.pool.member.session import Session
 from potluck.pool.member.steps import LONGEST_TEXT, check_step
 from potluck.pool.member.worker import Worker
@@ -48,17 +47,19 @@ class LoadedLayers:
     def __init__(self, machine: Machine, files: PoolFiles, quant: str | None, progress: Progress) -> None:
         sources, info, reader = files.sources(quant), files.info(quant), Reader()
         machine.check(info)
-        own = {name: source for name, source in sources.items() if layer_of(files.meta, name) is not None}
-        plan = machine.plan(info, files.layers, files.formats[0], Workload(), 0, partial(try_disk, reader, own))
-        plan.ram.reserve("fetching", FETCHING_BYTES)
-        self.meta, self.layers, self.width = files.meta, files.layers, files.meta.config.hidden_size
-        self.pipeline, stages = assemble(files.meta, sources, info, plan.placements, plan.ram, reader, plan.tile_bytes)
+        plan = machine.plan(info, files.layers, Workload())
+        own = {name: source for name, source in sources.items() if files.meta.layer_of(name) is not None}
+        choose_read_mode(reader, own, info, plan)
+        allocation = machine.allocate(plan, files.layers, info.stored_format)
+        allocation.ram.reserve("fetching", FETCHING_BYTES)
+        self.meta, self.layers, self.width = files.meta, files.layers, info.width
+        self.pipeline, stages = assemble(files.meta, sources, info, allocation, reader)
         try:
-            fill(stages, progress)
+            load_weights(stages, progress)
         except BaseException:
             self.pipeline.close()
             raise
-        self.residency, self.room_bytes = residency_of(stages), max(0, plan.ram.flexible_bytes)
+        self.residency, self.room_bytes = residency_of(stages), max(0, allocation.ram.flexible_bytes)
         self.tokens = max(LEAST_PASS_TOKENS, min(_MESSAGE_BYTES, self.room_bytes // 64) // (4 * self.width))
         self.client_bytes = _MESSAGES_IN_HAND * 4 * self.width * self.tokens
         self.most_clients = max(1, min(_MOST_CLIENTS, self.room_bytes // 2 // self.client_bytes))
@@ -166,7 +167,7 @@ class InferenceSession:
     def _take_factors(self, factors: Factors) -> None:
         served = self._served
         linear: Any = dict(served.meta.model.named_modules()).get(factors.module)
-        if not isinstance(linear, PagedLinear) or layer_of(served.meta, factors.module) not in served.layers:
+        if not isinstance(linear, PagedLinear) or served.meta.layer_of(factors.module) not in served.layers:
             raise ProtocolError("it sent an adapter for a module that is not here")
         self._do(partial(self._reserve, 4 * factors.rank * (linear.in_features + linear.out_features)))
         lora = Lora(linear.in_features, linear.out_features, factors.rank, factors.scale, 0.0)

@@ -1,24 +1,23 @@
 """Building a training pipeline from a meta model, its state, and a decision on where each range of layers runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from potluck.errors import UnsupportedError
 from potluck.memory.step_store import StepStore
-from potluck.memory.tier import Levels, Tier
+from potluck.memory.tier import Levels
 from potluck.memory.train_state import TrainState
-from potluck.model.assemble import CPU, Placement, give_pagers, page_model
+from potluck.model.assemble import give_pagers, page_model
 from potluck.model.forward_batch import ForwardBatch
-from potluck.model.fused import can_fuse
 from potluck.model.layer_hooks import moved
 from potluck.model.meta_model import MetaModel
 from potluck.model.paged import PagedLinear
 from potluck.model.weight_map import Source
-from potluck.planner.model_info import ModelInfo
-from potluck.planner.train_memory import QUEUED_TILES, Chunking, Job
-from potluck.progress import Progress, silent
+from potluck.planner.machine import CPU, Allocation
+from potluck.planner.train_memory import QUEUED_TILES, Chunking
+from potluck.planner.train_plan import TrainPlan
 from potluck.training.backprop.gradients import Gradients
 from potluck.training.backprop.head import Head
 from potluck.training.backprop.layout import Layout
@@ -28,24 +27,19 @@ from potluck.training.backprop.shard import Shard
 from potluck.training.backprop.stage import LocalTrainStage
 from potluck.training.backprop.step_memory import StepMemory
 from potluck.training.backprop.weights import TrainWeights
-from potluck.training.optim.optimizers import orthogonalise_bytes
-
-
-def job_of(meta: MetaModel, info: ModelInfo, layout: Layout, muon: bool, longest: int, step_tokens: int) -> Job:
-    gradient_bytes = [0] * (len(info.layers) + 1)
-    for one in layout.trained:
-        gradient_bytes[-1 if one.layer is None else one.layer] += sum(part.size_bytes for part in one.source.parts)
-    wholes = [orthogonalise_bytes(*one.source.shape[-2:]) for one in layout.trained if muon and one.is_hidden_matrix]
-    full, width = any(one.paged for one in layout.trained), meta.config.hidden_size
-    sizes = layout.state_bytes(muon), max(wholes, default=0)
-    return Job(info, width, full, longest, step_tokens, gradient_bytes, *sizes, can_fuse(meta))
 
 
 def assemble(
-    meta: MetaModel, sources: Mapping[str, Source], layout: Layout, state: TrainState, job: Job, chunking: Chunking,
-    placements: Sequence[Placement], ram: Tier, *, muon: bool, spills: bool, progress: Progress = silent,
-) -> Shard:  # fmt: skip
+    meta: MetaModel,
+    sources: Mapping[str, Source],
+    layout: Layout,
+    state: TrainState,
+    plan: TrainPlan,
+    allocation: Allocation,
+    muon: bool,
+) -> Shard:
     """`sources` are those of the parameters that are not trained. The meta model cannot be used again."""
+    job, chunking, placements, ram = plan.job, plan.chunking, allocation.placements, allocation.ram
     store = StepStore(state.pool, QUEUED_TILES * chunking.tile_bytes)
     gradients, masters = Gradients(store), state if job.full else None
     placed = [
@@ -72,12 +66,10 @@ def assemble(
         (placement, LocalTrainStage(hooks, placement.layers, weights, parameters, store))
         for placement, weights in placed
     ]
-    memory = StepMemory(job, chunking, placements, ram, store, spills)
+    memory = StepMemory(job, chunking, placements, ram, store, plan.spills)
     memory.share(job.step_tokens, -(-job.step_tokens // chunking.micro_tokens), loading=True)
-    progress("Loading", 0, 0)
     for loading in (parameters.load(), *(weights.pager.load() for _, weights in placed)):
         sum(loading)
-    progress("Loading", 1, 1)
     for placement, stage in stages:
         if placement.layers and not placement.accelerator and job.llama_shaped:
             stage.fuse(meta.layers, job.width)

@@ -15,8 +15,8 @@ from potluck.memory.process import trim_heap
 from potluck.memory.tier import Levels
 from potluck.memory.tiles import Matrix, Tile
 from potluck.memory.train_state import TrainState
-from potluck.model.assemble import CPU
 from potluck.model.paged import PagedEmbedding
+from potluck.planner.machine import CPU
 from potluck.planner.train_memory import TILES_AHEAD
 from potluck.training.backprop.gradients import Gradients
 from potluck.training.backprop.layout import Layout, Trained

@@ -30,6 +30,7 @@ class RemoteShard(TrainStage, Protocol):
 
     needs_loss_scaling: bool
     state_bytes: int
+    messages_bytes: int  # the RAM that this machine needs for what they send
     copy_s: float  # an estimate of what `copy_state` takes
     on_batch: Callable[[], None]  # is told when a micro-batch has been through, either way
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import torch
 
 from potluck.backends.cpu import scratch
-from potluck.model.assemble import CPU, Placement
 from potluck.model.layer_hooks import LayerHooks
 from potluck.model.lora import Lora
 from potluck.model.meta_model import MetaModel
+from potluck.planner.machine import CPU, Placement
 from potluck.training.backprop.parameters import Parameters
 from potluck.training.backprop.stage import LocalTrainStage
 from potluck.training.backprop.step_memory import StepMemory

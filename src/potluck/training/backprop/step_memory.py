@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from potluck.memory.process import reuse_heap, trim_heap
 from potluck.memory.step_store import StepStore
 from potluck.memory.tier import Tier
-from potluck.model.assemble import Placement
+from potluck.planner.machine import Placement
 from potluck.planner.train_memory import Allotment, Chunking, Job, allot
 
 

@@ -17,7 +17,7 @@ from potluck.volunteer.messages import AskTask, Assignment, Brief, Delivery
 from potluck.volunteer.replica import Replica
 from potluck.volunteer.rounds import may_step
 from potluck.volunteer.transfer import receive_file, send_file
-from potluck.volunteer.weights import PipelineWeights
+from potluck.volunteer.weights import LearnerWeights
 from potluck.volunteer.worker.fetcher import Fetcher
 from potluck.volunteer.worker.host_connection import HostConnection
 
@@ -30,7 +30,7 @@ class Work:
         self,
         connection: HostConnection,
         fetcher: Fetcher,
-        weights: PipelineWeights,
+        weights: LearnerWeights,
         replica: Replica,
         brief: Brief,
         vocabulary: int,

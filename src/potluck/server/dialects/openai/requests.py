@@ -52,7 +52,7 @@ class _Form(BaseModel):
         return {key: value for key, value in body.items() if key not in idle and key not in _LABELS}
 
     def settings(self) -> dict[str, Any]:
-        """Those that were given, as `make_request` names them."""
+        """Those that were given, as `GenerationOptions` names them."""
         names = ("max_tokens", "temperature", "top_p", "top_k", "stop", "ignore_eos")
         given = {name: getattr(self, name) for name in names} | {"seed": self.seed and self.seed % (1 << 64)}
         given |= {"stop": self.stop and [*filter(None, self.stop)], "top_k": 0 if self.top_k == -1 else self.top_k}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from potluck.inference.sampling import Score
-from potluck.inference.scheduler import Event
+from potluck.inference.scheduler import Output
 from potluck.server.dialects.openai.tool_calls import CallFinder
 
 Json = dict[str, Any]
@@ -46,7 +46,7 @@ class Reply:
         start = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
         return [self._chunk([{"index": index} | start]) for index in range(len(self._choices) * self._chat)]
 
-    def take(self, index: int, event: Event) -> Json | None:
+    def take(self, index: int, event: Output) -> Json | None:
         """The chunk to stream, if there is anything to say."""
         choice = self._choices[index]
         text = choice.finder.push(event.text)

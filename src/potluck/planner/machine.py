@@ -1,7 +1,7 @@
-"""This machine as potluck may use it: its budgets, checked against a model, and the placements that they allow."""
+"""This machine as potluck may use it: its budgets, its rates, and the memory that a plan is given."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,34 +9,55 @@ import torch
 
 from potluck.backends.accelerator import Accelerator, find_accelerators
 from potluck.backends.generic.quantise import dtype_of
-from potluck.errors import BudgetError, UsageError
+from potluck.errors import BudgetError
 from potluck.formats import BF16, Format
 from potluck.memory import process
-from potluck.memory.device_pager import LANES
-from potluck.memory.tier import Tier
-from potluck.model.assemble import Placement
+from potluck.memory.tier import Levels, Tier
 from potluck.options import Resources
 from potluck.planner import budget
-from potluck.planner.cost import Hardware
+from potluck.planner.cost import Hardware, Processor
+from potluck.planner.decide import Draft, Plan, Workload, decide
 from potluck.planner.measure import measure_card, measure_cpu
-from potluck.planner.measure_disk import measure_disk
+from potluck.planner.measure_disk import USUAL_DISK, measure_disk
 from potluck.planner.model_info import ModelInfo
-from potluck.planner.placement import Span, Workload, place
-from potluck.units import MIB, format_size, round_up
+from potluck.units import GIB, MIB, format_size, round_up
 
+CPU = torch.device("cpu")
 _SHARE_OF_FREE = 0.92  # a default budget leaves the rest for other programs, and for fragmentation
+_UNMEASURED = Processor(0, memory_rate=2e10, flops=1e11, link_rate=USUAL_DISK.read_rate)
 
 
 @dataclass(frozen=True)
-class Plan:
-    placements: list[Placement]
+class Placement:
+    """Where a range of layers runs."""
+
+    layers: range
+    tier: Tier  # RAM, for the CPU and for an accelerator that shares it
+    accelerator: Accelerator | None = None
+    dtype: torch.dtype = torch.float32
+    pinned: bool = False  # whether its weights must all stay in RAM
+
+    @property
+    def device(self) -> torch.device:
+        return self.accelerator.device if self.accelerator else CPU
+
+    def levels(self, ram: Tier) -> Levels:
+        return ((self.tier, self.device),) if self.tier is ram else ((self.tier, self.device), (ram, CPU))
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """A plan with its real devices and tiers."""
+
+    placements: Sequence[Placement]
     ram: Tier
     tile_bytes: int
 
 
 class Machine:
     def __init__(self, resources: Resources) -> None:
-        self._resources, self._aside_bytes = resources, 0
+        self._resources = resources
+        self.reserved_bytes = 0  # of the budget, for work other than the model's
         self._earlier_peak_bytes = 0 if resources.own_process else process.peak_resident_bytes()
         process.drop_library_code()  # so that starting up does not set the smallest budget
         if resources.threads:
@@ -49,14 +70,15 @@ class Machine:
             warnings.warn(f"{message} Using that.", stacklevel=2)
             self.ram_bytes = available
 
-    def set_aside(self, size_bytes: int) -> None:
-        """Keep this much of the budget from the model."""
-        self._aside_bytes = size_bytes
+    @property
+    def has_cards(self) -> bool:
+        return bool(self._cards)
 
     def check(self, info: ModelInfo, working_bytes: int = 0) -> None:
         """Refuse budgets that the model cannot run in. `working_bytes` is for work that needs more than generating."""
         self.settle(info)
-        footprint, room_bytes = self.footprint(), budget.least_room_bytes(info, len(self._cards), working_bytes)
+        footprint = self.footprint()
+        room_bytes = budget.least_room_bytes(info, len(self._cards), working_bytes)
         if self.ram_bytes < footprint.needed_bytes(room_bytes):
             needed = footprint.quoted_bytes(room_bytes)
             given, advice = f"--ram is {format_size(self.ram_bytes)}", "Raise --ram"
@@ -76,88 +98,66 @@ class Machine:
 
     def settle(self, info: ModelInfo) -> None:
         """Give back what starting up took, if the model could use it."""
-        if self.room_bytes() < 2 * info.paged_bytes + 1024 * MIB:
+        if self.room_bytes() < 2 * info.paged_bytes + GIB:
             process.be_frugal()
-
-    @property
-    def has_cards(self) -> bool:
-        return bool(self._cards)
 
     def footprint(self) -> budget.Footprint:
         peak = process.peak_resident_bytes()
         return budget.Footprint(self._used_bytes(), peak if peak > self._earlier_peak_bytes else 0)
 
-    def spare_bytes(self, info: ModelInfo) -> int:
-        """The RAM beyond the least that the model needs."""
-        return self.room_bytes() - budget.least_room_bytes(info, len(self._cards))
-
-    def holds(self, info: ModelInfo) -> bool:
-        return budget.holds(info, self.spare_bytes(info), self.rooms()[1:])
-
     def room_bytes(self) -> int:
         """The RAM that is left for a model."""
         return self.ram_bytes - budget.MARGIN_BYTES - self._used_bytes()
 
-    def rooms(self) -> list[int]:
-        """The room in RAM, and then on each card that has memory of its own."""
-        return [self.room_bytes(), *(size for card, size in self._cards.items() if not card.shares_ram)]
+    def spare_bytes(self, info: ModelInfo) -> int:
+        """The RAM beyond the least that the model needs."""
+        return self.room_bytes() - budget.least_room_bytes(info, len(self._cards))
 
     def hardware(
-        self,
-        format: Format,
-        stored: Format,
-        training: bool = False,
-        weights: Path | None = None,
-        thorough: bool = False,
+        self, info: ModelInfo, training: bool = False, weights: Path | None = None, thorough: bool = False
     ) -> Hardware:
-        """Its rates, for weights in `format` that are `stored` in another, in a file such as `weights`.
+        """The measured rates for this model's format. The disk's is that of the file `weights`, if there is one.
 
         A `thorough` measurement takes more RAM, so that a large cache in the processor cannot flatter it.
         """
-        room_bytes, disk = self.room_bytes(), measure_disk(weights)
+        room_bytes = self.room_bytes()
+        disk = measure_disk(weights)
         cards = [
-            measure_card(card, format, _dtype(card, stored), size, room_bytes) for card, size in self._cards.items()
+            measure_card(card, info.format, _dtype(card, info.stored_format), size, room_bytes)
+            for card, size in self._cards.items()
         ]
-        if any(card.shares_ram for card in self._cards):
+        if self._unified:
             cpu, cards = replace(cards[0], room_bytes=min(room_bytes, cards[0].room_bytes)), []
         else:
             sample_bytes = room_bytes if thorough else min(room_bytes, 128 * MIB)
-            cpu = replace(measure_cpu(format, sample_bytes, training), room_bytes=room_bytes)
+            cpu = replace(measure_cpu(info.format, sample_bytes, training), room_bytes=room_bytes)
         return Hardware(replace(cpu, link_rate=disk.read_rate), tuple(cards), disk, self.has_cards)
 
-    def plan(
-        self, info: ModelInfo, layers: range, format: Format, workload: Workload, draft_bytes: int,
-        try_disk: Callable[[int], float],
-    ) -> Plan:  # fmt: skip
-        """`try_disk(tile_bytes)` measures the disk. It is called only if weights may have to stream from there."""
+    def plan(self, info: ModelInfo, layers: range, workload: Workload, drafts: Sequence[Draft] = ()) -> Plan:
+        """`decide`, for the `layers` that this machine computes. With one processor it needs no rates."""
         info = replace(info, layers=info.layers[layers.start : layers.stop])
-        sizes = list(self._cards.values())
-        tile_bytes = budget.tile_bytes_for(info, self.room_bytes() - draft_bytes, sizes, self.has_cards)
-        if any(card.shares_ram for card in self._cards):  # Metal's allocator takes 1 GiB at a time for larger ones
-            tile_bytes = min(tile_bytes, max(8 * MIB, budget.least_tile_bytes(info)))
-        working_bytes = budget.working_bytes(info, tile_bytes)
-        room_bytes = self.room_bytes() - draft_bytes - working_bytes
-        disk_rate = try_disk(tile_bytes) if info.paged_bytes > room_bytes else float("inf")
+        if self._cards and not self._unified:
+            return decide(info, self.hardware(info), workload, drafts)
+        cpu = replace(_UNMEASURED, room_bytes=min([self.room_bytes(), *self._cards.values()]))
+        return decide(info, Hardware(cpu, (), USUAL_DISK, self.has_cards), workload, drafts)
 
-        cards, spans = list(self._cards), [Span(range(len(info.layers)), None)]
-        if cards and (cards[0].shares_ram or (not layers and self.holds(info))):
-            spans = [Span(spans[0].layers, 0)]
-        elif cards and layers:
-            rates = [
-                measure_card(card, format, _dtype(card, format), size - working_bytes - LANES * tile_bytes, room_bytes)
-                for card, size in self._cards.items()
-            ]
-            spans = place(info, replace(measure_cpu(format, room_bytes), link_rate=disk_rate), rates, workload)
-
+    def allocate(self, plan: Plan, layers: range, stored: Format) -> Allocation:
+        """Make the tiers for a plan of these `layers`, whose weights are `stored` in this format."""
         ram = Tier(self.ram_bytes - budget.MARGIN_BYTES, self._used_bytes)
         placements = []
-        for span in spans:
-            card = None if span.card is None else cards[span.card]
+        for span in plan.spans:
+            card = self._unified if span.card is None else list(self._cards)[span.card]
             own = layers[span.layers.start : span.layers.stop]
-            placements.append(
-                Placement(own, self._tier(card, ram), card, _dtype(card, format)) if card else Placement(own, ram)
-            )
-        return Plan(placements, ram, tile_bytes)
+            if card:
+                placements.append(Placement(own, self._tier(card, ram), card, _dtype(card, stored)))
+            else:
+                placements.append(Placement(own, ram))
+        return Allocation(placements, ram, plan.tile_bytes)
+
+    @property
+    def _unified(self) -> Accelerator | None:
+        """The accelerator that shares RAM, and so takes the CPU's place."""
+        return next((card for card in self._cards if card.shares_ram), None)
 
     def _tier(self, card: Accelerator, ram: Tier) -> Tier:
         if card.shares_ram:
@@ -168,19 +168,13 @@ class Machine:
         return Tier(self._cards[card])
 
     def _used_bytes(self) -> int:
-        return (
-            self._aside_bytes
-            + process.resident_bytes()
-            + sum(card.used_bytes() + card.slack_bytes for card in self._cards if card.shares_ram)
-        )
+        shared_bytes = sum(card.used_bytes() + card.slack_bytes for card in self._cards if card.shares_ram)
+        return self.reserved_bytes + process.resident_bytes() + shared_bytes
 
     def _budget_cards(self, cards: list[Accelerator]) -> dict[Accelerator, int]:
         """The bytes of tensors that each card may hold."""
-        sizes = self._resources.vram_bytes
-        if cards and len(sizes) not in (0, 1, len(cards)):
-            raise UsageError(f"--vram has {len(sizes)} sizes for {len(cards)} devices. Give one, or one for each.")
         budgets = {card: int(card.free_bytes() * _SHARE_OF_FREE) for card in cards}
-        for card, size in zip(cards, sizes * len(cards), strict=False):
+        for card, size in zip(cards, self._resources.vram_for(len(cards)), strict=False):
             budgets[card] = min(budgets[card], size - card.runtime_bytes)
         return {card: size - card.slack_bytes for card, size in budgets.items()}
 

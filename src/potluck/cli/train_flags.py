@@ -1,0 +1,90 @@
+"""The flags of `potluck train`."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from potluck.cli import options
+from potluck.cli.groups import panel
+from potluck.data.columns import parse_columns
+from potluck.errors import UsageError
+from potluck.net.membership.preflight import require_network
+from potluck.training.options import Options, flag
+from potluck.units import parse_rate
+from potluck.volunteer.pacing import MOST_STEPS, MOST_VOLUNTEERS
+
+if TYPE_CHECKING:
+    from potluck.net.membership.hosting import Volunteers
+
+_what, _data, _steps, _crowd = map(panel, ("What is trained", "The data", "The steps", "With volunteers"))
+
+
+class TrainFlags:
+    method: Annotated[Literal["lora", "full"] | None, _what(None, "An adapter, or every weight. Default: lora.")] = None
+    from_scratch: Annotated[bool, _what(None, "Use MODEL's config with fresh weights.", "--from-scratch")] = False
+    rank: Annotated[int | None, _what("N", "The adapter's rank. Default: 8.")] = None
+    alpha: Annotated[float | None, _what("X", "Its alpha. Default: twice the rank.", "--alpha", "--lora-alpha")] = None
+    target_modules: Annotated[list[str] | None, _what("A,B", "Such as q_proj,v_proj. Default: all linear ones.")] = None
+    lora_dropout: Annotated[float | None, _what("P", "Dropout before the adapter. Default: none.")] = None
+    quant: options.Quant = None
+    dtype: options.Dtype = "float32"
+    columns: options.Columns = ""
+    seq_len: Annotated[int | None, _data("N", "Most tokens in an example. Default: 512, or 1024 in a chat.")] = None
+    holdout: Annotated[float | None, _data("SHARE", "Examples kept aside to measure. Default: up to 0.05.")] = None
+    no_shuffle: Annotated[bool, _data(None, "Take the examples in their order.", "--no-shuffle")] = False
+    steps: Annotated[int | None, _steps("N", "The run's length. Default: an epoch, or more of little data.")] = None
+    epochs: Annotated[float | None, _steps("N", "Or its length in passes over the data.")] = None
+    tokens: Annotated[int | None, _steps("N", "Or in tokens.")] = None
+    batch_size: Annotated[int | None, _steps("N", "Examples in a step; any fits. Default: 8, or more for full.")] = None
+    lr: Annotated[float | None, _steps("X", "The peak learning rate. Default: by method and model.")] = None
+    lr_scheduler: Annotated[Literal["cosine", "linear", "constant"], _steps(None, "How the rate falls.")] = "cosine"
+    warmup_steps: Annotated[int | None, _steps("N", "Steps in which it rises. Default: a twentieth.")] = None
+    optimizer: Annotated[
+        Literal["adamw", "muon"] | None, _steps(None, "Default: adamw, or muon for volunteers from scratch.")
+    ] = None
+    weight_decay: Annotated[float, _steps("X", "For matrices.")] = 0.0
+    clip: Annotated[float, _steps("X", "The largest gradient norm; 0 is any.")] = 1.0
+    seed: Annotated[int, _steps("N", "For the order, new weights and dropout.")] = 0
+    save_every: Annotated[int | None, _steps("N", "Steps between saves. Default: as often as is cheap.")] = None
+    recompute: Annotated[bool, _steps(None, "Spare the disk: compute activations again.", "--recompute")] = False
+
+
+def train_options(
+    target_modules: list[str] | None, columns: str, no_shuffle: bool, optimizer: str | None, **others: Any
+) -> Options:
+    return Options(
+        target_modules=",".join(target_modules) if target_modules else None,
+        columns=parse_columns(columns),
+        shuffle=not no_shuffle,
+        optimizer=optimizer or "adamw",
+        **others,
+    )
+
+
+@dataclass(frozen=True)
+class VolunteerFlags:
+    volunteers: Annotated[bool, _crowd(None, "Print an invite, and let those who join train.", "--volunteers")] = False
+    listen: Annotated[str | None, _crowd("HOST:PORT", "Default: 0.0.0.0:7685. Port 0 picks a free one.")] = None
+    announce: Annotated[str | None, _crowd("HOST:PORT", "The name that others dial, behind a router.")] = None
+    wait_for: Annotated[int | None, _crowd("N", "Volunteers to begin with. Default: 1.")] = None
+    sync_every: Annotated[int | None, _crowd("H", "Steps in a DiLoCo round. Default: by link and crowd.")] = None
+    max_up: Annotated[str | None, _crowd("RATE", "The most to upload, such as 50Mbit/s.")] = None
+
+    def parse(self, others: Mapping[str, Any]) -> "Volunteers | None":
+        """`others` are the command's flags, some of which cannot go with volunteers."""
+        if not self.volunteers:
+            if given := [name for name, value in asdict(self).items() if value is not None and value is not False]:
+                raise UsageError(f"{flag(given[0])} is for a run with --volunteers.")
+            return None
+        if given := [name for name in ("pool", "save_every", "trust_remote_code") if others[name]]:
+            raise UsageError(f"{flag(given[0])} cannot go with --volunteers.")
+        for name, most in (("wait_for", MOST_VOLUNTEERS), ("sync_every", MOST_STEPS)):
+            if (value := getattr(self, name)) is not None and not 1 <= value <= most:
+                raise UsageError(f"{flag(name)} must be from 1 to {most:,}, not {value}.")
+        require_network()
+        from potluck.net.membership.hosting import Hosting, Volunteers
+
+        up_rate = None if self.max_up is None else parse_rate(self.max_up)
+        hosting = Hosting.parse(self.listen, self.announce, partial(print, flush=True), up_rate)
+        return Volunteers(hosting, self.wait_for or 1, self.sync_every)

@@ -1,0 +1,48 @@
+"""What to export and where to, checked before torch is imported."""
+
+import os
+from pathlib import Path
+
+from potluck.checkpoint.adapter import CONFIG_FILE, RECORD_FILE, Adapter
+from potluck.checkpoint.gguf.sets import is_gguf
+from potluck.checkpoint.locate import Checkpoint
+from potluck.errors import UsageError
+from potluck.progress import Progress
+from potluck.training.folder import check_free
+
+
+class ExportTarget:
+    """A new folder, or a GGUF file with a `modelfile` beside it. Nothing is overwritten."""
+
+    def __init__(self, out: Path, dtype: str = "float32", quant: str | None = None) -> None:
+        self.out, self.dtype, self.quant = out, dtype, quant
+        self.modelfile: Path | None = None
+        if is_gguf(out.name):
+            self.modelfile = out.with_name("Modelfile")
+            if os.path.lexists(self.modelfile):
+                self.modelfile = out.with_suffix(".Modelfile")
+            check_free(out, is_file=True)
+            check_free(self.modelfile, is_file=True)
+            if not out.name.isprintable():
+                raise UsageError("the name of --out has a character that a Modelfile cannot hold.")
+        elif quant:
+            raise UsageError("--quant is for GGUF files. Give --out a name that ends in .gguf, or leave it out.")
+        else:
+            check_free(out)
+
+
+def locate_source(
+    source: str, base_name: str | None, trusted: bool, progress: Progress
+) -> tuple[Checkpoint, Adapter | None]:
+    """A model, or an adapter with its base."""
+    folder = Path(os.path.expanduser(source))
+    has = {name for name in (CONFIG_FILE, RECORD_FILE, "config.json") if (folder / name).is_file()}
+    adapter = Adapter(source) if base_name or (has and "config.json" not in has) else None
+    if not (name := base_name or (adapter.base_name if adapter else source)):
+        raise UsageError(f"{source} does not say which model it was made for. Name it with --model.")
+    try:
+        return Checkpoint(name, trusted, progress), adapter
+    except UsageError as error:
+        if base_name or not adapter or os.path.exists(name):
+            raise
+        raise UsageError(f"{error} If the adapter's base is elsewhere, name it with --model.") from error
