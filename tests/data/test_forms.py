@@ -96,8 +96,46 @@ def test_the_first_accent_may_come_late(tmp_path, encoding, before):
     assert rows_in(write(tmp_path / "a.txt", text.encode(encoding)))[0] == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("text", ["è", "café", "ÄÖÜ\n", "„groß“", "\x1b[1mé\x1b[0m", "GIF89a é", "id;é\n1;§ 4"])
+def test_a_very_short_file_is_read_as_it_was_saved(tmp_path, encoding, text):
+    found, warnings = rows_in(write(tmp_path / "a.txt", text.encode(encoding)))
+    assert (found, bool(warnings)) == (text, encoding == "cp1252")
+
+
+@pytest.mark.parametrize("between", range(131_068, 131_072))
+def test_a_character_that_the_sample_cuts_in_two_is_still_utf8(tmp_path, between):
+    text = "ł" + "a" * between + "ł b"
+    assert rows_in(write(tmp_path / "a.txt", text)) == (text, [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_mark_decides_though_a_row_is_damaged(tmp_path, encoding):
+    data = "\ufeff😀\na\ud800a\nł\n".encode(encoding, "surrogatepass")
+    (first, second, third), warnings = prompts_in(write(tmp_path / "a.txt", data))
+    assert (first, third, warnings) == ("😀", "ł", [])
+    assert "(see line 2), and its encoding cannot be told" in second
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("здравствуйте", "cp1251"), ("这是中文的句子", "gbk"), ("こんにちは、世界", "shift-jis"), ("hello", "utf-32-le")],
+)
+def test_an_encoding_that_cannot_be_told_is_said_to_be_so(tmp_path, text, encoding):
+    path, data = tmp_path / "a.csv", table([["text"], [text]]).encode(encoding)
+    try:
+        (problem,), _ = rows_in(write(path, data))
+    except UsageError as error:
+        problem = str(error)
+    assert "its encoding cannot be told" in problem
+
+
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", ["привет мир\n", "一上一下\n这是中文的句子\n", "a"])
+@pytest.mark.parametrize(
+    "text",
+    ["привет мир\n", "一上一下\n这是中文的句子\n", "a", ("这是中文的句子。" * 20 + "\n") * 3],
+    ids=["russian", "chinese", "one letter", "long paragraphs"],
+)
 def test_unmarked_utf16_in_other_scripts(tmp_path, encoding, text):
     assert rows_in(write(tmp_path / "a.txt", text.encode(encoding))) == (text, [])
 

@@ -96,7 +96,9 @@ def test_joined_gzip_files_come_back_in_chunks_of_any_size(parts, size):
     packed = b"".join(map(gzip.compress, members)) + bytes(size % 3)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(unpacking, "CHUNK_BYTES", size)
-        chunks = list(unpacking.gunzipped((packed[at : at + size] for at in range(0, len(packed), size)), "it"))
+        arriving = (packed[at : at + size] for at in range(0, len(packed), size))
+        _, arriving = unpacking.peek(arriving, b"", unpacking.has_signature)
+        chunks = list(unpacking.gunzipped(arriving, "it"))
     assert (b"".join(chunks), all(len(chunk) <= size for chunk in chunks)) == (b"".join(members), True)
 
 

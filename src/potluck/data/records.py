@@ -1,6 +1,5 @@
 """Opening a user's file or pipe: its contents and its name decide which reader gets it."""
 
-import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from potluck.data.decoding import decode
 from potluck.data.jsonrows import json_rows
 from potluck.data.rows import Reading, Row
 from potluck.data.text import as_file, checked
-from potluck.data.unpacking import GZIP, chunks_of, gunzipped, open_file, peek, unpacked_name
+from potluck.data.unpacking import GZIP, chunks_of, gunzipped, has_signature, open_file, peek, unpacked_name
 from potluck.data.workbook import workbook_rows
 from potluck.errors import UsageError, first_line
 from potluck.units import MIB
@@ -31,7 +30,7 @@ _REFUSED = {
     rb"(?s).{257}ustar[ \0]": "a tar archive. Unpack it",
     rb"%PDF-": "a PDF file. Save its text",
 }
-_HEAD_CHARACTERS = 1 << 16
+_HEAD_CHARACTERS = 1 << 16  # that tell the format. A pipe is asked for two lines at most
 _TWO_LINES = re.compile(r"\s*+[^\n]++\n\s*+[^\n]++\n")
 
 
@@ -51,9 +50,10 @@ def open_contents(path: Path, reading: Reading) -> Iterator[Contents]:
     source, suffix = str(path), unpacked_name(path).suffix.lower()
     with open_file(path) as file:
         on_disk = file.seekable()
-        start, chunks = peek(chunks_of(file, source, on_disk))
-        if packed := start.startswith(GZIP):
-            start, chunks = peek(gunzipped(chunks, source))
+        start, chunks = peek(chunks_of(file, source), b"", has_signature)
+        packed = start.startswith(GZIP)
+        if packed:
+            start, chunks = peek(gunzipped(chunks, source), b"", has_signature)
         for mark, advice in _REFUSED.items():
             if re.match(mark, start):
                 raise UsageError(f"{path} is {advice}.")
@@ -69,7 +69,12 @@ def open_contents(path: Path, reading: Reading) -> Iterator[Contents]:
             rows = _parquet_rows(file, source) if as_parquet else workbook_rows(file, source, reading)
             yield Contents(path, rows, is_table=True)
             return
-        head, texts = _head(decode(chunks, source, reading.warn), on_disk)
+        head, texts = peek(
+            decode(chunks, source, reading.warn),
+            "",
+            lambda text: len(text) >= _HEAD_CHARACTERS or (not on_disk and _TWO_LINES.match(text)),
+        )
+        head = re.sub(r"\r\n?", "\n", head).lstrip("\ufeff")
         if head.count("\0") > 1 + len(head) // 1000:  # a stray one spoils only its row
             checked(head, source)
         with as_file(texts) as text:
@@ -79,16 +84,6 @@ def open_contents(path: Path, reading: Reading) -> Iterator[Contents]:
                 yield Contents(path, csv_rows(text, head, source, reading), is_table=True)
             else:
                 yield Contents(path, text=text, size_bytes=0 if packed else os.fstat(file.fileno()).st_size)
-
-
-def _head(texts: Iterator[str], waits: bool) -> tuple[str, Iterator[str]]:
-    """Enough to tell the format by, and all of the text again. A pipe is not asked for more than two lines."""
-    head = ""
-    for text in texts:
-        head += text
-        if len(head) >= _HEAD_CHARACTERS or (not waits and _TWO_LINES.match(head)):
-            break
-    return re.sub(r"\r\n?", "\n", head).lstrip("\ufeff"), itertools.chain([head], texts)
 
 
 def _parquet_rows(file: BinaryIO, source: str) -> Iterator[Row]:

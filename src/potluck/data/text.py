@@ -16,20 +16,24 @@ _ENDLESS = 10  # times the limit: the end of such a line is not looked for
 
 
 def decode_text(data: bytes, source: str, first_line: int = 1) -> str:
-    """Final line endings are dropped."""
-    with as_file(decode(iter([data]), source, None)) as file:
+    """The text of a prompt, without its final line endings."""
+    with text_stream(io.BytesIO(data), source) as file:
         return checked(file.read(), source, first_line).rstrip("\n")
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Pass what is read through `checked`."""
-    with open_file(path) as file, as_file(decode(chunks_of(file, str(path)), str(path), None)) as text:
-        yield text
+    with open_file(path) as file:
+        yield text_stream(file, str(path))
+
+
+def text_stream(file: io.BufferedIOBase, source: str) -> TextIO:
+    """The text of a file or a pipe in UTF-8, UTF-16 or UTF-32, as it arrives. Pass what is read through `checked`."""
+    return as_file(decode(chunks_of(file, source), source, None))
 
 
 def as_file(texts: Iterable[str]) -> TextIO:
-    """Every line ending becomes a line feed."""
+    """A file of these texts, in which every line ending is a line feed."""
     chunks = (text.encode(errors="surrogatepass") for text in texts)
     return io.TextIOWrapper(io.BufferedReader(ChunkFile(chunks)), "utf-8", "surrogatepass")
 
@@ -60,9 +64,10 @@ def lines(file: TextIO, source: str, most_characters: int) -> Iterator[tuple[int
 
 
 def checked(text: str, source: str, first_line: int = 1) -> str:
+    """The text, if all of its bytes could be decoded."""
     if "\0" in text:
         raise UsageError(
-            f"{source} holds zero bytes, so it is not text, is damaged, or is in an encoding that needs a mark. "
+            f"{source} holds zero bytes, and its encoding cannot be told. It may be damaged, or not be text. "
             "Save it as UTF-8."
         )
     try:
@@ -70,6 +75,7 @@ def checked(text: str, source: str, first_line: int = 1) -> str:
     except UnicodeEncodeError as error:
         line = first_line + text.count("\n", 0, error.start)
         raise UsageError(
-            f"{source} is not UTF-8 text, or is damaged, or mixes encodings (see line {line}). Save it as UTF-8."
+            f"{source} is not UTF-8 text (see line {line}), and its encoding cannot be told. "
+            "It may be damaged, or mix encodings. Save it as UTF-8."
         ) from error
     return text
