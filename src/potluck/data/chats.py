@@ -10,7 +10,8 @@ _CHARACTERS_A_TOKEN = 32  # more than any text averages, so a chat can be cut be
 
 class Chats:
     def __init__(self, prompter: Prompter, most_tokens: int) -> None:
-        self._prompter, self._most_tokens = prompter, most_tokens
+        self._prompter = prompter
+        self._most_tokens = most_tokens
         self.end_tokens: set[int] = set()  # that the answers so far have ended with
 
     def encode(self, chat: Chat) -> tuple[Example, bool]:
@@ -23,10 +24,9 @@ class Chats:
         text = whole[: self._most_tokens * _CHARACTERS_A_TOKEN]
         tokens, offsets = prompter.encode_with_offsets(text)
         trained = [False] * len(tokens)
-        answers = [
-            turn for turn, one in enumerate(chat) if turn and one["role"] == "assistant" and one.get("weight") != 0
-        ]
-        for turn in answers:
+        for turn, message in enumerate(chat):
+            if turn == 0 or message["role"] != "assistant" or message.get("weight") == 0:
+                continue
             start, stop = self._locate(chat, turn, whole)
             if start >= len(text):
                 break
@@ -37,13 +37,15 @@ class Chats:
                 continue
             end = inside[-1]
             following = (index for index in range(end + 1, len(tokens)) if text[slice(*offsets[index])].strip())
-            if (closing := next(following, None)) is not None and tokens[closing] in prompter.marks:
+            closing = next(following, None)
+            if closing is not None and tokens[closing] in prompter.marks:
                 end = closing
                 self.end_tokens.add(tokens[end])
             elif turn == len(chat) - 1 and text == whole and prompter.end_token is not None:
                 # This template ends a turn with no token of its own, and a model must learn to stop.
                 end += 1
-                tokens[end:], trained[end:] = [prompter.end_token], [True]
+                tokens[end:] = [prompter.end_token]
+                trained[end:] = [True]
             trained[inside[0] : end + 1] = [True] * (end + 1 - inside[0])
         most = self._most_tokens
         return Example.of(tokens[:most], trained[:most]), text != whole or any(trained[most:])

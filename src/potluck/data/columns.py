@@ -57,7 +57,7 @@ class Turn:
 
 
 def parse_columns(text: str) -> dict[str, str]:
-    """From "prompt=Q,completion=A"."""
+    """The column for each meaning, from text such as "prompt=Q,completion=A"."""
     pairs = [item.partition("=") for item in text.split(",") if item.strip()]
     if not all(equals for _, equals, _ in pairs):
         raise UsageError(f"cannot read --columns {text!r}. Write it like prompt=Question,completion=Answer.")
@@ -82,7 +82,8 @@ class Columns:
             found = dict(self._given)
             for meaning in (*needed, *optional):
                 free = [name for name in _NAMES[meaning] if name in present and name not in found.values()]
-                found = {meaning: free[0]} | found if free else found
+                if free:
+                    found = {meaning: free[0]} | found
             if set(needed) <= set(found):
                 return {meaning: present[name] for meaning, name in found.items()}
         return None
@@ -101,7 +102,8 @@ class Columns:
         found = self.find(row) or {}
         if any(row[name] is None for name in found.values()) and "role" not in found:
             other = self.find(name for name in row if row[name] is not None) or {}
-            found = other if ("messages" in other) != ("messages" in found) and "text" not in other and other else found
+            if other and "text" not in other and ("messages" in other) != ("messages" in found):
+                found = other
         if not found:
             raise UsageError(self._advice(list(row)))
         fields = _fields(row, found)
@@ -140,14 +142,15 @@ def prompt_columns(names: Iterable[str], given: Mapping[str, str]) -> dict[str, 
     if set(given) - {*found, "completion"}:
         return {}
     for meaning, known in _PROMPT_NAMES.items():
-        if meaning not in found and (name := next((name for name in known if name in free), None)):
-            found[meaning] = free.pop(name)
-    if "role" in free:  # one message of a chat
-        found.pop("text", None)
-    if "text" in found and "prompt" not in found and "messages" not in found:
-        found["prompt"] = found["text"]
-    found.pop("text", None)
-    return found if "prompt" in found or "messages" in found else {}
+        present = [name for name in known if name in free]
+        if present and meaning not in found:
+            found[meaning] = free.pop(present[0])
+    text = found.pop("text", None)
+    if "prompt" in found or "messages" in found:
+        return found
+    if text is None or "role" in free:  # with a role, the text is one message of a chat
+        return {}
+    return found | {"prompt": text}
 
 
 def prompt_of(row: Any, given: Mapping[str, str]) -> str | Chat:
@@ -155,7 +158,8 @@ def prompt_of(row: Any, given: Mapping[str, str]) -> str | Chat:
         return _chat(row)
     if not isinstance(row, dict):
         return _text(row, "prompt")
-    if not (found := prompt_columns(row, given)):
+    found = prompt_columns(row, given)
+    if not found:
         raise UsageError(f"its columns are {_listed(row)}. Name one with --columns prompt=NAME, or messages=NAME.")
     fields = _fields(row, found)
     if "messages" in fields and "prompt" in fields:
@@ -173,11 +177,12 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def _fields(row: Mapping[str, Any], found: Mapping[str, str]) -> dict[str, Any]:
-    """Rows from several sources may spell one name in several ways, and fill one of them."""
+    """The value of each meaning. Rows from several sources may spell one name in several ways, and fill only one."""
     meanings = {plain(name): meaning for meaning, name in found.items()}
     fields = dict.fromkeys(found)
     for name, value in row.items():
-        if value is not None and (meaning := meanings.get(plain(name))):
+        meaning = meanings.get(plain(name))
+        if meaning and value is not None:
             if fields[meaning] not in (None, value):
                 raise UsageError(f"it has two columns named {plain(name)!r}. Rename one.")
             fields[meaning] = value
@@ -189,11 +194,11 @@ def _opening(fields: Mapping[str, Any], found: Mapping[str, str]) -> Chat:
     if "messages" in fields:
         chat = _chat(fields["messages"])
     else:
-        prompt, extra = fields["prompt"], _text(fields.get("input"), "input", optional=True)
-        if extra and prompt in (None, ""):
-            prompt, extra = extra, ""
-        chat = _side(prompt, found["prompt"], "user")
-        chat[-1]["content"] += f"\n\n{extra}" if extra else ""
+        extra = _text(fields.get("input"), "input", optional=True)
+        has_prompt = fields["prompt"] not in (None, "")
+        chat = _side(fields["prompt"] if has_prompt else extra, found["prompt"], "user")
+        if extra and has_prompt:
+            chat[-1]["content"] += f"\n\n{extra}"
     system = _text(fields.get("system"), "system", optional=True)
     return [{"role": "system", "content": system}, *chat] if system and chat[0]["role"] != "system" else chat
 
@@ -236,15 +241,15 @@ def _chat(value: Any) -> Chat:
     chat = []
     for message in value:
         fields = {plain(name): item for name, item in message.items() if item is not None}
-        role, content = (
-            next((fields.pop(name) for name in _NAMES[one] if name in fields), None) for one in ("role", "content")
-        )
+        role = next((fields.pop(name) for name in _NAMES["role"] if name in fields), None)
+        content = next((fields.pop(name) for name in _NAMES["content"] if name in fields), None)
         chat.append(fields | _message(role, content, bool(fields.get("tool_calls"))))
     return [message for message in chat if message["content"] or message["role"] != "system"] or chat
 
 
 def _message(role: Any, content: Any, may_be_empty: bool = False) -> dict[str, Any]:
-    if not (known := _ROLES.get(plain(str(role)))):
+    known = _ROLES.get(plain(str(role)))
+    if not known:
         raise UsageError(f"a message has the role {str(role)[:40]!r}, where user, assistant, system or tool should be.")
     return {"role": known, "content": _text(content, f"{known} message", may_be_empty or known == "system")}
 
@@ -257,7 +262,7 @@ def _turn(fields: Mapping[str, Any]) -> Turn:
     conversation = _text(fields["conversation"], "conversation").strip()
     try:
         order = float(_text(fields["turn"], "turn")) if "turn" in fields else 0
-        message = _message(fields["role"], fields["content"])
+        return Turn(conversation, order, _message(fields["role"], fields["content"]))
     except ValueError as error:  # the chat must not be trained on without this message
-        order, message = 0, {"error": str(error) if isinstance(error, UsageError) else "its turn is not a number."}
-    return Turn(conversation, order, message)
+        problem = str(error) if isinstance(error, UsageError) else "its turn is not a number."
+        return Turn(conversation, 0, {"error": problem})

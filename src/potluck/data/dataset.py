@@ -13,12 +13,13 @@ from potluck.data.columns import Chat, Columns, Turn
 from potluck.data.examples import Example
 from potluck.data.prompts import Prompter
 from potluck.data.records import Contents, open_contents
-from potluck.data.rows import Reading, Row
+from potluck.data.rows import Reading, Row, attempt
 from potluck.data.text import PIECE_CHARACTERS, pieces
 from potluck.errors import UsageError
 from potluck.progress import Progress
 
-_WINDOW_TOKENS, _CHAT_TOKENS = 512, 1024  # without --seq-len
+_WINDOW_TOKENS = 512  # without --seq-len
+_CHAT_TOKENS = 1024
 _REPORTED_ROWS = 20
 _HOPELESS_ROWS = 200  # a file that starts with this many bad rows is refused
 
@@ -37,19 +38,27 @@ class Counts:
 
 
 class Dataset:
-    """Iterate over it once. `counts` is complete afterwards."""
+    """The examples in some files. Iterate over it once: `counts` is complete afterwards."""
 
     def __init__(
-        self, files: Iterable[Path | Contents], columns: Mapping[str, str], prompter: Prompter, seq_len: int | None,
-        warn: Callable[[str], None], progress: Progress,
-    ) -> None:  # fmt: skip
+        self,
+        files: Iterable[Path | Contents],
+        columns: Mapping[str, str],
+        prompter: Prompter,
+        seq_len: int | None,
+        warn: Callable[[str], None],
+        progress: Progress,
+    ) -> None:
         self.counts = Counts()
-        self._files, self._columns, self._prompter = list(files), Columns(columns), prompter
-        self._window, self._most = (
-            seq_len or min(usual, prompter.context or usual) for usual in (_WINDOW_TOKENS, _CHAT_TOKENS)
-        )
+        self._files = list(files)
+        self._columns = Columns(columns)
+        self._prompter = prompter
+        self._window = seq_len or min(_WINDOW_TOKENS, prompter.context or _WINDOW_TOKENS)
+        self._most = seq_len or min(_CHAT_TOKENS, prompter.context or _CHAT_TOKENS)
         self._chats = Chats(prompter, self._most)
-        self._warn, self._progress, self._cut_before_answer = warn, progress, False
+        self._warn = warn
+        self._progress = progress
+        self._cut_before_answer = False
 
     def __iter__(self) -> Iterator[Example]:
         counts = self.counts
@@ -72,7 +81,8 @@ class Dataset:
             paths = [file.path if isinstance(file, Contents) else file for file in self._files]
             where = paths[0] if len(paths) == 1 else "the data"
             raise UsageError(f"{where} has nothing to train on: no text, and no chat with an answer.{advice}")
-        if (unreported := counts.skipped - counts.untrainable - _REPORTED_ROWS) > 0:
+        unreported = counts.skipped - counts.untrainable - _REPORTED_ROWS
+        if unreported > 0:
             self._warn(f"{unreported:,} more rows cannot be used.")
         if counts.untrainable:
             self._warn(
@@ -111,31 +121,27 @@ class Dataset:
                     self._skip(problem)
                 waiting = None
         if waiting:
-            others = f" The next {len(waiting) - 1:,} rows cannot be used either." * (len(waiting) > 2)
+            others = f" The next {len(waiting) - 1:,} rows cannot be used either." if len(waiting) > 2 else ""
             raise UsageError(waiting[0] + others)
 
     def _items(self, rows: Iterable[Row]) -> Iterator[tuple[str, str | Chat | UsageError]]:
-        """Messages that have a row each are gathered in a temporary database, as their chats may be interleaved."""
+        """Each row's text, chat or error. Rows of one message wait in a temporary database, as chats may interleave."""
         with contextlib.closing(sqlite3.connect("")) as store:
             store.execute("create table turns (chat text, turn real, place text, message text)")
             previous: Turn | None = None
             lost = ""  # the place of a row that could not be read, and so may belong to the chat on either side
 
-            def insert(conversation: str, order: float, place: str, message: object) -> None:
-                store.execute(
-                    "insert into turns values (?, ?, ?, ?)", (conversation, order, place, json.dumps(message))
-                )
+            def insert(chat: str, order: float, place: str, message: object) -> None:
+                store.execute("insert into turns values (?, ?, ?, ?)", (chat, order, place, json.dumps(message)))
 
             for place, row in rows:
-                try:
-                    item = row if isinstance(row, UsageError) else self._columns.interpret(row)
-                except UsageError as error:
-                    item = error
+                item = attempt(self._columns.interpret, row)
                 if isinstance(item, Turn):
                     insert(item.conversation, item.order, place, item.message)
                     if lost:
                         insert(item.conversation, 0, place, {"error": f"a message may be missing at {lost}."})
-                    previous, lost = item, ""
+                    previous = item
+                    lost = ""
                     continue
                 yield place, item
                 if isinstance(item, UsageError):
@@ -148,27 +154,31 @@ class Dataset:
             )
             for _, group in itertools.groupby(ordered, lambda row: row[0]):
                 turns = [(place, json.loads(message)) for _, place, message in group]
-                faults = [
-                    (place, UsageError(f"{one['error']} Its chat is left out."))
-                    for place, one in turns
-                    if "error" in one
-                ]
-                yield faults[0] if faults else (turns[0][0], [message for _, message in turns])
+                place, message = next((turn for turn in turns if "error" in turn[1]), turns[0])
+                if "error" in message:
+                    yield place, UsageError(f"{message['error']} Its chat is left out.")
+                else:
+                    yield place, [message for _, message in turns]
 
     def _windows(self, text: Iterable[str]) -> Iterator[Example]:
         """A document and an end token, in windows that do not overlap."""
-        opening, end = self._prompter.opening, self._prompter.end_token
+        opening = self._prompter.opening
+        end = self._prompter.end_token
         tokens = self._prompter.encode_pieces(text)
         if first := list(itertools.islice(tokens, 1)):
             tokens = itertools.chain(first, tokens, [] if end is None else [end])
-        while len(window := [*opening, *itertools.islice(tokens, self._window - len(opening))]) > 1:
+        while True:
+            window = [*opening, *itertools.islice(tokens, self._window - len(opening))]
+            if len(window) < 2:
+                return
             yield Example.of(window)
 
     def _chat(self, chat: Chat) -> Iterator[Example]:
         example, truncated = self._chats.encode(chat)
         if example.trained_tokens:
             self.counts.chats += 1
-            self.counts.truncated += truncated
+            if truncated:
+                self.counts.truncated += 1
             yield example
         else:
             self._cut_before_answer |= truncated

@@ -1,4 +1,4 @@
-"""The files of a dataset, and a name for their contents."""
+"""The files of a dataset, and a digest of their contents."""
 
 import hashlib
 import os
@@ -10,7 +10,7 @@ from potluck.data.records import SUFFIXES
 from potluck.data.unpacking import unpacked_name
 from potluck.errors import UsageError
 
-_ABOUT = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict")  # the data, and not of it
+_ABOUT = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict")  # names of what is not data
 
 
 def data_files(path: Path, without: Path, warn: Callable[[str], None]) -> list[Path]:
@@ -20,7 +20,8 @@ def data_files(path: Path, without: Path, warn: Callable[[str], None]) -> list[P
     if not path.is_dir():
         what = "is a pipe or a device, and the data is read more than once" if path.exists() else "does not exist"
         raise UsageError(f"{path} {what}. --data takes a file or a folder.")
-    found, seen = [], {path.resolve(), without.resolve()}
+    found = []
+    seen = {path.resolve(), without.resolve()}
     for folder, children, names in os.walk(path, followlinks=True):
         for child in sorted(children):
             real = Path(folder, child).resolve()

@@ -15,13 +15,14 @@ _SUBTITLES = 2
 class Header:
     number: int  # of its line or row, from 1
     names: Sequence[str]
+    delimiter: str = ""  # in CSV
 
     @property
     def width(self) -> int:
-        return sum(bool(name.strip()) for name in self.names)
+        return sum(1 for name in self.names if name.strip())
 
     def is_repeated(self, cells: Sequence[str]) -> bool:
-        """As where two tables were joined."""
+        """Whether these cells are the header again, as where two tables were joined."""
         same = (len(a) < len(b) + 9 and plain(a) == plain(b) for a, b in zip(cells, self.names, strict=False))
         return len(cells) >= self.width > 1 and all(same)
 
@@ -33,9 +34,13 @@ def find_header(lines: Sequence[Header], source: str, reading: Reading) -> Heade
         return max(lines[:3], key=lambda line: line.width)
     index = fitting[0]
     if lines[index].width == 1:  # a title may be one word that is also a column's name
-        below = (one for one in fitting[1:] if one - index <= (_SUBTITLES + 1 if lines[one].width > 1 else 1))
-        index = next((one for one in below if not _is_prose(lines[one], reading)), index)
-    header, above = lines[index], lines[:index]
+        for below in fitting[1:]:
+            reach = _SUBTITLES + 1 if lines[below].width > 1 else 1
+            if below - index <= reach and not _is_prose(lines[below], reading):
+                index = below
+                break
+    header = lines[index]
+    above = lines[:index]
     if any(line.width >= header.width for line in above) and (header.width > 1 or len(above) > 1):
         reading.warn(f"{source} is read from the header in its row {header.number}, and what is above is left out.")
     counts = Counter(map(plain, header.names))
@@ -45,6 +50,6 @@ def find_header(lines: Sequence[Header], source: str, reading: Reading) -> Heade
 
 
 def _is_prose(line: Header, reading: Reading) -> bool:
-    """Such as "Well, question"."""
+    """Whether the line is a sentence that happens to hold a column's name, such as "Well, question"."""
     first, *others = reading.used(line.names)
     return not others and first.startswith(" ")

@@ -18,14 +18,18 @@ _TEMPLATE = (
 
 def modelfile(file: str, prompter: Prompter, stops: Sequence[str], parameters: Mapping[str, float]) -> str:
     template = _template(prompter) if prompter.has_template else "{{ .Prompt }}"
-    lines = [f"FROM ./{file}", *([f'TEMPLATE """{template}"""'] if template else [])]
+    lines = [f"FROM ./{file}"]
+    if template:
+        lines.append(f'TEMPLATE """{template}"""')
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
-    return "\n".join([*lines, *(f"PARAMETER {name} {value}" for name, value in parameters.items()), ""])
+    lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
+    return "\n".join(lines) + "\n"
 
 
 def _template(prompter: Prompter) -> str | None:
-    """None leaves it to Ollama, which recognises common templates."""
-    if not (plain := _between(prompter, "user", "assistant", "user")):
+    """The chat template in Go's language. None leaves it to Ollama, which recognises common templates."""
+    plain = _between(prompter, "user", "assistant", "user")
+    if not plain:
         return None
     opening, before_answer, after_answer, cue = plain
     # A template that has no place for a system prompt at the start gets it in the first turn.
@@ -45,5 +49,5 @@ def _between(prompter: Prompter, *roles: str) -> list[str] | None:
 
 
 def _constant(text: str) -> str:
-    """In a string, neither braces nor quotes mean anything."""
+    """The text as a Go string, in which neither braces nor quotes mean anything."""
     return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from potluck.data.columns import prompt_columns, prompt_meanings, prompt_of
 from potluck.data.records import Contents, open_contents
-from potluck.data.rows import Reading, Row
+from potluck.data.rows import Reading, Row, attempt
 from potluck.data.text import lines
 from potluck.errors import UsageError
 
@@ -21,13 +21,14 @@ def open_prompts(path: Path, warn: Callable[[str], None], columns: Mapping[str, 
     reading = Reading(lambda names: prompt_columns(names, given).values(), warn, MAX_PROMPT_CHARACTERS)
     with open_contents(path, reading) as contents:
         prompts = _from_lines(contents, reading) if contents.text else _from_rows(contents, given)
-        if not (first := list(itertools.islice(prompts, 1))):
+        first = list(itertools.islice(prompts, 1))
+        if not first:
             raise UsageError(f"{path} has no prompts.")
         yield itertools.chain(first, _until_damage(prompts))
 
 
 def _until_damage(prompts: Iterator[Row]) -> Iterator[Row]:
-    """The prompts that came before it still get their answers."""
+    """The prompts, with damage to the file as a last bad row, so that those before it are still answered."""
     try:
         yield from prompts
     except UsageError as error:
@@ -47,9 +48,8 @@ def _from_lines(contents: Contents, reading: Reading) -> Iterator[Row]:
 
 def _from_rows(contents: Contents, given: Mapping[str, str]) -> Iterator[Row]:
     for place, row in contents.rows or ():
-        try:
-            yield place, row if isinstance(row, UsageError) else prompt_of(row, given)
-        except UsageError as error:
-            if contents.is_table and not prompt_columns(row, given):
-                raise UsageError(f"{contents.path}: {error} For one prompt a line, use a .txt file.") from error
-            yield place, error
+        prompt = attempt(prompt_of, row, given)
+        is_refused = isinstance(prompt, UsageError) and not isinstance(row, UsageError)
+        if is_refused and contents.is_table and not prompt_columns(row, given):
+            raise UsageError(f"{contents.path}: {prompt} For one prompt a line, use a .txt file.")
+        yield place, prompt

@@ -18,7 +18,8 @@ from potluck.data.workbook import workbook_rows
 from potluck.errors import UsageError, first_line
 from potluck.units import MIB
 
-_JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+_JSON = (".jsonl", ".ndjson", ".json")
+_TABLES = (".csv", ".tsv")
 SUFFIXES = (*_JSON, *_TABLES, ".xlsx", ".parquet", ".txt", ".text", ".md")
 _MEANT_AS_JSON = re.compile(
     r"""\s*((\[\s*){0,2}\{\s*("|'?(prompt|messages)'?\s*:)|\[\s*"([^"\\\n]|\\.)*"\s*(,\s*"|\]\s*$))""", re.IGNORECASE
@@ -36,7 +37,7 @@ _TWO_LINES = re.compile(r"\s*+[^\n]++\n\s*+[^\n]++\n")
 
 @dataclass(frozen=True)
 class Contents:
-    """Rows, or else plain text. Either can be read once."""
+    """A file's rows, or else its plain text. Either can be read once."""
 
     path: Path
     rows: Iterator[Row] | None = None
@@ -47,7 +48,8 @@ class Contents:
 
 @contextmanager
 def open_contents(path: Path, reading: Reading) -> Iterator[Contents]:
-    source, suffix = str(path), unpacked_name(path).suffix.lower()
+    source = str(path)
+    suffix = unpacked_name(path).suffix.lower()
     with open_file(path) as file:
         on_disk = file.seekable()
         start, chunks = peek(chunks_of(file, source), b"", has_signature)
@@ -57,16 +59,16 @@ def open_contents(path: Path, reading: Reading) -> Iterator[Contents]:
         for mark, advice in _REFUSED.items():
             if re.match(mark, start):
                 raise UsageError(f"{path} is {advice}.")
-        is_zip, is_parquet = start.startswith(b"PK\x03\x04"), start.startswith(b"PAR1")
+        is_zip = start.startswith(b"PK\x03\x04")
+        is_parquet = start.startswith(b"PAR1") or (suffix == ".parquet" and not is_zip)
         if suffix == ".xls" and not is_zip:
             raise UsageError(f"{path} is {_OLD_EXCEL}.")
-        if is_zip or is_parquet or suffix in (".xlsx", ".parquet"):
+        if is_zip or is_parquet or suffix == ".xlsx":
             if packed or not on_disk:
                 raise UsageError(
                     f"{path} is in a format that cannot be read from gzip or a pipe. Give the file itself."
                 )
-            as_parquet = is_parquet or (suffix == ".parquet" and not is_zip)
-            rows = _parquet_rows(file, source) if as_parquet else workbook_rows(file, source, reading)
+            rows = _parquet_rows(file, source) if is_parquet else workbook_rows(file, source, reading)
             yield Contents(path, rows, is_table=True)
             return
         head, texts = peek(

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from potluck.errors import UsageError
+
 MAX_ROW_CHARACTERS = 8_000_000
 
 Row = tuple[str, Any]  # its place in the file, and its value or the UsageError that says what is wrong with it
@@ -16,6 +18,14 @@ class Reading:
     used: Callable[[Iterable[str]], Collection[str]]  # of these columns; none if they do not make a header
     warn: Callable[[str], None]
     most_characters: int = MAX_ROW_CHARACTERS  # in a row
+
+
+def attempt(step: Callable[..., Any], value: Any, *others: Any) -> Any:
+    """What `step` makes of a row's value, or the UsageError that it raises. A value that is an error stays one."""
+    try:
+        return value if isinstance(value, UsageError) else step(value, *others)
+    except UsageError as error:
+        return error
 
 
 def plain(name: str) -> str:

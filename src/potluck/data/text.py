@@ -1,13 +1,13 @@
 """Reading text that users saved, with any line endings, in pieces or lines of bounded size."""
 
 import io
-import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from potluck.data.decoding import decode
+from potluck.data.rows import attempt
 from potluck.data.unpacking import ChunkFile, chunks_of, open_file
 from potluck.errors import UsageError
 
@@ -47,20 +47,16 @@ def pieces(file: TextIO, source: str) -> Iterator[str]:
 
 def lines(file: TextIO, source: str, most_characters: int) -> Iterator[tuple[int, str | UsageError]]:
     """Each line that is not blank, with its number. In place of a bad one comes the error that says why."""
-    for number in itertools.count(1):
-        if not (line := file.readline(most_characters + 1)):
-            return
+    for number, line in enumerate(iter(lambda: file.readline(most_characters + 1), ""), 1):
+        text = line.rstrip("\n").lstrip("\ufeff")  # files that were joined keep their marks
         if len(line.rstrip("\n")) > most_characters:
             problem = f"it is longer than the limit of {most_characters:,} characters."
             rest = (file.readline(most_characters) for _ in range(_ENDLESS - 1))
             if all(part and not part.endswith("\n") for part in rest):
                 raise UsageError(f"{source}, line {number}: {problem} Put each row on a line of its own.")
             yield number, UsageError(problem)
-        elif (line := line.rstrip("\n").lstrip("\ufeff")).strip():  # files that were joined keep their marks
-            try:
-                yield number, checked(line, "it", number)
-            except UsageError as error:
-                yield number, error
+        elif text.strip():
+            yield number, attempt(checked, text, "it", number)
 
 
 def checked(text: str, source: str, first_line: int = 1) -> str:

@@ -13,7 +13,8 @@ import numpy as np
 from potluck.data.examples import Example
 from potluck.errors import PotluckError
 
-TOKENS, ENDS = "tokens.bin", "ends.bin"
+TOKENS = "tokens.bin"
+ENDS = "ends.bin"
 _TRAINED = 1 << 31
 
 
@@ -25,18 +26,23 @@ def write_examples(folder: Path, examples: Iterable[Example]) -> None:
     end = 0
     with (folder / TOKENS).open("wb") as tokens, (folder / ENDS).open("wb") as ends:
         for example in examples:
-            tokens.write((example.tokens + example.trained * np.int64(_TRAINED)).astype("<u4").tobytes())
-            ends.write((end := end + len(example)).to_bytes(8, "little"))
+            words = example.tokens.astype("<u4")
+            words[example.trained] |= _TRAINED
+            tokens.write(words.tobytes())
+            end += len(example)
+            ends.write(end.to_bytes(8, "little"))
         for file in (tokens, ends):
             file.flush()
             os.fsync(file.fileno())
 
 
 class TokenFile:
-    """Each example is mapped only while it is copied, as mapped pages count towards the resident size."""
+    """The examples in a folder. Each is mapped only while it is copied, as mapped pages count as resident."""
 
     def __init__(self, folder: Path, examples: int, tokens: int) -> None:
-        self._tokens, self._ends, self._count = folder / TOKENS, folder / ENDS, examples
+        self._tokens = folder / TOKENS
+        self._ends = folder / ENDS
+        self._count = examples
         sizes = [path.stat().st_size if path.exists() else 0 for path in (self._tokens, self._ends)]
         if sum(sizes) != size_bytes(examples, tokens):
             raise PotluckError(f"the token files in {folder} are damaged. Start again with another --out.")

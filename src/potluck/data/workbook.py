@@ -5,9 +5,8 @@ import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
 from typing import Any, BinaryIO
 
 from potluck.data.headers import TITLE_LINES, Header, find_header
@@ -31,37 +30,41 @@ def workbook_rows(file: BinaryIO, source: str, reading: Reading) -> Iterator[Row
         _check_sizes(file, source, reading.most_characters)
         book = _load(file, data_only=True)
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    starts = {sheet.title: lines for sheet in sheets if (lines := _start(sheet, source))}
-    if not starts:
+    starts = {sheet.title: _possible_headers(sheet, source) for sheet in sheets}
+    titles = [title for title in starts if starts[title]]
+    if not titles:
         return
-    title = next((one for one in starts if any(reading.used(line.names) for line in starts[one])), next(iter(starts)))
-    if others := [repr(one) for one in starts if one != title]:
+    title = next((one for one in titles if any(reading.used(line.names) for line in starts[one])), titles[0])
+    if others := [repr(one) for one in titles if one != title]:
         reading.warn(f"only the sheet {title!r} of {source} is read, and not {', '.join(others[:5])}.")
     header = find_header(starts[title], source, reading)
     used = reading.used(header.names) or header.names
     columns = {name: index for index, name in enumerate(header.names) if name in used}
-    has_formula, warned = _formulas(file, title, source), False
+    formulas = _formula_rows(file, title, source)
+    warned = False
     for number, cells in _rows(book[title], source):
-        if number <= header.number or header.is_repeated(texts := list(map(_text, cells))):
+        texts = [_text(cell) for cell in cells]
+        if number <= header.number or header.is_repeated(texts):
             continue
-        needed = [index for index in columns.values() if index < len(cells)]
-        faults = (_fault(cells[index], partial(has_formula, number, index)) for index in needed)
-        if fault := next(filter(None, faults), None):
+        needed = [cells[index] for index in columns.values() if index < len(cells)]
+        if fault := _fault(needed, number, formulas):
             yield f"row {number}", UsageError(fault)
         elif sum(map(len, texts)) > reading.most_characters:
             yield f"row {number}", UsageError(f"it is longer than the limit of {reading.most_characters:,} characters.")
         elif any(text.strip() for text in texts):
-            if not warned and (warned := (index := next((i for i in needed if _is_styled(cells[i])), -1)) >= 0):
+            styled = next(filter(_is_styled, needed), None)
+            if styled and not warned:
+                warned = True
                 reading.warn(
-                    f"dates and formatted numbers in {source} are read plainly: {cells[index].coordinate} as "
-                    f"{texts[index]!r}. To keep them as they are shown, save it as CSV."
+                    f"dates and formatted numbers in {source} are read plainly: {styled.coordinate} as "
+                    f"{_text(styled)!r}. To keep them as they are shown, save it as CSV."
                 )
             yield f"row {number}", dict(zip(header.names, itertools.chain(texts, itertools.repeat("")), strict=False))
 
 
 @contextmanager
 def _guarded(source: str) -> Iterator[None]:
-    """openpyxl raises errors of many kinds for a damaged file, and warns of features that do not matter here."""
+    """Turns the many errors that openpyxl raises for a damaged file into one, and silences its warnings."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
@@ -74,14 +77,15 @@ def _guarded(source: str) -> Iterator[None]:
 
 
 def _check_sizes(file: BinaryIO, source: str, most_characters: int) -> None:
-    """A small zip file can unpack to more than any RAM."""
+    """Refuses a workbook that would unpack to more than the limits, as a small zip file can."""
     with zipfile.ZipFile(file) as archive:
         parts = [part for part in archive.infolist() if not _UNREAD.search(part.filename)]
         if not any(part.filename.endswith("workbook.xml") for part in parts):
             raise UsageError(
                 f"{source} is a zip file but not an .xlsx workbook. Unpack it, or save it as .xlsx or CSV."
             )
-        if (held := sum(part.file_size for part in parts if not _STREAMED.search(part.filename))) > MAX_HELD_BYTES:
+        held = sum(part.file_size for part in parts if not _STREAMED.search(part.filename))
+        if held > MAX_HELD_BYTES:
             raise UsageError(
                 f"{source} has {format_size(held)} of text and styles, and the limit for a workbook is "
                 f"{format_size(MAX_HELD_BYTES)}. Save it as CSV, which may have any size."
@@ -91,7 +95,8 @@ def _check_sizes(file: BinaryIO, source: str, most_characters: int) -> None:
             with archive.open(part) as sheet:
                 unbroken = 0
                 while chunk := sheet.read(MIB):
-                    if (unbroken := 0 if _ROW_START.search(chunk) else unbroken + len(chunk)) > most_bytes:
+                    unbroken = 0 if _ROW_START.search(chunk) else unbroken + len(chunk)
+                    if unbroken > most_bytes:
                         raise UsageError(
                             f"{source} has a row longer than the limit of {most_characters:,} characters. Shorten it."
                         )
@@ -118,38 +123,31 @@ def _rows(sheet: Any, source: str) -> Iterator[_Cells]:
             yield number, cells
 
 
-def _start(sheet: Any, source: str) -> list[Header]:
+def _possible_headers(sheet: Any, source: str) -> list[Header]:
     lines = (Header(number, [_text(cell) for cell in cells]) for number, cells in _rows(sheet, source))
     return list(itertools.islice((line for line in lines if line.width), TITLE_LINES))
 
 
-def _formulas(file: BinaryIO, title: str, source: str) -> Callable[[int, int], bool]:
-    """Whether a cell has a formula, asked row by row. That takes a second reading, which starts when it is needed."""
-
-    @cache
-    def rows() -> Iterator[_Cells]:
-        with _guarded(source):
-            return _rows(_load(file, data_only=False)[title], source)
-
-    current: _Cells = (0, ())
-
-    def has_formula(number: int, index: int) -> bool:
-        nonlocal current
-        while current[0] < number:
-            current = next(rows())
-        return current[1][index].data_type == "f"
-
-    return has_formula
+def _formula_rows(file: BinaryIO, title: str, source: str) -> Iterator[_Cells]:
+    """The sheet with formulas in place of their results. This second reading starts only when it is needed."""
+    with _guarded(source):
+        sheet = _load(file, data_only=False)[title]
+    yield from _rows(sheet, source)
 
 
-def _fault(cell: Any, has_formula: Callable[[], bool]) -> str | None:
-    if cell.data_type == "e":
-        return f"its cell {cell.coordinate} holds the error {cell.value}. Mend it."
-    if cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate") and has_formula():
-        return (
-            f"its cell {cell.coordinate} is a formula that was never computed. Open and save the workbook, "
-            "or make the cell text."
-        )
+def _fault(cells: Sequence[Any], number: int, formulas: Iterator[_Cells]) -> str | None:
+    """What is wrong with these cells of a row, if anything."""
+    written = None
+    for cell in cells:
+        if cell.data_type == "e":
+            return f"its cell {cell.coordinate} holds the error {cell.value}. Mend it."
+        if cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate"):
+            written = written or next(row for at, row in formulas if at == number)
+            if written[cell.column - 1].data_type == "f":
+                return (
+                    f"its cell {cell.coordinate} is a formula that was never computed. Open and save the workbook, "
+                    "or make the cell text."
+                )
     return None
 
 
