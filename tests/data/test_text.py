@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders
 
+from potluck.data.decoding import decode
 from potluck.data.detokenizer import Detokenizer
 from potluck.data.text import decode_text, text_stream
 from potluck.errors import UsageError
@@ -28,6 +29,12 @@ def test_text_that_would_have_to_be_guessed(data, message):
 @pytest.mark.parametrize("text", ["¿Qué?", "é", "ł", "😀", "中", "日本", "한", "ab", "\x1b[1ma"])
 def test_a_short_prompt_in_utf8_is_never_misread(text):
     assert decode_text(text.encode(), "it") == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_text_that_arrives_a_byte_at_a_time(encoding):
+    chunks = (bytes([byte]) for byte in "é\nb\n".encode(encoding))
+    assert "".join(decode(chunks, "it", lambda _: None)) == "é\nb\n"
 
 
 def test_utf8_is_read_without_the_memory_that_chardet_keeps(tmp_path):

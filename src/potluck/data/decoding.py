@@ -54,7 +54,7 @@ def decode(chunks: Iterator[bytes], source: str, warn: Callable[[str], None] | N
 
 
 def _detect(sample: bytes, *encodings: str) -> str | None:
-    import chardet  # here, as it keeps 35 MB of the user's budget, which most files need not pay
+    import chardet  # here, as it keeps about 35 MiB of the user's budget, which most files need not pay
 
     return chardet.detect(
         sample, max_bytes=_SAMPLE_BYTES, include_encodings=encodings, no_match_encoding=None, compat_names=False

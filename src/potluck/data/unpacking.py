@@ -49,7 +49,7 @@ def peek(
 
 def has_signature(start: bytes) -> bool:
     """Whether there are enough bytes to tell a format or a byte-order mark. A short line is not kept waiting."""
-    return len(start) >= 4 or start.endswith(b"\n")
+    return len(start) >= 4 or (start.endswith(b"\n") and b"\0" not in start)
 
 
 def unpacked_name(path: Path) -> Path:

@@ -113,7 +113,8 @@ def _rows(sheet: Any, source: str) -> Iterator[_Cells]:
     rows = sheet.iter_rows()
     for number in itertools.count(1):
         with _guarded(source):
-            if (cells := next(rows, None)) is None:
+            cells = next(rows, None)
+            if cells is None:
                 return
             for cell in cells:
                 _ = cell.number_format  # fails for a damaged style
