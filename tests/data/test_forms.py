@@ -97,7 +97,9 @@ def test_the_first_accent_may_come_late(tmp_path, encoding, before):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-@pytest.mark.parametrize("text", ["è", "café", "ÄÖÜ\n", "„groß“", "\x1b[1mé\x1b[0m", "GIF89a é", "id;é\n1;§ 4"])
+@pytest.mark.parametrize(
+    "text", ["è", "café", "ÄÖÜ\n", "„groß“", "\x1b[1mé\x1b[0m", "GIF89a é", '<meta charset="utf-8">é', "id;é\n1;§ 4"]
+)
 def test_a_very_short_file_is_read_as_it_was_saved(tmp_path, encoding, text):
     found, warnings = rows_in(write(tmp_path / "a.txt", text.encode(encoding)))
     assert (found, bool(warnings)) == (text, encoding == "cp1252")
