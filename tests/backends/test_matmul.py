@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from potluck.backends.cpu import jit, matmul
 from potluck.backends.cpu.matmul import CpuMatmul
-from potluck.backends.cpu.vectors import has_feature
+from potluck.backends.cpu.target import has_feature
 from potluck.backends.generic.matmul import Matmul
 from potluck.backends.generic.quantise import dtype_of
 from potluck.formats import BF16, F16, F32
@@ -98,15 +98,3 @@ def test_on_a_lesser_processor(name, features, needed):
         command, env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}, capture_output=True
     )
     assert b"13 passed" in done.stdout, done.stdout.decode()
-
-
-def test_kernels_are_cached_and_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
-    monkeypatch.setenv("POTLUCK_CACHE", str(tmp_path))
-
-    def cache_hits():
-        return matmul.gemv_kernel.__wrapped__("bfloat16")._compiled.cache_hits
-
-    assert [cache_hits(), cache_hits()] == [0, 1]
-    for path in tmp_path.rglob("*.nb?"):
-        path.write_bytes(b"damaged")
-    assert [cache_hits(), cache_hits(), cache_hits()] == [0, 0, 1]

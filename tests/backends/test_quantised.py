@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blocks import IQ4_NL, Q2_K, kind_of, random_weights
-from potluck.backends.cpu.integer import rounds_activations
 from potluck.backends.cpu.matmul import CpuMatmul
+from potluck.backends.cpu.target import rounds_activations
 from potluck.backends.generic.quantise import dequantise, quantise
 from potluck.formats import FUSED_FORMATS, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
 

@@ -44,9 +44,15 @@ def folder():
 
 @pytest.fixture(scope="module")
 def least_mib(folder, own_cache):
-    code, out, err = potluck("plan", MODEL, "--device", "cpu", "--json", env={"POTLUCK_CACHE": str(own_cache / "a")})
-    assert code == 0, err
-    return json.loads(out)["min_ram_bytes"] >> 20
+    """The lesser of what `plan` quotes on a first run and on a second."""
+    quotes = []
+    for _ in range(2):
+        code, out, err = potluck(
+            "plan", MODEL, "--device", "cpu", "--json", env={"POTLUCK_CACHE": str(own_cache / "a")}
+        )
+        assert code == 0, err
+        quotes.append(json.loads(out)["min_ram_bytes"] >> 20)
+    return min(quotes)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["chat", "--help"], ["--version"]], ids=" ".join)
@@ -78,6 +84,16 @@ def test_the_smallest_budget_works_on_a_first_run_and_is_exact(folder, least_mib
     turn = [{"role": "user", "content": LONG_PROMPT}]
     prompt = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(turn, add_generation_prompt=True)
     assert result["token_ids"] == stock_greedy(load_stock(folder), prompt["input_ids"], 12)
+
+
+@pytest.mark.xdist_group("least")
+def test_a_second_start_fits_the_smallest_budget_without_numba(folder, least_mib, own_cache):
+    warm = {"POTLUCK_CACHE": str(own_cache / "a"), "PYTHONPROFILEIMPORTTIME": "1"}
+    options = ["--ram", f"{least_mib}MiB", "--device", "cpu", "--max-tokens", 2, "--json"]
+    code, out, imports = potluck("run", folder, "Hello", *options, env=warm)
+    assert code == 0, imports[-1000:]
+    assert json.loads(out)["peak_ram_bytes"] <= least_mib * 2**20
+    assert re.findall(r"\| +(llvmlite|numba)$", imports, re.MULTILINE) == ["llvmlite"]
 
 
 @pytest.mark.xdist_group("least")

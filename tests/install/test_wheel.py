@@ -77,7 +77,7 @@ def test_it_holds_every_file_and_answers_as_transformers_does(installed, tiny, s
 
     assert Path("server/page/index.html") in files(installed.site / "potluck") == files(ROOT / "src" / "potluck")
     options = ["--raw", "--max-tokens", 8, "--ignore-eos", "--temperature", 0, "--device", "cpu", "--threads", 1]
-    # Kernels are compiled anew for each place that they are installed in, which is quicker without optimising.
+    # The installed source must compile its kernels, which is quicker without optimising.
     variables = {"POTLUCK_CACHE": str(own_cache / "wheel"), "NUMBA_OPT": "0", "PYTHONVERBOSE": "1"}
     code, out, err = installed("run", tiny("llama"), "Hello", *options, "--json", **variables)
     assert code == 0, err[-3000:]

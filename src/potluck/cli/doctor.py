@@ -140,7 +140,7 @@ def _kernels() -> str:
     import torch
     from llvmlite import binding
 
-    from potluck.backends.cpu.vectors import has_feature
+    from potluck.backends.cpu.target import has_feature
 
     features = _listed(name for name in _FEATURES if has_feature(name))
     return (

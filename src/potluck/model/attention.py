@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from potluck.backends.cpu.fused_ops import attention_kernel
+from potluck.backends.cpu.jit import get_kernel
 from potluck.model.kv_cache import KVCache, Run
 
 _HIDDEN = -1e30  # finite, so that a token which sees nothing in one block gets a weight of zero there and not NaN
@@ -71,7 +71,7 @@ def _attend_token(
     for base, data in store.read(run, layer, first):
         (count, row_bytes), skip, data = data.shape, max(0, first - base), data.cpu()
         rows = (data.data_ptr() + skip * row_bytes, count - skip, row_bytes)
-        attention_kernel().run(
+        get_kernel("attention").run(
             *inputs, *rows, out.data_ptr(), state.data_ptr(), base <= first, base + count > run.start
         )
     return out

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from potluck.backends.cpu.fused_ops import attention_kernel, compile_layer_kernels
+from potluck.backends.cpu.jit import load_kernels
 from potluck.backends.cpu.matmul import compile_kernels
 from potluck.cache import remember
 from potluck.checkpoint.adapter import Adapter
@@ -95,9 +95,9 @@ class ModelFiles:
         drop_library_code()
         for format in self.formats_in_use(quant):
             compile_kernels(format, transposed)
-        attention_kernel()
+        load_kernels("attention")
         if can_fuse(self.meta):
-            compile_layer_kernels()
+            load_kernels("norm", "rotary", "swiglu")
 
     @property
     def settings_folder(self) -> Path:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from potluck.backends.cpu.fused_ops import norm_kernel, rotary_kernel, swiglu_kernel
+from potluck.backends.cpu.jit import get_kernel
 from potluck.backends.cpu.matmul import PANEL_TOKENS, Operand
-from potluck.backends.cpu.vectors import BLOCK, LANES
+from potluck.backends.cpu.target import BLOCK, LANES
 from potluck.model.attention import Rule, attend_rows
 from potluck.model.kv_cache import KVCache, Run
 from potluck.model.layer_hooks import Call
@@ -71,7 +71,7 @@ class FusedLayers:
         query, rows = qkv[:, : heads * size].unflatten(1, (heads, size)), qkv[:, heads * size :]
         gate_up, gated = torch.empty(tokens, 2 * self._inner), torch.empty(tokens, self._inner)
 
-        norm, rotary, swiglu = norm_kernel().run_alone, rotary_kernel().run_alone, swiglu_kernel().run_alone
+        norm, rotary, swiglu = (get_kernel(name).run_alone for name in ("norm", "rotary", "swiglu"))
         epsilon = self._epsilon.data_ptr()
         residual, into = (hidden.data_ptr(), change.data_ptr()), (epsilon, normed.data_ptr(), tokens, width)
         rotated = (qkv.data_ptr(), qkv.shape[1] * 4, tokens, heads, groups, size, cos.data_ptr(), sin.data_ptr())

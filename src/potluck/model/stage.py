@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 
 from potluck.backends.accelerator import Accelerator
-from potluck.backends.cpu.integer import rounds_activations
+from potluck.backends.cpu.target import rounds_activations
 from potluck.errors import BudgetError, StateLostError, UnsupportedError
 from potluck.formats import FUSED_FORMATS
 from potluck.memory.pager import Pager

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from potluck.backends.accelerator import Accelerator, find_accelerators
+from potluck.backends.cpu.loader import compiler_bytes
 from potluck.backends.generic.quantise import dtype_of
 from potluck.errors import BudgetError
 from potluck.formats import BF16, Format
@@ -103,11 +104,11 @@ class Machine:
 
     def footprint(self) -> budget.Footprint:
         peak = process.peak_resident_bytes()
-        return budget.Footprint(self._used_bytes(), peak if peak > self._earlier_peak_bytes else 0)
+        return budget.Footprint(self._used_bytes() + compiler_bytes(), peak if peak > self._earlier_peak_bytes else 0)
 
     def room_bytes(self) -> int:
         """The RAM that is left for a model."""
-        return self.ram_bytes - budget.MARGIN_BYTES - self._used_bytes()
+        return self.ram_bytes - budget.MARGIN_BYTES - self._used_bytes() - compiler_bytes()
 
     def spare_bytes(self, info: ModelInfo) -> int:
         """The RAM beyond the least that the model needs."""

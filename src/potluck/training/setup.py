@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from potluck.backends.cpu.fused_ops_train import compile_train_kernels
+from potluck.backends.cpu.jit import load_kernels
 from potluck.backends.cpu.matmul import compile_exact_kernels
 from potluck.errors import BudgetError, PotluckError
 from potluck.formats import BF16, F32, Format
@@ -64,7 +64,7 @@ def compile_for(files: ModelFiles, options: Options) -> None:
     for format in [F32] if options.full else files.formats_in_use(options.quant):
         compile_exact_kernels(format)
     if can_fuse(files.meta):
-        compile_train_kernels()
+        load_kernels("norm_train", "rotary_train", "swiglu_train")
 
 
 def job_for(files: ModelFiles, layout: Layout, options: Options, size: StepSize) -> Job:

@@ -1,1 +1,1 @@
-"""Kernels for the CPU, written as numba intrinsics."""
+"""The CPU backend: compiled kernels, and the calls that run them."""

@@ -1,17 +1,16 @@
 """`x @ W.T`, built up one tile of W's rows at a time, by whichever kernel suits the number of tokens."""
 
+import math
 import platform
 import time
 from functools import cache
 
 import torch
 
-from potluck.backends.cpu import gemm_train, scratch
-from potluck.backends.cpu.gemm import gemm_kernel, pack
-from potluck.backends.cpu.gemv import gemv_kernel, transposed_gemv_kernel
-from potluck.backends.cpu.integer import PANEL, rounds_activations
-from potluck.backends.cpu.rounding import AS_LONG_BLOCKS, AS_PANELS, AS_SPANS, rounded_bytes, rounding_kernel
-from potluck.backends.cpu.vectors import BLOCK, has_feature
+from potluck.backends.cpu import scratch, target
+from potluck.backends.cpu.jit import get_kernel
+from potluck.backends.cpu.loader import kernels_digest
+from potluck.backends.cpu.target import BLOCK, DEPTH, GROUP, PANEL, STRIP, WIDTH, has_feature, rounds_activations
 from potluck.backends.generic.matmul import Matmul
 from potluck.cache import remember
 from potluck.formats import BF16, FUSED_FORMATS, Format
@@ -34,20 +33,40 @@ class Operand:
         """Write x @ W.T at the address `out`, for the rows at the address `weights`."""
         rounded = rounds_activations(format)
         as_panels = self._tokens > (_ROUNDED_GEMV_TOKENS if rounded else _GEMV_TOKENS)
-        rows_layout = AS_SPANS if format.block == BLOCK else AS_LONG_BLOCKS
-        layout = (AS_PANELS if as_panels else rows_layout) if rounded else None
+        rows_layout = target.AS_SPANS if format.block == BLOCK else target.AS_LONG_BLOCKS
+        layout = (target.AS_PANELS if as_panels else rows_layout) if rounded else None
         if layout not in self._forms:
             self._forms[layout] = self._round(layout) if layout is not None else pack(self._x) if as_panels else self._x
         tile = (weights, rows, self._columns, format.size_bytes(self._columns))
-        kernel = gemm_kernel(format.name) if as_panels else gemv_kernel(format.name)
+        kernel = get_kernel("gemm" if as_panels else "gemv", format)
         kernel.run(*tile, self._forms[layout].data_ptr(), self._tokens, out, out_stride)
 
     def _round(self, layout: int) -> torch.Tensor:
         blocks = self._columns // BLOCK
-        rounded = torch.zeros(rounded_bytes(layout, self._tokens, blocks), dtype=torch.uint8)
-        run = rounding_kernel().run if self._tokens > PANEL else rounding_kernel().run_alone
+        rounded = torch.zeros(_rounded_bytes(layout, self._tokens, blocks), dtype=torch.uint8)
+        run = get_kernel("rounding").run if self._tokens > PANEL else get_kernel("rounding").run_alone
         run(self._x.data_ptr(), self._tokens, blocks, rounded.data_ptr(), layout)
         return rounded
+
+
+def _rounded_bytes(layout: int, tokens: int, blocks: int) -> int:
+    if layout == target.AS_PANELS:
+        return -(-tokens // PANEL) * blocks * target.PANEL_BLOCK_BYTES
+    if layout == target.AS_SPANS:
+        return tokens * -(-blocks // target.SPAN_BLOCKS) * target.SPAN_BYTES
+    return tokens * blocks // 8 * target.LONG_BYTES
+
+
+def pack(x: torch.Tensor) -> torch.Tensor:
+    """(tokens, columns) to (panels, columns, PANEL), padded with zeros."""
+    tokens, columns = x.shape
+    whole, rest = divmod(tokens, PANEL)
+    packed = torch.empty(whole + bool(rest), columns, PANEL)
+    packed[:whole] = x[: whole * PANEL].view(whole, PANEL, columns).transpose(1, 2)
+    if rest:
+        packed[whole, :, :rest] = x[whole * PANEL :].T
+        packed[whole, :, rest:] = 0
+    return packed
 
 
 class CpuMatmul(Matmul):
@@ -63,7 +82,7 @@ class CpuMatmul(Matmul):
             tile = (data.data_ptr(), rows, columns, format.size_bytes(columns))
             strip = round_up(-(-columns // torch.get_num_threads()), BLOCK)
             inputs = (x.data_ptr() + first * 4, x.shape[1] * 4, tokens)
-            transposed_gemv_kernel(format.name).run(*tile, *inputs, self.out.data_ptr(), strip)
+            get_kernel("transposed_gemv", format).run(*tile, *inputs, self.out.data_ptr(), strip)
         elif tokens > PANEL_TOKENS and not format.quantised and gemm_is_faster():
             self._add_by_gemm(data, format, first, rows)
         else:
@@ -92,17 +111,55 @@ class ExactCpuMatmul(Matmul):
     def _add_by_kernel(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
         span = slice(first, first + rows)
         if self._transposed:
-            gemm_train.multiply(gemm_train.pack(self._x[:, span]), data, format, rows, self._columns, True, self.out)
+            _multiply_groups(_pack_groups(self._x[:, span]), data, format, rows, self._columns, True, self.out)
         else:
-            self._packed = gemm_train.pack(self._x) if self._packed is None else self._packed
-            gemm_train.multiply(self._packed, data, format, rows, self._columns, False, self.out[:, span])
+            self._packed = _pack_groups(self._x) if self._packed is None else self._packed
+            _multiply_groups(self._packed, data, format, rows, self._columns, False, self.out[:, span])
 
     _add_by_gemm = Matmul.add
 
 
+def _pack_groups(x: torch.Tensor) -> torch.Tensor:
+    """(tokens, terms) to (blocks, groups, GROUP, DEPTH), padded with zeros."""
+    tokens, terms = x.shape
+    packed = scratch.empty(-(-terms // DEPTH), round_up(tokens, GROUP), DEPTH)
+    whole, rest = divmod(terms, DEPTH)
+    packed[:whole, :tokens] = x[:, : whole * DEPTH].unflatten(1, (whole, DEPTH)).transpose(0, 1)
+    packed[:, tokens:] = 0
+    if rest:
+        packed[whole, :, rest:] = 0
+        packed[whole, :tokens, :rest] = x[:, whole * DEPTH :]
+    return packed
+
+
+def _multiply_groups(
+    packed: torch.Tensor,
+    data: torch.Tensor,
+    format: Format,
+    rows: int,
+    columns: int,
+    transposed: bool,
+    out: torch.Tensor,
+) -> None:
+    """out = x @ W.T, or with `transposed` out += x @ W. W's columns are a multiple of BLOCK."""
+    (tokens, width), threads = out.shape, torch.get_num_threads()
+    strip = round_up(-(-width // round_up(-(-width // STRIP), threads)), max(WIDTH, BLOCK))
+    shares = min(-(-threads // -(-width // strip)), -(-tokens // (4 * GROUP)))  # of the tokens, if strips are too few
+    weights = (
+        data.data_ptr(),
+        rows,
+        columns,
+        format.size_bytes(columns),
+        math.ceil(format.value_bytes * BLOCK),
+        transposed,
+    )
+    work = (tokens, out.data_ptr(), out.stride(0) * 4, strip, round_up(-(-tokens // shares), GROUP))
+    get_kernel("gemm_train", format).run(*weights, packed.data_ptr(), *work)
+
+
 def compile_exact_kernels(format: Format) -> None:
     if _takes_strips(format):
-        gemm_train.gemm_train_kernel(format.name)
+        get_kernel("gemm_train", format)
 
 
 def _takes_strips(format: Format) -> bool:
@@ -118,20 +175,20 @@ def compile_kernels(format: Format, transposed: bool) -> None:
     """Compile now what products will need, so that the compiler's memory is not taken on top of the weights'."""
     if format not in FUSED_FORMATS:
         return
-    gemv_kernel(format.name)
-    gemm_kernel(format.name)
+    get_kernel("gemv", format)
+    get_kernel("gemm", format)
     if transposed:
-        transposed_gemv_kernel(format.name)
+        get_kernel("transposed_gemv", format)
     if rounds_activations(format):
-        rounding_kernel()
+        get_kernel("rounding")
     gemm_is_faster()
 
 
 @cache
 def gemm_is_faster() -> bool:
     """Whether torch's GEMM beats the panel kernel on long prompts, as it can with AVX-512 or a matrix unit."""
-    machine = (platform.node(), platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.__version__)
-    return remember("rates", repr(("gemm is faster", machine, torch.get_num_threads())), _race)
+    machine = (platform.node(), torch.backends.cpu.get_cpu_capability(), torch.__version__)
+    return remember("rates", repr(("gemm is faster", machine, kernels_digest(), torch.get_num_threads())), _race)
 
 
 def _race() -> bool:

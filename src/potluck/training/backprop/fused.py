@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from potluck.backends.cpu import scratch
-from potluck.backends.cpu.fused_ops_train import norm_train_kernel, rotary_train_kernel, swiglu_train_kernel
+from potluck.backends.cpu.jit import get_kernel
 from potluck.model.attention import Rule
 from potluck.model.attention_hooks import attention_in_use
 
@@ -65,7 +65,7 @@ class _Norm(torch.autograd.Function):
 
 def _norm(x: torch.Tensor, weight: torch.Tensor, epsilon: torch.Tensor, grad: int) -> torch.Tensor:
     out, sizes = scratch.empty(*x.shape), (x.numel() // len(weight), len(weight))
-    norm_train_kernel().run(x.data_ptr(), weight.data_ptr(), epsilon.data_ptr(), *sizes, out.data_ptr(), grad)
+    get_kernel("norm_train").run(x.data_ptr(), weight.data_ptr(), epsilon.data_ptr(), *sizes, out.data_ptr(), grad)
     return out
 
 
@@ -82,7 +82,7 @@ class _Rotation(torch.autograd.Function):
 
 def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     out = scratch.empty(*x.shape).copy_(x)
-    rotary_train_kernel().run(out.data_ptr(), *out.shape, cos.data_ptr(), sin.data_ptr())
+    get_kernel("rotary_train").run(out.data_ptr(), *out.shape, cos.data_ptr(), sin.data_ptr())
     return out
 
 
@@ -92,7 +92,7 @@ class _Gating(torch.autograd.Function):
         gate, up = gate.contiguous(), up.contiguous()
         ctx.save_for_backward(gate, up)
         out = scratch.empty(*gate.shape)
-        swiglu_train_kernel().run(gate.data_ptr(), up.data_ptr(), gate.numel(), out.data_ptr(), 0, 0)
+        get_kernel("swiglu_train").run(gate.data_ptr(), up.data_ptr(), gate.numel(), out.data_ptr(), 0, 0)
         return out
 
     @staticmethod
@@ -100,5 +100,5 @@ class _Gating(torch.autograd.Function):
         (gate, up), grad = ctx.saved_tensors, gradients[0].contiguous()
         of_gate, of_up = scratch.empty(*gate.shape), scratch.empty(*gate.shape)
         results = of_gate.data_ptr(), of_up.data_ptr()
-        swiglu_train_kernel().run(gate.data_ptr(), up.data_ptr(), gate.numel(), *results, grad.data_ptr())
+        get_kernel("swiglu_train").run(gate.data_ptr(), up.data_ptr(), gate.numel(), *results, grad.data_ptr())
         return of_gate, of_up

@@ -5,67 +5,20 @@ order in which the registers take them, and runs every token past it while the n
 GEMM would need the tile widened in memory first, and would then copy it again.
 """
 
-import math
-from functools import cache
 from typing import Any
 
-import torch
-
-from potluck.backends.cpu import scratch
-from potluck.backends.cpu.blocks import Block
-from potluck.backends.cpu.jit import Kernel, floats, next_task, stack_floats
-from potluck.backends.cpu.vectors import BLOCK, FLOAT, I64, WIDE_LANES, Value, Vectors, inline
+from potluck.backends.cpu.codegen.blocks import Block
+from potluck.backends.cpu.codegen.vectors import FLOAT, I64, Value, Vectors, floats, inline, next_task, stack_floats
+from potluck.backends.cpu.target import BLOCK, DEPTH, GROUP, STRIP, WIDE_LANES, WIDTH
 from potluck.formats import Format
-from potluck.units import round_up
 
-# The registers hold the sums of _GROUP tokens by _WIDTH columns, over _DEPTH terms. Timed on AVX-512.
-_VECTORS, _DEPTH = (4, 512) if WIDE_LANES == 16 else (2, 256)
-_WIDTH = _VECTORS * WIDE_LANES
-_GROUP, _FEW = 6, 2  # the last tokens go _FEW at a time
-_STRIP = 128
+_VECTORS = WIDTH // WIDE_LANES
+_FEW = 2  # the last tokens go this many at a time
 _UNROLLED = 4
 _LINE = 64
-_PACKED = _GROUP * _DEPTH  # values in one block of a group's inputs
-_PANEL = _DEPTH * _WIDTH  # and in one panel of widened weights
-_WIDENED, _SPARE = _STRIP * _DEPTH, _GROUP * _WIDTH
-
-
-def pack(x: torch.Tensor) -> torch.Tensor:
-    """(tokens, terms) to (blocks, groups, _GROUP, _DEPTH), padded with zeros."""
-    tokens, terms = x.shape
-    packed = scratch.empty(-(-terms // _DEPTH), round_up(tokens, _GROUP), _DEPTH)
-    whole, rest = divmod(terms, _DEPTH)
-    packed[:whole, :tokens] = x[:, : whole * _DEPTH].unflatten(1, (whole, _DEPTH)).transpose(0, 1)
-    packed[:, tokens:] = 0
-    if rest:
-        packed[whole, :, rest:] = 0
-        packed[whole, :tokens, :rest] = x[:, whole * _DEPTH :]
-    return packed
-
-
-def multiply(
-    packed: torch.Tensor,
-    data: torch.Tensor,
-    format: Format,
-    rows: int,
-    columns: int,
-    transposed: bool,
-    out: torch.Tensor,
-) -> None:
-    """out = x @ W.T, or with `transposed` out += x @ W. W's columns are a multiple of BLOCK."""
-    (tokens, width), threads = out.shape, torch.get_num_threads()
-    strip = round_up(-(-width // round_up(-(-width // _STRIP), threads)), max(_WIDTH, BLOCK))
-    shares = min(-(-threads // -(-width // strip)), -(-tokens // (4 * _GROUP)))  # of the tokens, if strips are too few
-    weights = (
-        data.data_ptr(),
-        rows,
-        columns,
-        format.size_bytes(columns),
-        math.ceil(format.value_bytes * BLOCK),
-        transposed,
-    )
-    work = (tokens, out.data_ptr(), out.stride(0) * 4, strip, round_up(-(-tokens // shares), _GROUP))
-    gemm_train_kernel(format.name).run(*weights, packed.data_ptr(), *work)
+_PACKED = GROUP * DEPTH  # values in one block of a group's inputs
+_PANEL = DEPTH * WIDTH  # and in one panel of widened weights
+_WIDENED, _SPARE = STRIP * DEPTH, GROUP * WIDTH
 
 
 def _emit_spread(v: Vectors, format: Format, row: Value, first: Value, count: Value, out: Value) -> None:
@@ -74,8 +27,8 @@ def _emit_spread(v: Vectors, format: Format, row: Value, first: Value, count: Va
         block = Block(v, format, row, v.at(first, start))
         for lane in range(0, BLOCK, v.lanes):
             column = v.at(start, lane)
-            panel = v.at(out, v.b.udiv(column, I64(_WIDTH)), _PANEL * 4)
-            v.store(block.weights(lane), v.at(panel, v.b.urem(column, I64(_WIDTH)), 4))
+            panel = v.at(out, v.b.udiv(column, I64(WIDTH)), _PANEL * 4)
+            v.store(block.weights(lane), v.at(panel, v.b.urem(column, I64(WIDTH)), 4))
 
 
 def _emit_turn(
@@ -94,14 +47,14 @@ def _emit_turn(
                     pair = square[index], square[index + span]
                     square[index], square[index + span] = b.shuffle_vector(*pair, low), b.shuffle_vector(*pair, high)
             for index, column in enumerate(square):
-                v.store(column, v.at(v.at(out, start, _WIDTH * 4), (lane + index) * _WIDTH * 4))
+                v.store(column, v.at(v.at(out, start, WIDTH * 4), (lane + index) * WIDTH * 4))
 
 
 def _emit_multiply(
     v: Vectors, format: Format, height: int, inputs: Value, panel: Value, count: Value, out: Value, stride: Value,
     adding: Value, ahead: Value, pace: Value,
 ) -> None:  # fmt: skip
-    """out[token, :_WIDTH] (+)= inputs[token, :count] @ panel[:count], while fetching `pace` bytes for each term."""
+    """out[token, :WIDTH] (+)= inputs[token, :count] @ panel[:count], while fetching `pace` bytes for each term."""
     places = [
         [v.at(v.at(out, token, stride), vector * v.lanes * 4) for vector in range(_VECTORS)] for token in range(height)
     ]
@@ -111,11 +64,11 @@ def _emit_multiply(
     with v.loop(count, _UNROLLED) as start:
         v.prefetch(v.at(ahead, start, pace), near=False)
         # An address with an index costs x86 an extra operation.
-        tokens, weights = v.opaque(v.at(inputs, start, 4)), v.opaque(v.at(panel, start, _WIDTH * 4))
+        tokens, weights = v.opaque(v.at(inputs, start, 4)), v.opaque(v.at(panel, start, WIDTH * 4))
         for step in range(_UNROLLED):
-            vectors = [v.load(v.at(weights, step * _WIDTH + vector * v.lanes, 4)) for vector in range(_VECTORS)]
+            vectors = [v.load(v.at(weights, step * WIDTH + vector * v.lanes, 4)) for vector in range(_VECTORS)]
             for token, own in enumerate(totals):
-                value = v.splat(v.load(v.at(tokens, token * _DEPTH + step, 4), FLOAT))
+                value = v.splat(v.load(v.at(tokens, token * DEPTH + step, 4), FLOAT))
                 for total, vector in zip(own, vectors, strict=True):
                     v.accumulate(total, value, vector)
     with v.b.if_then(v.b.icmp_signed("!=", adding, I64(0))):
@@ -133,70 +86,69 @@ def _emit_fetch(v: Vectors, format: Format, address: Value, size_bytes: Value) -
 
 
 _spread, _turn, _fetch = (inline(emit, lanes=WIDE_LANES) for emit in (_emit_spread, _emit_turn, _emit_fetch))
-_multiply_group, _multiply_few = (inline(_emit_multiply, height, lanes=WIDE_LANES) for height in (_GROUP, _FEW))
+_multiply_group, _multiply_few = (inline(_emit_multiply, height, lanes=WIDE_LANES) for height in (GROUP, _FEW))
 
 
-@cache
-def gemm_train_kernel(name: str) -> Kernel:
+def gemm_train_kernel(name: str) -> Any:
     def strips(job: Any) -> None:
         weights, rows, columns, row_bytes, block_bytes, transposed = job[1], job[2], job[3], job[4], job[5], job[6]
         packed, tokens, out, stride, strip, share = job[7], job[8], job[9], job[10], job[11], job[12]
         widened, spare = stack_floats(_WIDENED), stack_floats(_SPARE)
         terms, width = (rows, columns) if transposed else (columns, rows)
-        across, groups = (width + strip - 1) // strip, (tokens + _GROUP - 1) // _GROUP
+        across, groups = (width + strip - 1) // strip, (tokens + GROUP - 1) // GROUP
         while True:
             task = next_task(job)
             left, top = task % across * strip, task // across * share
             if top >= tokens:
                 return
             size, bottom = min(strip, width - left), min(tokens, top + share)
-            panels = (size + _WIDTH - 1) // _WIDTH
-            for first in range(0, terms, _DEPTH):
-                count = min(_DEPTH, terms - first)
-                following = min(_DEPTH, terms - first - count)
+            panels = (size + WIDTH - 1) // WIDTH
+            for first in range(0, terms, DEPTH):
+                count = min(DEPTH, terms - first)
+                following = min(DEPTH, terms - first - count)
                 if transposed:
                     count = (count + _UNROLLED - 1) // _UNROLLED * _UNROLLED
-                    if size % _WIDTH:  # what the stack held there may be denormal, which is slow
+                    if size % WIDTH:  # what the stack held there may be denormal, which is slow
                         unused = floats(widened + (panels - 1) * _PANEL * 4)
                         for index in range(_PANEL):
                             unused[index] = 0
                     for term in range(count):
                         source = weights + min(first + term, rows - 1) * row_bytes
-                        _spread(name, (source, left, size, widened + term * _WIDTH * 4))
-                    coming = weights + (first + _DEPTH) * row_bytes + left // BLOCK * block_bytes
+                        _spread(name, (source, left, size, widened + term * WIDTH * 4))
+                    coming = weights + (first + DEPTH) * row_bytes + left // BLOCK * block_bytes
                     coming_rows, coming_bytes = following, size // BLOCK * block_bytes
                 else:
-                    for column in range(0, panels * _WIDTH, WIDE_LANES):
+                    for column in range(0, panels * WIDTH, WIDE_LANES):
                         row = min(left + column, rows - 1)
-                        target = widened + (column // _WIDTH * _PANEL + column % _WIDTH) * 4
+                        target = widened + (column // WIDTH * _PANEL + column % WIDTH) * 4
                         _turn(name, (weights + row * row_bytes, rows - 1 - row, row_bytes, first, count, target))
-                    coming = weights + left * row_bytes + (first + _DEPTH) // BLOCK * block_bytes
+                    coming = weights + left * row_bytes + (first + DEPTH) // BLOCK * block_bytes
                     coming_rows, coming_bytes = size if following else 0, following // BLOCK * block_bytes
-                calls = (bottom - top + _GROUP - 1) // _GROUP * panels
+                calls = (bottom - top + GROUP - 1) // GROUP * panels
                 each, fetched = (coming_rows + calls - 1) // calls, 0
-                adding, pace = 1 if transposed or first else 0, (_GROUP * 4 + panels - 1) // panels
+                adding, pace = 1 if transposed or first else 0, (GROUP * 4 + panels - 1) // panels
                 token = top
                 while token < bottom:
-                    height = _GROUP if bottom - token > _GROUP - _FEW and token % _GROUP == 0 else _FEW
-                    inputs = packed + (first // _DEPTH * groups * _GROUP + token) * _DEPTH * 4
+                    height = GROUP if bottom - token > GROUP - _FEW and token % GROUP == 0 else _FEW
+                    inputs = packed + (first // DEPTH * groups * GROUP + token) * DEPTH * 4
                     for index in range(panels):
                         for _ in range(min(each, coming_rows - fetched)):
                             _fetch(name, (coming + fetched * row_bytes, coming_bytes))
                             fetched += 1
-                        target = out + token * stride + (left + index * _WIDTH) * 4
-                        filled = min(_WIDTH, size - index * _WIDTH)
-                        whole = filled == _WIDTH and token + height <= bottom
-                        place, pitch, add = (target, stride, adding) if whole else (spare, _WIDTH * 4, 0)
-                        ahead = inputs + _PACKED * 4 + index * pace * _DEPTH
+                        target = out + token * stride + (left + index * WIDTH) * 4
+                        filled = min(WIDTH, size - index * WIDTH)
+                        whole = filled == WIDTH and token + height <= bottom
+                        place, pitch, add = (target, stride, adding) if whole else (spare, WIDTH * 4, 0)
+                        ahead = inputs + _PACKED * 4 + index * pace * DEPTH
                         work = (inputs, widened + index * _PANEL * 4, count, place, pitch, add, ahead, pace)
-                        if height == _GROUP:
+                        if height == GROUP:
                             _multiply_group(name, work)
                         else:
                             _multiply_few(name, work)
                         for edge in range(0 if whole else min(height, bottom - token)):
-                            into, sums = floats(target + edge * stride), floats(spare + edge * _WIDTH * 4)
+                            into, sums = floats(target + edge * stride), floats(spare + edge * WIDTH * 4)
                             for column in range(filled):
                                 into[column] = into[column] + sums[column] if adding else sums[column]
                     token += height
 
-    return Kernel(strips, name)
+    return strips

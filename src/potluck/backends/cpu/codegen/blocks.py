@@ -5,7 +5,19 @@ from functools import cached_property
 
 from llvmlite import ir
 
-from potluck.backends.cpu.vectors import BLOCK, FLOAT, I8, I16, I32, I64, INTS, Value, Vectors
+from potluck.backends.cpu.codegen.vectors import (
+    FLOAT,
+    I8,
+    I16,
+    I32,
+    I64,
+    INTS,
+    Value,
+    Vectors,
+)
+from potluck.backends.cpu.target import (
+    BLOCK,
+)
 from potluck.formats import BF16, F16, F32, FP8, MXFP4, NF4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, TABLES, Format
 
 BYTES = ir.VectorType(I8, BLOCK)

@@ -6,34 +6,21 @@ The vectors are LLVM's generic ones, so the same code becomes AVX-512, AVX2, SSE
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from potluck.backends.cpu.target import LANES, has_feature
 from potluck.formats import FUSED_FORMATS
 
 Value = Any  # an llvmlite value
 _HALVES = "potluck.halves"
-LANES = 8
-BLOCK = 32  # kernels take this many columns at a time, which is also a block of quantised values
 FLOAT, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
-
-
-@cache
-def has_feature(name: str) -> bool:
-    """Whether the processor that numba compiles for has a feature, or is of an architecture."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return f"+{name}" in features.split(",") or triple.startswith(name)
-
-
-WIDE_LANES = 16 if has_feature("avx512bw") else LANES  # for the kernels that arithmetic limits
 
 
 class Vectors:
@@ -165,7 +152,7 @@ class Vectors:
 def inline(emit: Callable[..., None], *constants: Any, lanes: int = LANES) -> Any:
     """Make `emit(vectors, format, *constants, *integers)` callable from a kernel, as `f(format_name, (integer, ...))`.
 
-    The format goes by name because numba keys its cache on a kernel's pickled closure, which must be plain data.
+    The format goes by name because a kernel's constants must be plain data.
     """
 
     def typer(typing_context: Any, name: Any, integers: Any) -> Any:
@@ -177,3 +164,35 @@ def inline(emit: Callable[..., None], *constants: Any, lanes: int = LANES) -> An
         return types.void(name, types.UniTuple(types.int64, len(integers))), generate
 
     return intrinsic(prefer_literal=True)(typer)
+
+
+@intrinsic
+def next_task(typing_context: Any, job: Any) -> Any:
+    """The number of a task that no other thread has."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.atomic_rmw("add", arguments[0], I64(1), "monotonic")
+
+    return types.int64(job), generate
+
+
+@intrinsic
+def floats(typing_context: Any, address: Any) -> Any:
+    """An address as a pointer to float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], FLOAT.as_pointer())
+
+    return types.CPointer(types.float32)(types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def stack_floats(typing_context: Any, count: Any) -> Any:
+    """The address of `count` (a constant) float32 values on this thread's stack."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        slot = cgutils.alloca_once(builder, FLOAT, size=count.literal_value)
+        slot.align = 64
+        return builder.ptrtoint(slot, I64)
+
+    return types.int64(count), generate

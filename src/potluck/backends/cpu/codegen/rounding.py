@@ -1,23 +1,29 @@
 """Rounding activations to 8 bits, with a scale for each block of 32, into the layouts that `integer` describes."""
 
-from functools import cache
 from typing import Any
 
-from potluck.backends.cpu import integer
-from potluck.backends.cpu.blocks import BYTES, CENTRES
-from potluck.backends.cpu.integer import LONG_BYTES, PANEL, PANEL_BLOCK_BYTES, SPAN_BLOCKS, SPAN_BYTES
-from potluck.backends.cpu.jit import Kernel, next_task
-from potluck.backends.cpu.vectors import BLOCK, FLOAT, FLOATS, I16, I32, INTS, LANES, Value, Vectors, inline
+from potluck.backends.cpu.codegen.blocks import BYTES, CENTRES
+from potluck.backends.cpu.codegen.vectors import FLOAT, FLOATS, I16, I32, INTS, Value, Vectors, inline, next_task
+from potluck.backends.cpu.target import (
+    AS_LONG_BLOCKS,
+    AS_PANELS,
+    BLOCK,
+    LANES,
+    LONG_BYTES,
+    LONG_HALF_SCALES,
+    LONG_OFFSETS,
+    LONG_SCALES,
+    PANEL,
+    PANEL_BLOCK_BYTES,
+    PANEL_HALF_SUMS,
+    PANEL_SCALES,
+    PANEL_SUMS,
+    SPAN_BLOCKS,
+    SPAN_BYTES,
+)
 from potluck.formats import Q4_0, Q6_K, Format
 
-AS_SPANS, AS_LONG_BLOCKS, AS_PANELS = range(3)
 _Q4_0 = Q4_0.name
-
-
-def rounded_bytes(layout: int, tokens: int, blocks: int) -> int:
-    if layout == AS_PANELS:
-        return -(-tokens // PANEL) * blocks * PANEL_BLOCK_BYTES
-    return tokens * (-(-blocks // SPAN_BLOCKS) * SPAN_BYTES if layout == AS_SPANS else blocks // 8 * LONG_BYTES)
 
 
 def _round(v: Vectors, source: Value) -> tuple[Value, Value, list[Value]]:
@@ -51,30 +57,29 @@ def _emit_span_block(v: Vectors, format: Format, source: Value, target: Value) -
 def _emit_long_part(v: Vectors, format: Format, source: Value, target: Value, part: Value) -> None:
     values, scale, halves = _round(v, source)
     v.store(values, v.at(target, part, BLOCK))
-    v.store(scale, place := v.at(v.at(target, integer.LONG_SCALES), part, 4))
+    v.store(scale, place := v.at(v.at(target, LONG_SCALES), part, 4))
     v.store(_scaled_sum(v, v.b.add(*halves), -1, scale), v.at(place, 8, 4))
     for index, half in enumerate(halves):
         place = v.at(v.at(target, part, 8), index, 4)
-        v.store(scale, v.at(place, integer.LONG_HALF_SCALES))
-        v.store(_scaled_sum(v, half, -CENTRES[Q6_K], scale), v.at(place, integer.LONG_OFFSETS))
+        v.store(scale, v.at(place, LONG_HALF_SCALES))
+        v.store(_scaled_sum(v, half, -CENTRES[Q6_K], scale), v.at(place, LONG_OFFSETS))
 
 
 def _emit_panel_block(v: Vectors, format: Format, source: Value, target: Value) -> None:
     b, (values, scale, halves) = v.b, _round(v, source)
     for group in range(8):
         v.store(b.extract_element(b.bitcast(values, INTS), I32(group)), v.at(target, group, PANEL * 4))
-    for row, half in enumerate(halves, integer.PANEL_HALF_SUMS):
+    for row, half in enumerate(halves, PANEL_HALF_SUMS):
         for word, mask in enumerate(([-1, -1, 0, 0] * 2, [0, 0, -1, -1] * 2)):
             v.store(b.trunc(_sum(v, b.and_(half, INTS(mask))), I16), v.at(target, row * PANEL * 4 + 2 * word))
-    v.store(scale, v.at(target, integer.PANEL_SCALES, PANEL * 4))
-    v.store(_scaled_sum(v, b.add(*halves), 1, scale), v.at(target, integer.PANEL_SUMS, PANEL * 4))
+    v.store(scale, v.at(target, PANEL_SCALES, PANEL * 4))
+    v.store(_scaled_sum(v, b.add(*halves), 1, scale), v.at(target, PANEL_SUMS, PANEL * 4))
 
 
 _span_block, _long_part, _panel_block = inline(_emit_span_block), inline(_emit_long_part), inline(_emit_panel_block)
 
 
-@cache
-def rounding_kernel() -> Kernel:
+def rounding_kernel() -> Any:
     """Round contiguous x into memory that is all zeros."""
 
     def round_activations(job: Any) -> None:
@@ -95,4 +100,4 @@ def rounding_kernel() -> Kernel:
                         span = token * ((blocks + SPAN_BLOCKS - 1) // SPAN_BLOCKS) + block // SPAN_BLOCKS
                         _span_block(_Q4_0, (source, out + span * SPAN_BYTES + block % SPAN_BLOCKS * 16))
 
-    return Kernel(round_activations)
+    return round_activations

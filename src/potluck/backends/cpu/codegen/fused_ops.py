@@ -1,11 +1,21 @@
 """What a llama-shaped layer does between its products, for a few tokens. Widths are multiples of LANES."""
 
 import math
-from functools import cache
 from typing import Any
 
-from potluck.backends.cpu.jit import Kernel, floats, next_task, stack_floats
-from potluck.backends.cpu.vectors import FLOAT, FLOATS, LANES, Value, Vectors, inline
+from potluck.backends.cpu.codegen.vectors import (
+    FLOAT,
+    FLOATS,
+    Value,
+    Vectors,
+    floats,
+    inline,
+    next_task,
+    stack_floats,
+)
+from potluck.backends.cpu.target import (
+    LANES,
+)
 from potluck.formats import F32, Format
 
 _F32 = F32.name
@@ -80,8 +90,7 @@ _add, _norm, _rotate, _swiglu = inline(_emit_add), inline(emit_norm), inline(emi
 _score, _weigh, _blend = inline(_emit_score), inline(_emit_weigh), inline(_emit_blend)
 
 
-@cache
-def norm_kernel() -> Kernel:
+def norm_kernel() -> Any:
     """hidden += addend, if there is one; then out = RMSNorm(hidden). Run it alone."""
 
     def norm(job: Any) -> None:
@@ -91,11 +100,10 @@ def norm_kernel() -> Kernel:
                 _add(_F32, (hidden + offset, addend + offset, width))
             _norm(_F32, (hidden + offset, weight, epsilon, width, out + offset))
 
-    return Kernel(norm)
+    return norm
 
 
-@cache
-def rotary_kernel() -> Kernel:
+def rotary_kernel() -> Any:
     """Rotate each token's query and key heads in place, after their norms if they have any. Run it alone."""
 
     def rotary(job: Any) -> None:
@@ -108,11 +116,10 @@ def rotary_kernel() -> Kernel:
                     _norm(_F32, (head, query_norm if index < queries else key_norm, epsilon, size, head))
                 _rotate(_F32, (head, cos + token * size * 4, sin + token * size * 4, size // 2))
 
-    return Kernel(rotary)
+    return rotary
 
 
-@cache
-def swiglu_kernel() -> Kernel:
+def swiglu_kernel() -> Any:
     """out = silu(gate) * up, where each token's gate and up lie side by side. Run it alone."""
 
     def swiglu(job: Any) -> None:
@@ -121,11 +128,10 @@ def swiglu_kernel() -> Kernel:
             gate = both + token * width * 8
             _swiglu(_F32, (gate, gate + width * 4, width, out + token * width * 4))
 
-    return Kernel(swiglu)
+    return swiglu
 
 
-@cache
-def attention_kernel() -> Kernel:
+def attention_kernel() -> Any:
     """One token's attention over a block of rows of keys and values. The size of a head is a multiple of 2 * LANES.
 
     `state` carries each head's largest score and sum of weights from block to block. After the last, `out` is final.
@@ -191,9 +197,4 @@ def attention_kernel() -> Kernel:
                     for index in range(head * size, (head + 1) * size):
                         result[index] /= total
 
-    return Kernel(attention)
-
-
-def compile_layer_kernels() -> None:
-    for kernel in (norm_kernel, rotary_kernel, swiglu_kernel, attention_kernel):
-        kernel()
+    return attention

@@ -1,13 +1,26 @@
 """Products for a few tokens, where reading the weights is the limit: each weight is widened in a register and used."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
-from potluck.backends.cpu import integer
-from potluck.backends.cpu.blocks import Block
-from potluck.backends.cpu.jit import Kernel, next_task
-from potluck.backends.cpu.vectors import BLOCK, FLOAT, I64, WIDE_LANES, Value, Vectors, inline
+from potluck.backends.cpu.codegen import integer
+from potluck.backends.cpu.codegen.blocks import Block
+from potluck.backends.cpu.codegen.vectors import (
+    FLOAT,
+    I64,
+    Value,
+    Vectors,
+    inline,
+    next_task,
+)
+from potluck.backends.cpu.target import (
+    BLOCK,
+    LONG_BYTES,
+    SPAN_BLOCKS,
+    SPAN_BYTES,
+    WIDE_LANES,
+    rounds_activations,
+)
 from potluck.formats import Format
 
 _TASK_ROWS = 64
@@ -27,9 +40,9 @@ def _dot(
         return
     starts = [v.at(weights, row, v.b.mul(gap, row_bytes)) for row in range(rows)]
     sums = [[v.variable(v.floats(None)) for _ in range(tokens)] for _ in range(rows)]
-    if integer.rounds_activations(format) and format.block > BLOCK:
+    if rounds_activations(format) and format.block > BLOCK:
         _add_long_blocks(v, format, starts, x, first_token, columns, sums)
-    elif integer.rounds_activations(format):
+    elif rounds_activations(format):
         _add_rounded(v, format, starts, x, first_token, columns, sums)
     else:
         with v.loop(columns, BLOCK) as first:
@@ -64,17 +77,17 @@ def _add_rounded(
     v: Vectors, format: Format, starts: list[Value], x: Value, first_token: Value, columns: Value,
     sums: list[list[Value]],
 ) -> None:  # fmt: skip
-    b, size = v.b, I64(integer.SPAN_BLOCKS)
+    b, size = v.b, I64(SPAN_BLOCKS)
     blocks = b.udiv(columns, I64(BLOCK))
-    whole, spans = b.udiv(blocks, size), b.udiv(v.at(blocks, integer.SPAN_BLOCKS - 1), size)
+    whole, spans = b.udiv(blocks, size), b.udiv(v.at(blocks, SPAN_BLOCKS - 1), size)
 
     def add(span: Value, place: Callable[[Value], Value]) -> None:
-        indices = [place(v.at(b.mul(span, size), index)) for index in range(integer.SPAN_BLOCKS)]
+        indices = [place(v.at(b.mul(span, size), index)) for index in range(SPAN_BLOCKS)]
         rows = [[v.at(start, index, format.block_bytes) for index in indices] for start in starts]
         for row in rows:
             v.prefetch(v.at(row[0], _AHEAD_BYTES))
         places = [v.at(span, v.at(first_token, token), spans) for token in range(len(sums[0]))]
-        integer.add_span(v, rows, [v.at(x, place, integer.SPAN_BYTES) for place in places], sums)
+        integer.add_span(v, rows, [v.at(x, place, SPAN_BYTES) for place in places], sums)
 
     with v.loop(whole) as span:
         add(span, lambda index: index)
@@ -93,7 +106,7 @@ def _add_long_blocks(
             block = v.at(start, index, format.block_bytes)
             for line in range(0, format.block_bytes, 64):
                 v.prefetch(v.at(block, _AHEAD_BYTES + line))
-            integer.add_long_block(v, format, block, [v.at(x, one, integer.LONG_BYTES) for one in places], totals)
+            integer.add_long_block(v, format, block, [v.at(x, one, LONG_BYTES) for one in places], totals)
 
 
 _dot_1x1, _dot_4x1, _dot_4x2, _dot_4x3 = (
@@ -101,8 +114,7 @@ _dot_1x1, _dot_4x1, _dot_4x2, _dot_4x3 = (
 )
 
 
-@cache
-def gemv_kernel(name: str) -> Kernel:
+def gemv_kernel(name: str) -> Any:
     """out = x @ weights.T, for x that is contiguous, and rounded if the format takes it so."""
 
     def dot(job: Any) -> None:
@@ -135,7 +147,7 @@ def gemv_kernel(name: str) -> Kernel:
                         _dot_4x3(name, block)
                     token += width
 
-    return Kernel(dot, name)
+    return dot
 
 
 def _add_rows(
@@ -157,8 +169,7 @@ def _add_rows(
 _add_1_row, _add_8_rows = inline(_add_rows, 1), inline(_add_rows, 8)
 
 
-@cache
-def transposed_gemv_kernel(name: str) -> Kernel:
+def transposed_gemv_kernel(name: str) -> Any:
     """out += x @ weights. A task is a strip of `strip` columns."""
 
     def transposed_dot(job: Any) -> None:
@@ -182,4 +193,4 @@ def transposed_gemv_kernel(name: str) -> Kernel:
                         _add_1_row(name, block)
                 row += height
 
-    return Kernel(transposed_dot, name)
+    return transposed_dot

@@ -1,11 +1,10 @@
 """What a llama-shaped layer does between its products, and the gradients, for many tokens and on every thread."""
 
-from functools import cache
 from typing import Any
 
-from potluck.backends.cpu.fused_ops import emit_norm, emit_rotate, emit_swiglu
-from potluck.backends.cpu.jit import Kernel, next_task
-from potluck.backends.cpu.vectors import FLOAT, FLOATS, LANES, Value, Vectors, inline
+from potluck.backends.cpu.codegen.fused_ops import emit_norm, emit_rotate, emit_swiglu
+from potluck.backends.cpu.codegen.vectors import FLOAT, FLOATS, Value, Vectors, inline, next_task
+from potluck.backends.cpu.target import LANES
 from potluck.formats import F32, Format
 
 _F32 = F32.name
@@ -50,8 +49,7 @@ _forth, _back = inline(emit_swiglu), inline(_emit_swiglu_back)
 _norm, _norm_back, _rotate = inline(emit_norm), inline(_emit_norm_back), inline(emit_rotate)
 
 
-@cache
-def swiglu_train_kernel() -> Kernel:
+def swiglu_train_kernel() -> Any:
     """Write the result to `first`; or, given its gradient `grad`, those of gate and up to `first` and `second`."""
 
     def gating(job: Any) -> None:
@@ -66,11 +64,10 @@ def swiglu_train_kernel() -> Kernel:
             else:
                 _forth(_F32, (gate + at, up + at, count, first + at))
 
-    return Kernel(gating)
+    return gating
 
 
-@cache
-def norm_train_kernel() -> Kernel:
+def norm_train_kernel() -> Any:
     """out = RMSNorm(x); or, given that result's gradient `grad`, the gradient of x."""
 
     def norming(job: Any) -> None:
@@ -85,11 +82,10 @@ def norm_train_kernel() -> Kernel:
                 else:
                     _norm(_F32, (x + at, weight, epsilon, width, out + at))
 
-    return Kernel(norming)
+    return norming
 
 
-@cache
-def rotary_train_kernel() -> Kernel:
+def rotary_train_kernel() -> Any:
     """Rotate each head of (tokens, heads, size) in place."""
 
     def turning(job: Any) -> None:
@@ -102,9 +98,4 @@ def rotary_train_kernel() -> Kernel:
                 for head in range(token * heads, (token + 1) * heads):
                     _rotate(_F32, (x + head * size * 4, cos + token * size * 4, sin + token * size * 4, size // 2))
 
-    return Kernel(turning)
-
-
-def compile_train_kernels() -> None:
-    for kernel in (swiglu_train_kernel, norm_train_kernel, rotary_train_kernel):
-        kernel()
+    return turning

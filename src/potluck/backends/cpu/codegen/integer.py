@@ -6,27 +6,28 @@ alone, so it is worked out once, when they are rounded.
 
 from llvmlite import ir
 
-from potluck.backends.cpu.blocks import levels_of
-from potluck.backends.cpu.vectors import BLOCK, FLOAT, I8, I16, I32, I64, LANES, WIDE_LANES, Value, Vectors, has_feature
-from potluck.formats import Q4_0, Q4_K, Q5_K, Q6_K, Format
+from potluck.backends.cpu.codegen.blocks import levels_of
+from potluck.backends.cpu.codegen.vectors import (
+    FLOAT,
+    I8,
+    I16,
+    I32,
+    I64,
+    Value,
+    Vectors,
+)
+from potluck.backends.cpu.target import (
+    BLOCK,
+    LANES,
+    LONG_HALF_SCALES,
+    LONG_OFFSETS,
+    LONG_SCALES,
+    WIDE_LANES,
+    has_feature,
+)
+from potluck.formats import Q6_K, Format
 
-PANEL = 2 * LANES  # tokens
-# A span is as many blocks of Q4_0 as a vector holds of their packed weights. For one token it is four vectors, in which
-# each block has 16 bytes: its first half, its second half, its scale, and each lane's share of the offset.
-SPAN_BLOCKS = WIDE_LANES // 4
-SPAN_BYTES = 4 * WIDE_LANES * 4
-# One token's inputs for a K-quant's block: 256 bytes, and then three times 16 floats, which match `_factors`. They are
-# the eight parts' scales and negated sums; the scale of each half part; and each half part's share of Q6_K's offset.
-LONG_SCALES, LONG_HALF_SCALES, LONG_OFFSETS, LONG_BYTES = 256, 320, 384, 448
-# A block of a panel has 12 rows, with 4 bytes for each token: 8 of values, the two 16-bit sums of each half of the
-# block (as `multiply_pairs` pairs them), the scale, and the scaled sum.
-PANEL_HALF_SUMS, PANEL_SCALES, PANEL_SUMS = 8, 10, 11
-PANEL_BLOCK_BYTES = 12 * PANEL * 4
 _SIXTEEN = ir.VectorType(FLOAT, 16)
-
-
-def rounds_activations(format: Format) -> bool:
-    return format in (Q4_0, Q4_K, Q5_K, Q6_K) and has_feature("avx2")
 
 
 def multiplies_fours() -> bool:

@@ -5,17 +5,36 @@ library's GEMM this never copies a tile to memory, which is most of the cost for
 """
 
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import reduce
 from typing import Any
 
-import torch
 from llvmlite import ir
 
-from potluck.backends.cpu import integer
-from potluck.backends.cpu.blocks import CENTRES, WITH_MINIMUM, Block
-from potluck.backends.cpu.integer import PANEL
-from potluck.backends.cpu.jit import Kernel, floats, next_task, stack_floats
-from potluck.backends.cpu.vectors import BLOCK, FLOAT, I8, I16, I32, I64, WIDE_LANES, Value, Vectors, inline
+from potluck.backends.cpu.codegen import integer
+from potluck.backends.cpu.codegen.blocks import CENTRES, WITH_MINIMUM, Block
+from potluck.backends.cpu.codegen.vectors import (
+    FLOAT,
+    I8,
+    I16,
+    I32,
+    I64,
+    Value,
+    Vectors,
+    floats,
+    inline,
+    next_task,
+    stack_floats,
+)
+from potluck.backends.cpu.target import (
+    BLOCK,
+    PANEL,
+    PANEL_BLOCK_BYTES,
+    PANEL_HALF_SUMS,
+    PANEL_SCALES,
+    PANEL_SUMS,
+    WIDE_LANES,
+    rounds_activations,
+)
 from potluck.formats import FUSED_FORMATS, Q6_K, Format
 
 _VECTORS = PANEL // WIDE_LANES  # of tokens in a panel
@@ -31,18 +50,6 @@ _TASK_SUMS = _GROUPS * _PANELS * _SUMS
 _WIDENED = _ROWS * _PITCH
 
 
-def pack(x: torch.Tensor) -> torch.Tensor:
-    """(tokens, columns) to (panels, columns, PANEL), padded with zeros."""
-    tokens, columns = x.shape
-    whole, rest = divmod(tokens, PANEL)
-    packed = torch.empty(whole + bool(rest), columns, PANEL)
-    packed[:whole] = x[: whole * PANEL].view(whole, PANEL, columns).transpose(1, 2)
-    if rest:
-        packed[whole, :, :rest] = x[whole * PANEL :].T
-        packed[whole, :, rest:] = 0
-    return packed
-
-
 def _emit_widen(v: Vectors, format: Format, row: Value, first: Value, count: Value, out: Value) -> None:
     """A rounded block is its levels, its scale, and then its second half's scale or the weight at its centre."""
     size = max(BLOCK, format.block)
@@ -50,7 +57,7 @@ def _emit_widen(v: Vectors, format: Format, row: Value, first: Value, count: Val
         long = Block(v, format, row, v.at(first, start)).address
         for part in range(0, size, BLOCK):
             block, target = Block(v, format, long, I64(part)), v.at(out, v.at(start, part), 4)
-            if not integer.rounds_activations(format):
+            if not rounds_activations(format):
                 for lane in range(0, BLOCK, v.lanes):
                     v.store(block.weights(lane), v.at(target, lane, 4))
                 continue
@@ -73,7 +80,7 @@ def _emit_multiply(
         v.prefetch(v.at(v.at(next_rows, row, row_bytes), offset))
 
     places = [[v.at(sums, row * PANEL + vector * v.lanes, 4) for vector in range(_VECTORS)] for row in range(_ROWS)]
-    if integer.rounds_activations(format):
+    if rounds_activations(format):
         _multiply_rounded(v, format, widened, panel, count, places, fetch)
         return
     totals = [[v.variable(v.load(place)) for place in own] for own in places]
@@ -104,14 +111,14 @@ def _multiply_rounded(
     b, bytes_, words = v.b, ir.VectorType(I8, 4 * v.lanes), ir.VectorType(I16, 2 * v.lanes)
     fours, spans = integer.multiplies_fours(), [(0,), (1,)] if format == Q6_K else [(0, 1)]
     with v.loop(count, BLOCK) as start:
-        inputs = v.at(panel, start, integer.PANEL_BLOCK_BYTES // BLOCK)
+        inputs = v.at(panel, start, PANEL_BLOCK_BYTES // BLOCK)
         rows = [v.at(widened, v.at(start, row * _PITCH), 4) for row in range(_ROWS)]
 
         def part(group: Value | int, vector: int, kind: Any = None) -> Value:
             return v.load(v.at(v.at(inputs, group, PANEL * 4), vector, v.lanes * 4), kind)
 
         def offset(halves: tuple[int, ...], vector: int) -> Value:
-            sums = reduce(b.add, (part(integer.PANEL_HALF_SUMS + half, vector, words) for half in halves))
+            sums = reduce(b.add, (part(PANEL_HALF_SUMS + half, vector, words) for half in halves))
             sums = b.mul(sums, words(-CENTRES[format]))
             return integer.add_pairs(v, sums) if fours else sums
 
@@ -136,10 +143,10 @@ def _multiply_rounded(
                 first, second = (v.splat(v.load(v.at(row, BLOCK + at), FLOAT)) for at in (0, 4))
                 for vector, target in enumerate(targets):
                     whole = b.load(own[vector]) if fours else integer.add_pairs(v, b.load(own[vector]))
-                    scale = b.fmul(second if halves[0] else first, part(integer.PANEL_SCALES, vector))
+                    scale = b.fmul(second if halves[0] else first, part(PANEL_SCALES, vector))
                     total = v.multiply_add(b.sitofp(whole, v.floats), scale, v.load(target))
                     if format in WITH_MINIMUM:
-                        total = v.multiply_add(second, part(integer.PANEL_SUMS, vector), total)
+                        total = v.multiply_add(second, part(PANEL_SUMS, vector), total)
                     v.store(total, target)
 
 
@@ -151,11 +158,10 @@ def _emit_clear(v: Vectors, format: Format, address: Value, count: Value) -> Non
 _dequantise, _multiply, _clear = (inline(emit, lanes=WIDE_LANES) for emit in (_emit_widen, _emit_multiply, _emit_clear))
 
 
-@cache
-def gemm_kernel(name: str) -> Kernel:
+def gemm_kernel(name: str) -> Any:
     """out = x @ weights.T, from x in panels: packed, or rounded if the format takes it so."""
-    rounded = any(format.name == name and integer.rounds_activations(format) for format in FUSED_FORMATS)
-    column_bytes = integer.PANEL_BLOCK_BYTES // BLOCK if rounded else PANEL * 4
+    rounded = any(format.name == name and rounds_activations(format) for format in FUSED_FORMATS)
+    column_bytes = PANEL_BLOCK_BYTES // BLOCK if rounded else PANEL * 4
 
     def panel(job: Any) -> None:
         weights, rows, columns, row_bytes = job[1], job[2], job[3], job[4]
@@ -187,4 +193,4 @@ def gemm_kernel(name: str) -> Kernel:
                 for row in range(height):
                     target[row] = totals[row // _ROWS * panels * _SUMS + row % _ROWS * PANEL]
 
-    return Kernel(panel, name)
+    return panel

@@ -1,0 +1,61 @@
+"""The processor that kernels are compiled for, and the sizes and layouts that they share with their callers."""
+
+import os
+
+from llvmlite import binding
+
+from potluck.formats import Q4_0, Q4_K, Q5_K, Q6_K, Format
+
+TRIPLE = binding.get_process_triple()
+CPU_NAME = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
+_WITHOUT_AVX = ("corei7-avx", "core-avx-i", "sandybridge", "ivybridge", "nocona")  # numba does not use theirs
+
+
+def _features() -> list[str]:
+    """As numba chooses them, such as "+avx2". `codegen.compiler` checks that it does."""
+    if "NUMBA_CPU_FEATURES" in os.environ or CPU_NAME.lower() == "generic":
+        return os.environ.get("NUMBA_CPU_FEATURES", "").split(",")
+    features = binding.get_host_cpu_features().flatten().split(",")
+    uses_avx = os.environ.get("NUMBA_ENABLE_AVX", "0" if CPU_NAME in _WITHOUT_AVX else "1") != "0"
+    return features if uses_avx else [feature.replace("+avx", "-avx") for feature in features]
+
+
+FEATURES = _features()
+
+
+def has_feature(name: str) -> bool:
+    """Whether the processor has a feature, or is of an architecture."""
+    return f"+{name}" in FEATURES or TRIPLE.startswith(name)
+
+
+_ROUNDING_FORMATS = (Q4_0, Q4_K, Q5_K, Q6_K) if has_feature("avx2") else ()
+
+
+def rounds_activations(format: Format) -> bool:
+    """Whether its weights are multiplied as integers, with activations that are rounded to 8 bits."""
+    return format in _ROUNDING_FORMATS
+
+
+LANES = 8
+WIDE_LANES = 16 if has_feature("avx512bw") else LANES  # for the kernels that arithmetic limits
+BLOCK = 32  # kernels take this many columns at a time, which is also a block of quantised values
+PANEL = 2 * LANES  # tokens
+
+# Rounded activations have three layouts.
+AS_SPANS, AS_LONG_BLOCKS, AS_PANELS = range(3)
+# A span is as many blocks of Q4_0 as a vector holds of their packed weights. For one token it is four vectors, in which
+# each block has 16 bytes: its first half, its second half, its scale, and each lane's share of the offset.
+SPAN_BLOCKS = WIDE_LANES // 4
+SPAN_BYTES = 4 * WIDE_LANES * 4
+# One token's inputs for a K-quant's block: 256 bytes, and then three times 16 floats. They are the eight parts' scales
+# and negated sums; the scale of each half part; and each half part's share of Q6_K's offset.
+LONG_SCALES, LONG_HALF_SCALES, LONG_OFFSETS, LONG_BYTES = 256, 320, 384, 448
+# A block of a panel has 12 rows, with 4 bytes for each token: 8 of values, the two 16-bit sums of each half of the
+# block (as `multiply_pairs` pairs them), the scale, and the scaled sum.
+PANEL_HALF_SUMS, PANEL_SCALES, PANEL_SUMS = 8, 10, 11
+PANEL_BLOCK_BYTES = 12 * PANEL * 4
+
+# In training, the registers hold the sums of GROUP tokens by WIDTH columns, over DEPTH terms. Timed on AVX-512.
+GROUP = 6
+WIDTH, DEPTH = (64, 512) if WIDE_LANES == 16 else (16, 256)
+STRIP = 128  # the most columns of the result in a task
