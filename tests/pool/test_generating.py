@@ -26,7 +26,7 @@ from potluck.net.transport.message import LinkError
 from potluck.pool import messages
 from potluck.pool.client.host_client import HostClient
 from potluck.pool.client.stage import RemoteStage
-from potluck.progress import silent
+from potluck.progress import Reporter
 from processes import forked
 
 pytestmark = pytest.mark.xdist_group("generating")
@@ -103,7 +103,7 @@ def test_clients_at_once_with_their_own_adapters_and_drafts(pool, model, six, tm
 
 @pytest.fixture(scope="module")
 def host_client(pool):
-    with contextlib.closing(HostClient(read_invite(str(pool.invite)), silent, print)) as made:
+    with contextlib.closing(HostClient(read_invite(str(pool.invite)), Reporter())) as made:
         yield made
 
 

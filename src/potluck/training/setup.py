@@ -115,7 +115,10 @@ def open_shard(setup: Setup, progress: Progress, messages_bytes: int = 0, in_pla
     sources = {} if options.from_scratch else files.sources(options.quant)
     # Layers are spread over cards by all that they would keep there: gradients and moments too.
     sizes = zip(job.info.layers, job.gradient_bytes, strict=False)
-    layers = tuple(replace(layer, paged_bytes=layer.paged_bytes + 3 * size) for layer, size in sizes)
+    layers = tuple(
+        replace(layer, paged_bytes=layer.paged_bytes + 3 * size, active_bytes=layer.active_bytes + 3 * size)
+        for layer, size in sizes
+    )
     plan = machine.plan(replace(job.info, layers=layers), files.layers, Workload(job.step_tokens, 0))
     allocation = machine.allocate(plan, files.layers, job.info.stored_format)
     allocation = replace(allocation, placements=_in_training(allocation.placements, job.info.stored_format))
