@@ -1,5 +1,6 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
@@ -10,7 +11,7 @@ WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoT
 .PHONY: demo test test-nat bench
 
 demo: .venv/installed
-	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --ram 1GiB --device cpu --max-tokens 96
+	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --draft $(DRAFT) --ram 1GiB --device cpu --max-tokens 96
 
 # The test processes share the cores, so their idle threads must not spin. A third works while others wait for sockets.
 test: .venv/installed-dev

@@ -28,11 +28,12 @@ from bench import (
     scaling,
     serving,
     soak,
+    starting,
     volunteering,
 )
 
 MODULES = (decode, prompt, large, drafting, memory, resident, files, perplexity, batch, experts, lora, full, scaling)
-MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight, serving, planning)
+MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight, serving, planning, starting)
 BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
 CAPS = {"1024": 1024, "2560": 2560, "none": None}
 PEERS = ("llama.cpp", "accelerate")
@@ -42,7 +43,8 @@ parser.add_argument("names", nargs="*", metavar="BENCHMARK", help=f"any of {', '
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--caps", nargs="+", choices=CAPS, default=CAPS, help="in MiB, for decode and drafting")
-parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="for decode and drafting")
+parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="for decode, drafting and memory")
+parser.add_argument("--baseline", type=Path, help="for memory: another checkout of potluck, which takes turns too")
 parser.add_argument("--eval-tokens", type=int, default=8192, help="of the text, for perplexity")
 parser.add_argument("--rounds", type=int, default=3, help="turns that each tool gets, or seeds for merging")
 parser.add_argument("--attack-seeds", type=int, help="of those seeds, for each attack in merging (default: all)")

@@ -19,6 +19,7 @@ def run(options: Namespace) -> None:
     tools, small = Tools(options.model), Tools(options.draft)
     speeds: dict[str, dict[int, float]] = defaultdict(dict)
     peaks = []
+    checkouts = {"potluck": None, "baseline": options.baseline} if options.baseline else {"potluck": None}
     for cap in CAPS_MIB:
         peers = {}
         for peer in options.peers:
@@ -26,8 +27,11 @@ def run(options: Namespace) -> None:
             peers[f"{peer} with a draft"] = peer, tools.with_draft(*peers[peer][:2], small), options.peer_draft_tokens
         runs = defaultdict(list)
         for _ in range(options.rounds):
-            runs["potluck with a draft"].append(tools.potluck(_PROMPT, TOKENS, cap, draft="auto"))
-            runs["potluck"].append(tools.potluck(_PROMPT, options.tokens, cap))
+            for name, checkout in checkouts.items():
+                runs[f"{name} with a draft"].append(
+                    tools.potluck(_PROMPT, TOKENS, cap, draft="auto", checkout=checkout)
+                )
+                runs[name].append(tools.potluck(_PROMPT, options.tokens, cap, checkout=checkout))
             for name, (peer, settings, count) in peers.items():
                 try:
                     runs[name].append(tools.peer(peer, _PROMPT, count, cap, settings))

@@ -52,21 +52,23 @@ class Tools:
         draft: object = "none",
         first_run: bool = False,
         format: str | None = None,
+        checkout: Path | None = None,
     ) -> list[Any]:
         """With `first_run` its cache is empty, so its peak memory includes compiling the kernels.
 
-        With a `format` it reads llama.cpp's file.
+        With a `format` it reads llama.cpp's file. With a `checkout` it is that one's potluck, with its own cache.
         """
         files = [self.gguf(format)] if format else self.files
         model = files[0] if format else self.folder
         command = [sys.executable, "-m", "potluck", "run", model, "--json", "--device", "cpu", *options]
         command += ["--temperature", 0, "--ignore-eos", "--max-tokens", count, "--draft", draft]
         command += ["--ram", f"{cap_mib}MiB"] if cap_mib else []
-        drop_from_page_cache([*files, *(WORK / "cache").rglob("weights.bin")])
+        cache = WORK / ("baseline-cache" if checkout else "cache")
+        variables = {"PYTHONPATH": str(checkout / "src")} if checkout else {}
+        drop_from_page_cache([*files, *cache.rglob("weights.bin")])
         with tempfile.TemporaryDirectory(dir=WORK) as empty:
-            return run_json_lines(
-                command, cap_mib, prompt, {"POTLUCK_CACHE": empty if first_run else str(WORK / "cache")}
-            )
+            variables["POTLUCK_CACHE"] = empty if first_run else str(cache)
+            return run_json_lines(command, cap_mib, prompt, variables)
 
     def peer(
         self, peer: str, prompt: str, count: int, cap_mib: int | None, settings: Settings, format: str = "BF16"

@@ -24,6 +24,7 @@ KINDS = {  # its folders
     "kernels": "compiled kernels",
     "rates": "measurements of this machine",
     "checks": "families that passed their check",
+    "starts": "indexes of models' weights",
     "spill": "spill files",
     POOLED: "parts of pools' models",
     DERIVED: "settings and tokenizers from GGUF files",
@@ -37,16 +38,39 @@ def cache_folder() -> Path:
 
 def remember(kind: str, key: str, compute: Callable[[], Any]) -> Any:
     """What `compute` gave for `key` on an earlier run, or else what it gives now. The value must be plain data."""
-    path = cache_folder() / kind / f"{digest(key)}.json"
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads(path.read_bytes())
-        if record["version"] == RECORD_VERSION and record["digest"] == digest(json.dumps(record["value"])):
-            return record["value"]
-    value = compute()
-    # A cache that cannot be written costs time on the next run, and nothing else.
-    with contextlib.suppress(OSError):
-        write_whole(path, json.dumps({"version": RECORD_VERSION, "digest": digest(json.dumps(value)), "value": value}))
+    value = recall(kind, key)
+    if value is None:
+        value = compute()
+        store(kind, key, value)
     return value
+
+
+def recall(kind: str, key: str) -> Any:
+    """The stored value, or None if it is missing, damaged or of another version."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        record = json.loads(_record_path(kind, key).read_bytes())
+        if record == _record(record["value"]):
+            return record["value"]
+    return None
+
+
+def store(kind: str, key: str, value: Any) -> None:
+    """A cache that cannot be written costs time on the next run, and nothing else."""
+    with contextlib.suppress(OSError):
+        write_whole(_record_path(kind, key), json.dumps(_record(value)))
+
+
+def _record(value: Any) -> dict[str, Any]:
+    return {"version": RECORD_VERSION, "digest": digest(json.dumps(value)), "value": value}
+
+
+def _record_path(kind: str, key: str) -> Path:
+    return cache_folder() / kind / f"{digest(key)}.json"
+
+
+def file_stamp(status: os.stat_result) -> list[int]:
+    """What changes when a file is written to."""
+    return [status.st_size, status.st_mtime_ns]
 
 
 def digest(text: str) -> str:

@@ -4,12 +4,16 @@ import contextlib
 import functools
 import gc
 import importlib
+import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from potluck.checkpoint.locate import Checkpoint, locate
+from potluck.memory import process
+from potluck.memory.preload import Preload
 from potluck.options import ModelSpec, Resources
 from potluck.progress import Reporter
+from potluck.units import GIB
 
 if TYPE_CHECKING:
     from potluck.inference.loader import Loader
@@ -18,31 +22,54 @@ if TYPE_CHECKING:
     from potluck.training.request import TrainRequest
     from potluck.training.run import TrainingRun
 
+_LIBRARIES_BYTES = GIB  # enough for torch's CUDA build
+
 
 def import_libraries(resources: Resources) -> None:
-    """Import torch and transformers. A command pauses the garbage collector, which would take a sixth of the time."""
-    if resources.own_process:
-        gc.disable()
-        importlib.import_module("potluck.model.files")
-        gc.freeze()
-        gc.enable()
+    """Import torch and transformers, in ways that only a process of our own allows."""
+    if not resources.own_process or "potluck.model.files" in sys.modules:
+        return
+    gc.disable()  # collecting would take a sixth of the time
+    hide_scipy = "scipy" not in sys.modules  # transformers imports it wherever it is installed, for object detection
+    if hide_scipy:
+        sys.modules["scipy"] = None  # type: ignore[assignment]
+    importlib.import_module("potluck.model.files")
+    if hide_scipy:
+        del sys.modules["scipy"]
+    gc.freeze()
+    gc.enable()
 
 
 def open_loader(spec: ModelSpec, resources: Resources, reporter: Reporter) -> "Loader":
     reporter.progress("Starting", 0, 0)
-    model = locate(spec, reporter.progress, with_checkpoint=spec.pool is None)
+    preload = Preload(repr((spec, resources)), _preload_bytes(spec, resources))
+
+    def import_while_reading() -> None:
+        if spec.pool is None:  # or else the invite is checked first
+            with preload.reading():
+                import_libraries(resources)
+
+    model = locate(spec, reporter.progress, spec.pool is None, meanwhile=import_while_reading)
     with contextlib.ExitStack() as failing:
         if pool := _connect(spec, resources, reporter, failing):
             pool.description.check_quant(spec.quant)
             if pool.description.quant and not spec.quant:
                 reporter.note(f"This pool's weights are {pool.description.quant}.")
             model = replace(model, spec=replace(spec, quant=pool.description.quant))
-        import_libraries(resources)
         from potluck.inference.loader import Loader
+        from potluck.planner.machine import Machine
 
-        loader = Loader(model, resources, reporter, pool)
+        loader = Loader(model, Machine(resources, preload), reporter, pool)
         failing.pop_all()
     return loader
+
+
+def _preload_bytes(spec: ModelSpec, resources: Resources) -> int:
+    """Half of what the libraries leave of the budget. The rest is for compiling, measuring and quantising."""
+    if spec.pool is not None or not resources.own_process:
+        return 0
+    available_bytes = process.available_bytes()
+    return (min(available_bytes, resources.ram_bytes or available_bytes) - _LIBRARIES_BYTES) // 2
 
 
 def open_run(

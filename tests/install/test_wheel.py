@@ -83,7 +83,7 @@ def test_it_holds_every_file_and_answers_as_transformers_does(installed, tiny, s
     assert code == 0, err[-3000:]
     prompt = transformers.AutoTokenizer.from_pretrained(tiny("llama"))("Hello")["input_ids"]
     assert json.loads(out)["token_ids"] == stock_greedy(stock("llama"), prompt, 8)
-    assert (str(installed.site / "potluck" / "api.py") in err, str(ROOT / "src") in err) == (True, False)
+    assert (str(installed.site / "potluck" / "start.py") in err, str(ROOT / "src") in err) == (True, False)
 
 
 @pytest.mark.parametrize("words", ["host model --dir pool", "members pool", "run model Hello --pool invite"])

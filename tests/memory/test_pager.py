@@ -212,5 +212,5 @@ def test_buffered_reads_are_chosen_only_if_clearly_faster(path, monkeypatch, dir
     monkeypatch.setattr(DiskFile, "read", slow_read)
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     first = StoredTensor("w", (16, COLUMNS), F32, path, 0)
-    assert reader.choose_mode([replace(first, offset=index * 16 * KIB) for index in range(6)]) == 16 * KIB
+    assert reader.choose_mode([replace(first, offset=index * 16 * KIB) for index in range(6)]) == direct
     assert reader.direct == direct

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.hf_api  # now, as a lookup may run on one thread while another imports transformers
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
@@ -38,7 +39,7 @@ class Repository:
         self._name, self._progress = name, progress
         self._id, self._revision, tag = _split(name)
         self.weight_files: list[str] = []  # none without a network
-        self._sizes: dict[str, tuple[int, bool]] = {}  # with whether it is new to the hub's cache
+        self._sizes: dict[str, tuple[int, int]] = {}  # of each file, and of what is left to download
         with _explained(name):
             try:
                 info = huggingface_hub.model_info(self._id, revision=self._revision, timeout=_TIMEOUT_S)
@@ -56,9 +57,13 @@ class Repository:
             if not (entry := entry_among(files)):
                 raise no_weights(name, files)
             self.folder = Path(self._download("config.json", self._revision, tqdm_class=self._bar())).parent
-            patterns = [*_SETTINGS, *_TEMPLATES, "tokenizer.json", *[entry] * entry.endswith(".json")]
-            patterns += _OLDER_TOKENIZERS if with_code or "tokenizer.json" not in files else ()
-            patterns += ["*.py"] if with_code else ()
+            patterns = [*_SETTINGS, *_TEMPLATES, "tokenizer.json"]
+            if entry.endswith(".json"):
+                patterns.append(entry)
+            if with_code or "tokenizer.json" not in files:
+                patterns += _OLDER_TOKENIZERS
+            if with_code:
+                patterns.append("*.py")
             for file in files:
                 if "/" not in file and any(fnmatch(file, pattern) for pattern in patterns):
                     self._download(file, tqdm_class=self._bar())
@@ -84,8 +89,9 @@ class Repository:
         with _explained(self._name), ThreadPoolExecutor(_AT_ONCE) as threads:
             unknown = [file for file in names if file not in self._sizes]
             for file in threads.map(lambda file: self._download(file, dry_run=True), unknown):
-                self._sizes[file.filename] = file.file_size or 0, file.will_download
-        return {file: self._sizes[file][0] * self._sizes[file][1] for file in names}
+                size_bytes = file.file_size or 0
+                self._sizes[file.filename] = size_bytes, size_bytes if file.will_download else 0
+        return {file: self._sizes[file][1] for file in names}
 
     def index_remotely(self) -> dict[str, StoredTensor]:
         """From the starts of the files. It is empty if the server does not send parts of files."""
@@ -154,10 +160,8 @@ def file_bytes(name: str, revision: str, file: str) -> int:
 def read_range(name: str, revision: str, file: str, offset: int, size_bytes: int) -> bytes:
     headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size_bytes - 1}", "Accept-Encoding": "identity"}
     with _explained(name):
-        url, session = (
-            huggingface_hub.hf_hub_url(_split(name)[0], file, revision=revision),
-            huggingface_hub.get_session(),
-        )
+        url = huggingface_hub.hf_hub_url(_split(name)[0], file, revision=revision)
+        session = huggingface_hub.get_session()
         with session.stream("GET", url, headers=headers, timeout=_TIMEOUT_S, follow_redirects=True) as response:
             hf_raise_for_status(response)
             if response.headers.get("Content-Length") != str(size_bytes) or (offset and response.status_code != 206):

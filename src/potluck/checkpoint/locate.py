@@ -1,10 +1,11 @@
 """Turn what the user typed as MODEL into a folder of settings and the places of its tensors."""
 
-import codecs
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,29 +38,24 @@ _SETTINGS = (*_EDITED, ".txt", ".model", ".tiktoken", ".py")
 class Checkpoint:
     """A model's files. Its config and tokenizer are in `folder` at once; its weights are fetched when asked for."""
 
-    def __init__(self, name: str, trusted: bool = False, progress: Progress = silent, shown_as: str = "") -> None:
-        """A `trusted` model may run its own code."""
+    def __init__(
+        self,
+        name: str,
+        trusted: bool = False,
+        progress: Progress = silent,
+        shown_as: str = "",
+        repository: "Repository | None" = None,
+    ) -> None:
+        """A `trusted` model may run its own code. `repository` is the hub's answer, if it was asked for already."""
         self.name, self.trusted, self.progress = shown_as or name, trusted, progress
-        self.repository: Repository | None = None
-        path, repository = Path(os.path.expanduser(name)), name.partition(":")[0].partition("@")[0]
-        if not name.strip():
-            raise UsageError("the model's name is empty. Give a Hugging Face name, a folder or a GGUF file.")
-        if os.path.exists(path):
-            self.folder, self.gguf = path, _gguf_at(path)
-        elif sets.is_gguf(repository) and not repository.endswith(".GGUF"):  # as repositories end
-            raise UsageError(f"there is no file named {name}. For one on Hugging Face, write owner/model:Q4_K_M.")
-        elif (
-            path.is_absolute()
-            or name.startswith(".")
-            or repository.count("/") > 1
-            or name.endswith("/")
-            or "\\" in name
-        ):
-            raise UsageError(f"there is no folder named {name}.")
+        self.repository = repository
+        if _is_path(name):
+            self.folder = Path(os.path.expanduser(name))
+            self.gguf = _gguf_at(self.folder)
         else:
             from potluck.checkpoint import hub
 
-            self.repository = hub.Repository(name, trusted, progress)
+            self.repository = repository or hub.Repository(name, trusted, progress)
             self.folder, files = self.repository.folder, self.repository.weight_files
             if files and sets.is_gguf(files[0]):
                 self.gguf = GgufModel([self.folder / file for file in files], self.repository.open)
@@ -114,7 +110,7 @@ class Checkpoint:
         if self.repository and self.repository.weight_files:
             return {file: self.repository.folder / file for file in self.repository.weight_files}
         if self.gguf:
-            return {path.name + sets.SUFFIX * (not sets.is_gguf(path.name)): path for path in self.gguf.paths}
+            return {path.name if sets.is_gguf(path.name) else path.name + sets.SUFFIX: path for path in self.gguf.paths}
         return {file: self.folder / file for file in weight_files(self.folder)}
 
 
@@ -128,19 +124,51 @@ class LocatedModel:
     draft: Checkpoint | None
 
 
-def locate(spec: ModelSpec, progress: Progress, with_checkpoint: bool = True) -> LocatedModel:
+def locate(
+    spec: ModelSpec, progress: Progress, with_checkpoint: bool = True, meanwhile: Callable[[], None] = lambda: None
+) -> LocatedModel:
+    """`meanwhile` runs once all are known to exist, while the hub is asked for updates to those downloaded before."""
     adapter = None if spec.adapter is None else Adapter(spec.adapter)
-    checkpoint = Checkpoint(spec.model, spec.trust_remote_code, progress) if with_checkpoint else None
-    draft = None if spec.draft in ("auto", "none") else Checkpoint(spec.draft, spec.trust_remote_code, progress)
-    return LocatedModel(spec, checkpoint, adapter, draft)
+    with ThreadPoolExecutor(2, "potluck-hub") as threads:
+
+        def begin(name: str) -> Callable[[], Checkpoint]:
+            arguments = (name, spec.trust_remote_code, progress)
+            if not _is_path(name):
+                from potluck.checkpoint import hub
+
+                if hub.cached_copy(name):
+                    lookup = threads.submit(hub.Repository, *arguments)
+                    return lambda: Checkpoint(*arguments, repository=lookup.result())
+            checkpoint = Checkpoint(*arguments)
+            return lambda: checkpoint
+
+        model = begin(spec.model) if with_checkpoint else None
+        draft = None if spec.draft in ("auto", "none") else begin(spec.draft)
+        meanwhile()
+        return LocatedModel(spec, model() if model else None, adapter, draft() if draft else None)
+
+
+def _is_path(name: str) -> bool:
+    """Whether this names a file or a folder that is here, and not a model on the hub. It must be one or the other."""
+    path = os.path.expanduser(name)
+    repository = name.partition(":")[0].partition("@")[0]
+    if not name.strip():
+        raise UsageError("the model's name is empty. Give a Hugging Face name, a folder or a GGUF file.")
+    if os.path.exists(path):
+        return True
+    if sets.is_gguf(repository) and not repository.endswith(".GGUF"):  # as repositories end
+        raise UsageError(f"there is no file named {name}. For one on Hugging Face, write owner/model:Q4_K_M.")
+    if os.path.isabs(path) or name.startswith(".") or name.endswith("/") or "\\" in name or repository.count("/") > 1:
+        raise UsageError(f"there is no folder named {name}.")
+    return False
 
 
 def _gguf_at(path: Path) -> GgufModel | None:
     try:
         if path.is_dir():
             names = {one.name for one in path.iterdir()}
-            has_others = entry_among(names) or CONFIG_FILE in names
-            return None if has_others or not (paths := sets.find_here(path)) else GgufModel(paths)
+            paths = [] if entry_among(names) or CONFIG_FILE in names else sets.find_here(path)
+            return GgufModel(paths) if paths else None
         with path.open("rb") as file:
             is_gguf = sets.is_gguf(path.name) or file.read(4) == b"GGUF"  # Ollama names its files by their hashes
     except OSError as error:
@@ -167,5 +195,5 @@ def _marked_encoding(path: Path) -> str | None:
     if path.suffix not in _EDITED or not os.access(path, os.R_OK):
         return None
     with path.open("rb") as file:
-        start = file.read(3)
-    return "utf-8-sig" if start == codecs.BOM_UTF8 else "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else None
+        encoding = json.detect_encoding(file.read(4))
+    return None if encoding == "utf-8" else encoding

@@ -2,16 +2,18 @@
 
 import contextlib
 import importlib
+import io
 import itertools
 import sys
 from collections.abc import Iterator
+from typing import cast
 
 from potluck import start
 from potluck.cli import options
 from potluck.cli.answers import load, show_answer
 from potluck.cli.display import complain, console, note
 from potluck.cli.running import Terminal
-from potluck.data.text import decode_text
+from potluck.data.text import checked, text_stream
 from potluck.errors import UsageError
 
 
@@ -31,7 +33,8 @@ def main(
         note("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
     messages: list[dict[str, str]] = []
     numbers = itertools.count()
-    for line in _typed_lines() if interactive else _piped_lines():
+    lines = _typed_lines() if interactive else _piped_lines()
+    for line in lines:
         if line.strip() == "/exit":
             break
         if line.strip() == "/clear":
@@ -70,7 +73,5 @@ def _typed_lines() -> Iterator[str]:
 
 def _piped_lines() -> Iterator[str]:
     """Lines as they arrive, so that another program can hold the conversation."""
-    for number, data in enumerate(sys.stdin.buffer, 1):
-        if number == 1 and data.startswith((b"\xff\xfe", b"\xfe\xff")):  # a saved file, whose lines are not split here
-            data += sys.stdin.buffer.read()
-        yield from decode_text(data, "the input", number).split("\n")
+    for number, line in enumerate(text_stream(cast(io.BufferedIOBase, sys.stdin.buffer), "the input"), 1):
+        yield checked(line, "the input", number).rstrip("\n")

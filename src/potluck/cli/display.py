@@ -3,16 +3,12 @@
 import shlex
 import subprocess
 import sys
-from typing import TYPE_CHECKING
 
 from rich import progress as bars
 from rich.console import Console
 
 from potluck.progress import Reporter
 from potluck.units import format_size
-
-if TYPE_CHECKING:
-    pass
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 

@@ -15,10 +15,10 @@ PIECE_CHARACTERS = 4096
 _ENDLESS = 10  # times the limit: the end of such a line is not looked for
 
 
-def decode_text(data: bytes, source: str, first_line: int = 1) -> str:
+def decode_text(data: bytes, source: str) -> str:
     """The text of a prompt, without its final line endings."""
     with text_stream(io.BytesIO(data), source) as file:
-        return checked(file.read(), source, first_line).rstrip("\n")
+        return checked(file.read(), source).rstrip("\n")
 
 
 @contextmanager

@@ -22,9 +22,9 @@ from potluck.memory.disk import Reader
 from potluck.model.assemble import assemble, choose_read_mode, load_weights, residency_of
 from potluck.model.files import ModelFiles
 from potluck.model.pipeline import Pipeline
-from potluck.model.stage import Stage
+from potluck.model.stage import LocalStage, Stage
 from potluck.model.weight_map import Source
-from potluck.options import GenerationOptions, Resources
+from potluck.options import GenerationOptions
 from potluck.planner.decide import Draft, Workload
 from potluck.planner.machine import Allocation, Machine, Placement
 from potluck.planner.model_info import ModelInfo
@@ -55,10 +55,10 @@ class Loaded:
 class Loader:
     """Making one reads the config and the tokenizer and checks the budget. It fetches no weights."""
 
-    def __init__(self, model: LocatedModel, resources: Resources, reporter: Reporter, remote: Remote | None) -> None:
+    def __init__(self, model: LocatedModel, machine: Machine, reporter: Reporter, remote: Remote | None) -> None:
         self._started = time.perf_counter()
         self.spec, self._reporter, self._remote = model.spec, reporter, remote
-        self.machine = Machine(resources)
+        self.machine = machine
         if remote:
             self.files = remote.open_files(model.adapter)
         else:
@@ -86,14 +86,14 @@ class Loader:
             files.fetch()
             files.warn_if_slow(self.spec.quant)
             info = self._check_budget()
-            files.check_family(machine.room_bytes())
+            self._check_family(files)
             sources = files.sources(self.spec.quant)
-            model_bytes = ModelFiles.info(files, self.spec.quant).paged_bytes
+            model_bytes = (ModelFiles.info(files, self.spec.quant) if self._remote else info).paged_bytes
             draft, draft_sources = self._prepare_draft(info, workload)
 
             machine.settle(info)
             plan = machine.plan(info, files.layers, workload, [draft] if draft else [])
-            reader = resources.enter_context(contextlib.closing(Reader()))
+            reader = resources.enter_context(contextlib.closing(Reader(watch=not self._remote)))
             choose_read_mode(reader, sources, info, plan)
             allocation = machine.allocate(plan, files.layers, info.stored_format)
             remote = [self._remote.open_stage(files)] if self._remote else []
@@ -104,16 +104,16 @@ class Loader:
 
             drafter: Drafter | None = None if self.spec.draft == "none" else NgramDrafter()
             drafts_from = None
+            small_stages: list[LocalStage] = []
             if self._draft and draft and draft_sources:
                 pinned = Placement(self._draft.layers, allocation.ram, pinned=True)
                 in_ram = Allocation([pinned], allocation.ram, allocation.tile_bytes)
                 small, small_stages = assemble(self._draft.meta, draft_sources, draft.info, in_ram, Reader())
                 resources.callback(small.close)
-                load_weights(small_stages, progress)
                 drafter, drafts_from = ModelDrafter(small), draft.name
             elif self_draft:
                 drafter, drafts_from = SelfDrafter(), "a 4-bit copy in RAM"
-            load_weights(stages, progress)
+            load_weights([*small_stages, *stages], progress, machine.preload)
 
             decoder, prefixes = Decoder(pipeline, drafter), PrefixCache(pipeline, kept_prefixes)
             load_s = time.perf_counter() - self._started
@@ -128,6 +128,9 @@ class Loader:
         if self._draft:
             candidates.check_fit(self._draft, info, self.machine)
         return info
+
+    def _check_family(self, files: ModelFiles) -> None:
+        files.check_family(self.machine.room_bytes() - self.machine.preload.held_bytes)
 
     def _prepare_draft(self, info: ModelInfo, workload: Workload) -> tuple[Draft | None, Mapping[str, Source] | None]:
         """The draft to load, and its weights. Making those takes memory, so the plan is made again afterwards."""
@@ -154,6 +157,6 @@ class Loader:
     def _prepare_model(self, draft: ModelFiles) -> tuple[Draft, Mapping[str, Source]]:
         draft.fetch()
         draft.compile(DRAFT_QUANT)
-        draft.check_family(self.machine.room_bytes())
+        self._check_family(draft)
         sources, self._draft = draft.sources(DRAFT_QUANT), draft
         return Draft(draft.name, draft.info(DRAFT_QUANT), required=True), sources

@@ -1,15 +1,10 @@
-"""Reading and writing files around the page cache, which would count against a container's limit."""
+"""Reading tensors from files, and writing them, without filling the page cache."""
 
 import contextlib
-import errno
-import os
-import statistics
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import torch
@@ -19,71 +14,11 @@ from potluck.checkpoint.safetensors import DTYPES
 from potluck.checkpoint.tensors import Bytes, StoredTensor
 from potluck.errors import ReadError
 from potluck.memory.buffers import ALIGNMENT, allocate, span_bytes
+from potluck.memory.disk_file import DiskFile
 from potluck.units import MIB
 
 _MADE_BYTES = MIB  # of a recipe's, at a time
 _CACHED_BYTES = 32 * MIB  # written and not yet flushed
-
-
-class DiskFile:
-    """An unbuffered file that threads can share. While it is direct, buffers and offsets must be aligned."""
-
-    def __init__(self, file: IO[bytes], direct: bool) -> None:
-        self._file = file
-        self._lock = threading.Lock()
-        self.direct = False
-        self.set_direct(direct)
-
-    def set_direct(self, direct: bool) -> None:
-        """Bypass the page cache, if the system and the file system can."""
-        if sys.platform == "win32":
-            return
-        import fcntl
-
-        with contextlib.suppress(OSError):
-            if sys.platform == "darwin":
-                fcntl.fcntl(self._file, fcntl.F_NOCACHE, int(direct))
-            else:
-                flags = fcntl.fcntl(self._file, fcntl.F_GETFL) & ~os.O_DIRECT
-                fcntl.fcntl(self._file, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
-            self.direct = direct
-
-    def read(self, offset: int, into: torch.Tensor, needed_bytes: int) -> int:
-        """Read into a tensor of bytes until at least `needed_bytes` are there, or the file ends."""
-        view, done = into.numpy().data, 0
-        while done < needed_bytes and (count := self._transfer(view[done:], offset + done, write=False)):
-            done += count
-        return done
-
-    def write(self, offset: int, data: torch.Tensor) -> None:
-        view, done = data.numpy().data, 0
-        while done < len(view):
-            done += self._transfer(view[done:], offset + done, write=True)
-
-    def forget(self, offset: int, size_bytes: int) -> None:
-        """Drop a range from the page cache."""
-        if sys.platform == "linux":
-            os.posix_fadvise(self._file.fileno(), offset, size_bytes, os.POSIX_FADV_DONTNEED)
-
-    def sync(self) -> None:
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _transfer(self, view: memoryview, offset: int, write: bool) -> int:
-        if not hasattr(os, "preadv"):
-            with self._lock:
-                self._file.seek(offset)
-                return self._file.write(view) if write else self._file.readinto(view)  # type: ignore[attr-defined]
-        transfer, direct = os.pwritev if write else os.preadv, self.direct
-        try:
-            return transfer(self._file.fileno(), [view], offset)
-        except OSError as error:
-            if error.errno != errno.EINVAL or not direct:
-                raise
-        self.set_direct(False)  # some file systems accept the flag and then refuse the transfer
-        return transfer(self._file.fileno(), [view], offset)
 
 
 @contextlib.contextmanager
@@ -95,7 +30,8 @@ def write_streaming(path: Path, anew: bool = True) -> Iterator[Callable[[int, to
         def write(offset: int, tensor: torch.Tensor) -> None:
             nonlocal cached_bytes
             file.write(offset, tensor.contiguous().view(-1).view(torch.uint8))
-            if (cached_bytes := cached_bytes + tensor.nbytes) >= _CACHED_BYTES:
+            cached_bytes += tensor.nbytes
+            if cached_bytes >= _CACHED_BYTES:
                 file.sync()
                 file.forget(0, 0)
                 cached_bytes = 0
@@ -108,8 +44,11 @@ def write_streaming(path: Path, anew: bool = True) -> Iterator[Callable[[int, to
 class Reader:
     """Reads tensors in place from a checkpoint's files, and counts the bytes."""
 
-    def __init__(self) -> None:
-        self.bytes_read, self.waited_s = 0, 0.0  # the time is that for which computing has stood still
+    def __init__(self, watch: bool = False) -> None:
+        """With `watch`, a file that is written to between two reads is an error: they would mix two models."""
+        self.bytes_read = 0
+        self.waited_s = 0.0  # for which computing has stood still
+        self._stamps: dict[Path, list[int]] | None = {} if watch else None
         self.direct = True
         self._files: dict[tuple[Path, bool], DiskFile] = {}
         self._lock = threading.Lock()
@@ -142,8 +81,8 @@ class Reader:
             return dequantise(data, stored.format, torch.float32).view(stored.shape)
         return data.view(getattr(torch, stored.format.name)).view(stored.shape)
 
-    def choose_mode(self, samples: Sequence[StoredTensor]) -> float:
-        """Time direct against buffered reads, each on its own samples. Keep the better, and return its rate."""
+    def choose_mode(self, samples: Sequence[StoredTensor]) -> bool:
+        """Time direct against buffered reads, each on its own samples. Keep the better, and say if it is direct."""
         buffer = allocate(max(span_bytes(sample.offset, sample.size_bytes) for sample in samples)).zero_()
         rates: dict[bool, list[float]] = {True: [], False: []}
         for index, sample in enumerate(samples):
@@ -154,7 +93,7 @@ class Reader:
             rates[self.direct].append(sample.size_bytes / (time.perf_counter() - start))
         # Buffered reads also cost a core that the kernels could use, and disks are noisy: they must win every time.
         self.direct = len(rates[False]) < 3 or min(rates[False]) < 1.25 * max(rates[True])
-        return statistics.median(rates[self.direct])
+        return self.direct
 
     def close(self) -> None:
         for file in self._files.values():
@@ -193,6 +132,10 @@ class Reader:
             raise ReadError(f"cannot read {stored.path}: {error.strerror}.") from error
         if count < needed_bytes:
             raise ReadError(f"{stored.path} became shorter while it was in use. Restore it and start again.")
+        if self._stamps is not None:
+            stamp = file.stamp()
+            if self._stamps.setdefault(stored.path, stamp) != stamp:
+                raise ReadError(f"{stored.path} changed while it was in use. Start again.")
         with self._lock:
             self.bytes_read += count
         return file

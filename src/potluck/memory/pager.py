@@ -7,6 +7,7 @@ that order, and trade places there as they are used.
 
 import bisect
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -16,6 +17,7 @@ import torch
 from potluck.memory.buffers import ALIGNMENT, allocate, span_bytes
 from potluck.memory.disk import Reader
 from potluck.memory.popularity import Popularity
+from potluck.memory.preload import Extent, Preload, Slab
 from potluck.memory.readahead import DEPTH, ReadAhead
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile, residency_order
@@ -157,6 +159,25 @@ class Pager:
         """Read the resident set now, and yield the size of each tile."""
         return (tile.stored.size_bytes for tile, _ in self.read_once(list(self._absent(self.homes()))))
 
+    def resident_slabs(self) -> dict[Slab, _Slab]:
+        """The resident slabs that are plain copies of ranges of files, by those ranges."""
+        slabs = self._slabs[self._first : self._last]
+        plain = [slab for slab in slabs if all(map(self._is_plain, slab.offsets))]
+        return {tuple(map(_extent, slab.offsets)): slab for slab in plain}
+
+    def adopt(self, preload: Preload) -> None:
+        """Take the resident slabs that have been read already."""
+        self.reset()
+        for extents, slab in self.resident_slabs().items():
+            if (memory := preload.take(extents)) is None:
+                continue
+            if slab.memory is None:
+                self._slab_bytes += slab.size_bytes
+            slab.memory = torch.frombuffer(memory, dtype=torch.uint8)
+            for tile, offset in slab.offsets.items():
+                start = offset + tile.stored.offset % ALIGNMENT
+                self._loaded[tile] = slab.memory[start : start + tile.stored.size_bytes]
+
     def read_once(self, tiles: Sequence[Tile]) -> Iterator[tuple[Tile, torch.Tensor]]:
         """Like `read`, for any tiles, outside a pass. They come in the order of their files."""
         tiles = sorted(tiles, key=lambda tile: (tile.stored.path, tile.stored.offset))
@@ -184,6 +205,11 @@ class Pager:
             self._loaded[tile] = data
         yield tile, data
         ahead.release()
+
+    def _is_plain(self, tile: Tile) -> bool:
+        """Whether it stays in its place, and is used as it lies in its file."""
+        stored = tile.stored
+        return tile not in self._sparse and not stored.recipe and stored.offset % stored.format.alignment == 0
 
     def _needed(self, tile: Tile) -> bool:
         return tile not in self._loaded and not self.above(tile)
@@ -228,6 +254,10 @@ class Pager:
             if slab.memory is not None:
                 slab.memory = None
                 self._slab_bytes -= slab.size_bytes
+
+
+def _extent(tile: Tile) -> Extent:
+    return os.path.abspath(tile.stored.path), tile.stored.offset // ALIGNMENT * ALIGNMENT, tile.span_bytes
 
 
 def _fill_slabs(tiles: Sequence[Tile], slab_bytes: int, sparse: set[Tile]) -> list[_Slab]:

@@ -1,5 +1,6 @@
 """Building a pipeline from a meta model, its weights' places, and a decision on where each range of layers runs."""
 
+import platform
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -8,11 +9,13 @@ import torch
 
 from potluck.backends.cpu.matmul import CpuMatmul
 from potluck.backends.generic.matmul import Matmul
+from potluck.cache import file_stamp, remember
 from potluck.errors import UnsupportedError, first_line
 from potluck.memory.blocks import BlockStore
 from potluck.memory.device_pager import LANES, DevicePager
 from potluck.memory.disk import Reader
 from potluck.memory.pager import Pager
+from potluck.memory.preload import Preload
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import cut
 from potluck.model.experts import link_experts
@@ -47,19 +50,10 @@ def assemble(
     `remote` stages come before the placements.
     """
     placements, ram, tile_bytes = allocation.placements, allocation.ram, allocation.tile_bytes
-    placed = [
-        (
-            placement,
-            Weights(
-                Matmul if placement.accelerator else CpuMatmul,
-                placement.device,
-                placement.dtype,
-                tile_bytes,
-                self_draft,
-            ),
-        )
-        for placement in placements
-    ]
+    placed = []
+    for placement in placements:
+        matmul = Matmul if placement.accelerator else CpuMatmul
+        placed.append((placement, Weights(matmul, placement.device, placement.dtype, tile_bytes, self_draft)))
     hooks = page_model(meta, sources, info, placed, ram, reader)
     for placement, weights in placed:
         link_experts([meta.layers[index] for index in placement.layers], meta.config.hidden_size)
@@ -74,9 +68,13 @@ def assemble(
 
 
 def page_model(
-    meta: MetaModel, sources: Mapping[str, Source], info: ModelInfo, placed: Sequence[tuple[Placement, Weights]],
-    ram: Tier, reader: Reader,
-) -> LayerHooks:  # fmt: skip
+    meta: MetaModel,
+    sources: Mapping[str, Source],
+    info: ModelInfo,
+    placed: Sequence[tuple[Placement, Weights]],
+    ram: Tier,
+    reader: Reader,
+) -> LayerHooks:
     """Read the small weights, and give the matrices to the weights of their placements."""
     for placement, weights in placed:
         for index in placement.layers:
@@ -108,9 +106,9 @@ def give_pagers(
     """Without `keeping` they hold nothing but their buffers."""
     in_ram = keeping and (not placement.accelerator or placement.tier is not ram)
     weights.pager = below = Pager(weights.matrices, reader, ram if in_ram else None, placement.pinned)
-    ram.reserve(
-        (weights, "buffers"), (0 if in_ram else below.least_bytes) + LANES * tile_bytes * bool(placement.accelerator)
-    )
+    ring_bytes = 0 if in_ram else below.least_bytes
+    staging_bytes = LANES * tile_bytes if placement.accelerator else 0
+    ram.reserve((weights, "buffers"), ring_bytes + staging_bytes)
     if placement.accelerator:
         weights.pager = DevicePager(weights.matrices, below, placement.accelerator, placement.tier if keeping else None)
         placement.tier.reserve((weights, "lanes"), 0 if keeping else weights.pager.least_bytes)
@@ -123,17 +121,27 @@ def choose_read_mode(reader: Reader, sources: Mapping[str, Source], info: ModelI
     if info.paged_bytes > plan.hardware.cpu.room_bytes:
         parts = {part: None for source in sources.values() if len(source.shape) > 1 for part in source.parts}
         large = sorted(parts, key=lambda part: (bool(part.recipe), -part.size_bytes))[:_DISK_SAMPLES]
-        reader.choose_mode([cut([part], plan.tile_bytes).tiles[0].stored for part in large])
+        samples = [cut([part], plan.tile_bytes).tiles[0].stored for part in large]
+        files = [(sample.path, file_stamp(sample.path.stat()), sample.size_bytes) for sample in samples]
+        key = repr(("direct reads are faster", platform.node(), files))
+        reader.direct = remember("rates", key, lambda: reader.choose_mode(samples))
 
 
-def load_weights(stages: Sequence[LocalStage], progress: Progress) -> None:
-    """Read the resident weights."""
+def load_weights(stages: Sequence[LocalStage], progress: Progress, preload: Preload | None = None) -> None:
+    """Read the resident weights, but for those that `preload` has."""
+    pagers = [pager for stage in stages for pager in stage.weights.pagers if isinstance(pager, Pager)]
+    if preload:
+        for pager in pagers:
+            pager.adopt(preload)
+        preload.discard()
     done, total = 0, sum(stage.resident_bytes() for stage in stages)
     for stage in stages:
         for size in stage.load():
             done += size
             progress("Loading", min(done, total - 1), total)
     progress("Loading", 1, 1)
+    if preload:
+        preload.remember([slab for pager in pagers for slab in pager.resident_slabs()])
 
 
 def residency_of(stages: Sequence[LocalStage]) -> dict[str, int]:

@@ -95,7 +95,8 @@ class MetaModel:
     def stays_float32(self, name: str, dtype: torch.dtype) -> bool:
         """Whether transformers keeps this parameter in float32 when the rest is in `dtype`."""
         marks = [*(self.model._keep_in_fp32_modules_strict or ())]
-        marks += self.model._keep_in_fp32_modules or () if dtype == torch.float16 else ()
+        if dtype == torch.float16:
+            marks += self.model._keep_in_fp32_modules or ()
         return any(mark in name for mark in marks)
 
     def stock_name(self, name: str) -> str:
@@ -140,5 +141,7 @@ def _build(config: Any, trust_remote_code: bool) -> Any:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             module._buffers[name] = torch.zeros_like(buffer, device="cpu")
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True  # drawing random numbers is slow even on the meta device
     model.initialize_weights()
     return model.eval().requires_grad_(False)

@@ -20,12 +20,13 @@ import filelock
 import torch
 
 from potluck.backends.generic.quantise import dequantise, quantise
-from potluck.cache import MANIFEST, QUANTISED, cache_folder, digest, write_whole
+from potluck.cache import MANIFEST, QUANTISED, cache_folder, digest, file_stamp, write_whole
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError
 from potluck.formats import Format
 from potluck.memory.buffers import ALIGNMENT, allocate
-from potluck.memory.disk import DiskFile, Reader
+from potluck.memory.disk import Reader
+from potluck.memory.disk_file import DiskFile
 from potluck.memory.tiles import cut
 from potluck.model.weight_map import Source
 from potluck.model.weights import floating_parts
@@ -38,9 +39,13 @@ _COMMIT_BYTES = 64 * MIB
 
 
 def quantised_sources(
-    sources: Mapping[str, Source], formats: Mapping[str, Format], model: str, label: str, progress: Progress,
+    sources: Mapping[str, Source],
+    formats: Mapping[str, Format],
+    model: str,
+    label: str,
+    progress: Progress,
     origin: str | None = None,
-) -> dict[str, Source]:  # fmt: skip
+) -> dict[str, Source]:
     """`sources`, with those named in `formats` replaced by their copies.
 
     `origin` names the originals' contents, for those that have been verified in files that may still grow.
@@ -105,8 +110,10 @@ def _complete(folder: Path, identity: dict[str, Any], copies: Mapping[StoredTens
     with contextlib.closing(Reader()) as reader, path.open("r+b", buffering=0) as raw:
         file = DiskFile(raw, direct=False)
         for index, (original, copy) in enumerate(copies.items()):
-            if checksums[index : index + 1] != [_checksum(file, copy) if index < len(checksums) else None]:
-                checksums[index : index + 1] = [_write(file, reader, original, copy)]
+            if index == len(checksums):
+                checksums.append(_write(file, reader, original, copy))
+            elif checksums[index] != _checksum(file, copy):
+                checksums[index] = _write(file, reader, original, copy)
             if copy.offset + copy.size_bytes - committed >= _COMMIT_BYTES or copy is last:
                 os.fsync(raw.fileno())
                 file.forget(0, 0)
@@ -136,5 +143,4 @@ def _checksum(file: DiskFile, copy: StoredTensor) -> int:
 
 
 def _stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
+    return file_stamp(path.stat())

@@ -8,11 +8,14 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import transformers
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from potluck.cache import remember
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UsageError
 from potluck.model.lora import is_factor
@@ -33,11 +36,10 @@ class Source:
 
     @classmethod
     def of(cls, stored: StoredTensor) -> "Source":
-        rows = (
-            (math.prod(stored.shape[:-1]), stored.shape[-1]) if len(stored.shape) > 1 else (math.prod(stored.shape), 1)
-        )
+        columns = stored.shape[-1] if len(stored.shape) > 1 else 1
+        rows = math.prod(stored.shape[:-1] if len(stored.shape) > 1 else stored.shape)
         shape = (*stored.shape[:-2], *stored.shape[:-3:-1]) if stored.turned else stored.shape
-        return cls(shape, (replace(stored, shape=rows),))
+        return cls(shape, (replace(stored, shape=(rows, columns)),))
 
     def split(self, count: int) -> list["Source"]:
         """Equal pieces along the first dimension."""
@@ -52,6 +54,14 @@ class Source:
                 done += size
             top += done
         return [Source((self.shape[0] // count, *self.shape[1:]), tuple(piece)) for piece in pieces]
+
+
+class _Converter(NamedTuple):
+    """One of transformers' `WeightConverter`s, as plain data."""
+
+    source_patterns: Sequence[str]
+    target_patterns: Sequence[str]
+    operations: Sequence[tuple[str, int | None]]  # the name and the dimension of each
 
 
 def renamer(meta: MetaModel) -> Callable[[str], tuple[str, str | None]]:
@@ -78,26 +88,44 @@ def _transforms(meta: MetaModel, kind: type) -> list[Any]:
     return [transform for transform in get_model_conversion_mapping(meta.model) if isinstance(transform, kind)]
 
 
+def _read_index(meta: MetaModel, saved_names: Sequence[str]) -> dict[str, Any]:
+    """What `renamer` makes of each name, and the converter of each pattern. Building these takes transformers long."""
+
+    def make() -> dict[str, Any]:
+        rename = renamer(meta)
+        converters = {}
+        for one in _transforms(meta, loading.WeightConverter):
+            operations = [(type(operation).__name__, getattr(operation, "dim", None)) for operation in one.operations]
+            for pattern in one.source_patterns:
+                converters[pattern] = _Converter(one.source_patterns, one.target_patterns, operations)
+        ordered = sorted(saved_names, key=loading.dot_natural_key)  # experts must come in numeric order
+        return {"names": {saved: rename(saved) for saved in ordered}, "converters": converters}
+
+    if meta.model.is_custom_code():
+        return make()
+    code = (transformers.__version__, Path(__file__).read_text("utf-8"))
+    model = (meta.wrapper, meta.model.config.to_json_string(), list(meta.model.state_dict()))
+    return remember("starts", repr((code, model, saved_names)), make)
+
+
 def find_sources(meta: MetaModel, tensors: Mapping[str, StoredTensor]) -> dict[str, Source]:
     """A source for every parameter but an adapter's, and for those buffers that were saved."""
     model = meta.model
     wanted = model.state_dict()
-    rename = renamer(meta)
+    index = _read_index(meta, list(tensors))
     sources: dict[str, Source] = {}
     groups: dict[str, dict[str, list[Source]]] = defaultdict(lambda: defaultdict(list))
-    for saved in sorted(tensors, key=loading.dot_natural_key):  # experts must come in numeric order
-        name, pattern = rename(saved)
+    for saved, (name, pattern) in index["names"].items():
         if name in wanted and pattern is None:
             sources[name] = Source.of(tensors[saved])
         elif name in wanted and pattern:
             groups[name][pattern].append(Source.of(tensors[saved]))
-    converters = _transforms(meta, loading.WeightConverter)
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     for name, group in groups.items():
-        sources |= _convert(meta, name, by_pattern[next(iter(group))], group)
+        converter = _Converter(*index["converters"][next(iter(group))])
+        sources |= _convert(meta, name, converter, group)
 
     ties = list(model.all_tied_weights_keys.items())
-    for one, other in [(target, source) for target, source in ties] + [(source, target) for target, source in ties]:
+    for one, other in ties + [(source, target) for target, source in ties]:
         if one in sources:
             sources.setdefault(other, sources[one])
     for name, _ in model.named_parameters(remove_duplicate=False):
@@ -109,9 +137,10 @@ def find_sources(meta: MetaModel, tensors: Mapping[str, StoredTensor]) -> dict[s
     return sources
 
 
-def _convert(meta: MetaModel, name: str, converter: Any, group: Mapping[str, list[Source]]) -> dict[str, Source]:
+def _convert(meta: MetaModel, name: str, converter: _Converter, group: Mapping[str, list[Source]]) -> dict[str, Source]:
     inputs = [group[pattern] for pattern in converter.source_patterns if pattern in group]
-    match [(type(operation).__name__, getattr(operation, "dim", None)) for operation in converter.operations]:
+    targets = converter.target_patterns
+    match converter.operations:
         case [("MergeModulelist", 0)] | [("MergeModulelist", 0), ("Concatenate", 1)]:
             if len({len(experts) for experts in inputs}) > 1:
                 raise _mismatch(f"some parts of {name} are missing")
@@ -119,7 +148,7 @@ def _convert(meta: MetaModel, name: str, converter: Any, group: Mapping[str, lis
             return {name: _join(name, [replace(item, shape=(1, *item.shape)) for item in items])}
         case [("Concatenate", 0)]:
             return {name: _join(name, [source for sources in inputs for source in sources])}
-        case [("Chunk", 0)] if len(targets := converter.target_patterns) > 1 and targets[0] in name:
+        case [("Chunk", 0)] if len(targets) > 1 and targets[0] in name:
             pieces = inputs[0][0].split(len(targets))
             return {name.replace(targets[0], target): piece for target, piece in zip(targets, pieces, strict=True)}
     raise meta.refusal(f"its {name} must be rearranged on loading, and so cannot be read in place")

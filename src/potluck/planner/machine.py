@@ -13,6 +13,7 @@ from potluck.backends.generic.quantise import dtype_of
 from potluck.errors import BudgetError
 from potluck.formats import BF16, Format
 from potluck.memory import process
+from potluck.memory.preload import Preload
 from potluck.memory.tier import Levels, Tier
 from potluck.options import Resources
 from potluck.planner import budget
@@ -56,8 +57,9 @@ class Allocation:
 
 
 class Machine:
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, resources: Resources, preload: Preload | None = None) -> None:
         self._resources = resources
+        self.preload = preload or Preload()  # its memory is the model's, so it is not counted as used
         self.reserved_bytes = 0  # of the budget, for work other than the model's
         self._earlier_peak_bytes = 0 if resources.own_process else process.peak_resident_bytes()
         process.drop_library_code()  # so that starting up does not set the smallest budget
@@ -170,7 +172,7 @@ class Machine:
 
     def _used_bytes(self) -> int:
         shared_bytes = sum(card.used_bytes() + card.slack_bytes for card in self._cards if card.shares_ram)
-        return self.reserved_bytes + process.resident_bytes() + shared_bytes
+        return self.reserved_bytes + process.resident_bytes() + shared_bytes - self.preload.held_bytes
 
     def _budget_cards(self, cards: list[Accelerator]) -> dict[Accelerator, int]:
         """The bytes of tensors that each card may hold."""

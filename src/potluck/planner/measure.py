@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from potluck.backends.accelerator import Accelerator
+from potluck.backends.cpu.loader import kernels_digest
 from potluck.backends.cpu.matmul import CpuMatmul, ExactCpuMatmul
 from potluck.backends.generic.matmul import Matmul
 from potluck.backends.generic.quantise import dtype_of
@@ -53,9 +54,8 @@ def measure_card(card: Accelerator, format: Format, dtype: torch.dtype, room_byt
 
 
 def _key(name: str, format: Format, setting: object, room_bytes: int) -> str:
-    return repr(
-        ("processor", platform.node(), torch.__version__, name, format.name, setting, _sample_bytes(room_bytes))
-    )
+    machine = (platform.node(), torch.__version__, kernels_digest())
+    return repr(("processor", machine, name, format.name, setting, _sample_bytes(room_bytes)))
 
 
 def _sample_bytes(room_bytes: int) -> int:

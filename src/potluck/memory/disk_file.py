@@ -1,0 +1,79 @@
+"""A file that is read and written around the page cache, which would count against a container's limit."""
+
+import contextlib
+import errno
+import os
+import sys
+import threading
+from typing import IO, TYPE_CHECKING
+
+from potluck.cache import file_stamp
+
+if TYPE_CHECKING:
+    import torch
+
+
+class DiskFile:
+    """An unbuffered file that threads can share. While it is direct, buffers and offsets must be aligned."""
+
+    def __init__(self, file: IO[bytes], direct: bool) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+        self.direct = False
+        self.set_direct(direct)
+
+    def set_direct(self, direct: bool) -> None:
+        """Bypass the page cache, if the system and the file system can."""
+        if sys.platform == "win32":
+            return
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            if sys.platform == "darwin":
+                fcntl.fcntl(self._file, fcntl.F_NOCACHE, int(direct))
+            else:
+                flags = fcntl.fcntl(self._file, fcntl.F_GETFL) & ~os.O_DIRECT
+                fcntl.fcntl(self._file, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
+            self.direct = direct
+
+    def read(self, offset: int, into: "torch.Tensor | memoryview", needed_bytes: int) -> int:
+        """Read bytes until at least `needed_bytes` are there, or the file ends."""
+        view = into if isinstance(into, memoryview) else into.numpy().data
+        done = 0
+        while done < needed_bytes and (count := self._transfer(view[done:], offset + done, write=False)):
+            done += count
+        return done
+
+    def write(self, offset: int, data: "torch.Tensor") -> None:
+        view, done = data.numpy().data, 0
+        while done < len(view):
+            done += self._transfer(view[done:], offset + done, write=True)
+
+    def forget(self, offset: int, size_bytes: int) -> None:
+        """Drop a range from the page cache."""
+        if sys.platform == "linux":
+            os.posix_fadvise(self._file.fileno(), offset, size_bytes, os.POSIX_FADV_DONTNEED)
+
+    def stamp(self) -> list[int]:
+        return file_stamp(os.fstat(self._file.fileno()))
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _transfer(self, view: memoryview, offset: int, write: bool) -> int:
+        if not hasattr(os, "preadv"):
+            with self._lock:
+                self._file.seek(offset)
+                return self._file.write(view) if write else self._file.readinto(view)  # type: ignore[attr-defined]
+        transfer = os.pwritev if write else os.preadv
+        direct = self.direct
+        try:
+            return transfer(self._file.fileno(), [view], offset)
+        except OSError as error:
+            if error.errno != errno.EINVAL or not direct:
+                raise
+        self.set_direct(False)  # some file systems accept the flag and then refuse the transfer
+        return transfer(self._file.fileno(), [view], offset)
