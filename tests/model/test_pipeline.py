@@ -81,7 +81,7 @@ def test_forks_go_their_own_ways(tiny, stock, family, ram_bytes):
         assert_follows(feed(pipeline, copy, 31, [3]), stock(family), [*TEXT, 2, 3])
 
 
-def test_a_step_that_follows_nothing_is_refused(tiny):
+def test_a_batch_that_follows_nothing_is_refused(tiny):
     with open_pipeline(tiny("llama")) as pipeline, pytest.raises(StateLostError):
         feed(pipeline, 0, 5, [1])
 
@@ -106,7 +106,7 @@ def test_a_card_that_runs_out_shrinks_and_gives_the_same_tokens(tiny, stock, fam
 
 
 def test_sequences_recover_from_an_interrupted_pass(tiny, stock, monkeypatch):
-    def interrupt(store, runs, layer, *rest, attend=stage.attend):
+    def interrupt(store, runs, layer, *rest, attend=stage.attend_rows):
         if layer[0] == 2:
             raise KeyboardInterrupt
         return attend(store, runs, layer, *rest)
@@ -115,7 +115,7 @@ def test_sequences_recover_from_an_interrupted_pass(tiny, stock, monkeypatch):
         victim, one, other = greedy(pipeline, TEXT), greedy(pipeline, TEXT[:10]), greedy(pipeline, TEXT[:20])
         pairs = [(next(one), next(other))]
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(stage, "attend", interrupt)
+            patch.setattr(stage, "attend_rows", interrupt)
             next(victim)
         pairs += [(next(one), next(other)) for _ in range(3)]
         assert pipeline.epoch == 1  # neither sequence's recovery disturbs the other
@@ -137,7 +137,7 @@ def test_decoding_after_a_context_of_many_blocks(tiny, stock, family):
         assert_follows(feed(pipeline, 0, 199, text[-1:]), stock(family), text)
 
 
-def test_a_token_reads_only_its_own_experts_and_a_few_guesses(tmp_path):
+def test_a_token_reads_only_its_own_experts_and_a_few_prefetched(tmp_path):
     settings = {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
     write_checkpoint(tmp_path, "qwen3_moe", settings, torch.bfloat16)
     with open_pipeline(tmp_path, ram_bytes=2000 * KIB, tile_bytes=64 * KIB) as pipeline:
@@ -158,9 +158,9 @@ def test_a_stage_on_another_device_never_mixes_in_the_cpu(tiny, family):
         torch.inference_mode(),
     ):
         first = pipeline.stages[0]
-        for step in ForwardBatch.text(0, 0, 20) + ForwardBatch.text(1, 0, 3), ForwardBatch.text(0, 20, 1):
-            hidden = first.forward(torch.zeros(len(step), 64), step)
-            assert (hidden.device.type, hidden.dtype, len(hidden)) == ("meta", torch.bfloat16, len(step))
+        for batch in ForwardBatch.text(0, 0, 20) + ForwardBatch.text(1, 0, 3), ForwardBatch.text(0, 20, 1):
+            hidden = first.forward(torch.zeros(len(batch), 64), batch)
+            assert (hidden.device.type, hidden.dtype, len(hidden)) == ("meta", torch.bfloat16, len(batch))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

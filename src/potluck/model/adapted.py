@@ -1,4 +1,4 @@
-"""Fitting a saved adapter to a meta model, or refusing it because it was made for another model."""
+"""Attaching a saved LoRA adapter to a meta model, with checks that it was made for that model."""
 
 import re
 
@@ -16,8 +16,9 @@ _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")
 
 def fit_adapter(meta: MetaModel, adapter: Adapter, model_name: str) -> dict[str, Source]:
     """Attach the factors. Return their sources, and those of the parameters that the adapter replaces whole."""
-    model, rename = meta.model, renamer(meta)
-    modules, sources, layers = dict(model.named_modules()), {}, set()
+    rename = renamer(meta)
+    modules = dict(meta.model.named_modules())
+    sources, layers = {}, set()
 
     def misfit(reason: str) -> UsageError:
         made_for = f" It was made for {adapter.base_name}." if adapter.base_name else ""
@@ -47,7 +48,7 @@ def fit_adapter(meta: MetaModel, adapter: Adapter, model_name: str) -> dict[str,
         raise UsageError(f"the adapter in {adapter.folder} holds no LoRA weights.")
     if halves := [prefix for prefix in layers for one in "AB" if f"{prefix}.lora.{one}" not in sources]:
         raise UsageError(f"the adapter in {adapter.folder} is incomplete: it has one factor for {min(halves)}.")
-    wanted = model.state_dict()
+    wanted = meta.model.state_dict()
     for name, source in sources.items():
         if name not in wanted:
             raise misfit(f"the model has no {name}")

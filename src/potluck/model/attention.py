@@ -1,6 +1,6 @@
 """Attention over the KV cache, one block at a time, so that its memory does not grow with the context.
 
-Each block gives a weighted mean of its values and the logarithm of its weights' sum. Those merge exactly.
+This is online softmax: each block gives its attention output and the log-sum-exp of its scores, which merge exactly.
 """
 
 import ctypes
@@ -13,29 +13,20 @@ from torch.nn import functional
 from potluck.backends.cpu.jit import get_kernel
 from potluck.model.kv_cache import KVCache, Run
 
-_HIDDEN = -1e30  # finite, so that a token which sees nothing in one block gets a weight of zero there and not NaN
+_MASKED = -1e30  # finite, so that a token which sees nothing in one block gets a weight of zero there and not NaN
 _PIECE_TOKENS = 256
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # the only fused CPU kernel that returns the sum
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # no other fused CPU kernel gives log-sum-exp
 
 
 @dataclass(frozen=True)
 class Rule:
-    """How a layer attends."""
+    """A layer's attention settings."""
 
     scale: float
     window: int | None = None  # a token sees this many positions, its own included
     softcap: float | None = None
     sinks: torch.Tensor | None = None  # (heads,): a logit for each head that takes weight and adds no value
     dropout: float = 0.0  # only in training
-
-
-def attend(
-    store: KVCache, runs: Sequence[Run], layer: Hashable, rule: Rule,
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
-) -> torch.Tensor:  # fmt: skip
-    """Store a step's keys and values, and attend. Each tensor, and the result, is (tokens, heads, size)."""
-    rows = torch.cat([key.flatten(1), value.flatten(1)], dim=1).to(query.dtype)
-    return attend_rows(store, runs, layer, rule, query, rows, key.shape[1])
 
 
 def attend_rows(
@@ -47,7 +38,7 @@ def attend_rows(
     rows: torch.Tensor,
     groups: int,
 ) -> torch.Tensor:
-    """The same, with each token's keys and then its values in one row."""
+    """Append `rows`, each a token's keys and then its values, to the KV cache, and attend to (tokens, heads, size)."""
     size = query.shape[2]
     native = query.is_cpu and query.dtype == torch.float32 and not size % 16 and rows.shape[1] == 2 * groups * size
     native = native and rule.softcap is None and rule.sinks is None
@@ -55,25 +46,29 @@ def attend_rows(
     for run in runs:
         own, new = (query, rows) if len(runs) == 1 else (query[run.span], rows[run.span])
         store.append(run, layer, new)
-        one = native and run.span.stop - run.span.start == 1 and not run.ancestry
-        outputs.append((_attend_token if one else _attend_run)(store, run, layer, rule, own, groups))
+        is_one_token = run.span.stop - run.span.start == 1 and not run.ancestry
+        attend = _attend_token if native and is_one_token else _attend_run
+        outputs.append(attend(store, run, layer, rule, own, groups))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def _attend_token(
     store: KVCache, run: Run, layer: Hashable, rule: Rule, query: torch.Tensor, groups: int
 ) -> torch.Tensor:
-    """Plain decoding, in a kernel that reads the rows in the order in which they lie."""
-    query, (_, heads, size) = query.contiguous(), query.shape
-    out, state, scale = torch.empty(1, heads, size), torch.empty(2, heads), ctypes.c_float(rule.scale)
+    """Attention for one decoded token, in a kernel that reads the KV cache in memory order."""
+    query = query.contiguous()
+    _, heads, size = query.shape
+    out, state = torch.empty(1, heads, size), torch.empty(2, heads)
+    scale = ctypes.c_float(rule.scale)
     inputs = (query.data_ptr(), heads, groups, size, ctypes.addressof(scale))
     first = _first_visible(run, 0, rule.window)
     for base, data in store.read(run, layer, first):
-        (count, row_bytes), skip, data = data.shape, max(0, first - base), data.cpu()
+        data = data.cpu()
+        count, row_bytes = data.shape
+        skip = max(0, first - base)
         rows = (data.data_ptr() + skip * row_bytes, count - skip, row_bytes)
-        get_kernel("attention").run(
-            *inputs, *rows, out.data_ptr(), state.data_ptr(), base <= first, base + count > run.start
-        )
+        is_first, is_last = base <= first, base + count > run.start
+        get_kernel("attention").run(*inputs, *rows, out.data_ptr(), state.data_ptr(), is_first, is_last)
     return out
 
 
@@ -99,12 +94,8 @@ def _attend_run(
             if not slots:
                 continue
             part = slice(slots.start - base, slots.stop - base)
-            inputs = (
-                query[:, :, span],
-                keys[:, :, part],
-                values[:, :, part],
-                _mask(run, span, slots, rule.window, query),
-            )
+            mask = _mask(run, span, slots, rule.window, query.device)
+            inputs = (query[:, :, span], keys[:, :, part], values[:, :, part], mask)
             if fused and rule.sinks is None and piece >= tokens and slots == range(first, stop):
                 return _whole(*inputs, rule.scale).permute(2, 0, 1, 3).flatten(1, 2)
             if out is None or total is None:
@@ -112,41 +103,38 @@ def _attend_run(
                 total = out.new_full(query.shape[:3], -torch.inf)
                 if rule.sinks is not None:
                     total[:] = rule.sinks.view(groups, -1, 1)
-            mean, weight = _fused_part(*inputs, rule) if fused and query.is_cpu else _plain_part(*inputs, rule)
-            merged = torch.logaddexp(total[:, :, span], weight)
+            mean, lse = _fused_part(*inputs, rule) if fused and query.is_cpu else _plain_part(*inputs, rule)
+            merged = torch.logaddexp(total[:, :, span], lse)
             out[:, :, span].mul_((total[:, :, span] - merged).exp_()[..., None])
-            out[:, :, span].addcmul_(mean, (weight - merged).exp_()[..., None])
+            out[:, :, span].addcmul_(mean, (lse - merged).exp_()[..., None])
             total[:, :, span] = merged
     assert out is not None
     return out.permute(2, 0, 1, 3).flatten(1, 2).to(query.dtype)
 
 
 def _first_visible(run: Run, token: int, window: int | None) -> int:
-    """No slot before this one is seen by the run's tokens from `token` on."""
+    """The first slot inside the sliding window of any of the run's tokens from `token` on."""
     if window is None:
         return 0
     position = int(run.ancestry[1][:, 0].min()) if run.ancestry else run.start + token
     return max(0, position - window + 1)
 
 
-def _mask(run: Run, span: slice, slots: range, window: int | None, like: torch.Tensor) -> torch.Tensor | None:
-    """What to add to the scores, (tokens, slots), or None if every token sees every slot."""
+def _mask(run: Run, span: slice, slots: range, window: int | None, device: torch.device) -> torch.Tensor | None:
+    """The additive attention mask, (tokens, slots), or None if every token sees every slot."""
     if run.ancestry:
-        sees, distance = (table[span, slots.start : slots.stop].to(like.device) for table in run.ancestry)
+        sees, distance = (table[span, slots.start : slots.stop].to(device) for table in run.ancestry)
     else:
         first, stop = run.start + span.start, run.start + span.stop
         if slots[-1] <= first and (window is None or stop - 1 - slots[0] < window):
             return None
-        distance = _numbers(first, stop, like)[:, None] - _numbers(slots.start, slots.stop, like)
+        positions = torch.arange(first, stop, dtype=torch.int32, device=device)
+        distance = positions[:, None] - torch.arange(slots.start, slots.stop, dtype=torch.int32, device=device)
         sees = distance >= 0
-    return torch.where(sees if window is None else sees & (distance < window), 0.0, _HIDDEN)
+    return torch.where(sees if window is None else sees & (distance < window), 0.0, _MASKED)
 
 
-def _numbers(start: int, stop: int, like: torch.Tensor) -> torch.Tensor:
-    return torch.arange(start, stop, dtype=torch.int32, device=like.device)
-
-
-def _for_each_head(query: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
+def _expand_kv(query: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
     return shared.expand(-1, query.shape[1], -1, -1)
 
 
@@ -154,14 +142,14 @@ def _whole(
     query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, scale: float
 ) -> torch.Tensor:
     sees = None if mask is None else mask == 0
-    keys, values = _for_each_head(query, keys), _for_each_head(query, values)
+    keys, values = _expand_kv(query, keys), _expand_kv(query, values)
     return functional.scaled_dot_product_attention(query, keys, values, sees, scale=scale)
 
 
 def _fused_part(
     query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, rule: Rule
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    return _flash(query, _for_each_head(query, keys), _for_each_head(query, values), attn_mask=mask, scale=rule.scale)
+    return _flash(query, _expand_kv(query, keys), _expand_kv(query, values), attn_mask=mask, scale=rule.scale)
 
 
 def _plain_part(

@@ -25,10 +25,10 @@ attention_in_use: ContextVar[Callable[[Rule, torch.Tensor, torch.Tensor, torch.T
 
 @dataclass(frozen=True)
 class _Mask:
-    """Stands in for a mask on its way to the layers. A layer's window is whichever mask the stock model hands it."""
+    """A placeholder for an attention mask. A layer's window is that of the mask which the stock model hands it."""
 
     window: int | None
-    model_info: Callable[..., torch.Tensor]
+    mask_function: Callable[..., torch.Tensor]
 
 
 def _mask(*, mask_function: Callable[..., torch.Tensor], local_size: int | None = None, **_: Any) -> _Mask:
@@ -44,15 +44,22 @@ def check_mask(mask: object) -> None:
     keys = (queries - torch.tensor([-1, 0, 1, reach - 1, reach, reach + 1])).clamp(min=0)
     expected = (keys <= queries) & (queries - keys < (mask.window or torch.inf))
     zero = torch.tensor(0)
-    if not torch.equal(mask.model_info(zero, zero, queries, keys), expected):
+    if not torch.equal(mask.mask_function(zero, zero, queries, keys), expected):
         raise UnsupportedError("its attention is not causal within a sliding window")
 
 
 def _attention(
-    module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: object,
-    scaling: float | None = None, softcap: float | None = None, s_aux: torch.Tensor | None = None,
-    dropout: float = 0.0, **options: Any,
-) -> tuple[torch.Tensor, None]:  # fmt: skip
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: object,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    dropout: float = 0.0,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
     if not isinstance(attention_mask, _Mask):
         raise UnsupportedError("it makes its own attention masks")
     for name, option in options.items():
@@ -67,7 +74,7 @@ def _attention(
 
 
 class NoCache:
-    """Given to attention layers as their cache. One that wants more of it than to store keys would run wrongly."""
+    """A no-op transformers cache. It refuses any use but `update`, as a layer that needs more would run wrongly."""
 
     def update(self, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
         return key, value

@@ -1,4 +1,4 @@
-"""A layer's experts: only those that tokens are routed to are read, and the next layer's are guessed and read early."""
+"""Paged mixture-of-experts layers: only routed experts are read, and the next layer's are predicted and prefetched."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from torch import nn
 from potluck.memory.tiles import Matrix
 from potluck.model.weights import Weights
 
-_GUESSED = 2  # experts: about what the ring of buffers holds
-_GUESSING_TOKENS = 4  # with more in a pass, there is plenty to read without guessing
-_WORTH_READING = 0.6  # the share of guesses that must be right
-_FADE = 0.9
+_PREFETCHED_EXPERTS = 2  # about what the ring of buffers holds
+_MAX_PREFETCH_TOKENS = 4  # with more in a pass, there is plenty to read without prefetching
+_MIN_ACCURACY = 0.6  # the share of predictions that must be right for prefetching to pay
+_DECAY = 0.9  # of the accuracy's moving average
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -25,15 +25,15 @@ def expert_names(module: Any) -> tuple[str, str]:
 
 
 class PagedExperts:
-    """Stands in for a stock experts module's `forward`."""
+    """A replacement for a stock experts module's `forward`."""
 
     def __init__(self, stock: Any, weights: Weights, ups: list[Matrix], downs: list[Matrix]) -> None:
         self.matrices = list(zip(ups, downs, strict=True))
         self._stock, self._weights = stock, weights
         self._router: Any = None
         self._following: PagedExperts | None = None
-        self._guess: list[int] = []
-        self._accuracy = _WORTH_READING
+        self._predicted: list[int] = []
+        self._accuracy = _MIN_ACCURACY
 
     def __call__(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -42,15 +42,15 @@ class PagedExperts:
         choices, order = top_k_index.flatten().sort(stable=True)
         experts, counts = (part.tolist() for part in choices.cpu().unique_consecutive(return_counts=True))
         picks = dict(zip(experts, order.split(counts), strict=True))
-        guessed = [expert for expert in self._guess if expert in picks]
-        if self._guess:
-            self._accuracy = _FADE * self._accuracy + (1 - _FADE) * len(guessed) / len(self._guess)
-            self._guess = []
-        experts = guessed + [expert for expert in experts if expert not in guessed]  # as they will arrive
+        hits = [expert for expert in self._predicted if expert in picks]
+        if self._predicted:
+            self._accuracy = _DECAY * self._accuracy + (1 - _DECAY) * len(hits) / len(self._predicted)
+            self._predicted = []
+        experts = hits + [expert for expert in experts if expert not in hits]  # as they will arrive
         shares = {
             matrix: len(picks[expert]) / len(hidden_states) for expert in experts for matrix in self.matrices[expert]
         }
-        self._weights.expect(shares | (self._following.guess(hidden_states) if self._following else {}))
+        self._weights.expect(shares | (self._following.predict(hidden_states) if self._following else {}))
 
         out = torch.zeros_like(hidden_states)
         for expert in experts:
@@ -59,19 +59,19 @@ class PagedExperts:
             out.index_add_(0, tokens, (x * top_k_weights.flatten()[picks[expert], None]).to(out.dtype))
         return out
 
-    def guess(self, earlier: torch.Tensor) -> dict[Matrix, float]:
-        """Run this layer's router on the layer before's input, which differs little. Return what is worth reading."""
-        if self._router is None or len(earlier) > _GUESSING_TOKENS:
+    def predict(self, earlier: torch.Tensor) -> dict[Matrix, float]:
+        """The matrices to prefetch, from running this layer's router on the previous layer's input, which is close."""
+        if self._router is None or len(earlier) > _MAX_PREFETCH_TOKENS:
             return {}
-        logits = nn.functional.linear(
-            earlier.to(self._router.weight), self._router.weight, getattr(self._router, "bias", None)
-        )
-        self._guess = logits.amax(0).topk(min(_GUESSED, len(self.matrices))).indices.tolist()
-        worth_reading = self._guess if self._accuracy >= _WORTH_READING else []
-        return {matrix: 0.0 for expert in worth_reading for matrix in self.matrices[expert]}
+        weight = self._router.weight
+        logits = nn.functional.linear(earlier.to(weight), weight, getattr(self._router, "bias", None))
+        self._predicted = logits.amax(0).topk(min(_PREFETCHED_EXPERTS, len(self.matrices))).indices.tolist()
+        prefetched = self._predicted if self._accuracy >= _MIN_ACCURACY else []
+        return {matrix: 0.0 for expert in prefetched for matrix in self.matrices[expert]}
 
     def _run(self, expert: int, x: torch.Tensor) -> torch.Tensor:
-        stock, (up, down) = self._stock, self.matrices[expert]
+        stock = self._stock
+        up, down = self.matrices[expert]
         transposed = stock.is_transposed and not up.tiles[0].stored.turned
         x = self._weights.multiply(x, up, transposed)
         if stock.has_bias:

@@ -1,4 +1,4 @@
-"""A step: the new tokens of one pass, as plain data."""
+"""The new tokens of one forward pass, as plain data."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """One entry in each tuple for each new token.
+    """A packed batch: each tuple has one entry for each new token.
 
     A sequence's tokens are numbered in the order in which they were fed: these numbers are slots. In plain text a
     token's slot is its position, and its parent is the slot before. In a tree of drafts they differ.

@@ -12,7 +12,7 @@ from potluck.model.forward_batch import ForwardBatch
 
 @dataclass(frozen=True)
 class Run:
-    """New tokens of one sequence: `span` of the step, which take the slots from `start` on."""
+    """New tokens of one sequence: `span` of the batch, which take the slots from `start` on."""
 
     sequence: int
     span: slice
@@ -22,8 +22,8 @@ class Run:
 
 
 @dataclass
-class _Lane:
-    """One layer's rows, one for each slot."""
+class _BlockTable:
+    """One layer's keys and values for a sequence, with a row for each slot."""
 
     row_bytes: int
     block_rows: int
@@ -32,9 +32,9 @@ class _Lane:
 
 @dataclass
 class _Sequence:
-    trunk: int = 0  # this many slots are plain text
+    trunk: int = 0  # the slots before the first branch of a draft tree
     branches: list[tuple[int, int]] = field(default_factory=list)  # the parent and position of each later slot
-    lanes: dict[Hashable, _Lane] = field(default_factory=dict)
+    tables: dict[Hashable, _BlockTable] = field(default_factory=dict)
 
     @property
     def length(self) -> int:
@@ -52,13 +52,13 @@ class KVCache:
         self.blocks = blocks
         self._sequences: dict[int, _Sequence] = {}
 
-    def begin(self, step: ForwardBatch) -> list[Run]:
-        """Give a step's tokens their slots."""
+    def begin(self, batch: ForwardBatch) -> list[Run]:
+        """Give a batch's tokens their slots."""
         runs = []
-        for number, span in step.runs():
+        for number, span in batch.runs():
             sequence = self._sequences.setdefault(number, _Sequence())
             start = sequence.length
-            for parent, position in zip(step.parents[span], step.positions[span], strict=True):
+            for parent, position in zip(batch.parents[span], batch.positions[span], strict=True):
                 if parent >= sequence.length or position != sequence.position(parent) + 1:
                     raise StateLostError(
                         f"sequence {number} holds nothing that a token at position {position} follows."
@@ -73,16 +73,16 @@ class KVCache:
     def append(self, run: Run, layer: Hashable, rows: torch.Tensor) -> None:
         """Store a run's rows, (tokens, width), for one layer."""
         data = rows.view(torch.uint8)
-        lanes = self._sequences[run.sequence].lanes
-        if layer not in lanes:
-            lanes[layer] = _Lane(data.shape[1], self.blocks.block_bytes // data.shape[1])
-        self._write(lanes[layer], run.start, data)
+        tables = self._sequences[run.sequence].tables
+        if layer not in tables:
+            tables[layer] = _BlockTable(data.shape[1], self.blocks.block_bytes // data.shape[1])
+        self._write(tables[layer], run.start, data)
 
     def read(self, run: Run, layer: Hashable, first_slot: int) -> Iterator[tuple[int, torch.Tensor]]:
         """The blocks from the one with `first_slot` on: each one's first slot, and its bytes as (slots, row_bytes)."""
-        lane = self._sequences[run.sequence].lanes[layer]
-        for index in range(first_slot // lane.block_rows, len(lane.blocks)):
-            yield index * lane.block_rows, self.blocks.read(lane.blocks[index]).view(-1, lane.row_bytes)
+        table = self._sequences[run.sequence].tables[layer]
+        for index in range(first_slot // table.block_rows, len(table.blocks)):
+            yield index * table.block_rows, self.blocks.read(table.blocks[index]).view(-1, table.row_bytes)
 
     def keep(self, number: int, slots: Sequence[int]) -> None:
         """Keep one path from the root, which becomes plain text."""
@@ -95,47 +95,47 @@ class KVCache:
         moved = slots[unmoved:]
         if [sequence.parent(slot) for slot in moved] != [unmoved - 1, *moved][:-1]:
             raise ValueError("the slots to keep are not a path from the root")
-        for lane in sequence.lanes.values():
-            rows = [self._row(lane, slot) for slot in moved]
-            self._truncate(lane, unmoved)
+        for table in sequence.tables.values():
+            rows = [self._row(table, slot) for slot in moved]
+            self._truncate(table, unmoved)
             if rows:
-                self._write(lane, unmoved, torch.stack(rows))
+                self._write(table, unmoved, torch.stack(rows))
         sequence.trunk, sequence.branches = len(slots), []
 
     def fork(self, source: int, target: int) -> None:
-        """Start `target` as a copy of `source`. They share blocks until one of them writes."""
+        """Start `target` as a copy of `source`. Their blocks are shared, and copied on write."""
         self.free(target)
         original = self._sequences.get(source, _Sequence())
-        lanes = {layer: replace(lane, blocks=list(lane.blocks)) for layer, lane in original.lanes.items()}
-        for lane in lanes.values():
-            for block in lane.blocks:
+        tables = {layer: replace(table, blocks=list(table.blocks)) for layer, table in original.tables.items()}
+        for table in tables.values():
+            for block in table.blocks:
                 block.owners += 1
-        self._sequences[target] = _Sequence(original.trunk, list(original.branches), lanes)
+        self._sequences[target] = _Sequence(original.trunk, list(original.branches), tables)
 
     def free(self, number: int) -> None:
-        for lane in self._sequences.pop(number, _Sequence()).lanes.values():
-            self._truncate(lane, 0)
+        for table in self._sequences.pop(number, _Sequence()).tables.values():
+            self._truncate(table, 0)
 
     def clear(self) -> None:
         self._sequences.clear()
         self.blocks.clear()
 
-    def _row(self, lane: _Lane, slot: int) -> torch.Tensor:
-        index, row = divmod(slot, lane.block_rows)
-        return self.blocks.read(lane.blocks[index]).view(-1, lane.row_bytes)[row].to("cpu", copy=True)
+    def _row(self, table: _BlockTable, slot: int) -> torch.Tensor:
+        index, row = divmod(slot, table.block_rows)
+        return self.blocks.read(table.blocks[index]).view(-1, table.row_bytes)[row].to("cpu", copy=True)
 
-    def _truncate(self, lane: _Lane, length: int) -> None:
+    def _truncate(self, table: _BlockTable, length: int) -> None:
         """Free the blocks past `length`. Stale rows in the last one are replaced by the next write."""
-        while len(lane.blocks) > -(-length // lane.block_rows):
-            self.blocks.free(lane.blocks.pop())
+        while len(table.blocks) > -(-length // table.block_rows):
+            self.blocks.free(table.blocks.pop())
 
-    def _write(self, lane: _Lane, slot: int, data: torch.Tensor) -> None:
+    def _write(self, table: _BlockTable, slot: int, data: torch.Tensor) -> None:
         while len(data):
-            index, row = divmod(slot, lane.block_rows)
-            if index == len(lane.blocks):
-                lane.blocks.append(self.blocks.new())
-            part, data = data[: lane.block_rows - row], data[lane.block_rows - row :]
-            lane.blocks[index] = self.blocks.write(lane.blocks[index], row * lane.row_bytes, part.flatten())
+            index, row = divmod(slot, table.block_rows)
+            if index == len(table.blocks):
+                table.blocks.append(self.blocks.new())
+            part, data = data[: table.block_rows - row], data[table.block_rows - row :]
+            table.blocks[index] = self.blocks.write(table.blocks[index], row * table.row_bytes, part.flatten())
             slot += len(part)
 
 

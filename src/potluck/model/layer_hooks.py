@@ -1,4 +1,4 @@
-"""Running parts of a stock model. A gate stands in for each layer's forward, so that the family's own code still does
+"""Running parts of a stock model. A hook replaces each layer's forward, so that the family's own code still does
 whatever comes before the layers, whatever comes after them, and the making of each layer's arguments.
 """
 
@@ -21,7 +21,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "layer_past")
 
 @dataclass(frozen=True)
 class Call:
-    """A layer's arguments, less its input."""
+    """A layer's arguments, other than its hidden state."""
 
     positional: tuple[Any, ...]
     named: dict[str, Any]
@@ -44,8 +44,8 @@ def moved(calls: dict[int, Call], device: torch.device, dtype: torch.dtype) -> d
     return {index: Call(move(call.positional), move(call.named)) for index, call in calls.items()}
 
 
-class _Enough(Exception):
-    """Leaves the stock forward once it has given what was wanted."""
+class _StopForward(Exception):
+    """Raised by a hook to leave the stock forward early."""
 
 
 class LayerHooks:
@@ -57,43 +57,25 @@ class LayerHooks:
         self._lengths: Sequence[int] = ()
         self._embedded: tuple[ForwardBatch, Call] | None = None
         for index, layer in enumerate(meta.layers):
-            layer.forward = partial(self._gate, index)
+            layer.forward = partial(self._hook, index)
         if switch := meta.rope_switch:
             for module in meta.model.modules():
                 if getattr(module, "rope_type", None) == "longrope":
                     module.forward = partial(self._longrope, module.forward, switch)
         self._probe()
 
-    def embed(self, tokens: Sequence[int], step: ForwardBatch) -> torch.Tensor:
+    def embed(self, tokens: Sequence[int], batch: ForwardBatch) -> torch.Tensor:
         """The first layer's input, (tokens, width)."""
-        found = []
+        _, hidden, call = self._trace(batch, 1, tokens)[0]
+        self._embedded = batch, call
+        return hidden[0]
 
-        def visit(index: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
-            found.append(hidden[0])
-            self._embedded = step, call
-            raise _Enough
+    def calls(self, batch: ForwardBatch, layers: range) -> dict[int, Call]:
+        return {index: call for index, _, call in self._trace(batch, layers.stop) if index >= layers.start}
 
-        with contextlib.suppress(_Enough):
-            self._forward(visit, step, tokens)
-        return found[0]
-
-    def calls(self, step: ForwardBatch, layers: range) -> dict[int, Call]:
-        calls = {}
-
-        def visit(index: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
-            if index >= layers.start:
-                calls[index] = call
-            if index == layers[-1]:
-                raise _Enough
-            return hidden
-
-        with contextlib.suppress(_Enough):
-            self._forward(visit, step)
-        return calls
-
-    def first_call(self, step: ForwardBatch) -> Call:
-        """The first layer's arguments, which embedding the step has usually made already."""
-        return self._embedded[1] if self._embedded and self._embedded[0] is step else self.calls(step, range(1))[0]
+    def first_call(self, batch: ForwardBatch) -> Call:
+        """The first layer's arguments, which embedding the batch has usually made already."""
+        return self._embedded[1] if self._embedded and self._embedded[0] is batch else self.calls(batch, range(1))[0]
 
     def run_layer(self, index: int, hidden: torch.Tensor, call: Call, cache: Any) -> torch.Tensor:
         named = call.named | {name: cache for name in _CACHE_NAMES if name in call.named}
@@ -107,20 +89,20 @@ class LayerHooks:
         return self._forward(lambda *_: given, ForwardBatch(zeros, zeros, zeros, zeros))
 
     def before_head(self, hidden: torch.Tensor) -> torch.Tensor:
-        """What the head's matrix multiplies, from the last layer's output."""
+        """The input of the head's matmul, from the last layer's output."""
         found = []
 
         def capture(x: torch.Tensor) -> torch.Tensor:
             found.append(x[0])
-            raise _Enough
+            raise _StopForward
 
-        with contextlib.suppress(_Enough):
+        with contextlib.suppress(_StopForward):
             self._around_head(hidden, capture)
         return found[0]
 
-    def after_head(self, products: torch.Tensor) -> torch.Tensor:
-        """Logits from the head's products, for any tokens and any slice of the vocabulary: soft-capping and scaling."""
-        return self._around_head(torch.zeros(1, self._meta.config.hidden_size), lambda _: products[None])
+    def after_head(self, raw_logits: torch.Tensor) -> torch.Tensor:
+        """Logits from the head's matmul, for any tokens and any slice of the vocabulary: soft-capping and scaling."""
+        return self._around_head(torch.zeros(1, self._meta.config.hidden_size), lambda _: raw_logits[None])
 
     def _around_head(self, hidden: torch.Tensor, forward: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         module = self._meta.model.get_output_embeddings()
@@ -140,14 +122,30 @@ class LayerHooks:
         finally:
             model.config._attn_implementation = IMPLEMENTATION
 
+    def _trace(
+        self, batch: ForwardBatch, count: int, tokens: Sequence[int] | None = None
+    ) -> list[tuple[int, torch.Tensor, Call]]:
+        """The index, input and arguments of the first `count` layers that the stock forward calls. None is run."""
+        seen = []
+
+        def visit(index: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
+            seen.append((index, hidden, call))
+            if len(seen) == count:
+                raise _StopForward
+            return hidden
+
+        with contextlib.suppress(_StopForward):
+            self._forward(visit, batch, tokens)
+        return seen
+
     def _forward(
         self,
         visit: Callable[[int, torch.Tensor, Call], torch.Tensor],
-        step: ForwardBatch,
+        batch: ForwardBatch,
         tokens: Sequence[int] | None = None,
     ) -> torch.Tensor:
-        positions = torch.tensor([step.positions])
-        self._visit, self._lengths = visit, step.lengths
+        positions = torch.tensor([batch.positions])
+        self._visit, self._lengths = visit, batch.lengths
         embeddings_muted.set(tokens is None)
         try:
             return self._meta.model(
@@ -160,7 +158,7 @@ class LayerHooks:
             self._visit = None
             embeddings_muted.set(False)
 
-    def _gate(self, index: int, *positional: Any, **named: Any) -> Any:
+    def _hook(self, index: int, *positional: Any, **named: Any) -> Any:
         if self._visit is None:
             return self._forwards[index](*positional, **named)
         hidden = positional[0] if positional else named.pop("hidden_states")
@@ -170,18 +168,11 @@ class LayerHooks:
     def _probe(self) -> None:
         """Find what layers must return, and check that each one's output goes untouched to the next."""
         count = len(self._forwards)
-        seen: list[tuple[int, torch.Tensor, Call]] = []
-
-        def visit(index: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
-            seen.append((index, hidden, call))
-            if len(seen) == count:
-                raise _Enough
-            return hidden
-
         for self._extra_outputs in (None, 1, 2):
-            seen.clear()
-            with contextlib.suppress(_Enough, IndexError, TypeError, ValueError):
-                self._forward(visit, ForwardBatch.text(0, 0, 3))
+            try:
+                seen = self._trace(ForwardBatch.text(0, 0, 3), count)
+            except (IndexError, TypeError, ValueError):  # the stock forward expects another form of output
+                continue
             if [index for index, hidden, _ in seen if hidden is seen[0][1]] == list(range(count)):
                 break
         else:

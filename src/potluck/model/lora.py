@@ -37,5 +37,6 @@ def is_factor(name: str) -> bool:
 
 
 def attach(module: Any, rank: int, scale: float, dropout: float = 0.0) -> None:
-    outputs, inputs = module.weight.shape[:: -1 if is_transposed(module) else 1]
+    shape = module.weight.shape
+    outputs, inputs = shape[::-1] if is_transposed(module) else shape
     module.lora = Lora(inputs, outputs, rank, scale, dropout)

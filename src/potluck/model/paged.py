@@ -1,4 +1,4 @@
-"""Paged stand-ins for a model's linear, embedding and expert modules."""
+"""Paged replacements for a model's linear, embedding and expert modules."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -25,7 +25,8 @@ class PagedLinear(nn.Module):
         self.transposed = not isinstance(stock, nn.Linear)  # GPT-2's Conv1D stores (inputs, outputs)
         self.out_features, self.in_features = source.shape[::-1] if self.transposed else source.shape
         self.weight, self.bias = _placeholder(source.shape, weights.dtype), stock.bias
-        self.matrix, self.weights = weights.add(name, source)[0], weights
+        self.weights = weights
+        self.matrix = weights.add(name, source)[0]
         self.lora: Lora | None = getattr(stock, "lora", None)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -36,7 +37,7 @@ class PagedLinear(nn.Module):
 
 
 class PagedEmbedding(nn.Embedding):
-    """Reads the rows that it is asked for. It goes beneath a family's own subclass, which may scale its result."""
+    """An embedding that reads rows on demand. It goes beneath a family's own subclass, which may scale its result."""
 
     read_row: Callable[[int], torch.Tensor]
     learn: Callable[[list[int], torch.Tensor], None] | None = None  # takes the ids and their rows' gradients
@@ -66,9 +67,14 @@ def paged_names(module: nn.Module) -> tuple[str, ...]:
 
 
 def page(
-    module: nn.Module, prefix: str, sources: Mapping[str, Source], weights: Weights, reader: Reader,
-    target: Callable[[str], tuple[torch.device, torch.dtype]], skip: Sequence[nn.Module] = (),
-) -> nn.Module:  # fmt: skip
+    module: nn.Module,
+    prefix: str,
+    sources: Mapping[str, Source],
+    weights: Weights,
+    reader: Reader,
+    target: Callable[[str], tuple[torch.device, torch.dtype]],
+    skip: Sequence[nn.Module] = (),
+) -> nn.Module:
     """Give a stock module, and all below it but `skip`, its weights. `target` places those that are not paged."""
     paged = paged_names(module)
     for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
@@ -88,26 +94,23 @@ def page(
     if not paged:
         return module
 
-    found = [sources[prefix + name] for name in paged]
     if is_experts(module):
         ups, downs = (weights.add(prefix + name, sources[prefix + name]) for name in paged)
         module.forward = PagedExperts(module, weights, ups, downs)
     elif isinstance(module, nn.Embedding):
         stock = type(module)
-        module.__class__ = (
-            PagedEmbedding if stock is nn.Embedding else type(stock.__name__, (stock, PagedEmbedding), {})
-        )
-        table = floating_parts(found[0])[0]
+        paged_class = PagedEmbedding if stock is nn.Embedding else type(stock.__name__, (stock, PagedEmbedding), {})
+        module.__class__ = paged_class
+        table = floating_parts(sources[prefix + "weight"])[0]
         module.__dict__["read_row"] = lambda index: reader.read_small(table.item(index))
     else:
-        return PagedLinear(module, prefix + "weight", found[0], weights)
-    for name, source in zip(paged, found, strict=True):
-        module._parameters[name] = nn.Parameter(
-            _placeholder(source.shape, target(prefix + name)[1]), requires_grad=False
-        )
+        return PagedLinear(module, prefix + "weight", sources[prefix + "weight"], weights)
+    for name in paged:
+        _, dtype = target(prefix + name)
+        module._parameters[name] = nn.Parameter(_placeholder(sources[prefix + name].shape, dtype), requires_grad=False)
     return module
 
 
 def _placeholder(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Answers questions about a weight's shape. A family that computes with it gets NaN, and fails its self-check."""
+    """A weight's shape without its memory. A family that computes with it gets NaN, and fails its self-check."""
     return torch.full((), torch.nan, dtype=dtype).expand(shape)

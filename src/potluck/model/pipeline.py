@@ -28,7 +28,7 @@ _STREAMING_SHARE = 0.02  # of the weights: a pass that reads less hardly waits f
 
 
 class Pipeline:
-    """Any method may raise StateLostError, after which every sequence is empty and the pipeline works again."""
+    """A model's forward pass. Any method may raise StateLostError, which empties all sequences but leaves it usable."""
 
     def __init__(
         self, meta: MetaModel, hooks: LayerHooks, info: ModelInfo, stages: Sequence[Stage], ram: Tier, reader: Reader
@@ -36,7 +36,7 @@ class Pipeline:
         self.stages, self.hooks = stages, hooks
         self.context, self.rope_switch = meta.context, meta.rope_switch
         self.vocabulary, self.takes_trees = info.vocabulary, not any(meta.recurrent)
-        self.passes = 0  # over the real weights
+        self.passes = 0  # forward passes, not counting the self-draft's
         self.stage_seconds = dict.fromkeys(stages, 0.0)
         self.epoch = 0  # counts the times that every sequence was dropped
         layers = zip(info.layers, meta.recurrent, strict=True)
@@ -52,12 +52,12 @@ class Pipeline:
 
     @property
     def bytes_read(self) -> int:
-        """Of weights, from the disk."""
+        """The bytes of weights read from the disk."""
         return self._reader.bytes_read
 
     @property
     def waited_s(self) -> float:
-        """For those bytes."""
+        """The time spent waiting for the disk."""
         return self._reader.waited_s
 
     def new_sequence(self) -> int:
@@ -84,42 +84,42 @@ class Pipeline:
                 self.ram.reserve("lent", 0)
 
     def room_after(self, length: int) -> int:
-        """How many tokens can follow `length` others in the same step."""
+        """How many tokens can follow `length` others in the same batch."""
         limits = (self.context, self.rope_switch if self.rope_switch and length <= self.rope_switch else None)
         return min((limit for limit in limits if limit), default=sys.maxsize) - length
 
     def forward(
-        self, tokens: Sequence[int], step: ForwardBatch, wanted: Sequence[int], progress: Progress = silent
+        self, tokens: Sequence[int], batch: ForwardBatch, wanted: Sequence[int], progress: Progress = silent
     ) -> torch.Tensor:
-        """Feed a step, in as few passes as the budget allows. Return logits for the ascending indices `wanted`."""
+        """Feed a batch, in as few passes as the budget allows. Return logits for the ascending indices `wanted`."""
         logits = []
-        with self._guarded(step.stand_in), self._sharing_cores(step):
-            for span in self._spans(len(step)):
-                progress("Reading the prompt", span.start, len(step))
-                hidden = self._pass(tokens[span], step[span], len(wanted))
+        with self._guarded(batch.stand_in), self._sharing_cores(batch):
+            for span in self._spans(len(batch)):
+                progress("Reading the prompt", span.start, len(batch))
+                hidden = self._pass(tokens[span], batch[span], len(wanted))
                 if rows := [index - span.start for index in wanted if span.start <= index < span.stop]:
                     logits.append(self._head(hidden if len(rows) == len(hidden) else hidden[rows]))
                 del hidden
-            progress("Reading the prompt", len(step), len(step))
+            progress("Reading the prompt", len(batch), len(batch))
         return logits[0] if len(logits) == 1 else torch.cat([torch.empty(0, self.vocabulary), *logits])
 
-    def log_probabilities(self, tokens: Sequence[int], step: ForwardBatch, targets: Sequence[int]) -> torch.Tensor:
-        """Feed a step, and return how likely each token's target was."""
+    def log_probabilities(self, tokens: Sequence[int], batch: ForwardBatch, targets: Sequence[int]) -> torch.Tensor:
+        """Feed a batch, and return the log-probability of each token's target."""
         results, rows = [], self.most_rows()
         with self._guarded():
-            for span in self._spans(len(step)):
-                hidden, wanted = self._pass(tokens[span], step[span], rows), torch.tensor(targets[span])
-                for part, own in zip(hidden.split(rows), wanted.split(rows), strict=True):
+            for span in self._spans(len(batch)):
+                hidden = self._pass(tokens[span], batch[span], rows)
+                for part, own in zip(hidden.split(rows), torch.tensor(targets[span]).split(rows), strict=True):
                     results.append(self._head(part).log_softmax(1).gather(1, own[:, None])[:, 0])
         return torch.cat(results)
 
-    def carry(self, hidden: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
+    def carry(self, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Run the stages alone, for a pipeline that has only some of the layers. The result is float32, in RAM."""
         parts = []
-        with self._guarded(), self._sharing_cores(step):
-            for span in self._spans(len(step)):
-                self._prepare(len(step[span]), 0)
-                parts.append(self._through_stages(hidden[span], step[span]).to("cpu", torch.float32))
+        with self._guarded(), self._sharing_cores(batch):
+            for span in self._spans(len(batch)):
+                self._prepare(len(batch[span]), 0)
+                parts.append(self._through_stages(hidden[span], batch[span]).to("cpu", torch.float32))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def can_keep(self, sequence: int, length: int) -> bool:
@@ -160,22 +160,24 @@ class Pipeline:
             self._reader.close()
 
     def _spans(self, tokens: int) -> list[slice]:
-        """Equal chunks. The embedding needs RAM for each, even if every stage is on a card."""
+        """A batch's chunks, one for each pass. The embedding needs RAM for each, even if every stage is on a card."""
         most = max(budget.LEAST_PASS_TOKENS, self.ram.flexible_bytes // (32 * self._width))
         passes = -(-tokens // min(most, *(stage.pass_tokens() for stage in self.stages)))
         size = -(-tokens // passes)
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
-    def _pass(self, tokens: Sequence[int], step: ForwardBatch, logit_rows: int) -> torch.Tensor:
-        self._prepare(len(step), logit_rows)
-        return self._through_stages(self.hooks.embed(tokens, step), step)
+    def _pass(self, tokens: Sequence[int], batch: ForwardBatch, logit_rows: int) -> torch.Tensor:
+        self._prepare(len(batch), logit_rows)
+        return self._through_stages(self.hooks.embed(tokens, batch), batch)
 
-    def _through_stages(self, hidden: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
+    def _through_stages(self, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         for stage in self.stages:
             self._running = stage  # the last one stays so, as it multiplies for the head
-            start, hidden = time.perf_counter(), stage.forward(hidden, step)
+            start = time.perf_counter()
+            hidden = stage.forward(hidden, batch)
             self.stage_seconds[stage] += time.perf_counter() - start
-        self.passes += not step.stand_in
+        if not batch.stand_in:
+            self.passes += 1
         return hidden
 
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -190,21 +192,22 @@ class Pipeline:
         self.ram.reserve(self, 4 * tokens * self._width * 4 + budget.logits_bytes(self._info, logit_rows))
 
     @contextmanager
-    def _sharing_cores(self, step: ForwardBatch) -> Iterator[None]:
-        """While weights stream, reading needs the cores too."""
+    def _sharing_cores(self, batch: ForwardBatch) -> Iterator[None]:
+        """Leave CPU time for the reader while weights stream from the disk."""
         before = self.bytes_read
         with ExitStack() as measures:
-            if self._streams and not step.stand_in:
+            if self._streams and not batch.stand_in:
                 measures.enter_context(sleeping_when_idle())
-                if len(step) == 1:
+                if len(batch) == 1:
                     measures.enter_context(self._best_threads())
             yield
-        if not step.stand_in:
+        if not batch.stand_in:
             self._streams = self.bytes_read - before > self._info.paged_bytes * _STREAMING_SHARE
 
     @contextmanager
     def _best_threads(self) -> Iterator[None]:
-        usual, chosen, start = torch.get_num_threads(), self._threads.choose(), time.perf_counter()
+        usual, chosen = torch.get_num_threads(), self._threads.choose()
+        start = time.perf_counter()
         torch.set_num_threads(chosen)
         try:
             yield
@@ -213,12 +216,12 @@ class Pipeline:
         self._threads.record(chosen, time.perf_counter() - start)
 
     @contextmanager
-    def _guarded(self, stand_in: bool = False) -> Iterator[None]:
-        """A pass that stops halfway, for Ctrl-C or any other reason, leaves layers that disagree. Start afresh."""
+    def _guarded(self, self_draft: bool = False) -> Iterator[None]:
+        """Lock the pipeline. Reset it if a pass stops halfway, as on Ctrl-C, since the layers' states then disagree."""
         with self._lock, torch.inference_mode():
             if self._closed:
                 raise UsageError("this model has been closed. Load it again.")
-            self_draft_in_use.set(stand_in)
+            self_draft_in_use.set(self_draft)
             self._running = None
             try:
                 yield

@@ -1,4 +1,4 @@
-"""The state of recurrent layers, for each sequence. It cannot be cut short, so taking tokens back needs a snapshot."""
+"""The state of recurrent layers, for each sequence. It cannot be truncated, so rolling tokens back needs a snapshot."""
 
 import copy
 from collections.abc import Callable
@@ -35,9 +35,10 @@ class RecurrentState:
     def keep(self, length: int, replay: Callable[[int, int, torch.Tensor], object]) -> None:
         """Go back to `length` tokens, by running `replay(layer, start, inputs)` from the snapshot."""
         if length < self.length:
-            self.cache, self.length, start = self.snapshot, length, self.snapshot_length
-            for layer, inputs in self.inputs.items() if length > start else ():
-                replay(layer, start, torch.cat(inputs)[: length - start])
+            self.cache, self.length = self.snapshot, length
+            if (replayed := length - self.snapshot_length) > 0:
+                for layer, inputs in self.inputs.items():
+                    replay(layer, self.snapshot_length, torch.cat(inputs)[:replayed])
         self.settle()
 
     def settle(self) -> None:

@@ -16,7 +16,7 @@ from potluck.formats import FUSED_FORMATS
 from potluck.memory.pager import Pager
 from potluck.memory.tier import Tier
 from potluck.model import fused
-from potluck.model.attention import Rule, attend
+from potluck.model.attention import Rule, attend_rows
 from potluck.model.attention_hooks import NoCache, attention_in_use
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.kv_cache import KVCache, Run
@@ -27,7 +27,7 @@ from potluck.model.weights import Weights
 from potluck.planner import budget
 from potluck.planner.model_info import ModelInfo
 
-_BATCH_SEQUENCES = 4
+_BATCH_SEQUENCES = 4  # from this many in a pass, the read-ahead is deepened
 _TRIAL = -1  # the sequence on which the fused layers are checked
 Homes = Mapping[int | None, Mapping[tuple[str, str], int]]
 
@@ -38,7 +38,7 @@ class Stage(Protocol):
     def pass_tokens(self) -> int:
         """The most tokens that `forward` takes at once."""
 
-    def forward(self, hidden: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Run the layers on (tokens, width)."""
 
     def can_keep(self, sequence: int, length: int) -> bool: ...
@@ -60,12 +60,19 @@ class Stage(Protocol):
 
 
 class LocalStage:
-    """Layers on one of this machine's processors, inside the budget of `tier`. One with none holds only the head."""
+    """Layers on one of this machine's processors, inside the budget of `tier`. With none, it holds only the head."""
 
     def __init__(
-        self, meta: MetaModel, hooks: LayerHooks, info: ModelInfo, layers: range,
-        weights: Weights, store: KVCache, tier: Tier, accelerator: Accelerator | None,
-    ) -> None:  # fmt: skip
+        self,
+        meta: MetaModel,
+        hooks: LayerHooks,
+        info: ModelInfo,
+        layers: range,
+        weights: Weights,
+        store: KVCache,
+        tier: Tier,
+        accelerator: Accelerator | None,
+    ) -> None:
         self.layers, self.weights, self.store, self.accelerator = layers, weights, store, accelerator
         self._meta, self._hooks, self._info, self._tier = meta, hooks, info, tier
         self._state_bytes = sum(info.layers[index].fixed_bytes for index in layers if meta.recurrent[index])
@@ -105,33 +112,32 @@ class LocalStage:
 
     def pass_tokens(self) -> int:
         # A long prompt may take half of what is flexible, as resident weights are worth little while it runs.
-        room_bytes = max(self._tier.idle_bytes, self._tier.flexible_bytes // 2)
-        return budget.pass_tokens(self._info, room_bytes, self.accelerator is not None)
+        free_bytes = max(self._tier.idle_bytes, self._tier.flexible_bytes // 2)
+        return budget.pass_tokens(self._info, free_bytes, self.accelerator is not None)
 
-    def forward(self, hidden: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
-        runs = self.store.begin(step)
+    def forward(self, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+        runs = self.store.begin(batch)
         if not self.layers:
             return hidden
-        for run in runs if self._state_bytes else ():
+        recurrent_runs = runs if self._state_bytes else []
+        for run in recurrent_runs:
             if run.ancestry:
                 raise UnsupportedError("recurrent layers cannot check a tree of tokens, only a chain.")
             if run.sequence not in self._states:
                 self._states[run.sequence] = RecurrentState(self._meta.new_cache())
-            self._states[run.sequence].advance(len(step[run.span]), step.tentative)
+            self._states[run.sequence].advance(len(batch[run.span]), batch.tentative)
         self._read_further(len(runs) >= _BATCH_SEQUENCES and self._tier.idle_bytes < 0)
-        self._reserve(len(step))
+        self._reserve(len(batch))
         hidden = hidden.to(self.weights.device, self.weights.dtype)
-        if self.fused and len(step) <= fused.MAX_TOKENS:
-            return self.fused.forward(self.layers, runs, hidden, self._hooks.first_call(step))
-        calls = self._calls(step)
-        alone = [calls] if len(runs) == 1 else [self._calls(step[run.span]) for run in runs if self._state_bytes]
+        if self.fused and len(batch) <= fused.MAX_TOKENS:
+            return self.fused.forward(self.layers, runs, hidden, self._hooks.first_call(batch))
+        calls = self._calls(batch)
+        alone = [calls] if len(runs) == 1 else [self._calls(batch[run.span]) for run in recurrent_runs]
         for index in self.layers:
             if self._meta.recurrent[index]:
                 # These layers would carry state from one sequence into the next, so each runs alone.
                 parts = zip(runs, alone, strict=True)
-                hidden = torch.cat(
-                    [self._recur(index, run.sequence, hidden[run.span], own[index]) for run, own in parts]
-                )
+                hidden = torch.cat([self._recur(index, run, hidden[run.span], own[index]) for run, own in parts])
             else:
                 hidden = self._attend(index, runs, hidden, calls[index])
         return hidden
@@ -185,13 +191,13 @@ class LocalStage:
         matrices = [*self.weights.matrices, *self.weights.self_draft.values()]
         if not {tile.stored.format for matrix in matrices for tile in matrix.tiles} <= {*FUSED_FORMATS}:
             return None
-        step, first = ForwardBatch.text(_TRIAL, 0, 3), self.layers[0]
-        calls = self._calls(step)
-        hidden = torch.randn(len(step), self._meta.config.hidden_size, generator=torch.Generator().manual_seed(0))
+        batch, first = ForwardBatch.text(_TRIAL, 0, 3), self.layers[0]
+        calls = self._calls(batch)
+        hidden = torch.randn(len(batch), self._meta.config.hidden_size, generator=torch.Generator().manual_seed(0))
         layers = fused.FusedLayers(self._meta, calls, self.weights, self.store)
-        expected = self._attend(first, self.store.begin(step), hidden, calls[first])
+        expected = self._attend(first, self.store.begin(batch), hidden, calls[first])
         self.store.free(_TRIAL)
-        actual = layers.forward(self.layers[:1], self.store.begin(step), hidden, calls[first])
+        actual = layers.forward(self.layers[:1], self.store.begin(batch), hidden, calls[first])
         self.store.clear()
         # Rounding activations to 8 bits magnifies the smallest difference.
         rounds = any(rounds_activations(matrix.tiles[0].stored.format) for matrix in self.weights.matrices)
@@ -212,7 +218,7 @@ class LocalStage:
         self.accelerator.release()
 
     def _read_further(self, wanted: bool) -> None:
-        """A batch's attention uses no weights for a long stretch, in which the disk should go on reading."""
+        """Deepen the read-ahead. A batch's attention uses no weights for a long while, and the disk should not idle."""
         if wanted != self._reads_further and isinstance(self.weights.pager, Pager):
             size_bytes = budget.further_bytes(self._info, self._tier.flexible_bytes) if wanted else 0
             self.weights.pager.read_further(size_bytes)
@@ -224,15 +230,16 @@ class LocalStage:
         states_bytes = max(0, copies - 1) * self._state_bytes  # the first is among the fixed bytes
         self._tier.reserve(self, budget.pass_bytes(self._info, self.store.blocks.block_bytes, tokens) + states_bytes)
 
-    def _calls(self, step: ForwardBatch) -> dict[int, Call]:
-        calls = self._hooks.calls(step, self.layers)
+    def _calls(self, batch: ForwardBatch) -> dict[int, Call]:
+        calls = self._hooks.calls(batch, self.layers)
         return moved(calls, self.weights.device, self.weights.dtype) if self.accelerator else calls
 
     def _attend(self, index: int, runs: list[Run], hidden: torch.Tensor, call: Call) -> torch.Tensor:
         uses = itertools.count()  # some layers attend more than once
 
         def attention(rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-            return attend(self.store, runs, (index, next(uses)), rule, query, key, value)
+            rows = torch.cat([key.flatten(1), value.flatten(1)], dim=1).to(query.dtype)
+            return attend_rows(self.store, runs, (index, next(uses)), rule, query, rows, key.shape[1])
 
         token = attention_in_use.set(attention)
         try:
@@ -240,7 +247,7 @@ class LocalStage:
         finally:
             attention_in_use.reset(token)
 
-    def _recur(self, index: int, sequence: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
-        state = self._states[sequence]
+    def _recur(self, index: int, run: Run, hidden: torch.Tensor, call: Call) -> torch.Tensor:
+        state = self._states[run.sequence]
         state.record(index, hidden)
         return self._hooks.run_layer(index, hidden, call, state.cache)

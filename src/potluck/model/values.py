@@ -18,18 +18,19 @@ from potluck.model.weight_map import Source
 from potluck.units import MIB, round_up
 
 Values = Callable[[str], Iterator[torch.Tensor]]  # a parameter's rows in float32, a few at a time and in order
-_PIECE_BYTES, _TURNED_BYTES = 2 * MIB, 8 * MIB
+_PIECE_BYTES, _TRANSPOSED_BYTES = 2 * MIB, 8 * MIB
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 256, 64
 
 
 def read_rows(source: Source) -> Iterator[torch.Tensor]:
-    """Its rows in float32, in order. Each piece is valid until the next is asked for."""
+    """A parameter's rows in float32, in order. Each piece is valid until the next is asked for."""
     if not source.parts[0].turned:
         yield from _stored_rows(source)
         return
     rows, columns = source.shape[-2:]
+    step = max(1, _TRANSPOSED_BYTES // (4 * columns))
     for expert in source.split(source.shape[0]):
-        for first in range(0, rows, step := max(1, _TURNED_BYTES // (4 * columns))):
+        for first in range(0, rows, step):
             yield torch.cat([one[:, first : first + step].T.clone() for one in _stored_rows(expert)], dim=1)
 
 
@@ -47,7 +48,7 @@ def read_whole(source: Source) -> torch.Tensor:
 
 
 def read_span(reader: Reader, source: Source, start: int, count: int) -> torch.Tensor:
-    """Some of its values in float32, as if it were flat."""
+    """A slice of a flattened parameter, in float32."""
     if source.parts[0].turned:
         size, experts = math.prod(source.shape[1:]), source.split(source.shape[0])
         values = [read_whole(expert).flatten() for expert in experts[start // size : -(-(start + count) // size)]]
@@ -55,7 +56,8 @@ def read_span(reader: Reader, source: Source, start: int, count: int) -> torch.T
     pieces, top = [], 0
     for part in source.parts:
         size, block = math.prod(part.shape), part.format.block
-        if (first := max(start - top, 0)) < (end := min(start + count - top, size)):
+        first, end = max(start - top, 0), min(start + count - top, size)
+        if first < end:
             low = first // block * block
             piece = replace(part, shape=(size,)).rows(low, round_up(end, block) - low)
             data = reader.read_into(piece, allocate(span_bytes(piece.offset, piece.size_bytes)))
@@ -80,7 +82,7 @@ def pour(
 
 
 def untied_names(meta: MetaModel, sources: Mapping[str, Source]) -> frozenset[str]:
-    """Those that the config ties to another and the files give other values, which transformers then leaves apart."""
+    """The weights that the config ties but the files give different values, which transformers then leaves untied."""
 
     def differ(one: Source, other: Source) -> bool:
         return one != other and _checksum(one) != _checksum(other)
@@ -97,7 +99,7 @@ def _checksum(source: Source) -> bytes:
 
 
 def fingerprint(sources: Mapping[str, Source]) -> str:
-    """Names a model by a sample of its matrices, however it is sharded, and whether it is in bfloat16 or float32."""
+    """A hash of a sample of a model's matrices. It is the same for any sharding, and in bfloat16 or float32."""
     result = hashlib.sha256()
     with contextlib.closing(Reader()) as reader:
         for row in sampled_rows(sources):
@@ -106,7 +108,7 @@ def fingerprint(sources: Mapping[str, Source]) -> str:
 
 
 def sampled_rows(sources: Mapping[str, Source]) -> list[StoredTensor]:
-    """All that `fingerprint` reads."""
+    """The rows that `fingerprint` reads."""
     names = sorted(name for name, source in sources.items() if len(source.shape) > 1)
     parts = [sources[name].parts[0] for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]]
     rows = [part.item(min(5, part.shape[0] - 1)) for part in parts]

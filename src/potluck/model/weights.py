@@ -1,4 +1,4 @@
-"""The matrices of one stage, and products with them."""
+"""The matrices of one stage, and matmuls with them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -15,7 +15,8 @@ from potluck.memory.tiles import Matrix, Tile, cut
 from potluck.model.lora import Lora
 from potluck.model.weight_map import Source
 
-self_draft_in_use = ContextVar("self_draft_in_use", default=False)  # set by the pipeline, from the step
+Tiles = Iterator[tuple[Tile, torch.Tensor]]  # each with its bytes
+self_draft_in_use = ContextVar("self_draft_in_use", default=False)  # set by the pipeline, from the batch
 
 
 class TileSource(Protocol):
@@ -23,7 +24,7 @@ class TileSource(Protocol):
 
     above: Callable[[Tile], bool]
 
-    def read(self, matrix: Matrix, phase: Phase = ...) -> Iterator[tuple[Tile, torch.Tensor]]: ...
+    def read(self, matrix: Matrix, phase: Phase = ...) -> Tiles: ...
     def keeps(self, tile: Tile) -> bool: ...
     def expect(self, shares: Mapping[Matrix, float]) -> None: ...
     def load(self) -> Iterator[int]: ...
@@ -33,16 +34,20 @@ class TileSource(Protocol):
 
 
 class Weights:
-    """Modules add their matrices, and then the stage's pagers are made for the whole list."""
+    """A stage's paged matrices. Modules add theirs, and then the pagers are made for the whole list."""
 
     pager: TileSource
     self_draft_pager: TileSource | None = None
     _whole_pages = False
 
     def __init__(
-        self, matmul: type[Matmul], device: torch.device, dtype: torch.dtype, tile_bytes: int,
+        self,
+        matmul: type[Matmul],
+        device: torch.device,
+        dtype: torch.dtype,
+        tile_bytes: int,
         self_draft_sources: Mapping[str, Source] | None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.device, self.dtype = device, dtype
         self.matrices: list[Matrix] = []
         self.names: dict[Matrix, str] = {}
@@ -62,7 +67,7 @@ class Weights:
             self.self_draft.update(zip(matrices, self._cut(self._self_draft_sources[name]), strict=True))
         return matrices
 
-    def read(self, matrix: Matrix) -> Iterator[tuple[Tile, torch.Tensor]]:
+    def read(self, matrix: Matrix) -> Tiles:
         if self.self_draft_pager and self_draft_in_use.get():
             return self.self_draft_pager.read(self.self_draft[matrix])
         return self.pager.read(matrix)
@@ -81,9 +86,8 @@ class Weights:
         return out
 
     def _apply(
-        self, x: torch.Tensor, matrix: Matrix, transposed: bool, tiles: Iterator[tuple[Tile, torch.Tensor]],
-        onto: torch.Tensor | None = None,
-    ) -> torch.Tensor:  # fmt: skip
+        self, x: torch.Tensor, matrix: Matrix, transposed: bool, tiles: Tiles, onto: torch.Tensor | None = None
+    ) -> torch.Tensor:
         if x.shape[1] != (matrix.rows if transposed else matrix.columns):
             raise ValueError(f"cannot multiply {tuple(x.shape)} with a matrix of {matrix.rows} by {matrix.columns}")
         matmul = self.matmul(x.to(self.device, self.dtype), matrix.rows, matrix.columns, transposed, onto)
