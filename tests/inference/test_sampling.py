@@ -69,10 +69,10 @@ def test_the_models_defaults_give_way_to_the_users(tmp_path):
     )
     defaults = read_defaults(tmp_path, [6, None])
     assert defaults.end_tokens == {4, 5, 6}
-    assert defaults.resolve(None, 0.9, None, 3) == Sampling(0.7, top_k=50, top_p=0.9, repetition_penalty=1.1, seed=3)
-    assert defaults.resolve(0, None, None, 3) == Sampling()
+    assert defaults.resolve({"top_p": 0.9, "seed": 3}) == Sampling(0.7, 50, 0.9, repetition_penalty=1.1, seed=3)
+    assert defaults.resolve({"temperature": 0, "seed": 3}) == Sampling()
 
     path.write_text(json.dumps({"temperature": 0.7}))
     defaults = read_defaults(tmp_path, [])
-    assert defaults.resolve(None, None, None, 3).temperature == 0
-    assert defaults.resolve(None, None, 5, 3) == Sampling(0.7, top_k=5, seed=3)
+    assert defaults.resolve({"seed": 3}).temperature == 0
+    assert defaults.resolve({"top_k": 5, "seed": 3}) == Sampling(0.7, top_k=5, seed=3)

@@ -1,4 +1,4 @@
-"""One pass of decoding, for one text with a draft or for many without."""
+"""One decoding step: speculative for a single request, or plain for a batch."""
 
 import time
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from potluck.progress import Progress, silent
 
 @dataclass(eq=False)
 class RequestState:
-    """A text being continued."""
+    """A running request: its prompt and new tokens, and its KV cache."""
 
     cached: CachedSequence
     tokens: list[int]
@@ -30,7 +30,7 @@ class RequestState:
     scores: list[Score] = field(default_factory=list)  # of its newest tokens, if `top_scores` is set
 
     def choose(self, logits: torch.Tensor, history: list[int]) -> None:
-        """Add to `history` the token that follows it."""
+        """Sample the next token, and append it to `history`."""
         history.append(sample(logits, self.sampling, history))
         if self.top_scores is not None:
             self.scores.append(score(logits, history[-1], self.top_scores))
@@ -42,12 +42,12 @@ class Decoder:
         self._controller = DraftController(pipeline.most_rows())
 
     def advance(self, states: Sequence[RequestState], progress: Progress = silent) -> None:
-        """Add at least one token to each text."""
+        """Add at least one token to each request."""
         while True:
             try:
-                return (
-                    self._advance_one(states[0], progress) if len(states) == 1 else self._advance_all(states, progress)
-                )
+                if len(states) == 1:
+                    return self._advance_one(states[0], progress)
+                return self._advance_all(states, progress)
             except StateLostError:
                 for state in states:
                     state.cached.free()
@@ -55,24 +55,26 @@ class Decoder:
 
     def _advance_all(self, states: Sequence[RequestState], progress: Progress) -> None:
         tokens: list[int] = []
-        step, wanted = ForwardBatch(), []
+        batch, wanted = ForwardBatch(), []
         for state in states:
             fresh, own = state.cached.catch_up(state.tokens)
-            tokens, step = tokens + fresh, step + own
+            tokens += fresh
+            batch += own
             wanted.append(len(tokens) - 1)
-        for state, logits in zip(states, self.pipeline.forward(tokens, step, wanted, progress), strict=True):
+        for state, logits in zip(states, self.pipeline.forward(tokens, batch, wanted, progress), strict=True):
             state.cached.holds(state.tokens)
             state.choose(logits, state.tokens)
 
     def _advance_one(self, state: RequestState, progress: Progress) -> None:
         pipeline, cached, length = self.pipeline, state.cached, len(state.tokens)
-        fresh, step = cached.catch_up(state.tokens)
-        tree = self._draft(state) if len(fresh) == 1 < length else Tree()
+        fresh, batch = cached.catch_up(state.tokens)
+        tree = self._draft(state) if len(fresh) == 1 and length > 1 else Tree()
 
-        start, slots = time.perf_counter(), {ROOT: length - 1}
-        step += tree.step(cached.sequence, length, range(len(tree.nodes)), slots)
+        start = time.perf_counter()
+        slots = {ROOT: length - 1}
+        batch += tree.batch(cached.sequence, length, range(len(tree.nodes)), slots)
         tokens = fresh + [node.token for node in tree.nodes]
-        logits = pipeline.forward(tokens, step, range(len(fresh) - 1, len(tokens)), progress)
+        logits = pipeline.forward(tokens, batch, range(len(fresh) - 1, len(tokens)), progress)
         path, new = self._accept(state, tree, logits)
         if tree.nodes:
             pipeline.keep(cached.sequence, [*range(length), *(slots[node] for node in path)])
@@ -90,10 +92,11 @@ class Decoder:
         tree = self._drafter.propose(DraftRequest(state.cached, state.tokens, state.sampling, depth, controller))
         # A first draft may have had to read the prompt, which says nothing about the next ones.
         spent_s = min(time.perf_counter() - start, 2 * controller.seconds(1))
-        return tree.best(controller.choose([tree.nodes[index].chance for index in tree.ranked()], spent_s)[0])
+        count, _ = controller.choose([tree.nodes[index].path_prob for index in tree.ranked()], spent_s)
+        return tree.best(count)
 
     def _accept(self, state: RequestState, tree: Tree, logits: torch.Tensor) -> tuple[list[int], list[int]]:
-        """Sample as if there were no draft, for as long as the tree has the logits. Return its nodes and the tokens."""
+        """Verify a draft: sample as usual until a token leaves the tree. Return the accepted nodes and new tokens."""
         path: list[int] = []
         history, node, expected = list(state.tokens), ROOT, 0.0
         while True:
@@ -103,4 +106,5 @@ class Decoder:
             if history[-1] not in children:
                 self._controller.record_acceptance(expected, len(path))
                 return path, history[len(state.tokens) :]
-            path.append(node := children[history[-1]])
+            node = children[history[-1]]
+            path.append(node)

@@ -1,4 +1,4 @@
-"""How a model's authors want it sampled, and the tokens that end its answers."""
+"""A model's generation config: its default sampling settings and its end-of-sequence tokens."""
 
 import secrets
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ class Defaults:
 
 
 def read_defaults(folder: Path, other_end_tokens: list[Any]) -> Defaults:
-    """From generation_config.json, or from config.json as in older models. What is absent is as in transformers."""
+    """Read generation_config.json, or config.json as in older models. Missing settings are transformers' defaults."""
     path = folder / "generation_config.json"
     path = path if path.exists() else folder / "config.json"
     settings = {name: value for name, value in read_json(path).items() if value is not None}

@@ -8,10 +8,13 @@ from potluck.errors import StateLostError
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.pipeline import Pipeline
 
-_CUE_TOKENS, _WORTH_COPYING = 8, 64  # the end of a prompt, which a template may spell otherwise in the next turn
+_SUFFIX_TOKENS = 8  # the end of a prompt, which a chat template may render differently in the next turn
+_MIN_COPIED_TOKENS = 64
 
 
 class CachedSequence:
+    """A sequence in a pipeline's KV cache, and the tokens that it holds."""
+
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
         self.sequence = pipeline.new_sequence()
@@ -29,8 +32,9 @@ class CachedSequence:
         return len(self._held)
 
     def catch_up(self, tokens: Sequence[int]) -> tuple[list[int], ForwardBatch]:
-        """What to feed to get the logits after `tokens`. Nothing counts as held again until `holds` is called."""
-        start, held, self._held = self.reusable(tokens), self._held, []
+        """The uncached end of `tokens`, and its batch. Nothing counts as cached again until `holds` is called."""
+        start = self.reusable(tokens)
+        held, self._held = self._held, []
         if start < len(held) or not start:
             start = self.pipeline.keep(self.sequence, range(start))
         return list(tokens[start:]), ForwardBatch.text(self.sequence, start, len(tokens) - start)
@@ -58,21 +62,24 @@ class PrefixCache:
     """The sequences of the last `kept` answers, the oldest first."""
 
     def __init__(self, pipeline: Pipeline, kept: int) -> None:
-        self._pipeline, self._idle, self._lock = pipeline, list[CachedSequence](), threading.RLock()
-        self._kept = (
-            kept if pipeline.takes_trees else max(1, min(kept, pipeline.most_rows() // 4))
-        )  # states cannot spill
+        self._pipeline = pipeline
+        self._idle: list[CachedSequence] = []
+        self._lock = threading.RLock()
+        # Recurrent state cannot spill to disk, so fewer such sequences are kept.
+        self._kept = kept if pipeline.takes_trees else max(1, min(kept, pipeline.most_rows() // 4))
 
     def take(self, tokens: Sequence[int]) -> CachedSequence:
-        """A conversation gets its own back. A new one copies a long start that it shares with another."""
+        """A sequence for a prompt: its conversation's own, or a fork of one with a long common prefix, or a new one."""
         with self._lock:
             shared = {cached: cached.reusable(tokens) for cached in self._idle}
-            own = [one for one, count in shared.items() if count >= max(1, one.prompt_tokens - _CUE_TOKENS)]
+            own = [one for one, count in shared.items() if count >= max(1, one.prompt_tokens - _SUFFIX_TOKENS)]
             taken = max(own or shared, key=shared.__getitem__, default=None)
             if taken is not None and (own or self._kept == 1):
                 self._idle.remove(taken)
+            elif taken and shared[taken] >= _MIN_COPIED_TOKENS:
+                taken = taken.copy()
             else:
-                taken = taken.copy() if taken and shared[taken] >= _WORTH_COPYING else CachedSequence(self._pipeline)
+                taken = CachedSequence(self._pipeline)
         taken.prompt_tokens = len(tokens)
         return taken
 

@@ -13,7 +13,7 @@ from potluck.options import Sampling
 
 @dataclass(frozen=True)
 class Score:
-    """The model's own log-probabilities, before any setting of the sampling."""
+    """The model's own log-probabilities, before any sampling setting is applied."""
 
     token: int
     logprob: float
@@ -32,7 +32,7 @@ def sample(logits: torch.Tensor, sampling: Sampling, history: Sequence[int]) -> 
 
 
 def noisy_scores(logits: torch.Tensor, sampling: Sampling, history: Sequence[int]) -> np.ndarray:
-    """Scores whose largest is the sample. The filters apply in transformers' order."""
+    """Scores whose argmax is the sample, by the Gumbel-max trick. The filters apply in transformers' order."""
     scores = logits.numpy().astype(np.float64)
     if not math.isfinite(scores.max()):
         raise PotluckError(

@@ -56,7 +56,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Output:
-    """What one pass added to an answer."""
+    """What one step added to an answer."""
 
     text: str
     scores: Sequence[Score]
@@ -65,7 +65,7 @@ class Output:
 
 
 class _Answer:
-    """One request's text, as its tokens come."""
+    """A running request's output: it detokenizes the new tokens and checks the stop conditions."""
 
     def __init__(self, request: Request, cached: CachedSequence, decode: Decode) -> None:
         pipeline, prompt = cached.pipeline, request.tokens
@@ -117,7 +117,7 @@ class _Answer:
 
 
 class Scheduler:
-    """Requests that share passes, by their numbers. Several schedulers may take turns with one decoder."""
+    """Continuous batching of numbered requests. Several schedulers may take turns with one decoder."""
 
     def __init__(self, decoder: Decoder, prefixes: PrefixCache, decode: Decode, load_s: float) -> None:
         self.pipeline = decoder.pipeline

@@ -19,14 +19,14 @@ class Score:
 
 
 def score(pipeline: Pipeline, tokens: Iterable[int], seq_len: int, opening: Sequence[int] = ()) -> Score:
-    """Over windows that do not overlap. Each starts with `opening`, and all its tokens but the first are predicted."""
+    """The loss over disjoint windows. Each starts with `opening`, and all its tokens but the first are predicted."""
     source = iter(tokens)
     windows = iter(lambda: [*opening, *itertools.islice(source, seq_len - len(opening))], [*opening])
     return score_examples(pipeline, (Example.of(window) for window in windows if len(window) > 1))
 
 
 def score_examples(pipeline: Pipeline, examples: Iterable[Example]) -> Score:
-    """Over the tokens that training would count."""
+    """The loss over the tokens that training would count."""
     total, count = 0.0, 0
     for example in examples:
         total -= _log_likelihood(pipeline, example)
@@ -40,8 +40,8 @@ def _log_likelihood(pipeline: Pipeline, example: Example) -> float:
     while True:
         sequence = pipeline.new_sequence()
         try:
-            step = ForwardBatch.text(sequence, 0, len(example))[: len(example.inputs)]
-            found = pipeline.log_probabilities(example.inputs.tolist(), step, example.targets.tolist())
+            batch = ForwardBatch.text(sequence, 0, len(example))[: len(example.inputs)]
+            found = pipeline.log_probabilities(example.inputs.tolist(), batch, example.targets.tolist())
             return float(found.double().numpy()[example.counted].sum())
         except StateLostError:
             continue

@@ -18,7 +18,7 @@ _SIZE_RATIO = 4  # a sibling must be this many times smaller
 
 @dataclass(frozen=True)
 class Sibling:
-    """A family's small model."""
+    """A small model of the same family, which can be a draft model."""
 
     name: str
     parameters: float
@@ -31,7 +31,7 @@ class Sibling:
         return related and self.parameters * _SIZE_RATIO < target.parameters
 
     def draft(self) -> Draft:
-        """Its sizes are near enough for a decision, without its config."""
+        """An estimate of its sizes, close enough for the planner, that needs no download of its config."""
         format = QUANT_FORMATS[DRAFT_QUANT]
         size_bytes = int(self.parameters * format.value_bytes / self.layers)
         layers = (LayerInfo(size_bytes, size_bytes, 0),) * self.layers

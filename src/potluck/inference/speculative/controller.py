@@ -1,4 +1,4 @@
-"""How much drafting pays: pure arithmetic on measured times and on how drafts have fared."""
+"""Choosing how many draft tokens to verify, from measured pass times and acceptance rates."""
 
 import itertools
 import math
@@ -8,12 +8,12 @@ from collections.abc import Sequence
 # Rows in a pass. Kernels work on 3 or 16 tokens at a time, so sizes between these cost as much as the next one.
 _SIZES = (1, 2, 3, 6, 9, 12, 16, 32, 48, 64)
 _REMEMBERED_PASSES = 24
-_FADE = 0.95  # of the record of claims, in each pass
+_DECAY = 0.95  # of the counts of expected and accepted tokens, in each pass
 _PRIOR_TOKENS = 3.0
 
 
 class Timing:
-    """A pass of n rows is taken to last hypot(reading, n * arithmetic) seconds, as the two partly overlap."""
+    """A cost model: a pass of n rows lasts hypot(reading, n * arithmetic) seconds, as the two partly overlap."""
 
     def __init__(self) -> None:
         self._passes: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_PASSES)
@@ -28,16 +28,13 @@ class Timing:
         return math.hypot(self._reading_s, rows * self._row_s)
 
     def record_prompt(self, rows: int, seconds: float) -> None:
-        """A prompt is the first evidence of what many rows cost."""
+        """Record a prefill, which is the first evidence of what many rows cost."""
         if rows >= 8:
             self._prompt = rows, seconds
 
     def record_pass(self, rows: int, seconds: float) -> None:
+        """Record a pass and refit: least squares on relative errors, for seconds squared against rows squared."""
         self._passes.append((rows, seconds))
-        self._fit()
-
-    def _fit(self) -> None:
-        """Least squares on relative errors, for seconds squared against rows squared."""
         fastest = min(seconds for _, seconds in self._passes)
         hint = self._prompt or (16, 4 * fastest)
         points = [(rows**2, seconds**2, seconds**-4) for rows, seconds in self._passes]
@@ -48,11 +45,12 @@ class Timing:
         spread = sum(weight * (x - mean_x) ** 2 for x, _, weight in points)
         slope = sum(weight * (x - mean_x) * (y - mean_y) for x, y, weight in points) / spread
         slope = max(slope, mean_y / 200**2)
-        self._row_s, self._reading_s = math.sqrt(slope), math.sqrt(max(mean_y - slope * mean_x, mean_y / 100))
+        self._row_s = math.sqrt(slope)
+        self._reading_s = math.sqrt(max(mean_y - slope * mean_x, mean_y / 100))
 
 
 class DraftController(Timing):
-    """The cost of the real model's passes, and the record of the drafts that they have checked."""
+    """The cost of the target model's passes, and the acceptance rate of the drafts that they have verified."""
 
     def __init__(self, most_rows: int) -> None:
         super().__init__()
@@ -64,13 +62,13 @@ class DraftController(Timing):
     def calibration(self) -> float:
         return (self._accepted + _PRIOR_TOKENS) / (self._expected + _PRIOR_TOKENS)
 
-    def choose(self, chances: Sequence[float], spent_s: float) -> tuple[int, float]:
-        """How many of a tree's nodes to check, likeliest first, and the tokens a second to expect."""
-        tokens = list(itertools.accumulate(chances, initial=1.0))
+    def choose(self, path_probs: Sequence[float], spent_s: float) -> tuple[int, float]:
+        """How many of a tree's nodes to verify, likeliest first, and the tokens a second to expect."""
+        tokens = list(itertools.accumulate(path_probs, initial=1.0))
         sizes = {min(size, len(tokens)) for size in self._sizes}
         rate, size = max((tokens[size - 1] / (self.seconds(size) + spent_s), size) for size in sizes)
         return size - 1, rate
 
     def record_acceptance(self, expected: float, accepted: int) -> None:
-        self._expected = self._expected * _FADE + expected
-        self._accepted = self._accepted * _FADE + accepted
+        self._expected = self._expected * _DECAY + expected
+        self._accepted = self._accepted * _DECAY + accepted

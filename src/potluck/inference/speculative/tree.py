@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from potluck.model.forward_batch import ForwardBatch
 
 ROOT = -1
-_SUREST = 0.98  # below 1, so that a node is always less likely than its parent
+_MAX_PROB = 0.98  # below 1, so that a node is always less likely than its parent
 
 
 @dataclass(frozen=True)
@@ -14,25 +14,24 @@ class Node:
     token: int
     parent: int
     depth: int  # 1 for the root's children
-    draft_prob: float  # the drafter's belief that this token follows its parent
-    chance: float  # that the whole path to here is accepted, given how such claims have turned out
+    draft_prob: float  # the drafter's probability that this token follows its parent
+    path_prob: float  # the calibrated probability that the whole path to here is accepted
 
 
 @dataclass
 class Tree:
-    calibration: float = 1.0  # what a claim is worth
+    calibration: float = 1.0  # accepted tokens for each one that the draft probabilities predicted
     nodes: list[Node] = field(default_factory=list)
 
     def add(self, token: int, parent: int, draft_prob: float) -> int:
-        depth, chance = (0, 1.0) if parent == ROOT else (self.nodes[parent].depth, self.nodes[parent].chance)
-        self.nodes.append(
-            Node(token, parent, depth + 1, draft_prob, chance * min(_SUREST, draft_prob * self.calibration))
-        )
+        depth, path_prob = (0, 1.0) if parent == ROOT else (self.nodes[parent].depth, self.nodes[parent].path_prob)
+        path_prob *= min(_MAX_PROB, draft_prob * self.calibration)
+        self.nodes.append(Node(token, parent, depth + 1, draft_prob, path_prob))
         return len(self.nodes) - 1
 
     def ranked(self) -> list[int]:
         """The nodes from the likeliest down. Parents come before their children."""
-        return sorted(range(len(self.nodes)), key=lambda index: -self.nodes[index].chance)
+        return sorted(range(len(self.nodes)), key=lambda index: -self.nodes[index].path_prob)
 
     def best(self, count: int) -> "Tree":
         tree, places = Tree(self.calibration), {ROOT: ROOT}
@@ -49,9 +48,8 @@ class Tree:
         """The tokens from the root to a node."""
         return [] if index == ROOT else [*self.path(self.nodes[index].parent), self.nodes[index].token]
 
-    def step(self, sequence: int, length: int, indices: Sequence[int], slots: dict[int, int]) -> ForwardBatch:
-        """Nodes as a step after `length` tokens of text. `slots` has the nodes fed so far, and gains these."""
-        slots.setdefault(ROOT, length - 1)
+    def batch(self, sequence: int, length: int, indices: Sequence[int], slots: dict[int, int]) -> ForwardBatch:
+        """Nodes as a batch after `length` tokens of text. `slots` has the root and the nodes fed, and gains these."""
         for index in indices:
             slots[index] = length - 1 + len(slots)
         nodes = [self.nodes[index] for index in indices]
