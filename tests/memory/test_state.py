@@ -21,7 +21,7 @@ ROWS = (1, 30, 16, 50)
 
 
 @given(st.integers(0, 30_000), st.lists(st.tuples(st.sampled_from("ppfl"), st.integers(0, 5), st.integers(1, 3000))))
-def test_the_shelf_gives_back_what_it_took_and_keeps_to_its_room(room_bytes, actions):
+def test_the_step_store_gives_back_what_it_took_and_keeps_to_its_room(room_bytes, actions):
     tier, pool, expected = Tier(0), BufferPool(), {}
     pool.limit(20_000)
     with closing(StepStore(pool, 8192)) as store:

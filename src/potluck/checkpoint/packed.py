@@ -71,7 +71,7 @@ def _mxfp4(name: str, tensors: Tensors) -> StoredTensor:
 
 
 def _fp8(weight: StoredTensor, tensors: Tensors, config: Mapping[str, Any]) -> StoredTensor:
-    """Under either name a scale multiplies. It is for the whole matrix, a row, or a rectangle."""
+    """An FP8 matrix with a scale for the whole, each row or each block. A scale multiplies, even as `_scale_inv`."""
     scales = tensors.get(f"{weight.name}_scale_inv") or tensors[f"{weight.name}_scale"]
     *stacked, rows, columns = weight.shape
     experts = math.prod(stacked)
@@ -98,7 +98,8 @@ def _nf4(name: str, tensors: Tensors) -> StoredTensor:
     with note.path.open("rb") as file:
         file.seek(note.offset)
         state = json.loads(file.read(min(note.size_bytes, _MOST_STATE_BYTES)))
-    (rows, columns), span = map(int, state["shape"]), int(state["blocksize"])
+    rows, columns = map(int, state["shape"])
+    span = int(state["blocksize"])
     _require(min(rows, span) > 0 and 2 * weight.size_bytes == rows * columns)
     _require(scales.shape[0] == -(-rows * columns // span))
     _check_blocks(name, columns, span)

@@ -43,8 +43,9 @@ class _View:
 def index_pickled(path: Path) -> list[StoredTensor]:
     try:
         with path.open("rb") as file:
-            check_not_a_pointer(path, start := file.read(8))
-            views, storages = (_zipped if start.startswith(b"PK") else _older)(file, path)
+            start = file.read(8)
+            check_not_a_pointer(path, start)
+            views, storages = _zipped(file, path) if start.startswith(b"PK") else _legacy(file, path)
         tensors = [_place(path, name, view, *storages[view.storage]) for name, view in views.items()]
     except UsageError:
         raise
@@ -80,8 +81,8 @@ def _zipped(file: IO[bytes], path: Path) -> tuple[dict[str, _View], dict[str, tu
     return views, storages
 
 
-def _older(file: IO[bytes], path: Path) -> tuple[dict[str, _View], dict[str, tuple[int, int]]]:
-    """Before torch 1.6: five pickles, and then each storage after its length."""
+def _legacy(file: IO[bytes], path: Path) -> tuple[dict[str, _View], dict[str, tuple[int, int]]]:
+    """The format before torch 1.6: five pickles, and then each storage after its length."""
     file.seek(0)
     start = io.BytesIO(file.read(MAX_PICKLE_BYTES))
     _, _, _, state, keys = (_evaluate(start, path) for _ in range(5))

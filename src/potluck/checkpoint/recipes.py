@@ -1,4 +1,4 @@
-"""Tensors that a file holds in another arrangement than the model's. They are put right as they are read."""
+"""Tensors that a file holds in another layout than the model's. They are converted as they are read."""
 
 import math
 from dataclasses import dataclass, replace
@@ -20,9 +20,14 @@ def as_floats(data: Bytes, format_name: str) -> NDArray[np.float32]:
     return data.view(format_name).astype(np.float32)
 
 
+def _covering(flat: StoredTensor, indices: NDArray[np.int64]) -> StoredTensor:
+    """The slice from the first of some indices to the last."""
+    return flat.rows(int(indices[0, 0]), int(indices[-1, -1] - indices[0, 0]) + 1)
+
+
 @dataclass(frozen=True)
 class Unpaired:
-    """llama.cpp rotates neighbouring rows of a head together, and transformers its two halves. A unit is a head."""
+    """Query or key rows, from llama.cpp's interleaved RoPE pairs to transformers' two halves. A unit is a head."""
 
     stored: StoredTensor
     head_rows: int
@@ -54,7 +59,7 @@ class LessOne:
 
 @dataclass(frozen=True)
 class Alternating:
-    """A row of one tensor, and then one of the other. A unit is such a pair."""
+    """The rows of two tensors, interleaved. A unit is a pair of rows."""
 
     even: StoredTensor
     odd: StoredTensor
@@ -88,8 +93,7 @@ class Scaled:
         return blocks * (size + (1 if self._bare else 4))
 
     def inputs(self, first: int, count: int) -> list[StoredTensor]:
-        places = self._places(first, count)
-        return [self.body.rows(first, count), self.scales.rows(low := int(places[0, 0]), int(places[-1, -1]) + 1 - low)]
+        return [self.body.rows(first, count), _covering(self.scales, self._places(first, count))]
 
     def make(self, first: int, count: int, inputs: list[Bytes]) -> Bytes:
         places = self._places(first, count)
@@ -121,7 +125,7 @@ class FlatScaled(Scaled):
 
 @dataclass(frozen=True, kw_only=True)
 class TwiceScaled(FlatScaled):
-    """The scales are quantised too: each is `shift` plus an entry of `table`, times a factor that `group` share."""
+    """Double quantisation: a scale is `table[code] * factor + shift`, with a factor for each `group` of scales."""
 
     table: StoredTensor
     factors: StoredTensor
@@ -130,11 +134,10 @@ class TwiceScaled(FlatScaled):
     _bare = False
 
     def inputs(self, first: int, count: int) -> list[StoredTensor]:
-        places = self._places(first, count) // self.group
-        factors = self.factors.rows(low := int(places[0, 0]), int(places[-1, -1]) + 1 - low)
+        factors = _covering(self.factors, self._places(first, count) // self.group)
         return [*super().inputs(first, count), self.table, factors]
 
     def _values(self, first: int, inputs: list[Bytes]) -> NDArray[np.generic]:
-        codes, table, factors = inputs[0], inputs[1].view(np.float32), inputs[2].view(np.float32)
+        codes, table, factors = inputs
         groups = np.arange(first, first + len(codes)) // self.group - first // self.group
-        return table[codes] * factors[groups] + np.float32(self.shift)
+        return table.view(np.float32)[codes] * factors.view(np.float32)[groups] + np.float32(self.shift)

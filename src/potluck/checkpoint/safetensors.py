@@ -59,9 +59,10 @@ def index_with_metadata(path: Path, most_bytes: int = MAX_JSON_BYTES) -> tuple[l
 def index_header(
     path: Path, file_bytes: int, read: Read, most_bytes: int = MAX_JSON_BYTES
 ) -> tuple[list[StoredTensor], dict[str, str]]:
-    """`read(offset, size_bytes)` is asked for one piece after another, from the file's start."""
-    header_bytes = int.from_bytes(start := read(0, 8), "little")
+    """A file's tensors and metadata. `read` is called for consecutive pieces, from the file's start."""
+    start = read(0, 8)
     check_not_a_pointer(path, start)
+    header_bytes = int.from_bytes(start, "little")
     if header_bytes > most_bytes:
         raise _damaged(path, f"its header claims more than the limit of {format_size(most_bytes)}")
     if 8 + header_bytes > file_bytes:

@@ -31,7 +31,8 @@ def files_behind(entry: Path) -> list[str]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    if not (entry := entry_among(files := [path.name for path in folder.iterdir()])):
+    files = [path.name for path in folder.iterdir()]
+    if not (entry := entry_among(files)):
         raise no_weights(str(folder), files)
     return files_behind(folder / entry)
 
@@ -48,6 +49,7 @@ def is_pickled(file: str) -> bool:
 
 def index_folder(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of the checkpoint in `folder`, by its name there."""
-    files = [(index_pickled if is_pickled(name) else index_file)(folder / name) for name in weight_files(folder)]
+    paths = [folder / name for name in weight_files(folder)]
+    files = [index_pickled(path) if is_pickled(path.name) else index_file(path) for path in paths]
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     return unpack({tensor.name: tensor for tensors in files for tensor in tensors}, config)

@@ -14,11 +14,11 @@ from potluck.formats import Format
 
 MAX_TENSORS = 200_000  # in one file
 Bytes = NDArray[np.uint8]
-Read = Callable[[int, int], bytes]  # from an offset, so many
+Read = Callable[[int, int], bytes]  # (offset, size_bytes) to the bytes there
 
 
 class Recipe(Protocol):
-    """Makes a tensor's bytes, in units of `unit_bytes`, from tensors that are stored plainly."""
+    """A conversion that makes a tensor's bytes, in units of `unit_bytes`, from tensors that are stored plainly."""
 
     @property
     def unit_bytes(self) -> int: ...
@@ -36,7 +36,7 @@ class StoredTensor:
     path: Path
     offset: int
     recipe: Recipe | None = None
-    turned: bool = False  # whether the model has its last two dimensions the other way round
+    turned: bool = False  # whether its last two dimensions are transposed, compared with the model's
 
     @property
     def size_bytes(self) -> int:
@@ -45,23 +45,21 @@ class StoredTensor:
     def rows(self, first: int, count: int) -> "StoredTensor":
         """The slice [first : first + count] of the first dimension."""
         inner = self.shape[1:]
-        return replace(
-            self, shape=(count, *inner), offset=self.offset + self.format.size_bytes(first * math.prod(inner))
-        )
+        offset = self.offset + self.format.size_bytes(first * math.prod(inner))
+        return replace(self, shape=(count, *inner), offset=offset)
 
     def item(self, index: int) -> "StoredTensor":
         """The tensor at [index]."""
         return replace(self.rows(index, 1), shape=self.shape[1:])
 
     def units(self) -> range:
-        """Those of its recipe that it touches."""
+        """The units of its recipe that it overlaps."""
         assert self.recipe
-        return range(
-            self.offset // self.recipe.unit_bytes, -(-(self.offset + self.size_bytes) // self.recipe.unit_bytes)
-        )
+        unit_bytes = self.recipe.unit_bytes
+        return range(self.offset // unit_bytes, -(-(self.offset + self.size_bytes) // unit_bytes))
 
     def extents(self) -> list["StoredTensor"]:
-        """What must be in the files for it to be read."""
+        """The stored tensors that reading this one needs."""
         return self.recipe.inputs(self.units().start, len(self.units())) if self.recipe else [self]
 
 

@@ -97,7 +97,7 @@ class BlockStore:
             self._spill.write(block.extent, offset, data)
 
     def _move(self, block: Block, capacity_bytes: int, level: int) -> None:
-        """Rehouse a block that is in memory, in the first level from `level` down that has room."""
+        """Reallocate a block that is in memory, in the first level from `level` down that has room."""
         old = block.memory
         self._vacate(block)
         while level < len(self._levels) and not self._levels[level][0].make_room(capacity_bytes):
@@ -105,10 +105,10 @@ class BlockStore:
         block.level = level
         if level < len(self._levels):
             device = self._levels[level][1]
-            on_cpu = device.type == "cpu"
-            block.memory = (
-                allocate(capacity_bytes) if on_cpu else torch.empty(capacity_bytes, dtype=torch.uint8, device=device)
-            )
+            if device.type == "cpu":
+                block.memory = allocate(capacity_bytes)
+            else:
+                block.memory = torch.empty(capacity_bytes, dtype=torch.uint8, device=device)
             self._held[level] += capacity_bytes
         else:
             self._spill = self._spill or SpillFile(self.block_bytes)

@@ -1,4 +1,4 @@
-"""Aligned buffers that are used again. The system's first touch of a page costs more than most work on it."""
+"""A pool of aligned buffers. The page fault on first touching a page costs more than most work on it."""
 
 import math
 import threading
@@ -14,12 +14,12 @@ _SIZES_IN_DOUBLING = 16
 
 
 def capacity(size_bytes: int) -> int:
-    """Buffers come in few sizes, so that tensors for slightly different numbers of tokens can share them."""
+    """A buffer's size class. There are few, so that tensors for slightly different token counts share buffers."""
     return round_up(max(1, size_bytes), max(ALIGNMENT, (1 << size_bytes.bit_length()) // (2 * _SIZES_IN_DOUBLING)))
 
 
 class BufferPool:
-    """A buffer comes back by itself once no tensor refers to it. Idle ones are kept while all fit in `limit_bytes`."""
+    """Reusable buffers. One returns when no tensor refers to it, and idle ones are kept while all fit in the limit."""
 
     def __init__(self) -> None:
         self.held_bytes = self._limit_bytes = 0
@@ -32,12 +32,13 @@ class BufferPool:
             self._shed(0)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        """In RAM it is on pages of its own, which `pages` gives for a direct transfer."""
+        """An uninitialised tensor. In RAM it is on pages of its own, which `pages` gives for a direct transfer."""
         if device.type != "cpu":
             return torch.empty(shape, dtype=dtype, device=device)
         size_bytes = math.prod(shape) * dtype.itemsize
+        wanted = capacity(size_bytes)
         with self._lock:
-            if idle := self._idle[wanted := capacity(size_bytes)]:
+            if idle := self._idle[wanted]:
                 buffer = idle.pop()
             else:
                 self._shed(wanted)
@@ -54,7 +55,9 @@ class BufferPool:
             self._shed(0)
 
     def _shed(self, coming_bytes: int) -> None:
-        for size_bytes, idle in list(self._idle.items()) if self.held_bytes + coming_bytes > self._limit_bytes else ():
+        if self.held_bytes + coming_bytes <= self._limit_bytes:
+            return
+        for size_bytes, idle in list(self._idle.items()):
             while idle and self.held_bytes + coming_bytes > self._limit_bytes:
                 idle.pop()
                 self.held_bytes -= size_bytes

@@ -13,7 +13,7 @@ from potluck.memory.pager import Pager, Phase
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile, residency_order
 
-LANES = 2  # one tile is copied while the one before it is computed
+LANES = 2  # double buffering: one tile is copied while the one before it is computed
 
 
 @dataclass
@@ -25,7 +25,7 @@ class _Lane:
 
 
 class DevicePager:
-    """Serves `matrices` on an accelerator. It needs no thread: Python runs ahead of the device's two queues."""
+    """Serves `matrices` on an accelerator. It needs no thread: Python runs ahead of the device's two streams."""
 
     def __init__(self, matrices: Sequence[Matrix], below: Pager, accelerator: Accelerator, tier: Tier | None) -> None:
         self._below, self._accelerator = below, accelerator
@@ -80,9 +80,8 @@ class DevicePager:
     def load(self) -> Iterator[int]:
         """Fill this tier and the one below, and yield the size of each tile."""
         yield from self._below.load()
-        for tile, data in self._below.read_once(
-            [tile for tile in self._order[: self._count] if tile not in self._loaded]
-        ):
+        missing = [tile for tile in self._order[: self._count] if tile not in self._loaded]
+        for tile, data in self._below.read_once(missing):
             for _ in self._serve(tile, data):
                 yield len(data)
 

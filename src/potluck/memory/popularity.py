@@ -1,4 +1,4 @@
-"""Which sparse tiles deserve a place in memory: those that have been used most."""
+"""The eviction policy for experts' tiles: least frequently used, with counts that decay."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -7,7 +7,7 @@ from potluck.memory.tiles import Tile
 
 _LEAD = 0.5  # uses by which a tile must lead to displace another. A whole prompt counts as one use at most.
 _REVIEW_EVERY = 64  # requests
-_FADE = 0.97  # at each review
+_DECAY = 0.97  # at each review
 
 
 class Popularity:
@@ -24,7 +24,7 @@ class Popularity:
         self._requests += 1
         if self._requests % _REVIEW_EVERY == 0:
             for tile in self._uses:
-                self._uses[tile] *= _FADE
+                self._uses[tile] *= _DECAY
             self.residents_changed()
 
     def residents_changed(self) -> None:
@@ -38,10 +38,9 @@ class Popularity:
                 self._coldest[resident.stored.size_bytes].append(resident)
         candidates, threshold = self._coldest[tile.stored.size_bytes], self._uses[tile] - _LEAD
         while candidates and threshold > 0:
-            if busy(candidates[-1]) or (
-                len(candidates) > 1 and self._uses[candidates[-1]] > self._uses[candidates[-2]]
-            ):
-                candidates.pop()  # it has been used since the list was made
-            else:
-                return candidates.pop() if self._uses[candidates[-1]] < threshold else None
+            uses = self._uses[candidates[-1]]
+            used_since_sorting = len(candidates) > 1 and uses > self._uses[candidates[-2]]
+            if not busy(candidates[-1]) and not used_since_sorting:
+                return candidates.pop() if uses < threshold else None
+            candidates.pop()
         return None

@@ -29,7 +29,7 @@ class _Item:
 
 
 class StepStore:
-    """Each tensor is in the first of its levels that has room, or else in a spill file. The caller reserves `rooms`."""
+    """Tensors by key, each in the first level with room, or else on disk. The caller reserves the bytes in `rooms`."""
 
     def __init__(self, pool: BufferPool, queue_bytes: int) -> None:
         self.pool = pool
@@ -73,12 +73,13 @@ class StepStore:
                 item.arriving = self._transfers.read(self._file, item.offset, into, item.written)
 
     def look(self, key: Hashable, device: torch.device) -> torch.Tensor:
-        """A copy, with the original left on the step store."""
+        """A copy, with the original left in the store."""
         item = self._items[key]
         return self._bring(key).to(device, copy=item.tier is not None)
 
     def take(self, key: Hashable, device: torch.device) -> torch.Tensor:
-        tensor, item = self._bring(key), self._items.pop(key)
+        tensor = self._bring(key)
+        item = self._items.pop(key)
         if item.tier:
             self._held[item.tier] -= item.size_bytes
         else:

@@ -1,4 +1,4 @@
-"""One kind of memory, and who gets how much of it.
+"""A memory tier (RAM or one card), and how its budget is divided.
 
 A pass cannot run without its activations, so they come first. State (the KV cache) comes next: a byte of it saves a
 read in every pass just as a byte of weights does, and saves a write too. Weights get whatever is left.
@@ -13,7 +13,7 @@ Levels = Sequence[tuple["Tier", torch.device]]  # where a stage may keep things,
 
 
 class Cache(Protocol):
-    """Holds copies of weights, which can be dropped at no cost."""
+    """A holder of copies of weights, which can be dropped at no cost."""
 
     @property
     def least_bytes(self) -> int: ...
@@ -25,7 +25,7 @@ class Cache(Protocol):
 
 
 class Store(Protocol):
-    """Holds state, which must be moved to a lower tier to make room."""
+    """A holder of state, which must be moved to a lower tier to make room."""
 
     def held_in(self, tier: "Tier") -> int: ...
     def shed(self, tier: "Tier", size_bytes: int) -> None: ...

@@ -1,4 +1,4 @@
-"""Matrices as tiles of rows, and the order in which tiles earn a place in memory."""
+"""Matrices as tiles of rows, and the order in which tiles become resident."""
 
 import math
 from collections.abc import Iterable, Sequence

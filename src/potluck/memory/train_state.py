@@ -1,4 +1,4 @@
-"""Tensors that outlast a training step: float32 masters and the optimiser's moments.
+"""Tensors that outlast a training step: float32 master weights and the optimiser's moments.
 
 There are two files of one layout. The saved one is never written to. An update reads each piece once, from wherever it
 was last written, and writes it to the other file or leaves it in memory. Saving completes that file, and the two
@@ -28,7 +28,7 @@ _CPU = torch.device("cpu")
 
 
 class TrainState(Reader):
-    """A piece is a float32 tensor at an aligned offset of `saved`, and keeps that name wherever it is.
+    """Float32 tensors, called pieces. Each is identified by its aligned offset in `saved`, wherever it is now.
 
     As a reader it serves any file, and gives the present values for this one.
     """
@@ -73,7 +73,7 @@ class TrainState(Reader):
         return False
 
     def shed(self, tier: Tier, size_bytes: int) -> None:
-        """Only between steps."""
+        """Evict pieces to the disk. Call it only between steps."""
         for piece in [piece for piece, (own, _) in reversed(self._resident.items()) if own is tier]:
             if size_bytes <= 0:
                 break
@@ -90,7 +90,7 @@ class TrainState(Reader):
         return super().read_into(self._on_disk(stored), buffer)
 
     def read_small(self, stored: StoredTensor) -> torch.Tensor:
-        """Only before the first update. Afterwards use `read_row`."""
+        """A small tensor's values, only before the first update. Afterwards use `read_row`."""
         assert stored.path != self._name or self._latest == self._saved
         return super().read_small(self._on_disk(stored) if stored.path == self._name else stored)
 

@@ -11,7 +11,7 @@ from potluck.memory.disk import DiskFile
 
 
 class Transfers:
-    """Tensors have pages of their own. A failure is raised as OSError by whichever call waits for it."""
+    """Asynchronous I/O of tensors with pages of their own. A failure is an OSError in the call that waits for it."""
 
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes

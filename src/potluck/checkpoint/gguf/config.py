@@ -1,4 +1,4 @@
-"""A transformers config from a GGUF header. What the header leaves unsaid is as llama.cpp takes it."""
+"""A transformers config from a GGUF header. Missing settings take llama.cpp's defaults."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,12 +18,12 @@ YARN = {
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gpt-oss": 2}  # the last layer of each has no window
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}  # the one size that scales its queries by another width
 Config = dict[str, Any]
+Tensors = Mapping[str, StoredTensor]
+ReadValues = Callable[[StoredTensor], list[float]]
 
 
-def config_of(
-    fields: Mapping[str, Any], tensors: Mapping[str, StoredTensor], values: Callable[[StoredTensor], list[float]]
-) -> Config:
-    """What is missing raises a KeyError, and what cannot be followed a NotImplementedError."""
+def config_of(fields: Mapping[str, Any], tensors: Tensors, values: ReadValues) -> Config:
+    """The config. A missing setting raises KeyError, and an unsupported one NotImplementedError."""
     kind = fields["general.architecture"]
     own = {key.removeprefix(f"{kind}."): value for key, value in fields.items() if key.startswith(f"{kind}.")}
     own = {key: _plain(value) for key, value in own.items()}
@@ -69,12 +69,13 @@ def config_of(
         local = {"rope_type": "default", "rope_theta": own.get("rope.freq_base_swa", 1e4)}
         config["rope_parameters"] = {"full_attention": rope, "sliding_attention": local}
     if kind == "mistral3" and (beta := own.get("attention.temperature_scale")):
-        config["model_type"], rope["llama_4_scaling_beta"] = "ministral3", beta
+        config["model_type"] = "ministral3"
+        rope["llama_4_scaling_beta"] = beta
     return config
 
 
 def _plain(value: Any) -> Any:
-    """A setting may be given for each layer."""
+    """A setting as plain data. A list with the same value for every layer becomes that value."""
     if not isinstance(value, Items):
         return value
     values = value.values()
@@ -88,11 +89,9 @@ def _layer_types(own: Mapping[str, Any], period: int) -> list[str]:
     return ["sliding_attention" if one and own.get("attention.sliding_window") else "full_attention" for one in pattern]
 
 
-def _rope(
-    kind: str, own: Mapping[str, Any], config: Config, tensors: Mapping[str, StoredTensor],
-    values: Callable[[StoredTensor], list[float]],
-) -> Config:  # fmt: skip
-    rope, context = {"rope_type": "default", "rope_theta": own.get("rope.freq_base", 1e4)}, own["context_length"]
+def _rope(kind: str, own: Mapping[str, Any], config: Config, tensors: Tensors, values: ReadValues) -> Config:
+    rope = {"rope_type": "default", "rope_theta": own.get("rope.freq_base", 1e4)}
+    context = own["context_length"]
     scaling = {key.removeprefix("rope.scaling."): value for key, value in own.items() if "rope.scaling." in key}
     if (share := own.get("rope.dimension_count", config["head_dim"]) / config["head_dim"]) != 1:
         if kind != "phi3":
@@ -106,9 +105,13 @@ def _rope(
         short, long = (values(tensors[f"{name}.weight"]) for name in names)
         original = scaling.get("original_context_length", context)
         return rope | {
-            "rope_type": "longrope", "short_factor": short, "long_factor": long, "factor": context / original,
-            "attention_factor": scaling.get("attn_factor", 1.0), "original_max_position_embeddings": original,
-        }  # fmt: skip
+            "rope_type": "longrope",
+            "short_factor": short,
+            "long_factor": long,
+            "factor": context / original,
+            "attention_factor": scaling.get("attn_factor", 1.0),
+            "original_max_position_embeddings": original,
+        }
     unusual = f"{names[0]}.weight" in tensors or scaling.get("attn_factor", 1) != 1
     if unusual or method not in ("none", "linear", "yarn") or scaling.get("yarn_ext_factor", 1) not in (1, -1):
         raise NotImplementedError(f"rope scaling of the kind {method}, with these settings")

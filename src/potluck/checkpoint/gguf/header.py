@@ -14,6 +14,7 @@ from potluck.units import KIB, MIB, format_size, round_up
 MAX_HEADER_BYTES = 64 * MIB
 MAX_FIELDS, MAX_ITEMS, MAX_NESTING = 10_000, 2_000_000, 4
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_FLOATS = dict(zip((0, 1, 30), FLOAT_FORMATS, strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 
@@ -45,13 +46,15 @@ class Header:
 
 def read_header(path: Path, file_bytes: int, read: Read) -> Header:
     cursor = _Cursor(path, file_bytes, read)
-    check_not_a_pointer(path, start := cursor.take(8))
+    start = cursor.take(8)
+    check_not_a_pointer(path, start)
     if start[:4] != b"GGUF":
         raise cursor.damaged("it does not start like one")
     if (version := int.from_bytes(start[4:], "little")) not in (2, 3):
         kind = "big-endian" if not version & 0xFFFF else f"of version {version}"
         raise UnsupportedError(f"{path} is {kind}, and potluck reads little-endian GGUF of versions 2 and 3.")
-    tensor_count, field_count = cursor.count(MAX_TENSORS, "tensors"), cursor.count(MAX_FIELDS, "settings")
+    tensor_count = cursor.count(MAX_TENSORS, "tensors")
+    field_count = cursor.count(MAX_FIELDS, "settings")
     fields = {cursor.text(): cursor.value(cursor.number("I")) for _ in range(field_count)}
     tensors = [_entry(cursor, path) for _ in range(tensor_count)]
     alignment = fields.get("general.alignment", 32)
@@ -75,8 +78,8 @@ def _entry(cursor: "_Cursor", path: Path) -> StoredTensor:
 def _format(kind: int, name: str, path: Path) -> Format:
     import gguf
 
-    if kind in (plain := dict(zip((0, 1, 30), FLOAT_FORMATS, strict=True))):
-        return plain[kind]
+    if kind in _FLOATS:
+        return _FLOATS[kind]
     known = next((one for one in gguf.GGML_QUANT_SIZES if one == kind), None)
     if known is None or known not in gguf.quants._type_traits:
         raise UnsupportedError(

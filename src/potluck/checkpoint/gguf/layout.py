@@ -28,7 +28,7 @@ def name_in_gguf(name: str) -> str:
 
 
 def fields_of(config: Any, head_size: int, context: int) -> tuple[dict[str, Any], bool]:
-    """With whether the file needs ROPE_DIVISORS. What llama.cpp could not follow raises a NotImplementedError."""
+    """A config as GGUF fields, and whether it needs ROPE_DIVISORS. NotImplementedError if llama.cpp cannot run it."""
     if config.hidden_act != "silu":
         raise NotImplementedError(f"it uses {config.hidden_act}")
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
@@ -60,7 +60,8 @@ def fields_of(config: Any, head_size: int, context: int) -> tuple[dict[str, Any]
         "rope.freq_base": float(rope["rope_theta"]),
         **{f"rope.scaling.{key}": value for key, value in scaling.items()},
     }
-    architecture, has_divisors = ARCHITECTURES[config.model_type], kind in ("llama3", "longrope")
+    architecture = ARCHITECTURES[config.model_type]
+    has_divisors = kind in ("llama3", "longrope")
     if has_divisors and architecture != "llama":
         raise NotImplementedError(f"it has rope scaling of the kind {kind}")
     return {f"{architecture}.{key}": value for key, value in own.items()}, has_divisors

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -52,11 +51,11 @@ class GgufModel:
             text = json.dumps(config, indent=2)
             self.folder = cache_folder() / DERIVED / digest(repr((VERSION, headers[0].digest, text)))
             if not (self.folder / "config.json").exists():
-                self._write_settings(headers[0])
+                self._write_settings(fields)
                 self._write("config.json", text)
 
     def make_tokenizer(self) -> None:
-        """It takes seconds and memory, and a pool's members need none."""
+        """Write tokenizer.json. This is done on demand, as it takes seconds and memory, and pool members need none."""
         if not (self.folder / "tokenizer.json").exists():
             with self._explained():
                 self._write("tokenizer.json", vocabulary.tokenizer_of(self._header(self.paths[0]).fields).to_str())
@@ -77,10 +76,11 @@ class GgufModel:
                     f"{own} is one part of a split model, and its name does not say which. "
                     "Keep the parts together, named as they came, like model-00001-of-00003.gguf."
                 )
-        if (role := fields.get("general.type", "model")) != "model" or fields.get("general.architecture") == "clip":
+        kind = fields.get("general.architecture")
+        if (role := fields.get("general.type", "model")) != "model" or kind == "clip":
             what = "a LoRA adapter, which potluck reads in peft's format" if role == "adapter" else "no language model"
             raise UnsupportedError(f"{path} is {what}.")
-        if not isinstance(kind := fields.get("general.architecture"), str) or kind not in FAMILIES:
+        if not isinstance(kind, str) or kind not in FAMILIES:
             raise UnsupportedError(
                 f"{path} is of the {str(kind)[:40]} family. In GGUF, potluck reads {', '.join(FAMILIES)}. "
                 "Try the model's safetensors version."
@@ -92,9 +92,10 @@ class GgufModel:
         data = self._open(tensor.path)[1](tensor.offset, tensor.size_bytes)
         return as_floats(np.frombuffer(data, np.uint8), tensor.format.name).tolist()
 
-    def _write_settings(self, header: Header) -> None:
-        fields, (named, ends) = header.fields, vocabulary.special_tokens(header.fields)
-        if isinstance(template := fields.get("tokenizer.chat_template"), str):
+    def _write_settings(self, fields: vocabulary.Fields) -> None:
+        named, ends = vocabulary.special_tokens(fields)
+        template = fields.get("tokenizer.chat_template")
+        if isinstance(template, str):
             self._write("chat_template.jinja", template)
         settings = named | {"tokenizer_class": "TokenizersBackend", "clean_up_tokenization_spaces": False}
         self._write("tokenizer_config.json", json.dumps(settings, indent=2))
@@ -113,17 +114,15 @@ class GgufModel:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        problem = partial("{} {}".format, self.paths[0])
+        path = self.paths[0]
         try:
             yield
         except PotluckError:
             raise
         except NotImplementedError as error:
             advice = "Try a newer GGUF of the model, or its safetensors version."
-            raise UnsupportedError(
-                problem(f"has {first_line(error)}, which potluck cannot follow. {advice}")
-            ) from error
+            raise UnsupportedError(f"{path} has {first_line(error)}, which potluck cannot follow. {advice}") from error
         except KeyError as error:
-            raise UsageError(problem(f"lacks {first_line(error)}, which a model has. Download it again.")) from error
+            raise UsageError(f"{path} lacks {first_line(error)}, which a model has. Download it again.") from error
         except Exception as error:  # any setting may be of any type, and `tokenizers` raises bare exceptions
-            raise UsageError(problem(f"has settings that make no sense ({first_line(error)}).")) from error
+            raise UsageError(f"{path} has settings that make no sense ({first_line(error)}).") from error

@@ -30,16 +30,15 @@ def first_parts(files: Iterable[str]) -> list[str]:
 
 
 def choose_in_repository(name: str, files: Iterable[str], tag: str | None) -> list[str]:
-    """`tag` is a quantisation, such as Q4_K_M, or a file's name."""
-    tags = {
-        file: (_TAG.findall(PurePosixPath(file).name) or [PurePosixPath(file).name])[-1] for file in first_parts(files)
-    }
+    """The files of the model that `tag` selects. It is a quantisation, such as Q4_K_M, or a file's name."""
+    names = {file: PurePosixPath(file).name for file in first_parts(files)}
+    tags = {file: (_TAG.findall(own) or [own])[-1] for file, own in names.items()}
     wanted = (tag or _USUAL_TAG).lower()
-    exact = [file for file, own in tags.items() if wanted in (own.lower(), PurePosixPath(file).name.lower())]
+    exact = [file for file, own in tags.items() if wanted in (own.lower(), names[file].lower())]
     found = exact or [file for file, own in tags.items() if own.lower() == f"ud-{wanted}"] or ([] if tag else [*tags])
-    if len({PurePosixPath(file).name.split("-0000")[0].removesuffix(SUFFIX) for file in found}) == 1:
+    if len({names[file].split("-0000")[0].removesuffix(SUFFIX) for file in found}) == 1:
         return parts_of(found[0])  # some have one model both whole and split
-    choices = [PurePosixPath(file).name for file in exact] or sorted(set(tags.values()))
+    choices = [names[file] for file in exact] or sorted(set(tags.values()))
     if not choices:
         raise UsageError(f"{name} has no GGUF files, so it takes no :{tag}.")
     problem = f"has no {tag}" if tag and not found else "has several GGUF models"

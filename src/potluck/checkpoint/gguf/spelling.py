@@ -14,18 +14,21 @@ _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 def fields_of(tokenizer: Tokenizer, size: int) -> dict[str, Any]:
-    """`size` is the number of embeddings. What llama.cpp could not follow raises a NotImplementedError."""
+    """The fields for a model with `size` embeddings. NotImplementedError if llama.cpp cannot run the tokenizer."""
     model = json.loads(tokenizer.to_str())["model"]
     if model["type"] != "BPE":
         raise NotImplementedError(f"its tokenizer is of the kind {model['type']}")
-    tokens, added = [tokenizer.id_to_token(index) for index in range(size)], tokenizer.get_added_tokens_decoder()
+    tokens = [tokenizer.id_to_token(index) for index in range(size)]
+    added = tokenizer.get_added_tokens_decoder()
 
     def kind(index: int, token: str | None) -> Kind:
         if token is None or token == model["unk_token"]:
             return Kind.UNUSED if token is None else Kind.UNKNOWN
         if model["byte_fallback"] and _BYTE.fullmatch(token):
             return Kind.BYTE
-        return Kind.NORMAL if index not in added else Kind.CONTROL if added[index].special else Kind.USER_DEFINED
+        if index in added:
+            return Kind.CONTROL if added[index].special else Kind.USER_DEFINED
+        return Kind.NORMAL
 
     fields: dict[str, Any] = {
         "tokens": [f"[PAD{index}]" if token is None else token for index, token in enumerate(tokens)],
@@ -43,7 +46,7 @@ def fields_of(tokenizer: Tokenizer, size: int) -> dict[str, Any]:
 
 
 def _split_of(tokenizer: Tokenizer, ignores_merges: bool) -> str:
-    """Tokenizers spell one rule in many ways, so it is told by what it does."""
+    """llama.cpp's name for the pre-tokenizer. It is found by behaviour, as one rule can be written in many ways."""
 
     def pieces(rule: Any) -> list[str]:
         return [piece for piece, _ in rule.pre_tokenize_str(PROBE)] if rule else []

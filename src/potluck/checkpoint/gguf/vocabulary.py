@@ -78,29 +78,26 @@ def special_tokens(fields: Fields) -> tuple[dict[str, str], list[int]]:
 
 
 def tokenizer_of(fields: Fields) -> Tokenizer:
-    """What is missing raises a KeyError, and what cannot be followed a NotImplementedError."""
+    """The tokenizer. A missing setting raises KeyError, and an unsupported one NotImplementedError."""
     tokens, model = fields["tokenizer.ggml.tokens"].values(), fields["tokenizer.ggml.model"]
     kinds = fields["tokenizer.ggml.token_type"].values()
     for index, token in enumerate(tokens):
         kinds[index] = Kind.CONTROL if token in END_NAMES else kinds[index]
     vocabulary = {token: index for index, token in enumerate(tokens) if kinds[index] != Kind.UNUSED}
     if model == "gpt2":
-        tokenizer, opens = _byte_pairs(fields, vocabulary)
+        tokenizer, adds_bos = _byte_pairs(fields, vocabulary)
     elif model == "llama":
-        tokenizer, opens = _sentence_pieces(fields, vocabulary, kinds), True
+        tokenizer, adds_bos = _sentence_pieces(fields, vocabulary, kinds), True
     else:
         raise NotImplementedError(f"a tokenizer of the kind {model}")
-    greedy = "phi3" in str(fields.get("general.name")).lower().replace("-", "").replace(" ", "") and model == "llama"
-    added = [
-        AddedToken(
-            token, special=kinds[index] != Kind.USER_DEFINED, normalized=False,
-            rstrip=greedy and token not in ("<unk>", "<s>", "<|endoftext|>"),  # Phi-3's take the space after them
-        )
-        for token, index in vocabulary.items()
-        if kinds[index] in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
-    ]  # fmt: skip
+    is_phi3 = "phi3" in str(fields.get("general.name")).lower().replace("-", "").replace(" ", "") and model == "llama"
+    added = []
+    for token, index in vocabulary.items():
+        if kinds[index] in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED):
+            rstrip = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")  # Phi-3's take the space after them
+            added.append(AddedToken(token, special=kinds[index] != Kind.USER_DEFINED, normalized=False, rstrip=rstrip))
     tokenizer.add_tokens(added)
-    if fields.get("tokenizer.ggml.add_bos_token", opens) and (start := _ids(fields).get("bos")) is not None:
+    if fields.get("tokenizer.ggml.add_bos_token", adds_bos) and (start := _ids(fields).get("bos")) is not None:
         opening = {"id": "start", "ids": [start], "tokens": [tokens[start]]}
         tokenizer.post_processor = processors.TemplateProcessing("start $A", "start $A $B:1", [opening])
     return tokenizer
@@ -129,7 +126,7 @@ def _byte_pairs(fields: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, 
 
 
 def _sentence_pieces(fields: Fields, vocabulary: dict[str, int], kinds: list[int]) -> Tokenizer:
-    """Any two tokens merge if together they make a third, those with the highest score first."""
+    """SentencePiece as BPE: any two tokens merge if together they make a third, the highest score first."""
     scores = fields["tokenizer.ggml.scores"].values()
     plain = [token for token, index in vocabulary.items() if kinds[index] == Kind.NORMAL]
     pairs = [
@@ -141,8 +138,10 @@ def _sentence_pieces(fields: Fields, vocabulary: dict[str, int], kinds: list[int
     unknown = next((token for token, index in vocabulary.items() if kinds[index] == Kind.UNKNOWN), None)
     settings = {"unk_token": unknown} if unknown else {}
     tokenizer = Tokenizer(models.BPE(vocabulary, pairs, byte_fallback=True, fuse_unk=True, **settings))
-    spaced = bool(fields.get("tokenizer.ggml.add_space_prefix", True))
-    tokenizer.normalizer = normalizers.Sequence([*[normalizers.Prepend("▁")] * spaced, normalizers.Replace(" ", "▁")])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * spaced)
+    encoding: list[Any] = [normalizers.Replace(" ", "▁")]
+    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if fields.get("tokenizer.ggml.add_space_prefix", True):
+        encoding.insert(0, normalizers.Prepend("▁"))
+        decoding.append(decoders.Strip(" ", 1, 0))
+    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
     return tokenizer
