@@ -4,6 +4,7 @@ import torch
 from potluck.backends import accelerator
 from potluck.backends.accelerator import find_accelerators
 from potluck.errors import UsageError
+from potluck.options import Resources
 
 
 @pytest.fixture(autouse=True)
@@ -20,11 +21,11 @@ def test_auto_is_quietly_the_cpu():
 
 @pytest.mark.parametrize(
     ("device", "message"),
-    [("cuda:1", "no NVIDIA card"), ("mps", "Apple"), ("gpu", "cannot read"), ("cuda:0,cuda:0", "cannot read")],
+    [(" CUDA:1", "no NVIDIA card"), ("mps", "Apple"), ("gpu", "cannot read"), ("cuda:0,cuda:0", "cannot read")],
 )
 def test_refusals(device, message):
     with pytest.raises(UsageError, match=message):
-        find_accelerators(device)
+        find_accelerators(Resources.parse(None, None, device, None).device)
 
 
 @pytest.mark.parametrize(

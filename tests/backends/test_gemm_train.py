@@ -13,9 +13,12 @@ from potluck.units import round_up
 @pytest.mark.parametrize("format", [F32, BF16, Q4_0, Q4_K, NF4], ids=lambda format: format.name)
 @settings(max_examples=40)
 @given(
-    tokens=st.integers(1, 70), rows=st.integers(1, 700), blocks=st.integers(1, 36), tile=st.integers(40, 700),
+    tokens=st.integers(1, 70),
+    rows=st.integers(1, 700),
+    blocks=st.integers(1, 36),
+    tile=st.integers(40, 700),
     transposed=st.booleans(),
-)  # fmt: skip
+)
 def test_any_shape_equals_float64_torch(format, tokens, rows, blocks, tile, transposed):
     generator, columns = torch.Generator().manual_seed(rows), round_up(32 * blocks, format.block)
     values = torch.randn(rows, columns, generator=generator)

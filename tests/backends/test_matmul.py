@@ -56,7 +56,7 @@ def test_long_prompts_by_either_route(monkeypatch, gemm):
 
 @pytest.mark.parametrize("format", [F16, BF16], ids=lambda format: format.name)
 @pytest.mark.parametrize("tokens", [1, 16])
-def test_every_16_bit_value_is_widened_exactly(format, tokens):
+def test_every_16_bit_value_is_converted_exactly(format, tokens):
     weights = torch.zeros(2**16, 32, dtype=dtype_of(format))
     weights[:, 5] = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(weights.dtype)
     out = multiply(CpuMatmul, torch.ones(tokens, 32), weights, format, False, 2**16)

@@ -22,7 +22,7 @@ def each(formats):
 
 @each(ALL)
 @pytest.mark.parametrize("rows", [1, 70])
-def test_widening_gives_exactly_the_makers_values(format, rows):
+def test_dequantising_gives_exactly_the_makers_values(format, rows):
     data, values = random_weights(format, rows, format.block * rows)
     assert torch.equal(dequantise(data.flatten(), format, torch.float32), values.flatten())
 

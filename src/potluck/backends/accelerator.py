@@ -1,6 +1,5 @@
 """Finding accelerators, and the few operations that differ between them."""
 
-import re
 import shutil
 import subprocess
 import warnings
@@ -12,11 +11,11 @@ import torch
 from potluck.errors import UsageError, first_line
 from potluck.units import MIB
 
-Mark = Any  # a point in a queue's work, which others can wait for
+Mark = Any  # an event: a point in a stream's work, which others can wait for
 
 
 class Accelerator:
-    """A device with a queue of copies beside its queue of computation. In this base class every copy ends at once."""
+    """A device with a copy stream beside its compute stream. In this base class copies are synchronous."""
 
     shares_ram = False
     runtime_bytes = 0  # of its memory that a process takes before its first tensor
@@ -40,7 +39,7 @@ class Accelerator:
         """Give unused memory back to the driver."""
 
     def synchronize(self) -> None:
-        """Wait for both queues."""
+        """Wait for both streams."""
 
     def is_full(self, error: BaseException) -> bool:
         return isinstance(error, RuntimeError) and any(sign in str(error) for sign in ("out of memory", "ALLOC_FAILED"))
@@ -51,7 +50,7 @@ class Accelerator:
         torch.nn.functional.scaled_dot_product_attention(x @ x, x, x).sum().item()
 
     def staging(self, size_bytes: int) -> torch.Tensor:
-        """RAM that the copy queue can read by itself."""
+        """Pinned RAM, which the copy stream can read by itself."""
         return torch.empty(size_bytes, dtype=torch.uint8)
 
     def copy(self, source: torch.Tensor, target: torch.Tensor, after: Mark) -> Mark:
@@ -137,28 +136,23 @@ class Mps(Accelerator):
 
 
 def find_accelerators(device: str) -> list[Accelerator]:
-    """The accelerators that `--device` names. With "auto", a card that cannot be used is a warning, not an error."""
-    names = [name.strip() for name in device.lower().split(",")]
-    if names == ["cpu"]:
+    """The accelerators that `Resources.device` names. With "auto", an unusable card is a warning, not an error."""
+    if device == "cpu":
         return []
-    if names in (["mps"], ["auto"]) and torch.backends.mps.is_available():
+    if device in ("mps", "auto") and torch.backends.mps.is_available():
         return [Mps()]
-    if names == ["mps"]:
+    if device == "mps":
         raise UsageError("--device mps needs a Mac with Apple silicon, and torch finds none. Use --device cpu.")
-    if names in (["auto"], ["cuda"]):
+    if device in ("auto", "cuda"):
         indices = list(range(torch.cuda.device_count() if torch.cuda.is_available() else 0)) or [0]
-    elif all(re.fullmatch(r"cuda:[0-9]{1,3}", name) for name in names) and len(set(names)) == len(names):
-        indices = [int(name[5:]) for name in names]
     else:
-        raise UsageError(
-            f"cannot read the device {device!r}. Use auto, cpu, mps, cuda or a list such as cuda:0,cuda:1."
-        )
+        indices = [int(name.removeprefix("cuda:")) for name in device.split(",")]
     cards: list[Accelerator] = []
     for index in indices:
         try:
             cards.append(_open_card(index))
         except UsageError as error:
-            if names != ["auto"]:
+            if device != "auto":
                 raise
             if torch.cuda.is_available() or _has_nvidia_card():
                 warnings.warn(f"{error} Going on without it.", stacklevel=2)
@@ -166,12 +160,14 @@ def find_accelerators(device: str) -> list[Accelerator]:
 
 
 def _open_card(index: int) -> Cuda:
-    mend = "Install a build of torch that suits it from pytorch.org/get-started."
+    reinstall = "Install a build of torch that suits it from pytorch.org/get-started."
     if not torch.cuda.is_available():
         if not _has_nvidia_card():
             raise UsageError("this machine has no NVIDIA card that potluck can find. Use --device cpu.")
         if not torch.version.cuda:
-            raise UsageError(f"there is an NVIDIA card, but torch {torch.__version__} was built without CUDA. {mend}")
+            raise UsageError(
+                f"there is an NVIDIA card, but torch {torch.__version__} was built without CUDA. {reinstall}"
+            )
         raise UsageError(
             f"there is an NVIDIA card, but torch {torch.__version__} cannot start it. Check CUDA_VISIBLE_DEVICES, and "
             f"update the driver to one for CUDA {torch.version.cuda} or install a build of torch for an older CUDA."
@@ -181,7 +177,7 @@ def _open_card(index: int) -> Cuda:
     try:
         return Cuda(index)
     except RuntimeError as error:
-        advice = "Close the programs that are using it." if "out of memory" in str(error) else mend
+        advice = "Close the programs that are using it." if "out of memory" in str(error) else reinstall
         raise UsageError(f"torch {torch.__version__} cannot use cuda:{index}: {first_line(error)}. {advice}") from error
 
 

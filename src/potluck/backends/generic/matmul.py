@@ -8,18 +8,20 @@ from potluck.units import MIB
 
 
 class Matmul:
-    """A product in torch alone, on any device and in x's dtype. With `transposed`, it is `x @ W`."""
+    """A matmul in torch alone, on any device and in x's dtype. With `transposed`, it is `x @ W`."""
 
     def __init__(
         self, x: torch.Tensor, rows: int, columns: int, transposed: bool = False, onto: torch.Tensor | None = None
     ) -> None:
-        """A transposed product may be added `onto` a contiguous tensor."""
+        """A transposed matmul may be added `onto` a contiguous tensor."""
         self._x, self._columns, self._transposed = x.contiguous(), columns, transposed
-        self.out = (self.empty(x, columns).zero_() if transposed else self.empty(x, rows)) if onto is None else onto
+        if onto is None:
+            onto = self.empty(x, columns).zero_() if transposed else self.empty(x, rows)
+        self.out = onto
 
     @staticmethod
     def empty(x: torch.Tensor, width: int) -> torch.Tensor:
-        """Room for a result, with a row for each of x's."""
+        """An uninitialised result, with a row for each of x's."""
         return x.new_empty(len(x), width)
 
     def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
@@ -28,7 +30,8 @@ class Matmul:
         as_stored = not format.quantised and dtype_of(format) == x.dtype
         step = rows if as_stored else max(1, (4 if x.is_cpu else 32) * MIB // (self._columns * x.itemsize))
         for top, part in zip(range(first, first + rows, step), data.view(rows, -1).split(step), strict=True):
-            values, span = dequantise(part.flatten(), format, x.dtype).view(len(part), -1), slice(top, top + len(part))
+            values = dequantise(part.flatten(), format, x.dtype).view(len(part), -1)
+            span = slice(top, top + len(part))
             if self._transposed:
                 self.out.addmm_(x[:, span], values)
             else:

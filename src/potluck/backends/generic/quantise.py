@@ -37,7 +37,8 @@ def dequantise(data: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.
         return blocks[:, 2:].view(torch.int8).to(dtype).mul_(_scale(blocks, 0)).flatten()
     if format == Q4_0:
         return _fields(blocks[:, 2:], 4).to(dtype).sub_(8).mul_(_scale(blocks, 0)).flatten()
-    return (_long_values if format.block > 32 else _short_values)(blocks, format).flatten().to(dtype)
+    values = _k_quant_values(blocks, format) if format.block > 32 else _short_values(blocks, format)
+    return values.flatten().to(dtype)
 
 
 def _short_values(blocks: torch.Tensor, format: Format) -> torch.Tensor:
@@ -54,17 +55,18 @@ def _short_values(blocks: torch.Tensor, format: Format) -> torch.Tensor:
     return values.flatten(1).mul_(scale)
 
 
-def _long_values(blocks: torch.Tensor, format: Format) -> torch.Tensor:
+def _k_quant_values(blocks: torch.Tensor, format: Format) -> torch.Tensor:
     if format == Q6_K:
-        low, high = blocks[:, :128].unflatten(1, (2, 64)), blocks[:, 128:192].unflatten(1, (2, 32))
+        low = blocks[:, :128].unflatten(1, (2, 64))
+        high = blocks[:, 128:192].unflatten(1, (2, 32))
         levels = (_fields(low, 4) | _fields(high, 2) << 4).view(-1, 16, 16)
-        return (
-            levels.float().sub_(32).mul_((blocks[:, 192:208].view(torch.int8) * _scale(blocks, 208).float())[..., None])
-        )
+        scales = blocks[:, 192:208].view(torch.int8) * _scale(blocks, 208).float()
+        return levels.float().sub_(32).mul_(scales[..., None])
     levels = _fields(blocks[:, -128:].unflatten(1, (4, 32)), 4).view(-1, 8, 32)
     if format == Q5_K:
         levels |= _fields(blocks[:, 16:48], 1).view(-1, 8, 32) << 4
-    whole, shared = blocks[:, 4:12].unflatten(1, (2, 4)), _fields(blocks[:, 12:16], 4).view(-1, 2, 4)
+    whole = blocks[:, 4:12].unflatten(1, (2, 4))
+    shared = _fields(blocks[:, 12:16], 4).view(-1, 2, 4)
     factors = torch.cat([whole & 63, shared | whole >> 6 << 4], dim=2).float()[..., None]
     scales, minimums = (factors[:, which] * _scale(blocks, 2 * which)[..., None] for which in (0, 1))
     return levels.float().mul_(scales).sub_(minimums)
