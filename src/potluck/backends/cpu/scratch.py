@@ -1,4 +1,4 @@
-"""Where training's kernels get their large float32 results from. A caller with buffers to reuse sets `source`."""
+"""The allocator of large float32 results for training's kernels. A caller with buffers to reuse sets `source`."""
 
 import math
 from collections.abc import Callable

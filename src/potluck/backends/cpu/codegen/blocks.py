@@ -5,19 +5,8 @@ from functools import cached_property
 
 from llvmlite import ir
 
-from potluck.backends.cpu.codegen.vectors import (
-    FLOAT,
-    I8,
-    I16,
-    I32,
-    I64,
-    INTS,
-    Value,
-    Vectors,
-)
-from potluck.backends.cpu.target import (
-    BLOCK,
-)
+from potluck.backends.cpu.codegen.vectors import FLOAT, I8, I16, I32, I64, INTS, Value, Vectors
+from potluck.backends.cpu.target import BLOCK
 from potluck.formats import BF16, F16, F32, FP8, MXFP4, NF4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, TABLES, Format
 
 BYTES = ir.VectorType(I8, BLOCK)
@@ -48,19 +37,16 @@ def levels_of(v: Vectors, format: Format, address: Value, parts: Sequence[Value]
 
 
 class Block:
-    """The BLOCK weights from column `first` of the row at an address. LLVM drops what is asked for twice."""
+    """The BLOCK weights from column `first` of the row at an address. LLVM merges repeated loads."""
 
     def __init__(self, v: Vectors, format: Format, row: Value, first: Value) -> None:
-        self._v, self._format, size = v, format, max(BLOCK, format.block)
+        self._v, self._format = v, format
+        size = max(BLOCK, format.block)
         self.address = v.at(row, v.b.udiv(first, I64(size)), format.size_bytes(size))
         self._part = v.b.udiv(v.b.urem(first, I64(size)), I64(BLOCK))
 
-    @property
-    def has_one_scale(self) -> bool:
-        return self._format.block == BLOCK
-
     def weights(self, lane: int) -> Value:
-        """A vector of them, from `lane` on, as float32."""
+        """A vector of dequantised weights, from `lane` on, as float32."""
         v, format = self._v, self._format
         if format == F32:
             return v.load(v.at(self.address, lane, 4))
@@ -86,7 +72,8 @@ class Block:
             levels = b.and_(both, v.ints(15)) if lane < 16 else b.lshr(both, v.ints(4))
         elif format in TABLES:
             words = v.load(v.at(body, lane // 2), ir.VectorType(I32, v.lanes // 8))
-            shifts = v.ints([4 * (index % 8 ^ (format == NF4)) for index in range(v.lanes)])
+            swap = 1 if format == NF4 else 0  # NF4 has the high nibble first
+            shifts = v.ints([4 * (index % 8 ^ swap) for index in range(v.lanes)])
             levels = b.and_(b.lshr(v.pick(words, (index // 8 for index in range(v.lanes))), shifts), v.ints(15))
         else:
             levels = b.zext(v.pick(self.levels, range(lane, lane + v.lanes)), v.ints)
@@ -112,7 +99,7 @@ class Block:
         v, b, format = self._v, self._v.b, self._format
         if format in (NF4, FP8):
             return v.load(self.address, FLOAT)
-        if format in TABLES:  # a power of two, of which the least is no normal number
+        if format in TABLES:  # a power of two, of which the least is subnormal
             exponent = b.shl(self._byte(0), I32(23))
             return b.bitcast(b.select(b.icmp_unsigned("==", exponent, I32(0)), I32(1 << 22), exponent), FLOAT)
         if format == Q6_K:
@@ -125,9 +112,10 @@ class Block:
         return self._v.b.fmul(self._v.half(self._v.at(self.address, 2)), self._six_bits(1))
 
     def _six_bits(self, which: int) -> Value:
-        """The first four parts have theirs whole. The others have half a byte, and the top bits of those."""
+        """The 6-bit scale (0) or minimum (1). Parts 0-3 have a byte each; 4-7, a nibble and those bytes' top bits."""
         b, place = self._v.b, self._v.b.and_(self._part, I64(3))
-        whole, shared = self._byte(self._v.at(place, 4 + 4 * which)), self._byte(self._v.at(place, 12))
+        whole = self._byte(self._v.at(place, 4 + 4 * which))
+        shared = self._byte(self._v.at(place, 12))
         split = b.or_(b.and_(b.lshr(shared, I32(4 * which)), I32(15)), b.shl(b.lshr(whole, I32(6)), I32(4)))
         return b.sitofp(b.select(b.icmp_unsigned("<", self._part, I64(4)), b.and_(whole, I32(63)), split), FLOAT)
 

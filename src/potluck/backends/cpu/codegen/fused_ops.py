@@ -1,36 +1,26 @@
-"""What a llama-shaped layer does between its products, for a few tokens. Widths are multiples of LANES."""
+"""RMSNorm, RoPE, SwiGLU and attention of a llama-shaped layer, for a few tokens. Widths are multiples of LANES."""
 
 import math
 from typing import Any
 
-from potluck.backends.cpu.codegen.vectors import (
-    FLOAT,
-    FLOATS,
-    Value,
-    Vectors,
-    floats,
-    inline,
-    next_task,
-    stack_floats,
-)
-from potluck.backends.cpu.target import (
-    LANES,
-)
-from potluck.formats import F32, Format
+from potluck.backends.cpu.codegen.intrinsics import fields, floats, inline, next_task, stack_floats
+from potluck.backends.cpu.codegen.vectors import FLOAT, FLOATS, Value, Vectors
+from potluck.backends.cpu.target import LANES
 
-_F32 = F32.name
 _TASK_HEADS = 8
 _SLOTS = 32  # scored at a time
 _SCORES = _TASK_HEADS * _SLOTS
 _AHEAD_SLOTS = 2
 
 
-def _emit_add(v: Vectors, format: Format, target: Value, source: Value, count: Value) -> None:
+@inline
+def _add(v: Vectors, target: Value, source: Value, count: Value) -> None:
     with v.loop(count, LANES) as index:
         v.store(v.b.fadd(v.load(v.at(target, index, 4)), v.load(v.at(source, index, 4))), v.at(target, index, 4))
 
 
-def emit_norm(v: Vectors, format: Format, x: Value, weight: Value, epsilon: Value, count: Value, out: Value) -> None:
+@inline
+def rms_norm(v: Vectors, x: Value, weight: Value, epsilon: Value, count: Value, out: Value) -> None:
     b, squares = v.b, v.variable(FLOATS(None))
     with v.loop(count, LANES) as index:
         values = v.load(v.at(x, index, 4))
@@ -41,7 +31,8 @@ def emit_norm(v: Vectors, format: Format, x: Value, weight: Value, epsilon: Valu
         v.store(b.fmul(b.fmul(v.load(v.at(x, index, 4)), factor), v.load(v.at(weight, index, 4))), v.at(out, index, 4))
 
 
-def emit_rotate(v: Vectors, format: Format, head: Value, cos: Value, sin: Value, half: Value) -> None:
+@inline
+def rotate(v: Vectors, head: Value, cos: Value, sin: Value, half: Value) -> None:
     b = v.b
     with v.loop(half, LANES) as index:
         places = v.at(head, index, 4), v.at(head, b.add(index, half), 4)
@@ -50,7 +41,8 @@ def emit_rotate(v: Vectors, format: Format, head: Value, cos: Value, sin: Value,
         v.store(b.fadd(b.fmul(second, c), b.fmul(first, s)), places[1])
 
 
-def emit_swiglu(v: Vectors, format: Format, gate: Value, up: Value, count: Value, out: Value) -> None:
+@inline
+def swiglu(v: Vectors, gate: Value, up: Value, count: Value, out: Value) -> None:
     b = v.b
     with v.loop(count, LANES) as index:
         x = v.load(v.at(gate, index, 4))
@@ -58,7 +50,8 @@ def emit_swiglu(v: Vectors, format: Format, gate: Value, up: Value, count: Value
         v.store(b.fmul(silu, v.load(v.at(up, index, 4))), v.at(out, index, 4))
 
 
-def _emit_score(v: Vectors, format: Format, query: Value, key: Value, count: Value, ahead: Value, out: Value) -> None:
+@inline
+def _score(v: Vectors, query: Value, key: Value, count: Value, ahead: Value, out: Value) -> None:
     total = v.variable(FLOATS(None))
     with v.loop(count, 2 * LANES) as index:
         v.prefetch(v.at(v.at(key, index, 4), ahead))
@@ -67,134 +60,100 @@ def _emit_score(v: Vectors, format: Format, query: Value, key: Value, count: Val
     v.store(v.total(v.b.load(total)), out)
 
 
-def _emit_weigh(v: Vectors, format: Format, scores: Value, scale: Value, top: Value) -> None:
+@inline
+def _exp_scores(v: Vectors, scores: Value, scale: Value, top: Value) -> None:
     """scores = exp(scores * scale - top)"""
     scale, top = v.splat(v.load(scale, FLOAT)), v.splat(v.load(top, FLOAT))
     for lane in range(0, _SLOTS, LANES):
         v.store(v.exp(v.b.fsub(v.b.fmul(v.load(v.at(scores, lane, 4)), scale), top)), v.at(scores, lane, 4))
 
 
-def _emit_blend(
-    v: Vectors, format: Format, out: Value, value: Value, count: Value, ahead: Value, weight: Value
-) -> None:
+@inline
+def _add_value(v: Vectors, out: Value, value: Value, count: Value, ahead: Value, weight: Value) -> None:
     factor = v.splat(v.load(weight, FLOAT))
     with v.loop(count, 2 * LANES) as index:
         v.prefetch(v.at(v.at(value, index, 4), ahead))
         for place in (index, v.at(index, LANES)):
-            v.store(
-                v.multiply_add(v.load(v.at(value, place, 4)), factor, v.load(v.at(out, place, 4))), v.at(out, place, 4)
-            )
+            target = v.at(out, place, 4)
+            v.store(v.multiply_add(v.load(v.at(value, place, 4)), factor, v.load(target)), target)
 
 
-_add, _norm, _rotate, _swiglu = inline(_emit_add), inline(emit_norm), inline(emit_rotate), inline(emit_swiglu)
-_score, _weigh, _blend = inline(_emit_score), inline(_emit_weigh), inline(_emit_blend)
-
-
-def norm_kernel() -> Any:
+def norm_kernel(job: Any) -> None:
     """hidden += addend, if there is one; then out = RMSNorm(hidden). Run it alone."""
-
-    def norm(job: Any) -> None:
-        hidden, addend, weight, epsilon, out, tokens, width = job[1], job[2], job[3], job[4], job[5], job[6], job[7]
-        for offset in range(0, tokens * width * 4, width * 4):
-            if addend:
-                _add(_F32, (hidden + offset, addend + offset, width))
-            _norm(_F32, (hidden + offset, weight, epsilon, width, out + offset))
-
-    return norm
+    hidden, addend, weight, epsilon, out, tokens, width = fields(job, 7)
+    for offset in range(0, tokens * width * 4, width * 4):
+        if addend:
+            _add(hidden + offset, addend + offset, width)
+        rms_norm(hidden + offset, weight, epsilon, width, out + offset)
 
 
-def rotary_kernel() -> Any:
+def rotary_kernel(job: Any) -> None:
     """Rotate each token's query and key heads in place, after their norms if they have any. Run it alone."""
-
-    def rotary(job: Any) -> None:
-        heads, stride, tokens, queries, keys, size = job[1], job[2], job[3], job[4], job[5], job[6]
-        cos, sin, query_norm, key_norm, epsilon = job[7], job[8], job[9], job[10], job[11]
-        for token in range(tokens):
-            for index in range(queries + keys):
-                head = heads + token * stride + index * size * 4
-                if query_norm:
-                    _norm(_F32, (head, query_norm if index < queries else key_norm, epsilon, size, head))
-                _rotate(_F32, (head, cos + token * size * 4, sin + token * size * 4, size // 2))
-
-    return rotary
+    heads, stride, tokens, queries, keys, size, cos, sin, query_norm, key_norm, epsilon = fields(job, 11)
+    for token in range(tokens):
+        for index in range(queries + keys):
+            head = heads + token * stride + index * size * 4
+            if query_norm:
+                rms_norm(head, query_norm if index < queries else key_norm, epsilon, size, head)
+            rotate(head, cos + token * size * 4, sin + token * size * 4, size // 2)
 
 
-def swiglu_kernel() -> Any:
+def swiglu_kernel(job: Any) -> None:
     """out = silu(gate) * up, where each token's gate and up lie side by side. Run it alone."""
-
-    def swiglu(job: Any) -> None:
-        both, out, tokens, width = job[1], job[2], job[3], job[4]
-        for token in range(tokens):
-            gate = both + token * width * 8
-            _swiglu(_F32, (gate, gate + width * 4, width, out + token * width * 4))
-
-    return swiglu
+    both, out, tokens, width = fields(job, 4)
+    for token in range(tokens):
+        gate = both + token * width * 8
+        swiglu(gate, gate + width * 4, width, out + token * width * 4)
 
 
-def attention_kernel() -> Any:
+def attention_kernel(job: Any) -> None:
     """One token's attention over a block of rows of keys and values. The size of a head is a multiple of 2 * LANES.
 
-    `state` carries each head's largest score and sum of weights from block to block. After the last, `out` is final.
+    `state` carries the online softmax from block to block: each head's largest score and sum of weights. After the
+    last block, `out` is final.
     """
-
-    def attention(job: Any) -> None:
-        query, heads, groups, size, scale = job[1], job[2], job[3], job[4], job[5]
-        rows, count, row_bytes, out, state, is_first, is_last = (
-            job[6],
-            job[7],
-            job[8],
-            job[9],
-            job[10],
-            job[11],
-            job[12],
-        )
-        scores, head_bytes, shared, ahead = stack_floats(_SCORES), size * 4, heads // groups, _AHEAD_SLOTS * row_bytes
-        tops, sums, result = floats(state), floats(state + heads * 4), floats(out)
-        while True:
-            low = next_task(job) * _TASK_HEADS
-            high = min(heads, low + _TASK_HEADS)
-            if low >= heads:
-                return
-            if is_first:
+    query, heads, groups, size, scale, rows, count, row_bytes, out, state, is_first, is_last = fields(job, 12)
+    scores = stack_floats(_SCORES)
+    head_bytes, ahead = size * 4, _AHEAD_SLOTS * row_bytes
+    shared = heads // groups  # query heads for each KV head
+    tops, sums, result = floats(state), floats(state + heads * 4), floats(out)
+    while True:
+        low = next_task(job) * _TASK_HEADS
+        if low >= heads:
+            return
+        high = min(heads, low + _TASK_HEADS)
+        if is_first:
+            for head in range(low, high):
+                tops[head], sums[head] = -1e30, 0
+            for index in range(low * size, high * size):
+                result[index] = 0
+        for start in range(0, count, _SLOTS):
+            slots = min(_SLOTS, count - start)
+            for slot in range(slots):
                 for head in range(low, high):
-                    tops[head], sums[head] = -1e30, 0
-                for index in range(low * size, high * size):
-                    result[index] = 0
-            for start in range(0, count, _SLOTS):
-                slots = min(_SLOTS, count - start)
+                    key = rows + (start + slot) * row_bytes + head // shared * head_bytes
+                    _score(query + head * head_bytes, key, size, ahead, scores + ((head - low) * _SLOTS + slot) * 4)
+            for head in range(low, high):
+                address = scores + (head - low) * _SLOTS * 4
+                own, top = floats(address), tops[head]
                 for slot in range(slots):
-                    for head in range(low, high):
-                        key = rows + (start + slot) * row_bytes + head // shared * head_bytes
-                        _score(
-                            _F32,
-                            (query + head * head_bytes, key, size, ahead, scores + ((head - low) * _SLOTS + slot) * 4),
-                        )
-                for head in range(low, high):
-                    address = scores + (head - low) * _SLOTS * 4
-                    own, top = floats(address), tops[head]
-                    for slot in range(slots):
-                        top = max(top, own[slot] * floats(scale)[0])
-                    if top > tops[head]:
-                        fade = math.exp(tops[head] - top)
-                        tops[head], sums[head] = top, sums[head] * fade
-                        for index in range(head * size, (head + 1) * size):
-                            result[index] *= fade
-                    _weigh(_F32, (address, scale, state + head * 4))
-                    total = sums[head]
-                    for slot in range(slots):
-                        total += own[slot]
-                    sums[head] = total
-                for slot in range(slots):
-                    for head in range(low, high):
-                        value = rows + (start + slot) * row_bytes + (groups + head // shared) * head_bytes
-                        _blend(
-                            _F32,
-                            (out + head * head_bytes, value, size, ahead, scores + ((head - low) * _SLOTS + slot) * 4),
-                        )
-            if is_last:
-                for head in range(low, high):
-                    total = sums[head]
+                    top = max(top, own[slot] * floats(scale)[0])
+                if top > tops[head]:
+                    rescale = math.exp(tops[head] - top)
+                    tops[head], sums[head] = top, sums[head] * rescale
                     for index in range(head * size, (head + 1) * size):
-                        result[index] /= total
-
-    return attention
+                        result[index] *= rescale
+                _exp_scores(address, scale, state + head * 4)
+                total = sums[head]
+                for slot in range(slots):
+                    total += own[slot]
+                sums[head] = total
+            for slot in range(slots):
+                for head in range(low, high):
+                    value = rows + (start + slot) * row_bytes + (groups + head // shared) * head_bytes
+                    _add_value(out + head * head_bytes, value, size, ahead, scores + ((head - low) * _SLOTS + slot) * 4)
+        if is_last:
+            for head in range(low, high):
+                total = sums[head]
+                for index in range(head * size, (head + 1) * size):
+                    result[index] /= total

@@ -1,14 +1,15 @@
-"""Exact products in both directions for hundreds of tokens, as training needs them.
+"""GEMM for training: `x @ W.T` and `x @ W` for hundreds of tokens, with activations that are never rounded.
 
-A task is a strip of the result's columns. It widens a block of weights into the second-level cache, already in the
-order in which the registers take them, and runs every token past it while the next block comes from RAM. A library's
-GEMM would need the tile widened in memory first, and would then copy it again.
+A task is a strip of the result's columns. It dequantises a block of weights into L2, already in the order in which the
+registers take them, and runs every token past it while the next block comes from RAM. A library's GEMM would need the
+tile dequantised in memory first, and would then copy it again.
 """
 
 from typing import Any
 
 from potluck.backends.cpu.codegen.blocks import Block
-from potluck.backends.cpu.codegen.vectors import FLOAT, I64, Value, Vectors, floats, inline, next_task, stack_floats
+from potluck.backends.cpu.codegen.intrinsics import fields, floats, inline, next_task, stack_floats
+from potluck.backends.cpu.codegen.vectors import FLOAT, I64, Value, Vectors
 from potluck.backends.cpu.target import BLOCK, DEPTH, GROUP, STRIP, WIDE_LANES, WIDTH
 from potluck.formats import Format
 
@@ -17,8 +18,8 @@ _FEW = 2  # the last tokens go this many at a time
 _UNROLLED = 4
 _LINE = 64
 _PACKED = GROUP * DEPTH  # values in one block of a group's inputs
-_PANEL = DEPTH * WIDTH  # and in one panel of widened weights
-_WIDENED, _SPARE = STRIP * DEPTH, GROUP * WIDTH
+_PANEL = DEPTH * WIDTH  # and in one panel of dequantised weights
+_BUFFER_VALUES, _SPARE = STRIP * DEPTH, GROUP * WIDTH
 
 
 def _emit_spread(v: Vectors, format: Format, row: Value, first: Value, count: Value, out: Value) -> None:
@@ -31,10 +32,10 @@ def _emit_spread(v: Vectors, format: Format, row: Value, first: Value, count: Va
             v.store(block.weights(lane), v.at(panel, v.b.urem(column, I64(WIDTH)), 4))
 
 
-def _emit_turn(
+def _emit_transpose(
     v: Vectors, format: Format, top: Value, last: Value, row_bytes: Value, first: Value, count: Value, out: Value
 ) -> None:
-    """Parts of a vector's worth of rows, turned so that each is a column of a panel. Rows past `last` repeat it."""
+    """Parts of a vector's worth of rows, transposed so that each is a column of a panel. Rows past `last` repeat it."""
     b, lanes = v.b, v.lanes
     rows = [v.at(top, b.select(b.icmp_signed("<", last, I64(row)), last, I64(row)), row_bytes) for row in range(lanes)]
     with v.loop(count, BLOCK) as start:
@@ -45,16 +46,15 @@ def _emit_turn(
                 high = v.ints([lanes + index if index & span else index + span for index in range(lanes)])
                 for index in (index for index in range(lanes) if not index & span):
                     pair = square[index], square[index + span]
-                    square[index], square[index + span] = b.shuffle_vector(*pair, low), b.shuffle_vector(*pair, high)
+                    square[index] = b.shuffle_vector(*pair, low)
+                    square[index + span] = b.shuffle_vector(*pair, high)
             for index, column in enumerate(square):
                 v.store(column, v.at(v.at(out, start, WIDTH * 4), (lane + index) * WIDTH * 4))
 
 
-def _emit_multiply(
-    v: Vectors, format: Format, height: int, inputs: Value, panel: Value, count: Value, out: Value, stride: Value,
-    adding: Value, ahead: Value, pace: Value,
-) -> None:  # fmt: skip
+def _emit_multiply(v: Vectors, height: int, *work: Value) -> None:
     """out[token, :WIDTH] (+)= inputs[token, :count] @ panel[:count], while fetching `pace` bytes for each term."""
+    inputs, panel, count, out, stride, adding, ahead, pace = work
     places = [
         [v.at(v.at(out, token, stride), vector * v.lanes * 4) for vector in range(_VECTORS)] for token in range(height)
     ]
@@ -64,7 +64,8 @@ def _emit_multiply(
     with v.loop(count, _UNROLLED) as start:
         v.prefetch(v.at(ahead, start, pace), near=False)
         # An address with an index costs x86 an extra operation.
-        tokens, weights = v.opaque(v.at(inputs, start, 4)), v.opaque(v.at(panel, start, WIDTH * 4))
+        tokens = v.opaque(v.at(inputs, start, 4))
+        weights = v.opaque(v.at(panel, start, WIDTH * 4))
         for step in range(_UNROLLED):
             vectors = [v.load(v.at(weights, step * WIDTH + vector * v.lanes, 4)) for vector in range(_VECTORS)]
             for token, own in enumerate(totals):
@@ -80,20 +81,23 @@ def _emit_multiply(
             v.store(v.b.load(total), place)
 
 
-def _emit_fetch(v: Vectors, format: Format, address: Value, size_bytes: Value) -> None:
+@inline
+def _fetch(v: Vectors, address: Value, size_bytes: Value) -> None:
     with v.loop(v.at(size_bytes, _LINE - 1), _LINE) as offset:
         v.prefetch(v.at(address, offset), near=False)
 
 
-_spread, _turn, _fetch = (inline(emit, lanes=WIDE_LANES) for emit in (_emit_spread, _emit_turn, _emit_fetch))
 _multiply_group, _multiply_few = (inline(_emit_multiply, height, lanes=WIDE_LANES) for height in (GROUP, _FEW))
 
 
-def gemm_train_kernel(name: str) -> Any:
-    def strips(job: Any) -> None:
-        weights, rows, columns, row_bytes, block_bytes, transposed = job[1], job[2], job[3], job[4], job[5], job[6]
-        packed, tokens, out, stride, strip, share = job[7], job[8], job[9], job[10], job[11], job[12]
-        widened, spare = stack_floats(_WIDENED), stack_floats(_SPARE)
+def gemm_train_kernel(format: Format) -> Any:
+    spread, transpose = (inline(emit, format, lanes=WIDE_LANES) for emit in (_emit_spread, _emit_transpose))
+
+    def gemm(job: Any) -> None:
+        arguments = fields(job, 12)
+        weights, rows, columns, row_bytes, block_bytes, transposed = arguments[:6]
+        packed, tokens, out, stride, strip, share = arguments[6:]
+        buffer, spare = stack_floats(_BUFFER_VALUES), stack_floats(_SPARE)
         terms, width = (rows, columns) if transposed else (columns, rows)
         across, groups = (width + strip - 1) // strip, (tokens + GROUP - 1) // GROUP
         while True:
@@ -109,46 +113,49 @@ def gemm_train_kernel(name: str) -> Any:
                 if transposed:
                     count = (count + _UNROLLED - 1) // _UNROLLED * _UNROLLED
                     if size % WIDTH:  # what the stack held there may be denormal, which is slow
-                        unused = floats(widened + (panels - 1) * _PANEL * 4)
+                        unused = floats(buffer + (panels - 1) * _PANEL * 4)
                         for index in range(_PANEL):
                             unused[index] = 0
                     for term in range(count):
                         source = weights + min(first + term, rows - 1) * row_bytes
-                        _spread(name, (source, left, size, widened + term * WIDTH * 4))
+                        spread(source, left, size, buffer + term * WIDTH * 4)
                     coming = weights + (first + DEPTH) * row_bytes + left // BLOCK * block_bytes
                     coming_rows, coming_bytes = following, size // BLOCK * block_bytes
                 else:
                     for column in range(0, panels * WIDTH, WIDE_LANES):
                         row = min(left + column, rows - 1)
-                        target = widened + (column // WIDTH * _PANEL + column % WIDTH) * 4
-                        _turn(name, (weights + row * row_bytes, rows - 1 - row, row_bytes, first, count, target))
+                        target = buffer + (column // WIDTH * _PANEL + column % WIDTH) * 4
+                        transpose(weights + row * row_bytes, rows - 1 - row, row_bytes, first, count, target)
                     coming = weights + left * row_bytes + (first + DEPTH) // BLOCK * block_bytes
-                    coming_rows, coming_bytes = size if following else 0, following // BLOCK * block_bytes
+                    coming_rows = size if following else 0
+                    coming_bytes = following // BLOCK * block_bytes
                 calls = (bottom - top + GROUP - 1) // GROUP * panels
                 each, fetched = (coming_rows + calls - 1) // calls, 0
-                adding, pace = 1 if transposed or first else 0, (GROUP * 4 + panels - 1) // panels
+                adding = 1 if transposed or first else 0
+                pace = (GROUP * 4 + panels - 1) // panels
                 token = top
                 while token < bottom:
                     height = GROUP if bottom - token > GROUP - _FEW and token % GROUP == 0 else _FEW
                     inputs = packed + (first // DEPTH * groups * GROUP + token) * DEPTH * 4
                     for index in range(panels):
                         for _ in range(min(each, coming_rows - fetched)):
-                            _fetch(name, (coming + fetched * row_bytes, coming_bytes))
+                            _fetch(coming + fetched * row_bytes, coming_bytes)
                             fetched += 1
                         target = out + token * stride + (left + index * WIDTH) * 4
                         filled = min(WIDTH, size - index * WIDTH)
                         whole = filled == WIDTH and token + height <= bottom
                         place, pitch, add = (target, stride, adding) if whole else (spare, WIDTH * 4, 0)
                         ahead = inputs + _PACKED * 4 + index * pace * DEPTH
-                        work = (inputs, widened + index * _PANEL * 4, count, place, pitch, add, ahead, pace)
+                        work = (inputs, buffer + index * _PANEL * 4, count, place, pitch, add, ahead, pace)
                         if height == GROUP:
-                            _multiply_group(name, work)
+                            _multiply_group(*work)
                         else:
-                            _multiply_few(name, work)
+                            _multiply_few(*work)
                         for edge in range(0 if whole else min(height, bottom - token)):
-                            into, sums = floats(target + edge * stride), floats(spare + edge * WIDTH * 4)
+                            into = floats(target + edge * stride)
+                            sums = floats(spare + edge * WIDTH * 4)
                             for column in range(filled):
                                 into[column] = into[column] + sums[column] if adding else sums[column]
                     token += height
 
-    return strips
+    return gemm

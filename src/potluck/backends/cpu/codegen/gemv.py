@@ -1,41 +1,26 @@
-"""Products for a few tokens, where reading the weights is the limit: each weight is widened in a register and used."""
+"""GEMV: matmul for a few tokens, which is memory-bound. Each weight is dequantised in a register and used at once."""
 
 from collections.abc import Callable
 from typing import Any
 
 from potluck.backends.cpu.codegen import integer
 from potluck.backends.cpu.codegen.blocks import Block
-from potluck.backends.cpu.codegen.vectors import (
-    FLOAT,
-    I64,
-    Value,
-    Vectors,
-    inline,
-    next_task,
-)
-from potluck.backends.cpu.target import (
-    BLOCK,
-    LONG_BYTES,
-    SPAN_BLOCKS,
-    SPAN_BYTES,
-    WIDE_LANES,
-    rounds_activations,
-)
+from potluck.backends.cpu.codegen.intrinsics import fields, inline, next_task
+from potluck.backends.cpu.codegen.vectors import FLOAT, I64, Grid, Value, Vectors
+from potluck.backends.cpu.target import BLOCK, LONG_BYTES, SPAN_BLOCKS, SPAN_BYTES, WIDE_LANES, rounds_activations
 from potluck.formats import Format
 
 _TASK_ROWS = 64
 _AHEAD_BYTES = 512
 
 
-def _dot(
-    v: Vectors, format: Format, rows: int, tokens: int,
-    weights: Value, row_bytes: Value, gap: Value, x: Value, first_token: Value, columns: Value,
-    out: Value, out_stride: Value,
-) -> None:  # fmt: skip
+def _dot(v: Vectors, format: Format, rows: int, tokens: int, *work: Value) -> None:
     """out[token, row] = x[token] . weights[row], for `rows` rows that are `gap` apart. All sums stay in registers."""
+    weights, row_bytes, gap, x, first_token, columns, out, out_stride = work
     if format.quantised and rows * tokens > v.lanes:  # unpacking needs registers too
         for row in (0, rows // 2):
-            half, target = v.at(weights, row, v.b.mul(gap, row_bytes)), v.at(out, gap, row * 4)
+            half = v.at(weights, row, v.b.mul(gap, row_bytes))
+            target = v.at(out, gap, row * 4)
             _dot(v, format, rows // 2, tokens, half, row_bytes, gap, x, first_token, columns, target, out_stride)
         return
     starts = [v.at(weights, row, v.b.mul(gap, row_bytes)) for row in range(rows)]
@@ -50,14 +35,14 @@ def _dot(
             for block in blocks:
                 v.prefetch(v.at(block.address, _AHEAD_BYTES))
             places = [v.at(first, v.at(first_token, token), columns) for token in range(tokens)]
-            _add_exact(v, blocks, x, places, sums)
+            _add_exact(v, format, blocks, x, places, sums)
     for row in range(rows):
         for token in range(tokens):
             v.store(v.total(v.b.load(sums[row][token])), v.at(v.at(out, token, out_stride), gap, row * 4))
 
 
-def _add_exact(v: Vectors, blocks: list[Block], x: Value, places: list[Value], sums: list[list[Value]]) -> None:
-    if blocks[0].has_one_scale and len(places) == 1:  # scale each block's sum, rather than its weights
+def _add_exact(v: Vectors, format: Format, blocks: list[Block], x: Value, places: list[Value], sums: Grid) -> None:
+    if format.block == BLOCK and len(places) == 1:  # scale each block's sum, rather than its weights
         inputs = {lane: v.load(v.at(x, v.at(places[0], lane), 4)) for lane in range(0, BLOCK, v.lanes)}
         for block, (total,) in zip(blocks, sums, strict=True):
             part = v.floats(-0.0)
@@ -74,9 +59,8 @@ def _add_exact(v: Vectors, blocks: list[Block], x: Value, places: list[Value], s
 
 
 def _add_rounded(
-    v: Vectors, format: Format, starts: list[Value], x: Value, first_token: Value, columns: Value,
-    sums: list[list[Value]],
-) -> None:  # fmt: skip
+    v: Vectors, format: Format, starts: list[Value], x: Value, first_token: Value, columns: Value, sums: Grid
+) -> None:
     b, size = v.b, I64(SPAN_BLOCKS)
     blocks = b.udiv(columns, I64(BLOCK))
     whole, spans = b.udiv(blocks, size), b.udiv(v.at(blocks, SPAN_BLOCKS - 1), size)
@@ -96,9 +80,8 @@ def _add_rounded(
 
 
 def _add_long_blocks(
-    v: Vectors, format: Format, starts: list[Value], x: Value, first_token: Value, columns: Value,
-    sums: list[list[Value]],
-) -> None:  # fmt: skip
+    v: Vectors, format: Format, starts: list[Value], x: Value, first_token: Value, columns: Value, sums: Grid
+) -> None:
     blocks = v.b.udiv(columns, I64(format.block))
     with v.loop(blocks) as index:
         places = [v.at(index, v.at(first_token, token), blocks) for token in range(len(sums[0]))]
@@ -109,17 +92,13 @@ def _add_long_blocks(
             integer.add_long_block(v, format, block, [v.at(x, one, LONG_BYTES) for one in places], totals)
 
 
-_dot_1x1, _dot_4x1, _dot_4x2, _dot_4x3 = (
-    inline(_dot, *block, lanes=WIDE_LANES) for block in ((1, 1), (4, 1), (4, 2), (4, 3))
-)
-
-
-def gemv_kernel(name: str) -> Any:
+def gemv_kernel(format: Format) -> Any:
     """out = x @ weights.T, for x that is contiguous, and rounded if the format takes it so."""
+    dot_1x1 = inline(_dot, format, 1, 1, lanes=WIDE_LANES)
+    dot_4x1, dot_4x2, dot_4x3 = (inline(_dot, format, 4, tokens, lanes=WIDE_LANES) for tokens in (1, 2, 3))
 
     def dot(job: Any) -> None:
-        weights, rows, columns, row_bytes = job[1], job[2], job[3], job[4]
-        x, tokens, out, out_stride = job[5], job[6], job[7], job[8]
+        weights, rows, columns, row_bytes, x, tokens, out, out_stride = fields(job, 8)
         while True:
             top = next_task(job) * _TASK_ROWS
             if top >= rows:
@@ -133,64 +112,57 @@ def gemv_kernel(name: str) -> Any:
                 token = 0
                 while token < tokens:
                     width = min(tokens - token, 3) if whole else 1
-                    block = (
-                        weights + row * row_bytes, row_bytes, gap, x, token, columns,
-                        out + token * out_stride + row * 4, out_stride,
-                    )  # fmt: skip
+                    target = out + token * out_stride + row * 4
+                    block = (weights + row * row_bytes, row_bytes, gap, x, token, columns, target, out_stride)
                     if not whole:
-                        _dot_1x1(name, block)
+                        dot_1x1(*block)
                     elif width == 1:
-                        _dot_4x1(name, block)
+                        dot_4x1(*block)
                     elif width == 2:
-                        _dot_4x2(name, block)
+                        dot_4x2(*block)
                     else:
-                        _dot_4x3(name, block)
+                        dot_4x3(*block)
                     token += width
 
     return dot
 
 
-def _add_rows(
-    v: Vectors, format: Format, rows: int,
-    weights: Value, row_bytes: Value, x: Value, first: Value, count: Value, out: Value,
-) -> None:  # fmt: skip
+def _add_rows(v: Vectors, format: Format, rows: int, *work: Value) -> None:
     """out[first : first + count] += x[:rows] @ weights[:rows, first : first + count]"""
+    weights, row_bytes, x, first, count, out = work
     factors = [v.splat(v.load(v.at(x, row, 4), FLOAT)) for row in range(rows)]
     with v.loop(count, BLOCK) as offset:
         column = v.at(first, offset)
         for lane in range(0, BLOCK, v.lanes):
-            total = v.load(place := v.at(out, v.at(column, lane), 4))
+            place = v.at(out, v.at(column, lane), 4)
+            total = v.load(place)
             for row in range(rows):
                 block = Block(v, format, v.at(weights, row, row_bytes), column)
                 total = v.multiply_add(block.weights(lane), factors[row], total)
             v.store(total, place)
 
 
-_add_1_row, _add_8_rows = inline(_add_rows, 1), inline(_add_rows, 8)
-
-
-def transposed_gemv_kernel(name: str) -> Any:
+def transposed_gemv_kernel(format: Format) -> Any:
     """out += x @ weights. A task is a strip of `strip` columns."""
+    add_1_row, add_8_rows = (inline(_add_rows, format, rows) for rows in (1, 8))
 
     def transposed_dot(job: Any) -> None:
-        weights, rows, columns, row_bytes = job[1], job[2], job[3], job[4]
-        x, x_stride, tokens, out, strip = job[5], job[6], job[7], job[8], job[9]
+        weights, rows, columns, row_bytes, x, x_stride, tokens, out, strip = fields(job, 9)
         while True:
             first = next_task(job) * strip
             if first >= columns:
                 return
+            count = min(strip, columns - first)
             row = 0
             while row < rows:
                 height = 8 if rows - row >= 8 else 1
                 for token in range(tokens):
-                    block = (
-                        weights + row * row_bytes, row_bytes, x + token * x_stride + row * 4,
-                        first, min(strip, columns - first), out + token * columns * 4,
-                    )  # fmt: skip
+                    inputs = x + token * x_stride + row * 4
+                    block = (weights + row * row_bytes, row_bytes, inputs, first, count, out + token * columns * 4)
                     if height == 8:
-                        _add_8_rows(name, block)
+                        add_8_rows(*block)
                     else:
-                        _add_1_row(name, block)
+                        add_1_row(*block)
                 row += height
 
     return transposed_dot

@@ -6,37 +6,22 @@ alone, so it is worked out once, when they are rounded.
 
 from llvmlite import ir
 
+from potluck.backends.cpu import target as layouts
 from potluck.backends.cpu.codegen.blocks import levels_of
-from potluck.backends.cpu.codegen.vectors import (
-    FLOAT,
-    I8,
-    I16,
-    I32,
-    I64,
-    Value,
-    Vectors,
-)
-from potluck.backends.cpu.target import (
-    BLOCK,
-    LANES,
-    LONG_HALF_SCALES,
-    LONG_OFFSETS,
-    LONG_SCALES,
-    WIDE_LANES,
-    has_feature,
-)
+from potluck.backends.cpu.codegen.vectors import FLOAT, I8, I16, I32, I64, Value, Vectors
+from potluck.backends.cpu.target import BLOCK, LANES, WIDE_LANES, has_feature
 from potluck.formats import Q6_K, Format
 
 _SIXTEEN = ir.VectorType(FLOAT, 16)
 
 
-def multiplies_fours() -> bool:
+def has_vnni() -> bool:
     return has_feature("avx512vnni" if WIDE_LANES == 16 else "avxvnni")
 
 
 def multiply_fours(v: Vectors, total: Value, unsigned: Value, signed: Value) -> Value:
-    """Add to each lane the products of its four bytes."""
-    if not multiplies_fours():
+    """VNNI's dot product, emulated if need be: add to each lane the products of its four bytes."""
+    if not has_vnni():
         return v.b.add(total, add_pairs(v, multiply_pairs(v, unsigned, signed)))
     operands = v.b.bitcast(unsigned, v.ints), v.b.bitcast(signed, v.ints)
     return v.call(f"llvm.x86.avx512.vpdpbusd.{32 * v.lanes}", v.ints, total, *operands)
@@ -64,24 +49,23 @@ def add_span(v: Vectors, rows: list[list[Value]], inputs: list[Value], sums: lis
             scales = b.select(own, v.splat(v.half(block)), scales)
         for total, input in zip(totals, inputs, strict=True):
             first, second, factor, offset = (v.at(input, part, 4 * v.lanes) for part in range(4))
-            pairs = [
-                multiply_pairs(v, halves[0], v.load(first, kind)),
-                multiply_pairs(v, halves[1], v.load(second, kind)),
-            ]
-            products = b.sitofp(add_pairs(v, b.add(*pairs)), v.floats)
+            low = multiply_pairs(v, halves[0], v.load(first, kind))
+            high = multiply_pairs(v, halves[1], v.load(second, kind))
+            products = b.sitofp(add_pairs(v, b.add(low, high)), v.floats)
             v.accumulate(total, v.multiply_add(products, v.load(factor), v.load(offset)), scales)
 
 
 def add_long_block(v: Vectors, format: Format, block: Value, inputs: list[Value], sums: list[Value]) -> None:
     """sums[token] += a K-quant's block times a token's inputs."""
-    b, size, factors = v.b, 4 * v.lanes, _factors(v, format, block)
+    b, size = v.b, 4 * v.lanes
+    factors = _factors(v, format, block)
     parts = [[I64(part) for part in range(at // BLOCK, (at + size) // BLOCK)] for at in range(0, format.block, size)]
     levels = [levels_of(v, format, block, own) for own in parts]
-    place, scaled = (LONG_HALF_SCALES, 16) if format == Q6_K else (LONG_SCALES, BLOCK)
+    place, scaled = (layouts.LONG_HALF_SCALES, 16) if format == Q6_K else (layouts.LONG_SCALES, BLOCK)
     for total, input in zip(sums, inputs, strict=True):
         scales = b.fmul(factors, v.load(v.at(input, place), _SIXTEEN))
         if format == Q6_K:
-            offsets = b.fmul(factors, v.load(v.at(input, LONG_OFFSETS), _SIXTEEN))
+            offsets = b.fmul(factors, v.load(v.at(input, layouts.LONG_OFFSETS), _SIXTEEN))
         else:
             offsets = b.shuffle_vector(_SIXTEEN(-0.0), scales, ir.VectorType(I32, 16)([*range(8), *range(24, 32)]))
         result = offsets if v.lanes == 16 else b.fadd(v.pick(offsets, range(8)), v.pick(offsets, range(8, 16)))

@@ -1,29 +1,13 @@
-"""Rounding activations to 8 bits, with a scale for each block of 32, into the layouts that `integer` describes."""
+"""Rounding activations to 8 bits, with a scale for each block of 32, into the layouts that `target` describes."""
 
 from typing import Any
 
+from potluck.backends.cpu import target as layouts
 from potluck.backends.cpu.codegen.blocks import BYTES, CENTRES
-from potluck.backends.cpu.codegen.vectors import FLOAT, FLOATS, I16, I32, INTS, Value, Vectors, inline, next_task
-from potluck.backends.cpu.target import (
-    AS_LONG_BLOCKS,
-    AS_PANELS,
-    BLOCK,
-    LANES,
-    LONG_BYTES,
-    LONG_HALF_SCALES,
-    LONG_OFFSETS,
-    LONG_SCALES,
-    PANEL,
-    PANEL_BLOCK_BYTES,
-    PANEL_HALF_SUMS,
-    PANEL_SCALES,
-    PANEL_SUMS,
-    SPAN_BLOCKS,
-    SPAN_BYTES,
-)
-from potluck.formats import Q4_0, Q6_K, Format
-
-_Q4_0 = Q4_0.name
+from potluck.backends.cpu.codegen.intrinsics import fields, inline, next_task
+from potluck.backends.cpu.codegen.vectors import FLOAT, FLOATS, I16, I32, INTS, Value, Vectors
+from potluck.backends.cpu.target import BLOCK, LANES, PANEL
+from potluck.formats import Q4_0, Q6_K
 
 
 def _round(v: Vectors, source: Value) -> tuple[Value, Value, list[Value]]:
@@ -47,57 +31,59 @@ def _scaled_sum(v: Vectors, lanes: Value, times: int, scale: Value) -> Value:
     return v.b.fmul(v.b.sitofp(v.b.mul(_sum(v, lanes), I32(times)), FLOAT), scale)
 
 
-def _emit_span_block(v: Vectors, format: Format, source: Value, target: Value) -> None:
+@inline
+def _span_block(v: Vectors, source: Value, target: Value) -> None:
     values, scale, halves = _round(v, source)
-    words, offset = v.b.bitcast(values, INTS), _scaled_sum(v, v.b.add(*halves), -CENTRES[Q4_0] // 4, scale)  # 4 lanes
+    words = v.b.bitcast(values, INTS)
+    offset = _scaled_sum(v, v.b.add(*halves), -CENTRES[Q4_0] // 4, scale)  # shared between 4 lanes
     for part, (vector, first) in enumerate([(words, 0), (words, 4), (v.splat(scale), 0), (v.splat(offset), 0)]):
-        v.store(v.pick(vector, range(first, first + 4)), v.at(target, part, SPAN_BYTES // 4))
+        v.store(v.pick(vector, range(first, first + 4)), v.at(target, part, layouts.SPAN_BYTES // 4))
 
 
-def _emit_long_part(v: Vectors, format: Format, source: Value, target: Value, part: Value) -> None:
+@inline
+def _long_part(v: Vectors, source: Value, target: Value, part: Value) -> None:
     values, scale, halves = _round(v, source)
     v.store(values, v.at(target, part, BLOCK))
-    v.store(scale, place := v.at(v.at(target, LONG_SCALES), part, 4))
+    place = v.at(v.at(target, layouts.LONG_SCALES), part, 4)
+    v.store(scale, place)
     v.store(_scaled_sum(v, v.b.add(*halves), -1, scale), v.at(place, 8, 4))
     for index, half in enumerate(halves):
         place = v.at(v.at(target, part, 8), index, 4)
-        v.store(scale, v.at(place, LONG_HALF_SCALES))
-        v.store(_scaled_sum(v, half, -CENTRES[Q6_K], scale), v.at(place, LONG_OFFSETS))
+        v.store(scale, v.at(place, layouts.LONG_HALF_SCALES))
+        v.store(_scaled_sum(v, half, -CENTRES[Q6_K], scale), v.at(place, layouts.LONG_OFFSETS))
 
 
-def _emit_panel_block(v: Vectors, format: Format, source: Value, target: Value) -> None:
-    b, (values, scale, halves) = v.b, _round(v, source)
+@inline
+def _panel_block(v: Vectors, source: Value, target: Value) -> None:
+    b = v.b
+    values, scale, halves = _round(v, source)
     for group in range(8):
         v.store(b.extract_element(b.bitcast(values, INTS), I32(group)), v.at(target, group, PANEL * 4))
-    for row, half in enumerate(halves, PANEL_HALF_SUMS):
+    for row, half in enumerate(halves, layouts.PANEL_HALF_SUMS):
         for word, mask in enumerate(([-1, -1, 0, 0] * 2, [0, 0, -1, -1] * 2)):
             v.store(b.trunc(_sum(v, b.and_(half, INTS(mask))), I16), v.at(target, row * PANEL * 4 + 2 * word))
-    v.store(scale, v.at(target, PANEL_SCALES, PANEL * 4))
-    v.store(_scaled_sum(v, b.add(*halves), 1, scale), v.at(target, PANEL_SUMS, PANEL * 4))
+    v.store(scale, v.at(target, layouts.PANEL_SCALES, PANEL * 4))
+    v.store(_scaled_sum(v, b.add(*halves), 1, scale), v.at(target, layouts.PANEL_SUMS, PANEL * 4))
 
 
-_span_block, _long_part, _panel_block = inline(_emit_span_block), inline(_emit_long_part), inline(_emit_panel_block)
-
-
-def rounding_kernel() -> Any:
+def rounding_kernel(job: Any) -> None:
     """Round contiguous x into memory that is all zeros."""
-
-    def round_activations(job: Any) -> None:
-        x, tokens, blocks, out, layout = job[1], job[2], job[3], job[4], job[5]
-        while True:
-            panel = next_task(job)
-            if panel * PANEL >= tokens:
-                return
-            for token in range(panel * PANEL, min(tokens, (panel + 1) * PANEL)):
-                for block in range(blocks):
-                    source = x + (token * blocks + block) * BLOCK * 4
-                    if layout == AS_PANELS:
-                        target = out + (panel * blocks + block) * PANEL_BLOCK_BYTES + token % PANEL * 4
-                        _panel_block(_Q4_0, (source, target))
-                    elif layout == AS_LONG_BLOCKS:
-                        _long_part(_Q4_0, (source, out + (token * blocks + block) // 8 * LONG_BYTES, block % 8))
-                    else:
-                        span = token * ((blocks + SPAN_BLOCKS - 1) // SPAN_BLOCKS) + block // SPAN_BLOCKS
-                        _span_block(_Q4_0, (source, out + span * SPAN_BYTES + block % SPAN_BLOCKS * 16))
-
-    return round_activations
+    x, tokens, blocks, out, layout = fields(job, 5)
+    while True:
+        first = next_task(job) * PANEL
+        if first >= tokens:
+            return
+        for token in range(first, min(tokens, first + PANEL)):
+            for block in range(blocks):
+                source = x + (token * blocks + block) * BLOCK * 4
+                if layout == layouts.AS_PANELS:
+                    target = out + (first // PANEL * blocks + block) * layouts.PANEL_BLOCK_BYTES + token % PANEL * 4
+                    _panel_block(source, target)
+                elif layout == layouts.AS_LONG_BLOCKS:
+                    _long_part(source, out + (token * blocks + block) // 8 * layouts.LONG_BYTES, block % 8)
+                else:
+                    span = (
+                        token * ((blocks + layouts.SPAN_BLOCKS - 1) // layouts.SPAN_BLOCKS)
+                        + block // layouts.SPAN_BLOCKS
+                    )
+                    _span_block(source, out + span * layouts.SPAN_BYTES + block % layouts.SPAN_BLOCKS * 16)

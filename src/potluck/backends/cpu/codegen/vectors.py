@@ -4,22 +4,21 @@ The vectors are LLVM's generic ones, so the same code becomes AVX-512, AVX2, SSE
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from potluck.backends.cpu.target import LANES, has_feature
-from potluck.formats import FUSED_FORMATS
 
 Value = Any  # an llvmlite value
+Grid = list[list[Value]]  # a value for each row of weights and each token, or vector of tokens
 _HALVES = "potluck.halves"
-FLOAT, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+FLOAT = ir.FloatType()
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
 
 
@@ -54,7 +53,7 @@ class Vectors:
         return self.b.call(function, arguments, fastmath=("reassoc",) if fast else ())
 
     def prefetch(self, address: Value, near: bool = True) -> None:
-        """Into the first-level cache, or else the second."""
+        """Prefetch into L1, or without `near` into L2."""
         pointer = self.b.inttoptr(address, I8.as_pointer())
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3 if near else 2), I32(1))
 
@@ -97,12 +96,11 @@ class Vectors:
         return self.b.select(self.b.fcmp_ordered(">", a, b), a, b)
 
     def exp(self, x: Value) -> Value:
-        """To about one unit in the last place, as 2**n * exp(rest). Arguments are clamped to 87 either way."""
+        """exp(x) to about one ulp, as 2**n * exp(rest). Arguments are clamped to 87 either way."""
         b = self.b
         x = b.fneg(self.maximum(self.floats(-87.0), b.fneg(self.maximum(self.floats(-87.0), x))))
-        n = b.sub(
-            b.fptosi(self.multiply_add(x, self.floats(1 / math.log(2)), self.floats(128.5)), self.ints), self.ints(128)
-        )
+        biased = self.multiply_add(x, self.floats(1 / math.log(2)), self.floats(128.5))  # so that truncation rounds
+        n = b.sub(b.fptosi(biased, self.ints), self.ints(128))
         high = 0.693359375  # log(2) in few enough bits that n * high is exact
         for part in (high, math.log(2) - high):
             x = self.multiply_add(b.sitofp(n, self.floats), self.floats(-part), x)
@@ -112,7 +110,7 @@ class Vectors:
         return b.fmul(series, b.bitcast(b.shl(b.add(n, self.ints(127)), self.ints(23)), self.floats))
 
     def half(self, address: Value) -> Value:
-        """A float16 as a float32. A table needs no vector unit, and those are what is scarce."""
+        """Load a float16 as a float32. A lookup table spares the vector units, which are the bottleneck."""
         b = self.b
         if _HALVES not in b.module.globals:
             values = bytearray(np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32).tobytes())
@@ -121,7 +119,7 @@ class Vectors:
         return self.load(self.at(table, b.zext(self.load(address, I16), I64), 4), FLOAT)
 
     def look_up(self, table: Sequence[float], places: Value) -> Value:
-        """In a table of 16 values."""
+        """table[places], for a table of 16 values."""
         b = self.b
         if self.lanes == 16:
             return self.call("llvm.x86.avx512.permvar.sf.512", self.floats, self.floats(table), places)
@@ -136,63 +134,12 @@ class Vectors:
     def from_half(self, bits: Value) -> Value:
         if any(map(has_feature, ("f16c", "aarch64", "arm64"))):
             return self.b.fpext(self.b.bitcast(bits, self.vector(ir.HalfType())), self.floats)
-        return self._widen_half(self.b.zext(bits, self.ints))
-
-    def _widen_half(self, bits: Value) -> Value:
-        """float16 to float32 in integer arithmetic. Without it LLVM would call a library that numba does not link."""
+        # In integer arithmetic, or LLVM would call a library that numba does not link.
         b = self.b
+        bits = b.zext(bits, self.ints)
         magnitude = b.and_(bits, self.ints(0x7FFF))
         special = b.icmp_unsigned(">=", magnitude, self.ints(0x7C00))  # infinity and NaN
         normal = b.add(b.shl(magnitude, self.ints(13)), b.select(special, self.ints(224 << 23), self.ints(112 << 23)))
         subnormal = b.bitcast(b.fmul(b.sitofp(magnitude, self.floats), self.floats(2.0**-24)), self.ints)
         result = b.select(b.icmp_unsigned("<", magnitude, self.ints(0x400)), subnormal, normal)
         return b.bitcast(b.or_(result, b.shl(b.and_(bits, self.ints(0x8000)), self.ints(16))), self.floats)
-
-
-def inline(emit: Callable[..., None], *constants: Any, lanes: int = LANES) -> Any:
-    """Make `emit(vectors, format, *constants, *integers)` callable from a kernel, as `f(format_name, (integer, ...))`.
-
-    The format goes by name because a kernel's constants must be plain data.
-    """
-
-    def typer(typing_context: Any, name: Any, integers: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
-            format = next(format for format in FUSED_FORMATS if format.name == name.literal_value)
-            emit(Vectors(builder, lanes), format, *constants, *cgutils.unpack_tuple(builder, arguments[1]))
-            return context.get_dummy_value()
-
-        return types.void(name, types.UniTuple(types.int64, len(integers))), generate
-
-    return intrinsic(prefer_literal=True)(typer)
-
-
-@intrinsic
-def next_task(typing_context: Any, job: Any) -> Any:
-    """The number of a task that no other thread has."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw("add", arguments[0], I64(1), "monotonic")
-
-    return types.int64(job), generate
-
-
-@intrinsic
-def floats(typing_context: Any, address: Any) -> Any:
-    """An address as a pointer to float32."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], FLOAT.as_pointer())
-
-    return types.CPointer(types.float32)(types.int64), generate
-
-
-@intrinsic(prefer_literal=True)
-def stack_floats(typing_context: Any, count: Any) -> Any:
-    """The address of `count` (a constant) float32 values on this thread's stack."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        slot = cgutils.alloca_once(builder, FLOAT, size=count.literal_value)
-        slot.align = 64
-        return builder.ptrtoint(slot, I64)
-
-    return types.int64(count), generate
