@@ -194,6 +194,14 @@ def test_a_pickle_runs_nothing(tmp_path, save):
     assert not (tmp_path / "sprung").exists()
 
 
+def test_a_pickled_tensor_that_overruns_its_storage_is_refused(tmp_path):
+    path = tmp_path / "a.bin"
+    torch.save({"a": torch.ones(7), "b": torch.ones(100)}, path, _use_new_zipfile_serialization=False)
+    path.write_bytes(path.read_bytes().replace(b"K\x07\x85", b"K\x08\x85"))  # the shape (7,) becomes (8,)
+    with pytest.raises(UsageError, match="a lies outside its storage"):
+        index_pickled(path)
+
+
 @given(st.booleans(), st.lists(st.tuples(st.integers(0, 2000), st.integers(0, 255)), min_size=1, max_size=3))
 def test_a_changed_pickle_opens_inside_its_file_or_is_refused(tmp_path_factory, zipped, changes):
     path = tmp_path_factory.getbasetemp() / "changed.bin"

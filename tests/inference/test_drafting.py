@@ -12,12 +12,13 @@ from families import FAMILIES, random_tokens, stock_greedy, write_checkpoint
 from potluck.checkpoint import hub
 from potluck.inference.speculative import candidates
 from potluck.inference.speculative.controller import DraftController
-from potluck.inference.speculative.drafters import DraftRequest, NgramDrafter
+from potluck.inference.speculative.drafters import DraftRequest, ModelDrafter, NgramDrafter, SelfDrafter
 from potluck.options import Sampling
 from potluck.planner import budget
 from potluck.units import GIB
 
 PROMPT = "abcabcabd"
+DRAFTERS = {"model": ModelDrafter, "self-draft": SelfDrafter, "n-grams": NgramDrafter}
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def slow_passes(monkeypatch):
     monkeypatch.setattr(budget, "holds", lambda *_: False)
 
 
-@pytest.mark.parametrize("source", ["model", "self-draft", "n-grams"])
+@pytest.mark.parametrize("source", DRAFTERS)
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "longrope", "gpt_oss", "qwen3_next", "qwen3_5"])
 def test_greedy_and_seeded_tokens_do_not_change(tiny, stock, slow_passes, monkeypatch, family, source):
     options = {"raw": True, "max_tokens": 30, "ignore_eos": True}
@@ -39,7 +40,7 @@ def test_greedy_and_seeded_tokens_do_not_change(tiny, stock, slow_passes, monkey
         monkeypatch.setattr(candidates, "automatic_drafts", lambda *_: [])
     # A model's int8 copy drafts for it: right often enough to be accepted, and wrong often enough to be rejected.
     with potluck.load(tiny(family), device="cpu", draft=tiny(family) if source == "model" else "auto") as model:
-        assert type(model._loaded.drafter).__name__.lower().startswith(source[:1])
+        assert type(model._loaded.drafter) is DRAFTERS[source]
         pipeline, checked = model._loaded.pipeline, []
 
         def forward(tokens, batch, wanted, *rest, real=pipeline.forward):

@@ -53,12 +53,13 @@ def test_blocks_keep_their_bytes_across_tiers_and_the_disk(actions):
 
 def spill():
     store = BlockStore([(Tier(0), CPU)], BLOCK_BYTES)
-    store.write(store.new(), 0, torch.ones(100, dtype=torch.uint8))
-    return store
+    return store, store.write(store.new(), 0, torch.ones(100, dtype=torch.uint8))
 
 
 def test_the_spill_file_has_no_name(own_cache):
-    assert spill().spilled_bytes == 100
+    store, block = spill()
+    assert block.memory is None
+    assert store.read(block).tolist() == [1] * 100
     assert not list((own_cache / "spill").iterdir())
 
 

@@ -79,3 +79,16 @@ def test_the_saved_file_is_whole_at_every_moment(room_bytes, actions):
             assert all((state.read_row(piece, piece.shape[0] - 1) == done).all() for piece in pieces)
             assert state.resident_bytes <= room_bytes
         state.close()
+
+
+def test_the_pool_reuses_idle_buffers_and_keeps_to_its_limit():
+    pool = BufferPool()
+    pool.limit(2 << 16)
+    tensors = [pool.empty((1 << 16,), torch.uint8, CPU) for _ in range(5)]
+    assert pool.held_bytes == 5 << 16
+    addresses = {tensor.data_ptr() for tensor in tensors}
+    tensors.clear()
+    assert pool.held_bytes == 2 << 16
+    assert pool.empty((1 << 16,), torch.uint8, CPU).data_ptr() in addresses
+    pool.limit(0)
+    assert pool.held_bytes == 0

@@ -64,7 +64,7 @@ def test_logits_and_greedy_tokens_equal_stock(tiny, stock, family, arrangement):
         fusable = FAMILIES[family][0] in ("llama", "mistral", "qwen2", "qwen3")
         assert all(bool(stage.fused) == (fusable and not stage.accelerator) for stage in pipeline.stages)
         if arrangement.startswith("paged"):
-            assert any(stage.store.blocks.spilled_bytes for stage in pipeline.stages)
+            assert any(block.extent is not None for stage in pipeline.stages for block in stage.store.blocks._blocks)
 
 
 def test_only_the_families_tested_here_skip_the_self_check():

@@ -86,6 +86,13 @@ def test_a_batch_that_follows_nothing_is_refused(tiny):
         feed(pipeline, 0, 5, [1])
 
 
+def test_keeping_more_than_a_sequence_holds_is_refused(tiny):
+    with open_pipeline(tiny("llama")) as pipeline:
+        feed(pipeline, 0, 0, TEXT[:5])
+        with pytest.raises(StateLostError, match="no slot 5"):
+            pipeline.keep(0, range(6))
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_next"])
 def test_a_card_that_runs_out_shrinks_and_gives_the_same_tokens(tiny, stock, family):
     card = LazyCard()

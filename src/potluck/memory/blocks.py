@@ -33,10 +33,6 @@ class BlockStore:
         for tier, _ in levels:
             tier.stores.append(self)
 
-    @property
-    def spilled_bytes(self) -> int:
-        return sum(block.size_bytes for block in self._blocks if block.extent is not None)
-
     def held_in(self, tier: Tier) -> int:
         return sum(held for held, (other, _) in zip(self._held, self._levels, strict=True) if other is tier)
 

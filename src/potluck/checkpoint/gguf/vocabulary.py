@@ -143,5 +143,6 @@ def _sentence_pieces(fields: Fields, vocabulary: dict[str, int], kinds: list[int
     if fields.get("tokenizer.ggml.add_space_prefix", True):
         encoding.insert(0, normalizers.Prepend("▁"))
         decoding.append(decoders.Strip(" ", 1, 0))
-    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
+    tokenizer.normalizer = normalizers.Sequence(encoding)
+    tokenizer.decoder = decoders.Sequence(decoding)
     return tokenizer
