@@ -65,7 +65,7 @@ def _measure(folder: str) -> dict:
         return {
             "seconds": time.perf_counter() - start,
             "bytes_read": pipeline.bytes_read - before,
-            "active_bytes": sum(layer.active_bytes for layer in (*pipeline._shape.layers, pipeline._shape.head)),
+            "active_bytes": sum(layer.active_bytes for layer in (*pipeline._info.layers, pipeline._info.head)),
             "experts_used": min(map(len, used.values())),
             "peak_ram_bytes": peak_resident_bytes(),
         }

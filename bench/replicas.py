@@ -116,7 +116,7 @@ def alone(text: str, seed: int, rate: float, machines: int = 1, steps: int = STE
     return network.held_out_loss()
 
 
-class VolunteerOptions(Arithmetic):
+class Crowd(Arithmetic):
     """`attacks` are by machine."""
 
     def __init__(
@@ -205,7 +205,7 @@ def together(
     torch.manual_seed(seed)
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
-        contextlib.closing(crowd := VolunteerOptions(Path(folder), new_network, seed, rate, steps, attacks)),
+        contextlib.closing(crowd := Crowd(Path(folder), new_network, seed, rate, steps, attacks)),
     ):
         sizes = [coded_bytes(crowd.probe.sizes, bits) for bits in (UP_BITS, DOWN_BITS)]
         traffic = pacing.Traffic(*sizes, 1e12, 0.1 * exchange_steps)

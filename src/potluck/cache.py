@@ -104,7 +104,7 @@ def write_whole(path: Path, text: str, durable: bool = False, private: bool = Fa
     partial = path.with_name(f"{secrets.token_hex(8)}{PARTIAL}")
     try:
         partial.touch(0o600 if private else 0o666, exist_ok=False)
-        with partial.open("w", encoding="utf-8") as file:
+        with partial.open("w", encoding="utf-8", newline="") as file:
             file.write(text)
             if durable:
                 file.flush()
@@ -118,7 +118,8 @@ def write_whole(path: Path, text: str, durable: bool = False, private: bool = Fa
 
 def replace_file(source: Path, target: Path) -> None:
     """Windows refuses while either file is open, and its virus scanner and indexer open new files for a moment."""
-    for pause_s in _PAUSES_S if sys.platform == "win32" else ():
+    pauses_s = _PAUSES_S if sys.platform == "win32" else ()
+    for pause_s in pauses_s:
         try:
             return os.replace(source, target)
         except PermissionError:

@@ -118,6 +118,16 @@ def test_a_file_a_split_set_a_folder_and_a_blob_give_the_originals_answer(tiny, 
         potluck.load(tmp_path)
 
 
+def test_damaged_settings_in_the_cache_are_made_again(plain):
+    model = GgufModel([plain])
+    model.make_tokenizer()
+    files = {path: path.read_bytes() for path in model.folder.iterdir()}
+    for path, data in files.items():
+        path.write_bytes(data[:-1] + b"\xff")
+    GgufModel([plain]).make_tokenizer()
+    assert {path: path.read_bytes() for path in files} == files
+
+
 def test_a_format_without_a_kernel_is_named_and_can_be_converted(tiny, tmp_path, recwarn):
     path = write_gguf(tiny("llama"), tmp_path / "a.gguf", lambda name: IQ4_NL)
     for quant in ("int8", None):

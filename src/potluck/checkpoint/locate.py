@@ -14,8 +14,6 @@ from typing import TYPE_CHECKING
 from potluck.cache import digest
 from potluck.checkpoint.adapter import CONFIG_FILE, Adapter
 from potluck.checkpoint.gguf import sets
-from potluck.checkpoint.gguf.model import GgufModel
-from potluck.checkpoint.packed import NF4_STATE, unpack
 from potluck.checkpoint.safetensors import read_json
 from potluck.checkpoint.shards import entry_among, index_folder, weight_files
 from potluck.checkpoint.tensors import StoredTensor
@@ -23,7 +21,8 @@ from potluck.errors import UsageError
 from potluck.options import ModelSpec
 from potluck.progress import Progress, silent
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these and `packed` import numpy, which --help and a mistyped name need not wait for
+    from potluck.checkpoint.gguf.model import GgufModel
     from potluck.checkpoint.hub import Repository
 
 GENERATION_FILE, TEMPLATE_FILE = "generation_config.json", "chat_template.jinja"
@@ -54,6 +53,7 @@ class Checkpoint:
             self.gguf = _gguf_at(self.folder)
         else:
             from potluck.checkpoint import hub
+            from potluck.checkpoint.gguf.model import GgufModel
 
             self.repository = repository or hub.Repository(name, trusted, progress)
             self.folder, files = self.repository.folder, self.repository.weight_files
@@ -98,6 +98,8 @@ class Checkpoint:
         if self.gguf:
             return self.gguf.tensors
         if self.repository and self.repository.absent_files():
+            from potluck.checkpoint.packed import NF4_STATE, unpack
+
             tensors = self.repository.index_remotely()
             needs_values = any(name.endswith(NF4_STATE) for name in tensors)
             return {} if needs_values else unpack(tensors, read_json(self.folder / "config.json"))
@@ -163,7 +165,9 @@ def _is_path(name: str) -> bool:
     return False
 
 
-def _gguf_at(path: Path) -> GgufModel | None:
+def _gguf_at(path: Path) -> "GgufModel | None":
+    from potluck.checkpoint.gguf.model import GgufModel
+
     try:
         if path.is_dir():
             names = {one.name for one in path.iterdir()}

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 
-from potluck.checkpoint.packed import unpack
 from potluck.checkpoint.pickled import index_pickled
 from potluck.checkpoint.safetensors import INDEX_FILE, SINGLE_FILE, index_file, read_json
 from potluck.checkpoint.tensors import StoredTensor
@@ -49,6 +48,8 @@ def is_pickled(file: str) -> bool:
 
 def index_folder(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of the checkpoint in `folder`, by its name there."""
+    from potluck.checkpoint.packed import unpack  # and with it numpy
+
     paths = [folder / name for name in weight_files(folder)]
     files = [index_pickled(path) if is_pickled(path.name) else index_file(path) for path in paths]
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}

@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from potluck.errors import UsageError
 from potluck.formats import Format
 
+if TYPE_CHECKING:  # --help imports this module, and need not wait for numpy
+    import numpy as np
+
 MAX_TENSORS = 200_000  # in one file
-Bytes = NDArray[np.uint8]
+Bytes: TypeAlias = "np.typing.NDArray[np.uint8]"
 Read = Callable[[int, int], bytes]  # (offset, size_bytes) to the bytes there
 
 

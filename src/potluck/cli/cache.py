@@ -32,8 +32,11 @@ def main(terminal: Terminal, action: _Action = None) -> None:
         return
     sizes: Counter[str] = Counter()  # a pool's quantised copy has an entry for each layer
     for folder, label in folders.items():
-        for entry in sorted(folder.iterdir()) if folder.name == QUANTISED else [folder]:
-            sizes[label if entry is folder else _describe(entry)] += _size_bytes(entry)
+        if folder.name == QUANTISED:
+            for entry in sorted(folder.iterdir()):
+                sizes[_describe(entry)] += _size_bytes(entry)
+        else:
+            sizes[label] = _size_bytes(folder)
     for label, size_bytes in (+sizes).items():
         print(f"{format_size(size_bytes):>10}  {label}")
     print(f"{total:>10}  in {cache_folder()}")

@@ -71,7 +71,8 @@ class Prompter:
 
     def adopt(self, settings: Mapping[str, Any]) -> None:
         """Take the template and the end token from the tokenizer's config that came with an adapter."""
-        if isinstance(template := settings.get("chat_template"), str):
+        template = settings.get("chat_template")
+        if isinstance(template, str):
             self.tokenizer.chat_template = template
         end = settings.get("eos_token")
         if isinstance(end, str) and self.tokenizer.convert_tokens_to_ids(end) in self.marks:
@@ -84,7 +85,7 @@ class Prompter:
                 raise UsageError(
                     f"{self._name} has neither a chat template nor an end token, so it cannot learn chats."
                 )
-            self.tokenizer.chat_template = "{{ bos_token }}" * len(self.opening) + _PLAIN_TEMPLATE
+            self.tokenizer.chat_template = ("{{ bos_token }}" if self.opening else "") + _PLAIN_TEMPLATE
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The tokens of a rendered chat, and the characters that each stands for."""
@@ -113,7 +114,8 @@ class Prompter:
         for piece in pieces:
             text += piece
             cuts = [match.start() for match in _BETWEEN_WORDS.finditer(text)]
-            if cut := cuts[-1] if cuts else len(text) * (len(text) > _PIECE_CHARACTERS):
+            if cuts or len(text) > _PIECE_CHARACTERS:
+                cut = cuts[-1] if cuts else len(text)
                 yield from self._continuation(before, text[:cut])
                 before, text = "a" if cuts else "", text[cut:]
         yield from self._continuation(before, text)

@@ -115,7 +115,8 @@ class Loader:
                 drafter, drafts_from = SelfDrafter(), "a 4-bit copy in RAM"
             load_weights([*small_stages, *stages], progress, machine.preload)
 
-            decoder, prefixes = Decoder(pipeline, drafter), PrefixCache(pipeline, kept_prefixes)
+            decoder = Decoder(pipeline, drafter)
+            prefixes = PrefixCache(pipeline, kept_prefixes)
             load_s = time.perf_counter() - self._started
             new_scheduler = partial(Scheduler, decoder, prefixes, self.prompter.decode, load_s)
             residency = residency_of(stages)

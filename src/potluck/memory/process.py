@@ -76,8 +76,10 @@ def cgroup_room(membership: Path, mount: Path) -> list[int]:
 
 def cgroup_limits(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> list[tuple[int, int]]:
     """Each of those limits, and what is used of it."""
+    if not membership.exists():
+        return []
     limits = []
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    for line in membership.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue

@@ -118,7 +118,8 @@ class ModelFiles:
         tensors = self.checkpoint.headers()
         if not tensors:
             return Survey(self.formats[0].size_bytes(self.meta.parameters), self.download_bytes(), None)
-        self._note_formats(sources := find_sources(self.meta, tensors))
+        sources = find_sources(self.meta, tensors)
+        self._note_formats(sources)
         here = [path for path in {tensor.path for tensor in tensors.values()} if path.exists()]
         largest = max(here, key=lambda path: path.stat().st_size, default=None)
         size_bytes = sum(part.size_bytes for source in set(sources.values()) for part in source.parts)
@@ -141,7 +142,8 @@ class ModelFiles:
         """`sources` stand in for a checkpoint that is not used."""
 
         def check() -> bool:
-            self._progress(task := f"Checking the {self.meta.family} family against transformers", 0, 1)
+            task = f"Checking the {self.meta.family} family against transformers"
+            self._progress(task, 0, 1)
             self_check(self.new_meta_model(), sources or self._stored, self.info(None), room_bytes)
             self._progress(task, 1, 1)
             return True
@@ -197,6 +199,7 @@ class ModelFiles:
 def formats_by_size(sources: Iterable[Source]) -> list[Format]:
     sizes: Counter[Format] = Counter()
     for source in sources:
-        for part in source.parts if len(source.shape) > 1 else ():
-            sizes[part.format] += part.size_bytes
+        if len(source.shape) > 1:
+            for part in source.parts:
+                sizes[part.format] += part.size_bytes
     return [format for format, _ in sizes.most_common() if format.quantised or format in FLOAT_FORMATS]

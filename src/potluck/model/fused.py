@@ -53,11 +53,9 @@ class FusedLayers:
         }
         self._weights, self._store = weights, store
         config = meta.config
-        self._heads, self._groups, self._inner = (
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            config.intermediate_size,
-        )
+        self._heads = config.num_attention_heads
+        self._groups = config.num_key_value_heads
+        self._inner = config.intermediate_size
         self._size: int = _head_size(meta.layers[0])
         self._epsilon = torch.tensor(config.rms_norm_eps, dtype=torch.float32)
 

@@ -41,10 +41,8 @@ def gains(stored: Format, quant: Format) -> bool:
 def _quantised(module: nn.Module, weight: torch.Tensor, config: Any, quant: Format | None) -> Format | None:
     """Embedding rows are read one at a time, so their size does not matter. Routers are small, and sensitive."""
     suits = quant and not isinstance(module, nn.Embedding) and not weight.shape[-1] % quant.block
-    router = weight.shape == (
-        _first(config, "num_experts", "num_local_experts", "n_routed_experts"),
-        config.hidden_size,
-    )
+    experts = _first(config, "num_experts", "num_local_experts", "n_routed_experts")
+    router = weight.shape == (experts, config.hidden_size)
     return quant if suits and not router and weight.shape[-2] >= _LEAST_QUANTISED_ROWS else None
 
 
@@ -95,14 +93,19 @@ def _sum(
             if name not in paged:
                 fixed_bytes += tensor.numel() * 4
             elif not isinstance(module, nn.Embedding):
-                size = formats[module, name].size_bytes(tensor.numel())
-                chosen = min(_first(config, "num_experts_per_tok") or 1, len(tensor) - 1)
-                paged_bytes += size
-                active_bytes += size * chosen // len(tensor) if is_experts(module) else size
-                uses = _first(config, "num_experts_per_tok") or 1 if is_experts(module) else 1
-                rows, columns = tensor.shape[-2:][:: -1 if is_transposed(module) else 1]
-                inputs, outputs = inputs + uses * columns, outputs + uses * rows
-                expert_bytes, weights = expert_bytes + size * is_experts(module), weights + uses * rows * columns
+                size_bytes = formats[module, name].size_bytes(tensor.numel())
+                paged_bytes += size_bytes
+                uses = 1
+                if is_experts(module):
+                    uses = _first(config, "num_experts_per_tok") or 1
+                    expert_bytes += size_bytes
+                    active_bytes += size_bytes * min(uses, len(tensor) - 1) // len(tensor)
+                else:
+                    active_bytes += size_bytes
+                rows, columns = reversed(tensor.shape[-2:]) if is_transposed(module) else tensor.shape[-2:]
+                inputs += uses * columns
+                outputs += uses * rows
+                weights += uses * rows * columns
     return LayerInfo(paged_bytes, active_bytes, fixed_bytes, inputs, outputs, False, expert_bytes, weights)
 
 
@@ -117,6 +120,6 @@ def _first(config: Any, *names: str) -> int | None:
     """The first of these settings that the config has. If it differs between layers, the largest."""
     configs = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
     for name in names:
-        if values := [value for one in configs if isinstance(value := getattr(one, name, None), int)]:
+        if values := [getattr(one, name) for one in configs if isinstance(getattr(one, name, None), int)]:
             return max(values)
     return None

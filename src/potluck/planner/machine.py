@@ -59,7 +59,7 @@ class Allocation:
 class Machine:
     def __init__(self, resources: Resources, preload: Preload | None = None) -> None:
         self._resources = resources
-        self.preload = preload or Preload()  # its memory is the model's, so it is not counted as used
+        self.preload = preload or Preload()  # its memory will hold weights, so it is not counted as used
         self.reserved_bytes = 0  # of the budget, for work other than the model's
         self._earlier_peak_bytes = 0 if resources.own_process else process.peak_resident_bytes()
         process.drop_library_code()  # so that starting up does not set the smallest budget

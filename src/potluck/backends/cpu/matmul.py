@@ -33,20 +33,27 @@ class Operand:
         """Write x @ W.T at the address `out`, for the rows at the address `weights`."""
         rounded = rounds_activations(format)
         as_panels = self._tokens > (_ROUNDED_GEMV_TOKENS if rounded else _GEMV_TOKENS)
-        rows_layout = target.AS_SPANS if format.block == BLOCK else target.AS_LONG_BLOCKS
-        layout = (target.AS_PANELS if as_panels else rows_layout) if rounded else None
+        layout = _rounded_layout(format, as_panels) if rounded else None
         if layout not in self._forms:
-            self._forms[layout] = self._round(layout) if layout is not None else pack(self._x) if as_panels else self._x
+            self._forms[layout] = self._make_form(layout, as_panels)
         tile = (weights, rows, self._columns, format.size_bytes(self._columns))
         kernel = get_kernel("gemm" if as_panels else "gemv", format)
         kernel.run(*tile, self._forms[layout].data_ptr(), self._tokens, out, out_stride)
 
-    def _round(self, layout: int) -> torch.Tensor:
+    def _make_form(self, layout: int | None, as_panels: bool) -> torch.Tensor:
+        if layout is None:
+            return pack(self._x) if as_panels else self._x
         blocks = self._columns // BLOCK
         rounded = torch.zeros(_rounded_bytes(layout, self._tokens, blocks), dtype=torch.uint8)
         run = get_kernel("rounding").run if self._tokens > PANEL else get_kernel("rounding").run_alone
         run(self._x.data_ptr(), self._tokens, blocks, rounded.data_ptr(), layout)
         return rounded
+
+
+def _rounded_layout(format: Format, as_panels: bool) -> int:
+    if as_panels:
+        return target.AS_PANELS
+    return target.AS_SPANS if format.block == BLOCK else target.AS_LONG_BLOCKS
 
 
 def _rounded_bytes(layout: int, tokens: int, blocks: int) -> int:
@@ -61,7 +68,7 @@ def pack(x: torch.Tensor) -> torch.Tensor:
     """(tokens, columns) to (panels, columns, PANEL), padded with zeros."""
     tokens, columns = x.shape
     whole, rest = divmod(tokens, PANEL)
-    packed = torch.empty(whole + bool(rest), columns, PANEL)
+    packed = torch.empty(math.ceil(tokens / PANEL), columns, PANEL)
     packed[:whole] = x[: whole * PANEL].view(whole, PANEL, columns).transpose(1, 2)
     if rest:
         packed[whole, :, :rest] = x[whole * PANEL :].T
@@ -145,14 +152,8 @@ def _multiply_groups(
     (tokens, width), threads = out.shape, torch.get_num_threads()
     strip = round_up(-(-width // round_up(-(-width // STRIP), threads)), max(WIDTH, BLOCK))
     shares = min(-(-threads // -(-width // strip)), -(-tokens // (4 * GROUP)))  # of the tokens, if strips are too few
-    weights = (
-        data.data_ptr(),
-        rows,
-        columns,
-        format.size_bytes(columns),
-        math.ceil(format.value_bytes * BLOCK),
-        transposed,
-    )
+    block_bytes = math.ceil(format.value_bytes * BLOCK)
+    weights = (data.data_ptr(), rows, columns, format.size_bytes(columns), block_bytes, transposed)
     work = (tokens, out.data_ptr(), out.stride(0) * 4, strip, round_up(-(-tokens // shares), GROUP))
     get_kernel("gemm_train", format).run(*weights, packed.data_ptr(), *work)
 

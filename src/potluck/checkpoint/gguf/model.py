@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from potluck.cache import DERIVED, cache_folder, digest, write_whole
+from potluck.cache import DERIVED, cache_folder, digest, recall, store, write_whole
 from potluck.checkpoint.gguf import vocabulary
 from potluck.checkpoint.gguf.config import FAMILIES, config_of
 from potluck.checkpoint.gguf.header import Header, read_header
@@ -50,15 +50,17 @@ class GgufModel:
                 raise NotImplementedError(f"the tensor {str(error.args[0])[:200]}") from error
             text = json.dumps(config, indent=2)
             self.folder = cache_folder() / DERIVED / digest(repr((VERSION, headers[0].digest, text)))
-            if not (self.folder / "config.json").exists():
-                self._write_settings(fields)
-                self._write("config.json", text)
+            self._write_settings(fields)
+            self._write("config.json", text)
 
     def make_tokenizer(self) -> None:
         """Write tokenizer.json. This is done on demand, as it takes seconds and memory, and pool members need none."""
-        if not (self.folder / "tokenizer.json").exists():
+        key = f"checksum of the tokenizer in {self.folder.name}"
+        if recall("starts", key) != digest(self._read("tokenizer.json")):
             with self._explained():
-                self._write("tokenizer.json", vocabulary.tokenizer_of(self._header(self.paths[0]).fields).to_str())
+                text = vocabulary.tokenizer_of(self._header(self.paths[0]).fields).to_str()
+            self._write("tokenizer.json", text)
+            store("starts", key, digest(text))
 
     def _header(self, path: Path) -> Header:
         try:
@@ -104,9 +106,15 @@ class GgufModel:
         generation = sampling | {"do_sample": bool(sampling), "eos_token_id": ends or None}
         self._write("generation_config.json", json.dumps(generation, indent=2))
 
+    def _read(self, name: str) -> str:
+        path = self.folder / name
+        return path.read_bytes().decode(errors="replace") if path.is_file() else ""
+
     def _write(self, name: str, text: str) -> None:
+        """Only if the file is missing or damaged."""
         try:
-            write_whole(self.folder / name, text)
+            if self._read(name) != text:
+                write_whole(self.folder / name, text)
         except OSError as error:
             raise PotluckError(
                 f"cannot write to {self.folder.parent}: {error.strerror}. Set POTLUCK_CACHE to another folder."
