@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck import UsageError
-from potluck.net.membership.preflight import reach_of
+from potluck.net.membership.preflight import reach_warning
 from potluck.net.transport import invite as invites
 from potluck.net.transport.address import Address
 from potluck.net.transport.identity import Identity
@@ -70,9 +70,9 @@ def test_bad_addresses(text):
 
 
 def test_only_private_addresses_bring_the_ways_out():
-    warning = reach_of([Address("192.168.1.4", 1), Address("100.64.0.3", 1)], 7685)
+    warning = reach_warning([Address("192.168.1.4", 1), Address("100.64.0.3", 1)], 7685)
     assert all(words in warning for words in ("this network alone", "port 7685", "Tailscale", "needs no weights"))
-    assert reach_of([Address("192.168.1.4", 1), Address("pool.example.org", 1)], 7685) is None
+    assert reach_warning([Address("192.168.1.4", 1), Address("pool.example.org", 1)], 7685) is None
 
 
 def test_an_identity_lasts_and_is_private(tmp_path):

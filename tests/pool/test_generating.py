@@ -14,6 +14,7 @@ import torch
 
 import potluck
 from families import load_stock, random_tokens, stock_greedy, stock_logits, write_checkpoint
+from pipelines import open_meta_model
 from pools import open_pool
 from potluck.model.forward_batch import ForwardBatch
 from potluck.net.membership.dialer import Dialer
@@ -126,7 +127,7 @@ def test_a_bad_message_costs_its_sender_the_connection_and_nobody_else_anything(
     answer = model.stream(case, **GREEDY)
     next(answer)
     epoch = model._loaded.pipeline.epoch
-    with contextlib.closing(RemoteStage(host_client, range(6), 64, False, {})) as stage:
+    with contextlib.closing(RemoteStage(host_client, open_meta_model(six)[0], {})) as stage:
         stage.forward(torch.ones(2, 64), ForwardBatch.text(0, 0, 2))
         ring = stage.connect()
         with pytest.raises(LinkError, match="member"):

@@ -15,7 +15,7 @@ from potluck.progress import Progress
 
 
 class PoolFiles(ModelFiles):
-    """Without `layers` it is a client's: the embedding and the head. The mirror has the settings already."""
+    """A member's `layers`, or with None a client's embedding and head. The mirror must have the settings."""
 
     def __init__(
         self, mirror: Mirror, layers: range | None, progress: Progress, adapter: Adapter | None = None
@@ -23,7 +23,7 @@ class PoolFiles(ModelFiles):
         super().__init__(Checkpoint(str(mirror.folder), progress=progress, shown_as=mirror.description.name), adapter)
         self._mirror, self.has_head = mirror, layers is None
         self.layers = range(len(self.meta.layers), len(self.meta.layers)) if layers is None else layers
-        self.wants_all = False  # whether `sources` gives every layer all the same
+        self.wants_all = False  # whether `sources` also gives the layers that other machines run
 
     def info(self, quant: str | None, format: Format | None = None) -> ModelInfo:
         return super().info(quant, format).only(self.layers, self.has_head)
@@ -32,10 +32,10 @@ class PoolFiles(ModelFiles):
         return self._mirror.description.fingerprint
 
     def check_family(self, room_bytes: int, sources: Mapping[str, Source] | None = None) -> None:
-        """The host has done so."""
+        """Nothing: the host has checked the family."""
 
     def sources(self, quant: str | None) -> Mapping[str, Source]:
-        """Those that this machine holds, fetched and verified."""
+        """The weights that this machine holds, fetched and verified."""
         meta, edition = self.meta, self._mirror.description.edition
         held = {None, *(range(len(meta.layers)) if self.wants_all else self.layers)}
         stored = {name: source for name, source in self._stored.items() if meta.layer_of(name) in held}
@@ -44,11 +44,14 @@ class PoolFiles(ModelFiles):
         self._mirror.fetch(parts, self._progress)
 
         sources = stored | {name: one for name, one in self.adapted.items() if meta.layer_of(name) is None}
+        if not quant:
+            return sources
         formats = self._quantised(quant)
-        for layer in ([None] if self.has_head else self.layers) if quant else ():  # apart, as layers come and go
+        layers = [None] if self.has_head else self.layers
+        for layer in layers:  # each is cached apart, as layers come and go
             own = {name: format for name, format in formats.items() if meta.layer_of(name) == layer}
             origin = None if own.keys() & self.adapted.keys() else f"{edition} {layer}"
-            sources = quantised_sources(sources, own, self.name, quant or "", self._progress, origin)
+            sources = quantised_sources(sources, own, self.name, quant, self._progress, origin)
         return sources
 
     def _tables(self) -> set[str]:

@@ -5,9 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from potluck.model.forward_batch import ForwardBatch
-from potluck.net.membership.messages import (
-    Addresses,
-)
+from potluck.net.membership.messages import Addresses
 from potluck.net.transport.message import Count, Hex, Message, Text
 from potluck.planner.pool import Offer
 from potluck.training.optim.optimizers import Update
@@ -47,7 +45,7 @@ class Report(Message):
 
 
 class Claim(Message):
-    """A client wants the whole pool, to train, or gives it back."""
+    """A client claims the whole pool for training, or releases it."""
 
     wanted: bool
 
@@ -66,7 +64,7 @@ class Route(Message):
     hops: tuple[Hop, ...] = ()  # none until all are loaded
     done: float = 0.0
     training: Literal["no", "yours", "another's"] = "no"
-    problem: Text = ""  # that waiting is unlikely to mend
+    problem: Text = ""  # one that waiting is unlikely to solve
 
 
 class Standing(Message):
@@ -107,7 +105,7 @@ class Lesson(Message):
     untied: tuple[str, ...]
     layout: Hex
     step: Count  # the number that are done
-    mark: Hex | None
+    mark: Hex | None  # the ID of the last save
 
 
 class Open(Message):
@@ -130,7 +128,7 @@ class Factors(Message):
 
 
 class Prepared(Message):
-    """The answer to a lesson. Pieces must follow with the state of every layer but those `held`."""
+    """The reply to Lesson. Pieces must follow with the state of every layer but those `held`."""
 
     micro_tokens: Annotated[int, Field(ge=1)]
     sweep_tokens: Annotated[int, Field(ge=1)]
@@ -186,7 +184,7 @@ class Free(Message):
 
 
 class Begin(Message):
-    turn: Count  # messages of an earlier one are dropped
+    turn: Count  # numbers the attempts at a step: messages of an earlier one are dropped
     tokens: Annotated[int, Field(ge=1, lt=1 << 40)]
     batches: Annotated[int, Field(ge=1, lt=1 << 40)]
 
@@ -195,7 +193,7 @@ class Learn(Message):
     turn: Count
     number: Count
     step: ForwardBatch
-    noise: Count | None
+    noise: Count | None  # the seed for dropout
     returns: bool  # whether its gradient will come back
     finite: bool = True
 
@@ -216,18 +214,18 @@ class Apply(Message):
 
 
 class Discard(Message):
-    pass
+    """Drop the gradients of the present step."""
 
 
 class Save(Message):
-    """Each member answers with its state, in pieces."""
+    """A request for a checkpoint. Each member answers with its state, in pieces."""
 
     mark: Hex
 
 
 class Commit(Message):
-    pass
+    """The client has stored the last Save, so members may drop the state from before it."""
 
 
 class Finish(Message):
-    pass
+    """The run is over, so members may delete their state."""

@@ -16,13 +16,13 @@ PIECE_BYTES = MIB // 2
 Extents = Sequence[tuple[int, int]]  # offsets and sizes
 
 
-def sweep_tokens(chunking: Chunking, room_bytes: int, width: int) -> int:
-    """The most tokens on their way round a ring. One machine may have to hold the activations of all."""
-    return min(chunking.sweep_tokens, max(chunking.micro_tokens, room_bytes // 16 // (4 * width)))
+def group_tokens(chunking: Chunking, free_bytes: int, width: int) -> int:
+    """The size of an accumulation group: the most tokens in flight. One machine may hold the activations of all."""
+    return min(chunking.sweep_tokens, max(chunking.micro_tokens, free_bytes // 16 // (4 * width)))
 
 
 def messages_bytes(tokens: int, width: int) -> int:
-    """An inbox of this size is never full, and so no two members can wait for each other."""
+    """The size of an inbox that never fills, so that two members cannot deadlock."""
     return 2 * tokens * (4 * width + 512) + 2 * PIECE_BYTES
 
 

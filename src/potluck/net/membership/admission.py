@@ -6,19 +6,9 @@ import time
 from collections.abc import Callable, Mapping
 
 from potluck.errors import PotluckError
+from potluck.net.membership import messages
 from potluck.net.membership.catalogue import HASHING_THREADS, Catalogue
-from potluck.net.membership.messages import (
-    CHUNK_BYTES,
-    AskChunk,
-    AskHashes,
-    Done,
-    Echo,
-    Hashes,
-    Hello,
-    Piece,
-    Refusal,
-    Welcome,
-)
+from potluck.net.membership.messages import CHUNK_BYTES, Hello, Refusal, Welcome
 from potluck.net.membership.roster import HostFolder
 from potluck.net.transport.link import Inbox, Link
 from potluck.net.transport.message import LinkError, Message, ProtocolError
@@ -33,12 +23,17 @@ Handler = Callable[[Stream, Hello], None]
 
 
 class Admission:
-    """`handlers` are by purpose. `removed` is told, under the lock, of each member that `potluck members` removes."""
+    """Routes streams to `handlers` by `Hello.purpose`. `removed` is called, under the lock, for a removed member."""
 
     def __init__(
-        self, folder: HostFolder, catalogue: Catalogue, most_members: int, handlers: Mapping[str, Handler],
-        removed: Callable[[str], None], note: Callable[[str], None],
-    ) -> None:  # fmt: skip
+        self,
+        folder: HostFolder,
+        catalogue: Catalogue,
+        most_members: int,
+        handlers: Mapping[str, Handler],
+        removed: Callable[[str], None],
+        note: Callable[[str], None],
+    ) -> None:
         self.roster, self.lock = folder.read(), threading.RLock()
         self._folder, self._catalogue, self._most, self._removed = folder, catalogue, most_members, removed
         self.handlers, self._note = {"files": self._files, **handlers}, note
@@ -46,25 +41,27 @@ class Admission:
         self._sending, self._hashing = threading.Semaphore(_CHUNKS_SENT), threading.Lock()
 
     def reread(self) -> None:
-        """Follow `potluck members`. The caller has the lock."""
+        """Reload the roster, which `potluck members` may have changed. The caller holds the lock."""
         before, self.roster = self.roster, self._folder.read()
+        if before == self.roster:
+            return
         for peer in before.members.keys() - self.roster.members.keys():
             self._removed(peer)
             self._note(f"{before.members[peer]} was removed.")
-        for stream, hello in self._admitted.items() if before != self.roster else ():
+        for stream, hello in self._admitted.items():
             if hello.purpose not in ("join", "use") and self.objection(stream.peer, hello):  # those are told why
                 stream.close()
 
     def objection(self, peer: str, hello: Hello) -> Refusal | None:
-        """Members are known by their identities, so a new secret leaves them in."""
+        """The reason to refuse a peer, if any. Members are known by identity, so a new secret leaves them in."""
         if peer in self.roster.removed:
             return Refusal(reason="the host has removed this member.", kind="mistake")
         if peer in self.roster.members or hmac.compare_digest(hello.secret, self.roster.secret):
             return None
         return Refusal(reason="this invite is outdated or wrong. Ask the host for the present one.", kind="mistake")
 
-    def handle(self, stream: Stream, first: Message) -> None:
-        if not isinstance(hello := first, Hello) or hello.purpose not in self.handlers:
+    def handle(self, stream: Stream, hello: Message) -> None:
+        if not isinstance(hello, Hello) or hello.purpose not in self.handlers:
             return None
         with self.lock:
             self.reread()
@@ -96,7 +93,7 @@ class Admission:
         return Welcome(description=self._catalogue.description, time=time.time(), name=name, record_key=record_key)
 
     def attend(self, link: Link, hello: Hello, view: Callable[[], Message], take: Callable[[Message], None]) -> None:
-        """Keep a party told of its view, and take its messages, until its link ends."""
+        """Until the link ends, pass its messages to `take`, and send `view()` whenever that changes."""
         told = None
         while True:
             envelope = link.inbox.poll(TICK_S)
@@ -107,25 +104,26 @@ class Admission:
             if isinstance(news, Refusal):
                 return link.end_with(news)
             if news != told:
-                link.send(told := news)
+                link.send(news)
+                told = news
 
     def _files(self, stream: Stream, hello: Hello) -> None:
         if hello.edition not in (None, self._catalogue.description.edition):
             return stream.end_with(Refusal(reason="it has restarted with another model"))
-        stream.send(Done())
-        link, catalogue = Link(stream, Inbox(MIB), payload_bytes=MIB), self._catalogue
+        stream.send(messages.Done())
+        link = Link(stream, Inbox(MIB), payload_bytes=MIB)
         try:
             while True:
                 match link.inbox.get().message:
-                    case Echo():
-                        link.send(Done())
-                    case AskHashes(file=file, chunks=chunks):
+                    case messages.Echo():
+                        link.send(messages.Done())
+                    case messages.AskHashes(file=file, chunks=chunks):
                         with self._hashing:
-                            digests = catalogue.hashes(file, chunks)
-                        link.send(Hashes(digests=digests))
-                    case AskChunk(file=file, chunk=chunk):
+                            digests = self._catalogue.hashes(file, chunks)
+                        link.send(messages.Hashes(digests=digests))
+                    case messages.AskChunk(file=file, chunk=chunk):
                         with self._sending:
-                            link.send(Piece(), catalogue.chunk(file, chunk))
+                            link.send(messages.Piece(), self._catalogue.chunk(file, chunk))
                     case _:
                         raise ProtocolError("it sent a message out of turn")
         except LinkError:
@@ -134,4 +132,4 @@ class Admission:
             self._note(f"Cannot serve the model's files: {error}")
             link.end_with(Refusal(reason=f"the host cannot read the model ({error})"))
         finally:
-            catalogue.keep_hashes()
+            self._catalogue.save_hashes()

@@ -29,6 +29,7 @@ from potluck.model.values import fingerprint, sampled_rows
 from potluck.model.weight_map import find_sources
 from potluck.net.membership import messages
 from potluck.net.membership.messages import SETTINGS_KINDS, Description, File
+from potluck.net.membership.mirror import read_at, write_at
 from potluck.net.transport.message import ProtocolError, printable
 from potluck.planner.pool import PoolModel
 from potluck.units import GIB
@@ -39,10 +40,14 @@ HASHING_THREADS = 4
 
 class Catalogue:
     def __init__(self, checkpoint: Checkpoint, quant: Any, folder: Path, weights: bool = True) -> None:
-        """Without `weights` it is only the config and the tokenizer."""
-        files, name = _open(checkpoint), checkpoint.name
+        """Without `weights` it offers only the config and the tokenizer."""
+        name, repository = checkpoint.name, checkpoint.repository
+        try:
+            files = ModelFiles(checkpoint)
+        except RemoteCodeError as error:
+            raise UsageError(f"{name} runs its own code, and members run none that they are sent.") from error
         files.prompter  # noqa: B018  (a tokenizer that cannot be used is refused now)
-        repository, shards = files.checkpoint.repository, files.checkpoint.weight_files() if weights else {}
+        shards = checkpoint.weight_files() if weights else {}
         self._hub = (name, repository.folder.name) if repository else None
         if any(map(is_pickled, shards)):
             raise UsageError(
@@ -50,42 +55,45 @@ class Catalogue:
                 f"`potluck export {name} --out DIR --dtype bfloat16` makes."
             )
         self._paths = _settings_files(files, shards) | shards
-        plain = not files.checkpoint.gguf and "quantization_config" not in read_json(files.folder / "config.json")
+        plain = not checkpoint.gguf and "quantization_config" not in read_json(files.folder / "config.json")
+        can_stay_on_hub = repository and plain and files.meta.family in TESTED_FAMILIES
+        sizes = {file: path.stat().st_size for file, path in self._paths.items() if file not in shards}
         if not weights:
-            sizes, found = dict[str, int](), config_digest(files.folder)
-        elif all(map(Path.exists, shards.values())) or not (
-            repository and plain and files.meta.family in TESTED_FAMILIES
-        ):
+            found = config_digest(files.folder)
+        elif all(map(Path.exists, shards.values())) or not can_stay_on_hub:
             files.fetch()
             files.check_family(min(available_bytes() // 2, GIB))
-            sizes, found = {shard: path.stat().st_size for shard, path in shards.items()}, files.fingerprint()
+            sizes |= {shard: path.stat().st_size for shard, path in shards.items()}
+            found = files.fingerprint()
         else:
             checkpoint.progress(f"Looking at {name} on the hub", 0, 0)
             facts = remember("hub", repr(self._hub), lambda: self._survey(files, list(shards)))
-            sizes, found = facts["sizes"], facts["fingerprint"]
+            sizes |= facts["sizes"]
+            found = facts["fingerprint"]
             files.formats = [format for format in FLOAT_FORMATS if format.name == facts["format"]]
-        sizes = {file: path.stat().st_size for file, path in self._paths.items() if file not in shards} | sizes
         stamps = self._hub or [self._paths[file].stat().st_mtime_ns for file in sizes]
         try:
             self.description = Description(
                 name=name if repository else printable(os.path.basename(os.path.abspath(os.path.expanduser(name)))),
                 revision=repository.folder.name if repository else None,
                 files=tuple(File(name=file, size_bytes=size) for file, size in sizes.items()),
-                chunk_bytes=messages.CHUNK_BYTES, edition=digest(repr((sizes, stamps, found))),
-                config=config_digest(files.folder), fingerprint=found, quant=quant,
-            )  # fmt: skip
+                chunk_bytes=messages.CHUNK_BYTES,
+                edition=digest(repr((sizes, stamps, found))),
+                config=config_digest(files.folder),
+                fingerprint=found,
+                quant=quant,
+            )
         except ValueError as error:
             raise UsageError(f"{name} has weights whose files are not named like *.safetensors or *.gguf.") from error
-        info, stored = files.info(quant), files.info(None)
-        file_bytes = [
-            own.paged_bytes + copy.paged_bytes * bool(quant)
-            for own, copy in zip(stored.layers, info.layers, strict=True)
-        ]
+        info = files.info(quant)
+        file_bytes = [layer.paged_bytes for layer in files.info(None).layers]
+        if quant:  # a member keeps the quantised copy beside the original
+            file_bytes = [size + layer.paged_bytes for size, layer in zip(file_bytes, info.layers, strict=True)]
         self.pool_model = PoolModel(info, file_bytes)
         self._path, self._lock = folder / "hashes.json", threading.Lock()
         self._key = [VERSION, self.description.edition, self.description.chunk_bytes]
         self._hashes: dict[str, str] = {}
-        self._kept = 0
+        self._saved_count = 0
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             record = json.loads(self._path.read_bytes())
             self._hashes = dict(record["hashes"]) if record["version"] == self._key else {}
@@ -105,32 +113,31 @@ class Catalogue:
         with ThreadPoolExecutor(HASHING_THREADS) as threads:
             return tuple(threads.map(hashed, chunks))
 
-    def keep_hashes(self) -> None:
+    def save_hashes(self) -> None:
         with self._lock, contextlib.suppress(OSError):  # they can be made again
-            if len(hashes := dict(self._hashes)) != self._kept:
+            hashes = dict(self._hashes)
+            if len(hashes) != self._saved_count:
                 write_whole(self._path, json.dumps({"version": self._key, "hashes": hashes}))
-                self._kept = len(hashes)
+                self._saved_count = len(hashes)
 
     def _read(self, file: str, offset: int, size_bytes: int) -> bytes:
         if self._hub and not self._paths[file].exists():
             return hub.read_range(*self._hub, file, offset, size_bytes)
         try:
-            with self._paths[file].open("rb", buffering=0) as opened:
-                return os.pread(opened.fileno(), size_bytes, offset)
+            return read_at(self._paths[file], offset, size_bytes)
         except OSError as error:
             raise PotluckError(f"cannot read {file}: {error.strerror}.") from error
 
     def _survey(self, files: ModelFiles, shards: Sequence[str]) -> dict[str, Any]:
-        """Fetch the headers and the few values that name the model, into files that are otherwise holes."""
+        """Fetch the headers and the few rows that fingerprint the model, into sparse files."""
         assert self._hub
         sizes = {shard: hub.file_bytes(*self._hub, shard) for shard in shards}
         with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2 * HASHING_THREADS) as threads:
             names = {Path(scratch, str(number)): shard for number, shard in enumerate(shards)}
 
             def copy(path: Path, offset: int, size_bytes: int) -> bytes:
-                with path.open("r+b") as file:
-                    file.seek(offset)
-                    file.write(data := self._read(names[path], offset, size_bytes))
+                data = self._read(names[path], offset, size_bytes)
+                write_at(path, offset, data)
                 return data
 
             def copy_header(path: Path) -> None:
@@ -148,18 +155,8 @@ class Catalogue:
 def _settings_files(files: ModelFiles, shards: Collection[str]) -> dict[str, Path]:
     if files.checkpoint.gguf and shards:
         return {}
-    patterns = (
-        "config.json",
-        GENERATION_FILE,
-        *TOKENIZER_FILES,
-        *[INDEX_FILE] * bool(shards and SINGLE_FILE not in shards),
-    )
+    patterns = ["config.json", GENERATION_FILE, *TOKENIZER_FILES]
+    if shards and SINGLE_FILE not in shards:
+        patterns.append(INDEX_FILE)
     small = [path for path in sorted(files.folder.iterdir()) if path.is_file() and path.suffix in SETTINGS_KINDS]
     return {path.name: path for path in small if any(fnmatch(path.name, pattern) for pattern in patterns)}
-
-
-def _open(checkpoint: Checkpoint) -> ModelFiles:
-    try:
-        return ModelFiles(checkpoint)
-    except RemoteCodeError as error:
-        raise UsageError(f"{checkpoint.name} runs its own code, and members run none that they are sent.") from error

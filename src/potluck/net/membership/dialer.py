@@ -2,110 +2,108 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from potluck.errors import PotluckError
-from potluck.memory import process
+from potluck.errors import PotluckError, UsageError
 from potluck.net.membership.messages import Done, Hello, Welcome, expect
-from potluck.net.membership.preflight import KNOCK_S, host_unreachable
+from potluck.net.membership.preflight import PROBE_S, host_unreachable
 from potluck.net.transport.address import Address
 from potluck.net.transport.identity import Identity
 from potluck.net.transport.invite import Invite
-from potluck.net.transport.message import LinkError, Message
+from potluck.net.transport.message import LinkError, Message, WrongPeerError
 from potluck.net.transport.node import OPEN_S, Node
-from potluck.net.transport.stream import Stream, VersionError
+from potluck.net.transport.stream import Stream, VersionError, on_error
 
 HOST_SILENCE_S, _RETRY_S = 10.0, 1.0
 _Kind = TypeVar("_Kind", bound=Message)
-_DIRECT_S, _SHUN_S = 1.0, 300.0  # how long a member's own port gets to answer, and is left alone if it does not
+_DIRECT_S, _RELAY_S = 1.0, 300.0  # how long a member's own port gets to answer, and is left alone if it does not
 
 
 class Dialer:
     def __init__(
-        self, invite: Invite, identity: Identity | None = None, listen: Address | None = None,
+        self,
+        invite: Invite,
+        identity: Identity | None = None,
+        listen: Address | None = None,
         up_rate: float | None = None,
-    ) -> None:  # fmt: skip
-        self.invite, self.node = invite, Node(identity or Identity(), listen, up_rate)
-        self._shunned: dict[tuple[str, tuple[str, ...]], float] = {}
-        for pid in self.node.daemon.pids:
-            process.count_helper(pid)
+    ) -> None:
+        self.invite = invite
+        self.node = Node(identity or Identity(), listen, up_rate)
+        self._relay_until: dict[tuple[str, tuple[str, ...]], float] = {}  # by peer and addresses
 
     def dial(self, purpose: str, **details: Any) -> tuple[Stream, Welcome]:
-        """Connect to the host, anew if need be."""
+        """Open a stream to the host, connecting first if need be."""
         try:
-            stream = self.node.dial(self.invite.identity, self.invite.addresses, KNOCK_S)
+            stream = self.node.dial(self.invite.identity, self.invite.addresses, PROBE_S)
         except VersionError as error:
             raise PotluckError(f"cannot use this pool's host: {error}. Upgrade the older potluck.") from error
-        return stream, expect(self._introduce(stream, purpose, **details), Welcome)
+        return stream, self._say_hello(stream, Welcome, purpose, **details)
 
     def dial_first(self, purpose: str, **details: Any) -> tuple[Stream, Welcome]:
         """As `dial`, but a failure is final."""
-        try:
+        with first_contact():
             return self.dial(purpose, **details)
-        except LinkError as error:
-            raise host_unreachable(str(error)) from error
 
     def ask(self, purpose: str, kind: type[_Kind]) -> tuple[Welcome, _Kind]:
-        """A question with one answer."""
+        """Make a request of the host that has a single reply."""
         stream, welcome = self.dial_first(purpose)
-        with contextlib.closing(stream):
-            try:
-                return welcome, expect(stream.receive_first(OPEN_S), kind)
-            except LinkError as error:
-                raise host_unreachable(str(error)) from error
+        with contextlib.closing(stream), first_contact():
+            return welcome, expect(stream.receive_first(OPEN_S), kind)
 
     def redial(self, purpose: str, **details: Any) -> tuple[Stream, Welcome]:
-        """Until the host is back. A connection may be sound and in use, so it is dropped only if it gives no stream."""
+        """Dial until the host is back. The connection may be sound and in use, so only a failed attempt drops it."""
         while True:
             try:
                 return self.dial(purpose, **details)
             except LinkError:
-                self.hang_up()
+                self.node.disconnect(self.invite.identity)
                 time.sleep(_RETRY_S)
 
     def open_at(self, peer: str, addresses: Sequence[Address], purpose: str) -> Stream:
         """A stream to a machine that has the same invite."""
-        expect(self._introduce(stream := self.node.dial(peer, addresses, 2 * _DIRECT_S), purpose), Done)
+        stream = self.node.dial(peer, addresses, 2 * _DIRECT_S)
+        self._say_hello(stream, Done, purpose)
         return stream
 
     def open(self, purpose: str, **details: Any) -> Stream:
-        """Another stream, on the connection that there is."""
-        expect(self._introduce(stream := self.node.open(self.invite.identity), purpose, **details), Done)
+        """Another stream to the host, on the existing connection."""
+        stream = self.node.open(self.invite.identity)
+        self._say_hello(stream, Done, purpose, **details)
         return stream
 
     def reach(self, peer: str, addresses: Sequence[str]) -> Stream:
+        """A stream to a member: direct if its port answers, and otherwise relayed by the host."""
         key = peer, tuple(addresses)
-        if addresses and time.monotonic() >= self._shunned.get(key, 0):
+        if addresses and time.monotonic() >= self._relay_until.get(key, 0):
             with contextlib.suppress(LinkError):
                 return self.node.dial(peer, [*map(Address.parse, addresses)], _DIRECT_S)
-            self.shun(peer, addresses)
+            now = time.monotonic()
+            self._relay_until = {other: end for other, end in list(self._relay_until.items()) if end > now}
+            self._relay_until[key] = now + _RELAY_S
         stream = self.open("relay", target=peer)
         stream.now_relayed()
         return stream
 
-    def shun(self, peer: str, addresses: Sequence[str]) -> None:
-        """Go through the host for a while."""
-        now = time.monotonic()
-        self._shunned = {key: end for key, end in list(self._shunned.items()) if end > now}
-        self._shunned[peer, tuple(addresses)] = now + _SHUN_S
-
-    def hang_up(self) -> None:
-        self.node.disconnect(self.invite.identity)
-
     def close(self) -> None:
-        for pid in self.node.daemon.pids:
-            process.forget_helper(pid)
         self.node.close()
 
-    def _introduce(self, stream: Stream, purpose: Any, **details: Any) -> Message:
-        try:
+    def _say_hello(self, stream: Stream, reply: type[_Kind], purpose: Any, **details: Any) -> _Kind:
+        with on_error(stream.close):
             stream.send(Hello(purpose=purpose, secret=self.invite.secret, **details))
-            answer = stream.receive_first(2 * OPEN_S if purpose == "relay" else OPEN_S)
-            return answer if isinstance(answer, Done) else expect(answer, Welcome)
-        except BaseException:
-            stream.close()
-            raise
+            return expect(stream.receive_first(2 * OPEN_S if purpose == "relay" else OPEN_S), reply)
+
+
+@contextlib.contextmanager
+def first_contact() -> Iterator[None]:
+    """Turn a failure to reach the host, which would later be retried, into a final error with advice."""
+    try:
+        yield
+    except WrongPeerError as error:
+        message = f"this invite is for another pool than the one that answers ({error}). Ask for a new one."
+        raise UsageError(message) from error
+    except LinkError as error:
+        raise host_unreachable(str(error)) from error
 
 
 def ask_status(invite: Invite, kind: type[_Kind]) -> _Kind:

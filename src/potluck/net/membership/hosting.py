@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from potluck.errors import PotluckError, UsageError
-from potluck.memory import process
-from potluck.net.membership.preflight import DEFAULT_PORT, reach_of
+from potluck.net.membership.preflight import DEFAULT_PORT, reach_warning
 from potluck.net.membership.roster import HostFolder
 from potluck.net.transport.address import Address, free_address
 from potluck.net.transport.identity import Identity
@@ -36,7 +35,7 @@ class Hosting:
         return cls(address, public, show, up_rate)
 
     def free_address(self, earlier_port: int) -> Address:
-        """A free port is the earlier one if possible, as the invite names it."""
+        """The address to listen on. For port 0 it tries the earlier port first, as the invite names that."""
         if not self.listen.port:
             with contextlib.suppress(PotluckError):
                 return free_address(Address(self.listen.host, earlier_port))
@@ -51,21 +50,18 @@ class Hosting:
         with folder.changing() as roster:
             roster.identity, roster.port, roster.volunteers = identity.public, address.port, volunteers
             roster.addresses = [*map(str, self._for_the_invite(address))]
-        with contextlib.closing(Node(identity, address, self.up_rate)) as node, contextlib.ExitStack() as counted:
-            for pid in node.daemon.pids:
-                process.count_helper(pid)
-                counted.callback(process.forget_helper, pid)
+        with contextlib.closing(Node(identity, address, self.up_rate)) as node:
             yield node
 
     def invite_all(self, folder: HostFolder, reporter: Reporter) -> None:
         invite = folder.publish()
         reporter.note(f"On each machine, run `potluck join INVITE`. The invite is in {folder.path / FILE}, and is:")
         self.show(invite)
-        if warning := reach_of(invite.addresses, folder.read().port):
+        if warning := reach_warning(invite.addresses, folder.read().port):
             reporter.note(warning)
 
     def _for_the_invite(self, listening: Address) -> list[Address]:
-        """The host's own addresses stay beside a public one, which many routers do not answer from inside."""
+        """The addresses to publish. Local ones stay beside a public one, as many routers have no NAT loopback."""
         own = listening.spelled_out()
         own = [address for address in own if address.scope != "machine"] or own
         if not self.announce:

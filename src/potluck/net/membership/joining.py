@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import filelock
 import platformdirs
 
 from potluck.cache import POOLED, cache_folder
 from potluck.errors import UsageError
+from potluck.net.membership.roster import try_lock
 from potluck.net.transport.address import MOST_ADDRESSES, Address, free_address
 from potluck.net.transport.identity import Identity
 from potluck.net.transport.invite import Invite
@@ -42,7 +41,7 @@ class Joining:
 
 @dataclass(frozen=True)
 class Guest:
-    """This machine on the network."""
+    """This machine as a member or a volunteer: its options, its dialer and its locked folder."""
 
     joining: Joining
     dialer: "Dialer"
@@ -72,26 +71,19 @@ def open_guest(invite: Invite, joining: Joining) -> Iterator[Guest]:
     addresses = listen.spelled_out() if listen else []
     if joining.announce and listen:
         addresses.insert(0, Address(joining.announce.host, joining.announce.port or listen.port))
-    with _claimed(joining.folder, invite) as folder:
+    folder, lock = _lock_folder(joining.folder, invite)
+    with lock:
         from potluck.net.membership.dialer import Dialer
 
         with contextlib.closing(Dialer(invite, Identity.kept_in(folder), listen, joining.up_rate)) as dialer:
             yield Guest(joining, dialer, folder, tuple(map(str, addresses[:MOST_ADDRESSES])))
 
 
-@contextlib.contextmanager
-def _claimed(given: Path | None, invite: Invite) -> Iterator[Path]:
-    """Without a folder, take the first of this pool's that no other member on this machine is using."""
+def _lock_folder(given: Path | None, invite: Invite) -> tuple[Path, contextlib.AbstractContextManager[object]]:
+    """Lock the given folder, or else the first of this pool's that no other member on this machine is using."""
     parent = Path(platformdirs.user_data_dir("potluck"), "members", invite.identity[:12])
-    for folder in [given] if given else (parent / str(number) for number in itertools.count(1)):
-        try:
-            os.makedirs(folder, exist_ok=True)
-            lock = filelock.FileLock(folder / ".member.lock", blocking=False).acquire()
-        except filelock.Timeout:
-            continue
-        except OSError as error:
-            raise UsageError(f"cannot write to {folder}: {error.strerror}. Give another --dir.") from error
-        with lock:
-            yield folder
-        return
+    folders = [given] if given else (parent / str(number) for number in itertools.count(1))
+    for folder in folders:
+        if lock := try_lock(folder, ".member.lock"):
+            return folder, lock
     raise UsageError(f"another member is running in {given}. Stop it, or give another --dir.")

@@ -30,11 +30,11 @@ Addresses = Annotated[
 
 
 class Done(Message):
-    pass
+    """An acknowledgement."""
 
 
 class Refusal(Message):
-    """The last message on a stream. After a passing one, trying again may work. A mistake is the caller's."""
+    """An error that ends a stream. A "passing" one is worth a retry, and a "mistake" is the user's."""
 
     reason: Text
     kind: Literal["passing", "mistake", "failure"] = "passing"
@@ -55,7 +55,7 @@ class File(Message):
 
 
 class Description(Message):
-    """A pool's model."""
+    """A host's model: its name, its files and the digests that identify it."""
 
     name: Text
     revision: Hex | None  # if `name` is on the hub
@@ -108,8 +108,8 @@ class AskChunk(Message):
 
 
 class Piece(Message):
-    """Its payload is the next part of what both sides expect."""
+    """A carrier for a payload: the next part of a transfer whose order both sides know."""
 
 
 class Leave(Message):
-    pass
+    """A member is leaving on purpose, so the host need not wait for it."""

@@ -1,8 +1,8 @@
 """The parts of a pool's model that one machine needs.
 
-A mirror is a folder that looks like the model's, but whose files have holes where nothing was fetched. Where the
+A mirror is a folder that looks like the model's, but whose files are sparse where nothing was fetched. Where the
 machine has a whole copy, the files are links to that. A ledger lists the chunks that have matched the host's hashes.
-They are hashed again whenever their file is not as the ledger last saw it, which both resumes and mends.
+They are hashed again whenever their file is not as the ledger last saw it, which both resumes and repairs.
 """
 
 import contextlib
@@ -28,17 +28,9 @@ from potluck.checkpoint.packed import NF4_STATE
 from potluck.checkpoint.safetensors import MAX_JSON_BYTES, index_file
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError, UsageError
-from potluck.net.membership.messages import (
-    CHUNK_BYTES,
-    CHUNKS_AT_ONCE,
-    WEIGHTS_KINDS,
-    AskChunk,
-    AskHashes,
-    Description,
-    Hashes,
-    Piece,
-    expect,
-)
+from potluck.memory.disk import DiskFile
+from potluck.net.membership import messages
+from potluck.net.membership.messages import CHUNK_BYTES, CHUNKS_AT_ONCE, WEIGHTS_KINDS, Description, expect
 from potluck.net.transport.link import Link
 from potluck.net.transport.message import LinkError, ProtocolError
 from potluck.net.transport.stream import Stream
@@ -62,7 +54,7 @@ def weights_in(copy: Path | None, description: Description) -> dict[str, Path]:
 
 
 class Mirror:
-    """Several processes may share one. `connect` opens a stream to the host's files."""
+    """A sparse copy of a model, which processes may share. `connect` opens a stream to the host's files."""
 
     def __init__(
         self, description: Description, parent: Path, local: Path | None, connect: Callable[..., Stream]
@@ -85,35 +77,35 @@ class Mirror:
                 else:
                     path.touch()
 
-    def room_bytes(self) -> int:
-        """What its files could grow to."""
+    def capacity_bytes(self) -> int:
+        """The size that its files could grow to on this disk."""
         weights = sum(file.size_bytes for file in self.description.files) if self.local else 0
         return shutil.disk_usage(self.folder).free + weights + sum(map(disk_bytes, self._numbers))
 
     def fetch_settings(self, with_tokenizer: bool, progress: Progress) -> None:
-        """All that it takes to open the model: its small files, and the headers of the others."""
+        """Fetch all that it takes to open the model: its small files, and the headers of the others."""
         if parts := [path for path in self._numbers if path.suffix == sets.SUFFIX]:
-            GgufModel(parts, lambda path: (self._size(path), partial(self._fetched, path, progress)))
+            GgufModel(parts, lambda path: (self._size(path), partial(self._fetch_and_read, path, progress)))
             return
         shards = [path for path in self._numbers if path.suffix in WEIGHTS_KINDS]
         small = [path for path in self._numbers if path not in shards]
         small = [path for path in small if with_tokenizer or path.name.endswith(("config.json", "index.json"))]
         self._fetch([*((path, 0, self._size(path)) for path in small), *((path, 0, 8) for path in shards)], progress)
-        headers = [min(int.from_bytes(_read(path, 0, 8), "little"), MAX_JSON_BYTES) for path in shards]
+        headers = [min(int.from_bytes(read_at(path, 0, 8), "little"), MAX_JSON_BYTES) for path in shards]
         self._fetch([(path, 8, size) for path, size in zip(shards, headers, strict=True)], progress)
         self.fetch((one for path in shards for one in index_file(path) if one.name.endswith(NF4_STATE)), progress)
 
     def fetch(self, tensors: Iterable[StoredTensor], progress: Progress) -> None:
-        self._fetch(
-            [(one.path, one.offset, one.size_bytes) for tensor in tensors for one in tensor.extents()], progress
-        )
+        extents = [(one.path, one.offset, one.size_bytes) for tensor in tensors for one in tensor.extents()]
+        self._fetch(extents, progress)
 
-    def _fetched(self, path: Path, progress: Progress, offset: int, size_bytes: int) -> bytes:
+    def _fetch_and_read(self, path: Path, progress: Progress, offset: int, size_bytes: int) -> bytes:
         self._fetch([(path, offset, size_bytes)], progress)
-        return _read(path, offset, size_bytes)
+        return read_at(path, offset, size_bytes)
 
     def _fetch(self, extents: Sequence[tuple[Path, int, int]], progress: Progress) -> None:
-        step, wanted = self.description.chunk_bytes, dict[Path, set[int]]()
+        step = self.description.chunk_bytes
+        wanted: dict[Path, set[int]] = {}
         for path, offset, size_bytes in extents:
             end = min(offset + size_bytes, self._size(path))
             wanted.setdefault(path, set()).update(range(offset // step, -(-end // step)))
@@ -124,9 +116,11 @@ class Mirror:
             for path, chunks in lacking.items():
                 for start in range(0, len(chunks), CHUNKS_AT_ONCE):
                     progress(task, done, total)
+                    batch = chunks[start : start + CHUNKS_AT_ONCE]
                     with self._locked():
-                        self._verify(path, batch := chunks[start : start + CHUNKS_AT_ONCE])
-                    progress(task, done := done + sum(self._extent(path, chunk)[1] for chunk in batch), total)
+                        self._fetch_batch(path, batch)
+                    done += sum(self._extent(path, chunk)[1] for chunk in batch)
+                    progress(task, done, total)
         except LinkError as error:
             raise LinkError(f"cannot fetch the model's files from the host: {error}. What came is kept.") from error
         finally:
@@ -134,20 +128,22 @@ class Mirror:
                 self._link.close()
             self._link = None
 
-    def _verify(self, path: Path, chunks: Sequence[int]) -> None:
+    def _fetch_batch(self, path: Path, chunks: Sequence[int]) -> None:
+        """Make chunks match the host's hashes. Try the disk, then the hub, and then the host."""
         good, doubtful = self._ledger(path)
         if not (chunks := [chunk for chunk in chunks if chunk not in good]):
             return
-        link = self._link = self._link or Link(
-            self._connect(edition=self.description.edition), payload_bytes=self.description.chunk_bytes
-        )
+        if not self._link:
+            stream = self._connect(edition=self.description.edition)
+            self._link = Link(stream, payload_bytes=self.description.chunk_bytes)
+        link = self._link
         if not path.is_symlink() and path.stat().st_size != self._size(path):
             os.truncate(path, self._size(path))
-        link.send(AskHashes(file=self._numbers[path], chunks=tuple(chunks)))
+        link.send(messages.AskHashes(file=self._numbers[path], chunks=tuple(chunks)))
         here = chunks if path.is_symlink() else [chunk for chunk in chunks if chunk in doubtful]
-        found = {chunk: _hash(_read(path, *self._extent(path, chunk))) for chunk in here}
+        found = {chunk: _hash(read_at(path, *self._extent(path, chunk))) for chunk in here}
         found |= self._from_the_hub(path, [chunk for chunk in chunks if chunk not in found])
-        expected = expect(link.inbox.get().message, Hashes).digests
+        expected = expect(link.inbox.get().message, messages.Hashes).digests
         if len(expected) != len(chunks):
             raise ProtocolError("it sent the wrong number of hashes")
         wrong = {chunk: own for chunk, own in zip(chunks, expected, strict=True) if found.get(chunk) != own}
@@ -157,37 +153,37 @@ class Mirror:
                 "or damaged. Move it away or leave it out, and what is needed will be fetched."
             )
         for chunk in wrong:
-            link.send(AskChunk(file=self._numbers[path], chunk=chunk))
+            link.send(messages.AskChunk(file=self._numbers[path], chunk=chunk))
         for chunk, own in wrong.items():
-            expect((envelope := link.inbox.get()).message, Piece)
+            envelope = link.inbox.get()
+            expect(envelope.message, messages.Piece)
             if _hash(envelope.payload) != own or len(envelope.payload) != self._extent(path, chunk)[1]:
                 raise PotluckError(f"the host's {path.name} has changed since it was hashed. Restart the host.")
-            _write(path, self._extent(path, chunk)[0], envelope.payload)
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            _forget(file.fileno(), 0, 0)
+            write_at(path, self._extent(path, chunk)[0], envelope.payload)
+        with path.open("rb", buffering=0) as raw:
+            file = DiskFile(raw, direct=False)
+            file.sync()
+            file.forget(0, 0)  # the page cache counts against a container's limit
         record = {"version": VERSION, "stamp": self._stamp(path), "good": sorted({*good, *chunks})}
         write_whole(self._ledger_path(path), json.dumps(record | {"doubtful": sorted(doubtful - {*chunks})}))
 
     def _from_the_hub(self, path: Path, chunks: Sequence[int]) -> dict[int, str]:
-        """Which spares the host's uplink. Return the hashes of what came."""
-        description = self.description
+        """Download chunks from the hub, which spares the host's uplink. Return the hashes of those that came."""
+        name, revision = self.description.name, self.description.revision or ""
         if not (self._from_hub and chunks and path.suffix in WEIGHTS_KINDS):
             return {}
-        read = partial(
-            hub.read_range, description.name, description.revision or "", path.relative_to(self.folder).as_posix()
-        )
 
         def download(chunk: int) -> str:
             offset, size_bytes = self._extent(path, chunk)
-            _write(path, offset, data := read(offset, size_bytes))
+            data = hub.read_range(name, revision, path.relative_to(self.folder).as_posix(), offset, size_bytes)
+            write_at(path, offset, data)
             return _hash(data)
 
         try:
             with ThreadPoolExecutor(_HUB_THREADS) as threads:
                 return dict(zip(chunks, threads.map(download, chunks), strict=True))
         except PotluckError:
-            warnings.warn(f"cannot download {description.name} from the hub. Asking the host instead.", stacklevel=1)
+            warnings.warn(f"cannot download {name} from the hub. Asking the host instead.", stacklevel=1)
             self._from_hub = False
             return {}
 
@@ -231,18 +227,12 @@ def _hash(data: bytes | bytearray) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _read(path: Path, offset: int, size_bytes: int) -> bytes:
+def read_at(path: Path, offset: int, size_bytes: int) -> bytes:
     with path.open("rb", buffering=0) as file:
         return os.pread(file.fileno(), size_bytes, offset)
 
 
-def _write(path: Path, offset: int, data: bytes | bytearray) -> None:
+def write_at(path: Path, offset: int, data: bytes | bytearray) -> None:
     with path.open("r+b") as file:
         file.seek(offset)
         file.write(data)
-
-
-def _forget(descriptor: int, offset: int, size_bytes: int) -> None:
-    """The page cache counts against a container's limit."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, offset, size_bytes, os.POSIX_FADV_DONTNEED)

@@ -1,15 +1,15 @@
-"""What can be found out and said about the network before its libraries are imported, which takes seconds."""
+"""Network checks and advice that run before hivemind and torch are imported, which takes seconds."""
 
 import importlib.util
 import sys
 from collections.abc import Sequence
 
 from potluck.errors import PotluckError, UsageError
-from potluck.net.transport.address import Address, answering, listed
+from potluck.net.transport.address import Address, describe_failures, probe
 from potluck.net.transport.invite import Invite, read_invite
 
 DEFAULT_PORT = 7685
-KNOCK_S = 5.0
+PROBE_S = 5.0
 
 
 def require_network() -> None:
@@ -23,25 +23,24 @@ def require_network() -> None:
 
 
 def check_invite(given: str, for_a_pool: bool = False) -> tuple[Invite, str]:
-    """The invite, and this machine's address on the way to its host, which has answered."""
+    """Read an invite and check that its host answers. Return it, and the local IP that reaches the host."""
     require_network()
-    invite, causes = read_invite(given), dict[Address, str]()
+    invite = read_invite(given)
     if for_a_pool and invite.volunteers:
         raise UsageError("this invite is to a training run with volunteers, not to a pool. `potluck join` takes it.")
-    for _, _, own in answering(invite.addresses, KNOCK_S, causes):
+    causes: dict[Address, str] = {}
+    for _, _, own in probe(invite.addresses, PROBE_S, causes):
         return invite, own
-    raise host_unreachable(listed(causes), invite.addresses)
+    raise host_unreachable(describe_failures(causes), invite.addresses)
 
 
 def host_unreachable(cause: str, addresses: Sequence[Address] = ()) -> PotluckError:
-    if "another potluck" in cause:
-        return UsageError(f"this invite is for another pool than the one that answers ({cause}). Ask for a new one.")
     private = addresses and all(address.scope == "network" for address in addresses)
     advice = "this invite works only on its network" if private else "its port must be open to this machine"
     return PotluckError(f"cannot reach the host ({cause}). Check that the host is running; {advice}.")
 
 
-def reach_of(addresses: Sequence[Address], port: int) -> str | None:
+def reach_warning(addresses: Sequence[Address], port: int) -> str | None:
     """A warning, if an invite with these addresses will not work from everywhere."""
     scopes = {address.scope for address in addresses}
     if "anyone" in scopes:

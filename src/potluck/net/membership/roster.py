@@ -36,8 +36,8 @@ class Roster:
     members: dict[str, str] = field(default_factory=dict)  # names, by identity
     removed: list[str] = field(default_factory=list)
     edition: str = ""  # of the model that `layers` are of
-    layers: dict[str, list[int]] = field(default_factory=dict)  # each holder's first, and the one after its last
-    trainer: str = ""  # the client that has the pool
+    layers: dict[str, list[int]] = field(default_factory=dict)  # [start, stop], by identity
+    trainer: str = ""  # the client that has claimed the pool for training
     volunteers: bool = False
 
     @property
@@ -53,20 +53,26 @@ class Roster:
         return self.members[peer]
 
 
+def try_lock(folder: Path, name: str) -> filelock.AcquireReturnProxy | None:
+    """Create a folder and lock it, or return None if another process has it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(folder / name, blocking=False).acquire()
+    except filelock.Timeout:
+        return None
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder}: {error.strerror}. Give another --dir.") from error
+
+
 class HostFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """For as long as a host runs here."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / ".host.lock", blocking=False).acquire()
-        except filelock.Timeout as error:
-            raise UsageError(f"another host is running in {self.path}. Stop it, or give another --dir.") from error
-        except OSError as error:
-            raise UsageError(f"cannot write to {self.path}: {error.strerror}. Give another --dir.") from error
+        """Lock the folder for as long as a host runs in it."""
+        if not (lock := try_lock(self.path, ".host.lock")):
+            raise UsageError(f"another host is running in {self.path}. Stop it, or give another --dir.")
         with lock:
             if not self.exists():
                 self._write(Roster())
@@ -76,7 +82,7 @@ class HostFolder:
         return (self.path / _FILE).exists()
 
     def remove_keys(self) -> None:
-        """For good: the invite no longer leads anywhere."""
+        """Delete the identity and the roster, which ends the invite for good."""
         for name in (identity.FILE, ".host.lock", ".roster.lock", _FILE):
             (self.path / name).unlink(missing_ok=True)
 
@@ -101,7 +107,8 @@ class HostFolder:
 
     def publish(self) -> Invite:
         """Write the invite's file."""
-        write_whole(self.path / invite.FILE, f"{(current := self.read().invite)}\n", private=True)
+        current = self.read().invite
+        write_whole(self.path / invite.FILE, f"{current}\n", private=True)
         return current
 
     def remove(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""Where a machine can be dialled."""
+"""Network addresses: parsing them, finding a free port, and probing which of them answer."""
 
 import contextlib
 import errno
@@ -27,7 +27,7 @@ class Address:
 
     @classmethod
     def parse(cls, text: str, option: str = "an address", port: int | None = None) -> "Address":
-        """Without a host it is every interface. `port` stands in for one that is left out."""
+        """Parse HOST:PORT. A missing host means every interface, and `port` is the default port."""
         match = _ADDRESS.fullmatch(f":{text}" if text.isdigit() else text.strip())
         if match and match[3]:
             port = int(match[3])
@@ -40,7 +40,7 @@ class Address:
 
     @property
     def multiaddr(self) -> str:
-        """For a numeric host."""
+        """The address in libp2p's notation. The host must be numeric."""
         return f"/ip{6 if ':' in self.host else 4}/{self.host}/tcp/{self.port}"
 
     @property
@@ -50,13 +50,18 @@ class Address:
             ip = ipaddress.ip_address("127.0.0.1" if self.host == "localhost" else self.host)
         except ValueError:
             return "network" if "." not in self.host or self.host.endswith((".local", ".lan")) else "anyone"
-        return "all" if ip.is_unspecified else "machine" if ip.is_loopback else "anyone" if ip.is_global else "network"
+        if ip.is_unspecified:
+            return "all"
+        if ip.is_loopback:
+            return "machine"
+        return "anyone" if ip.is_global else "network"
 
     def spelled_out(self) -> list["Address"]:
-        """A wildcard as this machine's addresses."""
+        """This machine's addresses for a wildcard, the most widely reachable first. Otherwise just this one."""
         if self.scope != "all":
             return [self]
-        family, states = socket.AF_INET6 if ":" in self.host else socket.AF_INET, psutil.net_if_stats()
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        states = psutil.net_if_stats()
         found = [
             Address(one.address, self.port)
             for name, addresses in psutil.net_if_addrs().items()
@@ -67,7 +72,7 @@ class Address:
 
 
 def free_address(wanted: Address, option: str = "--listen") -> Address:
-    """`wanted` in numbers, if it can be listened on. Port 0 becomes a free one."""
+    """The numeric form of `wanted`, checked by listening on it. Port 0 becomes a free one."""
     try:
         family, *_, place = socket.getaddrinfo(wanted.host, wanted.port, type=socket.SOCK_STREAM)[0]
         with socket.create_server(place[:2], family=family) as server:
@@ -81,17 +86,18 @@ def free_address(wanted: Address, option: str = "--listen") -> Address:
         ) from error
 
 
-def answering(
+def probe(
     addresses: Sequence[Address], timeout_s: float, causes: dict[Address, str]
 ) -> Iterator[tuple[Address, Address, str]]:
-    """Knock on all at once. Give those that answer, in numbers too, with this machine's address on the way there."""
+    """Connect to all at once. Yield (address, its numeric form, local IP) as each answers; the rest get `causes`."""
     results: queue.SimpleQueue[tuple[Address, Address, str] | None] = queue.SimpleQueue()
 
     def attempt(address: Address) -> None:
         try:
-            results.put((address, *_knock(address, timeout_s)))
-        except ConnectionError as error:
-            causes[address] = str(error)
+            with socket.create_connection((address.host, address.port), timeout_s) as connection:
+                results.put((address, Address(*connection.getpeername()[:2]), connection.getsockname()[0]))
+        except (OSError, UnicodeError) as error:
+            causes[address] = _cause(error)
             results.put(None)
 
     causes.update(dict.fromkeys(addresses, "no answer"))
@@ -104,17 +110,8 @@ def answering(
                 yield result
 
 
-def listed(causes: dict[Address, str]) -> str:
+def describe_failures(causes: dict[Address, str]) -> str:
     return "; ".join(f"{address}: {cause}" for address, cause in causes.items()) or "it has no open port"
-
-
-def _knock(address: Address, timeout_s: float) -> tuple[Address, str]:
-    """The address in numbers, and this machine's own on the way there. Raises ConnectionError with the cause."""
-    try:
-        with socket.create_connection((address.host, address.port), timeout_s) as connection:
-            return Address(*connection.getpeername()[:2]), connection.getsockname()[0]
-    except (OSError, UnicodeError) as error:
-        raise ConnectionError(_cause(error)) from error
 
 
 def _cause(error: Exception) -> str:

@@ -19,21 +19,23 @@ import varint
 from hivemind.proto import crypto_pb2, p2pd_pb2
 
 from potluck.errors import PotluckError
+from potluck.memory import process
 from potluck.net.transport.address import Address
 from potluck.net.transport.identity import Identity
 from potluck.net.transport.message import LinkError
+from potluck.net.transport.stream import on_error
 
 _START_S = 30
 _STOPPED = "the network helper (p2pd) has stopped. Run the command again."
 _RECORD_BYTES = 1 << 16
-# The shell's input closes when this process ends, however it ends.
-_KEEPER = 'folder=$1; shift; "$@" > "$folder/log" 2>&1 & read _; kill -9 $! 2> /dev/null; wait; rm -rf "$folder"'
+# A shell that kills the daemon and removes its folder when stdin closes, as it does however this process ends.
+_WATCHDOG = 'folder=$1; shift; "$@" > "$folder/log" 2>&1 & read _; kill -9 $! 2> /dev/null; wait; rm -rf "$folder"'
 _ENVIRONMENT = {"LIBP2P_TCP_REUSEPORT": "false", "GOLOG_LOG_LEVEL": "fatal", "GOMAXPROCS": "2", "GOGC": "50"}
 
 
 class Daemon:
     def __init__(self, identity: Identity, listen: Address | None) -> None:
-        short = len(tempfile.gettempdir()) < 70  # a socket's path has about 100 letters at most
+        short = len(tempfile.gettempdir()) < 70  # a socket's path has about 100 characters at most
         self.folder = Path(tempfile.mkdtemp(prefix="potluck-", dir=None if short else "/tmp"))
         self.control = self.folder / "control"
         key = crypto_pb2.PrivateKey(key_type=crypto_pb2.Ed25519, data=identity.private + bytes.fromhex(identity.public))
@@ -42,20 +44,24 @@ class Daemon:
         options += ["-relayDiscovery=0", f"-persistentConnMaxMsgSize={_RECORD_BYTES}"]
         options += [f"-hostAddrs={listen.multiaddr}" if listen else "-noListenAddrs"]
         program = resources.files("hivemind.hivemind_cli") / "p2pd"
-        self._keeper = subprocess.Popen(
-            ["/bin/sh", "-c", _KEEPER, "potluck-net", self.folder, str(program), *options], stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=os.environ | _ENVIRONMENT, start_new_session=True,
-        )  # fmt: skip
-        try:
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, "potluck-net", self.folder, str(program), *options],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | _ENVIRONMENT,
+            start_new_session=True,
+        )
+        self._pids: tuple[int, ...] = ()  # that count toward the memory budget
+        with on_error(self.close):
             self._process = self._wait_for_start()
-        except BaseException:
-            self.close()
-            raise
         (self.folder / "key").unlink()
-        self.pids = self._keeper.pid, self._process.pid
+        self._pids = self._watchdog.pid, self._process.pid
+        for pid in self._pids:
+            process.count_helper(pid)
 
     def ask(self, request: Any, timeout_s: float) -> socket.socket:
-        """Return the connection that the request was granted on. After opening a stream, it is that stream."""
+        """Send a control request, and return its socket. For a request to open a stream, that is the stream."""
         connection = socket.socket(socket.AF_UNIX)
         try:
             connection.settimeout(timeout_s)
@@ -78,15 +84,17 @@ class Daemon:
             raise PotluckError(_STOPPED)
 
     def close(self) -> None:
-        assert self._keeper.stdin
-        self._keeper.stdin.close()
-        self._keeper.wait()
+        for pid in self._pids:
+            process.forget_helper(pid)
+        assert self._watchdog.stdin
+        self._watchdog.stdin.close()
+        self._watchdog.wait()
 
     def _wait_for_start(self) -> psutil.Process:
         deadline, seen = time.monotonic() + _START_S, False
         while time.monotonic() < deadline:
             with contextlib.suppress(psutil.Error):
-                running = [one for one in psutil.Process(self._keeper.pid).children() if one.status() != "zombie"]
+                running = [one for one in psutil.Process(self._watchdog.pid).children() if one.status() != "zombie"]
                 log = self.folder / "log"
                 if running and self.control.exists():
                     with contextlib.suppress(PotluckError):
@@ -101,11 +109,11 @@ class Daemon:
 
 
 def read_record(connection: socket.socket, kind: Any) -> Any:
-    """One of the daemon's length-prefixed records, and not a byte more."""
+    """Read one length-prefixed protobuf record. It is unbuffered, as the stream's own bytes follow."""
     with connection.makefile("rb", buffering=0) as file:
         try:
             size, data = varint.decode_stream(file), b""
-        except TypeError as error:  # its way of meeting the end
+        except TypeError as error:  # varint's error at end of file
             raise EOFError from error
         while len(data) < size:
             if not (more := file.read(size - len(data))):

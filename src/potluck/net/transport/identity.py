@@ -24,15 +24,14 @@ class Identity:
 
     @classmethod
     def kept_in(cls, folder: Path) -> "Identity":
-        """The one that is there, or else a new one. The caller has locked the folder."""
+        """The identity stored in a folder, created if there is none. The caller has locked the folder."""
         if not (path := folder / FILE).exists():
             write_whole(path, json.dumps({"version": VERSION, "key": cls().private.hex()}), durable=True, private=True)
         advice = "Restore it, or give another --dir"
+        record = read_versioned(path, VERSION, advice)
         try:
-            identity = cls(bytes.fromhex(read_versioned(path, VERSION, advice)["key"]))
+            identity = cls(bytes.fromhex(record["key"]))
             Ed25519PrivateKey.from_private_bytes(identity.private)
-        except UsageError:
-            raise
         except (KeyError, TypeError, ValueError) as error:
             raise UsageError(f"{path} is damaged. {advice}.") from error
         return identity

@@ -35,7 +35,7 @@ class Invite:
 
 
 def read_invite(given: str) -> Invite:
-    """From the invite itself, a file that holds it, or the host's folder."""
+    """Parse an invite, given as its text, a file that holds it, or the host's folder."""
     path = Path(os.path.expanduser(given))
     if given.strip() and os.path.exists(path):
         return _parse(_read(path / FILE if path.is_dir() else path), f"the invite in {given}")
@@ -61,7 +61,8 @@ def _parse(text: str, what: str) -> Invite:
     for match in re.finditer(rf"{_PREFIX}(?=([a-z2-7\s>]*))", text.lower()[:_MOST_BYTES]):
         letters = ""
         for word in re.findall("[a-z2-7]+", match[1])[:64]:
-            if body := _checked(letters := letters + word):
+            letters += word
+            if body := _checked(letters):
                 return _unpack(body, what)
     raise UsageError(f"{what} is cut off or mistyped. Copy it again, whole.")
 

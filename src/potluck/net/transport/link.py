@@ -14,7 +14,7 @@ from potluck.net.transport.message import LinkError, Message, ProtocolError
 from potluck.net.transport.stream import MESSAGE_BYTES, TICK_S, Payload, Stream
 
 SILENCE_S = 30.0
-_OVERHEAD_BYTES = 512  # of a message that waits
+_OVERHEAD_BYTES = 512  # of memory, for each queued message
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,13 @@ def payload_of(tensor: torch.Tensor) -> memoryview | None:
 
 
 class Inbox:
-    """When it is full, its links stop reading and their senders wait. When one of them ends, so does the inbox."""
+    """A bounded queue that links share. When it is full their senders block, and when one link ends, it ends."""
 
     def __init__(self, capacity_bytes: int = MESSAGE_BYTES) -> None:
         self.capacity_bytes = capacity_bytes
+        self.payload_bytes = 0  # the largest payload that its links accept
         self.error: LinkError | None = None
-        self.culprit: Link | None = None
+        self.culprit: Link | None = None  # the link that caused the error
         self._envelopes: deque[Envelope] = deque()
         self._held_bytes = 0
         self._changed = threading.Condition()
@@ -68,7 +69,7 @@ class Inbox:
         raise LinkError("no answer")
 
     def poll(self, timeout_s: float | None) -> Envelope | None:
-        """What came before the end is still given."""
+        """The next message, or None on a timeout. Messages queued before an error are delivered first."""
         with self._changed:
             if not self._changed.wait_for(lambda: self._envelopes or self.error, timeout_s):
                 return None
@@ -87,12 +88,14 @@ class Inbox:
 
 
 class Link:
-    """It ends if the other side is silent for `silence_s`, or sends a payload of more than `payload_bytes`."""
+    """A stream with heartbeats and a reader thread. It ends after `silence_s` of silence, or an oversized payload."""
 
     def __init__(
         self, stream: Stream, inbox: Inbox | None = None, payload_bytes: int = 0, silence_s: float = SILENCE_S
     ) -> None:
-        self.stream, self.inbox, self.payload_bytes = stream, inbox or Inbox(), payload_bytes
+        self.stream, self.inbox = stream, inbox or Inbox()
+        if payload_bytes:
+            self.inbox.payload_bytes = payload_bytes
         self._silence_s, self._listening_since = silence_s, time.monotonic()
         self._reader = threading.Thread(target=self._read, name="potluck-link", daemon=True)
         self._reader.start()
@@ -101,14 +104,13 @@ class Link:
         self.stream.send(message, payload)
 
     def end_with(self, message: Message, wait_s: float = 2) -> None:
-        """The other side closes once it has read this."""
+        """Send a last message, wait for the other side to read it and close, and then close."""
         with contextlib.suppress(LinkError):
             self.send(message)
             self._reader.join(wait_s)
         self.close()
 
-    def wait(self) -> None:
-        """Until it has ended."""
+    def wait_closed(self) -> None:
         self._reader.join()
 
     def close(self) -> None:
@@ -118,7 +120,7 @@ class Link:
     def _read(self) -> None:
         try:
             while True:
-                message, payload, size_bytes = self.stream.receive(self._tick, lambda: self.payload_bytes)
+                message, payload, size_bytes = self.stream.receive(self._tick, lambda: self.inbox.payload_bytes)
                 envelope = Envelope(self, message, payload, size_bytes + _OVERHEAD_BYTES)
                 while not self.inbox.put(envelope, TICK_S):
                     self.stream.beat()

@@ -15,6 +15,10 @@ class ProtocolError(LinkError):
     """The other side sent what it must not, which costs it the connection."""
 
 
+class WrongPeerError(LinkError):
+    """A potluck answers at the address, but its identity is not the one that was dialled."""
+
+
 def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
@@ -25,7 +29,7 @@ Text = Annotated[str, Field(max_length=2000), AfterValidator(printable)]  # safe
 
 
 class Message(BaseModel):
-    """On the wire it is its class's name, a space, and JSON."""
+    """The base of all messages. On the wire, a message is its class's name, a space, and JSON."""
 
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
     _kinds: ClassVar[dict[bytes, type["Message"]]] = {}

@@ -10,62 +10,63 @@ from collections.abc import Callable, Sequence
 from hivemind.proto import p2pd_pb2
 from hivemind.utils.multiaddr import Multiaddr
 
-from potluck.net.transport.address import Address, answering, listed
+from potluck.net.transport.address import Address, describe_failures, probe
 from potluck.net.transport.daemon import Daemon, read_record
 from potluck.net.transport.identity import Identity
-from potluck.net.transport.message import LinkError, Message, ProtocolError
-from potluck.net.transport.stream import Pulse, Stream, Throttle, VersionError
+from potluck.net.transport.message import LinkError, Message, ProtocolError, WrongPeerError
+from potluck.net.transport.stream import Pulse, Stream, Throttle, VersionError, on_error
 
 OPEN_S = 6.0
 _NAME = "/potluck"  # the same in every version, so that a mismatch can be explained
-_ED25519 = bytes.fromhex("002408011220")  # how libp2p's name for a key begins
-_MOST_STRANGERS, _MOST_FROM_ONE = 256, 32  # streams that have not yet said what they want
-_FIRST_MESSAGE_BYTES = 4096  # all that a stranger may send
+_ED25519 = bytes.fromhex("002408011220")  # the prefix of libp2p's peer ID for such a key
+_MOST_PENDING, _MOST_FROM_ONE = 256, 32  # streams whose first message has not come yet
+_FIRST_MESSAGE_BYTES = 4096  # all that a peer may send before it is admitted
 _Request = p2pd_pb2.Request
 
 
-def libp2p_name(peer: str) -> bytes:
+def libp2p_id(peer: str) -> bytes:
     return _ED25519 + bytes.fromhex(peer)
 
 
 class Node:
     def __init__(self, identity: Identity, listen: Address | None = None, up_rate: float | None = None) -> None:
-        """`listen` is in numbers. A node without it still accepts streams from those that it has dialled."""
+        """`listen` must be numeric. A node without it still accepts streams from those that it has dialled."""
         self.identity, self.daemon = identity.public, Daemon(identity, listen)
         self._throttle = Throttle(up_rate) if up_rate else None
         self._pulses: weakref.WeakValueDictionary[str, Pulse] = weakref.WeakValueDictionary()
-        self._strangers: list[str] = []
+        self._pending: list[str] = []
         self._server: socket.socket | None = None
 
     def dial(self, peer: str, addresses: Sequence[Address], timeout_s: float) -> Stream:
-        """Only an address that answers is given to the daemon, which would shun a failed one for minutes."""
+        """Connect and open a stream. Addresses are probed first, as libp2p backs off a failed one for minutes."""
         causes: dict[Address, str] = {}
-        for given, address, _ in answering(addresses, timeout_s, causes):
+        failure = LinkError
+        for given, address, _ in probe(addresses, timeout_s, causes):
             place = Multiaddr(address.multiaddr).to_bytes()
-            connect = p2pd_pb2.ConnectRequest(peer=libp2p_name(peer), addrs=[place], timeout=int(OPEN_S))
+            connect = p2pd_pb2.ConnectRequest(peer=libp2p_id(peer), addrs=[place], timeout=int(OPEN_S))
             try:
                 self.daemon.ask(_Request(type=_Request.CONNECT, connect=connect), OPEN_S).close()
                 return self.open(peer)
             except VersionError:
                 raise
             except LinkError as error:
-                causes[given] = "another potluck is there" if "mismatch" in str(error) else "potluck does not answer"
-        raise LinkError(listed(causes))
+                causes[given] = "potluck does not answer"
+                if "mismatch" in str(error):  # libp2p's errors come only as text
+                    causes[given] = "another potluck is there"
+                    failure = WrongPeerError
+        raise failure(describe_failures(causes))
 
     def open(self, peer: str) -> Stream:
         """A new stream to a machine that is connected, whichever of the two dialled."""
-        wanted = p2pd_pb2.StreamOpenRequest(peer=libp2p_name(peer), proto=[_NAME], timeout=int(OPEN_S))
+        wanted = p2pd_pb2.StreamOpenRequest(peer=libp2p_id(peer), proto=[_NAME], timeout=int(OPEN_S))
         stream = self._stream(self.daemon.ask(_Request(type=_Request.STREAM_OPEN, streamOpen=wanted), OPEN_S), peer)
-        try:
+        with on_error(stream.close):
             stream.greet(OPEN_S)
-        except BaseException:
-            stream.close()
-            raise
         return stream
 
     def disconnect(self, peer: str) -> None:
         """End the connection under all of a machine's streams. A dead one would otherwise be used again."""
-        wanted = p2pd_pb2.DisconnectRequest(peer=libp2p_name(peer))
+        wanted = p2pd_pb2.DisconnectRequest(peer=libp2p_id(peer))
         with contextlib.suppress(LinkError):
             self.daemon.ask(_Request(type=_Request.DISCONNECT, disconnect=wanted), OPEN_S).close()
 
@@ -74,11 +75,10 @@ class Node:
         path = self.daemon.folder / "streams"
         self._server = socket.socket(socket.AF_UNIX)
         self._server.bind(str(path))
-        self._server.listen(_MOST_STRANGERS)
+        self._server.listen(_MOST_PENDING)
         threading.Thread(target=self._accept, args=[self._server, handle], daemon=True).start()
-        handler = p2pd_pb2.StreamHandlerRequest(
-            addr=Multiaddr(f"/unix{path}").to_bytes(), proto=[_NAME], balanced=False
-        )
+        address = Multiaddr(f"/unix{path}").to_bytes()
+        handler = p2pd_pb2.StreamHandlerRequest(addr=address, proto=[_NAME], balanced=False)
         self.daemon.ask(_Request(type=_Request.STREAM_HANDLER, streamHandler=handler), OPEN_S).close()
 
     def check(self) -> None:
@@ -101,26 +101,26 @@ class Node:
             except OSError:  # closed, or out of descriptors for now
                 time.sleep(0.1)
             else:
-                threading.Thread(target=self._meet, args=[connection, handle], daemon=True).start()
+                threading.Thread(target=self._handshake, args=[connection, handle], daemon=True).start()
 
-    def _meet(self, connection: socket.socket, handle: Callable[[Stream, Message], None]) -> None:
+    def _handshake(self, connection: socket.socket, handle: Callable[[Stream, Message], None]) -> None:
         with connection, contextlib.suppress(LinkError):
             try:
                 name = read_record(connection, p2pd_pb2.StreamInfo).peer
             except (OSError, EOFError):
                 return
             peer = name.removeprefix(_ED25519).hex()
-            crowded = len(self._strangers) >= _MOST_STRANGERS or self._strangers.count(peer) >= _MOST_FROM_ONE
+            crowded = len(self._pending) >= _MOST_PENDING or self._pending.count(peer) >= _MOST_FROM_ONE
             if crowded or not name.startswith(_ED25519):
                 return
             with contextlib.closing(self._stream(connection, peer)) as stream:
-                self._strangers.append(peer)
+                self._pending.append(peer)
                 try:
                     stream.greet(OPEN_S)
                     first = stream.receive_first(2 * OPEN_S, _FIRST_MESSAGE_BYTES)
                 except (VersionError, ProtocolError):
-                    time.sleep(1)  # for the greeting to arrive
+                    time.sleep(1)  # so that our version reaches the peer before the stream closes
                     raise
                 finally:
-                    self._strangers.remove(peer)
+                    self._pending.remove(peer)
                 handle(stream, first)

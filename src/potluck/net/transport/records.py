@@ -13,7 +13,7 @@ from hivemind.p2p import P2P, PeerID
 from hivemind.utils import MSGPackSerializer
 from hivemind.utils.multiaddr import Multiaddr
 
-from potluck.net.transport.node import Node, libp2p_name
+from potluck.net.transport.node import Node, libp2p_id
 
 LIFE_S = 30.0
 _KEY = "holdings"
@@ -54,7 +54,7 @@ class _Signer:
 
 
 class Records:
-    """`key_of` gives the key that a member signs with. Closing it ends the node's daemon."""
+    """A DHT node. `key_of` gives the key that a member signs with. Closing it ends the node's daemon."""
 
     def __init__(self, node: Node, key_of: Callable[[str], str | None]) -> None:
         logging.getLogger("hivemind").setLevel(logging.CRITICAL)  # it reports each lost request
@@ -65,24 +65,16 @@ class Records:
         self._table: Any = None
 
     def keep(self) -> None:
-        """Be the one who stores."""
-        self._table = self._run(DHTNode.create(self._p2p, authorizer=self._signer))
+        """Act as the DHT's server, which stores the records."""
+        self._create_table()
 
     def join(self, host: str) -> None:
-        """Again after each new connection, as a restarted host has a new place in the table."""
-        first = [f"/p2p/{PeerID(libp2p_name(host)).to_base58()}"]
-        self._table = self._run(
-            DHTNode.create(
-                self._p2p,
-                initial_peers=first,
-                client_mode=True,
-                authorizer=self._signer,
-                ensure_bootstrap_success=False,
-            )
-        )
+        """Join as a client. Call it after each new connection, as a restarted host has a new DHT ID."""
+        first = [f"/p2p/{PeerID(libp2p_id(host)).to_base58()}"]
+        self._create_table(initial_peers=first, client_mode=True, ensure_bootstrap_success=False)
 
     def announce(self, value: Any, now: float) -> bool:
-        """`now` is by the host's clock. Return whether the record was taken."""
+        """Store this member's record, and return whether it was accepted. `now` is by the host's clock."""
         return bool(self._run(self._table.store(_KEY, value, now + LIFE_S, subkey=self._identity, exclude_self=True)))
 
     def read(self) -> dict[str, Any]:
@@ -93,12 +85,16 @@ class Records:
     def close(self) -> None:
         async def end() -> None:
             await self._p2p.shutdown()
-            for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in others:
                 task.cancel()
             await asyncio.gather(*others, return_exceptions=True)
 
         self._run(end())
         self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _create_table(self, **options: Any) -> None:
+        self._table = self._run(DHTNode.create(self._p2p, authorizer=self._signer, **options))
 
     def _run(self, work: Coroutine[Any, Any, Any]) -> Any:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()

@@ -9,7 +9,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from potluck.net.transport.message import LinkError, Message, ProtocolError
 from potluck.units import KIB, MIB
@@ -28,7 +28,7 @@ class VersionError(LinkError):
 
 
 class Throttle:
-    """Holds all that a process sends to a rate."""
+    """A rate limit on all that a process sends."""
 
     def __init__(self, bytes_per_s: float) -> None:
         self._rate, self._free_at, self._lock = bytes_per_s, 0.0, threading.Lock()
@@ -48,7 +48,7 @@ class Pulse:
 
 
 class Stream:
-    """One thread may receive while others send."""
+    """A framed socket. One thread may receive while others send."""
 
     def __init__(self, connection: socket.socket, peer: str, pulse: Pulse, throttle: Throttle | None = None) -> None:
         self.peer, self.pulse = peer, pulse
@@ -72,7 +72,7 @@ class Stream:
         return time.monotonic() - self._sent_at if self._sending.locked() else 0.0
 
     def now_relayed(self) -> None:
-        """The peer now passes on another machine's frames, so its other streams say nothing of that one's health."""
+        """Mark it as relayed. It gets its own pulse, as the relay's other streams say nothing of the far end."""
         self.relayed, self.pulse = True, Pulse()
 
     def send(self, message: Message, payload: Payload = b"") -> None:
@@ -100,15 +100,18 @@ class Stream:
         """The next message, its payload, and their size. `tick` is called before each wait, and may raise."""
         while (sizes := _SIZES.unpack(self._read(_SIZES.size, tick))) == (0, 0):
             pass
-        if sizes[0] > message_bytes or sizes[1] > most_bytes():
+        header_bytes, payload_bytes = sizes
+        if header_bytes > message_bytes or payload_bytes > most_bytes():
             raise ProtocolError("it sent an oversized message")
-        return Message.decode(bytes(self._read(sizes[0], tick))), self._read(sizes[1], tick), sum(sizes)
+        message = Message.decode(bytes(self._read(header_bytes, tick)))
+        return message, self._read(payload_bytes, tick), sum(sizes)
 
     def receive_first(self, timeout_s: float, most_bytes: int = MESSAGE_BYTES) -> Message:
-        return self.receive(_deadline(timeout_s), int, most_bytes)[0]
+        """A message with no payload, on a stream that has no link yet."""
+        return self.receive(_deadline(timeout_s), lambda: 0, most_bytes)[0]
 
     def end_with(self, message: Message) -> None:
-        """Closing at once could discard the message, so the other side is given a moment to close first."""
+        """Send a last message. Closing at once could discard it, so the other side gets a moment to close first."""
         with contextlib.suppress(LinkError):
             self.send(message)
             deadline = _deadline(2)
@@ -118,9 +121,9 @@ class Stream:
 
     def splice(self, other: "Stream") -> None:
         """Pass bytes both ways until either side ends."""
-        back = threading.Thread(target=other._pour, args=[self], daemon=True)
+        back = threading.Thread(target=other._copy_to, args=[self], daemon=True)
         back.start()
-        self._pour(other)
+        self._copy_to(other)
         back.join()
 
     def close(self) -> None:
@@ -128,7 +131,7 @@ class Stream:
             self._socket.shutdown(socket.SHUT_RDWR)  # which wakes the threads that use it
         self._socket.close()
 
-    def _pour(self, other: "Stream") -> None:
+    def _copy_to(self, other: "Stream") -> None:
         buffer = memoryview(bytearray(4 * _PIECE_BYTES))
         with contextlib.suppress(LinkError):
             while True:
@@ -166,6 +169,16 @@ class Stream:
                 self._sent_at = time.monotonic()
         except OSError as error:
             raise LinkError("the connection closed") from error
+
+
+@contextlib.contextmanager
+def on_error(close: Callable[[], None]) -> Iterator[None]:
+    """Call `close` if the block raises, so that a half-opened connection is not leaked."""
+    try:
+        yield
+    except BaseException:
+        close()
+        raise
 
 
 def _deadline(timeout_s: float) -> Callable[[], None]:

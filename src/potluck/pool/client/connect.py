@@ -13,6 +13,7 @@ from potluck.model.files import ModelFiles
 from potluck.model.lora import FACTORS, is_factor
 from potluck.net.membership.mirror import Mirror
 from potluck.net.transport.invite import Invite
+from potluck.net.transport.stream import on_error
 from potluck.pool.client.host_client import HostClient
 from potluck.pool.client.stage import Adaptation, RemoteStage
 from potluck.pool.files import PoolFiles
@@ -20,14 +21,13 @@ from potluck.progress import Reporter
 
 
 class PoolConnection:
-    """`model` is the pool's name for its model, or a copy on this machine. Nothing more than needed is downloaded."""
+    """A client's connection and mirror. `model` is the pool's name for its model, or a copy on this machine."""
 
     def __init__(self, invite: Invite, model: str, reporter: Reporter) -> None:
         self.host_client = HostClient(invite, reporter)
         self.description, self._model, self._progress = self.host_client.description, model, reporter.progress
         self._unverified: Checkpoint | None = None  # the user's own copy, until its weights have been compared
-        with contextlib.ExitStack() as failing:
-            failing.callback(self.close)
+        with on_error(self.close):
             path, copy = os.path.expanduser(model), None
             if os.path.exists(path) or model.lower() != self.description.name.lower():
                 with contextlib.suppress(UsageError):
@@ -37,10 +37,9 @@ class PoolConnection:
                     raise self._another_model()
             open_files = partial(self.host_client.dialer.open, "files")
             self._mirror = Mirror(self.description, cache_folder() / POOLED, copy, open_files)
-            failing.pop_all()
 
     def open_files(self, adapter: Adapter | None) -> PoolFiles:
-        """A fine-tuned relative has the same config and files, so the user's own copy is told apart by its weights."""
+        """The client's part. A local copy is checked by its weights, as a fine-tune has the same config and files."""
         if self._unverified:
             try:
                 same = ModelFiles(self._unverified).fingerprint() == self.description.fingerprint

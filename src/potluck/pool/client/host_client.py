@@ -7,44 +7,44 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from potluck.errors import PotluckError, StateLostError
-from potluck.net.membership.dialer import HOST_SILENCE_S, Dialer
+from potluck.net.membership.dialer import HOST_SILENCE_S, Dialer, first_contact
 from potluck.net.membership.messages import expect
-from potluck.net.membership.preflight import host_unreachable
 from potluck.net.transport.invite import Invite
 from potluck.net.transport.link import Inbox, Link
 from potluck.net.transport.message import LinkError
 from potluck.net.transport.node import OPEN_S
+from potluck.net.transport.stream import on_error
 from potluck.pool.messages import Claim, Route
 from potluck.progress import Reporter
 
-PATIENCE_S = 60.0  # with a pool that has no members, no host, or members that cannot be reached
-_FIRST_PATIENCE_S, _TRAINING_PATIENCE = 2.0, 10  # a run waits this many times longer
+_PATIENCE_S, _TRAINING_PATIENCE_S = (
+    60.0,
+    600.0,
+)  # with a pool that has no members, no host, or members that cannot be reached
+_FIRST_PATIENCE_S = 2.0
 _MOST_FAILURES = 5  # in a row, at one place
 _RETRY_S = 0.25
 _Opened = TypeVar("_Opened")
 
 
 class HostClient:
-    """Making one refuses a pool that cannot be used."""
+    """Follows the host's route through the members. The constructor refuses a pool that cannot be used."""
 
     def __init__(self, invite: Invite, reporter: Reporter) -> None:
         self.dialer, self.note, self._progress = Dialer(invite), reporter.note, reporter.progress
         self._lock = threading.Lock()
         self._watching: tuple[str, Inbox] | None = None
         self._fatal: PotluckError | None = None
-        self._host_lost, self._claims, self._closed = "", False, False
-        self._failures: list[object] = []  # their places
-        try:
-            stream, welcome = self.dialer.dial_first("use")
-            self.description, self._link = welcome.description, Link(stream, silence_s=HOST_SILENCE_S)
+        self._host_lost = ""  # the reason, while it is
+        self._claims = self._closed = False
+        self._failures: list[object] = []  # the place of each of the latest
+        with first_contact(), on_error(self.close):
+            stream, welcome = self.dialer.dial("use")
+            self.description = welcome.description
+            self._link = Link(stream, silence_s=HOST_SILENCE_S)
             self.route = expect(self._link.inbox.get(OPEN_S).message, Route)
-            threading.Thread(target=self._follow, name="potluck-guide", daemon=True).start()
+            threading.Thread(target=self._follow, name="potluck-host-client", daemon=True).start()
             self._check_usable()
-        except BaseException as error:
-            self.close()
-            if isinstance(error, LinkError):
-                raise host_unreachable(str(error)) from error
-            raise
 
     def claim(self, wanted: bool = True) -> None:
         """Take the whole pool, to train. Other clients wait until it is given back."""
@@ -53,8 +53,9 @@ class HostClient:
             self._link.send(Claim(wanted=wanted))
 
     def connect(self, open_ring: Callable[[Route, Inbox], _Opened]) -> _Opened:
-        """Wait for the layers, and open a way through them. Its inbox is ended if they move."""
-        stuck_since, patience_s = None, PATIENCE_S * (_TRAINING_PATIENCE if self._claims else 1)
+        """Wait for the layers, and open a ring through them. Its inbox is ended if they move."""
+        patience_s = _TRAINING_PATIENCE_S if self._claims else _PATIENCE_S
+        stuck_since = None
         try:
             while True:
                 with self._lock:
@@ -113,7 +114,8 @@ class HostClient:
                 except LinkError as error:
                     self._host_lost = f"the host has gone ({error})"
                     self._link.close()
-                    self._redial()
+                    if not self._closed:
+                        self._redial()
         except PotluckError as error:
             with self._lock:
                 self._fatal = error
@@ -127,16 +129,10 @@ class HostClient:
                 self._watching[1].end(LinkError("the pool's layers have moved"))
 
     def _redial(self) -> None:
-        while not self._closed:
-            try:
-                stream, welcome = self.dialer.dial("use")
-            except LinkError:
-                self.dialer.hang_up()
-                time.sleep(4 * _RETRY_S)
-                continue
-            self._link = Link(stream, silence_s=HOST_SILENCE_S)
-            if welcome.description != self.description:
-                raise PotluckError("the host has restarted with another model or --quant. Run the command again.")
-            if self._claims:
-                self.claim()
-            return
+        """Closing the client stops the daemon, which ends the dialer's retries with an error."""
+        stream, welcome = self.dialer.redial("use")
+        self._link = Link(stream, silence_s=HOST_SILENCE_S)
+        if welcome.description != self.description:
+            raise PotluckError("the host has restarted with another model or --quant. Run the command again.")
+        if self._claims:
+            self.claim()

@@ -1,4 +1,4 @@
-"""A client's way through a pool. Activations go to the first member, from member to member, and back from the last."""
+"""A pool's pipeline as a ring. Activations go to the first member, from member to member, and back from the last."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -10,35 +10,29 @@ from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import Refusal, expect
 from potluck.net.transport.link import Envelope, Inbox, Link
 from potluck.net.transport.message import LinkError, Message, ProtocolError
-from potluck.net.transport.stream import Payload, Stream
+from potluck.net.transport.stream import Payload, Stream, on_error
 from potluck.pool.messages import Hop, Linked, Onward, Open, Opened, Route
 
 _Kind = TypeVar("_Kind", bound=Message)
 
 
 class Ring:
-    """The client also has a link to each member, for setting up, for errors, and for saved state."""
+    """The client's end. It has a link to every member, for setting up, for errors, and for saved state."""
 
     def __init__(self, dialer: Dialer, route: Route, inbox: Inbox, layers: int) -> None:
         self.hops, self.version, self.inbox = route.hops, route.version, inbox
-        self.links: list[Link] = []
         edges = [0, *(edge for hop in route.hops for edge in hop.layers), layers]
         if edges[::2] != edges[1::2]:
             raise PotluckError("the host's route does not cover the model's layers.")
         with ThreadPoolExecutor(len(route.hops)) as threads:
             attempts = [threads.submit(_reach, dialer, hop) for hop in route.hops]
         self.links = [Link(attempt.result(), inbox) for attempt in attempts if not attempt.exception()]
-        with self.closed_on_failure():
+        with on_error(self.close):
             for attempt in attempts:
                 attempt.result()
             for hop, link in zip(self.hops, self.links, strict=True):
                 link.send(Open(key=hop.key, layers=hop.layers, training=route.training == "yours"))
             self.opened = self.gather(Opened)
-
-    def allow(self, payload_bytes: int, capacity_bytes: int) -> None:
-        self.inbox.capacity_bytes = capacity_bytes
-        for link in self.links:
-            link.payload_bytes = payload_bytes
 
     def link_up(self) -> list[Linked]:
         """Have each member connect to the next."""
@@ -49,15 +43,16 @@ class Ring:
         return self.gather(Linked)
 
     def send(self, message: Message, payload: Payload = b"", to: Link | None = None) -> None:
-        """To the first member, unless another is named."""
-        with self.sending(link := to or self.links[0]):
+        """Send to the first member, unless another is named."""
+        link = to or self.links[0]
+        with self.sending(link):
             if self.inbox.error:
                 raise self.inbox.error
             link.send(message, payload)
 
     @contextlib.contextmanager
     def sending(self, link: Link) -> Iterator[None]:
-        """A link that cannot be written to may have had its reason sent already."""
+        """If a send fails, drain the inbox and raise from there, as the member may have sent the reason."""
         try:
             yield
         except LinkError as error:
@@ -85,7 +80,8 @@ class Ring:
         """One answer from each member, in their order."""
         answers: dict[Link, _Kind] = {}
         while len(answers) < len(self.links):
-            with self.checking(envelope := self.receive()):
+            envelope = self.receive()
+            with self.checking(envelope):
                 answers[envelope.link] = expect(envelope.message, kind)
         return [answers[link] for link in self.links]
 
@@ -107,14 +103,6 @@ class Ring:
             f"{hop.name} {hop.layers[0]}-{hop.layers[1] - 1}{'' if own else ' (through the host)'}"
             for hop, own in zip(self.hops, direct, strict=True)
         )
-
-    @contextlib.contextmanager
-    def closed_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.close()
-            raise
 
     def close(self) -> None:
         for link in self.links:

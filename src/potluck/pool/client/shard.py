@@ -15,68 +15,59 @@ import torch
 from potluck.memory.disk import write_streaming
 from potluck.net.transport.link import Envelope, Inbox, Link, payload_of
 from potluck.net.transport.message import LinkError, Message, ProtocolError
+from potluck.net.transport.stream import on_error
 from potluck.planner.train_memory import Chunking
+from potluck.pool import messages
 from potluck.pool.client.host_client import HostClient
 from potluck.pool.client.ring import Ring
-from potluck.pool.messages import (
-    Apply,
-    Back,
-    Begin,
-    Commit,
-    Discard,
-    Finish,
-    Learn,
-    Lesson,
-    Norm,
-    Prepared,
-    Route,
-    Save,
-)  # fmt: skip
-from potluck.pool.pieces import PIECE_BYTES, cut, messages_bytes, send_state, sweep_tokens, values_of
+from potluck.pool.messages import Back, Learn, Lesson, Norm, Route
+from potluck.pool.pieces import PIECE_BYTES, cut, group_tokens, messages_bytes, send_state, values_of
 from potluck.progress import Progress
 from potluck.training.backprop.layout import Layout
 from potluck.training.backprop.stage import MicroBatch
 from potluck.training.optim.optimizers import Update
 from potluck.training.setup import Setup
 
-_LEAST_MICRO_TOKENS = 128  # smaller products are slower
-_BATCHES_A_MEMBER = 3  # in a step, so that little of it goes on filling and emptying the ring
+_LEAST_MICRO_TOKENS = 128  # smaller matmuls are slower
+_BATCHES_A_MEMBER = 3  # in a step, so that little of it goes on the pipeline's bubble
 _Kind = TypeVar("_Kind", Learn, Back, Norm)
 
 
 class PoolShard:
-    """The setup's layout is in the file of the last saved step."""
+    """The remote layers of a training pipeline. The setup's layout must point at the last saved state."""
 
     def __init__(self, host_client: HostClient, lesson: Lesson, setup: Setup, progress: Progress) -> None:
         self._host_client, self._lesson, self._layout, self._progress = host_client, lesson, setup.layout, progress
-        self._layers, self._width, self._muon = len(setup.files.meta.layers), setup.plan.job.width, setup.options.muon
-        self._sweep_tokens = sweep_tokens(setup.plan.chunking, setup.machine.room_bytes(), self._width)
-        self.messages_bytes = messages_bytes(self._sweep_tokens, self._width)
+        self._muon = setup.options.muon
+        self._layers, self._width = len(setup.files.meta.layers), setup.plan.job.width
+        self._group_tokens = group_tokens(setup.plan.chunking, setup.machine.room_bytes(), self._width)
+        self.messages_bytes = messages_bytes(self._group_tokens, self._width)
         self.on_batch: Callable[[], None] = lambda: None
-        self._turn, self._early = 0, deque[Envelope]()
+        self._turn = 0
+        self._early: deque[Envelope] = deque()  # gradients that came before they were awaited
         self._saved = lesson.step, 0  # the step that it began from, and the saves since
         self._sender = ThreadPoolExecutor(1)
         self._ring = host_client.connect(self._open)
-        sizes = [self._part(index).state_bytes(self._muon) for index in range(len(self._ring.hops))]
-        self.state_bytes = sum(sizes)
+        self.state_bytes = sum(self._part(hop).state_bytes(self._muon) for hop in self._ring.hops)
         self.copy_s = self.state_bytes / min(hop.link_rate for hop in self._ring.hops)
 
     def fit(self, chunking: Chunking) -> Chunking:
         micro = min(chunking.micro_tokens, *(one.micro_tokens for one in self._prepared))
         if (members := len(self._prepared)) > 1:
             micro = min(micro, max(_LEAST_MICRO_TOKENS, self._lesson.step_tokens // (_BATCHES_A_MEMBER * members)))
-        return replace(chunking, micro_tokens=micro, sweep_tokens=self._sweep_tokens)
+        return replace(chunking, micro_tokens=micro, sweep_tokens=self._group_tokens)
 
     def begin(self, tokens: int, batches: int) -> None:
         self._turn += 1
         self._early.clear()
-        self._send(Begin(turn=self._turn, tokens=tokens, batches=batches))
+        self._send(messages.Begin(turn=self._turn, tokens=tokens, batches=batches))
 
     def forward(
         self, batches: Sequence[MicroBatch], inputs: Iterable[torch.Tensor], learn: bool
     ) -> Iterator[torch.Tensor]:
         for batch, hidden in zip(batches, inputs, strict=True):
-            finite = (payload := payload_of(hidden)) is not None
+            payload = payload_of(hidden)
+            finite = payload is not None
             message = Learn(
                 turn=self._turn, number=batch.number, step=batch.step, noise=batch.noise, returns=learn, finite=finite
             )
@@ -88,8 +79,9 @@ class PoolShard:
 
     def backward(self, batches: Sequence[MicroBatch], gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
         for batch, gradient in zip(batches, gradients, strict=True):
-            finite = (payload := payload_of(gradient)) is not None
-            self._send(Back(turn=self._turn, number=batch.number, finite=finite), payload, self._ring.links[-1])
+            payload = payload_of(gradient)
+            message = Back(turn=self._turn, number=batch.number, finite=payload is not None)
+            self._send(message, payload, self._ring.links[-1])
         for batch in batches:
             arrived = self._receive(Back)
             self.on_batch()
@@ -102,59 +94,61 @@ class PoolShard:
         return math.inf if squared is None else squared
 
     def update(self, update: Update) -> None:
-        self._send(Apply(update=update))
+        self._send(messages.Apply(update=update))
 
     def discard(self) -> None:
         self._turn += 1
-        self._send(Discard())
+        self._send(messages.Discard())
 
     def copy_state(self, path: Path) -> str:
         ring, done = self._ring, 0
-        self._send(Save(mark=(mark := secrets.token_hex(16))))
-        awaited = {link: deque(cut(self._part(index).extents(self._muon))) for index, link in enumerate(ring.links)}
+        mark = secrets.token_hex(16)
+        self._send(messages.Save(mark=mark))
+        pieces = [deque(cut(self._part(hop).extents(self._muon))) for hop in ring.hops]
+        awaited = dict(zip(ring.links, pieces, strict=True))
         with self._recovering(), write_streaming(path, anew=False) as write:
             while any(awaited.values()):
-                if isinstance(
-                    (envelope := ring.receive()).message, Learn | Back | Norm
-                ):  # of a step that was cut short
+                envelope = ring.receive()
+                if isinstance(envelope.message, Learn | Back | Norm):  # of a step that was cut short
                     continue
                 with ring.checking(envelope):
                     if not awaited[envelope.link]:
                         raise ProtocolError("it sent more than its state")
                     offset, size_bytes = awaited[envelope.link].popleft()
                     write(offset, values_of(envelope, size_bytes))
+                done += size_bytes
                 if self.copy_s > 2:
-                    self._progress("Copying the members' state", done := done + size_bytes, self.state_bytes)
+                    self._progress("Copying the members' state", done, self.state_bytes)
         return mark
 
     def commit(self) -> None:
         self._saved = self._saved[0], self._saved[1] + 1
         with contextlib.suppress(LinkError):  # the next step will notice
-            self._ring.links[0].send(Commit())
+            self._ring.links[0].send(messages.Commit())
 
     def finish(self) -> None:
         """Let the members remove their state."""
         with contextlib.suppress(LinkError):
-            self._ring.send(Finish())
-            self._ring.receive_from_last(Finish)
+            self._ring.send(messages.Finish())
+            self._ring.receive_from_last(messages.Finish)
 
     def close(self) -> None:
         self._ring.close()
         self._sender.shutdown()
 
-    def _part(self, index: int, ring: Ring | None = None) -> Layout:
-        return self._layout.only(range(*(ring or self._ring).hops[index].layers), False)
+    def _part(self, hop: messages.Hop) -> Layout:
+        return self._layout.only(range(*hop.layers), False)
 
     def _open(self, route: Route, inbox: Inbox) -> Ring:
         self._progress("Preparing the pool's members", 0, 0)
         ring = Ring(self._host_client.dialer, route, inbox, self._layers)
-        with ring.closed_on_failure():
+        with on_error(ring.close):
             for link in ring.links:
                 ring.send(self._lesson, to=link)
-            self._prepared = ring.gather(Prepared)
-            self._sweep_tokens = min(self._sweep_tokens, *(one.sweep_tokens for one in self._prepared))
-            payload_bytes = max(PIECE_BYTES, 4 * self._width * max(self._sweep_tokens, self._lesson.longest))
-            ring.allow(payload_bytes, messages_bytes(self._sweep_tokens, self._width))
+            self._prepared = ring.gather(messages.Prepared)
+            self._group_tokens = min(self._group_tokens, *(one.sweep_tokens for one in self._prepared))
+            inbox.payload_bytes = max(PIECE_BYTES, 4 * self._width * max(self._group_tokens, self._lesson.longest))
+            inbox.capacity_bytes = messages_bytes(self._group_tokens, self._width)
             if self._lesson.step:
                 self._restore(ring)
             linked = ring.link_up()
@@ -165,8 +159,8 @@ class PoolShard:
     def _restore(self, ring: Ring) -> None:
         """Send each member the saved state of those layers that it does not have."""
         lacking = [
-            self._part(index, ring).without(range(*one.held or (0,))).extents(self._muon)
-            for index, one in enumerate(self._prepared)
+            self._part(hop).without(range(*one.held or (0,))).extents(self._muon)
+            for hop, one in zip(ring.hops, self._prepared, strict=True)
         ]
         done, total = 0, sum(size for extents in lacking for _, size in extents)
 
@@ -174,14 +168,15 @@ class PoolShard:
             nonlocal done
             if ring.inbox.error:
                 raise ring.inbox.error
-            self._progress("Sending the saved state", done := done + size_bytes, total)
+            done += size_bytes
+            self._progress("Sending the saved state", done, total)
 
         for link, extents in zip(ring.links, lacking, strict=True):
             with ring.sending(link):
                 send_state(link, self._layout.path, extents, sent)
 
     def _send(self, message: Message, payload: memoryview | None = None, to: Link | None = None) -> None:
-        """On another thread, as Ctrl-C in half a frame would end the link that is needed for saving."""
+        """Send on another thread, as Ctrl-C in half a frame would end the link that is needed for saving."""
         with self._recovering():
             self._sender.submit(self._ring.send, message, payload or b"", to).result()
 
@@ -191,16 +186,14 @@ class PoolShard:
         with self._recovering():
             while True:
                 envelope = self._early.popleft() if kind is Back and self._early else ring.receive()
-                message, source = envelope.message, ring.links[0 if isinstance(envelope.message, Back) else -1]
+                message = envelope.message
                 if isinstance(message, Learn | Back | Norm) and message.turn < self._turn:
                     continue
-                if envelope.link is source and isinstance(message, kind):
+                is_gradient = isinstance(message, Back)
+                from_its_source = envelope.link is ring.links[0 if is_gradient else -1]
+                if from_its_source and isinstance(message, kind):
                     return message, envelope
-                if (
-                    envelope.link is not source
-                    or not isinstance(message, Back)
-                    or len(self._early) > self._sweep_tokens
-                ):
+                if not (from_its_source and is_gradient) or len(self._early) > self._group_tokens:
                     raise ring.blame(envelope.link, ProtocolError("it sent a message out of turn"))
                 self._early.append(envelope)
 

@@ -15,6 +15,7 @@ from potluck.model.weight_map import Source
 from potluck.net.membership.messages import Piece
 from potluck.net.transport.link import Inbox, payload_of
 from potluck.net.transport.message import LinkError
+from potluck.net.transport.stream import on_error
 from potluck.pool.client.host_client import HostClient
 from potluck.pool.client.ring import Ring
 from potluck.pool.messages import CanKeep, Factors, Fork, Forward, Free, Keep, Route
@@ -35,14 +36,15 @@ class Adaptation:
 
 
 class RemoteStage:
-    """Commands go round the ring in order and are not waited for, so a pass costs one trip."""
+    """A pool as a stage. KV cache commands go round the ring in order, unawaited, so a pass costs one trip."""
 
     def __init__(self, host_client: HostClient, meta: MetaModel, adapter: Mapping[str, Adaptation]) -> None:
         self.layers = range(len(meta.layers))
         self._host_client, self._adapter = host_client, adapter
         self._width, self._recurrent = meta.config.hidden_size, any(meta.recurrent)
         self._ring: Ring | None = None
-        self._described, self._carried = "", 0  # tokens, by the present ring
+        self._described = ""
+        self._carried = 0  # tokens, by the present ring
 
     def connect(self) -> Ring:
         self._ring = self._ring or self._host_client.connect(self._open)
@@ -63,7 +65,8 @@ class RemoteStage:
                 ring.send(Forward(step=step[span]), payload)
             parts = []
             for span in spans:
-                with ring.checking(envelope := ring.receive_from_last(Forward)[1]):
+                _, envelope = ring.receive_from_last(Forward)
+                with ring.checking(envelope):
                     parts.append(envelope.tensor(len(step[span]), self._width))
         self._carried += len(step)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -114,9 +117,11 @@ class RemoteStage:
             raise self._host_client.lost((ring.version, self._carried), error) from error
 
     def _open(self, route: Route, inbox: Inbox) -> Ring:
-        ring, self._carried = Ring(self._host_client.dialer, route, inbox, len(self.layers)), 0
-        with ring.closed_on_failure():
-            ring.allow(4 * self._width * _PASS_TOKENS, 4 * self._width * _PASS_TOKENS + MIB)
+        ring = Ring(self._host_client.dialer, route, inbox, len(self.layers))
+        self._carried = 0
+        with on_error(ring.close):
+            inbox.payload_bytes = 4 * self._width * _PASS_TOKENS
+            inbox.capacity_bytes = inbox.payload_bytes + MIB
             for module, one in self._adapter.items():
                 link = next(link for hop, link in zip(ring.hops, ring.links, strict=True) if one.layer < hop.layers[1])
                 ring.send(Factors(module=module, rank=one.factors[0].shape[0], scale=one.scale), to=link)
@@ -125,7 +130,8 @@ class RemoteStage:
                         raise PotluckError(f"the adapter has numbers that are not finite, in {module}.")
                     for offset, size_bytes in cut([(0, payload.nbytes)]):
                         ring.send(Piece(), payload.cast("B")[offset : offset + size_bytes], link)
-            if self._described != (described := ring.describe(ring.link_up())):
+            described = ring.describe(ring.link_up())
+            if described != self._described:
                 self._host_client.note(f"Layers{' have moved' if self._described else ''}: {described}.")
                 self._described = described
         return ring

@@ -1,4 +1,4 @@
-"""Who should hold what, as members come and go. It has no sockets and no clock.
+"""The assignment of layers to members, as they come and go. It has no sockets and no clock.
 
 There are two plans. The active one serves clients. The wanted one replaces it once its members have fetched their new
 layers, or at once if the active one has lost a member or has never served.
@@ -35,8 +35,9 @@ class Coordinator:
         self.wanted: Plan = dict(earlier)
         self.trainer, self._trainer_until = trainer, now + IDLE_GRACE_S
         self._has_served = bool(earlier)  # the active plan
-        self._pool_model, self._places = pool_model, {peer: sum(span) / 2 for peer, span in earlier.items()}
-        self._considered: object = None
+        self._pool_model = pool_model
+        self._places = {peer: sum(span) / 2 for peer, span in earlier.items()}  # the middle of each one's last layers
+        self._considered: object = None  # the inputs of the last planning, which is not repeated
 
     def arrive(self, peer: str, now: float) -> None:
         member = self.members.setdefault(peer, Member(now))
@@ -48,7 +49,7 @@ class Coordinator:
         member.offer, member.addresses, member.absent_since = offer, addresses, None
 
     def lose(self, peer: str, since: float) -> None:
-        """For one that has left for good, `since` is minus infinity."""
+        """Mark a member as absent. For one that has left for good, `since` is minus infinity."""
         if member := self.members.get(peer):
             member.connected, member.report = False, Report()
             member.absent_since = min(since, math.inf if member.absent_since is None else member.absent_since)
@@ -58,7 +59,7 @@ class Coordinator:
             self.trainer, self._trainer_until = peer, math.inf
 
     def release(self, peer: str, when: float) -> None:
-        """A trainer that has only lost its link keeps the pool for a while, and with it the unsaved steps."""
+        """End a claim at `when`. A trainer that only lost its link gets a while longer, to keep its unsaved steps."""
         if self.trainer == peer:
             self._trainer_until = when
 
@@ -90,22 +91,22 @@ class Coordinator:
         away = {peer: one.absent_since for peer, one in self.members.items() if one.absent_since is not None}
         gone = {peer for peer, since in away.items() if now - since >= grace_s}
         self.members = {peer: one for peer, one in self.members.items() if one.connected or peer not in gone}
-        whole = bool(self.active) and not gone & self.active.keys()
+        intact = bool(self.active) and not gone & self.active.keys()
         # Moving layers would cost a training run its unsaved steps.
-        if whole and (away.keys() & self.active.keys() or (self.training and self._has_served)):
+        if intact and (away.keys() & self.active.keys() or (self.training and self._has_served)):
             self.wanted, self._considered = dict(self.active), None
             return
         offers = {peer: one.offer for peer, one in self.members.items() if one.offer and peer not in away}
-        if (offers, self.active, whole) != self._considered:
-            self._considered = offers, dict(self.active), whole
-            self.wanted = self._plan(offers, whole)
+        if (offers, self.active, intact) != self._considered:
+            self._considered = offers, dict(self.active), intact
+            self.wanted = self._plan(offers, intact)
         fetched = all(self.members[peer].report.fetched == span for peer, span in self.wanted.items())
-        if not whole or not self._has_served or fetched:
+        if not intact or not self._has_served or fetched:
             self._has_served &= self.active == self.wanted
             self.active = dict(self.wanted)
             self._places |= {peer: sum(span) / 2 for peer, span in self.active.items()}
 
-    def _plan(self, offers: Mapping[str, Offer], whole: bool) -> Plan:
+    def _plan(self, offers: Mapping[str, Offer], intact: bool) -> Plan:
         """Members keep their order, and a spare steps into a gap, so that few layers have to be fetched."""
         gap = next((sum(span) / 2 for peer, span in self.active.items() if peer not in offers), None)
 
@@ -113,6 +114,6 @@ class Coordinator:
             return gap if gap is not None and peer not in self.active else self._places.get(peer, math.inf)
 
         order = sorted(offers, key=place)
-        present = [range(*self.active.get(peer, (0, 0))) for peer in order] if whole else None
+        present = [range(*self.active.get(peer, (0, 0))) for peer in order] if intact else None
         split = assign(self._pool_model, [offers[peer] for peer in order], present) or []
         return {peer: (own.start, own.stop) for peer, own in zip(order, split, strict=False) if own}

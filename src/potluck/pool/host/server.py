@@ -1,4 +1,4 @@
-"""The host at work: a thread for each stream, and one that decides."""
+"""A pool's server: a thread for each stream, and a main loop that runs the coordinator."""
 
 import contextlib
 import math
@@ -20,7 +20,7 @@ from potluck.net.transport.stream import Stream
 from potluck.planner.pool import MOST_MEMBERS
 from potluck.pool.host import views
 from potluck.pool.host.coordinator import GRACE_S, Coordinator
-from potluck.pool.messages import Claim, Offered, Report
+from potluck.pool.messages import Claim, Offered, Report, Status
 
 
 class Host:
@@ -41,14 +41,14 @@ class Host:
         node.serve(admission.handle)
 
     def run(self) -> NoReturn:
-        pool, kept, served = self._pool, None, False
+        pool, saved, served = self._pool, None, False
         while True:
             with self._lock:
                 self._admission.reread()
                 pool.decide(time.monotonic(), len(self._clients))
-                if pool.active != kept:
-                    kept, served = dict(pool.active), False
-                    self._keep_plan()
+                if pool.active != saved:
+                    saved, served = dict(pool.active), False
+                    self._save_plan()
                 if pool.trainer != self._admission.roster.trainer:
                     with self._folder.changing() as roster:
                         roster.trainer = pool.trainer
@@ -60,12 +60,14 @@ class Host:
 
     def overview(self) -> dict[str, Any]:
         with self._lock:
-            status = views.status_of(
-                self._pool, self._admission.roster, self._catalogue.description, len(self._clients), {}
-            )
+            status = self._describe({})
         return views.overview_of(status, self._catalogue.pool_model.info)
 
-    def _keep_plan(self) -> None:
+    def _describe(self, records: dict[str, Any]) -> Status:
+        description = self._catalogue.description
+        return views.status_of(self._pool, self._admission.roster, description, len(self._clients), records)
+
+    def _save_plan(self) -> None:
         with self._folder.changing() as roster:
             roster.edition = self._catalogue.description.edition
             roster.layers = {peer: list(span) for peer, span in self._pool.active.items()}
@@ -79,7 +81,8 @@ class Host:
     def _join(self, stream: Stream, hello: Hello) -> None:
         peer, pool, left = stream.peer, self._pool, False
         name = self._admission.enrol(peer, hello)
-        stream.send(self._admission.welcome(name, key := secrets.token_hex(16)))
+        key = secrets.token_hex(16)
+        stream.send(self._admission.welcome(name, key))
         link = Link(stream, silence_s=GRACE_S)
         with self._lock:
             if older := self._members.get(peer):
@@ -105,9 +108,8 @@ class Host:
                 if self._members.get(peer) is link:
                     del self._members[peer]
                     pool.lose(peer, -math.inf if left else stream.pulse.heard_at)
-                    self._note(
-                        f"{name} has {'left' if left or peer in self._admission.roster.removed else 'gone quiet'}."
-                    )
+                    for_good = left or peer in self._admission.roster.removed
+                    self._note(f"{name} has {'left' if for_good else 'gone quiet'}.")
 
     def _use(self, stream: Stream, hello: Hello) -> None:
         stream.send(self._admission.welcome())
@@ -121,7 +123,8 @@ class Host:
 
         def take(message: Message) -> None:
             nonlocal claims
-            if not (claims := expect(message, Claim).wanted):
+            claims = expect(message, Claim).wanted
+            if not claims:
                 give_back()
 
         def view() -> Message:
@@ -145,9 +148,7 @@ class Host:
         records = self._records.read()
         with self._lock:
             self._pool.decide(time.monotonic(), len(self._clients))
-            status = views.status_of(
-                self._pool, self._admission.roster, self._catalogue.description, len(self._clients), records
-            )
+            status = self._describe(records)
         stream.end_with(status)
 
     def _relay(self, stream: Stream, hello: Hello) -> None:

@@ -15,27 +15,24 @@ from potluck.pool.messages import Hop, Orders, Route, Standing, Status
 
 
 def orders_for(peer: str, pool: Coordinator, roster: Roster) -> Orders:
-    return Orders(
-        key=_key(peer, roster), load=pool.active.get(peer), fetch=pool.wanted.get(peer), training=pool.training
-    )
+    key = _key(peer, roster)
+    return Orders(key=key, load=pool.active.get(peer), fetch=pool.wanted.get(peer), training=pool.training)
 
 
 def route_of(pool: Coordinator, roster: Roster, is_trainer: bool) -> Route:
-    members = {peer: pool.members[peer] for peer in pool.active}
-    hops = [
-        Hop(
-            peer=peer, name=roster.members.get(peer, ""), addresses=member.addresses, key=_key(peer, roster),
-            layers=pool.active[peer], link_rate=member.offer.link_rate,
-        )
-        for peer, member in members.items()
-        if member.offer and pool.serves
-    ]  # fmt: skip
-    shares = [1.0 if pool.is_ready(peer) else member.report.done for peer, member in members.items()]
+    hops, shares = [], []
+    for peer, span in pool.active.items():
+        member, name = pool.members[peer], roster.members.get(peer, "")
+        shares.append(1.0 if pool.is_ready(peer) else member.report.done)
+        if member.offer and pool.serves:
+            key, rate = _key(peer, roster), member.offer.link_rate
+            hops.append(Hop(peer=peer, name=name, addresses=member.addresses, key=key, layers=span, link_rate=rate))
+    training: Any = "another's" if pool.training else "no"
     return Route(
         version=digest(repr((pool.active, pool.training))),
         hops=tuple(hops),
         done=round(min(shares, default=0.0), 2),
-        training="yours" if is_trainer else "another's" if pool.training else "no",
+        training="yours" if is_trainer else training,
         problem=_problem(pool, roster),
     )
 
@@ -43,33 +40,42 @@ def route_of(pool: Coordinator, roster: Roster, is_trainer: bool) -> Route:
 def status_of(
     pool: Coordinator, roster: Roster, description: Description, clients: int, records: Mapping[str, Any]
 ) -> Status:
-    standings = []
-    for peer in dict.fromkeys([*pool.wanted, *pool.members]):
-        member, span = pool.members[peer], pool.wanted.get(peer)
-        if member.absent_since is not None and not span:
-            continue
-        settled = pool.is_ready(peer) and span == pool.active.get(peer)
-        state: Any = (
-            "away" if member.absent_since is not None else "spare" if not span else "ready" if settled else "loading"
-        )
-        standings.append(
-            Standing(
-                name=roster.members.get(peer, ""), layers=tuple(range(*span or (0,))), state=state,
-                loaded=_layers(records.get(peer)),
-                room_bytes=sum(size for size, _ in member.offer.rooms) if member.offer else 0,
-                round_trip_s=member.offer.round_trip_s if member.offer else 0.0, offer=member.offer,
-            )
-        )  # fmt: skip
-    joining = sum(one.connected and one.absent_since is not None for one in pool.members.values())
+    present = [peer for peer, member in pool.members.items() if member.absent_since is None]
+    listed = dict.fromkeys([*pool.wanted, *present])
     return Status(
-        model=description.name, quant=description.quant, ready=pool.serves and pool.wanted == pool.active,
-        training=pool.training, clients=clients, joining=joining, members=tuple(standings),
+        model=description.name,
+        quant=description.quant,
+        ready=pool.serves and pool.wanted == pool.active,
+        training=pool.training,
+        clients=clients,
+        joining=sum(one.connected and one.absent_since is not None for one in pool.members.values()),
+        members=tuple(_standing(peer, pool, roster, records.get(peer)) for peer in listed),
         problem=_problem(pool, roster),
-    )  # fmt: skip
+    )
+
+
+def _standing(peer: str, pool: Coordinator, roster: Roster, record: Any) -> Standing:
+    member, span = pool.members[peer], pool.wanted.get(peer)
+    state: Any = "loading"
+    if member.absent_since is not None:
+        state = "away"
+    elif not span:
+        state = "spare"
+    elif pool.is_ready(peer) and span == pool.active.get(peer):
+        state = "ready"
+    return Standing(
+        name=roster.members.get(peer, ""),
+        layers=tuple(range(*span)) if span else (),
+        loaded=_layers(record),
+        state=state,
+        room_bytes=sum(size for size, _ in member.offer.rooms) if member.offer else 0,
+        round_trip_s=member.offer.round_trip_s if member.offer else 0.0,
+        offer=member.offer,
+    )
 
 
 def overview_of(status: Status, info: ModelInfo) -> dict[str, Any]:
-    """For the page. Its speed is the members' alone, without a client's head and link."""
+    """The pool's state for the web page. Its speed is the members' alone, without a client's head and link."""
     found = status.model_dump(exclude={"members": {"__all__": {"offer", "loaded"}}})
     if status.ready:
         cost = pipeline_cost(info, *status.pipeline(), context=USUAL_CONTEXT)
@@ -83,7 +89,7 @@ def _problem(pool: Coordinator, roster: Roster) -> str:
 
 
 def _key(peer: str, roster: Roster) -> str:
-    """What a member asks of its clients. It changes with the secret, which the member may never learn."""
+    """The key that clients must show a member. It changes with the secret, which the member may never learn."""
     return hmac.digest(roster.secret.encode(), peer.encode(), "sha256").hex()
 
 

@@ -37,11 +37,11 @@ class Agent:
         self._offer: Offer | None = None
 
     def run(self, link: Link, welcome: Welcome) -> NoReturn:
-        """Until Ctrl-C or a failure. Either way the host is told, so that the layers move at once."""
+        """Serve until Ctrl-C or a failure. Either way the host is told, so that the layers move at once."""
         self._link, self._leaving = link, False
         self._dialer.node.serve(self._layer_manager.handle)
         self._start(self._layer_manager.run)
-        self._start(partial(self._stay, welcome))
+        self._start(partial(self._stay_connected, welcome))
         try:
             self._worker.run()
         finally:
@@ -57,11 +57,11 @@ class Agent:
 
         threading.Thread(target=guarded, daemon=True).start()
 
-    def _stay(self, welcome: Welcome) -> None:
+    def _stay_connected(self, welcome: Welcome) -> None:
         while True:
             try:
                 with contextlib.closing(self._link):
-                    self._attend(self._link, welcome)
+                    self._follow_host(self._link, welcome)
             except LinkError as error:
                 if self._leaving:
                     return
@@ -70,14 +70,15 @@ class Agent:
             self._link = Link(stream, silence_s=HOST_SILENCE_S)
             self._note("Joined again.")
 
-    def _attend(self, link: Link, welcome: Welcome) -> NoReturn:
+    def _follow_host(self, link: Link, welcome: Welcome) -> NoReturn:
         if not self._mirror or self._mirror.description != welcome.description:
             welcome.description.check_quant(self._guest.joining.quant)
             self._mirror = self._guest.open_mirror(welcome.description)
             if self._offer:  # which was for another model
-                self._layer_manager.let_go(self._mirror)
+                self._layer_manager.release(self._mirror)
                 self._offer, self._resources = None, replace(self._resources, own_process=False)
-        mirror, skew_s, self._record_key = self._mirror, welcome.time - time.time(), welcome.record_key
+        mirror, self._record_key = self._mirror, welcome.record_key
+        skew_s = welcome.time - time.time()
         self._offer = self._offer or self._worker.call(partial(measure, self._dialer, mirror, self._resources))
         self._records.join(self._dialer.invite.identity)
         link.send(Offered(offer=self._offer, addresses=self._guest.addresses))
@@ -96,4 +97,5 @@ class Agent:
                 self._records.announce(list(announced or ()), time.time() + skew_s)
                 self._dialer.node.check()
             if report != told:
-                link.send(told := report)
+                link.send(report)
+                told = report

@@ -1,4 +1,4 @@
-"""Bringing a member's layers in line with the host's orders, and letting clients at them."""
+"""Loading and fetching the layers that the host assigns to a member, and admitting clients to them."""
 
 import contextlib
 import gc
@@ -6,7 +6,6 @@ import hmac
 import secrets
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -56,13 +55,13 @@ class LayerManager:
 
     def follow(self, mirror: Mirror, orders: Orders) -> None:
         with self._changed:
-            for session in list(self._sessions.values()) if self._orders and self._orders[1].key != orders.key else ():
-                session.close()
+            if self._orders and self._orders[1].key != orders.key:
+                self._close_sessions()
             self._orders = mirror, orders
             self._changed.notify_all()
 
-    def let_go(self, mirror: Mirror) -> None:
-        """Return once nothing of an earlier model is held."""
+    def release(self, mirror: Mirror) -> None:
+        """Unload an earlier model, and wait until that is done."""
         self.follow(mirror, Orders(key=secrets.token_hex(16)))
         while self._reached != self._goals()[0]:
             time.sleep(0.05)
@@ -70,13 +69,15 @@ class LayerManager:
     def report(self, mirror: Mirror) -> Report:
         reached, fetched = (one if one and one.mirror is mirror else None for one in (self._reached, self._fetched))
         return Report(
-            loaded=reached.layers if reached else None, training=bool(reached and reached.training),
-            fetched=fetched.layers if fetched else None, done=round(self._done, 2),
+            loaded=reached.layers if reached else None,
+            training=bool(reached and reached.training),
+            fetched=fetched.layers if fetched else None,
+            done=round(self._done, 2),
             problem="" if reached else self._problem,
-        )  # fmt: skip
+        )
 
     def run(self) -> None:
-        """On a thread of its own, so that the layers that are loaded go on serving while others are fetched."""
+        """The loop that follows orders. It has its own thread, so that loaded layers serve while others are fetched."""
         complaint = ""
         while True:
             with self._changed:
@@ -86,14 +87,15 @@ class LayerManager:
                 if to_load != self._reached:
                     self._load(to_load)
                 else:
-                    self._fetch(to_fetch, partial(self._still, to_load, to_fetch))
+                    self._fetch(to_fetch, partial(self._advance, [to_load, to_fetch]))
                     self._fetched = to_fetch
                 self._problem = ""
             except _Superseded:
                 pass
             except LinkError as error:
-                if complaint != (complaint := f"Trying again: {error}"):
-                    self._note(complaint)
+                if str(error) != complaint:
+                    complaint = str(error)
+                    self._note(f"Trying again: {error}")
                 self._problem = str(error).partition(". ")[0][:1000]
                 time.sleep(1)
             finally:
@@ -113,20 +115,19 @@ class LayerManager:
         mirror, orders = self._orders
         return _Goal(mirror, orders.load, orders.training and bool(orders.load)), _Goal(mirror, orders.fetch, False)
 
-    def _still(self, *goals: _Goal) -> bool:
-        return self._goals()[: len(goals)] == goals
-
     def _load(self, goal: _Goal) -> None:
         with self._changed:
             self._reached = None
-        self._end_sessions()
+        for session in self._close_sessions():
+            session.ended.wait()
         self._worker.call(self._unload)
-        if files := self._fetch(goal, wanted := partial(self._still, goal)):
+        progress = partial(self._advance, [goal])
+        if files := self._fetch(goal, progress):
             layers = f"layers {files.layers[0]}-{files.layers[-1]}"
             if goal.training:
                 self._note(f"Training {layers}.")
             else:
-                quant, progress = goal.mirror.description.quant, partial(self._advance, wanted)
+                quant = goal.mirror.description.quant
                 self._served = self._worker.call(lambda: LoadedLayers(self._machine(), files, quant, progress))
                 places = [f"{format_size(size)} ({place})" for place, size in self._served.residency.items()]
                 self._note(f"Holding {layers}: {', '.join(places)}.")
@@ -134,10 +135,10 @@ class LayerManager:
             self._note("Standing by: the pool has no layers for this machine now.")
         self._reached = goal
 
-    def _fetch(self, goal: _Goal, wanted: Callable[[], bool]) -> PoolFiles | None:
+    def _fetch(self, goal: _Goal, progress: Progress) -> PoolFiles | None:
         if not goal.layers:
             return None
-        files = self._files(goal, partial(self._advance, wanted))
+        files = self._files(goal, progress)
         files.compile(goal.mirror.description.quant)
         files.sources(goal.mirror.description.quant)
         rest_threads()
@@ -150,14 +151,17 @@ class LayerManager:
         files.fetch()
         return files
 
-    def _advance(self, wanted: Callable[[], bool], task: str, done: int, total: int) -> None:
-        if not wanted():
+    def _advance(self, goals: list[_Goal], task: str, done: int, total: int) -> None:
+        """Report progress, or abort if the host's orders no longer begin with `goals`."""
+        if list(self._goals()[: len(goals)]) != goals:
             raise _Superseded
-        self._done, self._problem = min(1.0, done / max(1, total)), "" if done else self._problem
+        self._done = min(1.0, done / max(1, total))
+        if done:
+            self._problem = ""
         self._progress(task, done, total)
 
     def _machine(self) -> Machine:
-        gc.collect()  # a model's modules hold each other
+        gc.collect()  # a model's modules form reference cycles
         trim_heap()
         return Machine(self._resources)
 
@@ -166,11 +170,11 @@ class LayerManager:
             self._served.pipeline.close()
         self._served = None
 
-    def _end_sessions(self) -> None:
-        for session in (sessions := list(self._sessions.values())):
-            session.close()
+    def _close_sessions(self) -> list[Session]:
+        sessions = list(self._sessions.values())
         for session in sessions:
-            session.ended.wait()
+            session.close()
+        return sessions
 
     def _admit(self, stream: Stream, request: Open) -> None:
         with self._changed:
@@ -181,19 +185,20 @@ class LayerManager:
                 refusal = "it does not hold those layers"
             elif len(self._sessions) >= (served.most_clients if served else 1):
                 refusal = "it has as many clients as its memory allows"
-                for older in list(self._sessions.values()) if goal.training else ():
-                    older.close()  # the trainer has come back
+                if goal.training:
+                    self._close_sessions()  # the trainer has come back
             else:
-                refusal, session = "", Session(stream, self._dialer)
+                refusal, session = "", Session(stream, self._dialer, self._worker)
                 self._sessions[session.token] = session
         if refusal or not goal:
-            return stream.end_with(Refusal(reason=refusal))
+            stream.end_with(Refusal(reason=refusal))
+            return
         try:
             if served:
-                InferenceSession(served, session, self._worker).serve()
+                InferenceSession(served, session).serve()
             else:
                 files = partial(self._files, goal, silent)
-                TrainingSession(session, self._worker, files, self._machine, self._folder / "training").serve()
+                TrainingSession(session, files, self._machine, self._folder / "training").serve()
         except Exception as error:  # whatever a client brings about ends its own session, and no other
             with contextlib.suppress(LinkError):
                 session.client.end_with(_refusal(error))
@@ -203,7 +208,6 @@ class LayerManager:
             session.close()
             del self._sessions[session.token]
             session.ended.set()
-        return None
 
 
 def _refusal(error: Exception) -> Refusal:

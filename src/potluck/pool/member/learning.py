@@ -1,4 +1,4 @@
-"""A member's layers as they train, for one client. The member keeps their masters, moments and gradients."""
+"""Training a member's layers, for one client. The member keeps their master weights, moments and gradients."""
 
 import contextlib
 import math
@@ -15,28 +15,12 @@ from potluck.net.membership.messages import expect
 from potluck.net.transport.link import Envelope, payload_of
 from potluck.net.transport.message import LinkError, ProtocolError
 from potluck.planner.machine import Machine
+from potluck.pool import messages
 from potluck.pool.files import PoolFiles
 from potluck.pool.member.held import HeldState
-from potluck.pool.member.session import Session
-from potluck.pool.member.steps import check_step
-from potluck.pool.member.worker import Worker
-from potluck.pool.messages import (
-    Apply,
-    Back,
-    Begin,
-    Commit,
-    Discard,
-    Finish,
-    Learn,
-    Lesson,
-    Linked,
-    Norm,
-    Onward,
-    Opened,
-    Prepared,
-    Save,
-)
-from potluck.pool.pieces import PIECE_BYTES, cut, messages_bytes, send_state, sweep_tokens, values_of
+from potluck.pool.member.session import Session, check_step
+from potluck.pool.messages import Back, Learn, Lesson, Prepared
+from potluck.pool.pieces import PIECE_BYTES, cut, group_tokens, messages_bytes, send_state, values_of
 from potluck.progress import silent
 from potluck.training import start
 from potluck.training.backprop.stage import MicroBatch
@@ -46,72 +30,69 @@ from potluck.training.staging import check_disk
 
 class TrainingSession:
     def __init__(
-        self, session: Session, worker: Worker, open_files: Callable[[], PoolFiles], machine: Callable[[], Machine],
-        folder: Path,
-    ) -> None:  # fmt: skip
-        self._session, self._worker, self._open_files, self._new_machine = session, worker, open_files, machine
+        self, session: Session, open_files: Callable[[], PoolFiles], machine: Callable[[], Machine], folder: Path
+    ) -> None:
+        self._session, self._worker, self._open_files, self._new_machine = session, session.worker, open_files, machine
         self._held = HeldState(folder)
         self._resources, self._saving = contextlib.ExitStack(), contextlib.ExitStack()
         self._turn: int | None = None
-        self._waiting: dict[int, MicroBatch] = {}
-        self._copied: tuple[str, Path] | None = None
+        self._waiting: dict[int, MicroBatch] = {}  # for their gradients, by number
+        self._copied: tuple[str, Path] | None = None  # the mark and file of a save that awaits Commit
 
     def serve(self) -> None:
         session, call = self._session, self._worker.call
         try:
-            session.client.send(Opened(token=session.token, tokens=1))
+            session.client.send(messages.Opened(token=session.token, tokens=1))
             lesson = expect(session.inbox.get().message, Lesson)
             prepared = call(partial(self._prepare, lesson))
-            size_bytes = messages_bytes(prepared.sweep_tokens, self._width)
-            session.allow(max(PIECE_BYTES, 4 * self._width * prepared.micro_tokens), size_bytes)
+            session.inbox.capacity_bytes = messages_bytes(prepared.sweep_tokens, self._width)
+            session.inbox.payload_bytes = max(PIECE_BYTES, 4 * self._width * prepared.micro_tokens)
             session.client.send(prepared)
             if lesson.step:
                 self._take_state(lesson, range(*prepared.held or (0,)))
-            onward = expect(session.inbox.get().message, Onward)
+            onward = expect(session.inbox.get().message, messages.Onward)
             direct = session.connect(onward)
-            call(partial(self._open, size_bytes))
-            session.client.send(Linked(direct=direct, needs_loss_scaling=self._shard.needs_loss_scaling))
+            shard = open_shard(self._setup, silent, session.inbox.capacity_bytes)
+            self._shard = call(lambda: self._resources.enter_context(shard))
+            session.client.send(messages.Linked(direct=direct, needs_loss_scaling=self._shard.needs_loss_scaling))
             while self._take(session.receive(backward=(Back,))):
                 pass
         finally:
             call(self._resources.close)
         self._held.clear()
-        session.after.send(Finish())
-        session.client.wait()
+        session.after.send(messages.Finish())
+        session.client.wait_closed()
 
     def _prepare(self, lesson: Lesson) -> Prepared:
-        self._options = options = lesson.options
+        self._lesson, options = lesson, lesson.options
         machine = self._new_machine()
         self._files = files = self._open_files()
         self._width, self._context = files.meta.config.hidden_size, files.meta.context
         path, held = self._held.find(lesson.mark, lesson.layout, files.layers)
-        self._lesson, self._setup = lesson, set_up_as_told(machine, files, lesson, path)
-        self._layout, self._plan, whole = self._setup.own_layout, self._setup.plan, self._setup.layout
+        self._setup = set_up_as_told(machine, files, lesson, path)
+        self._layout, whole = self._setup.own_layout, self._setup.layout
+        self._plan = self._setup.plan
         needed_bytes = 2 * self._plan.job.state_bytes - self._held.size_bytes()
         check_disk(path.parent, needed_bytes, self._plan.step.writes.spill_bytes, "its --dir")
         sources = files.sources(options.quant)
         if not lesson.step:
             start.write_state(self._layout, start.first_values(options, whole, sources, files.new_meta_model))
         elif not held:
-            start.write_state(whole.only(range(0), False), start.copied({}))  # all holes
-        self._sweep_tokens = sweep_tokens(self._plan.chunking, machine.room_bytes(), self._width)
+            start.write_state(whole.only(range(0), False), start.copied({}))  # an empty sparse file
+        self._group_tokens = group_tokens(self._plan.chunking, machine.room_bytes(), self._width)
         span = (held.start, held.stop) if held else None
-        return Prepared(micro_tokens=self._plan.chunking.micro_tokens, sweep_tokens=self._sweep_tokens, held=span)
+        return Prepared(micro_tokens=self._plan.chunking.micro_tokens, sweep_tokens=self._group_tokens, held=span)
 
     def _take_state(self, lesson: Lesson, held: range) -> None:
         layout = self._layout
         with write_streaming(layout.path, anew=False) as write:
-            for offset, size_bytes in cut(layout.without(held).extents(self._options.muon)):
+            for offset, size_bytes in cut(layout.without(held).extents(lesson.options.muon)):
                 write(offset, values_of(self._session.inbox.get(), size_bytes))
         if lesson.mark:
-            self._held.note(lesson.mark, lesson.layout, self._files.layers, layout.path)
-
-    def _open(self, size_bytes: int) -> None:
-        self._shard = self._resources.enter_context(open_shard(self._setup, silent, size_bytes))
-        self._state = self._shard.parameters.state
+            self._held.record(lesson.mark, lesson.layout, self._files.layers, layout.path)
 
     def _take(self, envelope: Envelope) -> bool:
-        """Return whether the run goes on."""
+        """Handle one message. Return whether the run goes on."""
         session, call, shard = self._session, self._worker.call, self._shard
         match message := envelope.message:
             case Learn(turn=turn) | Back(turn=turn) if turn != self._turn:
@@ -120,31 +101,31 @@ class TrainingSession:
                 self._forward(message, envelope)
             case Back():
                 self._backward(message, envelope)
-            case Begin(turn=turn, tokens=tokens, batches=batches):
+            case messages.Begin(turn=turn, tokens=tokens, batches=batches):
                 session.pass_on(message)
                 self._turn = turn
                 call(partial(shard.begin, tokens, batches))
-            case Norm(turn=turn, squared=squared):
+            case messages.Norm(turn=turn, squared=squared):
                 total = call(shard.squared_norm) + (math.inf if squared is None else squared)
-                session.after.send(Norm(turn=turn, squared=total if math.isfinite(total) else None))
-            case Apply(update=update) if not self._copied:
+                session.after.send(messages.Norm(turn=turn, squared=total if math.isfinite(total) else None))
+            case messages.Apply(update=update) if not self._copied:
                 session.pass_on(message)
                 call(partial(shard.update, update))
-            case Discard():
+            case messages.Discard():
                 session.pass_on(message)
                 self._turn = None
                 self._waiting.clear()
                 call(shard.discard)
-            case Save(mark=mark) if not self._copied:
+            case messages.Save(mark=mark) if not self._copied:
                 session.pass_on(message)
-                self._copied = mark, call(lambda: self._saving.enter_context(self._state.saving()))
-                send_state(session.client, self._copied[1], self._layout.extents(self._options.muon))
-            case Commit() if self._copied:
+                self._copied = mark, call(lambda: self._saving.enter_context(shard.parameters.state.saving()))
+                send_state(session.client, self._copied[1], self._layout.extents(self._lesson.options.muon))
+            case messages.Commit() if self._copied:
                 session.pass_on(message)
-                self._held.note(self._copied[0], self._lesson.layout, self._files.layers, self._copied[1])
+                self._held.record(self._copied[0], self._lesson.layout, self._files.layers, self._copied[1])
                 call(self._saving.close)
                 self._copied = None
-            case Finish():
+            case messages.Finish():
                 return False
             case _:
                 raise ProtocolError("it sent a message out of turn")
@@ -154,12 +135,12 @@ class TrainingSession:
         step = learn.step
         check_step(step, self._plan.chunking.micro_tokens, self._context)
         waiting = sum(len(batch.step) for batch in self._waiting.values())
-        if learn.number in self._waiting or waiting + len(step) > self._sweep_tokens:
+        if learn.number in self._waiting or waiting + len(step) > self._group_tokens:
             raise ProtocolError("it sent more than was agreed")
-        batch, hidden = MicroBatch(learn.number, step, learn.noise), self._tensor(envelope, step, learn.finite)
+        batch = MicroBatch(learn.number, step, learn.noise)
+        tensors: Iterator[torch.Tensor] = iter([self._tensor(envelope, step, learn.finite)])
         if learn.returns:
             self._waiting[learn.number] = batch
-        tensors: Iterator[torch.Tensor] = iter([hidden])
         for stage in self._shard.stages:
             tensors = stage.forward([batch], tensors, learn.returns)
         payload = self._compute(batch, tensors)

@@ -20,7 +20,7 @@ _SAMPLE_BYTES = 256 * KIB
 
 
 def measure(dialer: Dialer, mirror: Mirror, resources: Resources) -> Offer:
-    """This refuses a budget that is too small for the model. One that passes can page all of its layers."""
+    """This machine's offer. A budget too small for the model is refused; one that passes can page any layer."""
     machine, quant = Machine(resources), mirror.description.quant
     mirror.fetch_settings(False, silent)
     files = PoolFiles(mirror, range(0), silent)
@@ -30,7 +30,7 @@ def measure(dialer: Dialer, mirror: Mirror, resources: Resources) -> Offer:
     info = files.info(quant)
     machine.check(info, budget.working_bytes(info, budget.least_tile_bytes(info)) + FETCHING_BYTES)
     hardware = machine.hardware(info)
-    return offer_of(info, hardware, FETCHING_BYTES, mirror.room_bytes(), *_measure_link(dialer))
+    return offer_of(info, hardware, FETCHING_BYTES, mirror.capacity_bytes(), *_measure_link(dialer))
 
 
 def _measure_link(dialer: Dialer) -> tuple[float, float]:

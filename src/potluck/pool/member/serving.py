@@ -1,4 +1,4 @@
-"""A member's layers as they generate, for several clients at once."""
+"""Inference on a member's layers, for several clients at once."""
 
 import contextlib
 import itertools
@@ -27,9 +27,7 @@ from potluck.planner.budget import LEAST_PASS_TOKENS
 from potluck.planner.decide import Workload
 from potluck.planner.machine import Machine
 from potluck.pool.files import PoolFiles
-from potluck.pool.member.session import Session
-from potluck.pool.member.steps import LONGEST_TEXT, check_step
-from potluck.pool.member.worker import Worker
+from potluck.pool.member.session import LONGEST_TEXT, Session, check_step
 from potluck.pool.messages import CanKeep, Factors, Fork, Forward, Free, Keep, Linked, Onward, Opened
 from potluck.pool.pieces import PIECE_BYTES, cut, values_of
 from potluck.progress import Progress
@@ -42,7 +40,7 @@ _Result = TypeVar("_Result")
 
 
 class LoadedLayers:
-    """It is made and closed on the worker's thread."""
+    """The pipeline over a member's layers, which clients share. It is made and closed on the worker's thread."""
 
     def __init__(self, machine: Machine, files: PoolFiles, quant: str | None, progress: Progress) -> None:
         sources, info, reader = files.sources(quant), files.info(quant), Reader()
@@ -59,31 +57,36 @@ class LoadedLayers:
         except BaseException:
             self.pipeline.close()
             raise
-        self.residency, self.room_bytes = residency_of(stages), max(0, allocation.ram.flexible_bytes)
-        self.tokens = max(LEAST_PASS_TOKENS, min(_MESSAGE_BYTES, self.room_bytes // 64) // (4 * self.width))
+        self.residency = residency_of(stages)
+        self.free_bytes = max(0, allocation.ram.flexible_bytes)
+        self.tokens = max(LEAST_PASS_TOKENS, min(_MESSAGE_BYTES, self.free_bytes // 64) // (4 * self.width))
         self.client_bytes = _MESSAGES_IN_HAND * 4 * self.width * self.tokens
-        self.most_clients = max(1, min(_MOST_CLIENTS, self.room_bytes // 2 // self.client_bytes))
+        self.most_clients = max(1, min(_MOST_CLIENTS, self.free_bytes // 2 // self.client_bytes))
         self.adapter_bytes = 0  # of all clients
 
 
 class InferenceSession:
     """One client's sequences and adapter. What it sends is checked here, so that it cannot disturb the others'."""
 
-    def __init__(self, served: LoadedLayers, session: Session, worker: Worker) -> None:
-        self._served, self._pipeline, self._session, self._worker = served, served.pipeline, session, worker
-        self._numbers: dict[int, int] = {}  # the pipeline's, by the client's
+    def __init__(self, served: LoadedLayers, session: Session) -> None:
+        self._served, self._pipeline, self._session, self._worker = served, served.pipeline, session, session.worker
+        self._numbers: dict[int, int] = {}  # the pipeline's sequence number for each of the client's
         self._slots = KVCache(BlockStore((), 0))  # the same sequences with no keys or values, to try steps on
         self._adapter: dict[PagedLinear, Lora] = {}
-        self._adapter_bytes, self._epoch = 0, served.pipeline.epoch
+        self._adapter_bytes = 0
+        self._epoch = served.pipeline.epoch
 
     def serve(self) -> None:
         served, session = self._served, self._session
         try:
-            self._do(self._reserve)
-            session.allow(max(PIECE_BYTES, 4 * served.width * served.tokens), 4 * served.width * served.tokens)
+            self._compute(self._reserve)
+            session.inbox.capacity_bytes = 4 * served.width * served.tokens
+            session.inbox.payload_bytes = max(PIECE_BYTES, session.inbox.capacity_bytes)
             session.client.send(Opened(token=session.token, tokens=served.tokens))
-            while isinstance(message := session.inbox.get().message, Factors):
+            message = session.inbox.get().message
+            while isinstance(message, Factors):
                 self._take_factors(message)
+                message = session.inbox.get().message
             session.client.send(Linked(direct=session.connect(expect(message, Onward))))
             while True:
                 self._take(session.receive())
@@ -96,25 +99,26 @@ class InferenceSession:
             case Forward(step=step):
                 check_step(step, self._served.tokens, pipeline.context)
                 hidden = envelope.tensor(len(step), self._served.width)
-                if (payload := payload_of(self._do(partial(self._forward, hidden, step)))) is None:
+                payload = payload_of(self._compute(partial(self._forward, hidden, step)))
+                if payload is None:
                     raise PotluckError("its layers gave numbers that are not finite. Check the model and the adapter.")
                 session.after.send(message, payload)
             case CanKeep(sequence=sequence, length=length, can=can):
-                can = can and self._do(lambda: pipeline.can_keep(self._number(sequence), length))
+                can = can and self._compute(lambda: pipeline.can_keep(self._number(sequence), length))
                 session.after.send(CanKeep(sequence=sequence, length=length, can=can))
             case Keep():
                 session.pass_on(message)
-                self._do(partial(self._keep, message))
+                self._compute(partial(self._keep, message))
             case Fork(source=source, target=target) if source != target:
                 session.pass_on(message)
-                self._do(partial(self._fork, source, target))
+                self._compute(partial(self._fork, source, target))
             case Free(sequence=sequence):
                 session.pass_on(message)
-                self._do(partial(self._free, sequence))
+                self._compute(partial(self._free, sequence))
             case _:
                 raise ProtocolError("it sent a message out of turn")
 
-    def _do(self, job: Callable[[], _Result]) -> _Result:
+    def _compute(self, job: Callable[[], _Result]) -> _Result:
         def checked() -> _Result:
             if self._epoch != self._pipeline.epoch or self._session.inbox.error:
                 raise LinkError("it has had to drop its sequences")
@@ -130,14 +134,15 @@ class InferenceSession:
         most = (pipeline.context or LONGEST_TEXT) + _MOST_DRAFTS
         if any(run.start + len(step[run.span]) > most or (run.ancestry and not pipeline.takes_trees) for run in runs):
             raise ProtocolError("it sent a step that makes no sense")
-        # A prompt's chunks run at once on members that may share cores, and its products are too long to need spinning.
+        # A prompt's chunks run at once on members that may share cores, and its matmuls are too long to need spinning.
         with self._adapted(), sleeping_when_idle() if len(step) >= _PROMPT_TOKENS else contextlib.nullcontext():
             return pipeline.carry(hidden, own)
 
     def _keep(self, keep: Keep) -> None:
         if keep.count > (self._pipeline.context or LONGEST_TEXT):
             raise ProtocolError("it asked to keep more than a text holds")
-        slots, number = [*range(keep.count), *keep.slots], self._number(keep.sequence)
+        slots = [*range(keep.count), *keep.slots]
+        number = self._number(keep.sequence)
         if any(a >= b for a, b in itertools.pairwise(slots[max(0, keep.count - 1) :])):
             raise ProtocolError("it asked to keep what is not a path")
         with _checking():
@@ -149,7 +154,7 @@ class InferenceSession:
     def _fork(self, source: int, target: int) -> None:
         self._free(target)
         self._numbers[target] = self._pipeline.fork(self._number(source))
-        self._number(target)
+        self._number(target)  # which checks the count of sequences
         self._slots.fork(source, target)
 
     def _free(self, sequence: int) -> None:
@@ -169,17 +174,17 @@ class InferenceSession:
         linear: Any = dict(served.meta.model.named_modules()).get(factors.module)
         if not isinstance(linear, PagedLinear) or served.meta.layer_of(factors.module) not in served.layers:
             raise ProtocolError("it sent an adapter for a module that is not here")
-        self._do(partial(self._reserve, 4 * factors.rank * (linear.in_features + linear.out_features)))
+        self._compute(partial(self._reserve, 4 * factors.rank * (linear.in_features + linear.out_features)))
         lora = Lora(linear.in_features, linear.out_features, factors.rank, factors.scale, 0.0)
         for name, blank in list(lora.named_parameters()):
             parts = [values_of(self._session.inbox.get(), size) for _, size in cut([(0, 4 * blank.numel())])]
-            values = self._do(partial(_joined, parts, blank.shape, linear.weights.device))
+            values = self._compute(partial(_joined, parts, blank.shape, linear.weights.device))
             setattr(lora, name, torch.nn.Parameter(values, requires_grad=False))
         self._adapter[linear] = lora
 
     def _reserve(self, more_bytes: int = 0) -> None:
         served = self._served
-        if served.adapter_bytes + more_bytes > served.room_bytes // 2:
+        if served.adapter_bytes + more_bytes > served.free_bytes // 2:
             raise UsageError("it has no room for the adapter. Fold that into the model with `potluck export`.")
         served.adapter_bytes += more_bytes
         self._adapter_bytes += more_bytes
@@ -188,7 +193,7 @@ class InferenceSession:
     @contextlib.contextmanager
     def _adapted(self) -> Iterator[None]:
         for linear, lora in self._adapter.items():
-            linear.__dict__["lora"] = lora  # past nn.Module's bookkeeping, which takes longer than a small product
+            linear.__dict__["lora"] = lora  # past nn.Module's bookkeeping, which takes longer than a small matmul
         try:
             yield
         finally:
@@ -204,8 +209,8 @@ class InferenceSession:
         self._pipeline.ram.release(self)
 
 
-def _joined(parts: list[torch.Tensor], info: torch.Size, device: torch.device) -> torch.Tensor:
-    return torch.cat(parts).view(info).to(device)
+def _joined(parts: list[torch.Tensor], shape: torch.Size, device: torch.device) -> torch.Tensor:
+    return torch.cat(parts).view(shape).to(device)
 
 
 @contextlib.contextmanager

@@ -3,54 +3,47 @@
 import secrets
 import threading
 
+from potluck.model.forward_batch import ForwardBatch
 from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import Done, expect
 from potluck.net.transport.link import Envelope, Inbox, Link
 from potluck.net.transport.message import LinkError, Message, ProtocolError
 from potluck.net.transport.node import OPEN_S
-from potluck.net.transport.stream import Stream
+from potluck.net.transport.stream import Stream, on_error
+from potluck.pool.member.worker import Worker
 from potluck.pool.messages import Attach, Onward
+
+LONGEST_TEXT = 1 << 20  # for a model that states no limit
 
 
 class Session:
-    """Without a member on one side, the client is there."""
+    """`before` and `after` lead to the neighbours in the ring. At either end of it, that is the client."""
 
-    def __init__(self, stream: Stream, dialer: Dialer) -> None:
-        self.token, self.inbox = secrets.token_hex(16), Inbox()
+    def __init__(self, stream: Stream, dialer: Dialer, worker: Worker) -> None:
+        self.token = secrets.token_hex(16)
+        self.inbox = Inbox()
         self.client = self.before = self.after = Link(stream, self.inbox)
-        self.ended = threading.Event()  # once it has let go of its memory
-        self._dialer = dialer
-
-    @property
-    def is_last(self) -> bool:
-        return self.after is self.client
-
-    def allow(self, payload_bytes: int, capacity_bytes: int) -> None:
-        self.inbox.capacity_bytes = capacity_bytes
-        for link in self._links():
-            link.payload_bytes = payload_bytes
+        self.ended = threading.Event()  # set once its memory is freed
+        self._dialer, self.worker = dialer, worker
 
     def attach(self, stream: Stream) -> None:
         """Take the stream of the member before this one, until it ends."""
         if self.before is self.client and not self.inbox.error:
             stream.send(Done())
-            self.before = link = Link(stream, self.inbox, self.client.payload_bytes)
+            self.before = link = Link(stream, self.inbox)
             if self.inbox.error:
                 link.close()
-            link.wait()
+            link.wait_closed()
 
     def connect(self, onward: Onward) -> bool:
-        """Return whether the next member was reached directly."""
+        """Connect to the next member, if there is one. Return whether it was reached directly."""
         if not (onward.peer and onward.token):
             return False
         stream = self._dialer.reach(onward.peer, onward.addresses)
-        try:
+        with on_error(stream.close):
             stream.send(Attach(token=onward.token))
             expect(stream.receive_first(OPEN_S), Done)
-        except BaseException:
-            stream.close()
-            raise
-        self.after = Link(stream, self.inbox, self.client.payload_bytes)
+        self.after = Link(stream, self.inbox)
         return not stream.relayed
 
     def receive(self, backward: tuple[type[Message], ...] = ()) -> Envelope:
@@ -63,13 +56,24 @@ class Session:
         return envelope
 
     def pass_on(self, message: Message) -> None:
-        """A command that the client need not hear again."""
-        if not self.is_last:
+        """Forward a command to the next member. The client does not need it back."""
+        if self.after is not self.client:
             self.after.send(message)
 
     def close(self) -> None:
-        for link in self._links():
+        for link in {self.client, self.before, self.after}:
             link.close()
 
-    def _links(self) -> set[Link]:
-        return {self.client, self.before, self.after}
+
+def check_step(step: ForwardBatch, most_tokens: int, context: int | None) -> None:
+    """Refuse a malformed batch from another machine."""
+    context = context or LONGEST_TEXT
+    if not (
+        0 < len(step) == len(step.positions) == len(step.parents) == len(step.lengths) <= most_tokens
+        and len(step.runs()) == len(set(step.sequences))
+        and all(0 <= position < context for position in step.positions)
+        and all(0 <= length <= 2 * context for length in step.lengths)
+        and min(step.parents) >= -1
+        and not step.stand_in
+    ):
+        raise ProtocolError("it sent a step that makes no sense")

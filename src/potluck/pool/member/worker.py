@@ -1,4 +1,4 @@
-"""The one thread that computes. Each thread that did would keep its own team of helpers, and they would fight."""
+"""The one thread that computes. Each thread that did would have its own thread pool, and they would contend."""
 
 import queue
 import threading
@@ -14,7 +14,7 @@ _Result = TypeVar("_Result")
 
 
 class Worker:
-    """The thread that makes it must run it."""
+    """A queue of jobs. The thread that creates it must be the one that calls `run`."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | Exception] = queue.SimpleQueue()
@@ -23,15 +23,17 @@ class Worker:
 
     def is_hung(self) -> bool:
         """Whether a job has used no processor time for long, as with a dead disk. Only Linux can tell."""
-        now, timed = time.monotonic(), self._busy and hasattr(time, "pthread_getcpuclockid")
+        now = time.monotonic()
+        timed = self._busy and hasattr(time, "pthread_getcpuclockid")
         used = time.clock_gettime(time.pthread_getcpuclockid(self._thread)) if timed else now
         if used != self._last_seen[0]:
             self._last_seen = used, now
         return now - self._last_seen[1] > HUNG_S
 
     def call(self, job: Callable[[], _Result]) -> _Result:
-        """From another thread. Jobs run in the order in which they come."""
-        self._jobs.put((job, result := Future[_Result]()))
+        """Run a job from another thread, and wait for its result. Jobs run in the order in which they come."""
+        result = Future[_Result]()
+        self._jobs.put((job, result))
         return result.result()
 
     def fail(self, error: Exception) -> None:
@@ -40,7 +42,8 @@ class Worker:
 
     def run(self) -> NoReturn:
         while True:
-            if isinstance(entry := self._jobs.get(), Exception):
+            entry = self._jobs.get()
+            if isinstance(entry, Exception):
                 raise entry
             self._busy = True
             try:
@@ -48,6 +51,6 @@ class Worker:
             except Exception as error:
                 entry[1].set_exception(error)
             self._busy = False
-            del entry
+            del entry  # so that its tensors are not held while idle
             if self._jobs.empty():
                 rest_threads()
