@@ -13,7 +13,7 @@ from potluck.net.membership.messages import Done, File, Piece, Refusal
 from potluck.net.transport.address import Address, free_address
 from potluck.net.transport.identity import Identity
 from potluck.net.transport.link import Inbox, Link, payload_of
-from potluck.net.transport.message import LinkError, Message, ProtocolError
+from potluck.net.transport.message import LinkError, Message, ProtocolError, WrongPeerError
 from potluck.net.transport.node import Node
 from potluck.net.transport.records import Records
 from potluck.net.transport.stream import Pulse, Stream, Throttle
@@ -107,7 +107,7 @@ def test_nodes_know_each_other_and_records_need_a_key_and_expire():
     address, keys, seen = free_address(Address("127.0.0.1", 0)), {}, []
     with contextlib.closing(Node(Identity(), address)) as host, contextlib.closing(Node(Identity())) as member:
         host.serve(lambda stream, first: seen.append((stream.peer, first)))
-        with pytest.raises(LinkError, match="another potluck is there"):
+        with pytest.raises(WrongPeerError, match="another potluck is there"):
             member.dial(Identity().public, [address], 5)
         member.dial(host.identity, [address], 5).send(Done())
         assert until(lambda: seen) == [(member.identity, Done())]

@@ -34,9 +34,11 @@ class Admission:
         removed: Callable[[str], None],
         note: Callable[[str], None],
     ) -> None:
-        self.roster, self.lock = folder.read(), threading.RLock()
+        self.roster = folder.read()
+        self.lock = threading.RLock()
         self._folder, self._catalogue, self._most, self._removed = folder, catalogue, most_members, removed
-        self.handlers, self._note = {"files": self._files, **handlers}, note
+        self.handlers = {"files": self._files, **handlers}
+        self._note = note
         self._admitted: dict[Stream, Hello] = {}
         self._sending, self._hashing = threading.Semaphore(_CHUNKS_SENT), threading.Lock()
 

@@ -90,7 +90,8 @@ class Catalogue:
         if quant:  # a member keeps the quantised copy beside the original
             file_bytes = [size + layer.paged_bytes for size, layer in zip(file_bytes, info.layers, strict=True)]
         self.pool_model = PoolModel(info, file_bytes)
-        self._path, self._lock = folder / "hashes.json", threading.Lock()
+        self._path = folder / "hashes.json"
+        self._lock = threading.Lock()
         self._key = [VERSION, self.description.edition, self.description.chunk_bytes]
         self._hashes: dict[str, str] = {}
         self._saved_count = 0

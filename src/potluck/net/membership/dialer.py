@@ -3,20 +3,19 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from potluck.errors import PotluckError, UsageError
-from potluck.net.membership.messages import Done, Hello, Welcome, expect
+from potluck.net.membership.messages import Done, Hello, Kind, Welcome, expect
 from potluck.net.membership.preflight import PROBE_S, host_unreachable
 from potluck.net.transport.address import Address
 from potluck.net.transport.identity import Identity
 from potluck.net.transport.invite import Invite
-from potluck.net.transport.message import LinkError, Message, WrongPeerError
+from potluck.net.transport.message import LinkError, WrongPeerError
 from potluck.net.transport.node import OPEN_S, Node
 from potluck.net.transport.stream import Stream, VersionError, on_error
 
 HOST_SILENCE_S, _RETRY_S = 10.0, 1.0
-_Kind = TypeVar("_Kind", bound=Message)
 _DIRECT_S, _RELAY_S = 1.0, 300.0  # how long a member's own port gets to answer, and is left alone if it does not
 
 
@@ -45,7 +44,7 @@ class Dialer:
         with first_contact():
             return self.dial(purpose, **details)
 
-    def ask(self, purpose: str, kind: type[_Kind]) -> tuple[Welcome, _Kind]:
+    def ask(self, purpose: str, kind: type[Kind]) -> tuple[Welcome, Kind]:
         """Make a request of the host that has a single reply."""
         stream, welcome = self.dial_first(purpose)
         with contextlib.closing(stream), first_contact():
@@ -88,7 +87,7 @@ class Dialer:
     def close(self) -> None:
         self.node.close()
 
-    def _say_hello(self, stream: Stream, reply: type[_Kind], purpose: Any, **details: Any) -> _Kind:
+    def _say_hello(self, stream: Stream, reply: type[Kind], purpose: Any, **details: Any) -> Kind:
         with on_error(stream.close):
             stream.send(Hello(purpose=purpose, secret=self.invite.secret, **details))
             return expect(stream.receive_first(2 * OPEN_S if purpose == "relay" else OPEN_S), reply)
@@ -106,6 +105,6 @@ def first_contact() -> Iterator[None]:
         raise host_unreachable(str(error)) from error
 
 
-def ask_status(invite: Invite, kind: type[_Kind]) -> _Kind:
+def ask_status(invite: Invite, kind: type[Kind]) -> Kind:
     with contextlib.closing(Dialer(invite)) as dialer:
         return dialer.ask("status", kind)[1]

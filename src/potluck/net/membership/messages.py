@@ -13,7 +13,7 @@ from potluck.units import MIB
 SETTINGS_KINDS, WEIGHTS_KINDS = (".json", ".jinja", ".txt", ".model", ".tiktoken"), (".safetensors", ".gguf")
 _FILE_KINDS = (*SETTINGS_KINDS, *WEIGHTS_KINDS)  # none of them is code
 CHUNK_BYTES, CHUNKS_AT_ONCE = 4 * MIB, 16
-_Kind = TypeVar("_Kind", bound=Message)
+Kind = TypeVar("Kind", bound=Message)
 
 
 def _inside_a_folder(name: str) -> str:
@@ -43,7 +43,7 @@ class Refusal(Message):
         return {"passing": LinkError, "mistake": UsageError, "failure": PotluckError}[self.kind](self.reason)
 
 
-def expect(message: Message, kind: type[_Kind]) -> _Kind:
+def expect(message: Message, kind: type[Kind]) -> Kind:
     if isinstance(message, kind):
         return message
     raise message.error() if isinstance(message, Refusal) else ProtocolError("it sent a message out of turn")

@@ -110,7 +110,8 @@ class Mirror:
             end = min(offset + size_bytes, self._size(path))
             wanted.setdefault(path, set()).update(range(offset // step, -(-end // step)))
         lacking = {path: sorted(chunks - self._ledger(path)[0]) for path, chunks in wanted.items()}
-        done, total = 0, sum(self._extent(path, chunk)[1] for path in lacking for chunk in lacking[path])
+        done = 0
+        total = sum(self._extent(path, chunk)[1] for path in lacking for chunk in lacking[path])
         task = f"{'Checking' if self.local else 'Downloading'} part of {self.description.name}"
         try:
             for path, chunks in lacking.items():

@@ -91,7 +91,8 @@ class Daemon:
         self._watchdog.wait()
 
     def _wait_for_start(self) -> psutil.Process:
-        deadline, seen = time.monotonic() + _START_S, False
+        deadline = time.monotonic() + _START_S
+        seen = False
         while time.monotonic() < deadline:
             with contextlib.suppress(psutil.Error):
                 running = [one for one in psutil.Process(self._watchdog.pid).children() if one.status() != "zombie"]
@@ -112,7 +113,8 @@ def read_record(connection: socket.socket, kind: Any) -> Any:
     """Read one length-prefixed protobuf record. It is unbuffered, as the stream's own bytes follow."""
     with connection.makefile("rb", buffering=0) as file:
         try:
-            size, data = varint.decode_stream(file), b""
+            size = varint.decode_stream(file)
+            data = b""
         except TypeError as error:  # varint's error at end of file
             raise EOFError from error
         while len(data) < size:

@@ -96,7 +96,8 @@ class Link:
         self.stream, self.inbox = stream, inbox or Inbox()
         if payload_bytes:
             self.inbox.payload_bytes = payload_bytes
-        self._silence_s, self._listening_since = silence_s, time.monotonic()
+        self._silence_s = silence_s
+        self._listening_since = time.monotonic()
         self._reader = threading.Thread(target=self._read, name="potluck-link", daemon=True)
         self._reader.start()
 

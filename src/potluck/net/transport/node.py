@@ -31,7 +31,8 @@ def libp2p_id(peer: str) -> bytes:
 class Node:
     def __init__(self, identity: Identity, listen: Address | None = None, up_rate: float | None = None) -> None:
         """`listen` must be numeric. A node without it still accepts streams from those that it has dialled."""
-        self.identity, self.daemon = identity.public, Daemon(identity, listen)
+        self.identity = identity.public
+        self.daemon = Daemon(identity, listen)
         self._throttle = Throttle(up_rate) if up_rate else None
         self._pulses: weakref.WeakValueDictionary[str, Pulse] = weakref.WeakValueDictionary()
         self._pending: list[str] = []

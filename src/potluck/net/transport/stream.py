@@ -31,7 +31,9 @@ class Throttle:
     """A rate limit on all that a process sends."""
 
     def __init__(self, bytes_per_s: float) -> None:
-        self._rate, self._free_at, self._lock = bytes_per_s, 0.0, threading.Lock()
+        self._rate = bytes_per_s
+        self._free_at = 0.0
+        self._lock = threading.Lock()
 
     def wait(self, size_bytes: int) -> None:
         with self._lock:
@@ -54,7 +56,8 @@ class Stream:
         self.peer, self.pulse = peer, pulse
         self.relayed = False
         self._socket, self._throttle, self._peer_pulse = connection, throttle, pulse
-        self._sending, self._sent_at = threading.Lock(), time.monotonic()
+        self._sending = threading.Lock()
+        self._sent_at = time.monotonic()
         connection.settimeout(None)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, int(TICK_S * 1e6)))
 
@@ -173,7 +176,7 @@ class Stream:
 
 @contextlib.contextmanager
 def on_error(close: Callable[[], None]) -> Iterator[None]:
-    """Call `close` if the block raises, so that a half-opened connection is not leaked."""
+    """Call `close` if the block raises, so that something half opened is not leaked."""
     try:
         yield
     except BaseException:

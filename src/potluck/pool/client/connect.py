@@ -28,7 +28,8 @@ class PoolConnection:
         self.description, self._model, self._progress = self.host_client.description, model, reporter.progress
         self._unverified: Checkpoint | None = None  # the user's own copy, until its weights have been compared
         with on_error(self.close):
-            path, copy = os.path.expanduser(model), None
+            path = os.path.expanduser(model)
+            copy = None
             if os.path.exists(path) or model.lower() != self.description.name.lower():
                 with contextlib.suppress(UsageError):
                     copy = local_copy(path)

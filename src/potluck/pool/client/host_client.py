@@ -17,11 +17,8 @@ from potluck.net.transport.stream import on_error
 from potluck.pool.messages import Claim, Route
 from potluck.progress import Reporter
 
-_PATIENCE_S, _TRAINING_PATIENCE_S = (
-    60.0,
-    600.0,
-)  # with a pool that has no members, no host, or members that cannot be reached
-_FIRST_PATIENCE_S = 2.0
+# How long to wait for a pool that has no members, no host, or members that cannot be reached.
+_FIRST_PATIENCE_S, _PATIENCE_S, _TRAINING_PATIENCE_S = 2.0, 60.0, 600.0
 _MOST_FAILURES = 5  # in a row, at one place
 _RETRY_S = 0.25
 _Opened = TypeVar("_Opened")
@@ -31,7 +28,8 @@ class HostClient:
     """Follows the host's route through the members. The constructor refuses a pool that cannot be used."""
 
     def __init__(self, invite: Invite, reporter: Reporter) -> None:
-        self.dialer, self.note, self._progress = Dialer(invite), reporter.note, reporter.progress
+        self.dialer = Dialer(invite)
+        self.note, self._progress = reporter.note, reporter.progress
         self._lock = threading.Lock()
         self._watching: tuple[str, Inbox] | None = None
         self._fatal: PotluckError | None = None

@@ -3,17 +3,14 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from potluck.errors import PotluckError
 from potluck.net.membership.dialer import Dialer
-from potluck.net.membership.messages import Refusal, expect
+from potluck.net.membership.messages import Kind, Refusal, expect
 from potluck.net.transport.link import Envelope, Inbox, Link
 from potluck.net.transport.message import LinkError, Message, ProtocolError
 from potluck.net.transport.stream import Payload, Stream, on_error
 from potluck.pool.messages import Hop, Linked, Onward, Open, Opened, Route
-
-_Kind = TypeVar("_Kind", bound=Message)
 
 
 class Ring:
@@ -69,16 +66,16 @@ class Ring:
             raise self.blame(envelope.link, envelope.message.error())
         return envelope
 
-    def receive_from_last(self, kind: type[_Kind]) -> tuple[_Kind, Envelope]:
+    def receive_from_last(self, kind: type[Kind]) -> tuple[Kind, Envelope]:
         envelope = self.receive()
         with self.checking(envelope):
             if envelope.link is not self.links[-1]:
                 raise ProtocolError("it sent a message out of turn")
             return expect(envelope.message, kind), envelope
 
-    def gather(self, kind: type[_Kind]) -> list[_Kind]:
+    def gather(self, kind: type[Kind]) -> list[Kind]:
         """One answer from each member, in their order."""
-        answers: dict[Link, _Kind] = {}
+        answers: dict[Link, Kind] = {}
         while len(answers) < len(self.links):
             envelope = self.receive()
             with self.checking(envelope):

@@ -41,7 +41,8 @@ class RemoteStage:
     def __init__(self, host_client: HostClient, meta: MetaModel, adapter: Mapping[str, Adaptation]) -> None:
         self.layers = range(len(meta.layers))
         self._host_client, self._adapter = host_client, adapter
-        self._width, self._recurrent = meta.config.hidden_size, any(meta.recurrent)
+        self._width = meta.config.hidden_size
+        self._recurrent = any(meta.recurrent)
         self._ring: Ring | None = None
         self._described = ""
         self._carried = 0  # tokens, by the present ring

@@ -94,7 +94,8 @@ class Coordinator:
         intact = bool(self.active) and not gone & self.active.keys()
         # Moving layers would cost a training run its unsaved steps.
         if intact and (away.keys() & self.active.keys() or (self.training and self._has_served)):
-            self.wanted, self._considered = dict(self.active), None
+            self.wanted = dict(self.active)
+            self._considered = None
             return
         offers = {peer: one.offer for peer, one in self.members.items() if one.offer and peer not in away}
         if (offers, self.active, intact) != self._considered:

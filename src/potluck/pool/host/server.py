@@ -113,7 +113,8 @@ class Host:
 
     def _use(self, stream: Stream, hello: Hello) -> None:
         stream.send(self._admission.welcome())
-        link, claims = Link(stream), False
+        link = Link(stream)
+        claims = False
 
         def give_back(after_s: float = 0) -> None:
             if self._trainer is link:

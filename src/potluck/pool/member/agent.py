@@ -76,7 +76,8 @@ class Agent:
             self._mirror = self._guest.open_mirror(welcome.description)
             if self._offer:  # which was for another model
                 self._layer_manager.release(self._mirror)
-                self._offer, self._resources = None, replace(self._resources, own_process=False)
+                self._offer = None
+                self._resources = replace(self._resources, own_process=False)
         mirror, self._record_key = self._mirror, welcome.record_key
         skew_s = welcome.time - time.time()
         self._offer = self._offer or self._worker.call(partial(measure, self._dialer, mirror, self._resources))

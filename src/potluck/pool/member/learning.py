@@ -12,8 +12,8 @@ from potluck.backends.cpu.jit import sleeping_when_idle
 from potluck.memory.disk import write_streaming
 from potluck.model.forward_batch import ForwardBatch
 from potluck.net.membership.messages import expect
-from potluck.net.transport.link import Envelope, payload_of
-from potluck.net.transport.message import LinkError, ProtocolError
+from potluck.net.transport.link import Envelope, Link, payload_of
+from potluck.net.transport.message import LinkError, Message, ProtocolError
 from potluck.planner.machine import Machine
 from potluck.pool import messages
 from potluck.pool.files import PoolFiles
@@ -143,8 +143,7 @@ class TrainingSession:
             self._waiting[learn.number] = batch
         for stage in self._shard.stages:
             tensors = stage.forward([batch], tensors, learn.returns)
-        payload = self._compute(batch, tensors)
-        self._session.after.send(learn.model_copy(update={"finite": payload is not None}), payload or b"")
+        self._compute_and_send(batch, tensors, learn, self._session.after)
 
     def _backward(self, back: Back, envelope: Envelope) -> None:
         if not (batch := self._waiting.pop(back.number, None)):
@@ -152,14 +151,13 @@ class TrainingSession:
         tensors: Iterator[torch.Tensor] = iter([self._tensor(envelope, batch.step, back.finite)])
         for stage in reversed(self._shard.stages):
             tensors = stage.backward([batch], tensors)
-        payload = self._compute(batch, tensors)
-        self._session.before.send(back.model_copy(update={"finite": payload is not None}), payload or b"")
+        self._compute_and_send(batch, tensors, back, self._session.before)
 
     def _tensor(self, envelope: Envelope, step: ForwardBatch, finite: bool) -> torch.Tensor:
         return envelope.tensor(len(step), self._width) if finite else torch.full((len(step), self._width), torch.nan)
 
-    def _compute(self, batch: MicroBatch, tensors: Iterator[torch.Tensor]) -> memoryview | None:
-        """The result to send, if it is finite. It is empty if nothing before these layers is trained."""
+    def _compute_and_send(self, batch: MicroBatch, tensors: Iterator[torch.Tensor], message: Message, to: Link) -> None:
+        """The result is sent only if it is finite. It is empty if nothing before these layers is trained."""
 
         def compute() -> memoryview | None:  # the client may be at work on the same cores
             try:
@@ -171,4 +169,5 @@ class TrainingSession:
                 raise
             return payload_of(results[0]) if results else memoryview(b"")
 
-        return self._worker.call(compute)
+        payload = self._worker.call(compute)
+        to.send(message.model_copy(update={"finite": payload is not None}), payload or b"")

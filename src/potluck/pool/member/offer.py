@@ -21,7 +21,8 @@ _SAMPLE_BYTES = 256 * KIB
 
 def measure(dialer: Dialer, mirror: Mirror, resources: Resources) -> Offer:
     """This machine's offer. A budget too small for the model is refused; one that passes can page any layer."""
-    machine, quant = Machine(resources), mirror.description.quant
+    machine = Machine(resources)
+    quant = mirror.description.quant
     mirror.fetch_settings(False, silent)
     files = PoolFiles(mirror, range(0), silent)
     files.layers = range(len(files.meta.layers))

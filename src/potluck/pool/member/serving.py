@@ -23,6 +23,7 @@ from potluck.net.membership.messages import expect
 from potluck.net.membership.mirror import FETCHING_BYTES
 from potluck.net.transport.link import Envelope, payload_of
 from potluck.net.transport.message import LinkError, ProtocolError
+from potluck.net.transport.stream import on_error
 from potluck.planner.budget import LEAST_PASS_TOKENS
 from potluck.planner.decide import Workload
 from potluck.planner.machine import Machine
@@ -43,7 +44,9 @@ class LoadedLayers:
     """The pipeline over a member's layers, which clients share. It is made and closed on the worker's thread."""
 
     def __init__(self, machine: Machine, files: PoolFiles, quant: str | None, progress: Progress) -> None:
-        sources, info, reader = files.sources(quant), files.info(quant), Reader()
+        sources = files.sources(quant)
+        info = files.info(quant)
+        reader = Reader()
         machine.check(info)
         plan = machine.plan(info, files.layers, Workload())
         own = {name: source for name, source in sources.items() if files.meta.layer_of(name) is not None}
@@ -52,11 +55,8 @@ class LoadedLayers:
         allocation.ram.reserve("fetching", FETCHING_BYTES)
         self.meta, self.layers, self.width = files.meta, files.layers, info.width
         self.pipeline, stages = assemble(files.meta, sources, info, allocation, reader)
-        try:
+        with on_error(self.pipeline.close):
             load_weights(stages, progress)
-        except BaseException:
-            self.pipeline.close()
-            raise
         self.residency = residency_of(stages)
         self.free_bytes = max(0, allocation.ram.flexible_bytes)
         self.tokens = max(LEAST_PASS_TOKENS, min(_MESSAGE_BYTES, self.free_bytes // 64) // (4 * self.width))

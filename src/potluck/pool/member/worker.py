@@ -18,7 +18,8 @@ class Worker:
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | Exception] = queue.SimpleQueue()
-        self._thread, self._busy = threading.get_ident(), False
+        self._thread = threading.get_ident()
+        self._busy = False
         self._last_seen = 0.0, time.monotonic()  # the thread's processor time, and since when it has been that
 
     def is_hung(self) -> bool:
