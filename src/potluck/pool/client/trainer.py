@@ -11,6 +11,7 @@ from potluck.pool.client.connect import PoolConnection
 from potluck.pool.client.shard import PoolShard
 from potluck.pool.files import PoolFiles
 from potluck.pool.messages import Lesson
+from potluck.training.backprop.layout import lay_out
 from potluck.training.loop import PreparedRun, Speed, run_loop
 from potluck.training.options import Options
 from potluck.training.run import Strategy
@@ -31,7 +32,8 @@ def pool_strategy(pool: PoolConnection, options: Options) -> Strategy:
         }
         while True:
             assert folder.saved
-            layout = replace(run.setup.layout, path=folder.state / folder.saved.file)
+            path = folder.state / folder.saved.file
+            layout = lay_out(run.setup.files.meta, options.full, path, frozenset(run.untied))
             run = replace(run, setup=replace(run.setup, layout=layout))
             lesson = Lesson(**run.terms(), step=folder.saved.step, mark=folder.saved.mark)
             with contextlib.closing(PoolShard(host, lesson, run.setup, callbacks.progress)) as remote:
