@@ -1,16 +1,19 @@
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from potluck.formats import BF16
+from potluck.net.membership.roster import Roster
 from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.planner.pool import Offer, PoolModel
 from potluck.pool.host.coordinator import Coordinator
+from potluck.pool.host.views import status_of
 from potluck.pool.messages import Report
 
 GB = 10**9
-MENU = PoolModel(ModelInfo((LayerInfo(GB, GB, 0),) * 12, LayerInfo(0, 0, 0), BF16, 1, 1, 1, 1, 4096), [GB] * 12)
+MODEL = PoolModel(ModelInfo((LayerInfo(GB, GB, 0),) * 12, LayerInfo(0, 0, 0), BF16, 1, 1, 1, 1, 4096), [GB] * 12)
 OFFER = Offer(((20 * GB, 20e9),), 1e9, 100 * GB, 0.001, 1e8)
 THIRDS = {"a": (0, 4), "b": (4, 8), "c": (8, 12)}
 
@@ -29,7 +32,7 @@ def obey(pool, now=0, clients=0):
 
 @pytest.fixture
 def pool():
-    made = Coordinator(MENU, {}, 0)
+    made = Coordinator(MODEL, {}, 0)
     for name in THIRDS:
         join(made, name)
     obey(made)
@@ -76,7 +79,7 @@ def test_a_pause_in_serving_does_not_hand_layers_to_a_newcomer_that_lacks_them(p
 
 
 def test_a_trainer_keeps_the_pool_over_a_lost_link_or_a_restart():
-    pool = Coordinator(MENU, THIRDS, 0, "trainer")
+    pool = Coordinator(MODEL, THIRDS, 0, "trainer")
     pool.claim("other")
     pool.decide(19, 1)
     assert pool.trainer == "trainer"
@@ -89,15 +92,30 @@ def test_a_trainer_keeps_the_pool_over_a_lost_link_or_a_restart():
 
 
 def test_a_restarted_host_waits_for_all_its_members():
-    pool = Coordinator(MENU, THIRDS, 0)
+    pool = Coordinator(MODEL, THIRDS, 0)
     for now, name in enumerate("cab"):
         join(pool, name, now)
         pool.decide(now, 1)
         assert pool.active == THIRDS
 
 
+def test_the_status_gives_each_members_state(pool):
+    pool.claim("trainer")
+    obey(pool)
+    join(pool, "d")
+    pool.arrive("e", 0)
+    pool.lose("b", 0)
+    pool.members["c"].report = Report()
+    pool.decide(1, 1)
+    roster = Roster(members={name: name for name in "abcde"})
+    status = status_of(pool, roster, SimpleNamespace(name="model", quant=None), 1, {})
+    states = {one.name: one.state for one in status.members}
+    assert states == {"a": "ready", "b": "away", "c": "loading", "d": "spare"}
+    assert (status.joining, status.ready) == (1, False)
+
+
 def test_problems_are_named():
-    pool = Coordinator(MENU, {}, 0)
+    pool = Coordinator(MODEL, {}, 0)
     assert "no members" in pool.problem
     pool.arrive("a", 0)
     pool.decide(99, 1)

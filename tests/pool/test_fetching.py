@@ -18,7 +18,7 @@ from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import AskChunk
 from potluck.net.membership.mirror import Mirror
 from potluck.net.transport.invite import read_invite
-from potluck.net.transport.link import Link
+from potluck.net.transport.link import Inbox, Link
 from potluck.progress import silent
 from processes import forked
 
@@ -68,11 +68,20 @@ def test_a_gguf_on_the_hub_is_planned_from_its_header_hosted_and_then_run_offlin
     assert [err if code else json.loads(out)["token_ids"] for code, out, err in results] == [expected] * 3
 
 
-def test_a_mirror_resumes_mends_and_refuses_a_wrong_copy(six, tmp_path, monkeypatch):
+def test_a_mirror_resumes_repairs_and_refuses_a_wrong_copy(six, tmp_path, monkeypatch):
     send, asked, tensors = Link.send, [], list(index_folder(six).values())
-    monkeypatch.setattr(
-        Link, "send", lambda self, one: (asked.extend([one] * isinstance(one, AskChunk)), send(self, one))
-    )
+
+    def noting(link, message):
+        if isinstance(message, AskChunk):
+            asked.append(message)
+        send(link, message)
+
+    def corrupting(inbox):
+        envelope = inbox.poll(30)
+        envelope.payload.reverse()
+        return envelope
+
+    monkeypatch.setattr(Link, "send", noting)
     with open_pool(six) as pool, contextlib.closing(Dialer(read_invite(str(pool.invite)))) as dialer:
         description = dialer.dial("status")[1].description
 
@@ -96,6 +105,9 @@ def test_a_mirror_resumes_mends_and_refuses_a_wrong_copy(six, tmp_path, monkeypa
             with damaged.open("r+b") as file:
                 file.seek(50_000)
                 file.write(b"damage")
+        with monkeypatch.context() as patch, pytest.raises(potluck.PotluckError, match="changed since it was hashed"):
+            patch.setattr(Inbox, "get", corrupting)
+            fetch()
         assert (fetch().read_bytes(), [one.chunk for one in asked]) == (whole, [50_000 // CHUNK_BYTES])
         with pytest.raises(potluck.UsageError, match="differs from the pool's model"):
             fetch(copy)

@@ -116,6 +116,7 @@ BAD = {
     "an orphan": (messages.Forward(step=ForwardBatch.text(0, 9, 1)), ROW),
     "past the context": (messages.Forward(step=ForwardBatch.text(0, 2, 255)), ROW * 255),
     "ragged": (messages.Forward(step=replace(ONE, lengths=())), ROW),
+    "a self-draft": (messages.Forward(step=replace(ONE, stand_in=True)), ROW),
     "no path": (messages.Keep(sequence=0, count=0, slots=(1,)), b""),
     "too long a path": (messages.Keep(sequence=0, count=1 << 40, slots=()), b""),
     "out of turn": (messages.Commit(), b""),

@@ -27,7 +27,8 @@ def pool(tmp_path_factory):
         write_checkpoint(tmp_path_factory.mktemp("gpt2"), "gpt2", settings, torch.float32), idle_grace_s=4
     ) as made:
         for name in "abc":
-            made.join(name, *["--listen", "none"] * (name == "b"))
+            options = ["--listen", "none"] if name == "b" else []
+            made.join(name, *options)
         yield made
 
 
