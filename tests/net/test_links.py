@@ -119,13 +119,20 @@ def test_nodes_know_each_other_and_records_need_a_key_and_expire():
         assert own.announce([0, 2], time.time() - 28.5)
         assert stored.read() == {member.identity: [0, 2]}
         until(lambda: not stored.read(), 10)
-        assert not own.announce("x" * 2000, time.time())
-        assert not own.announce([0, 2], time.time() + 3600)
+
+        def accepted(value, now):
+            own.join(host.identity)  # after a refusal, the DHT would not ask the host again
+            return own.announce(value, now)
+
+        assert not accepted("x" * 2000, time.time())
+        assert not accepted([0, 2], time.time() + 3600)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(own, "_identity", host.identity)  # another's record, signed with its own key
-            assert not own.announce([0, 2], time.time())
+            assert not accepted([0, 2], time.time())
         keys[member.identity] = "another"
-        assert (own.announce([0, 2], time.time()), stored.read()) == (False, {})
+        assert (accepted([0, 2], time.time()), stored.read()) == (False, {})
+        keys[member.identity] = "key"
+        assert accepted([0, 2], time.time())
         own.close()
         stored.close()
     assert not host.daemon.folder.exists()
