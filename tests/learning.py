@@ -78,7 +78,7 @@ def open_learner(
             plan = TrainPlan(job_for(files, layout, options, StepSize(19, 64)), chunking, spills, None)
             shard = assemble(meta, sources, layout, state, plan, Allocation(placements, ram, chunking.tile_bytes), muon)
             with closing(shard):
-                yield pipeline_of(meta, shard, chunking)
+                yield pipeline_of(meta, shard, chunking, None)
 
 
 def _whole(pipeline, take):
@@ -126,9 +126,9 @@ def stock_loss(model, batch):
     return total / sum(one.trained_tokens for one in batch)
 
 
-def learn(pipeline, batch, noise=""):
+def learn(pipeline, batch, seed=""):
     count = sum(one.trained_tokens for one in batch)
-    return pipeline.learn(batch, 1 / count, noise) / count
+    return pipeline.learn(batch, 1 / count, seed) / count
 
 
 def assert_same(actual, expected, tolerance=2e-4):

@@ -36,7 +36,8 @@ def test_after_kill_9_the_same_command_ends_with_the_same_adapter(tiny, tmp_path
     until(lambda: not process.running or (metrics.exists() and metrics.read_text().count("\n") >= 3))
     process.kill()
     code, result, err = forked(*arguments)
-    assert (code, bool(re.search(r"Going on from step [2-9]\.", err))) == (0, True)
+    assert code == 0, err
+    assert re.search(r"Going on from step [2-9]\.", err), err
     assert shlex.split(err.splitlines()[-1]) == ["potluck", "chat", str(tiny("llama")), "--adapter", str(out)]
     assert json.loads(result)["losses"] == potluck.train(tiny("llama"), PIRATE, tmp_path / "b", **options).losses
     assert len({(one / "adapter_model.safetensors").read_bytes() for one in (out, tmp_path / "b")}) == 1

@@ -10,6 +10,7 @@ from potluck.planner.decide import Draft, Workload, decide
 from potluck.planner.forecast import forecast
 from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.planner.pool import Offer, PoolModel, assign, assign_alike
+from potluck.units import MIB
 
 GB = 10**9
 DENSE = ModelInfo((LayerInfo(GB, GB, 0),) * 20, LayerInfo(0, 0, 0), BF16, 1, 1, 0, 1, 64)
@@ -56,8 +57,12 @@ def test_every_weight_has_one_place(ram_gb, cards_gb, context):
 
 @given(st.floats(1, 30), st.floats(2, 30), st.lists(st.integers(2, 24), max_size=2), st.integers(2, 10**5))
 def test_more_ram_makes_the_workload_no_slower(ram_gb, more_gb, cards_gb, context):
-    """With a card, a token alone may be slower: layers are placed for the prompt too."""
-    cards, info = [replace(CARD, room_bytes=size * GB) for size in cards_gb], replace(DENSE, kv_bytes=4096)
+    """With a card, a token alone may be slower: layers are placed for the prompt too.
+
+    The tile size is pinned. More RAM would make tiles larger, and their buffers can push a layer off a card.
+    """
+    cards = [replace(CARD, room_bytes=size * GB) for size in cards_gb]
+    info = replace(DENSE, kv_bytes=4096, row_bytes=(128 if cards else 16) * MIB)
     less, more = (planned(info, size, context, cards) for size in (ram_gb, ram_gb + more_gb))
     assert (more.token + more.prompt_token).seconds <= (less.token + less.prompt_token).seconds * 1.001
 

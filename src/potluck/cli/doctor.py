@@ -131,7 +131,8 @@ def _direct_reads() -> str:
 
     # Some file systems accept the flag and refuse only the transfer.
     with contextlib.closing(open_spill()) as file, explained():
-        file.write(0, page := allocate(ALIGNMENT))
+        page = allocate(ALIGNMENT)
+        file.write(0, page)
         file.read(0, page, ALIGNMENT)
         return "work in the cache" if file.direct else "do not work in the cache, so reads use the page cache"
 
@@ -157,9 +158,9 @@ def _accelerators() -> str:
     with warnings.catch_warnings(record=True) as problems:
         warnings.simplefilter("always", UserWarning)
         cards = _listed(f"{card.name} with {format_size(card.free_bytes())} free" for card in find_accelerators("auto"))
-    build = (
-        "for ROCm" if torch.version.hip else f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
-    )
+    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    if torch.version.hip:
+        build = "for ROCm"
     return " ".join([f"{cards}; torch is built {build}", *(f"WARNING: {one.message}" for one in problems)])
 
 

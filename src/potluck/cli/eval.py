@@ -1,10 +1,9 @@
 """`potluck eval`: the loss and perplexity of a text."""
 
-import dataclasses
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -38,7 +37,8 @@ def main(
     as_json: options.Json = False,
 ) -> None:
     """Measure the loss and perplexity of a text, for instance to see what --quant costs."""
-    meanings, progress, warn = parse_columns(columns), terminal.progress, terminal.warn
+    meanings = parse_columns(columns)
+    progress, warn = terminal.progress, terminal.warn
     reading = Reading(Columns(meanings).used, warn)
     file = None if data.is_dir() else terminal.cleanup.enter_context(open_contents(data, reading))
     files: list[Any] = [file] if file else data_files(data, data, warn)
@@ -62,7 +62,7 @@ def main(
         result = score_examples(pipeline, _until(examples, max_tokens))
     terminal.close()
     if as_json:
-        print(json.dumps(dataclasses.asdict(result) | {"peak_ram_bytes": peak_resident_bytes()}), flush=True)
+        print(json.dumps(asdict(result) | {"peak_ram_bytes": peak_resident_bytes()}), flush=True)
     else:
         print(f"loss {result.loss:.4f}, perplexity {result.perplexity:.3f}, over {result.tokens:,} tokens", flush=True)
 

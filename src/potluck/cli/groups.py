@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, get_args
 
 from typer import Option
@@ -41,13 +42,10 @@ def group_of(parameter: Parameter) -> Group | None:
     return next((one for one in get_args(parameter.annotation) if isinstance(one, Group)), None)
 
 
-def panel(title: str | None) -> Callable[..., Any]:
-    """Makes the options of one panel of the help."""
-
-    def option(metavar: str | None, text: str, *names: str, **settings: Any) -> Any:
-        return Option(*names, metavar=metavar, help=text, rich_help_panel=title, **settings)
-
-    return option
+def option(metavar: str | None, text: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, metavar=metavar, help=text, **settings)
 
 
-option = panel(None)
+def panel(title: str) -> Callable[..., Any]:
+    """`option`, for one panel of the help."""
+    return partial(option, rich_help_panel=title)

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from potluck.server.pages import Page
 
 PORT = 8000
-
-
 _web = panel("The web server")
 
 
@@ -24,7 +22,7 @@ _web = panel("The web server")
 class Port:
     listening: socket.socket
     url: str
-    names: Sequence[str]  # by which it may be asked for
+    names: Sequence[str]  # that a request's Host header may give
 
 
 @dataclass(frozen=True)
@@ -68,6 +66,6 @@ WebFlags = Annotated[Web, Group(Web, Web)]
 
 
 def shown_name(model: str) -> str:
-    """A folder's place on this machine is nobody else's business."""
+    """A model's name for visitors: a folder's name without its path, which is private."""
     path = os.path.expanduser(model)
     return os.path.basename(os.path.abspath(path)) if os.path.exists(path) else model

@@ -12,6 +12,7 @@ from potluck.cli.display import command, note
 from potluck.cli.groups import option
 from potluck.cli.running import Terminal
 from potluck.errors import UsageError
+from potluck.training.folder import check_free
 from potluck.units import counted
 
 
@@ -26,8 +27,6 @@ def main(
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Merge runs that began from one base, weighted by their tokens."""
-    from potluck.training.folder import check_free
-
     to_file = out.suffix == ".safetensors"
     if bits and not to_file:
         raise UsageError("--bits is for an update file. End --out in .safetensors, or use --dtype.")

@@ -7,9 +7,10 @@ from typing import Any
 import psutil
 from rich import progress as bars
 
-from potluck.cli.display import complain, console, note
+from potluck.cli.display import console, note
 from potluck.cli.running import Terminal
 from potluck.training.callbacks import Callbacks
+from potluck.training.metrics import held_out_losses
 from potluck.units import format_size
 
 _LINE_EVERY_S = 10
@@ -21,7 +22,9 @@ class Meter(Callbacks):
         self._terminal = terminal
         self._bar: bars.Progress | None = None
         self._first: tuple[float, float] | None = None  # the time, and the steps done by then
-        self.steps, self._figures, self._shown_at = 0, "", float("-inf")
+        self.steps = 0
+        self._figures = ""
+        self._shown_at = float("-inf")
 
     def progress(self, task: str, done: int, total: int) -> None:
         self.close()
@@ -31,7 +34,7 @@ class Meter(Callbacks):
         self._terminal.note(text)
 
     def warn(self, text: str) -> None:
-        complain("warning", text)
+        self._terminal.warn(text)
 
     def advance(self, done: float, steps: int) -> None:
         self.steps = steps
@@ -52,9 +55,8 @@ class Meter(Callbacks):
     def step(self, line: Mapping[str, Any]) -> None:
         decimals = 1 if line["tokens_per_s"] < 100 else 0
         self._figures = f"loss {line['loss']:.3f}, {line['tokens_per_s']:,.{decimals}f} tokens/s, "
-        for key, step in (("held_out_loss_before", 0), ("held_out_loss", line["step"])):
-            if key in line:
-                note(f"Held-out loss after {step:,} steps: {line[key]:.4f}")
+        for step, loss in held_out_losses(line):
+            note(f"Held-out loss after {step:,} steps: {loss:.4f}")
         if not self._bar and (time.monotonic() - self._shown_at >= _LINE_EVERY_S or line["step"] == self.steps):
             self._shown_at = time.monotonic()
             note(self._describe(line["step"]))

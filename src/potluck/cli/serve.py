@@ -42,6 +42,5 @@ def main(
     api.open(Converter(loader, name, generation), engine, about | {"drafts_from": drafts_from})
     note(f"Serving {name}. Chat with it at {port.url}/, or give apps this as their base URL:")
     print(f"{port.url}/v1", flush=True)
-    engine.run(
-        traceback.print_exception if terminal.flags["debug"] else lambda error: complain("error", explain(error))
-    )
+    debug = terminal.flags["debug"]
+    engine.run(traceback.print_exception if debug else lambda error: complain("error", explain(error)))

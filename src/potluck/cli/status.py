@@ -35,11 +35,12 @@ def _ledger_lines(found: "Ledger") -> list[str]:
 
 
 def _lines(found: "Status") -> list[str]:
-    state = "training" if found.training and found.ready else "ready" if found.ready else found.problem or "not ready"
-    counts = [
-        f"{label}: {count}." for label, count in (("Clients", found.clients), ("Joining", found.joining)) if count
-    ]
-    lines = [" ".join([f"{found.model}{f', {found.quant}' if found.quant else ''}: {state}.", *counts])]
+    state = "training" if found.training else "ready"
+    if not found.ready:
+        state = found.problem or "not ready"
+    model = f"{found.model}, {found.quant}" if found.quant else found.model
+    counts = {"Clients": found.clients, "Joining": found.joining}
+    lines = [f"{model}: {state}." + "".join(f" {label}: {count}." for label, count in counts.items() if count)]
     width = max((len(member.name) for member in found.members), default=0)
     for member in found.members:
         layers = f"layers {member.layers[0]}-{member.layers[-1]}" if member.layers else "no layers"

@@ -19,6 +19,8 @@ from potluck.training.options import Options, flag
 from potluck.training.request import TrainRequest
 from potluck.units import format_size
 
+_DryRun = Annotated[bool, option(None, "Only show the counts, an example and the disk needed.", "--dry-run")]
+
 
 def main(
     terminal: Terminal,
@@ -26,16 +28,14 @@ def main(
     data: Annotated[Path, option("FILE", "Text, JSON Lines, JSON, CSV, Parquet, Excel, or a folder of them.")],
     out: Annotated[Path, option("DIR", "A new folder, or that of a run to go on with.")],
     chosen: Annotated[Options, Group(TrainFlags, train_options)],
-    crowd: Annotated[VolunteerFlags, Group(VolunteerFlags, VolunteerFlags)],
+    volunteer_flags: Annotated[VolunteerFlags, Group(VolunteerFlags, VolunteerFlags)],
     resources: options.Budget,
     web: WebFlags,
-    dry_run: Annotated[
-        bool, option(None, "Only show the counts, an example and the disk needed.", "--dry-run")
-    ] = False,
+    dry_run: _DryRun = False,
     as_json: options.Json = False,
 ) -> None:
     """Train an adapter, or every weight. The same command goes on after a stop."""
-    if volunteers := crowd.parse(terminal.flags):
+    if volunteers := volunteer_flags.parse(terminal.flags):
         terminal.stop_on_termination()
         if chosen.from_scratch and not terminal.flags["optimizer"]:
             chosen = replace(chosen, optimizer="muon")
@@ -66,19 +66,20 @@ def main(
     terminal.close()
     speed = f"{len(result.losses):,} {'rounds' if volunteers else 'steps'} at {result.tokens_per_s:,.1f} tokens/s"
     note(f"{speed}. Peak RAM: {format_size(result.peak_ram_bytes)}.")
-    ending = f"Wrote {out}. Try it:\n  {_trial(request, str(out), terminal.flags['ram'])}"
+    ending = f"Wrote {out}. Try it:\n  {_command_to_try(request, str(out), terminal.flags['ram'])}"
     if as_json:
         note(ending)
     print(json.dumps(asdict(result)) if as_json else ending, flush=True)
 
 
-def _trial(request: TrainRequest, out: str, ram: str | None) -> str:
+def _command_to_try(request: TrainRequest, out: str, ram: str | None) -> str:
     """A command that tries the result."""
     spec, full = request.spec, request.options.full
     words = [out] if full else [spec.model, "--adapter", out]
     kept = {"pool": None if full else spec.pool, "quant": None if spec.pool else request.options.quant, "ram": ram}
     for name, value in kept.items():
-        words += [flag(name), value] if value else []
+        if value:
+            words += [flag(name), value]
     if spec.trust_remote_code:
         words.append("--trust-remote-code")
     if request.folder.record["chats"]:

@@ -17,7 +17,7 @@ from potluck.volunteer.pacing import MOST_STEPS, MOST_VOLUNTEERS
 if TYPE_CHECKING:
     from potluck.net.membership.hosting import Volunteers
 
-_what, _data, _steps, _crowd = map(panel, ("What is trained", "The data", "The steps", "With volunteers"))
+_what, _data, _steps, _diloco = map(panel, ("What is trained", "The data", "The steps", "With volunteers"))
 
 
 class TrainFlags:
@@ -64,15 +64,15 @@ def train_options(
 
 @dataclass(frozen=True)
 class VolunteerFlags:
-    volunteers: Annotated[bool, _crowd(None, "Print an invite, and let those who join train.", "--volunteers")] = False
-    listen: Annotated[str | None, _crowd("HOST:PORT", "Default: 0.0.0.0:7685. Port 0 picks a free one.")] = None
-    announce: Annotated[str | None, _crowd("HOST:PORT", "The name that others dial, behind a router.")] = None
-    wait_for: Annotated[int | None, _crowd("N", "Volunteers to begin with. Default: 1.")] = None
-    sync_every: Annotated[int | None, _crowd("H", "Steps in a DiLoCo round. Default: by link and crowd.")] = None
-    max_up: Annotated[str | None, _crowd("RATE", "The most to upload, such as 50Mbit/s.")] = None
+    volunteers: Annotated[bool, _diloco(None, "Print an invite, and let those who join train.", "--volunteers")] = False
+    listen: Annotated[str | None, _diloco("HOST:PORT", "Default: 0.0.0.0:7685. Port 0 picks a free one.")] = None
+    announce: Annotated[str | None, _diloco("HOST:PORT", "The name that others dial, behind a router.")] = None
+    wait_for: Annotated[int | None, _diloco("N", "Volunteers to begin with. Default: 1.")] = None
+    sync_every: Annotated[int | None, _diloco("H", "Steps in a DiLoCo round. Default: by link and crowd.")] = None
+    max_up: Annotated[str | None, _diloco("RATE", "The most to upload, such as 50Mbit/s.")] = None
 
     def parse(self, others: Mapping[str, Any]) -> "Volunteers | None":
-        """`others` are the command's flags, some of which cannot go with volunteers."""
+        """The checked settings, or None without --volunteers. Some of the `others` flags cannot go with it."""
         if not self.volunteers:
             if given := [name for name, value in asdict(self).items() if value is not None and value is not False]:
                 raise UsageError(f"{flag(given[0])} is for a run with --volunteers.")
@@ -80,7 +80,8 @@ class VolunteerFlags:
         if given := [name for name in ("pool", "save_every", "trust_remote_code") if others[name]]:
             raise UsageError(f"{flag(given[0])} cannot go with --volunteers.")
         for name, most in (("wait_for", MOST_VOLUNTEERS), ("sync_every", MOST_STEPS)):
-            if (value := getattr(self, name)) is not None and not 1 <= value <= most:
+            value = getattr(self, name)
+            if value is not None and not 1 <= value <= most:
                 raise UsageError(f"{flag(name)} must be from 1 to {most:,}, not {value}.")
         require_network()
         from potluck.net.membership.hosting import Hosting, Volunteers

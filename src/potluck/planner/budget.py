@@ -1,6 +1,5 @@
 """How much memory a model needs to run at all, and how finely to cut its work to fit."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from potluck.memory.readahead import DEPTH
@@ -24,7 +23,7 @@ class Footprint:
     peak_bytes: int
 
     def needed_bytes(self, room_bytes: int) -> int:
-        """The budget that leaves this much room."""
+        """The smallest budget that leaves `room_bytes` free."""
         return max(self.now_bytes + MARGIN_BYTES + room_bytes, self.peak_bytes + _START_UP_BYTES)
 
     def quoted_bytes(self, room_bytes: int) -> int:
@@ -36,17 +35,12 @@ def least_tile_bytes(info: ModelInfo) -> int:
 
 
 def choose_tile_bytes(info: ModelInfo, room_bytes: int, accelerated: bool) -> int:
-    """Larger tiles mean fewer reads and kernel calls, and larger buffers. A disk is at its best by 16 MiB."""
-    tile_bytes, largest = least_tile_bytes(info), (128 if accelerated else 16) * MIB
+    """The tile size. Larger means fewer reads and kernel calls, and larger buffers. A disk peaks by 16 MiB."""
+    tile_bytes = least_tile_bytes(info)
+    largest = (128 if accelerated else 16) * MIB
     while tile_bytes * 2 <= min(largest, room_bytes // _TILES_IN_BUDGET):
         tile_bytes *= 2
     return tile_bytes
-
-
-def tile_bytes_for(info: ModelInfo, ram_bytes: int, cards_bytes: Sequence[int], accelerated: bool) -> int:
-    """For the rooms in RAM and on each card. Every stage has its own buffers in RAM."""
-    room_bytes = min([ram_bytes // (1 + len(cards_bytes)), *cards_bytes])
-    return choose_tile_bytes(info, room_bytes - info.fixed_bytes, accelerated)
 
 
 def pass_bytes(info: ModelInfo, tile_bytes: int, tokens: int) -> int:
@@ -72,25 +66,25 @@ def most_rows(info: ModelInfo, room_bytes: int, state_bytes: int) -> int:
 
 
 def further_bytes(info: ModelInfo, room_bytes: int) -> int:
-    """Extra room for reading ahead, in passes that leave the weights alone for a while."""
+    """Extra bytes for reading ahead, in passes that leave the weights alone for a while."""
     return min(max(layer.active_bytes for layer in info.layers) // 4, room_bytes // 8)
+
+
+def pager_buffers(info: ModelInfo) -> int:
+    """The tiles in the pager's rings. Experts have a ring of their own."""
+    return 2 * DEPTH if info.has_experts else DEPTH
 
 
 def working_bytes(info: ModelInfo, tile_bytes: int) -> int:
     """The least that a tier needs beside the process itself and the weights that are never paged."""
-    buffers = DEPTH * (1 + info.has_experts) + 1  # the rings of the pager, and the spill file's buffer
+    buffers = pager_buffers(info) + 1  # and one for the spill file
     return buffers * tile_bytes + pass_bytes(info, tile_bytes, LEAST_PASS_TOKENS) + logits_bytes(info, 1)
 
 
 def least_room_bytes(info: ModelInfo, cards: int, needed_bytes: int = 0) -> int:
-    """In RAM, beside the process and its margin. `needed_bytes` is for work that takes more than generating."""
+    """The least free RAM, beside the process and its margin. `needed_bytes` is for work other than generating."""
     least_bytes = working_bytes(info, least_tile_bytes(info))
     return info.fixed_bytes + max(least_bytes, needed_bytes) + cards * least_bytes
-
-
-def holds(info: ModelInfo, spare_bytes: int, cards_bytes: Sequence[int]) -> bool:
-    """Whether the weights nearly all fit where they are computed: on the cards if there are any, or else in RAM."""
-    return 0.9 * info.paged_bytes <= (sum(cards_bytes) or spare_bytes)
 
 
 def draft_bytes(info: ModelInfo) -> int:

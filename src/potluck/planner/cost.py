@@ -10,7 +10,7 @@ from potluck.units import MIB
 
 Link = Literal["disk", "ram", "vram", "pcie", "compute", "network"]
 USUAL_CALL_S = 2e-5
-_FUSED_CALLS, _STOCK_CALLS, _OUTSIDE_CALLS = 12, 50, 40  # a layer's overhead, in calls of the smallest product
+_FUSED_CALLS, _STOCK_CALLS, _OUTSIDE_CALLS = 12, 50, 40  # a layer's overhead, in calls of the smallest matmul
 TILE_CALLS = 5  # the same for a tile that comes from the disk or goes there
 _OVERLAP = 2.0  # the norm in which overlapping times add up: reading takes some of the cores, and has gaps
 
@@ -21,7 +21,7 @@ class Processor:
     memory_rate: float  # bytes of weights a second, for one token
     flops: float
     link_rate: float  # bytes a second from the tier below: the disk for the CPU, RAM for a card
-    call_s: float = USUAL_CALL_S  # the smallest product
+    call_s: float = USUAL_CALL_S  # the time of the smallest matmul
     read_bytes: float = 16 * MIB  # of each read from the disk
 
 
@@ -37,7 +37,7 @@ class Disk:
 
 @dataclass(frozen=True)
 class Hardware:
-    """Its rates are for one format of weights. Its rooms are all that the process itself leaves."""
+    """A machine's rates, for one format of weights, and the free bytes that the process itself leaves."""
 
     cpu: Processor  # or an accelerator that shares its RAM
     cards: tuple[Processor, ...]
@@ -75,10 +75,8 @@ def slowest(*costs: Cost) -> Cost:
 
 
 def overlapped(moving: Cost, computing: Cost) -> Cost:
-    seconds, longer = (
-        (moving.seconds**_OVERLAP + computing.seconds**_OVERLAP) ** (1 / _OVERLAP),
-        slowest(moving, computing),
-    )
+    seconds = (moving.seconds**_OVERLAP + computing.seconds**_OVERLAP) ** (1 / _OVERLAP)
+    longer = slowest(moving, computing)
     return longer * (seconds / longer.seconds) if seconds else longer
 
 
@@ -97,15 +95,16 @@ class Load:
 
     @classmethod
     def of(cls, info: ModelInfo, layers: Sequence[LayerInfo], context: int, head: bool = False) -> "Load":
-        parts, outside = [*layers, *[info.head] * head], _OUTSIDE_CALLS * head
+        parts = [*layers, info.head] if head else layers
         experts = sum(part.expert_bytes for part in parts)
-        dense, active = sum(part.paged_bytes for part in parts) - experts, sum(part.active_bytes for part in parts)
-        held = context * sum(not layer.recurrent for layer in layers)
-        calls = [
-            len(layers) * calls + outside for calls in (_FUSED_CALLS if info.fused else _STOCK_CALLS, _STOCK_CALLS)
-        ]
-        weights = sum(map(info.weights_in, parts))
-        return cls(dense, experts, active - dense, weights, held * info.kv_bytes, held * 2 * info.width, *calls)
+        dense = sum(part.paged_bytes for part in parts) - experts
+        chosen = sum(part.active_bytes for part in parts) - dense
+        weights = sum(part.weights or part.active_bytes / info.format.value_bytes for part in parts)
+        cached = context * sum(not layer.recurrent for layer in layers)
+        outside = _OUTSIDE_CALLS if head else 0
+        stock = len(layers) * _STOCK_CALLS + outside
+        fused = len(layers) * _FUSED_CALLS + outside if info.fused else stock
+        return cls(dense, experts, chosen, weights, cached * info.kv_bytes, cached * 2 * info.width, fused, stock)
 
     @property
     def size_bytes(self) -> float:
@@ -122,13 +121,13 @@ class Load:
 
 
 def pass_cost(load: Load, cpu: Processor, card: Processor | None = None, tokens: int = 1) -> Cost:
-    """On the CPU or on `card`, with what does not fit coming from the tiers below."""
-    processor, above_bytes = card or cpu, max(0, card.room_bytes) if card else 0
+    """A forward pass on the CPU or on `card`, with what does not fit coming from the tiers below."""
+    processor = card or cpu
+    above_bytes = max(0, card.room_bytes) if card else 0
     paged_bytes = load.used_beyond(above_bytes + max(0, cpu.room_bytes), tokens)
-    moving = slowest(
-        Cost({"disk": paged_bytes / cpu.link_rate}),
-        Cost({"pcie": load.used_beyond(above_bytes, tokens) / card.link_rate} if card else {}),
-    )
+    moving = Cost({"disk": paged_bytes / cpu.link_rate})
+    if card:
+        moving = slowest(moving, Cost({"pcie": load.used_beyond(above_bytes, tokens) / card.link_rate}))
     reading = Cost({"vram" if card else "ram": load.used_beyond(0, tokens) / processor.memory_rate})
     multiplying = Cost({"compute": 2 * tokens * (load.weights + load.attended) / processor.flops})
     calls = Cost({"compute": (load.stock_calls if card else load.fused_calls) * processor.call_s})
@@ -137,5 +136,5 @@ def pass_cost(load: Load, cpu: Processor, card: Processor | None = None, tokens:
 
 
 def hop_cost(width: int, tokens: int, round_trip_s: float, link_rate: float) -> Cost:
-    """For activations to reach the next machine. `round_trip_s` is its own to the host, which may forward them."""
+    """Sending activations to the next machine. `round_trip_s` is its own to the host, which may forward them."""
     return Cost({"network": round_trip_s + 4 * width * tokens / link_rate})

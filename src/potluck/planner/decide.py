@@ -3,6 +3,7 @@
 `decide` is a pure function of sizes and rates. `plan` prints its result, and loading obeys it.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -44,20 +45,21 @@ class Plan:
     spans: Sequence[Span]
     tile_bytes: int
     draft: Draft | None
-    hardware: Hardware  # with the room that is left for weights and the KV cache
+    hardware: Hardware  # with the free bytes that are left for weights and the KV cache
 
 
 def decide(info: ModelInfo, hardware: Hardware, workload: Workload, drafts: Sequence[Draft] = ()) -> Plan:
-    """`drafts` are in order of preference. A pool's client has an `info` with no layers."""
+    """The plan for a model. `drafts` are in order of preference. A pool's client has an `info` with no layers."""
     spare_bytes = hardware.cpu.room_bytes - budget.least_room_bytes(info, len(hardware.cards))
-    resident = budget.holds(info, spare_bytes, hardware.rooms[1:])
+    resident = 0.9 * info.paged_bytes <= (sum(hardware.rooms[1:]) or spare_bytes)  # on the cards, or else in RAM
     # With resident weights a pass is cheap, and so is a short answer: there, n-grams are all that pays.
     pays = not (resident and info.layers) and workload.new_tokens >= _LEAST_NEW_TOKENS
     suitable = (one for one in drafts if one.required or (pays and _suits(one, info, hardware, spare_bytes)))
     draft = next(suitable, None)
 
     ram_bytes = hardware.cpu.room_bytes - (budget.draft_bytes(draft.info) if draft else 0)
-    tile_bytes = budget.tile_bytes_for(info, ram_bytes, hardware.rooms[1:], hardware.accelerated)
+    stage_bytes = min([ram_bytes // (1 + len(hardware.cards)), *hardware.rooms[1:]])  # each stage has buffers in RAM
+    tile_bytes = budget.choose_tile_bytes(info, stage_bytes - info.fixed_bytes, hardware.accelerated)
     if hardware.accelerated and not hardware.cards:
         tile_bytes = min(tile_bytes, max(_METAL_TILE_BYTES, budget.least_tile_bytes(info)))
     working_bytes = budget.working_bytes(info, tile_bytes)
@@ -72,7 +74,7 @@ def decide(info: ModelInfo, hardware: Hardware, workload: Workload, drafts: Sequ
 
 
 def _suits(draft: Draft, info: ModelInfo, hardware: Hardware, spare_bytes: int) -> bool:
-    """The self-draft runs on the CPU, and shares the KV cache of layers that are on this machine."""
+    """Whether a draft can run and fits. The self-draft needs the CPU, and the KV cache of local layers."""
     can_run = draft.name or (info.layers and not hardware.accelerated)
     return bool(can_run) and budget.draft_bytes(draft.info) <= _DRAFT_SHARE * spare_bytes
 
@@ -117,5 +119,5 @@ def place(
     # A card has one stage, so the one that takes the rest adds it to its own layers.
     counts = {span.card: len(span.layers) for span in spans}
     counts = counts | {chosen: counts[chosen] + stop} if chosen in counts else {chosen: stop} | counts
-    starts = [sum(list(counts.values())[:index]) for index in range(len(counts))]
-    return [Span(range(start, start + counts[card]), card) for start, card in zip(starts, counts, strict=True)]
+    edges = itertools.pairwise([0, *itertools.accumulate(counts.values())])
+    return [Span(range(start, stop), card) for (start, stop), card in zip(edges, counts, strict=True)]

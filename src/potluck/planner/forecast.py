@@ -11,8 +11,8 @@ from potluck.planner.model_info import ModelInfo
 
 USUAL_CONTEXT = 256
 # The chance that a tree holds the next token at each depth. These reproduce the means of the drafting benchmark.
-_SMALL_MODEL_AGREES, _SELF_DRAFT_AGREES = 0.8, 0.92
-_DEEPEST, _NODES_A_LEVEL = 12, 2
+_SMALL_MODEL_ACCEPTANCE, _SELF_DRAFT_ACCEPTANCE = 0.8, 0.92
+_MAX_DEPTH, _NODES_A_LEVEL = 12, 2
 PassCost = Callable[[int], Cost]  # for a number of tokens
 
 
@@ -27,7 +27,7 @@ class Forecast:
 def forecast(
     info: ModelInfo, plan: Plan, context: int, draft_cpu: Processor | None = None, remote: PassCost | None = None
 ) -> Forecast:
-    """`draft_cpu` has the rates for the draft's format. `remote` is a pool's part of a pass."""
+    """The cost of a token. `draft_cpu` has the rates for the draft's format. `remote` is a pool's part of a pass."""
     cpu, cards = plan.hardware.cpu, plan.hardware.cards
     stages, places, spill_bytes = [], Counter[str](), 0.0
     free_bytes = max(0, cpu.room_bytes - info.fixed_bytes)
@@ -57,10 +57,10 @@ def _speculative(one_pass: PassCost, draft: Draft, cpu: Processor, context: int)
     """A token's cost at the best depth of drafting."""
     load = Load.of(draft.info, draft.info.layers, context, head=True)
     drafting = pass_cost(load, replace(cpu, room_bytes=int(load.size_bytes) + 1))
-    agrees = _SMALL_MODEL_AGREES if draft.name else _SELF_DRAFT_AGREES
+    acceptance = _SMALL_MODEL_ACCEPTANCE if draft.name else _SELF_DRAFT_ACCEPTANCE
 
     def at_depth(depth: int) -> Cost:
-        tokens = sum(agrees**level for level in range(depth + 1))
+        tokens = sum(acceptance**level for level in range(depth + 1))
         return (one_pass(1 + _NODES_A_LEVEL * depth) + drafting * depth) * (1 / tokens)
 
-    return min(map(at_depth, range(_DEEPEST + 1)), key=lambda cost: cost.seconds)
+    return min(map(at_depth, range(_MAX_DEPTH + 1)), key=lambda cost: cost.seconds)

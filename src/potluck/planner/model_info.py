@@ -36,11 +36,8 @@ class ModelInfo:
         """The size of a usual tile. None spans two matrices, and a layer has about seven."""
         return min(tile_bytes, max((layer.paged_bytes // 7 for layer in self.layers), default=0) or tile_bytes)
 
-    def weights_in(self, layer: LayerInfo) -> float:
-        return layer.weights or layer.active_bytes / self.format.value_bytes
-
     def only(self, layers: range, head: bool) -> "ModelInfo":
-        """One machine's part of the model. The other layers keep their numbers, and take no room."""
+        """One machine's part of the model. The other layers keep their numbers, and take no memory."""
         own = tuple(layer if index in layers else LayerInfo(0, 0, 0) for index, layer in enumerate(self.layers))
         return replace(self, layers=own, head=self.head if head else LayerInfo(0, 0, self.head.fixed_bytes))
 

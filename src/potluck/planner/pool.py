@@ -11,7 +11,7 @@ from potluck.planner.cost import Cost, Hardware, Load, Processor, hop_cost, pass
 from potluck.planner.model_info import ModelInfo
 
 MOST_MEMBERS = 64
-_HELD_TOKENS = 1024  # of KV cache that each member leaves room for
+_HELD_TOKENS = 1024  # of KV cache that each member leaves memory for
 # An even split lets members work at once on prompts, clients and training. It may cost a single token this much.
 _SLOWER, _UNNOTICED_S = 1.05, 0.01
 _WORTH_MOVING = 1.2  # how much less even than the best a working split may be
@@ -56,8 +56,9 @@ class PoolModel:
 
 
 def member_cost(load: Load, offer: Offer, tokens: int = 1) -> Cost:
-    """The fastest memory fills first. What fits in none is paged through the last."""
-    rooms, cost, left = sorted(offer.rooms, key=lambda room: -room[1]), Cost(), 1.0
+    """A pass on one member. Its fastest memory fills first, and what fits in none is paged through the last."""
+    rooms = sorted(offer.rooms, key=lambda room: -room[1])
+    cost, left = Cost(), 1.0
     for number, (size_bytes, rate) in enumerate(rooms, 1):
         share = left if number == len(rooms) else min(left, size_bytes / max(1, load.size_bytes))
         cost += pass_cost(load.part(share), Processor(size_bytes, rate, offer.flops, offer.disk_rate), None, tokens)
@@ -94,7 +95,8 @@ def _tolerated(seconds: float) -> float:
 
 class _Costs:
     def __init__(self, pool_model: PoolModel, offers: Sequence[Offer]) -> None:
-        info, files = pool_model.info, [0, *itertools.accumulate(pool_model.file_bytes)]
+        info = pool_model.info
+        files = [0, *itertools.accumulate(pool_model.file_bytes)]
         self.layers = len(info.layers)
         self.links = [hop_cost(info.width, 1, offer.round_trip_s, offer.link_rate).seconds for offer in offers]
         spans = list(itertools.combinations(range(self.layers + 1), 2))
@@ -114,7 +116,7 @@ class _Costs:
         return sum(map(sum, used)), max(seconds for seconds, _ in used)
 
     def fastest(self, most_s: float) -> list[range] | None:
-        """Among splits in which no stage takes more than `most_s`."""
+        """The fastest split in which no stage takes more than `most_s`."""
         best: dict[int, tuple[float, list[range]]] = {0: (0.0, [])}  # by the number of layers that are placed
         for stages, link_s in zip(self.stages, self.links, strict=True):
             after = {stop: (seconds, [*split, range(0)]) for stop, (seconds, split) in best.items()}
@@ -141,7 +143,8 @@ def assign(
     limit_s = _tolerated(costs.of(split)[0])
     low, high = 0.0, costs.of(split)[1]
     for _ in range(12):
-        evener = costs.fastest(middle := (low + high) / 2)
+        middle = (low + high) / 2
+        evener = costs.fastest(middle)
         if evener and costs.of(evener)[0] <= limit_s:
             split, high = evener, middle
         else:

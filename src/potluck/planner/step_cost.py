@@ -1,15 +1,16 @@
 """What a step of training costs in time and in writing: an estimate from sizes and rates."""
 
+import math
 from dataclasses import dataclass
 
 from potluck.planner.cost import TILE_CALLS, Cost, Hardware, Load, overlapped, slowest
-from potluck.planner.train_memory import HEAD_BATCHES, Allotment, Chunking, Job, allot, taped_values
+from potluck.planner.train_memory import HEAD_BATCHES, Allotment, Chunking, Job, TierLoad, allot, taped_values
 
-_DAY_S = 86400
+DAY_S = 86400
 _SAVED_BYTES_A_SECOND = 3e6  # about 250 GB a day
 # How many times a step goes over each activation, logit and byte of state, and its overhead in a layer's calls.
-_ACTIVATION_SWEEPS, _LOGIT_SWEEPS, _STATE_SWEEPS, _CALLS = 8, 8, 5, 8
-_ATTENTION_PRODUCTS, _MUON_PRODUCTS = 3.5, 12
+_ACTIVATION_PASSES, _LOGIT_PASSES, _STATE_PASSES, _CALLS = 8, 8, 5, 8
+_ATTENTION_MATMULS, _MUON_MATMULS = 3.5, 12
 
 
 @dataclass(frozen=True)
@@ -27,45 +28,41 @@ class StepEstimate:
 
 
 def save_interval_s(resident_bytes: int, last_save_s: float) -> float:
-    """A save writes the resident state. Saves take a twentieth of the time at most, and are rarer if they are large."""
+    """The time between saves of the resident state. They take at most a twentieth, and are rarer if large."""
     return max(20 * last_save_s, min(1800, max(30, resident_bytes / _SAVED_BYTES_A_SECOND)))
 
 
 def whole_allotment(job: Job, chunking: Chunking, room_bytes: int, spills: bool, tokens: int) -> Allotment:
-    """As if one tier held all the room."""
-    return allot(
-        job,
-        chunking,
-        range(len(job.info.layers)),
-        tokens,
-        -(-tokens // chunking.micro_tokens),
-        room_bytes,
-        spills=spills,
-        weights_bytes=0 if job.full else job.info.paged_bytes,
-        state_bytes=job.state_bytes,
-    )
+    """The allotment if one tier had all the free bytes."""
+    tier = TierLoad(range(len(job.info.layers)), room_bytes, spills, job.frozen_bytes, job.state_bytes)
+    return allot(job, chunking, tier, tokens, math.ceil(tokens / chunking.micro_tokens))
 
 
 def estimate_step(job: Job, chunking: Chunking, room_bytes: int, spills: bool, hardware: Hardware) -> StepEstimate:
     info, tokens, disk = job.info, job.step_tokens, hardware.disk
     own = whole_allotment(job, chunking, room_bytes, spills, tokens)
     spare = max(0, room_bytes - own.working_bytes - own.store_bytes)
-    resident, frozen = min(job.state_bytes, spare), 0 if job.full else info.paged_bytes
-    sweep, gradients = min(tokens, chunking.sweep_tokens), sum(job.gradient_bytes)
+    resident = min(job.state_bytes, spare)
+    frozen = job.frozen_bytes
+    group = min(tokens, chunking.sweep_tokens)
+    gradients = sum(job.gradient_bytes)
     layers = [layer for layer in info.layers if layer.paged_bytes]
-    inputs = 4 * sweep * len(layers) * job.width
-    tape = 4 * sweep * (sum(taped_values(job, layer) for layer in layers) + info.vocabulary) * spills
-    # Gradients that do not fit are written for each sweep, or for each micro-batch where they cannot be held.
-    batches = -(-sweep // chunking.micro_tokens)
+    inputs = 4 * group * len(layers) * job.width
+    tape = 4 * group * (sum(taped_values(job, layer) for layer in layers) + info.vocabulary) if spills else 0
+    # Gradients that do not fit are written for each accumulation group, or each micro-batch if they are not held.
+    batches = math.ceil(group / chunking.micro_tokens)
     rewrites = (gradients - job.gradient_bytes[-1]) * (1 if own.holds_layer or not job.full else batches)
     rewrites += job.gradient_bytes[-1] * (batches + (1 if own.holds_head else batches // HEAD_BATCHES))
-    spilled_tape = min(tape, max(0, inputs + tape - own.store_bytes)) * tokens / sweep
+    spilled_tape = min(tape, max(0, inputs + tape - own.store_bytes)) * tokens / group
     spilled = max(0, inputs - own.store_bytes) + rewrites * max(0, 1 - own.store_bytes / max(1, gradients))
-    spilled, paged_state = spilled * tokens / sweep + spilled_tape, job.state_bytes - resident
+    spilled = spilled * tokens / group + spilled_tape
+    paged_state = job.state_bytes - resident
 
     kept = resident * info.paged_bytes // job.state_bytes if job.full else min(frozen, spare - resident)
-    reads = (2 + (1 - own.taped_share) * (not own.holds_layer)) * (1 if own.holds_layer else batches) * tokens / sweep
-    tile_bytes, fetched = info.read_bytes(chunking.tile_bytes), reads * (info.paged_bytes - kept) + spilled
+    # A layer is read going forward and backward. Unless it is held, each micro-batch reads it, and again to recompute.
+    reads = (2 if own.holds_layer else (2 + (1 - own.taped_share)) * batches) * tokens / group
+    fetched = reads * (info.paged_bytes - kept) + spilled
+    tile_bytes = info.read_bytes(chunking.tile_bytes)
     read_rate, write_rate = disk.rate(tile_bytes), disk.write_rate or disk.read_rate
     moving = Cost({"disk": fetched / read_rate + spilled / write_rate})
     byte_s = TILE_CALLS * hardware.cpu.call_s / tile_bytes  # that the processor spends on what moves
@@ -75,28 +72,23 @@ def estimate_step(job: Job, chunking: Chunking, room_bytes: int, spills: bool, h
         crossing = reads * min(outside, info.paged_bytes) + 2 * min(outside, job.state_bytes)
         moving = slowest(moving, Cost({"pcie": crossing / card.link_rate}))
 
-    processor, load = card or hardware.cpu, Load.of(info, layers, job.longest // 2, bool(info.head.paged_bytes))
-    products = (3 if job.full else 2) + 1 - own.taped_share
-    flop = (
-        2
-        * tokens
-        * (products * load.weights + _ATTENTION_PRODUCTS * load.attended + 3 * gradients / 4 * (not job.full))
-    )
-    values = _ACTIVATION_SWEEPS * sum(layer.matmul_inputs + layer.matmul_outputs for layer in layers)
-    values += _LOGIT_SWEEPS * info.head.matmul_outputs
-    calls = _CALLS * load.stock_calls * batches * tokens / sweep
-    computing = Cost(
-        {"compute": flop / processor.flops + 4 * tokens * values / processor.memory_rate + calls * processor.call_s}
-    )
-    muon = 2 * _MUON_PRODUCTS * job.width * gradients / 4 * bool(job.whole_bytes and job.full)
-    updating = Cost({"compute": _STATE_SWEEPS * job.state_bytes / processor.memory_rate + muon / processor.flops})
-    cost = overlapped(moving, computing + Cost({"disk": (fetched + spilled) * byte_s})) + overlapped(
-        Cost({"disk": paged_state / read_rate + paged_state / write_rate}),
-        updating + Cost({"disk": 2 * paged_state * byte_s}),
-    )
+    processor = card or hardware.cpu
+    load = Load.of(info, layers, job.longest // 2, bool(info.head.paged_bytes))
+    matmuls = (3 if job.full else 2) + 1 - own.taped_share
+    adapter = 0 if job.full else 3 * gradients / 4
+    flop = 2 * tokens * (matmuls * load.weights + _ATTENTION_MATMULS * load.attended + adapter)
+    values = _ACTIVATION_PASSES * sum(layer.matmul_inputs + layer.matmul_outputs for layer in layers)
+    values += _LOGIT_PASSES * info.head.matmul_outputs
+    calls = _CALLS * load.stock_calls * batches * tokens / group
+    compute_s = flop / processor.flops + 4 * tokens * values / processor.memory_rate + calls * processor.call_s
+    passes = overlapped(moving, Cost({"compute": compute_s, "disk": (fetched + spilled) * byte_s}))
+    muon = 2 * _MUON_MATMULS * job.width * gradients / 4 if job.whole_bytes and job.full else 0
+    updating = Cost({"compute": _STATE_PASSES * job.state_bytes / processor.memory_rate + muon / processor.flops})
+    paging = Cost({"disk": paged_state / read_rate + paged_state / write_rate})
+    cost = passes + overlapped(paging, updating + Cost({"disk": 2 * paged_state * byte_s}))
 
     step_s = cost.seconds
     daily = (paged_state + spilled) / step_s + resident / max(step_s, save_interval_s(resident, resident / write_rate))
     spill_bytes = max(0, inputs + tape + gradients - own.store_bytes) if own.overflow_bytes else 0
-    writes = DiskWrites(spill_bytes, int(daily * _DAY_S), int(spilled_tape / step_s * _DAY_S))
+    writes = DiskWrites(spill_bytes, int(daily * DAY_S), int(spilled_tape / step_s * DAY_S))
     return StepEstimate(cost, writes, resident + min(kept, frozen))

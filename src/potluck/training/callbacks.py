@@ -7,18 +7,18 @@ from potluck.progress import Reporter
 
 
 class Callbacks(Reporter):
-    """This one passes each step's metrics to `on_step`."""
+    """A run's callbacks. This base class passes each step's metrics to `on_step`."""
 
     def __init__(self, on_step: Callable[[Mapping[str, Any]], None] | None = None) -> None:
         self._on_step = on_step
-        # Gives a pool's members or the volunteers, for the page. Any thread may call it.
+        # Returns a pool's members or the volunteers, for the page. Any thread may call it.
         self.participants: Callable[[], Mapping[str, Any]] = dict
 
     def advance(self, done: float, steps: int) -> None:
-        """So many steps are done, with a fraction for the present one."""
+        """Progress: `done` of `steps` steps, with a fraction for the present one."""
 
     def step(self, line: Mapping[str, Any]) -> None:
-        """A step's line of metrics."""
+        """A step has ended, with this line of metrics."""
         if self._on_step:
             self._on_step(line)
 

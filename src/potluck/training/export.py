@@ -22,26 +22,27 @@ from potluck.training.staging import check_disk, staged
 
 
 def export(checkpoint: Checkpoint, adapter: Adapter | None, target: ExportTarget, resources: Resources) -> None:
-    out, modelfile, progress = target.out, target.modelfile, checkpoint.progress
+    out, modelfile = target.out, target.modelfile
     machine = Machine(resources)
     files = ModelFiles(checkpoint, adapter)
     gguf = GgufExport(files) if modelfile else None
     machine.check(files.info(None))
     files.fetch()
-    sources, meta = files.sources(None), files.new_meta_model()
+    sources = files.sources(None)
+    meta = files.new_meta_model()
     ties = meta.model.all_tied_weights_keys.items()
     adapted = {one for one, other in ties if _factors(one, sources) or _factors(other, sources)}
     weights = outputs.Weights(meta, _folded(files.meta, sources), target.dtype, untied_names(meta, sources) | adapted)
     format = QUANT_FORMATS[target.quant] if target.quant else outputs.format_named(target.dtype)
     if gguf and modelfile:
         with staged(out.parent, out.name) as staging:
-            gguf.write(staging / out.name, modelfile.name, weights, format, progress)
+            gguf.write(staging / out.name, modelfile.name, weights, format, checkpoint.progress)
         return
     with staged(out) as staging, checkpoint.settings() as base:
         check_disk(out, format.size_bytes(sum(math.prod(one.shape) for one in set(sources.values()))))
-        outputs.write_model(staging, base, weights, progress)
-        template, end = files.prompter.tokenizer.chat_template, files.prompter.end_token
-        outputs.write_text_settings(staging, base, files.settings_folder, template, [] if end is None else [end])
+        outputs.write_model(staging, base, weights, checkpoint.progress)
+        template = files.prompter.tokenizer.chat_template
+        outputs.write_text_settings(staging, base, files.settings_folder, template, [files.prompter.end_token])
 
 
 def _factors(name: str, sources: Mapping[str, Source]) -> list[Source]:
@@ -56,8 +57,10 @@ def _folded(adapted: MetaModel, sources: Mapping[str, Source]) -> Values:
         if not (factors := _factors(name, sources)):
             yield from plain(name)
             return
-        module, (a, b), top = adapted.model.get_submodule(name.removesuffix(".weight")), map(read_whole, factors), 0
+        module = adapted.model.get_submodule(name.removesuffix(".weight"))
+        a, b = map(read_whole, factors)
         left, right = (a.T, b.T) if is_transposed(module) else (b, a)
+        top = 0
         for rows in plain(name):
             yield torch.addmm(rows, left[top : top + len(rows)], right, alpha=module.lora.scale)
             top += len(rows)

@@ -38,7 +38,8 @@ def locate_source(
     folder = Path(os.path.expanduser(source))
     has = {name for name in (CONFIG_FILE, RECORD_FILE, "config.json") if (folder / name).is_file()}
     adapter = Adapter(source) if base_name or (has and "config.json" not in has) else None
-    if not (name := base_name or (adapter.base_name if adapter else source)):
+    name = base_name or (adapter.base_name if adapter else source)
+    if not name:
         raise UsageError(f"{source} does not say which model it was made for. Name it with --model.")
     try:
         return Checkpoint(name, trusted, progress), adapter

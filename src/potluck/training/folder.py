@@ -1,4 +1,4 @@
-"""A run's output folder: whose it is, how far the run has come, and how a step is made to last.
+"""A run's output folder: its lock, its settings and its last saved step.
 
 `potluck.json` is written first and names the settings. `state/` exists until the run has finished. In it,
 `saved.json` names the file that holds the last saved step; replacing it is what saves one.
@@ -27,14 +27,16 @@ STATE_FILES = ("a.bin", "b.bin")
 METRICS_FILE, PLOT_FILE = "metrics.jsonl", "loss.svg"
 _LOCK_FILE = ".potluck.lock"
 _LITTER = (_LOCK_FILE, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "lost+found")
-_LAST = ("config.json", "adapter_config.json")  # to arrive, so that nothing loads a result that is not whole
+_ADVICE = "Mend it, or give another --out"
+_DIGESTS = {"data": "the data was", "config": "the model was", "fingerprint": "the model's weights were"}
+_LAST = ("config.json", "adapter_config.json")  # moved in last, so that nothing loads a result that is not whole
 
 
 @dataclass(frozen=True)
 class Saved:
     """The contents of `saved.json`. The fields' names are its keys."""
 
-    step: int  # the number that are done
+    step: int  # the number of finished steps
     file: str
     layout: str  # a digest of the parameters' names, shapes and places
     counts: dict[str, Any]  # of the data
@@ -46,27 +48,27 @@ class Saved:
 
 
 class RunFolder:
-    """Making one changes nothing on the disk."""
+    """A run's output folder. Constructing one only reads it."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.state = path, path / "state"
-        self.holds_work = False  # of others, which its saved step does not show
+        self._saved_file = self.state / "saved.json"
+        self.holds_work = False  # whether it has volunteers' work, which its saved step does not show
         self._read()
 
     def _read(self) -> None:
-        path = self.path
         self.record: dict[str, Any] = {}
         self.saved: Saved | None = None
-        if (path / RECORD_FILE).is_file():
-            self.record = _versioned(path / RECORD_FILE)
+        if (self.path / RECORD_FILE).is_file():
+            self.record = read_versioned(self.path / RECORD_FILE, VERSION, _ADVICE)
         else:
-            check_free(path)
-        if not self.finished and self.record and (self.state / "saved.json").exists():
-            fields = _versioned(self.state / "saved.json")
+            check_free(self.path)
+        if not self.finished and self.record and self._saved_file.exists():
+            fields = read_versioned(self._saved_file, VERSION, _ADVICE)
             try:
                 self.saved = Saved(**{name: value for name, value in fields.items() if name != "version"})
             except TypeError as error:
-                raise UsageError(f"{self.state / 'saved.json'} is damaged. Start again with another --out.") from error
+                raise UsageError(f"{self._saved_file} is damaged. Start again with another --out.") from error
 
     @property
     def finished(self) -> bool:
@@ -74,7 +76,7 @@ class RunFolder:
 
     @property
     def begun(self) -> bool:
-        """A run that stopped before it had a state has nothing to lose, and binds nobody to its settings."""
+        """Whether a state was saved. A run that stopped earlier has nothing to lose, so its settings may change."""
         return self.finished or self.saved is not None
 
     def check(self, settings: Mapping[str, Any], **others: str) -> None:
@@ -82,16 +84,10 @@ class RunFolder:
         if not self.begun:
             return
         theirs = self.record.get("settings", {})
-        keys = [key for key in {**theirs, **settings} if settings and (self.finished or key != "dtype")]  # used last
-        changes = [
-            f"{flag(key)} was {_shown(key, theirs.get(key))}" for key in keys if theirs.get(key) != settings.get(key)
-        ]
-        names = {
-            "data": "the data was different",
-            "config": "the model was different",
-            "fingerprint": "the model's weights were different",
-        }
-        changes += [names[key] for key, value in others.items() if self.record.get(key) != value]
+        keys = [key for key in {**theirs, **settings} if settings and theirs.get(key) != settings.get(key)]
+        # --dtype matters only when the result is written.
+        changes = [f"{flag(key)} was {_shown(key, theirs.get(key))}" for key in keys if self.finished or key != "dtype"]
+        changes += [f"{_DIGESTS[key]} different" for key, value in others.items() if self.record.get(key) != value]
         if changes:
             raise UsageError(
                 f"{self.path} holds another run: {', '.join(changes)}. Repeat its command, or give another --out."
@@ -100,7 +96,8 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self, record: Mapping[str, Any]) -> Iterator[None]:
         """Lock the folder. If this run is refused, or stops before it has a state, it leaves nothing behind."""
-        made, before = not self.path.exists(), (self.record, self.saved)
+        made = not self.path.exists()
+        before = self.record, self.saved
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.path / _LOCK_FILE, blocking=False).acquire()
@@ -128,7 +125,7 @@ class RunFolder:
         self.tidy()
 
     def _remove(self, with_folder: bool) -> None:
-        (self.state / "saved.json").unlink(missing_ok=True)
+        self._saved_file.unlink(missing_ok=True)
         shutil.rmtree(self.state, ignore_errors=True)
         for name in (METRICS_FILE, RECORD_FILE, _LOCK_FILE):
             with contextlib.suppress(OSError):
@@ -143,9 +140,7 @@ class RunFolder:
         self.record = record
 
     def save(self, saved: Saved) -> None:
-        write_whole(
-            self.state / "saved.json", json.dumps({"version": VERSION} | dataclasses.asdict(saved)), durable=True
-        )
+        write_whole(self._saved_file, json.dumps({"version": VERSION} | dataclasses.asdict(saved)), durable=True)
         self.saved = saved
 
     @contextlib.contextmanager
@@ -153,8 +148,9 @@ class RunFolder:
         """Give a folder for the result's files. Then move them into place, and mark the run as finished."""
         assert self.saved
         for name in set(STATE_FILES) - {self.saved.file}:
-            (self.state / name).unlink(missing_ok=True)  # to make room
-        shutil.rmtree(staging := self.state / "result", ignore_errors=True)
+            (self.state / name).unlink(missing_ok=True)  # to free disk space
+        staging = self.state / "result"
+        shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         yield staging
         names = move_in(staging, self.path)
@@ -170,7 +166,7 @@ class RunFolder:
 
 
 def move_in(staging: Path, folder: Path) -> list[str]:
-    """Return the files' names."""
+    """Move the staged files into `folder`, and return their names."""
     names = sorted((path.name for path in staging.iterdir()), key=lambda name: (name in _LAST, name))
     for name in names:
         replace_file(staging / name, folder / name)
@@ -182,23 +178,17 @@ def check_free(out: Path, is_file: bool = False) -> None:
     """Refuse a place for a result if anything is in the way."""
     if is_file and os.path.lexists(out):
         raise UsageError(f"{out} exists, and potluck overwrites nothing. Give --out a new name.")
-    if not is_file and out.exists() and (taken := _others_in(out)):
-        raise UsageError(f"{out} {taken}, and potluck overwrites nothing. Give --out a new or empty folder.")
-
-
-def _others_in(path: Path) -> str | None:
-    """What is in the way of writing a result to this path, which exists."""
-    if not path.is_dir():
-        return "is a file"
-    names = sorted(one.name for one in path.iterdir() if one.name not in _LITTER and not is_partial(one))
-    return f"holds other files, such as {names[0]}" if names else None
-
-
-def _versioned(path: Path) -> dict[str, Any]:
-    return read_versioned(path, VERSION, "Mend it, or give another --out")
+    if not out.exists():
+        return
+    advice = "and potluck overwrites nothing. Give --out a new or empty folder."
+    if not out.is_dir():
+        raise UsageError(f"{out} is a file, {advice}")
+    if names := [one.name for one in out.iterdir() if one.name not in _LITTER and not is_partial(one)]:
+        raise UsageError(f"{out} holds other files, such as {min(names)}, {advice}")
 
 
 def _shown(key: str, value: Any) -> str:
     if isinstance(value, bool):
-        return "given" if value != (key == "shuffle") else "not given"
+        given = not value if key == "shuffle" else value  # its flag is --no-shuffle
+        return "given" if given else "not given"
     return "not given" if value in (None, {}) else json.dumps(value).strip('"')

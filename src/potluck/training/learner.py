@@ -1,4 +1,4 @@
-"""A learner takes steps on a pipeline: each one's gradients, with float16's loss scaling, and then its update."""
+"""One training step on a pipeline: its gradients, with loss scaling for float16, and then the optimiser's update."""
 
 import itertools
 import math
@@ -9,8 +9,9 @@ from potluck.training.backprop.pipeline import TrainingPipeline
 from potluck.training.optim.optimizers import Update, clip_scale
 from potluck.training.options import Options
 
-_LOSS_SCALE, _SCALE_GROWS_EVERY = 2.0**14, 200
-_MEASURED_AT_ONCE = 256
+_LOSS_SCALE = 2.0**14
+_GROWTH_INTERVAL = 200
+_EVAL_EXAMPLES = 256
 
 
 class Learner:
@@ -20,7 +21,8 @@ class Learner:
 
     def learn(self, examples: Sequence[Example], number: int) -> tuple[float, float]:
         """The mean loss and the gradient's norm. The pipeline now holds the gradient times `trial_scale`."""
-        count, self.trial_scale = sum(one.trained_tokens for one in examples), self.loss_scale
+        count = sum(one.trained_tokens for one in examples)
+        self.trial_scale = self.loss_scale
         while True:
             loss = self.pipeline.learn(examples, self.trial_scale / count, f"{self._options.seed} {number}") / count
             norm = math.sqrt(self.pipeline.squared_norm()) / self.trial_scale
@@ -29,15 +31,16 @@ class Learner:
             self.trial_scale /= 2  # float16 overflowed: the same step again
 
     def apply(self, done: int, rate: float, norm: float) -> None:
-        """`done` counts this step."""
+        """Clip the gradients and update the weights. `done` counts this step."""
         scale = clip_scale(norm, self._options.clip) / self.trial_scale
         self.pipeline.update(Update(done, rate, scale, self._options.weight_decay))
         self.loss_scale = self.trial_scale
-        if self.pipeline.needs_loss_scaling and done % _SCALE_GROWS_EVERY == 0:
+        if self.pipeline.needs_loss_scaling and done % _GROWTH_INTERVAL == 0:
             self.loss_scale *= 2
 
     def mean_loss(self, examples: Iterable[Example]) -> float:
         total, count, left = 0.0, 0, iter(examples)
-        while part := list(itertools.islice(left, _MEASURED_AT_ONCE)):
-            total, count = total + self.pipeline.loss(part), count + sum(one.trained_tokens for one in part)
+        while part := list(itertools.islice(left, _EVAL_EXAMPLES)):
+            total += self.pipeline.loss(part)
+            count += sum(one.trained_tokens for one in part)
         return total / count

@@ -55,9 +55,7 @@ class Speed:
 
 def run_loop(run: PreparedRun, remote: RemoteShard | None = None) -> Speed:
     with open_learner(run.setup, run.request.callbacks.progress, remote) as learner:
-        loop = _Loop(learner, run)
-        loop.run()
-    return Speed(loop.tokens / loop.seconds, loop.saving_s)
+        return _Loop(learner, run).run()
 
 
 class _Loop:
@@ -72,28 +70,27 @@ class _Loop:
         self._metrics = Metrics(self._folder.path / METRICS_FILE, self._saved.metrics_bytes)
         if self._saved.loss_scale and self._pipeline.needs_loss_scaling:
             learner.loss_scale = self._saved.loss_scale
-        self._whole = True  # whether the state is that of `_done` steps, as it is except during an update
+        self._consistent = True  # whether the state is that of `_done` steps, as it is except during an update
         self._save_s, self._saved_at = 0.0, time.monotonic()
-        self.tokens, self.seconds, self.saving_s = 0, 0.0, 0.0  # of the steps taken here, saving included
+        self._tokens, self._seconds, self._saving_s = 0, 0.0, 0.0  # of the steps taken in this process
 
-    def run(self) -> None:
+    def run(self) -> Speed:
         try:
             while self._done < self._hyperparams.steps:
                 self._step()
         except KeyboardInterrupt:
-            if self._whole and self._done > self._saved.step:
+            if self._consistent and self._done > self._saved.step:
                 self._callbacks.interrupted()
                 with contextlib.suppress(StateLostError):
                     self._pipeline.discard()
                     self._save()
-            self._callbacks.note(
-                f"Stopped, with {self._saved.step:,} steps saved. The same command goes on from there."
-            )
+            saved = self._saved.step
+            self._callbacks.note(f"Stopped, with {saved:,} steps saved. The same command goes on from there.")
             raise
+        return Speed(self._tokens / (self._seconds + self._saving_s), self._saving_s)
 
     def _step(self) -> None:
         step, hyperparams, options = self._done, self._hyperparams, self._options
-        self._pipeline.on_layer = lambda _: None
         self._callbacks.advance(step, hyperparams.steps)
         before = {"held_out_loss_before": self._held_out_loss()} if hyperparams.held_out and not step else {}
         start = time.perf_counter()
@@ -104,46 +101,45 @@ class _Loop:
         self._check("gradient", norm)
 
         rate = hyperparams.lr * rate_factor(options.lr_scheduler, step, hyperparams.warmup_steps, hyperparams.steps)
-        self._whole = False
+        self._consistent = False
         self._learner.apply(step + 1, rate, norm)
-        tokens, seconds = sum(map(len, examples)), time.perf_counter() - start
+        tokens = sum(map(len, examples))
+        seconds = time.perf_counter() - start
         line: dict[str, Any] = {"step": step + 1, "loss": loss, "lr": rate, "grad_norm": norm, "tokens": tokens}
         line |= {"seconds": seconds, "tokens_per_s": tokens / seconds, "peak_ram_bytes": peak_resident_bytes()} | before
-        if self._measures_after(step + 1):
-            self._pipeline.on_layer = lambda _: None
+        if self._evaluates_after(step + 1):
             try:
                 line["held_out_loss"] = self._held_out_loss()
             except KeyboardInterrupt:
                 self._record(line)  # the step is worth more than its measurement
                 raise
         self._record(line)
-        self.tokens, self.seconds = self.tokens + tokens, self.seconds + seconds
+        self._tokens += tokens
+        self._seconds += seconds
         if self._save_is_due():
             self._save()
         self._callbacks.step(line)
 
     def _record(self, line: dict[str, Any]) -> None:
         self._metrics.add(line)
-        self._done, self._whole = line["step"], True
+        self._done, self._consistent = line["step"], True
 
-    def _measures_after(self, done: int) -> bool:
-        """About ten times in a run, but so that measuring takes at most a tenth of it."""
+    def _evaluates_after(self, done: int) -> bool:
+        """Whether the held-out loss is due: about ten times in a run, but taking at most a tenth of it."""
         hyperparams = self._hyperparams
-        every = max(-(-hyperparams.steps // 10), -(-5 * hyperparams.held_out // hyperparams.batch_size))
-        return bool(hyperparams.held_out) and (done == hyperparams.steps or not done % every)
+        every = math.ceil(max(hyperparams.steps / 10, 5 * hyperparams.held_out / hyperparams.batch_size))
+        return bool(hyperparams.held_out) and (done == hyperparams.steps or done % every == 0)
 
     def _held_out_loss(self) -> float:
+        self._pipeline.on_layer = lambda _: None
         loss = self._learner.mean_loss(self._examples[self._order.example(place)] for place in self._order.held_out())
         self._check("held-out loss", loss)
         return loss
 
     def _check(self, name: str, value: float) -> None:
         if not math.isfinite(value):
-            advice = (
-                "Start again with a lower --lr and a new --out"
-                if self._done or not self._whole
-                else "Check the model's files"
-            )
+            updated = self._done or not self._consistent
+            advice = "Start again with a lower --lr and a new --out" if updated else "Check the model's files"
             raise PotluckError(
                 f"the {name} at step {self._done + 1:,} is {value}, so the run has stopped. Step {self._saved.step:,} "
                 f"is saved in {self._folder.path}, and whole. {advice}."
@@ -153,26 +149,21 @@ class _Loop:
         if self._done == self._hyperparams.steps:
             return True
         if every := self._options.save_every:
-            return not self._done % every
+            return self._done % every == 0
         return time.monotonic() - self._saved_at >= self._pipeline.save_interval_s(self._save_s)
 
     def _save(self) -> None:
-        start, self._whole = time.monotonic(), False  # after Ctrl-C in here, either file may be the saved one
+        start = time.monotonic()
+        self._consistent = False  # after Ctrl-C in here, either file may be the saved one
         with self._pipeline.saving() as (path, mark):
             scale = self._learner.loss_scale if self._pipeline.needs_loss_scaling else None
-            saved = replace(
-                self._saved,
-                step=self._done,
-                file=path.name,
-                metrics_bytes=self._metrics.sync(),
-                loss_scale=scale,
-                mark=mark,
-            )
+            saved = replace(self._saved, step=self._done, metrics_bytes=self._metrics.sync(), loss_scale=scale)
+            saved = replace(saved, file=path.name, mark=mark)
             self._folder.save(saved)
             self._saved = saved
-        self._whole = True
+        self._consistent = True
         with contextlib.suppress(OSError):  # a plot is not worth stopping for
             write_whole(self._folder.path / PLOT_FILE, self._metrics.plot())
         self._saved_at = time.monotonic()
         self._save_s = self._saved_at - start
-        self.seconds, self.saving_s = self.seconds + self._save_s, self.saving_s + self._save_s
+        self._saving_s += self._save_s

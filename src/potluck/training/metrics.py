@@ -18,6 +18,12 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
             yield from (json.loads(line) for line in file if line.strip())
 
 
+def held_out_losses(line: Mapping[str, Any]) -> list[tuple[int, float]]:
+    """The held-out losses in a line, each with the number of steps taken before it."""
+    steps = {"held_out_loss_before": 0, "held_out_loss": line["step"]}
+    return [(step, line[key]) for key, step in steps.items() if key in line]
+
+
 class Metrics:
     def __init__(self, path: Path, saved_bytes: int) -> None:
         """Lines past `saved_bytes` are of steps that were lost, and will be taken again."""
@@ -30,7 +36,7 @@ class Metrics:
             file.write(json.dumps(line).encode() + b"\n")
 
     def sync(self) -> int:
-        """Make the lines last, and return their size."""
+        """Flush the lines to the disk, and return their size."""
         with self._path.open("ab") as file:
             os.fsync(file.fileno())
             return file.tell()
@@ -39,13 +45,12 @@ class Metrics:
         trained, held = [], []
         for line in read_metrics(self._path):
             trained.append((line["step"], line["loss"]))
-            held += [(0, line["held_out_loss_before"])] if "held_out_loss_before" in line else []
-            held += [(line["step"], line["held_out_loss"])] if "held_out_loss" in line else []
+            held += held_out_losses(line)
         return _svg(_averaged(trained), held)
 
 
 def _averaged(points: Points) -> Points:
-    size = -(-len(points) // _POINTS) or 1
+    size = math.ceil(len(points) / _POINTS) or 1
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(group[-1][0], sum(loss for _, loss in group) / len(group)) for group in groups]
 
@@ -60,9 +65,10 @@ def _ticks(low: float, high: float, least: float) -> list[float]:
 
 
 def _svg(trained: Points, held: Points) -> str:
-    """Drawn by hand, as importing a plotting library would take a tenth of a small budget."""
+    """The plot, drawn by hand, as importing a plotting library would take a tenth of a small budget."""
     losses = [loss for _, loss in (*trained, *held)] or [0.0]
-    across, up = _ticks(0, trained[-1][0] if trained else 1, 1), _ticks(min(losses), max(losses), 1e-3)
+    across = _ticks(0, trained[-1][0] if trained else 1, 1)
+    up = _ticks(min(losses), max(losses), 1e-3)
 
     def x(step: float) -> float:
         return round(_LEFT + step / across[-1] * (_WIDTH - _LEFT - _RIGHT), 1)

@@ -1,4 +1,4 @@
-"""What the user asks of a run, checked without importing torch, and the course that follows once the data is known."""
+"""A run's options, checked without importing torch, and the hyperparameters that follow once the data is known."""
 
 import dataclasses
 import math
@@ -10,12 +10,11 @@ from potluck.errors import UsageError
 from potluck.options import check_quant
 from potluck.training.optim.schedule import SCHEDULES
 
-DTYPES = ("float32", "bfloat16", "float16")
 _CHOICES = {
     "method": ("lora", "full"),
     "optimizer": ("adamw", "muon"),
     "lr_scheduler": SCHEDULES,
-    "dtype": DTYPES,
+    "dtype": ("float32", "bfloat16", "float16"),
 }
 _LEAST = {"rank": 1, "steps": 1, "tokens": 1, "seq_len": 2, "batch_size": 1, "save_every": 1, "warmup_steps": 0}
 _FOR_LORA = ("rank", "alpha", "target_modules", "lora_dropout", "quant")
@@ -29,7 +28,7 @@ _HELD_SHARE, _MOST_HELD = 0.05, 128
 
 @dataclass(frozen=True)
 class Options:
-    """None is a default that depends on the rest."""
+    """The options of `train`. None stands for a default that depends on the others, or on the data."""
 
     method: str | None = None
     from_scratch: bool = False
@@ -61,15 +60,15 @@ class Options:
         check_quant(self.quant)
         if self.method is None:
             object.__setattr__(self, "method", "full" if self.from_scratch else "lora")
-        if isinstance(names := self.target_modules, str):
-            object.__setattr__(self, "target_modules", tuple(filter(None, map(str.strip, names.split(",")))))
+        if isinstance(self.target_modules, str):
+            names = [name.strip() for name in self.target_modules.split(",")]
+            object.__setattr__(self, "target_modules", tuple(filter(None, names)))
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
         for name, least in _LEAST.items():
             value = getattr(self, name)
-            self._require(
-                name, value is None or (isinstance(value, int) and value >= least), f"a whole number from {least}"
-            )
+            valid = value is None or (isinstance(value, int) and value >= least)
+            self._require(name, valid, f"a whole number from {least}")
         for name in ("alpha", "epochs", "lr"):
             self._require(name, getattr(self, name) is None or 0 < getattr(self, name) < math.inf, "more than 0")
         for name in ("clip", "weight_decay"):
@@ -100,7 +99,7 @@ class Options:
         return self.alpha or 2 * self.lora_rank
 
     def settings(self) -> dict[str, Any]:
-        """Those that make a run what it is, as JSON holds them."""
+        """The options that identify a run, as JSON holds them."""
         values = {one.name: getattr(self, one.name) for one in dataclasses.fields(self) if one.name not in _CHANGEABLE}
         return values | {"target_modules": list(self.target_modules or ()) or None, "columns": dict(self.columns)}
 
@@ -115,7 +114,7 @@ def flag(name: str) -> str:
 
 @dataclass(frozen=True)
 class Hyperparams:
-    """A run's figures with every default filled in. None of them depends on the budget."""
+    """A run's hyperparameters with every default filled in. None of them depends on the budget."""
 
     held_out: int  # examples
     draws: int  # of examples to train on, over all epochs
@@ -135,7 +134,7 @@ def default_rate(options: Options, width: int) -> float:
 
 
 def resolve_hyperparams(options: Options, examples: int, tokens: int, width: int) -> Hyperparams:
-    """For a dataset of this many examples and tokens, and a model of this hidden size."""
+    """The hyperparameters for a dataset of this many examples and tokens, and a model of this hidden size."""
     mean = tokens / examples
     batch_size = options.batch_size or min(_BATCH_SIZE, examples)
     if options.full and not options.batch_size:
@@ -143,8 +142,10 @@ def resolve_hyperparams(options: Options, examples: int, tokens: int, width: int
         batch_size = max(batch_size, int(min(_FULL_STEP_TOKENS / mean, planned / _FEW_STEPS)))
 
     def draws(kept: int) -> int:
-        if options.steps or options.tokens:
-            return batch_size * (options.steps or math.ceil(round((options.tokens or 0) / mean / batch_size, 1)) or 1)
+        if options.steps:
+            return batch_size * options.steps
+        if options.tokens:
+            return batch_size * max(1, math.ceil(round(options.tokens / mean / batch_size, 1)))
         epochs = options.epochs or max(min(most, -(-steps * batch_size // kept)) for steps, most in _REPEATS)
         return max(1, round(epochs * kept))
 

@@ -8,7 +8,7 @@ _ROUNDS = 6
 
 
 def permuted(index: int, count: int, key: str) -> int:
-    """Where a shuffle of `count` things puts one, in no memory: a Feistel cipher, repeated until it lands in range."""
+    """An index's place in a shuffle of `count`, with no table: a Feistel cipher, repeated until it is in range."""
     bits = max(1, ((count - 1).bit_length() + 1) // 2)
     mask = (1 << bits) - 1
     while True:
@@ -16,30 +16,30 @@ def permuted(index: int, count: int, key: str) -> int:
         for round_ in range(_ROUNDS):
             noise = hashlib.blake2b(f"{key} {round_} {right}".encode(), digest_size=8).digest()
             left, right = right, left ^ (int.from_bytes(noise, "little") & mask)
-        if (index := left << bits | right) < count:
+        index = left << bits | right
+        if index < count:
             return index
 
 
 class Order:
-    """Without shuffling, examples come as they are in the data, and the last ones are held out."""
+    """The order of the examples. Without shuffling it is that of the data, and the last ones are held out."""
 
     def __init__(self, examples: int, hyperparams: Hyperparams, shuffle: bool, seed: int) -> None:
         self._examples, self._hyperparams, self._shuffle, self._seed = examples, hyperparams, shuffle, seed
         self._kept = examples - hyperparams.held_out
 
     def held_out(self) -> range:
-        """Places, for `example`."""
+        """The held-out places, which `example` turns into indices."""
         return range(self._kept, self._examples)
 
     def example(self, place: int) -> int:
-        return self._mixed(place, self._examples, "split")
+        return self._shuffled(place, self._examples, "split")
 
     def batch(self, step: int) -> list[int]:
         size = self._hyperparams.batch_size
-        draws = (
-            divmod(draw, self._kept) for draw in range(step * size, min((step + 1) * size, self._hyperparams.draws))
-        )
-        return [self.example(self._mixed(place, self._kept, f"epoch {epoch}")) for epoch, place in draws]
+        draws = range(self._hyperparams.draws)[step * size : (step + 1) * size]
+        places = (divmod(draw, self._kept) for draw in draws)
+        return [self.example(self._shuffled(place, self._kept, f"epoch {epoch}")) for epoch, place in places]
 
-    def _mixed(self, index: int, count: int, name: str) -> int:
+    def _shuffled(self, index: int, count: int, name: str) -> int:
         return permuted(index, count, f"{self._seed} {name}") if self._shuffle else index

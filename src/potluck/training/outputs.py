@@ -45,13 +45,22 @@ class Weights:
     dtype: str
     untied: frozenset[str]
 
+    def names(self) -> list[str]:
+        """The tensors to write. Tied ones are left out, unless any tie is broken."""
+        model = self.meta.model
+        return [name for name in model.state_dict() if self.untied or name not in model.all_tied_weights_keys]
+
+
+def check_finite(name: str, rounded: torch.Tensor, format: Format) -> None:
+    if rounded.isinf().any():
+        raise UsageError(f"{name} has values that are too large for {format.name}. Use another --dtype.")
+
 
 def write_model(folder: Path, base: Path, weights: Weights, progress: Progress) -> None:
     """The weights, under the names that transformers saves them by, and the config."""
-    meta, model, untied = weights.meta, weights.meta.model, weights.untied
+    meta, model = weights.meta, weights.meta.model
     format = format_named(weights.dtype)
-    tensors = model.state_dict()
-    names = [name for name in tensors if untied or name not in model.all_tied_weights_keys]
+    names = weights.names()
     narrow = {name: format for name in names if not meta.stays_float32(name, dtype_of(format))}
     specs = {
         saved: (shape, own)
@@ -65,17 +74,20 @@ def write_model(folder: Path, base: Path, weights: Weights, progress: Progress) 
     config = read_json(base / "config.json")
     if config.get("model_type") != model.config.model_type:  # the text model of a larger one
         config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
-    config = {key: value for key, value in config.items() if key != "quantization_config"}
+    config.pop("quantization_config", None)
     config.setdefault("architectures", [type(model).__name__])
     config |= {key: format.name for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
-    _write_json(folder / "config.json", config | ({"tie_word_embeddings": False} if untied else {}))
+    if weights.untied:
+        config["tie_word_embeddings"] = False
+    _write_json(folder / "config.json", config)
 
 
 def write_factors(folder: Path, weights: Weights, factors: Mapping[str, Source], progress: Progress) -> None:
     """An adapter's weights."""
     names = {name: weights.meta.stock_name(name).replace(".lora.", ".lora_") for name in factors}
     names = {name: f"{adapter.PREFIX}{stock}.weight" for name, stock in names.items()}
-    path, format = folder / adapter.WEIGHTS_FILE, format_named(weights.dtype)
+    path = folder / adapter.WEIGHTS_FILE
+    format = format_named(weights.dtype)
     header, places = lay_out_file(path, {names[name]: (factors[name].shape, format) for name in factors})
     _write_weights({path: header}, {name: Source.of(places[names[name]]) for name in factors}, weights.values, progress)
 
@@ -98,7 +110,7 @@ def write_adapter_config(folder: Path, base: str, meta: MetaModel, targets: Sequ
 
 
 def write_text_settings(
-    folder: Path, base: Path, generation_folder: Path, template: object, end_tokens: Iterable[int]
+    folder: Path, base: Path, generation_folder: Path, template: object, end_tokens: Iterable[int | None]
 ) -> None:
     """The tokenizer, the template in use, and a generation config that stops at `end_tokens` too."""
     for path in base.iterdir():
@@ -111,8 +123,9 @@ def write_text_settings(
     else:
         settings = {key: value for key, value in read_json(base / "config.json").items() if key in _GENERATION_KEYS}
     listed = settings.get("eos_token_id")
-    listed = listed if isinstance(listed, list) else [] if listed is None else [listed]
-    if added := [token for token in dict.fromkeys(end_tokens) if token not in listed]:
+    if not isinstance(listed, list):
+        listed = [] if listed is None else [listed]
+    if added := [token for token in dict.fromkeys(end_tokens) if token is not None and token not in listed]:
         settings["eos_token_id"] = listed + added
     _write_json(folder / GENERATION_FILE, settings)
     for path in folder.iterdir():
@@ -130,10 +143,8 @@ def _write_weights(
             writers[path](0, torch.frombuffer(bytearray(header), dtype=torch.uint8))
         for name, source in places.items():
             for part, offset, piece in pour(values(name), source.parts):
-                if part.format != F32 and piece.isinf().any():
-                    raise UsageError(
-                        f"{name} has values that are too large for {part.format.name}. Use another --dtype."
-                    )
+                if part.format != F32:
+                    check_finite(name, piece, part.format)
                 writers[part.path](offset, piece)
                 done += len(piece)
                 progress("Writing the result", done, total)

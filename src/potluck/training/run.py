@@ -1,6 +1,7 @@
 """A run from beginning to end. All that can be refused from small files is refused before any weights are fetched."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -42,7 +43,7 @@ class Strategy:
     summarise: Callable[[PreparedRun, RunSummary], RunSummary] = lambda run, usual: usual
     check: Callable[[], object] = lambda: None  # before any work
     conclude: Callable[[RunFolder, Trained], Trained] = lambda folder, result: result
-    settings: Mapping[str, Any] = field(default_factory=dict)  # that make the run what it is, beside its options
+    settings: Mapping[str, Any] = field(default_factory=dict)  # that identify the run, beside its options
     reserved_bytes: int = 0  # of the budget
     lr_factor: float = 1.0  # on the default learning rate
 
@@ -86,9 +87,8 @@ class TrainingRun:
         held_out_loss = lines[-1].get("held_out_loss") if lines else None
         figures = [folder.record[name] for name in ("tokens_per_s", "saving_s", "peak_ram_bytes")]
         losses = [line["loss"] for line in lines]
-        return self._strategy.conclude(
-            folder, Trained(str(folder.path), settings["method"], losses, held_out_loss, *figures)
-        )
+        result = Trained(str(folder.path), settings["method"], losses, held_out_loss, *figures)
+        return self._strategy.conclude(folder, result)
 
     def _open_model(self) -> None:
         self._machine = Machine(self._request.resources)
@@ -110,7 +110,7 @@ class TrainingRun:
         if counts.chats:
             files.prompter.ensure_template()
         self._template = files.prompter.tokenizer.chat_template
-        self._end_tokens = [token for token in (*counts.end_tokens, files.prompter.end_token) if token is not None]
+        self._end_tokens = [*counts.end_tokens, files.prompter.end_token]
         del files.prompter  # tens of MB
         self._prepare(counts)  # refuses a small budget before the download
 
@@ -152,12 +152,13 @@ class TrainingRun:
             hyperparams = resolve_hyperparams(options, counts.examples, counts.tokens, files.meta.config.hidden_size)
             hyperparams = replace(hyperparams, lr=options.lr or self._strategy.lr_factor * hyperparams.lr)
         layout = lay_out(files.meta, options.full, folder.state / (saved.file if saved else STATE_FILES[0]), untied)
-        size = StepSize(counts.longest, -(-counts.tokens * hyperparams.batch_size // counts.examples))
+        size = StepSize(counts.longest, math.ceil(counts.tokens * hyperparams.batch_size / counts.examples))
         setup = set_up(self._machine, files, options, layout, size, Chunking(**saved.grain) if saved else None)
         return PreparedRun(setup, counts, hyperparams, tuple(sorted(untied)), self._request, self._write_result)
 
     def _write_result(self, result: Path, trained: Mapping[str, Source], progress: Progress) -> None:
-        options, meta = self._options, self._files.new_meta_model()
+        options = self._options
+        meta = self._files.new_meta_model()
         weights = outputs.Weights(meta, start.copied({**self._stored, **trained}, meta), options.dtype, self._untied)
         with self._files.checkpoint.settings() as base:
             if options.full:
@@ -174,10 +175,9 @@ class TrainingRun:
         return self._files.fingerprint()
 
     def _dataset(self) -> Dataset:
-        options, callbacks, files = self._options, self._callbacks, self._request.data_files
-        return Dataset(
-            files, options.columns, self._files.prompter, options.seq_len, callbacks.warn, callbacks.progress
-        )
+        options, callbacks = self._options, self._callbacks
+        files, prompter = self._request.data_files, self._files.prompter
+        return Dataset(files, options.columns, prompter, options.seq_len, callbacks.warn, callbacks.progress)
 
     def _summary(self, run: PreparedRun) -> RunSummary:
         layout, counts = run.setup.layout, run.counts

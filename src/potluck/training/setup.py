@@ -61,7 +61,8 @@ class Terms(Protocol):
 
 
 def compile_for(files: ModelFiles, options: Options) -> None:
-    for format in [F32] if options.full else files.formats_in_use(options.quant):
+    formats = [F32] if options.full else files.formats_in_use(options.quant)
+    for format in formats:
         compile_exact_kernels(format)
     if can_fuse(files.meta):
         load_kernels("norm_train", "rotary_train", "swiglu_train")
@@ -76,7 +77,7 @@ def job_for(files: ModelFiles, layout: Layout, options: Options, size: StepSize)
     matrices = [one.source.shape[-2:] for one in layout.trained if options.muon and one.is_hidden_matrix]
     whole_bytes = max((orthogonalise_bytes(*shape) for shape in matrices), default=0)
     state_bytes = layout.state_bytes(options.muon)
-    return Job(info, info.width, options.full, *size, gradient_bytes, state_bytes, whole_bytes, info.fused)
+    return Job(info, info.width, options.full, *size, gradient_bytes, state_bytes, whole_bytes)
 
 
 def set_up(
@@ -88,7 +89,7 @@ def set_up(
     head = replace(job.info.head, paged_bytes=job.info.head.paged_bytes + job.state_bytes)
     machine.settle(replace(job.info, head=head))
     try:
-        machine.check(job.info, train_memory.needed_bytes(job, train_memory.least_chunking(job)))
+        machine.check(job.info, train_memory.least_bytes(job))
     except BudgetError as error:
         if job.longest * train_memory.token_bytes(job) < error.needed_bytes // 10:
             raise
@@ -100,7 +101,7 @@ def set_up(
 
 
 def set_up_as_told(machine: Machine, files: ModelFiles, terms: Terms, state_file: Path) -> Setup:
-    """For a run that another machine leads."""
+    """The setup for a run that another machine leads."""
     attach_adapter(files.meta, terms.options)
     layout = lay_out(files.meta, terms.options.full, state_file, frozenset(terms.untied))
     if layout.digest != terms.layout:
@@ -145,7 +146,7 @@ def open_learner(
 
 
 def _in_training(placements: Sequence[Placement], stored: Format) -> list[Placement]:
-    """Cards compute in bf16. Without it, a model that was made in it gets float32, as it may overflow float16."""
+    """Placements with training's dtypes: bf16 on a card, or else float16, or float32 where that might overflow."""
     fallback = torch.float32 if stored == BF16 or stored.quantised else torch.float16
     return [
         replace(one, dtype=torch.bfloat16 if one.accelerator.has_bf16 else fallback) if one.accelerator else one

@@ -1,4 +1,4 @@
-"""Room on the disk for a result, and writing one so that it arrives whole or not at all."""
+"""Disk space for a result, and writing one so that it arrives whole or not at all."""
 
 import contextlib
 import shutil
@@ -15,7 +15,8 @@ from potluck.units import format_size
 @contextlib.contextmanager
 def staged(folder: Path, name: str = "") -> Iterator[Path]:
     """Give a place for files, and then move them into `folder`. Results that share one differ in `name`."""
-    staging, made = folder / f"{digest(name)[:16]}{PARTIAL}", not folder.exists()
+    staging = folder / f"{digest(name)[:16]}{PARTIAL}"
+    made = not folder.exists()
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
@@ -38,7 +39,8 @@ def check_disk(out: Path, out_bytes: int, spill_bytes: int = 0, option: str = "-
     if _existing(out).stat().st_dev == _existing(spill_folder()).stat().st_dev:
         out_bytes += spill_bytes
     for path, size_bytes, setting in ((out, out_bytes, option), (spill_folder(), spill_bytes, "POTLUCK_CACHE")):
-        if size_bytes > (free := free_bytes(path)):
+        free = free_bytes(path)
+        if size_bytes > free:
             raise PotluckError(
                 f"this needs {format_size(size_bytes)} more on the disk of {path}, which has {format_size(free)} free. "
                 f"Free some space, or put {setting} on another disk."

@@ -23,14 +23,15 @@ _DRAWN_VALUES = 1 << 18  # at a time
 
 
 def write_state(layout: Layout, values: Values, progress: Progress = silent, anew: bool = True) -> None:
-    """The moments are left as holes, which read as zeros."""
+    """Write the master weights. The moments are left as holes in the file, which read as zeros."""
     done = 0
     with write_streaming(layout.path, anew) as write:
         os.truncate(layout.path, REGIONS * layout.region_bytes)
         for one in layout.trained:
             for _, offset, piece in pour(values(one.names[0]), one.source.parts):
                 write(offset, piece)
-                progress("Preparing the weights", done := done + len(piece), layout.parameters)
+                done += len(piece)
+                progress("Preparing the weights", done, layout.parameters)
 
 
 def first_values(
@@ -42,7 +43,7 @@ def first_values(
 
 
 def copied(sources: Mapping[str, Source], meta: MetaModel | None = None) -> Values:
-    """A buffer that no file has comes from the meta model."""
+    """The values in `sources`. A buffer that no file has comes from the meta model."""
 
     def values(name: str) -> Iterator[torch.Tensor]:
         return iter([meta.model.get_buffer(name)]) if meta and name not in sources else read_rows(sources[name])
@@ -56,7 +57,7 @@ def new_factors(layout: Layout, seed: int) -> Values:
 
     def values(name: str) -> Iterator[torch.Tensor]:
         shape = sources[name].shape
-        bound = shape[1] ** -0.5 * name.endswith("A")
+        bound = shape[1] ** -0.5 if name.endswith("A") else 0.0
         yield torch.empty(shape).uniform_(-bound, bound, generator=_generator(seed, name))
 
     return values
@@ -65,7 +66,7 @@ def new_factors(layout: Layout, seed: int) -> Values:
 def fresh(meta: MetaModel, seed: int) -> Values:
     """The family's own initialisation. This uses the meta model up.
 
-    Small parameters are really initialised. For a matrix the call is noted, and repeated for a few rows at a time.
+    Small parameters are really initialised. For a matrix the call is recorded, and repeated for a few rows at a time.
     """
     model = meta.model
     for module in model.modules():
@@ -73,7 +74,7 @@ def fresh(meta: MetaModel, seed: int) -> Values:
         for name, parameter in module.named_parameters(recurse=False):
             if name not in paged_names(module):
                 module._parameters[name] = nn.Parameter(torch.full(parameter.shape, torch.nan), requires_grad=False)
-    with torch.random.fork_rng([]), _Notes() as notes:
+    with torch.random.fork_rng([]), _InitRecorder() as recorder:
         torch.default_generator.manual_seed(_generator(seed, "").initial_seed())
         model.initialize_weights()
 
@@ -82,14 +83,17 @@ def fresh(meta: MetaModel, seed: int) -> Values:
         if not parameter.is_meta and not parameter.isnan().any():
             yield parameter.data
             return
-        if id(parameter) not in notes.calls:
+        if id(parameter) not in recorder.calls:
             raise meta.refusal(f"it has no initial values for {name} that potluck can repeat")
-        (method, arguments), generator = notes.calls[id(parameter)], _generator(seed, name)
+        method, arguments = recorder.calls[id(parameter)]
+        if "generator" in arguments:
+            arguments = arguments | {"generator": _generator(seed, name)}
         rows, columns = math.prod(parameter.shape[:-1]), parameter.shape[-1]
         padding = getattr(model.get_submodule(name.rpartition(".")[0]), "padding_idx", None)
-        for top in range(0, rows, step := max(1, _DRAWN_VALUES // columns)):
+        step = max(1, _DRAWN_VALUES // columns)
+        for top in range(0, rows, step):
             piece = torch.empty(min(step, rows - top), columns)
-            method(piece, **arguments | ({"generator": generator} if "generator" in arguments else {}))
+            method(piece, **arguments)
             if padding is not None and 0 <= padding - top < len(piece):
                 piece[padding - top] = 0
             yield piece
@@ -97,8 +101,8 @@ def fresh(meta: MetaModel, seed: int) -> Values:
     return values
 
 
-class _Notes(TorchFunctionMode):
-    """The last call on each tensor of those initialisers that treat every value alike."""
+class _InitRecorder(TorchFunctionMode):
+    """Records the last call on each meta tensor of an initialiser that treats every value alike."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -108,7 +112,8 @@ class _Notes(TorchFunctionMode):
         named = dict(kwargs or {})
         name = getattr(function, "__name__", "")
         if name in ("normal_", "uniform_", "constant_") and "tensor" in named:
-            if (tensor := named.pop("tensor")).is_meta:
+            tensor = named.pop("tensor")
+            if tensor.is_meta:
                 self.calls[id(tensor)] = getattr(nn.init, name), named
                 return tensor
         elif function is torch.Tensor.zero_ and args[0].is_meta and isinstance(args[0], nn.Parameter):

@@ -36,6 +36,7 @@ class RunSummary:
         counts, hyperparams, writes = self.counts, self.hyperparams, self.writes
         epochs = hyperparams.draws / (counts.examples - hyperparams.held_out)
         spill = f", and {format_size(writes.spill_bytes)} in the cache folder" if writes.spill_bytes else ""
+        daily = f" Written a day, by estimate: {writes.daily_bytes / 1e9:,.0f} GB." if writes.daily_bytes else ""
         lines = [
             f"Data: {counted(counts.examples, 'example')} with {counts.tokens:,} tokens, "
             f"of which {counts.trained_tokens:,} are trained. "
@@ -43,8 +44,7 @@ class RunSummary:
             f"Training {self.parameters:,} parameters for {counted(hyperparams.steps, 'step')} "
             f"of {counted(hyperparams.batch_size, 'example')} ({epochs:.3g} epochs), "
             f"at a rate of {hyperparams.lr:.2g}.",
-            f"Disk needed: {format_size(self.out_bytes)} in the output folder{spill}."
-            + (f" Written a day, by estimate: {writes.daily_bytes / 1e9:,.0f} GB." if writes.daily_bytes else ""),
+            f"Disk needed: {format_size(self.out_bytes)} in the output folder{spill}.{daily}",
         ]
         if writes.daily_bytes > _HEAVY_DAILY_BYTES:
             mostly_tape = writes.daily_tape_bytes > writes.daily_bytes // 3

@@ -11,7 +11,7 @@ ALL = "all-linear"
 
 
 def attach_adapter(meta: MetaModel, options: Options) -> list[str]:
-    """Give a new adapter's factors their places, and return the modules that it changes."""
+    """Attach a new LoRA adapter to the meta model, and return the names of the modules that it changes."""
     targets = [] if options.full else choose_targets(meta, options.target_modules or ())
     for name in targets:
         scale = options.lora_alpha / options.lora_rank
@@ -36,9 +36,9 @@ def choose_targets(meta: MetaModel, wanted: Sequence[str]) -> list[str]:
 
 def shortest_names(meta: MetaModel, targets: Sequence[str]) -> list[str]:
     """Names by which peft finds these modules and nothing else. A short one would mean experts or vision too."""
-    model, ends = meta.model, sorted({name.rpartition(".")[2] for name in targets})
-    matched = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in ends}
-    has_experts = any(parameter.dim() == 3 for parameter in model.parameters())
+    ends = sorted({name.rpartition(".")[2] for name in targets})
+    matched = {name for name, _ in meta.model.named_modules() if name.rpartition(".")[2] in ends}
+    has_experts = any(parameter.dim() == 3 for parameter in meta.model.parameters())
     is_plain = matched == set(targets) and not has_experts and not meta.wrapper
     return ends if is_plain else [*map(meta.stock_name, targets)]
 

@@ -17,7 +17,7 @@ from potluck.planner.train_memory import Chunking
 from potluck.training.targets import choose_targets
 from potluck.units import GIB, MIB
 
-# With no memory every tile streams and everything spills. Then a micro-batch is one or two examples, in two sweeps.
+# With no memory every tile streams and everything spills. Then a micro-batch is one or two examples, in two groups.
 SMALLEST = {"ram_bytes": 0, "chunking": Chunking(4 * TILE_BYTES, 19, 38), "cuts": (1,)}
 
 
@@ -76,15 +76,15 @@ def test_keeping_spilling_and_recomputing_give_the_same_bits_and_replay_dropout(
     for ram_bytes, spills in [(GIB, True), (0, True), (0, False)]:
         with open_learner(tiny("gpt2"), full, ram_bytes, chunking, spills=spills, dropout=0.2) as pipeline:
             results.append((learn(pipeline, examples(), "step 1"), gradients(pipeline)))
-            (allotment,) = pipeline.memory.allotments.values()
-            assert (allotment.taped_share, pipeline.memory.store.written_bytes > 0) == (spills, ram_bytes < GIB)
+            (allotment,) = pipeline._shard.memory.allotments.values()
+            assert (allotment.taped_share, pipeline._shard.memory.store.written_bytes > 0) == (spills, ram_bytes < GIB)
     for loss, own in results[1:]:
         assert loss == results[0][0]
         assert all(torch.equal(own[name], results[0][1][name]) for name in own)
 
 
-def test_the_gradient_under_dropout_is_the_slope_of_that_loss(tiny):
-    """If going back drew other masks than going forward, it would be the slope of another loss."""
+def test_the_gradient_under_dropout_is_the_derivative_of_that_loss(tiny):
+    """If the backward pass drew other masks than the forward pass, it would be the derivative of another loss."""
     with open_learner(tiny("gpt2"), False, 0, Chunking(GIB, 1024, 1024), spills=False, dropout=0.2) as pipeline:
         loss, grads = learn(pipeline, examples(), "step 1"), gradients(pipeline)
         assert len({loss, learn(pipeline, examples(), "step 2"), pipeline.loss(examples())}) == 3
@@ -124,7 +124,7 @@ def test_micro_batches_share_each_load_of_a_layer(tiny):
     reads = []
     for count in (1, 6):
         with open_learner(tiny("llama"), True, 10 * MIB, Chunking(4 * TILE_BYTES, 19, 1024)) as pipeline:
-            pipeline.parameters.state.shed(next(iter(pipeline.memory.allotments)), GIB)
+            pipeline.parameters.state.shed(next(iter(pipeline._shard.memory.allotments)), GIB)
             before = pipeline.parameters.state.bytes_read
             learn(pipeline, examples([19] * count))
             reads.append(

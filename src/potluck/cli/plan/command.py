@@ -13,7 +13,7 @@ from potluck.checkpoint.locate import locate
 from potluck.cli import options
 from potluck.cli.groups import Group, option, panel
 from potluck.cli.plan.question import Description, Question
-from potluck.cli.plan.report import command_for, lines_of
+from potluck.cli.plan.report import command_for, report
 from potluck.cli.running import Terminal
 from potluck.errors import UsageError
 from potluck.options import GenerationOptions
@@ -72,22 +72,28 @@ def main(
     if measure:
         shutil.rmtree(cache_folder() / "rates", ignore_errors=True)
     start.import_libraries(resources)
-    from potluck import api  # noqa: F401  (this process must weigh what a run's does)
-    from potluck.cli.plan.running import advise_running
-    from potluck.cli.plan.training import advise_training
+    from potluck import api  # noqa: F401  (this process must be as large as a run's)
+    from potluck.cli.plan.running import RunningAdvisor
+    from potluck.cli.plan.subject import open_subject
+    from potluck.cli.plan.testbed import Testbed
+    from potluck.cli.plan.training import TrainingAdvisor
 
+    testbed = Testbed(question, terminal.progress, training=bool(training))
     flags = terminal.flags
-    if training:
-        answer = advise_training(question, training, terminal.progress)
-        given = {name: flags[name] for name in ("batch_size", "rank", "optimizer")}
-        given |= {"seq_len": context, "tokens": flags["tokens"] and training.tokens}
-    else:
-        answer = advise_running(question, terminal.progress)
-        given = {"draft": None if spec.draft == "auto" else spec.draft, "adapter": spec.adapter}
-        given |= {name: value for name, value in asdict(generation).items() if name != "tools"}
+    with open_subject(question, terminal.progress) as subject:
+        if training:
+            answer = TrainingAdvisor(question, subject, testbed, training).answer()
+            given = {name: flags[name] for name in ("batch_size", "rank", "optimizer")}
+            given |= {"seq_len": context, "tokens": flags["tokens"] and training.tokens}
+        else:
+            answer = RunningAdvisor(question, subject, testbed).answer()
+            given = {"draft": None if spec.draft == "auto" else spec.draft, "adapter": spec.adapter}
+            given |= {name: value for name, value in asdict(generation).items() if name != "tools"}
     terminal.close()
     given |= {name: flags[name] for name in ("ram", "vram", "device", "threads", "pool", "trust_remote_code")}
-    command = command_for(answer, given | ({"device": None} if flags["device"] == "auto" else {}))
+    if given["device"] == "auto":
+        del given["device"]
+    command = command_for(answer, given)
     fields = asdict(answer)
     as_object = fields.pop("asked") | fields | {"command": command}
-    print(json.dumps(as_object) if as_json else "\n".join(lines_of(answer, command)), flush=True)
+    print(json.dumps(as_object) if as_json else report(answer, command), flush=True)

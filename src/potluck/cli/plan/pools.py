@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from potluck.cli.plan.testbed import Testbed
+from potluck.cli.plan.testbed import ANY_DISK_BYTES, Testbed
 from potluck.errors import PotluckError, UsageError
 from potluck.net.membership.preflight import check_invite
 from potluck.planner import budget
@@ -10,8 +10,6 @@ from potluck.planner.cost import Cost, hop_cost
 from potluck.planner.model_info import ModelInfo
 from potluck.planner.pool import MOST_MEMBERS, Offer, assign_alike, offer_of, pipeline_cost
 from potluck.units import format_roughly, format_size
-
-_ANY_DISK_BYTES = 10**15
 
 
 @dataclass(frozen=True)
@@ -26,9 +24,8 @@ class Members:
 
     def note(self, info: ModelInfo) -> str:
         sizes = [sum(layer.paged_bytes for layer in info.layers[own.start : own.stop]) for own in self.split]
-        paged_bytes = max(
-            size - sum(room for room, _ in offer.rooms) for size, offer in zip(sizes, self.offers, strict=True)
-        )
+        rooms = [sum(room for room, _ in offer.rooms) for offer in self.offers]
+        paged_bytes = max(size - room for size, room in zip(sizes, rooms, strict=True))
         paging = f", and pages {format_roughly(paged_bytes)} of that" if paged_bytes > 0 else ""
         return (
             "A pool's rows give the client's memory and disk. "
@@ -44,24 +41,24 @@ def ask_pool(invite: str, name: str, layers: int) -> tuple[Members, str | None]:
 
     status = ask_status(checked, Status)
     if not status.ready:
-        raise PotluckError(
-            f"{status.problem or 'the pool is not ready. Try again when `potluck status` says that it is'}."
-        )
+        problem = status.problem or "the pool is not ready. Try again when `potluck status` says that it is"
+        raise PotluckError(f"{problem}.")
     if sum(len(one.layers) for one in status.members) != layers:
         raise UsageError(f"this pool runs {status.model}, not {name}.")
     return Members(*status.pipeline()), status.quant
 
 
-def imagine_pool(info: ModelInfo, testbed: Testbed) -> Members | None:
-    """None if no pool is described, and no pool of such machines would help."""
-    count, least_bytes = testbed.described.machines, budget.least_room_bytes(info, 0)
+def described_pool(info: ModelInfo, testbed: Testbed) -> Members | None:
+    """The described pool, or else the smallest that would hold the model. None if no pool would help."""
+    count = testbed.described.machines
+    least_bytes = budget.least_room_bytes(info, 0)
     member = testbed.member(info, least_bytes)
     if member.cpu.room_bytes < least_bytes:
         if count:
             needed = testbed.member_footprint.quoted_bytes(least_bytes)
             raise UsageError(f"a member needs at least {format_size(needed)} of RAM. Raise --member-ram.")
         return None
-    offer = offer_of(info, member, 0, _ANY_DISK_BYTES, testbed.round_trip_s, testbed.link_rate)
+    offer = offer_of(info, member, 0, ANY_DISK_BYTES, testbed.round_trip_s, testbed.link_rate)
     count = count or int(1.25 * info.paged_bytes / max(1, sum(size for size, _ in offer.rooms))) + 1
     if not testbed.described.machines and not 1 < count <= MOST_MEMBERS:
         return None
@@ -72,7 +69,8 @@ def imagine_pool(info: ModelInfo, testbed: Testbed) -> Members | None:
 def pool_notes(members: int, testbed: Testbed) -> list[str]:
     link = f"{testbed.link_rate * 8 / 1e6:,.3g} Mbit/s".replace("1e+03 M", "1 G")
     notes = [f"Links are {link}, with round trips of {testbed.round_trip_s * 1000:g} ms."]
-    if (count := testbed.described.machines) and members < count:
+    count = testbed.described.machines
+    if count and members < count:
         notes.append(
             f"Of {count:,} machines, {members:,} would hold layers: a layer is never split, and each hop takes time."
         )

@@ -1,6 +1,5 @@
 """What `plan` is asked, checked without importing torch, and its answer, whose fields are the keys of the JSON."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -14,9 +13,8 @@ from potluck.units import parse_option, parse_rate, parse_size
 from potluck.volunteer.pacing import MOST_VOLUNTEERS
 
 _other = panel("Other hardware (--ram and --vram may describe it too)")
-_PARSERS = {"member_ram": parse_size} | dict.fromkeys(
-    ("disk_rate", "ram_rate", "vram_rate", "pcie_rate", "link"), parse_rate
-)
+_RATES = ("disk_rate", "ram_rate", "vram_rate", "pcie_rate", "link")
+_PARSERS = {"member_ram": parse_size} | dict.fromkeys(_RATES, parse_rate)
 _LIMITS = {"cpu_gflops": (0.01, 1e7), "gpu_tflops": (0.01, 1e5), "ping_ms": (0, 1e5), "machines": (1, 100_000)}
 
 
@@ -42,7 +40,7 @@ class Description:
             if flags[name] is not None:
                 flags[name] = parse_option(parse, flag(name), flags[name])
         for name, (least, most) in (_LIMITS | {"volunteers": (1, MOST_VOLUNTEERS)}).items():
-            if flags[name] is not None and not (math.isfinite(flags[name]) and least <= flags[name] <= most):
+            if flags[name] is not None and not least <= flags[name] <= most:  # which NaN fails too
                 raise UsageError(f"{flag(name)} must be from {least:,g} to {int(most):,}, not {flags[name]}.")
         if flags["machines"] and flags["volunteers"]:
             raise UsageError("give either --machines, for a pool, or --volunteers.")

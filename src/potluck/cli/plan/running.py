@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from potluck.cli.plan import downloads
-from potluck.cli.plan.pools import Members, ask_pool, imagine_pool, pool_notes
+from potluck.cli.plan.pools import Members, ask_pool, described_pool, pool_notes
 from potluck.cli.plan.question import Answer, Choice, Question
-from potluck.cli.plan.subject import Subject, open_subject
+from potluck.cli.plan.subject import Subject
 from potluck.cli.plan.testbed import Testbed
 from potluck.errors import UsageError
 from potluck.formats import QUANT_FORMATS
@@ -17,29 +17,21 @@ from potluck.planner.cost import Hardware
 from potluck.planner.decide import Draft, Workload, decide, place
 from potluck.planner.forecast import USUAL_CONTEXT, forecast
 from potluck.planner.model_info import ModelInfo
-from potluck.progress import Progress
 
 _MIN_SPEEDUP = 1.15  # for a draft to be worth showing
 _ABOUT_DRAFTS = "Drafts never change the answer. Their gain is an average: code gains twice as much, prose less."
 
 
-def advise_running(question: Question, progress: Progress) -> Answer:
-    testbed, spec = Testbed(question, progress), question.model.spec
-    with open_subject(question, progress) as subject:
-        real, quant = None, spec.quant
+class RunningAdvisor:
+    def __init__(self, question: Question, subject: Subject, testbed: Testbed) -> None:
+        spec = question.model.spec
+        self._subject, self._files, self._testbed = subject, subject.files, testbed
+        self._quant, self._draft_option = spec.quant, spec.draft
+        self._real_pool: Members | None = None
         if spec.pool is not None:
-            real, quant = ask_pool(spec.pool, subject.name, len(subject.files.layers))
-            if spec.quant and spec.quant != quant:
-                raise UsageError(f"this pool's weights are {quant or 'not quantised'}. Leave out --quant.")
-        return _Running(question, subject, testbed, quant, progress).answer(real)
-
-
-class _Running:
-    def __init__(
-        self, question: Question, subject: Subject, testbed: Testbed, quant: str | None, progress: Progress
-    ) -> None:
-        self._subject, self._files, self._testbed, self._quant = subject, subject.files, testbed, quant
-        self._draft_option = question.model.spec.draft
+            self._real_pool, self._quant = ask_pool(spec.pool, subject.name, len(subject.files.layers))
+            if spec.quant and spec.quant != self._quant:
+                raise UsageError(f"this pool's weights are {self._quant or 'not quantised'}. Leave out --quant.")
         self._context = subject.check_context(question.context, USUAL_CONTEXT)
         self._workload = Workload(self._context // 2, self._context - self._context // 2)
         self._named: Draft | None = None
@@ -51,22 +43,23 @@ class _Running:
             small = open_draft(question.model.draft, subject.files)
             download_bytes = small.survey().download_bytes
             self._named = Draft(small.name, small.info(DRAFT_QUANT), True, download_bytes)
-        progress("Compiling kernels", 0, 0)
-        subject.files.compile(quant)
-        testbed.weigh(subject, keeps_tokenizer=True)
+        testbed.progress("Compiling kernels", 0, 0)
+        subject.files.compile(self._quant)
+        testbed.measure_process(subject, keeps_tokenizer=True)
 
-    def answer(self, real: Members | None) -> Answer:
+    def answer(self) -> Answer:
         subject, testbed, files, quant = self._subject, self._testbed, self._files, self._quant
-        info, machines = files.info(quant), testbed.described.machines
+        info = files.info(quant)
+        machines = testbed.described.machines
         smaller = [own for own in QUANT_FORMATS if files.info(own) != files.info(None)]
         choices = [one for own in (None, *smaller) for one in self._ways(own, None)]
-        choices += self._placings(quant)
-        if members := real or imagine_pool(info, testbed):
+        choices += self._placements(quant)
+        if members := self._real_pool or described_pool(info, testbed):
             choices += self._ways(quant, members)
-        if machines and not quant and (fewer := imagine_pool(files.info("int4"), testbed)):
+        if machines and not quant and (fewer := described_pool(files.info("int4"), testbed)):
             choices += self._ways("int4", fewer)
 
-        pooled = members if real or machines else None
+        pooled = members if self._real_pool or machines else None
         draft = self._draft(quant, pooled)
         is_used = draft and (draft.required or not draft.download_bytes)  # `auto` downloads nothing
         asked = advised = self._choice(quant, draft if is_used else None, pooled)
@@ -83,7 +76,7 @@ class _Running:
         if self._named and asked.tokens_per_s < _MIN_SPEEDUP * self._choice(quant, None, pooled).tokens_per_s:
             notes.append(f"As a draft, {self._draft_option} would gain little or nothing. Try a smaller one, or none.")
         notes += downloads.gguf_advice(files, subject.survey.download_bytes, quant, bool(asked.places.get("disk")))
-        return Answer(*subject.facts, testbed.in_words(files.info(None)), self._context, asked, advised, choices, notes)
+        return Answer(*subject.facts, testbed.describe(files.info(None)), self._context, asked, advised, choices, notes)
 
     def _ways(self, quant: str | None, members: Members | None) -> Iterator[Choice]:
         plain = self._choice(quant, None, members)
@@ -93,8 +86,8 @@ class _Running:
             if speculative.tokens_per_s > _MIN_SPEEDUP * plain.tokens_per_s:
                 yield speculative
 
-    def _placings(self, quant: str | None) -> Iterator[Choice]:
-        """With a card that cannot hold the model, potluck chooses between these by itself."""
+    def _placements(self, quant: str | None) -> Iterator[Choice]:
+        """The two placements for a card that cannot hold the model. potluck chooses between them by itself."""
         info = self._files.info(quant)
         hardware = self._hardware(info)
         if hardware.cards and sum(hardware.rooms[1:]) < info.paged_bytes:
@@ -103,7 +96,7 @@ class _Running:
                 yield replace(choice, name=f"{choice.name}, {words}")
 
     def _draft(self, quant: str | None, members: Members | None) -> Draft | None:
-        """The one that was named, or that `--draft auto` would take if it were downloaded."""
+        """The draft that was named, or that `--draft auto` would take if it were downloaded."""
         if self._draft_option != "auto":
             return self._named
         info = self._own_info(quant, members)
@@ -118,7 +111,9 @@ class _Running:
     def _choice(
         self, quant: str | None, draft: Draft | None, members: Members | None, streams: bool | None = None
     ) -> Choice:
-        testbed, whole, info = self._testbed, self._files.info(quant), self._own_info(quant, members)
+        testbed = self._testbed
+        whole = self._files.info(quant)
+        info = self._own_info(quant, members)
         footprint = testbed.member_footprint if members else testbed.footprint
         room_bytes = budget.least_room_bytes(info, len(self._hardware(info).cards))
         if draft and draft.required:
@@ -137,7 +132,7 @@ class _Running:
         options = ({"--quant": quant} if quant else {}) | {"--draft": "none"}
         # A pool's client fetches only what is outside the layers.
         download_bytes = int(self._subject.survey.download_bytes * info.paged_bytes / whole.paged_bytes)
-        places, disk_bytes = found.places, found.spill_bytes + (info.paged_bytes if quant else 0)
+        disk_bytes = found.spill_bytes + (info.paged_bytes if quant else 0)
         if draft:
             words.append("with a draft")
             options["--draft"] = draft.name or "auto"
@@ -146,11 +141,10 @@ class _Running:
         if members:
             words.append(f"a pool of {len(members.split)}")
             options["--pool"] = "INVITE"
-            places = places | {"pool": whole.paged_bytes - info.paged_bytes}
+            found.places["pool"] = whole.paged_bytes - info.paged_bytes
         disk_bytes += download_bytes
         speed = 1 / found.token.seconds, found.token.limited_by
-        choice = Choice(
-            ", ".join(words), options, fits, least_bytes, *speed, places, download_bytes, disk_bytes, disk_bytes
-        )
+        name = ", ".join(words)
+        choice = Choice(name, options, fits, least_bytes, *speed, found.places, download_bytes, disk_bytes, disk_bytes)
         machines = len(members.split) if members else 1
         return replace(choice, machines=machines, prompt_tokens_per_s=1 / found.prompt_token.seconds)

@@ -43,13 +43,10 @@ def open_subject(question: Question, progress: Progress) -> Iterator[Subject]:
     name, adapter = question.model.spec.model, question.model.adapter
     if question.model.checkpoint:
         files = ModelFiles(question.model.checkpoint, adapter)
-        has_tokenizer = bool(files.checkpoint.gguf) or any(
-            any(files.folder.glob(pattern)) for pattern in TOKENIZER_FILES
-        )
+        has_tokenizer = bool(files.checkpoint.gguf) or any(any(files.folder.glob(one)) for one in TOKENIZER_FILES)
         survey = files.survey()
-        notes = (
-            [] if survey.weights or survey.download_bytes else ["The weights are not here, so sizes follow the config."]
-        )
+        has_weights = survey.weights or survey.download_bytes
+        notes = [] if has_weights else ["The weights are not here, so sizes follow the config."]
         yield Subject(name, files, survey, has_tokenizer, True, notes)
         return
     config = llama_config(parse_count(name))
@@ -63,7 +60,7 @@ def open_subject(question: Question, progress: Progress) -> Iterator[Subject]:
 
 
 def llama_config(parameters: int) -> dict[str, object]:
-    """Llama 3 has a layer for each 128 of its width. The feed-forward size then makes up the count."""
+    """A config of this size. As in Llama 3, there is a layer for each 128 of width. The MLP makes up the count."""
     if not _LEAST <= parameters <= _MOST:
         raise UsageError("a model's size must be from 10M to 3T.")
     vocabulary = min(128256, max(4096, round_up(parameters // 4000, 128)))

@@ -25,45 +25,46 @@ _VRAM_RATE, _GPU_TFLOPS, _PCIE_RATE, _CUDA_LIBRARIES_BYTES = 400e9, 30.0, 12e9, 
 _DEQUANTISING_BYTES = 10  # that torch moves on a card for each quantised weight
 _TOKENIZER_BYTES, _NETWORK_BYTES = 100 * MIB, 130 * MIB
 _LAN_RATE, _LAN_PING_MS, _DISTANT_PING_MS = 1e9 / 8, 1.0, 30.0
+ANY_DISK_BYTES = 10**15  # free on a described machine
 _WRITING_SHARE = 0.7  # of a described disk's rate
 
 
 class Testbed:
-    """Make it before the model is opened, as a run does. Call `weigh` once the process holds what a run's would."""
+    """The hardware to plan for. Make it before the model is opened, as a run does, and then call `measure_process`."""
 
     def __init__(self, question: Question, progress: Progress, training: bool = False) -> None:
-        self._training = training
-        self.described, self._resources, self._progress = question.described, question.resources, progress
+        self.described, self._resources = question.described, question.resources
+        self.progress, self._training = progress, training
         resources, device = question.resources, question.resources.device
-        self._imagines_cards = (
-            bool(resources.vram_bytes) and device in ("auto", "cuda") and not find_accelerators("auto")
+        wants_cards = bool(resources.vram_bytes) and device in ("auto", "cuda")
+        self._cards_described = wants_cards and not find_accelerators("auto")
+        self._machine = Machine(
+            Resources(None, (), "cpu" if self._cards_described else device, resources.threads, True)
         )
-        self._machine = Machine(Resources(None, (), "cpu" if self._imagines_cards else device, resources.threads, True))
         self.ram_bytes = self._machine.ram_bytes if resources.ram_bytes is None else resources.ram_bytes
-        self.is_here = self.ram_bytes <= self._machine.ram_bytes and not self._imagines_cards
+        self.is_here = self.ram_bytes <= self._machine.ram_bytes and not self._cards_described
         self.is_here &= not self.described.disk_rate
         self.link_rate = self.described.link or _LAN_RATE
         usual_ms = _LAN_PING_MS if self.link_rate >= _LAN_RATE else _DISTANT_PING_MS
         self.round_trip_s = (usual_ms if self.described.ping_ms is None else self.described.ping_ms) / 1000
         self._measured: dict[Format, Hardware] = {}
         for name in ("vram_rate", "pcie_rate", "gpu_tflops"):
-            if getattr(self.described, name) and not (self._imagines_cards or self._machine.has_cards):
+            if getattr(self.described, name) and not (self._cards_described or self._machine.has_cards):
                 raise UsageError(f"--{name.replace('_', '-')} describes a GPU, so it needs --vram.")
 
-    def weigh(self, subject: Subject, keeps_tokenizer: bool) -> None:
+    def measure_process(self, subject: Subject, keeps_tokenizer: bool) -> None:
+        """Set the footprints, once this process holds what a run's would."""
+        self._subject = subject
         process.be_frugal()
-        own, self._subject = self._machine.footprint(), subject
-        libraries = _CUDA_LIBRARIES_BYTES if self._imagines_cards else 0
+        own = self._machine.footprint()
+        libraries = _CUDA_LIBRARIES_BYTES if self._cards_described else 0
         tokenizer = 0 if subject.has_tokenizer else _TOKENIZER_BYTES
         now_bytes = own.now_bytes + libraries + (tokenizer if keeps_tokenizer else 0)
         self.footprint = Footprint(now_bytes, own.peak_bytes + libraries + tokenizer)
-
-    @property
-    def member_footprint(self) -> Footprint:
-        return Footprint(self.footprint.now_bytes + _NETWORK_BYTES, self.footprint.peak_bytes + _NETWORK_BYTES)
+        self.member_footprint = Footprint(now_bytes + _NETWORK_BYTES, self.footprint.peak_bytes + _NETWORK_BYTES)
 
     def hardware(self, info: ModelInfo, card_bytes: int, least_ram_bytes: int = 0) -> Hardware:
-        """Without the cards that have less than `card_bytes`, and with at least this much RAM."""
+        """The machine, without the cards that have less than `card_bytes`, and with at least this much RAM."""
         whole = self._rates(info)
         room_bytes = max(self.ram_bytes, least_ram_bytes) - MARGIN_BYTES - self.footprint.now_bytes
         cards = tuple(card for card in whole.cards if card.room_bytes >= card_bytes)
@@ -77,7 +78,7 @@ class Testbed:
         own = replace(like, cpu=replace(like.cpu, room_bytes=room_bytes))
         return replace(own, cards=(), accelerated=False) if self.described.member_ram else own
 
-    def in_words(self, info: ModelInfo) -> str:
+    def describe(self, info: ModelInfo) -> str:
         hardware = self._rates(info)
         ram_rate = "" if self._training else f" at {format_roughly(hardware.cpu.memory_rate)}/s"
         parts = [f"{format_size(self.ram_bytes)} of RAM{ram_rate}", f"{hardware.cpu.flops / 1e9:,.0f} GFLOP/s"]
@@ -90,7 +91,7 @@ class Testbed:
         return ", ".join(parts)
 
     def notes(self) -> Iterator[str]:
-        if self._imagines_cards:
+        if self._cards_described:
             yield "The GPU is described, and not measured. potluck's speed on one has never been checked."
         if not self.is_here and not (self.described.ram_rate and self.described.cpu_gflops):
             yield "The processor is taken to be like this one. --ram-rate and --cpu-gflops describe another."
@@ -103,7 +104,7 @@ class Testbed:
 
     def _rates(self, info: ModelInfo) -> Hardware:
         if info.format not in self._measured:
-            self._progress("Measuring this machine", 0, 0)
+            self.progress("Measuring this machine", 0, 0)
             weights = self._subject.survey.weights
             self._measured[info.format] = self._machine.hardware(info, self._training, weights, thorough=True)
         own, said = self._measured[info.format], self.described
@@ -116,7 +117,7 @@ class Testbed:
         said = self.described
         useful = format.value_bytes / _DEQUANTISING_BYTES if format.quantised and not self._training else 1
         usual = Processor(0, _VRAM_RATE * useful, _GPU_TFLOPS * 1e12, _PCIE_RATE)
-        cards = [usual] * len(self._resources.vram_bytes) if self._imagines_cards else own.cards
+        cards = [usual] * len(self._resources.vram_bytes) if self._cards_described else own.cards
         for card, size in zip_longest(cards, self._resources.vram_for(len(cards))):
             room_bytes = card.room_bytes if size is None else size - Cuda.runtime_bytes - Cuda.slack_bytes
             memory_rate = said.vram_rate * useful if said.vram_rate else card.memory_rate

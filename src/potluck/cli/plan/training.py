@@ -1,13 +1,14 @@
 """The ways to train a model, and how long each would take."""
 
 import copy
+import math
 from dataclasses import replace
 from pathlib import Path
 
 from potluck.cli.plan.pools import pool_notes
 from potluck.cli.plan.question import Answer, Choice, Question
-from potluck.cli.plan.subject import Subject, open_subject
-from potluck.cli.plan.testbed import Testbed
+from potluck.cli.plan.subject import Subject
+from potluck.cli.plan.testbed import ANY_DISK_BYTES, Testbed
 from potluck.data import tokenfile
 from potluck.errors import UsageError
 from potluck.formats import QUANT_FORMATS
@@ -15,9 +16,9 @@ from potluck.memory.spill import spill_folder
 from potluck.planner import budget, train_memory
 from potluck.planner.cost import Cost, Hardware, hop_cost, slowest
 from potluck.planner.pool import even_split
+from potluck.planner.step_cost import DAY_S
 from potluck.planner.train_memory import Job, StepSize
 from potluck.planner.train_plan import TrainPlan, plan_training
-from potluck.progress import Progress
 from potluck.training.backprop.layout import lay_out
 from potluck.training.options import Options, resolve_hyperparams
 from potluck.training.setup import compile_for, job_for
@@ -28,21 +29,16 @@ from potluck.updates.update_file import coded_bytes
 from potluck.volunteer import pacing
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS
 
-_CONTEXT, _DAY_S, _ANY_DISK_BYTES = 512, 86400, 10**15
-_ACCEPTED_SHARE = 0.89  # of the volunteers' time, in the simulation of a crowd that comes and goes
+_CONTEXT = 512
+_ACCEPTED_SHARE = 0.89  # of the volunteers' time, in the simulation in which they come and go
 
 
-def advise_training(question: Question, options: Options, progress: Progress) -> Answer:
-    testbed = Testbed(question, progress, training=True)
-    with open_subject(question, progress) as subject:
-        context = subject.check_context(question.context, _CONTEXT)
-        return _Training(subject, testbed, options, context, progress).answer()
-
-
-class _Training:
-    def __init__(self, subject: Subject, testbed: Testbed, options: Options, context: int, progress: Progress) -> None:
-        self._subject, self._testbed, self._options, self._context = subject, testbed, options, context
-        self._tokens, self._notes = options.tokens or 0, [*subject.notes, *testbed.notes()]
+class TrainingAdvisor:
+    def __init__(self, question: Question, subject: Subject, testbed: Testbed, options: Options) -> None:
+        self._subject, self._testbed, self._options = subject, testbed, options
+        self._context = subject.check_context(question.context, _CONTEXT)
+        self._tokens = options.tokens or 0
+        self._notes = [*subject.notes, *testbed.notes()]
         self._lora = replace(options, method="lora")
         if subject.has_tokenizer:  # a run's peak includes it
             subject.files.prompter.encode("A few words.", None, True, ())
@@ -50,9 +46,9 @@ class _Training:
         self._adapted = copy.copy(subject.files)
         self._adapted.meta = subject.files.new_meta_model()
         attach_adapter(self._adapted.meta, self._lora)
-        progress("Compiling kernels", 0, 0)
+        testbed.progress("Compiling kernels", 0, 0)
         compile_for(subject.files, options)
-        testbed.weigh(subject, keeps_tokenizer=False)
+        testbed.measure_process(subject, keeps_tokenizer=False)
 
     def answer(self) -> Answer:
         subject, testbed, options, said = self._subject, self._testbed, self._options, self._testbed.described
@@ -63,37 +59,37 @@ class _Training:
         if self._planned(options)[0].spills:
             choices.insert(choices.index(asked) + 1, self._alone(replace(options, recompute=True)))
         if said.machines or said.volunteers:
-            asked = self._pooled(said.machines) if said.machines else self._crowded(said.volunteers or 1)
+            asked = self._pooled(asked, said.machines) if said.machines else self._diloco(asked, said.volunteers or 1)
             choices.append(asked)
-        words = testbed.in_words(self._job(options).info)
+        words = testbed.describe(self._job(options).info)
         notes = [*self._notes, *testbed.disk_notes(asked)]
         return Answer(*subject.facts, words, self._context, asked, asked, choices, notes, self._tokens)
 
     def _job(self, options: Options) -> Job:
         files = self._subject.files if options.full else self._adapted
-        examples, width = max(2, self._tokens // self._context), files.meta.config.hidden_size
+        examples = max(2, self._tokens // self._context)
+        width = files.meta.config.hidden_size
         hyperparams = resolve_hyperparams(replace(options, holdout=0), examples, examples * self._context, width)
         size = StepSize(self._context, hyperparams.batch_size * self._context)
         return job_for(files, lay_out(files.meta, options.full, Path()), options, size)
 
     def _planned(self, options: Options) -> tuple[TrainPlan, Hardware, int, bool]:
-        """With the smallest budget, and whether it fits."""
+        """A plan, its hardware, the smallest budget, and whether that fits."""
         job, testbed = self._job(options), self._testbed
         card_bytes = _least_room_bytes(job, 0)
         room_bytes = _least_room_bytes(job, len(testbed.hardware(job.info, card_bytes).cards))
         least_bytes = testbed.footprint.quoted_bytes(room_bytes)
         fits = testbed.footprint.needed_bytes(room_bytes) <= testbed.ram_bytes
         hardware = testbed.hardware(job.info, card_bytes, 0 if fits else least_bytes)
-        disk_bytes = free_bytes(spill_folder()) if testbed.is_here else _ANY_DISK_BYTES
+        disk_bytes = free_bytes(spill_folder()) if testbed.is_here else ANY_DISK_BYTES
         return plan_training(job, hardware, options.recompute, disk_bytes), hardware, least_bytes, fits
 
     def _alone(self, options: Options) -> Choice:
         plan, hardware, least_bytes, fits = self._planned(options)
         job, step, download_bytes = plan.job, plan.step, self._subject.survey.download_bytes
         seconds = step.cost.seconds * self._tokens / job.step_tokens
-        frozen_bytes = 0 if job.full else job.info.paged_bytes
         on_cards = min(step.resident_bytes, sum(hardware.rooms[1:]))
-        paged_bytes = frozen_bytes + job.state_bytes - step.resident_bytes
+        paged_bytes = job.frozen_bytes + job.state_bytes - step.resident_bytes
         places = {"vram": on_cards, "ram": step.resident_bytes - on_cards, "disk": paged_bytes}
         places = {name: size for name, size in places.items() if size}
         once_bytes = download_bytes + tokenfile.size_bytes(1, self._tokens) + 2 * job.state_bytes
@@ -101,12 +97,12 @@ class _Training:
         if options.quant:
             words.append(options.quant)
             named["--quant"] = options.quant
-            once_bytes += frozen_bytes
+            once_bytes += job.frozen_bytes
         if options.recompute:
             words.append("recomputing")
             named["--recompute"] = ""
         speed = self._tokens / seconds, step.cost.limited_by
-        disk = once_bytes + step.writes.spill_bytes, once_bytes + int(step.writes.daily_bytes * seconds / _DAY_S)
+        disk = once_bytes + step.writes.spill_bytes, once_bytes + int(step.writes.daily_bytes * seconds / DAY_S)
         name = ", ".join(words)
         return Choice(name, named, fits, least_bytes, *speed, places, download_bytes, *disk, seconds=seconds)
 
@@ -115,29 +111,28 @@ class _Training:
         member = self._testbed.member(job.info, room_bytes)
         if member.cpu.room_bytes < room_bytes:
             needed = format_size(self._testbed.member_footprint.quoted_bytes(room_bytes))
-            raise UsageError(
-                f"each of those machines needs at least {needed} of RAM. Raise --member-ram, or lower --context."
-            )
-        return plan_training(job, member, self._options.recompute, _ANY_DISK_BYTES)
+            advice = "Raise --member-ram, or lower --context"
+            raise UsageError(f"each of those machines needs at least {needed} of RAM. {advice}.")
+        return plan_training(job, member, self._options.recompute, ANY_DISK_BYTES)
 
-    def _pooled(self, machines: int) -> Choice:
-        """Micro-batches follow each other round the ring, so a step is its slowest part and the ring's filling."""
-        testbed, job, layers = self._testbed, self._job(self._options), len(self._subject.files.layers)
+    def _pooled(self, alone: Choice, machines: int) -> Choice:
+        """Pipeline parallelism: a step takes as long as its slowest stage, and the filling of the pipeline."""
+        testbed, job = self._testbed, self._job(self._options)
+        layers = len(self._subject.files.layers)
         client = self._on_a_member(_part(job, range(0), True)).step.cost
+        sending = hop_cost(job.width, 2 * job.step_tokens, 2 * testbed.round_trip_s, testbed.link_rate)
         steps: dict[int, Cost] = {}
-        for count in {-(-layers // most) for most in range(-(-layers // machines), layers + 1)}:
+        for count in {math.ceil(layers / most) for most in range(math.ceil(layers / machines), layers + 1)}:
             member = self._on_a_member(_part(job, max(even_split(layers, count), key=len), False))
-            batches = -(-min(job.step_tokens, member.chunking.sweep_tokens) // member.chunking.micro_tokens)
-            sending = hop_cost(job.width, 2 * job.step_tokens, 2 * testbed.round_trip_s, testbed.link_rate)
-            steps[count] = slowest(member.step.cost, sending, client) + (member.step.cost + sending) * (
-                (count - 1) / batches
-            )
-        count, alone = min(steps, key=lambda count: steps[count].seconds), self._alone(self._options)
+            batches = math.ceil(min(job.step_tokens, member.chunking.sweep_tokens) / member.chunking.micro_tokens)
+            filling = (member.step.cost + sending) * ((count - 1) / batches)
+            steps[count] = slowest(member.step.cost, sending, client) + filling
+        count = min(steps, key=lambda count: steps[count].seconds)
         self._notes += pool_notes(count, testbed)
         token = steps[count] * (1 / job.step_tokens)
         return self._together(alone, f"a pool of {count}", {"--pool": "INVITE"}, count, token)
 
-    def _crowded(self, count: int) -> Choice:
+    def _diloco(self, alone: Choice, count: int) -> Choice:
         testbed, job = self._testbed, self._job(self._options)
         step = self._on_a_member(job).step.cost
         moving = {"": sum(job.gradient_bytes) // 4 // (1 if job.full else 2)}  # an adapter's first factor is frozen
@@ -149,13 +144,13 @@ class _Training:
             f"Memory and disk are each volunteer's. In a round of {steps:,} steps, one on 100/20 Mbit/s "
             f"sends {format_roughly(traffic.up_bytes)} and gets {format_roughly(traffic.down_bytes)}. "
             f"The host, at {testbed.link_rate * 8 / 1e6:,.0f} Mbit/s, moves "
-            f"{format_roughly(count * (traffic.up_bytes + traffic.down_bytes) * _DAY_S / whole.seconds)} a day."
+            f"{format_roughly(count * (traffic.up_bytes + traffic.down_bytes) * DAY_S / whole.seconds)} a day."
         )
         token = whole * (1 / (count * steps * job.step_tokens))
-        return self._together(self._alone(self._options), f"{count:,} volunteers", {"--volunteers": ""}, count, token)
+        return self._together(alone, f"{count:,} volunteers", {"--volunteers": ""}, count, token)
 
     def _together(self, alone: Choice, words: str, options: dict[str, str], machines: int, token: Cost) -> Choice:
-        """Its memory and disk are those of one machine that trained alone, which none of them exceeds by much."""
+        """A choice of several machines, with the memory and disk of one `alone`, which none exceeds by much."""
         seconds = token.seconds * self._tokens
         places = {"pool": sum(alone.places.values())} if "--pool" in options else alone.places
         written_bytes = max(alone.disk_bytes, alone.written_bytes // machines)
@@ -165,7 +160,7 @@ class _Training:
 
 
 def _least_room_bytes(job: Job, cards: int) -> int:
-    return budget.least_room_bytes(job.info, cards, train_memory.needed_bytes(job, train_memory.least_chunking(job)))
+    return budget.least_room_bytes(job.info, cards, train_memory.least_bytes(job))
 
 
 def _part(job: Job, layers: range, head: bool) -> Job:

@@ -1,5 +1,6 @@
 """Building a training pipeline from a meta model, its state, and a decision on where each range of layers runs."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,53 +39,39 @@ def assemble(
     allocation: Allocation,
     muon: bool,
 ) -> Shard:
-    """`sources` are those of the parameters that are not trained. The meta model cannot be used again."""
-    job, chunking, placements, ram = plan.job, plan.chunking, allocation.placements, allocation.ram
-    store = StepStore(state.pool, QUEUED_TILES * chunking.tile_bytes)
-    gradients, masters = Gradients(store), state if job.full else None
-    placed = [
-        (
-            placement,
-            TrainWeights(placement.levels(ram), placement.dtype, chunking.tile_bytes, store, gradients, masters),
-        )
-        for placement in placements
-    ]
+    """This machine's shard. `sources` are the frozen parameters. The meta model cannot be used again."""
+    job, tile_bytes, ram = plan.job, plan.chunking.tile_bytes, allocation.ram
+    store = StepStore(state.pool, QUEUED_TILES * tile_bytes)
+    gradients = Gradients(store)
+    masters = state if job.full else None
+    placed = [(one, TrainWeights(one, ram, tile_bytes, gradients, masters)) for one in allocation.placements]
     hooks = page_model(meta, {**sources, **layout.sources}, job.info, placed, ram, state)
     for placement, weights in placed:
-        # Masters are the state's to keep, so their pagers only stream.
-        give_pagers(placement, weights, ram, state, chunking.tile_bytes, keeping=not job.full)
+        # The state keeps master weights resident, so their pagers only stream.
+        give_pagers(placement, weights, ram, state, tile_bytes, keeping=not job.full)
         if job.full:
-            weights.pager.above = weights.is_at_hand
+            weights.pager.above = weights.is_resident
 
-    def levels(layer: int | None) -> Levels:
-        return next(
-            weights for placement, weights in reversed(placed) if layer is None or layer in placement.layers
-        ).levels
-
-    parameters = Parameters(meta.model, layout, state, gradients, chunking.tile_bytes, muon, levels)
-    stages = [
-        (placement, LocalTrainStage(hooks, placement.layers, weights, parameters, store))
-        for placement, weights in placed
-    ]
-    memory = StepMemory(job, chunking, placements, ram, store, plan.spills)
-    memory.share(job.step_tokens, -(-job.step_tokens // chunking.micro_tokens), loading=True)
-    for loading in (parameters.load(), *(weights.pager.load() for _, weights in placed)):
-        sum(loading)
-    for placement, stage in stages:
-        if placement.layers and not placement.accelerator and job.llama_shaped:
+    levels: dict[int | None, Levels] = {layer: weights.levels for one, weights in placed for layer in one.layers}
+    levels[None] = placed[-1][1].levels  # what is outside the layers goes with the head
+    parameters = Parameters(meta.model, layout, state, gradients, tile_bytes, muon, levels)
+    memory = StepMemory(plan, allocation, store)
+    memory.allot(job.step_tokens, math.ceil(job.step_tokens / plan.chunking.micro_tokens), loading=True)
+    parameters.load()
+    for _, weights in placed:
+        sum(weights.pager.load())  # runs the generator, which yields its progress
+    stages = [LocalTrainStage(hooks, placement, weights, parameters) for placement, weights in placed]
+    for stage in stages:
+        if stage.layers and not stage.placement.accelerator and job.info.fused:
             stage.fuse(meta.layers, job.width)
-    return Shard(meta, hooks, placements, [stage for _, stage in stages], parameters, memory)
+    return Shard(meta, hooks, stages, parameters, memory)
 
 
-def pipeline_of(
-    meta: MetaModel, shard: Shard, chunking: Chunking, remote: RemoteShard | None = None
-) -> TrainingPipeline:
+def pipeline_of(meta: MetaModel, shard: Shard, chunking: Chunking, remote: RemoteShard | None) -> TrainingPipeline:
     linear: Any = meta.model.get_output_embeddings()
     if not isinstance(linear, PagedLinear):
         raise UnsupportedError(f"potluck cannot train the {meta.family} family: its head is not a linear layer.")
-    if remote:  # which cannot notice arguments that depend on weights trained here
+    if remote:  # members cannot tell that a layer's arguments depend on weights trained here, so check it now
         with torch.enable_grad():
             moved(shard.hooks.calls(ForwardBatch.text(0, 0, 3), range(len(meta.layers))), CPU, torch.float32)
-    return TrainingPipeline(
-        shard, Head(shard.hooks, linear, shard.stages[-1].weights, shard.memory.store), chunking, remote
-    )
+    return TrainingPipeline(shard, Head(shard.hooks, linear, shard.stages[-1].weights), chunking, remote)

@@ -1,4 +1,4 @@
-"""Attention that autograd can go back through: whole sequences, side by side, none of which sees another."""
+"""Differentiable causal attention over packed sequences, none of which attends to another."""
 
 import itertools
 from collections.abc import Sequence
@@ -30,9 +30,9 @@ def attend(
 
 
 def _attend_batch(tape: Tape, rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    length, sharing = query.shape[2], query.shape[1] // key.shape[1]
-    if sharing > 1:
-        key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
+    length, group = query.shape[2], query.shape[1] // key.shape[1]
+    if group > 1:  # grouped-query attention
+        key, value = (part.repeat_interleave(group, 1) for part in (key, value))
     plain = rule.softcap is None and rule.sinks is None and not rule.dropout and value.shape == query.shape
     if plain and length <= (rule.window or length):
         if query.is_cpu:
@@ -43,8 +43,8 @@ def _attend_batch(tape: Tape, rule: Rule, query: torch.Tensor, key: torch.Tensor
         seen = slice(max(0, top - (rule.window or length) + 1), top + _PIECE_TOKENS)
         inputs = (rule, top - seen.start, query[:, :, top : seen.stop], key[:, :, seen], value[:, :, seen])
         # Keeping every piece's scores would take memory in the square of the length.
-        again = torch.is_grad_enabled() and length > _PIECE_TOKENS
-        pieces.append(checkpoint(_piece, *inputs, use_reentrant=False) if again else _piece(*inputs))
+        recompute = torch.is_grad_enabled() and length > _PIECE_TOKENS
+        pieces.append(checkpoint(_piece, *inputs, use_reentrant=False) if recompute else _piece(*inputs))
     return torch.cat(pieces, dim=2)
 
 
@@ -59,9 +59,9 @@ class _Flash(torch.autograd.Function):
             results = _aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, True, scale=scale)
             return tuple(result.transpose(1, 2) for result in results)  # as they lie in memory
 
-        out, totals = (result.transpose(1, 2) for result in tape.through(2, compute))
+        out, logsumexp = (result.transpose(1, 2) for result in tape.through(2, compute))
         ctx.scale = scale
-        ctx.save_for_backward(query, key, value, out, totals)
+        ctx.save_for_backward(query, key, value, out, logsumexp)
         return out
 
     @staticmethod
@@ -71,7 +71,7 @@ class _Flash(torch.autograd.Function):
 
 
 def _piece(rule: Rule, ahead: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """The first query is `ahead` positions after the first key."""
+    """Attention for a chunk of queries, the first of which is `ahead` positions after the first key."""
     scores = ((query * rule.scale) @ key.mT).float()
     if rule.softcap is not None:
         scores = (scores / rule.softcap).tanh() * rule.softcap

@@ -1,9 +1,8 @@
 """A llama-shaped layer for training in float32 on the CPU.
 
-Between its products a layer is limited by RAM, and the stock one takes some sixty passes over its activations.
+Between matmuls a layer is bound by memory bandwidth, and the stock one makes some sixty passes over its activations.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,30 +14,31 @@ from potluck.model.attention_hooks import attention_in_use
 
 
 def fused_layer(layer: Any, hidden: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
-    """For the families that `can_fuse` accepts. `hidden` is (tokens, width), and is left as it is."""
-    attention, mlp, normed = layer.self_attn, layer.mlp, _normed(layer.input_layernorm, hidden)
+    """A layer's output, for the families that `can_fuse` accepts. `hidden` is (tokens, width), and is not changed."""
+    attention, mlp = layer.self_attn, layer.mlp
+    normed = _normed(layer.input_layernorm, hidden)
     cos, sin = (table[0].contiguous() for table in arguments["position_embeddings"])
-    turn = partial(_turned, attention.head_dim, cos, sin)
-    query = turn(attention.q_proj(normed), getattr(attention, "q_norm", None))
-    key = turn(attention.k_proj(normed), getattr(attention, "k_norm", None))
+
+    def rotated(x: torch.Tensor, norm: Any) -> torch.Tensor:
+        x = x.view(len(x), -1, attention.head_dim)
+        return _Rotary.apply(_normed(norm, x) if norm else x, cos, sin)
+
+    query = rotated(attention.q_proj(normed), getattr(attention, "q_norm", None))
+    key = rotated(attention.k_proj(normed), getattr(attention, "k_norm", None))
     value = attention.v_proj(normed).view(key.shape)
     dropout = attention.attention_dropout if attention.training else 0.0
     rule = Rule(attention.scaling, arguments["attention_mask"].window, dropout=dropout)
-    hidden = _Sum.apply(attention.o_proj(attention_in_use.get()(rule, query, key, value).flatten(1)), hidden)
+    attended = attention_in_use.get()(rule, query, key, value).flatten(1)
+    hidden = _Add.apply(attention.o_proj(attended), hidden)
     normed = _normed(layer.post_attention_layernorm, hidden)
-    return _Sum.apply(mlp.down_proj(_Gating.apply(mlp.gate_proj(normed), mlp.up_proj(normed))), hidden)
+    return _Add.apply(mlp.down_proj(_SwiGLU.apply(mlp.gate_proj(normed), mlp.up_proj(normed))), hidden)
 
 
 def _normed(norm: Any, x: torch.Tensor) -> torch.Tensor:
-    return _Norm.apply(x, norm.weight, norm.variance_epsilon)
+    return _RMSNorm.apply(x, norm.weight, norm.variance_epsilon)
 
 
-def _turned(size: int, cos: torch.Tensor, sin: torch.Tensor, x: torch.Tensor, norm: Any) -> torch.Tensor:
-    x = x.view(len(x), -1, size)
-    return _Rotation.apply(_normed(norm, x) if norm else x, cos, sin)
-
-
-class _Sum(torch.autograd.Function):
+class _Add(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
         return torch.add(one, other, out=scratch.empty(*one.shape))
@@ -48,28 +48,31 @@ class _Sum(torch.autograd.Function):
         return gradients[0], gradients[0]
 
 
-class _Norm(torch.autograd.Function):
+class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-        ctx.epsilon, x = torch.tensor(epsilon, dtype=torch.float32), x.contiguous()
+        ctx.epsilon = torch.tensor(epsilon, dtype=torch.float32)
+        x = x.contiguous()
         ctx.save_for_backward(x, weight)
         return _norm(x, weight, ctx.epsilon, 0)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
-        (x, weight), grad, of_weight = ctx.saved_tensors, gradients[0].contiguous(), None
+        x, weight = ctx.saved_tensors
+        grad, grad_weight = gradients[0].contiguous(), None
         if ctx.needs_input_grad[1]:
-            of_weight = _norm(x, torch.ones_like(weight), ctx.epsilon, 0).mul_(grad).flatten(0, -2).sum(0)
-        return _norm(x, weight, ctx.epsilon, grad.data_ptr()), of_weight, None
+            grad_weight = _norm(x, torch.ones_like(weight), ctx.epsilon, 0).mul_(grad).flatten(0, -2).sum(0)
+        return _norm(x, weight, ctx.epsilon, grad.data_ptr()), grad_weight, None
 
 
 def _norm(x: torch.Tensor, weight: torch.Tensor, epsilon: torch.Tensor, grad: int) -> torch.Tensor:
-    out, sizes = scratch.empty(*x.shape), (x.numel() // len(weight), len(weight))
+    out = scratch.empty(*x.shape)
+    sizes = x.numel() // len(weight), len(weight)
     get_kernel("norm_train").run(x.data_ptr(), weight.data_ptr(), epsilon.data_ptr(), *sizes, out.data_ptr(), grad)
     return out
 
 
-class _Rotation(torch.autograd.Function):
+class _Rotary(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         ctx.tables = cos, sin
@@ -86,7 +89,7 @@ def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tens
     return out
 
 
-class _Gating(torch.autograd.Function):
+class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         gate, up = gate.contiguous(), up.contiguous()
@@ -98,7 +101,7 @@ class _Gating(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         (gate, up), grad = ctx.saved_tensors, gradients[0].contiguous()
-        of_gate, of_up = scratch.empty(*gate.shape), scratch.empty(*gate.shape)
-        results = of_gate.data_ptr(), of_up.data_ptr()
+        grad_gate, grad_up = scratch.empty(*gate.shape), scratch.empty(*gate.shape)
+        results = grad_gate.data_ptr(), grad_up.data_ptr()
         get_kernel("swiglu_train").run(gate.data_ptr(), up.data_ptr(), gate.numel(), *results, grad.data_ptr())
-        return of_gate, of_up
+        return grad_gate, grad_up

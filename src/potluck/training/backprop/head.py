@@ -9,7 +9,6 @@ import torch
 from potluck.errors import UnsupportedError
 from potluck.formats import Format
 from potluck.memory.pager import Phase
-from potluck.memory.step_store import StepStore
 from potluck.memory.tiles import Tile
 from potluck.model.layer_hooks import LayerHooks
 from potluck.model.paged import PagedLinear
@@ -33,81 +32,85 @@ class _Slice:
 
 
 class Head:
-    def __init__(self, hooks: LayerHooks, linear: PagedLinear, weights: TrainWeights, store: StepStore) -> None:
-        self._hooks, self._linear, self._weights, self._store = hooks, linear, weights, store
+    def __init__(self, hooks: LayerHooks, linear: PagedLinear, weights: TrainWeights) -> None:
+        self._hooks, self._linear, self._weights = hooks, linear, weights
         probe = torch.linspace(-40, 40, 2 * linear.out_features).view(2, -1)
-        whole, part = hooks.after_head(probe.clone()), hooks.after_head(probe[1:, 1:].clone())
+        whole = hooks.after_head(probe.clone())
+        part = hooks.after_head(probe[1:, 1:].clone())
         if linear.transposed or whole.shape != probe.shape or not torch.allclose(whole[1:, 1:], part):
             raise UnsupportedError("its logits depend on each other, so the loss cannot be taken in slices")
-        self._plain = torch.equal(whole, probe)
+        self._plain = torch.equal(whole, probe)  # no soft-capping or scaling follows the matmul
 
     def loss(
         self, hidden: torch.Tensor, targets: torch.Tensor, scale: float | None, taped: bool
     ) -> tuple[float, torch.Tensor | None]:
-        """The summed loss of the last layer's outputs. With a `scale`, also the gradient of that many times it."""
+        """The summed loss of the last layer's outputs. With a `scale`, also the gradient of scale * loss."""
         weights = self._weights
         hidden = hidden.to("cpu", torch.float32).requires_grad_(scale is not None)
         with torch.set_grad_enabled(scale is not None):
             normed = self._hooks.before_head(hidden.clone())
-        x, targets = normed.detach().to(weights.device, weights.dtype), targets.to(weights.device)
-        total = torch.full((len(x),), -torch.inf, device=x.device)  # the logarithm of each token's sum
+        x = normed.detach().to(weights.device, weights.dtype)
+        targets = targets.to(weights.device)
+        total = torch.full((len(x),), -torch.inf, device=x.device)  # each token's logsumexp
         chosen = torch.zeros_like(total)
         for tile, data in weights.tiles(self._linear.matrix, Phase.FORWARD):
             for piece in self._slices(tile, data, len(x)):
-                products = self._products(x, piece)
+                raw_logits = self._raw_logits(x, piece)
                 if taped and scale is not None:
-                    self._store.put(("logits", piece.first), products, weights.levels)
-                logits = self._logits(products)
+                    weights.store.put(("logits", piece.first), raw_logits, weights.levels)
+                logits = self._logits(raw_logits)
                 total = torch.logaddexp(total, logits.logsumexp(1))
                 inside, columns = piece.find(targets)
                 chosen += logits.gather(1, columns)[:, 0].where(inside, 0)
         if scale is not None:
-            normed.backward(self._back(x, targets, total, scale, taped).to(normed))
+            normed.backward(self._backward(x, targets, total, scale, taped).to(normed))
         return float((total - chosen).cpu().double().sum()), hidden.grad
 
-    def _back(
+    def _backward(
         self, x: torch.Tensor, targets: torch.Tensor, total: torch.Tensor, scale: float, taped: bool
     ) -> torch.Tensor:
         weights, matrix, bias = self._weights, self._linear.matrix, self._linear.bias
         result = torch.zeros_like(x, dtype=torch.float32)
         for index, (tile, data) in enumerate(weights.tiles(matrix, Phase.BACKWARD)):
-            with weights.gradient(matrix, index) if weights.learns else nullcontext() as own:
+            with weights.gradient(matrix, index) if weights.full else nullcontext() as weight_grad:
                 for piece in self._slices(tile, data, len(x)):
-                    keys = ("logits", piece.first), ("logits", piece.first + piece.rows)
-                    self._store.fetch(keys)
-                    products = self._store.take(keys[0], x.device) if taped else self._products(x, piece)
-                    gradient = self._grad(products, total, *piece.find(targets), scale).to(x.dtype)
+                    key = "logits", piece.first
+                    weights.store.fetch([key, ("logits", piece.first + piece.rows)])
+                    raw_logits = weights.store.take(key, x.device) if taped else self._raw_logits(x, piece)
+                    gradient = self._grad(raw_logits, total, *piece.find(targets), scale).to(x.dtype)
                     onto = result if result.dtype == x.dtype else None  # a sum of many slices needs float32
                     matmul = weights.matmul(gradient, piece.rows, x.shape[1], True, onto)
                     matmul.add(piece.data, piece.format, 0, piece.rows)
                     if onto is None:
                         result += matmul.out
-                    if own is not None:
-                        add_outer(own[piece.first - tile.first :][: piece.rows], gradient, x)
+                    if weight_grad is not None:
+                        add_outer(weight_grad[piece.first - tile.first :][: piece.rows], gradient, x)
                     if bias is not None and bias.requires_grad:
                         bias.grad = torch.zeros_like(bias) if bias.grad is None else bias.grad
                         bias.grad[piece.first :][: piece.rows] += gradient.sum(0).to(bias)
         return result
 
     def _grad(
-        self, products: torch.Tensor, total: torch.Tensor, inside: torch.Tensor, columns: torch.Tensor, scale: float
+        self, raw_logits: torch.Tensor, total: torch.Tensor, inside: torch.Tensor, columns: torch.Tensor, scale: float
     ) -> torch.Tensor:
-        """The gradient of a slice of products: the probabilities, less one at the target."""
+        """The gradient of a slice of the matmul's output: the softmax, minus one at the target."""
         with torch.enable_grad():
-            logits = self._logits(products.requires_grad_(not self._plain))
+            logits = self._logits(raw_logits.requires_grad_(not self._plain))
         grad = (logits.sub_(total[:, None]) if self._plain else logits - total[:, None]).exp_()
         grad.scatter_add_(1, columns, -inside[:, None].float()).mul_(scale)
-        return grad if self._plain else torch.autograd.grad(logits, products, grad)[0]
+        return grad if self._plain else torch.autograd.grad(logits, raw_logits, grad)[0]
 
     def _slices(self, tile: Tile, data: torch.Tensor, tokens: int) -> Iterator[_Slice]:
-        rows, most = tile.stored.shape[0], max(1, LOGITS_IN_SLICE // tokens // _ROWS) * _ROWS
+        rows = tile.stored.shape[0]
+        most = max(1, LOGITS_IN_SLICE // tokens // _ROWS) * _ROWS
         for top, part in zip(range(0, rows, most), data.view(rows, -1).split(most), strict=True):
             yield _Slice(tile.first + top, len(part), part.flatten(), tile.stored.format)
 
-    def _products(self, x: torch.Tensor, piece: _Slice) -> torch.Tensor:
-        matmul, bias = self._weights.matmul(x, piece.rows, x.shape[1]), self._linear.bias
+    def _raw_logits(self, x: torch.Tensor, piece: _Slice) -> torch.Tensor:
+        bias = self._linear.bias
+        matmul = self._weights.matmul(x, piece.rows, x.shape[1])
         matmul.add(piece.data, piece.format, 0, piece.rows)
         return matmul.out if bias is None else matmul.out.add_(bias[piece.first :][: piece.rows].to(x))
 
-    def _logits(self, products: torch.Tensor) -> torch.Tensor:
-        return products.float() if self._plain else self._hooks.after_head(products.to(torch.float32, copy=True))
+    def _logits(self, raw_logits: torch.Tensor) -> torch.Tensor:
+        return raw_logits.float() if self._plain else self._hooks.after_head(raw_logits.to(torch.float32, copy=True))

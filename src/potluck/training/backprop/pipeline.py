@@ -1,5 +1,6 @@
 """The embedding, the stages and the head, in training: from examples to a loss, gradients and an update."""
 
+import itertools
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,9 +31,9 @@ class RemoteShard(TrainStage, Protocol):
 
     needs_loss_scaling: bool
     state_bytes: int
-    messages_bytes: int  # the RAM that this machine needs for what they send
+    messages_bytes: int  # the RAM that this machine needs for their messages
     copy_s: float  # an estimate of what `copy_state` takes
-    on_batch: Callable[[], None]  # is told when a micro-batch has been through, either way
+    on_batch: Callable[[], None]  # called when a micro-batch has been through them, forward or backward
 
     def fit(self, chunking: Chunking) -> Chunking:
         """A chunking that these machines can take too, and that keeps them all at work."""
@@ -52,13 +53,10 @@ class RemoteShard(TrainStage, Protocol):
 class TrainingPipeline:
     def __init__(self, shard: Shard, head: Head, chunking: Chunking, remote: RemoteShard | None = None) -> None:
         """`remote` comes before this machine's layers."""
-        self.parameters, self.memory, self.chunking = (
-            shard.parameters,
-            shard.memory,
-            remote.fit(chunking) if remote else chunking,
-        )
+        self.parameters = shard.parameters
+        self.chunking = remote.fit(chunking) if remote else chunking
         self.needs_loss_scaling = shard.needs_loss_scaling or bool(remote and remote.needs_loss_scaling)
-        self.on_layer: Callable[[float], None] = lambda shard: None  # is told how much of the present call is done
+        self.on_layer: Callable[[float], None] = lambda done: None  # gets the fraction of this call that is done
         self._shard, self._head, self._remote = shard, head, remote
         self._parts: list[Shard | RemoteShard] = [remote, shard] if remote else [shard]
         self._stages: list[TrainStage] = [remote] if remote else []
@@ -68,10 +66,10 @@ class TrainingPipeline:
         """The summed loss of the trained tokens, without dropout."""
         return self._attempt(examples, None, "")
 
-    def learn(self, examples: Sequence[Example], scale: float, noise: str) -> float:
-        """The summed loss. The gradients are now those of `scale` times it. `noise` names the step, for dropout."""
+    def learn(self, examples: Sequence[Example], scale: float, seed: str) -> float:
+        """The summed loss. The gradients are now those of scale * loss. `seed` names the step, for dropout."""
         self.discard()
-        return self._attempt(examples, scale, noise)
+        return self._attempt(examples, scale, seed)
 
     def squared_norm(self) -> float:
         return sum(part.squared_norm() for part in self._parts)
@@ -81,9 +79,9 @@ class TrainingPipeline:
             part.update(update)
 
     def changing(self) -> Iterator[Flat]:
-        """This machine's masters, to write into."""
+        """This machine's master weights, to write into."""
         self.discard()
-        self._shard.forget_reads()
+        self._shard.reset_pagers()
         return self.parameters.masters(changing=True)
 
     def discard(self) -> None:
@@ -104,13 +102,10 @@ class TrainingPipeline:
             return save_interval_s(remote.state_bytes, last_save_s or remote.copy_s)
         return save_interval_s(self.parameters.state.resident_bytes, last_save_s)
 
-    def close(self) -> None:
-        self._shard.close()
-
-    def _attempt(self, examples: Sequence[Example], scale: float | None, noise: str) -> float:
+    def _attempt(self, examples: Sequence[Example], scale: float | None, seed: str) -> float:
         for _ in range(_ATTEMPTS):
             try:
-                return self._run(examples, scale, noise)
+                return self._run(examples, scale, seed)
             except RuntimeError as error:
                 if not self._shard.ran_out(error):
                     raise
@@ -119,49 +114,48 @@ class TrainingPipeline:
             self._shard.shrink()
         raise BudgetError("the card keeps running out of memory. Close other programs that use it, or lower --vram.")
 
-    def _run(self, examples: Sequence[Example], scale: float | None, noise: str) -> float:
+    def _run(self, examples: Sequence[Example], scale: float | None, seed: str) -> float:
         shard = self._shard
-        noisy = shard.has_dropout and scale is not None
+        dropout = shard.has_dropout and scale is not None
         # Recurrent state would run on into the next example. Dropout must not depend on what an example is next to.
-        groups = list(_pack(examples, 0 if noisy or shard.recurrent else self.chunking.micro_tokens, len))
-        sweeps = list(_pack(enumerate(groups), self.chunking.sweep_tokens, lambda group: sum(map(len, group[1]))))
-        visits = len(groups) * (sum(len(stage.layers) for stage in shard.stages) + bool(self._remote))
-        total, done = 0.0, 0
-
-        def count() -> None:
-            nonlocal done
-            self.on_layer((done := done + 1) / visits / (1 if scale is None else 2))
-
-        shard.on_layer = count
+        micro_tokens = 0 if dropout or shard.recurrent else self.chunking.micro_tokens
+        packed = list(_pack(examples, micro_tokens, len))  # the examples of each micro-batch
+        units = sum(len(stage.layers) for stage in shard.stages) + (1 if self._remote else 0)
+        passes = 1 if scale is None else 2
+        done = itertools.count(1)
+        shard.on_layer = lambda: self.on_layer(next(done) / (len(packed) * units * passes))
         if self._remote:
-            self._remote.on_batch = count
+            self._remote.on_batch = shard.on_layer
         for part in self._parts:
-            part.begin(sum(map(len, examples)), len(groups))
-        with shard.working(noisy):
-            for sweep in sweeps:
+            part.begin(sum(map(len, examples)), len(packed))
+        total = 0.0
+        with shard.working(dropout):
+            for group in _pack(enumerate(packed), self.chunking.sweep_tokens, lambda pair: sum(map(len, pair[1]))):
                 work = [
-                    (MicroBatch(number, _step(group), seed_of(f"{noise} {number}") if noisy else None), group)
-                    for number, group in sweep
+                    (MicroBatch(number, _forward_batch(own), seed_of(f"{seed} {number}") if dropout else None), own)
+                    for number, own in group
                 ]
-                total += self._sweep(work, scale)
+                total += self._accumulate(work, scale)
         return total
 
-    def _sweep(self, work: Sequence[_Work], scale: float | None) -> float:
+    def _accumulate(self, work: Sequence[_Work], scale: float | None) -> float:
+        """One accumulation group: its micro-batches all go forward, and then all go backward."""
         losses: list[float] = []
         batches = [batch for batch, _ in work]
         hidden: Iterable[torch.Tensor] = map(self._embed, work)
         for stage in self._stages:
             hidden = stage.forward(batches, hidden, scale is not None)
         gradients = self._through_head(work, iter(hidden), scale, losses)
-        for stage in reversed(self._stages) if scale is not None else ():
-            gradients = stage.backward(batches, gradients)
+        if scale is not None:
+            for stage in reversed(self._stages):
+                gradients = stage.backward(batches, gradients)
         for number, gradient in enumerate(gradients):
-            if self._shard.learns:
+            if self._shard.full:
                 with torch.enable_grad():
                     embedded = self._embed(work[number])
                 embedded.backward(gradient.to(embedded))
         self.parameters.collect(None)
-        self.parameters.gradients.settle()
+        self.parameters.gradients.flush()
         return sum(losses)
 
     def _embed(self, work: _Work) -> torch.Tensor:
@@ -179,12 +173,10 @@ class TrainingPipeline:
         groups = _pack(zip(work, outputs, strict=True), most, lambda pair: len(pair[1]))
         first = next(groups)  # the layers have all run by now, and let go of their weights
         with last.weights.holding(last.allotment.holds_head):
-            for group in (group for part in ([first], groups) for group in part):
+            for group in itertools.chain([first], groups):
                 examples = [one for (_, own), _ in group for one in own]
-                counted, targets = (
-                    torch.cat([torch.as_tensor(getattr(one, name)) for one in examples])
-                    for name in ("counted", "targets")
-                )
+                counted = torch.cat([torch.as_tensor(one.counted) for one in examples])
+                targets = torch.cat([torch.as_tensor(one.targets) for one in examples])
                 hidden = torch.cat([output for _, output in group]).cpu()
                 taped = last.allotment.taped_share == 1
                 loss, gradient = self._head.loss(hidden[counted], targets[counted].long(), scale, taped)
@@ -194,11 +186,9 @@ class TrainingPipeline:
                     yield from hidden.split([len(output) for _, output in group])
 
 
-def _step(examples: Sequence[Example]) -> ForwardBatch:
-    return sum(
-        (ForwardBatch.text(number, 0, len(one))[: len(one.inputs)] for number, one in enumerate(examples)),
-        ForwardBatch(),
-    )
+def _forward_batch(examples: Sequence[Example]) -> ForwardBatch:
+    sequences = (ForwardBatch.text(number, 0, len(one))[: len(one.inputs)] for number, one in enumerate(examples))
+    return sum(sequences, ForwardBatch())
 
 
 def _pack(items: Iterable[_Item], most: int, size: Callable[[_Item], int]) -> Iterator[list[_Item]]:
@@ -210,7 +200,8 @@ def _pack(items: Iterable[_Item], most: int, size: Callable[[_Item], int]) -> It
             yield group
             group, total = [], 0
         group.append(item)
-        if (total := total + size(item)) >= most:  # without waiting for the next
+        total += size(item)
+        if total >= most:  # without waiting for the next
             yield group
             group, total = [], 0
     if group:

@@ -1,7 +1,7 @@
 """A range of layers in training: layers in the outer loop, micro-batches in the inner.
 
-The forward pass runs without autograd, and shelves each layer's input. The backward pass runs one layer again with
-autograd and goes back through it. Where the forward pass also shelved the layer's products, running it again
+The forward pass runs without autograd, and stores each layer's input. The backward pass runs one layer again with
+autograd and goes back through it. Where the forward pass also taped the layer's matmul outputs, running it again
 multiplies nothing and reads no weights. Either way the numbers are the same.
 """
 
@@ -13,10 +13,10 @@ from typing import Protocol
 
 import torch
 
-from potluck.memory.step_store import StepStore
 from potluck.model.attention_hooks import attention_in_use
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.layer_hooks import Call, LayerHooks, moved
+from potluck.planner.machine import Placement
 from potluck.planner.train_memory import Allotment
 from potluck.training.backprop.attention import attend
 from potluck.training.backprop.fused import fused_layer
@@ -26,9 +26,9 @@ from potluck.training.backprop.weights import TrainWeights
 
 @dataclass(frozen=True)
 class MicroBatch:
-    number: int  # no other in its step has it
+    number: int  # unique in its step
     step: ForwardBatch  # whole sequences
-    noise: int | None = None  # seeds dropout, with the layer's number
+    noise: int | None = None  # the dropout seed, to which each layer adds its number
 
 
 class TrainStage(Protocol):
@@ -44,77 +44,77 @@ class TrainStage(Protocol):
 class LocalTrainStage:
     allotment: Allotment  # set before each step
 
-    def __init__(
-        self, hooks: LayerHooks, layers: range, weights: TrainWeights, parameters: Parameters, store: StepStore
-    ) -> None:
-        self.layers, self.weights = layers, weights
-        self._hooks, self._parameters, self._store = hooks, parameters, store
+    def __init__(self, hooks: LayerHooks, placement: Placement, weights: TrainWeights, parameters: Parameters) -> None:
+        self.placement, self.layers, self.weights = placement, placement.layers, weights
+        self._hooks, self._parameters, self._store = hooks, parameters, weights.store
         self.on_layer: Callable[[], None] = lambda: None
-        self._waiting: dict[int, tuple[MicroBatch, dict[int, Call]]] = {}  # to go back, with the layers' arguments
+        self.pending: dict[int, tuple[MicroBatch, dict[int, Call]]] = {}  # micro-batches, with the layers' arguments
         self.fused: Sequence[torch.nn.Module] | None = None
 
     @torch.no_grad()
     def fuse(self, modules: Sequence[torch.nn.Module], width: int) -> None:
         """Use the fused layers, if the first of them agrees with the stock one."""
-        step, first = ForwardBatch.text(0, 0, 3), self.layers[0]
-        self._waiting[0] = MicroBatch(0, step), self._hooks.calls(step, self.layers[:1])
+        step = ForwardBatch.text(0, 0, 3)
+        self.pending[0] = MicroBatch(0, step), self._hooks.calls(step, self.layers[:1])
         hidden = torch.randn(len(step), width, generator=torch.Generator().manual_seed(0))
-        expected = self._run(first, 0, hidden, None)
+        expected = self._run(self.layers[0], 0, hidden, None)
         self.fused = modules
-        if not (self._run(first, 0, hidden, None) - expected).norm() <= 1e-4 * (expected - hidden).norm():
+        if not (self._run(self.layers[0], 0, hidden, None) - expected).norm() <= 1e-4 * (expected - hidden).norm():
             self.fused = None
-        self.clear()
-
-    def clear(self) -> None:
-        self._waiting.clear()
+        self.pending.clear()
 
     def forward(
         self, batches: Sequence[MicroBatch], inputs: Iterable[torch.Tensor], learn: bool
     ) -> Iterator[torch.Tensor]:
-        weights, count, numbers = self.weights, len(batches), [batch.number for batch in batches]
+        weights = self.weights
+        numbers = [batch.number for batch in batches]
+        several = len(batches) > 1  # a lone micro-batch goes from layer to layer without the store
         for batch, hidden in zip(batches, inputs, strict=True):
             self._put(("input", self.layers[0], batch.number), hidden)
             with torch.enable_grad():  # to notice arguments that depend on trained weights
                 calls = self._hooks.calls(batch.step, self.layers)
-            self._waiting[batch.number] = batch, moved(calls, weights.device, weights.dtype)
+            self.pending[batch.number] = batch, moved(calls, weights.device, weights.dtype)
         for index in self.layers:
-            with weights.holding(self.allotment.holds_layer and count > 1):
+            with weights.holding(self.allotment.holds_layer and several):
                 for number in numbers:
                     key = ("input", index, number)
-                    if count > 1 or index == self.layers[0]:
+                    if several or index == self.layers[0]:
                         self._store.fetch([key, ("input", index, number + 1)])
-                        hidden = (self._store.look if learn else self._store.take)(key, weights.device)
-                    hidden = self._run(index, number, hidden, self._tape(index, number) if learn else None)
-                    if count > 1 or learn or index == self.layers[-1]:
+                        read = self._store.look if learn else self._store.take
+                        hidden = read(key, weights.device)
+                    hidden = self._run(index, number, hidden, self._tape_name(index, number) if learn else None)
+                    if several or learn or index == self.layers[-1]:
                         self._put(("input", index + 1, number), hidden)
         for number in numbers:
             if not learn:
-                del self._waiting[number]
+                del self.pending[number]
             yield self._store.take(("input", self.layers.stop, number), weights.device)
 
     def backward(self, batches: Sequence[MicroBatch], gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-        weights, count, numbers = self.weights, len(batches), [batch.number for batch in batches]
+        weights = self.weights
+        numbers = [batch.number for batch in batches]
         for number, gradient in zip(numbers, gradients, strict=True):
             self._put(("gradient", self.layers.stop, number), gradient)
         order = [(index, number) for index in reversed(self.layers) for number in numbers]
         following = dict(itertools.pairwise(order))
         for index in reversed(self.layers):
-            with weights.holding(self.allotment.holds_layer and (count > 1 or not self._tape(index, 0))):
+            with weights.holding(self.allotment.holds_layer and (len(batches) > 1 or not self._tape_name(index, 0))):
                 for number in numbers:
                     self._fetch(index, number)
                     if upcoming := following.get((index, number)):
                         self._fetch(*upcoming)
-                    self._back_through(index, number)
+                    self._backward_layer(index, number)
         for number in numbers:
-            del self._waiting[number]
-        for number in numbers if self.layers[0] or weights.learns else ():
-            yield self._store.take(("gradient", self.layers[0], number), weights.device)
+            del self.pending[number]
+        if self.layers[0] > 0 or weights.full:  # a frozen embedding needs no gradient
+            for number in numbers:
+                yield self._store.take(("gradient", self.layers[0], number), weights.device)
 
-    def _back_through(self, index: int, number: int) -> None:
+    def _backward_layer(self, index: int, number: int) -> None:
         device = self.weights.device
-        hidden = self._store.take(("input", index, number), device).requires_grad_(index > 0 or self.weights.learns)
+        hidden = self._store.take(("input", index, number), device).requires_grad_(index > 0 or self.weights.full)
         with torch.enable_grad():
-            out = self._run(index, number, hidden, self._tape(index, number))
+            out = self._run(index, number, hidden, self._tape_name(index, number))
         gradient = self._store.take(("gradient", index + 1, number), device)
         if out.requires_grad:
             out.backward(gradient)
@@ -123,28 +123,27 @@ class LocalTrainStage:
             self._put(("gradient", index, number), hidden.grad)
 
     def _run(self, index: int, number: int, hidden: torch.Tensor, tape: Hashable | None) -> torch.Tensor:
-        batch, call = self._waiting[number][0], self._waiting[number][1][index]
+        batch, calls = self.pending[number]
         self.on_layer()
         if batch.noise is not None:
             torch.manual_seed(batch.noise + index)
-        token = attention_in_use.set(
-            partial(attend, self.weights.tape, [span.stop - span.start for _, span in batch.step.runs()])
-        )
+        lengths = [span.stop - span.start for _, span in batch.step.runs()]
+        token = attention_in_use.set(partial(attend, self.weights.tape, lengths))
         try:
             with self.weights.tape.running(tape, torch.is_grad_enabled()):
                 if self.fused:
-                    return fused_layer(self.fused[index], hidden, call.named)
-                return self._hooks.run_layer(index, hidden.clone(), call, None)  # which may change its input
+                    return fused_layer(self.fused[index], hidden, calls[index].named)
+                return self._hooks.run_layer(index, hidden.clone(), calls[index], None)  # which may change its input
         finally:
             attention_in_use.reset(token)
 
-    def _tape(self, index: int, number: int) -> Hashable | None:
+    def _tape_name(self, index: int, number: int) -> Hashable | None:
         taped = self.allotment.taped_share * len(self.layers)
-        return ("products", index, number) if index - self.layers[0] + 1 <= taped else None
+        return ("tape", index, number) if index - self.layers[0] + 1 <= taped else None
 
     def _fetch(self, index: int, number: int) -> None:
         self._store.fetch([("input", index, number), ("gradient", index + 1, number)])
-        self.weights.tape.fetch(self._tape(index, number))
+        self.weights.tape.fetch(self._tape_name(index, number))
 
     def _put(self, key: tuple[str, int, int], hidden: torch.Tensor) -> None:
         self._store.put(key, hidden.to(self.weights.device, self.weights.dtype), self.weights.levels)

@@ -1,56 +1,52 @@
-"""Sharing out each tier before a step: working memory, then the step store, and the rest for state and weights."""
-
-from collections.abc import Sequence
+"""Dividing each tier before a step: working memory, then the step store, and the rest for state and weights."""
 
 from potluck.memory.process import reuse_heap, trim_heap
 from potluck.memory.step_store import StepStore
 from potluck.memory.tier import Tier
-from potluck.planner.machine import Placement
-from potluck.planner.train_memory import Allotment, Chunking, Job, allot
+from potluck.planner.machine import Allocation
+from potluck.planner.train_memory import Allotment, TierLoad, allot
+from potluck.planner.train_plan import TrainPlan
 
 
 class StepMemory:
-    def __init__(
-        self, job: Job, chunking: Chunking, placements: Sequence[Placement], ram: Tier, store: StepStore, spills: bool
-    ) -> None:
-        """`spills` says whether products that do not fit in RAM go to disk."""
-        self._job, self._chunking, self._placements, self._ram, self.store, self._spills = (
-            job,
-            chunking,
-            placements,
-            ram,
-            store,
-            spills,
-        )
+    def __init__(self, plan: TrainPlan, allocation: Allocation, store: StepStore) -> None:
+        self._plan, self._placements, self._ram, self.store = plan, allocation.placements, allocation.ram, store
         self.allotments: dict[Tier, Allotment] = {}
 
-    def share(self, tokens: int, batches: int, loading: bool = False) -> None:
-        """The step store must be empty. While `loading`, room is left for state that is not resident yet."""
-        job, guests_bytes, count = self._job, 0, sum(len(placement.layers) for placement in self._placements)
+    def allot(self, tokens: int, batches: int, loading: bool = False) -> None:
+        """Reserve a step's memory. The step store must be empty. While `loading`, space is left for the state."""
         trim_heap()
         self._ram.observe(self.store.pool.held_bytes)
-        for tier in dict.fromkeys(
-            [*(placement.tier for placement in self._placements if placement.tier is not self._ram), self._ram]
-        ):
-            placements = [placement for placement in self._placements if placement.tier is tier]
-            layers = [index for placement in placements for index in placement.layers]
-            state_bytes = job.state_bytes * len(layers) // count if layers else job.state_bytes
-            # Any card multiplies faster than its link carries the results.
-            own = self.allotments[tier] = allot(
-                job, self._chunking, layers, tokens, batches, tier.room_for(self),
-                spills=self._spills and not any(placement.accelerator for placement in placements),
-                weights_bytes=tier.wanted_bytes, state_bytes=state_bytes * loading,
-                guests_bytes=guests_bytes if tier is self._ram else 0,
-                value_bytes=max((placement.dtype.itemsize for placement in placements), default=4),
-                has_head=self._placements[-1] in placements and job.info.head.paged_bytes > 0,
-            )  # fmt: skip
-            guests_bytes += own.overflow_bytes
+        cards = dict.fromkeys(one.tier for one in self._placements if one.tier is not self._ram)
+        overflow_bytes = 0
+        for tier in (*cards, self._ram):
+            load = self._load(tier, loading, overflow_bytes if tier is self._ram else 0)
+            own = self.allotments[tier] = allot(self._plan.job, self._plan.chunking, load, tokens, batches)
+            overflow_bytes += own.overflow_bytes
             self.store.rooms[tier] = own.store_bytes
             tier.reserve(self, own.working_bytes + own.store_bytes)
         self.store.pool.limit(own.pool_bytes)
-        reuse_heap(bool(own.holes_bytes))
+        reuse_heap(bool(own.fragmentation_bytes))
 
-    def watch(self) -> None:
-        """Between layers: a heap that is reused may have grown holes."""
-        if self._ram.lacks(self.allotments[self._ram].holes_bytes // 2):
+    def trim_if_short(self) -> None:
+        """Called between layers, as a heap that is reused may have fragmented."""
+        if self._ram.lacks(self.allotments[self._ram].fragmentation_bytes // 2):
             trim_heap()
+
+    def _load(self, tier: Tier, loading: bool, overflow_bytes: int) -> TierLoad:
+        job = self._plan.job
+        placements = [one for one in self._placements if one.tier is tier]
+        layers = [index for one in placements for index in one.layers]
+        count = sum(len(one.layers) for one in self._placements)
+        state_bytes = job.state_bytes * len(layers) // count if layers else job.state_bytes
+        return TierLoad(
+            layers,
+            tier.room_for(self),
+            # Any card multiplies faster than its link carries the results.
+            spills=self._plan.spills and not any(one.accelerator for one in placements),
+            weights_bytes=tier.wanted_bytes,
+            state_bytes=state_bytes if loading else 0,
+            overflow_bytes=overflow_bytes,
+            value_bytes=max((one.dtype.itemsize for one in placements), default=4),
+            has_head=self._placements[-1] in placements and job.info.head.paged_bytes > 0,
+        )

@@ -1,4 +1,4 @@
-"""The costly results of a layer's forward pass, kept so that running it again with autograd is nearly free."""
+"""The tape: a layer's matmul and attention outputs, kept so that running it again with autograd is nearly free."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
@@ -22,8 +22,9 @@ class Tape:
 
     @contextmanager
     def running(self, name: Hashable | None, second_run: bool) -> Iterator[None]:
-        """Without a name nothing is kept, and a second run computes everything again."""
-        self._keys, self.second_run = None if name is None else _keys(name), second_run
+        """The context of one run of a layer. Without a name nothing is taped, and a second run recomputes all."""
+        self._keys = None if name is None else _keys(name)
+        self.second_run = second_run
         try:
             yield
         finally:

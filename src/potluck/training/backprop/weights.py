@@ -1,7 +1,7 @@
-"""Products with paged matrices that autograd can go back through."""
+"""Differentiable matmuls with paged matrices."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -9,59 +9,57 @@ import torch
 from potluck.backends.cpu.matmul import ExactCpuMatmul
 from potluck.backends.generic.matmul import Matmul
 from potluck.memory.pager import Phase
-from potluck.memory.step_store import StepStore
-from potluck.memory.tier import Levels
+from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile
 from potluck.memory.train_state import TrainState
 from potluck.model.lora import Lora
 from potluck.model.weights import Weights
+from potluck.planner.machine import Placement
 from potluck.training.backprop.gradients import Gradients
 from potluck.training.backprop.tape import Tape
 
 
 class TrainWeights(Weights):
-    """With `masters` the matrices themselves are trained, and their tiles are pieces of that state."""
+    """A stage's matrices. With `masters` they are trained themselves, and their tiles are pieces of that state."""
 
     def __init__(
-        self, levels: Levels, dtype: torch.dtype, tile_bytes: int, store: StepStore, gradients: Gradients,
-        masters: TrainState | None,
-    ) -> None:  # fmt: skip
-        device = levels[0][1]
-        on_cpu = device.type == "cpu" and dtype == torch.float32
-        super().__init__(ExactCpuMatmul if on_cpu else Matmul, device, dtype, tile_bytes, None)
-        self.levels, self.learns = levels, masters is not None
-        self._store, self._gradients, self._masters = store, gradients, masters
-        self._whole_pages = self.learns
+        self, placement: Placement, ram: Tier, tile_bytes: int, gradients: Gradients, masters: TrainState | None
+    ) -> None:
+        on_cpu = placement.device.type == "cpu" and placement.dtype == torch.float32
+        super().__init__(ExactCpuMatmul if on_cpu else Matmul, placement.device, placement.dtype, tile_bytes, None)
+        self.levels = placement.levels(ram)
+        self.full = self._whole_pages = masters is not None
+        self.store, self._gradients, self._masters = gradients.store, gradients, masters
         self._held: dict[Matrix, list[tuple[Tile, torch.Tensor]]] | None = None
-        self.tape = Tape(store, levels)
+        self.tape = Tape(self.store, self.levels)
 
     @contextmanager
     def holding(self, wanted: bool) -> Iterator[None]:
-        """Inside, each matrix is loaded once and each gradient stored once. The caller has reserved the room."""
+        """Inside, each matrix is loaded once and each gradient stored once. The caller has reserved the memory."""
         self._held = {} if wanted else None
         try:
             yield
         finally:
             self._held = None
-        self._gradients.settle()
+        self._gradients.flush()
 
     def multiply(
         self, x: torch.Tensor, matrix: Matrix, transposed: bool = False, lora: Lora | None = None
     ) -> torch.Tensor:
         if lora and not (lora.training and lora.dropout):
-            return _Adapted.apply(x, lora.A.to(x), lora.B.to(x), lora.scale, self, matrix, transposed)
-        out = _Multiply.apply(x, self, matrix, transposed)
+            return _LoraMatmul.apply(x, lora.A.to(x), lora.B.to(x), lora.scale, (self, matrix, transposed))
+        out = _PagedMatmul.apply(x, self, matrix, transposed)
         if lora:
             lora.add(x, out)
         return out
 
     def expect(self, shares: Mapping[Matrix, float]) -> None:
         wanted = [(matrix, share) for matrix, share in shares.items() if matrix not in (self._held or ())]
-        # After a replay, the next reads are those of the way back.
+        # After a replay, the next reads are those of the backward pass.
         self.pager.expect(dict(wanted[::-1] if self.tape.replaying else wanted))
 
-    def is_at_hand(self, tile: Tile) -> bool:
-        """Whether a tile's master is on this device, so that no pager needs to bring it."""
+    def is_resident(self, tile: Tile) -> bool:
+        """Whether a tile's master weights are on this device, so that no pager needs to bring them."""
         master = self._masters.resident(tile.stored) if self._masters else None
         return master is not None and master.device == self.device
 
@@ -69,33 +67,31 @@ class TrainWeights(Weights):
         if self._held and matrix in self._held:
             yield from self._held[matrix]
             return
-        arriving, kept = self.pager.read(matrix, phase), []
+        arriving = self.pager.read(matrix, phase)
+        kept = []
         for tile in matrix.tiles:
-            if self._masters and self.is_at_hand(tile):
+            if self._masters and self.is_resident(tile):
                 data = self._masters.take(tile.stored, self.device).flatten().view(torch.uint8)
             else:
                 data = next(arriving)[1]
                 if self._held is not None and not self.pager.keeps(tile):
-                    data = self._store.pool.empty(data.shape, data.dtype, self.device).copy_(data)
+                    data = self.store.pool.empty(data.shape, data.dtype, self.device).copy_(data)
             kept.append((tile, data))
             yield tile, data
         next(arriving, None)  # lets the pager reuse its last buffer
         if self._held is not None:
             self._held[matrix] = kept
 
-    @contextmanager
-    def gradient(self, matrix: Matrix, index: int) -> Iterator[torch.Tensor]:
+    def gradient(self, matrix: Matrix, index: int) -> AbstractContextManager[torch.Tensor]:
         """The gradient of one tile of a matrix, to add to."""
-        for tile in matrix.tiles[index : index + 2]:
-            self._gradients.fetch(tile.stored)
-        with self._gradients.adding(matrix.tiles[index].stored, self.levels, self._held is not None) as total:
-            yield total
+        self.store.fetch(tile.stored for tile in matrix.tiles[index : index + 2])
+        return self._gradients.adding(matrix.tiles[index].stored, self.levels, self._held is not None)
 
-    def forth(self, x: torch.Tensor, matrix: Matrix, transposed: bool) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, matrix: Matrix, transposed: bool) -> torch.Tensor:
         phase = Phase.RECOMPUTE if self.tape.second_run else Phase.FORWARD
         return self._apply(x, matrix, transposed, self.tiles(matrix, phase))
 
-    def back(
+    def input_grad(
         self, gradient: torch.Tensor, matrix: Matrix, transposed: bool, onto: torch.Tensor | None = None
     ) -> torch.Tensor:
         """The gradient of the input, with `onto` added."""
@@ -104,8 +100,7 @@ class TrainWeights(Weights):
             return self._apply(gradient, matrix, False, tiles).add_(onto)
         return self._apply(gradient, matrix, not transposed, tiles, onto)
 
-    def learn(self, x: torch.Tensor, gradient: torch.Tensor, matrix: Matrix, transposed: bool) -> None:
-        """Add to the gradient of the matrix."""
+    def add_weight_grad(self, x: torch.Tensor, gradient: torch.Tensor, matrix: Matrix, transposed: bool) -> None:
         by_row, by_column = (x, gradient) if transposed else (gradient, x)
         for index, tile in enumerate(matrix.tiles):
             with self.gradient(matrix, index) as total:
@@ -120,32 +115,33 @@ def add_outer(total: torch.Tensor, by_row: torch.Tensor, by_column: torch.Tensor
         total += by_row.T @ by_column
 
 
-class _Multiply(torch.autograd.Function):
+class _PagedMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weights: TrainWeights, matrix: Matrix, transposed: bool) -> torch.Tensor:
         ctx.matmul = weights, matrix, transposed
-        ctx.save_for_backward(x if weights.learns else None)
-        return weights.tape.through(1, lambda: (weights.forth(x, matrix, transposed),))[0]
+        ctx.save_for_backward(x if weights.full else None)
+        return weights.tape.through(1, lambda: (weights.forward(x, matrix, transposed),))[0]
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         weights, matrix, transposed = ctx.matmul
-        if weights.learns:
-            weights.learn(ctx.saved_tensors[0], gradients[0], matrix, transposed)
-        return weights.back(gradients[0], matrix, transposed), None, None, None
+        if weights.full:
+            weights.add_weight_grad(ctx.saved_tensors[0], gradients[0], matrix, transposed)
+        return weights.input_grad(gradients[0], matrix, transposed), None, None, None
 
 
-class _Adapted(torch.autograd.Function):
+class _LoraMatmul(torch.autograd.Function):
     """A frozen matrix and its adapter as one operation, which takes fewer passes over the activations than two."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, scale: float, weights: TrainWeights,
-        matrix: Matrix, transposed: bool,
-    ) -> torch.Tensor:  # fmt: skip
+        ctx: Any, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, scale: float, base: tuple[Any, Matrix, bool]
+    ) -> torch.Tensor:
+        weights, matrix, transposed = base
+
         def compute() -> tuple[torch.Tensor, torch.Tensor]:
             narrow = (x @ a.T).mul_(scale)
-            return weights.forth(x, matrix, transposed).addmm_(narrow, b.T), narrow
+            return weights.forward(x, matrix, transposed).addmm_(narrow, b.T), narrow
 
         out, narrow = weights.tape.through(2, compute)
         ctx.matmul = scale, weights, matrix, transposed
@@ -154,10 +150,11 @@ class _Adapted(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (scale, weights, matrix, transposed), (x, a, b, narrow), gradient = ctx.matmul, ctx.saved_tensors, gradients[0]
-        inner, of_b = (gradient @ b).mul_(scale), (narrow.T @ gradient).T
-        of_x = None
+        scale, weights, matrix, transposed = ctx.matmul
+        x, a, b, narrow = ctx.saved_tensors
+        grad_narrow = (gradients[0] @ b).mul_(scale)
+        grad_x = None
         if ctx.needs_input_grad[0]:
-            through_adapter = torch.mm(inner, a, out=weights.matmul.empty(x, x.shape[1]))
-            of_x = weights.back(gradient, matrix, transposed, through_adapter)
-        return of_x, inner.T @ x, of_b, None, None, None, None
+            through_adapter = torch.mm(grad_narrow, a, out=weights.matmul.empty(x, x.shape[1]))
+            grad_x = weights.input_grad(gradients[0], matrix, transposed, through_adapter)
+        return grad_x, grad_narrow.T @ x, (narrow.T @ gradients[0]).T, None, None

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.optim.adamw import adamw
 
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+_ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "fused": True, "amsgrad": False, "maximize": False}
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 _BLOCK = 1024  # columns
@@ -21,7 +22,7 @@ class Update:
 
 
 def clip_scale(norm: float, limit: float) -> float:
-    """What to multiply gradients by. A limit of 0 is none."""
+    """The factor that clips a gradient's norm to `limit`. A limit of 0 means no clipping."""
     return min(1.0, limit / (norm + 1e-6)) if limit else 1.0
 
 
@@ -29,11 +30,10 @@ def adamw_step(
     weight: torch.Tensor, gradient: torch.Tensor, mean: torch.Tensor, square: torch.Tensor, update: Update
 ) -> None:
     done = torch.full((), update.number - 1.0, device=weight.device)
+    gradient.mul_(update.scale)
     adamw(
-        [weight], [gradient.mul_(update.scale)], [mean], [square], [], [done], fused=True, amsgrad=False,
-        beta1=_BETAS[0], beta2=_BETAS[1], lr=update.rate, weight_decay=update.weight_decay, eps=_EPSILON,
-        maximize=False,
-    )  # fmt: skip
+        [weight], [gradient], [mean], [square], [], [done], lr=update.rate, weight_decay=update.weight_decay, **_ADAMW
+    )
 
 
 def muon_direction(gradient: torch.Tensor, momentum: torch.Tensor, update: Update) -> torch.Tensor:
