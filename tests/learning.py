@@ -76,7 +76,7 @@ def open_learner(
             files = SimpleNamespace(info=lambda *_: info)
             options = Options(method="full" if full else "lora", optimizer="muon" if muon else "adamw")
             plan = TrainPlan(job_for(files, layout, options, StepSize(19, 64)), chunking, spills, None)
-            shard = assemble(meta, sources, layout, state, plan, Allocation(placements, ram, chunking.tile_bytes), muon)
+            shard = assemble(meta, sources, layout, state, plan, Allocation(placements, ram, chunking.tile_bytes))
             with closing(shard):
                 yield pipeline_of(meta, shard, chunking, None)
 

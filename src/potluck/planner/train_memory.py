@@ -35,6 +35,7 @@ class Job:
     gradient_bytes: Sequence[int]  # of each layer, and then of what is outside them
     state_bytes: int  # master weights and moments
     whole_bytes: int = 0  # what the optimiser needs for a matrix that it cannot take in tiles
+    muon: bool = False
 
     @property
     def frozen_bytes(self) -> int:

@@ -77,7 +77,7 @@ def job_for(files: ModelFiles, layout: Layout, options: Options, size: StepSize)
     matrices = [one.source.shape[-2:] for one in layout.trained if options.muon and one.is_hidden_matrix]
     whole_bytes = max((orthogonalise_bytes(*shape) for shape in matrices), default=0)
     state_bytes = layout.state_bytes(options.muon)
-    return Job(info, info.width, options.full, *size, gradient_bytes, state_bytes, whole_bytes)
+    return Job(info, info.width, options.full, *size, gradient_bytes, state_bytes, whole_bytes, options.muon)
 
 
 def set_up(
@@ -130,7 +130,7 @@ def open_shard(setup: Setup, progress: Progress, messages_bytes: int = 0, in_pla
     queue_bytes = train_memory.QUEUED_TILES * setup.plan.chunking.tile_bytes
     with contextlib.closing(TrainState(path, spare, queue_bytes)) as state:
         progress("Loading", 0, 0)
-        shard = assemble(files.meta, sources, setup.own_layout, state, setup.plan, allocation, options.muon)
+        shard = assemble(files.meta, sources, setup.own_layout, state, setup.plan, allocation)
         progress("Loading", 1, 1)
         with contextlib.closing(shard):
             yield shard

@@ -52,7 +52,7 @@ def described_pool(info: ModelInfo, testbed: Testbed) -> Members | None:
     """The described pool, or else the smallest that would hold the model. None if no pool would help."""
     count = testbed.described.machines
     least_bytes = budget.least_room_bytes(info, 0)
-    member = testbed.member(info, least_bytes)
+    member = testbed.member(info)
     if member.cpu.room_bytes < least_bytes:
         if count:
             needed = testbed.member_footprint.quoted_bytes(least_bytes)

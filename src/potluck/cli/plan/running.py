@@ -13,7 +13,6 @@ from potluck.errors import UsageError
 from potluck.formats import QUANT_FORMATS
 from potluck.inference.speculative.candidates import DRAFT_QUANT, automatic_drafts, open_draft
 from potluck.planner import budget
-from potluck.planner.cost import Hardware
 from potluck.planner.decide import Draft, Workload, decide, place
 from potluck.planner.forecast import USUAL_CONTEXT, forecast
 from potluck.planner.model_info import ModelInfo
@@ -89,7 +88,7 @@ class RunningAdvisor:
     def _placements(self, quant: str | None) -> Iterator[Choice]:
         """The two placements for a card that cannot hold the model. potluck chooses between them by itself."""
         info = self._files.info(quant)
-        hardware = self._hardware(info)
+        hardware = self._testbed.hardware(info)
         if hardware.cards and sum(hardware.rooms[1:]) < info.paged_bytes:
             for streams, words in ((False, "the rest on the CPU"), (True, "the rest streamed to the GPU")):
                 choice = self._choice(quant, None, None, streams)
@@ -100,13 +99,10 @@ class RunningAdvisor:
         if self._draft_option != "auto":
             return self._named
         info = self._own_info(quant, members)
-        return decide(info, self._hardware(info), self._workload, automatic_drafts(self._files, quant)).draft
+        return decide(info, self._testbed.hardware(info), self._workload, automatic_drafts(self._files, quant)).draft
 
     def _own_info(self, quant: str | None, members: Members | None) -> ModelInfo:
         return replace(self._files.info(quant), layers=()) if members else self._files.info(quant)
-
-    def _hardware(self, info: ModelInfo, least_ram_bytes: int = 0) -> Hardware:
-        return self._testbed.hardware(info, budget.least_room_bytes(info, 0), least_ram_bytes)
 
     def _choice(
         self, quant: str | None, draft: Draft | None, members: Members | None, streams: bool | None = None
@@ -115,18 +111,15 @@ class RunningAdvisor:
         whole = self._files.info(quant)
         info = self._own_info(quant, members)
         footprint = testbed.member_footprint if members else testbed.footprint
-        room_bytes = budget.least_room_bytes(info, len(self._hardware(info).cards))
-        if draft and draft.required:
-            room_bytes += budget.draft_bytes(draft.info)
-        least_bytes = footprint.quoted_bytes(room_bytes)
-        fits = footprint.needed_bytes(room_bytes) <= testbed.ram_bytes
+        draft_bytes = budget.draft_bytes(draft.info) if draft and draft.required else 0
+        hardware, least_bytes, fits = testbed.fit(info, footprint, draft_bytes=draft_bytes)
 
         drafts = [replace(draft, required=True)] if draft else []
-        plan = decide(info, self._hardware(info, 0 if fits else least_bytes), self._workload, drafts)
+        plan = decide(info, hardware, self._workload, drafts)
         if streams is not None:
             plan = replace(plan, spans=place(info, plan.hardware.cpu, plan.hardware.cards, self._workload, streams))
         remote = partial(members.cost, whole, testbed, self._context) if members else None
-        found = forecast(info, plan, self._context, self._hardware(draft.info).cpu if draft else None, remote)
+        found = forecast(info, plan, self._context, testbed.hardware(draft.info).cpu if draft else None, remote)
 
         words = [quant or ("as it is" if info.stored_format.quantised else "exact")]
         options = ({"--quant": quant} if quant else {}) | {"--draft": "none"}

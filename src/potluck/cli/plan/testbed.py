@@ -12,7 +12,7 @@ from potluck.errors import UsageError
 from potluck.formats import Format
 from potluck.memory import process
 from potluck.options import Resources
-from potluck.planner.budget import MARGIN_BYTES, Footprint
+from potluck.planner.budget import MARGIN_BYTES, Footprint, least_room_bytes
 from potluck.planner.cost import USUAL_CALL_S, Disk, Hardware, Processor
 from potluck.planner.machine import Machine
 from potluck.planner.model_info import ModelInfo
@@ -63,17 +63,26 @@ class Testbed:
         self.footprint = Footprint(now_bytes, own.peak_bytes + libraries + tokenizer)
         self.member_footprint = Footprint(now_bytes + _NETWORK_BYTES, self.footprint.peak_bytes + _NETWORK_BYTES)
 
-    def hardware(self, info: ModelInfo, card_bytes: int, least_ram_bytes: int = 0) -> Hardware:
-        """The machine, without the cards that have less than `card_bytes`, and with at least this much RAM."""
+    def fit(
+        self, info: ModelInfo, footprint: Footprint, working_bytes: int = 0, draft_bytes: int = 0
+    ) -> tuple[Hardware, int, bool]:
+        """The hardware, the smallest budget, and whether that fits. If not, the hardware has the smallest budget."""
+        room_bytes = least_room_bytes(info, len(self.hardware(info, working_bytes).cards), working_bytes) + draft_bytes
+        least_bytes = footprint.quoted_bytes(room_bytes)
+        fits = footprint.needed_bytes(room_bytes) <= self.ram_bytes
+        return self.hardware(info, working_bytes, 0 if fits else least_bytes), least_bytes, fits
+
+    def hardware(self, info: ModelInfo, working_bytes: int = 0, least_ram_bytes: int = 0) -> Hardware:
+        """The machine, without the cards that are too small for the work, and with at least this much RAM."""
         whole = self._rates(info)
         room_bytes = max(self.ram_bytes, least_ram_bytes) - MARGIN_BYTES - self.footprint.now_bytes
-        cards = tuple(card for card in whole.cards if card.room_bytes >= card_bytes)
+        cards = tuple(card for card in whole.cards if card.room_bytes >= least_room_bytes(info, 0, working_bytes))
         accelerated = bool(cards) or (whole.accelerated and not whole.cards)
         return Hardware(replace(whole.cpu, room_bytes=room_bytes), cards, whole.disk, accelerated)
 
-    def member(self, info: ModelInfo, card_bytes: int) -> Hardware:
+    def member(self, info: ModelInfo, working_bytes: int = 0) -> Hardware:
         """A pool's member, or a volunteer."""
-        like = self.hardware(info, card_bytes)
+        like = self.hardware(info, working_bytes)
         room_bytes = (self.described.member_ram or self.ram_bytes) - MARGIN_BYTES - self.member_footprint.now_bytes
         own = replace(like, cpu=replace(like.cpu, room_bytes=room_bytes))
         return replace(own, cards=(), accelerated=False) if self.described.member_ram else own

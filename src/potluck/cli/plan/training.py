@@ -76,11 +76,7 @@ class TrainingAdvisor:
     def _planned(self, options: Options) -> tuple[TrainPlan, Hardware, int, bool]:
         """A plan, its hardware, the smallest budget, and whether that fits."""
         job, testbed = self._job(options), self._testbed
-        card_bytes = _least_room_bytes(job, 0)
-        room_bytes = _least_room_bytes(job, len(testbed.hardware(job.info, card_bytes).cards))
-        least_bytes = testbed.footprint.quoted_bytes(room_bytes)
-        fits = testbed.footprint.needed_bytes(room_bytes) <= testbed.ram_bytes
-        hardware = testbed.hardware(job.info, card_bytes, 0 if fits else least_bytes)
+        hardware, least_bytes, fits = testbed.fit(job.info, testbed.footprint, train_memory.least_bytes(job))
         disk_bytes = free_bytes(spill_folder()) if testbed.is_here else ANY_DISK_BYTES
         return plan_training(job, hardware, options.recompute, disk_bytes), hardware, least_bytes, fits
 
@@ -107,8 +103,9 @@ class TrainingAdvisor:
         return Choice(name, named, fits, least_bytes, *speed, places, download_bytes, *disk, seconds=seconds)
 
     def _on_a_member(self, job: Job) -> TrainPlan:
-        room_bytes = _least_room_bytes(job, 0)
-        member = self._testbed.member(job.info, room_bytes)
+        working_bytes = train_memory.least_bytes(job)
+        member = self._testbed.member(job.info, working_bytes)
+        room_bytes = budget.least_room_bytes(job.info, 0, working_bytes)
         if member.cpu.room_bytes < room_bytes:
             needed = format_size(self._testbed.member_footprint.quoted_bytes(room_bytes))
             advice = "Raise --member-ram, or lower --context"
@@ -157,10 +154,6 @@ class TrainingAdvisor:
         named = replace(alone, name=f"{alone.name}, {words}", options=alone.options | options, machines=machines)
         timed = replace(named, tokens_per_s=1 / token.seconds, limited_by=token.limited_by, seconds=seconds)
         return replace(timed, places=places, written_bytes=written_bytes)
-
-
-def _least_room_bytes(job: Job, cards: int) -> int:
-    return budget.least_room_bytes(job.info, cards, train_memory.least_bytes(job))
 
 
 def _part(job: Job, layers: range, head: bool) -> Job:

@@ -37,7 +37,6 @@ def assemble(
     state: TrainState,
     plan: TrainPlan,
     allocation: Allocation,
-    muon: bool,
 ) -> Shard:
     """This machine's shard. `sources` are the frozen parameters. The meta model cannot be used again."""
     job, tile_bytes, ram = plan.job, plan.chunking.tile_bytes, allocation.ram
@@ -54,7 +53,7 @@ def assemble(
 
     levels: dict[int | None, Levels] = {layer: weights.levels for one, weights in placed for layer in one.layers}
     levels[None] = placed[-1][1].levels  # what is outside the layers goes with the head
-    parameters = Parameters(meta.model, layout, state, gradients, tile_bytes, muon, levels)
+    parameters = Parameters(meta.model, layout, state, gradients, plan, levels)
     memory = StepMemory(plan, allocation, store)
     memory.allot(job.step_tokens, math.ceil(job.step_tokens / plan.chunking.micro_tokens), loading=True)
     parameters.load()

@@ -18,30 +18,24 @@ from potluck.memory.train_state import TrainState
 from potluck.model.paged import PagedEmbedding
 from potluck.planner.machine import CPU
 from potluck.planner.train_memory import TILES_AHEAD
+from potluck.planner.train_plan import TrainPlan
 from potluck.training.backprop.gradients import Gradients
 from potluck.training.backprop.layout import REGIONS, Layout, TrainedParam
 from potluck.training.optim.optimizers import Update, adamw_step, muon_direction, muon_step, orthogonalise
 
 Flat = tuple[str, int, torch.Tensor]  # a parameter's name, an offset in its flattened values, and the values from there
+_Levels = Mapping[int | None, Levels]  # where a layer's state may live; None is what lies outside the layers
 
 
 class Parameters:
-    """The trained parameters. One that is not paged also has a copy in its module, where autograd puts its gradient."""
+    """A paged model's trained parameters. A small one also has a copy in its module, where autograd sets `.grad`."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        layout: Layout,
-        state: TrainState,
-        gradients: Gradients,
-        tile_bytes: int,
-        muon: bool,
-        levels: Mapping[int | None, Levels],
+        self, model: nn.Module, layout: Layout, state: TrainState, grads: Gradients, plan: TrainPlan, levels: _Levels
     ) -> None:
-        """`model` is paged. `levels` says where a layer's state may live; None is what lies outside the layers."""
-        self.layout, self.state, self.gradients = layout, state, gradients
-        self._muon, self._levels = muon, levels
-        self._matrices = {one: one.matrices(tile_bytes) for one in layout.trained}
+        self.layout, self.state, self.gradients = layout, state, grads
+        self._muon, self._levels = plan.job.muon, levels
+        self._matrices = {one: one.matrices(plan.chunking.tile_bytes) for one in layout.trained}
         self._copies: defaultdict[int | None, dict[TrainedParam, list[torch.Tensor]]] = defaultdict(dict)
         for one in layout.trained:
             for name in one.names:

@@ -100,12 +100,6 @@ class TrainWeights(Weights):
             return self._apply(gradient, matrix, False, tiles).add_(onto)
         return self._apply(gradient, matrix, not transposed, tiles, onto)
 
-    def add_weight_grad(self, x: torch.Tensor, gradient: torch.Tensor, matrix: Matrix, transposed: bool) -> None:
-        by_row, by_column = (x, gradient) if transposed else (gradient, x)
-        for index, tile in enumerate(matrix.tiles):
-            with self.gradient(matrix, index) as total:
-                add_outer(total, by_row[:, tile.first : tile.first + len(total)], by_column)
-
 
 def add_outer(total: torch.Tensor, by_row: torch.Tensor, by_column: torch.Tensor) -> None:
     """total += by_row.T @ by_column, where both have a row for each token."""
@@ -126,7 +120,11 @@ class _PagedMatmul(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         weights, matrix, transposed = ctx.matmul
         if weights.full:
-            weights.add_weight_grad(ctx.saved_tensors[0], gradients[0], matrix, transposed)
+            (x,) = ctx.saved_tensors
+            by_row, by_column = (x, gradients[0]) if transposed else (gradients[0], x)
+            for index, tile in enumerate(matrix.tiles):
+                with weights.gradient(matrix, index) as total:
+                    add_outer(total, by_row[:, tile.first : tile.first + len(total)], by_column)
         return weights.input_grad(gradients[0], matrix, transposed), None, None, None
 
 
