@@ -82,16 +82,11 @@ def open_learner(
 
 
 def _whole(pipeline, take):
-    return {
-        one.names[0]: torch.cat(
-            [
-                take(tile.stored).clone()
-                for matrix in one.matrices(pipeline.chunking.tile_bytes)
-                for tile in matrix.tiles
-            ]
-        ).view(one.source.shape)
-        for one in pipeline.parameters.layout.trained
-    }
+    whole = {}
+    for one in pipeline.parameters.layout.trained:
+        tiles = [tile for matrix in one.matrices(pipeline.chunking.tile_bytes) for tile in matrix.tiles]
+        whole[one.names[0]] = torch.cat([take(tile.stored).clone() for tile in tiles]).view(one.source.shape)
+    return whole
 
 
 def gradients(pipeline):
@@ -139,6 +134,6 @@ def assert_same(actual, expected, tolerance=2e-4):
         assert (actual[name] - tensor).norm() <= tolerance * max(tensor.norm(), usual / 10), name
 
 
-def export(source, out, quant=None):
-    target = ExportTarget(out, quant=quant)
+def export(source, out, quant=None, dtype="float32"):
+    target = ExportTarget(out, dtype, quant)
     exporting.export(*locate_source(str(source), None, False, silent), target, Resources(device="cpu"))

@@ -61,13 +61,11 @@ def test_400b_on_one_pc_or_on_400_devices():
     found = plan("400B", *PC, "--vram", "12GB", *devices, "--quant", "int4")
     alone, choices = found["choices"]["int4"], found["choices"]
     assert sum(alone["places"].values()) == pytest.approx(400e9 * 4.5 / 8, rel=0.02)
-    assert (alone["limited_by"], alone["tokens_per_s"]) == (
-        "disk",
-        pytest.approx(3e9 / alone["places"]["disk"], rel=0.05),
-    )
-    assert (found["fits"], 60 < found["machines"] <= 130, found["tokens_per_s"] > 3 * alone["tokens_per_s"]) == (
-        True,
-    ) * 3
+    assert alone["limited_by"] == "disk"
+    assert alone["tokens_per_s"] == pytest.approx(3e9 / alone["places"]["disk"], rel=0.05)
+    assert found["fits"]
+    assert 60 < found["machines"] <= 130
+    assert found["tokens_per_s"] > 3 * alone["tokens_per_s"]
     streamed, on_cpu = (choices[f"int4, the rest {how}"] for how in ("streamed to the GPU", "on the CPU"))
     assert streamed["prompt_tokens_per_s"] > 3 * on_cpu["prompt_tokens_per_s"]
     assert any("only theory" in note for note in found["notes"]) == (found["machines"] > 64)
@@ -123,17 +121,15 @@ def test_a_disk_that_is_too_full_gets_a_note(tiny):
 
 def test_training_alone_in_a_pool_and_with_volunteers():
     options = ["7B", *PC, "--method", "full", "--tokens", "2B"]
-    crowd, pool = (
-        plan(*options, "--volunteers", 200, "--link", "10Gbit/s"),
-        plan(*options, "--machines", 4, "--link", "1Mbit/s"),
-    )
-    full, lora = (crowd["choices"][name] for name in ("full", "LoRA"))
-    limit = 500e9 / 6 / 6.5e9  # three products with each weight outside the embedding, and two for LoRA
+    volunteers = plan(*options, "--volunteers", 200, "--link", "10Gbit/s")
+    pool = plan(*options, "--machines", 4, "--link", "1Mbit/s")
+    full, lora = (volunteers["choices"][name] for name in ("full", "LoRA"))
+    limit = 500e9 / 6 / 6.5e9  # three matmuls with each weight outside the embedding, and two for LoRA
     assert 0.4 < full["tokens_per_s"] / limit < lora["tokens_per_s"] / limit < 1.5
     assert (full["seconds"], full["disk_bytes"] > 2 * 12 * 7e9) == (pytest.approx(2e9 / full["tokens_per_s"]), True)
-    assert 150 < crowd["tokens_per_s"] / full["tokens_per_s"] < 200
+    assert 150 < volunteers["tokens_per_s"] / full["tokens_per_s"] < 200
     assert (pool["limited_by"], pool["tokens_per_s"] < 1e6 / 8 / (2 * 4 * 4096)) == ("network", True)
-    assert "--method full --volunteers --tokens 2000000000" in crowd["command"]
+    assert "--method full --volunteers --tokens 2000000000" in volunteers["command"]
 
 
 @settings(max_examples=12)

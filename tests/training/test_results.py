@@ -131,6 +131,16 @@ def test_adapters_from_peft_run_and_fold(tiny, tmp_path, settings):
     assert_same_logits(load_stock(tmp_path / "b"), adapted)
 
 
+@pytest.mark.parametrize("name", ["folder", "model.gguf"])
+def test_weights_that_overflow_float16_are_refused(llama_copy, tmp_path, name):
+    weights = load_file(llama_copy / "model.safetensors")
+    weights["model.layers.0.mlp.up_proj.weight"][0, 0] = 1e6
+    save_file(weights, llama_copy / "model.safetensors")
+    with pytest.raises(potluck.UsageError, match="too large for float16"):
+        export(llama_copy, tmp_path / name, dtype="float16")
+    assert not (tmp_path / name).exists()
+
+
 def test_an_adapter_for_another_base_is_refused(tiny, chats, tmp_path, llama_copy):
     train(tiny("llama"), chats, tmp_path / "ours", steps=1)
     peft_adapter(tiny("llama"), tmp_path / "peft's", target_modules=["q_proj"])
@@ -174,7 +184,7 @@ def test_a_model_without_a_template_gets_one_and_learns_to_stop(llama_copy, tmp_
     assert (answer.text, answer.finish_reason) == ("Yo", "stop")
 
 
-def test_float16_on_an_old_card_scales_the_loss_down_until_it_fits(chats, tmp_path, monkeypatch):
+def test_float16_on_an_old_card_scales_the_loss_down_until_it_fits_and_up_again(chats, tmp_path, monkeypatch):
     folder = write_checkpoint(tmp_path / "model", *FAMILIES["llama"][:2], torch.float16)
     expected = train(folder, chats, tmp_path / "cpu", lr=3e-3)
     card = LazyCard()
@@ -189,3 +199,9 @@ def test_float16_on_an_old_card_scales_the_loss_down_until_it_fits(chats, tmp_pa
     result = train(folder, chats, tmp_path / "card", lr=3e-3, save_every=1, on_step=note_scale)
     assert result.losses == pytest.approx(expected.losses, rel=5e-3)
     assert 1 < scales[-1] < 2**22
+
+    monkeypatch.setattr("potluck.training.learner._LOSS_SCALE", 4.0)
+    monkeypatch.setattr("potluck.training.learner._GROWTH_INTERVAL", 2)
+    shutil.rmtree(tmp_path / "card")
+    train(folder, chats, tmp_path / "card", lr=3e-3, save_every=1, on_step=note_scale)
+    assert scales[3:] == [4, 8, 8]

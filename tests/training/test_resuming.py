@@ -7,8 +7,10 @@ import os
 import shutil
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 import potluck
 from potluck.memory.disk import DiskFile
@@ -16,6 +18,7 @@ from potluck.memory.train_state import TrainState
 from potluck.training import staging
 from potluck.training.backprop.pipeline import TrainingPipeline
 from potluck.training.folder import RunFolder
+from potluck.training.optim.schedule import rate_factor
 from potluck.training.options import Hyperparams, Options, resolve_hyperparams
 from potluck.training.order import Order
 
@@ -88,6 +91,24 @@ def test_ctrl_c_saves_the_last_whole_step(run, tmp_path, unbroken, monkeypatch):
     with pytest.raises(potluck.UsageError, match=r"holds another run: --lr was 0.001"):
         run(tmp_path, lr=0.1)
     assert_ends_as_unbroken(run, tmp_path, unbroken)
+
+
+def test_a_stopped_run_may_change_its_dtype_but_not_its_base(run, llama_copy, tmp_path):
+    def stop(_):
+        raise KeyboardInterrupt
+
+    out, file = tmp_path / "out", llama_copy / "model.safetensors"
+    with pytest.raises(KeyboardInterrupt):
+        run(out, llama_copy, on_step=stop)
+    original = file.rename(tmp_path / "original")
+    save_file({name: weight * 1.5 for name, weight in load_file(original).items()}, file)
+    with pytest.raises(potluck.UsageError, match="the model's weights were different"):
+        run(out, llama_copy)
+    original.replace(file)
+    run(out, llama_copy, dtype="bfloat16")
+    assert {weight.dtype for weight in load_file(out / "model.safetensors").values()} == {torch.bfloat16}
+    with pytest.raises(potluck.UsageError, match="--dtype was bfloat16"):
+        run(out, llama_copy)
 
 
 def test_a_disk_that_fills_stops_the_run_and_loses_only_the_unsaved(run, tmp_path, unbroken, monkeypatch):
@@ -195,3 +216,11 @@ def test_lengths_and_defaults():
         == 10
     )
     assert (hyperparams().batch_size, hyperparams(method="full").batch_size, hyperparams().held_out) == (8, 64, 128)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "after_warmup"),
+    [("constant", [1, 1, 1]), ("linear", [1, 2 / 3, 1 / 3]), ("cosine", [1, 3 / 4, 1 / 4])],
+)
+def test_the_rate_warms_up_and_falls_and_is_never_zero(schedule, after_warmup):
+    assert [rate_factor(schedule, step, 2, 5) for step in range(5)] == pytest.approx([0.5, 1, *after_warmup])
