@@ -26,7 +26,6 @@ def test_the_tape_spills_only_where_that_is_needed_allowed_and_faster():
 
 
 def test_a_resumed_run_keeps_its_chunking_while_that_fits():
-    small, large = plan().chunking, Chunking(16 * MIB, 16384, 16384)
-    assert plan(ram_bytes=64 * GIB).chunking != small
-    assert plan(ram_bytes=64 * GIB, earlier=small).chunking == small
-    assert plan(earlier=large).chunking == small
+    small, large = Chunking(MIB, 256, 256), Chunking(16 * MIB, 16384, 16384)
+    assert plan(earlier=small).chunking == small
+    assert plan(earlier=large).chunking == plan().chunking not in (small, large)

@@ -81,21 +81,17 @@ class Allotment:
 
 def token_bytes(job: Job) -> int:
     """What the backward pass of a layer takes for each token."""
-    return 4 * max(
-        int((layer.matmul_inputs + layer.matmul_outputs) * _copies(job, layer)) + 6 * job.width
+    usual = _LLAMA_COPIES if job.info.fused else _GRAPH_COPIES
+    values = max(
+        int((layer.matmul_inputs + layer.matmul_outputs) * (_RECURRENT_COPIES if layer.recurrent else usual))
         for layer in job.info.layers
     )
+    return 4 * (values + 6 * job.width)
 
 
 def taped_values(job: Job, layer: LayerInfo) -> int:
     """The values on a layer's tape for each token: the outputs of its matmuls and of attention."""
     return layer.matmul_outputs + job.width
-
-
-def _copies(job: Job, layer: LayerInfo) -> float:
-    if layer.recurrent:
-        return _RECURRENT_COPIES
-    return _LLAMA_COPIES if job.info.fused else _GRAPH_COPIES
 
 
 def working_bytes(job: Job, chunking: Chunking) -> int:
