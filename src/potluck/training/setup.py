@@ -113,7 +113,7 @@ def set_up_as_told(machine: Machine, files: ModelFiles, terms: Terms, state_file
 def open_shard(setup: Setup, progress: Progress, messages_bytes: int = 0, in_place: bool = False) -> Iterator[Shard]:
     """This machine's part of the model. State that changes `in_place` cannot be saved."""
     machine, files, options, job = setup.machine, setup.files, setup.options, setup.plan.job
-    sources = {} if options.from_scratch else files.sources(options.quant)
+    sources = {} if options.from_scratch and files.has_head else files.sources(options.quant)
     # Layers are spread over cards by all that they would keep there: gradients and moments too.
     sizes = zip(job.info.layers, job.gradient_bytes, strict=False)
     layers = tuple(
