@@ -136,7 +136,8 @@ def test_a_run_with_a_volunteer_to_its_end(visit, tiny, tmp_path):
     options = ["--data", PIRATE, "--out", tmp_path / "out", "--steps", 6, "--sync-every", 2, "--batch-size", 2, *SMALL]
     page = visit(host := Command("train", tiny("llama"), *options, "--volunteers", "--listen", "127.0.0.1:0", *WEB))
     expect(page.locator("main")).to_contain_text("Nobody has joined yet")
-    until(lambda: host.out)
+    until(lambda: host.out or not host.running)
+    assert host.running, host.err
     joined = Command(
         "join", tmp_path / "out" / "invite", "--dir", tmp_path / "v", "--name", MARKUP, *SMALL, prepare=_eager
     )

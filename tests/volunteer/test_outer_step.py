@@ -148,7 +148,7 @@ def test_a_replica_keeps_its_later_steps_and_its_rounding_error_over_a_new_base(
     replica.close()
 
 
-def test_a_crowd_with_a_saboteur_learns_more_than_one_machine():
+def test_volunteers_with_saboteurs_learn_more_than_one_machine():
     text = (Path(__file__).parents[2] / "LICENSE").read_text() * 8
     result = replicas.together(text, 0, count=7, attack="reversed", steps=42, sync_every=3)
     assert result.loss < replicas.alone(text, 0, replicas.RATE / 2, steps=42)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from bench.simulator import Arithmetic, Machine, Simulation
 from potluck.volunteer import pacing
-from potluck.volunteer.host.host_state import HostState, write_host_state
+from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.messages import Blob, Generation
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.rounds import Length, Rounds
@@ -57,7 +57,7 @@ def test_a_slow_machine_takes_fewer_steps_and_holds_nobody_up():
     assert all(4 <= own["3"] <= 8 for own in steps)
 
 
-def crowd(names="abcd"):
+def dealt_to(names="abcd"):
     rounds = Rounds(Length(100, sync_every=10))
     for name in names:
         rounds.arrive(name)
@@ -65,7 +65,7 @@ def crowd(names="abcd"):
 
 
 def test_a_round_waits_for_a_quorum_and_then_for_a_deadline():
-    rounds, tasks = crowd()
+    rounds, tasks = dealt_to()
     rounds.deliver(tasks["a"], 10, 0, 0, 100)
     assert (rounds.due(100), rounds.due(300), rounds.called) == (None, None, 0)
     rounds.deliver(tasks["b"], 10, 0, 0, 300)
@@ -77,7 +77,7 @@ def test_a_round_waits_for_a_quorum_and_then_for_a_deadline():
 
 
 def test_those_with_strikes_cannot_cut_a_round_short_nor_others_stall_it():
-    rounds, tasks = crowd()
+    rounds, tasks = dealt_to()
     for name in "ab":
         rounds.ledger[name].strikes = 1
         rounds.deliver(tasks[name], 10, 0, 0, 1)
@@ -87,7 +87,7 @@ def test_those_with_strikes_cannot_cut_a_round_short_nor_others_stall_it():
 
 
 def test_one_who_is_first_into_a_round_is_not_its_quorum():
-    rounds, tasks = crowd("a")
+    rounds, tasks = dealt_to("a")
     for name in "bcd":
         rounds.arrive(name, 5e-324)
     rounds.deliver(tasks["a"], 10, 0, 0, 10)
@@ -96,7 +96,7 @@ def test_one_who_is_first_into_a_round_is_not_its_quorum():
 
 
 def test_one_who_never_sends_holds_up_only_itself():
-    rounds, _ = crowd("a")
+    rounds, _ = dealt_to("a")
     rounds.hold("a", ["a"], 10)
     assert (rounds.due(10), rounds.due(1000), rounds.called) == (None, None, 1)
     rounds.arrive("b")
@@ -119,7 +119,7 @@ def test_an_epoch_ends_whole_whatever_becomes_of_its_last_batches(how):
 
 
 def test_a_run_with_nobody_in_it_waits():
-    rounds, tasks = crowd("a")
+    rounds, tasks = dealt_to("a")
     rounds.lose("a")
     assert (rounds.due(1e9), rounds.called) == (None, 0)
     rounds.arrive("a")
@@ -131,15 +131,15 @@ def test_a_run_with_nobody_in_it_waits():
     assert [rounds.due(1e9 + now) or rounds.called for now in (100, 121)] == [0, 1]
 
 
-def test_a_round_is_longer_for_a_slower_link_or_a_larger_crowd():
+def test_a_round_is_longer_for_a_slower_link_or_more_volunteers():
     def steps(rate, count):
         return pacing.round_steps(Traffic(10**8, 2 * 10**8, rate).exchange_s(count, 0), 5, 10**6)
 
     assert 15 < steps(1e8, 10) < steps(1e8, 100) < steps(1e7, 30) < steps(1e6, 100) == 2 * 3600 / 5
 
 
-def test_the_book_comes_back_whole_and_names_a_way_from_any_base(tmp_path):
-    host_state, blob = HostState(crowd()[0], []), lambda number: Blob(name=f"{number:x}", size_bytes=1)
+def test_the_hosts_state_comes_back_whole_and_names_a_way_from_any_base(tmp_path):
+    host_state, blob = HostState(dealt_to()[0], []), lambda number: Blob(name=f"{number:x}", size_bytes=1)
     for version in range(40):
         host_state.add(
             Generation(version=version, base=blob(version), merged=blob(1000 + version) if version else None)
@@ -151,8 +151,9 @@ def test_the_book_comes_back_whole_and_names_a_way_from_any_base(tmp_path):
                 version,
                 True,
             )
-    write_host_state(tmp_path, host_state.text())
+    host_state.write(tmp_path)
     assert HostState.read(tmp_path) == host_state
-    write_host_state(tmp_path, host_state.text().replace('"version": 1', '"version": 2', 1))
+    path = tmp_path / "crowd.json"
+    path.write_text(path.read_text().replace('"version": 1', '"version": 2', 1))
     with pytest.raises(ValueError, match="format version 2"):
         HostState.read(tmp_path)

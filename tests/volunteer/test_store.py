@@ -1,4 +1,4 @@
-"""Taking a file from a stranger, over a real socket."""
+"""Taking a file from an untrusted peer, over a real socket."""
 
 import contextlib
 import os
@@ -10,10 +10,9 @@ import pytest
 
 from potluck.net.transport.message import LinkError, ProtocolError
 from potluck.net.transport.stream import Pulse, Stream
-from potluck.volunteer.hashing import CHUNK_BYTES
 from potluck.volunteer.host.upload_queue import UploadQueue
 from potluck.volunteer.messages import Part
-from potluck.volunteer.store import Store
+from potluck.volunteer.store import CHUNK_BYTES, Store
 from potluck.volunteer.transfer import open_link, receive_parts
 from processes import until
 
@@ -58,16 +57,16 @@ def test_a_wrong_chunk_is_refused_and_the_good_ones_are_kept(tmp_path):
 
 
 def test_the_uplink_goes_first_to_whoever_is_furthest_behind():
-    turns, served = UploadQueue(1), []
+    queue, served = UploadQueue(1), []
 
     def ask(version):
-        with turns.taking(version):
+        with queue.taking(version):
             served.append(version)
 
-    with turns.taking(9):
+    with queue.taking(9):
         for version in (5, 3, 4):
             threading.Thread(target=ask, args=[version]).start()
-        until(lambda: len(turns._waiting) == 3)
+        until(lambda: len(queue._waiting) == 3)
     assert until(lambda: len(served) == 3 and served) == [3, 4, 5]
 
 

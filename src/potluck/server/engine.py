@@ -1,4 +1,4 @@
-"""The one thread that computes. Requests that are waiting when a pass ends all go into the next."""
+"""The scheduler's thread, with continuous batching: requests that are waiting when a pass ends join the next."""
 
 import itertools
 import threading
@@ -13,7 +13,7 @@ from potluck.server.monitor import Monitor
 
 _MOST_WAITING, _MOST_WAITING_TOKENS = 64, 500_000
 _WAKE_S = 0.25  # on Windows, Ctrl-C does not end a wait
-Emit = Callable[[int, Output | Exception], None]  # is given the place of a request in its ticket
+Emit = Callable[[int, Output | Exception], None]  # the int is the request's index in its ticket
 
 
 class QueueFull(Exception):
@@ -29,13 +29,15 @@ class Ticket:
 class Engine:
     def __init__(self, scheduler: Scheduler) -> None:
         self.monitor = Monitor(scheduler.pipeline)
-        self._scheduler, self._changed, self._numbers = scheduler, threading.Condition(), itertools.count()
+        self._scheduler = scheduler
+        self._changed = threading.Condition()
+        self._numbers = itertools.count()
         self._waiting: deque[tuple[Ticket, int, Request]] = deque()
         self._active: dict[int, tuple[Ticket, int]] = {}
 
     @property
     def load(self) -> tuple[int, int]:
-        """The answers that are being written, and those that wait."""
+        """The numbers of running and of waiting requests."""
         return len(self._active), len(self._waiting)
 
     def submit(self, requests: Sequence[Request], emit: Emit) -> Ticket:
@@ -56,7 +58,7 @@ class Engine:
     def run(self, complain: Callable[[Exception], None]) -> NoReturn:
         while True:
             try:
-                self._turn()
+                self._step()
             except Abandoned:
                 pass
             except Exception as error:  # it ends the answers that shared the pass, and the server goes on
@@ -65,22 +67,24 @@ class Engine:
                     self._drop(number)
                     ticket.emit(place, error)
 
-    def _turn(self) -> None:
+    def _step(self) -> None:
         for number in [number for number, (ticket, _) in self._active.items() if ticket.cancelled]:
             self._drop(number)
         if not self._active and not self._waiting:
-            self.monitor.look()
+            self.monitor.refresh()
         with self._changed:
             while not self._active and not self._waiting:
                 self._changed.wait(_WAKE_S)
             earlier = len(self._active)
             while self._waiting and self._scheduler.has_room():
                 ticket, place, request = self._waiting.popleft()
-                self._active[number := next(self._numbers)] = ticket, place
+                number = next(self._numbers)
+                self._active[number] = ticket, place
                 self._scheduler.add(number, request)
-        with self.monitor.timing() as turn:
-            events = self._scheduler.step(self._between_chunks)
-            turn.tokens, turn.decodes = sum(event.tokens for _, event in events), len(events) == earlier
+        before = self.monitor.counters()
+        events = self._scheduler.step(self._between_chunks)
+        only_decoded = len(events) == earlier  # a pass with a prefill in it would understate the speed
+        self.monitor.record(before, sum(event.tokens for _, event in events) if only_decoded else 0)
         for number, event in events:
             ticket, place = self._active.pop(number) if event.completion else self._active[number]
             ticket.emit(place, event)

@@ -1,4 +1,4 @@
-"""The page's files, and the state that it shows. That never includes an invite."""
+"""The page's files, and the state that it shows, which never includes an invite."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -31,7 +31,8 @@ class Page:
 
     def __init__(self, kind: str, model: str) -> None:
         self.state: State = lambda: {"loading": True}
-        self._about, self._seen_at = {"kind": kind, "model": model.encode(errors="replace").decode()}, -2 * _POLL_S
+        self._about = {"kind": kind, "model": model.encode(errors="replace").decode()}
+        self._seen_at = -2 * _POLL_S
         self.routes = [Route("/page/state", self._state), *(Route(path, _file) for path in _FILES)]
 
     def show_last(self) -> None:

@@ -1,8 +1,9 @@
-"""The routes."""
+"""The HTTP routes: they read a request, hand it to the engine, and return or stream the answer."""
 
 import asyncio
 import json
 from collections.abc import AsyncIterator, Mapping
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -15,10 +16,10 @@ from potluck.errors import PotluckError, UsageError, first_line
 from potluck.inference.scheduler import Output
 from potluck.memory.process import resident_bytes
 from potluck.server.dialects.openai.convert import Converter
-from potluck.server.dialects.openai.requests import ChatForm, CompletionForm
+from potluck.server.dialects.openai.requests import Body, ChatBody, CompletionBody
 from potluck.server.dialects.openai.responses import Json, Reply
 from potluck.server.engine import Engine, QueueFull, Ticket
-from potluck.server.guard import Refusal
+from potluck.server.guard import ApiError
 from potluck.server.pages import Page
 from potluck.units import MIB, format_size
 
@@ -36,16 +37,17 @@ class Routes:
         self.ready: tuple[Converter, Engine] | None = None
         self.app = app = FastAPI(openapi_url=None)
         self._model = {"id": name, "object": "model", "created": 0, "owned_by": "potluck"}
-        self._reading, self._watchers = asyncio.Semaphore(MOST_READING), set[asyncio.Task[None]]()
+        self._reading = asyncio.Semaphore(MOST_READING)
+        self._watchers: set[asyncio.Task[None]] = set()
         self.page = Page("serve", name)
         app.router.routes += self.page.routes
         app.get("/health")(self._health)
         app.get("/v1/models")(self._models)
         app.get("/v1/models/{name:path}")(self._one_model)
-        app.post("/v1/completions")(self._complete)
-        app.post("/v1/chat/completions")(self._chat)
-        for kind in (Refusal, HTTPException, UsageError, ClientDisconnect):
-            app.add_exception_handler(kind, lambda _, error: _refusal(error).response())
+        app.add_route("/v1/completions", partial(self._answer, kind=CompletionBody), ["POST"])
+        app.add_route("/v1/chat/completions", partial(self._answer, kind=ChatBody), ["POST"])
+        for kind in (ApiError, HTTPException, UsageError, ClientDisconnect):
+            app.add_exception_handler(kind, lambda _, error: _api_error(error).response())
 
     def open(self, converter: Converter, engine: Engine, about: Mapping[str, Any]) -> None:
         def state() -> Mapping[str, Any]:
@@ -57,31 +59,24 @@ class Routes:
     async def _health(self) -> Response:
         if not self.ready:
             return JSONResponse({"status": "loading"}, 503)
-        return JSONResponse(dict(zip(("status", "active", "waiting"), ("ok", *self.ready[1].load), strict=True)))
+        active, waiting = self.ready[1].load
+        return JSONResponse({"status": "ok", "active": active, "waiting": waiting})
 
     async def _models(self) -> Response:
         return JSONResponse({"object": "list", "data": [self._model]})
 
     async def _one_model(self, name: str) -> Response:
         if name != self._model["id"]:
-            raise Refusal(404, f"this server has only {self._model['id']}.", "model_not_found")
+            raise ApiError(404, f"this server has only {self._model['id']}.", "model_not_found")
         return JSONResponse(self._model)
 
-    async def _complete(self, request: Request) -> Response:
-        return await self._answer(request, CompletionForm)
-
-    async def _chat(self, request: Request) -> Response:
-        return await self._answer(request, ChatForm)
-
-    async def _answer(self, request: Request, kind: type[ChatForm | CompletionForm]) -> Response:
+    async def _answer(self, request: Request, kind: type[Body]) -> Response:
         if not self.ready:
-            raise Refusal(503, "the model is still loading. /health says when it is ready.")
-        (converter, engine), loop, events = self.ready, asyncio.get_running_loop(), _Events()
+            raise ApiError(503, "the model is still loading. /health says when it is ready.")
+        converter, engine = self.ready
+        loop, events = asyncio.get_running_loop(), _Events()
         async with self._reading:
-            form = _parse(await _body(request), kind)
-            requests, reply = await asyncio.to_thread(converter.prepare, form)
-        streams, with_usage = form.stream, bool(form.stream_options.get("include_usage"))
-        del form
+            requests, reply = await asyncio.to_thread(converter.prepare, _parse(await _read_body(request), kind))
 
         def emit(place: int, event: Output | Exception) -> None:
             loop.call_soon_threadsafe(events.put_nowait, (place, event))
@@ -89,37 +84,37 @@ class Routes:
         try:
             ticket = engine.submit(requests, emit)
         except QueueFull:
-            raise Refusal(429, "too many requests are waiting already. Try again later.") from None
-        self._watchers.add(watcher := asyncio.create_task(_watch(request, engine, ticket, events)))
+            raise ApiError(429, "too many requests are waiting already. Try again later.") from None
+        watcher = asyncio.create_task(_watch(request, engine, ticket, events))
+        self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        if streams:
+        if reply.streams:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_stream(reply, events, with_usage), 200, headers, "text/event-stream")
+            return StreamingResponse(_stream(reply, events), 200, headers, "text/event-stream")
         while not reply.finished:
             _take(reply, *await events.get())
             if reply.kept_scores > _MOST_SCORES:
-                raise Refusal(
-                    400, f"the answer has over {_MOST_SCORES:,} log-probabilities. Stream it, or ask for fewer."
-                )
+                message = f"the answer has over {_MOST_SCORES:,} log-probabilities. Stream it, or ask for fewer."
+                raise ApiError(400, message)
         return JSONResponse(reply.whole())
 
 
-async def _body(request: Request) -> bytearray:
-    body, refusal = bytearray(), Refusal(413, f"the request is larger than {format_size(BODY_BYTES)}.")
+async def _read_body(request: Request) -> bytearray:
+    body = bytearray()
     try:
         async with asyncio.timeout(_READ_S):
             async for piece in request.stream():
                 body += piece
                 if len(body) > BODY_BYTES:
-                    raise refusal
+                    raise ApiError(413, f"the request is larger than {format_size(BODY_BYTES)}.")
     except TimeoutError:
-        raise Refusal(408, "the request's body did not arrive.") from None
+        raise ApiError(408, "the request's body did not arrive.") from None
     return body
 
 
-def _parse(body: bytearray, kind: type[ChatForm | CompletionForm]) -> ChatForm | CompletionForm:
+def _parse(body: bytearray, kind: type[Body]) -> Body:
     if sum(map(body.count, (b",", b"[", b"{"))) > _MOST_VALUES:
-        raise Refusal(413, f"the request has more than {_MOST_VALUES:,} commas and brackets.")
+        raise ApiError(413, f"the request has more than {_MOST_VALUES:,} commas and brackets.")
     try:
         return kind.model_validate_json(body)
     except ValidationError as error:
@@ -127,11 +122,11 @@ def _parse(body: bytearray, kind: type[ChatForm | CompletionForm]) -> ChatForm |
         path = ".".join(map(str, first["loc"]))[:200]
         reason = "potluck does not support this option" if first["type"] == "extra_forbidden" else first["msg"]
         reason = reason.removeprefix("Value error, ")
-        raise Refusal(400, f"{path}: {reason}." if path else f"{reason}.", param=path or None) from None
+        raise ApiError(400, f"{path}: {reason}." if path else f"{reason}.", param=path or None) from None
 
 
 async def _watch(request: Request, engine: Engine, ticket: Ticket, events: _Events) -> None:
-    """The server reports a disconnection at the end of a response, too."""
+    """Cancel the ticket when the client hangs up. uvicorn reports that at the end of a response, too."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
     engine.cancel(ticket)
@@ -141,14 +136,15 @@ async def _watch(request: Request, engine: Engine, ticket: Ticket, events: _Even
 def _take(reply: Reply, place: int, event: Output | Exception) -> Json | None:
     if isinstance(event, Exception):
         cause = str(event) if isinstance(event, PotluckError) else f"{type(event).__name__}: {first_line(event)}."
-        raise Refusal(503, cause)
+        raise ApiError(503, cause)
     return reply.take(place, event)
 
 
-async def _stream(reply: Reply, events: _Events, with_usage: bool) -> AsyncIterator[str]:
+async def _stream(reply: Reply, events: _Events) -> AsyncIterator[str]:
     for chunk in reply.opening():
         yield _line(chunk)
-    spoke_at, now = asyncio.get_running_loop().time(), asyncio.get_running_loop().time
+    now = asyncio.get_running_loop().time
+    spoke_at = now()
     while not reply.finished:
         try:
             async with asyncio.timeout_at(spoke_at + _QUIET_S):
@@ -159,10 +155,10 @@ async def _stream(reply: Reply, events: _Events, with_usage: bool) -> AsyncItera
         except TimeoutError:
             yield ": working\n\n"  # a paged prompt, or a call that is held back, can outlast a client's patience
             spoke_at = now()
-        except Refusal as refusal:
+        except ApiError as refusal:
             yield _line(refusal.body)
             return
-    if with_usage:
+    if reply.with_usage:
         yield _line(reply.usage_chunk())
     yield "data: [DONE]\n\n"
 
@@ -171,8 +167,8 @@ def _line(value: Any) -> str:
     return f"data: {json.dumps(value)}\n\n"
 
 
-def _refusal(error: Exception) -> Refusal:
+def _api_error(error: Exception) -> ApiError:
     if isinstance(error, HTTPException):
-        return Refusal(error.status_code, f"{error.detail}. The routes are {_ROUTES}.")
+        return ApiError(error.status_code, f"{error.detail}. The routes are {_ROUTES}.")
     code = "context_length_exceeded" if "the context of" in str(error) else None
-    return error if isinstance(error, Refusal) else Refusal(400, str(error), code)
+    return error if isinstance(error, ApiError) else ApiError(400, str(error), code)

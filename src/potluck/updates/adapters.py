@@ -1,4 +1,4 @@
-"""Merging adapters as products. Side by side, factors multiply to the sum of their products, so the ranks add up."""
+"""Exact merging of LoRA adapters. Concatenated factors multiply to the sum of their products, so the ranks add up."""
 
 import json
 from collections.abc import Sequence
@@ -20,8 +20,9 @@ _ENDS = ".lora_A.weight", ".lora_B.weight"
 
 
 def merge_adapters(folders: Sequence[Path], shares: Sequence[float], out: Path, format: Format) -> None:
-    """A module that only some adapt is padded with zeros, so that the result has one rank."""
-    adapters, sides = [Adapter(str(folder)) for folder in folders], dict[str, tuple[int, int]]()
+    """Write the weighted sum. A module that only some adapt is padded with zeros, so that the result has one rank."""
+    adapters = [Adapter(str(folder)) for folder in folders]
+    sides: dict[str, tuple[int, int]] = {}
     ranks = [_check(adapter, sides) for adapter in adapters]
     rank, specs = sum(ranks), {}
     for module, (outputs, inputs) in sides.items():
@@ -37,7 +38,8 @@ def merge_adapters(folders: Sequence[Path], shares: Sequence[float], out: Path, 
                     right, left = (read_whole(Source.of(adapter.tensors[module + end])) for end in _ENDS)
                     if not (left.isfinite().all() and right.isfinite().all()):
                         raise UsageError(f"{adapter.folder} is damaged: {module} has numbers that are not finite.")
-                    a[top : top + own], b[:, top : top + own] = right, left * (share * adapter.scale(module, own))
+                    a[top : top + own] = right
+                    b[:, top : top + own] = left * (share * adapter.scale(module, own))
                 top += own
             for factor, end in zip((a, b), _ENDS, strict=True):
                 write(places[PREFIX + module + end].offset, factor.to(dtype_of(format)))
@@ -48,7 +50,7 @@ def merge_adapters(folders: Sequence[Path], shares: Sequence[float], out: Path, 
 
 
 def _check(adapter: Adapter, sides: dict[str, tuple[int, int]]) -> int:
-    """Note the size of each matrix that it changes, and return its rank."""
+    """Record in `sides` the shape of each matrix that the adapter changes, and return its rank."""
     ranks = set()
     for module in dict.fromkeys(name.removesuffix(_ENDS[0]).removesuffix(_ENDS[1]) for name in adapter.tensors):
         match [adapter.tensors[module + end].shape for end in _ENDS if module + end in adapter.tensors]:

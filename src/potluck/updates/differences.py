@@ -21,17 +21,13 @@ from potluck.updates.update_file import Shapes, UpdateFile, specs_of
 
 def stored_values(sources: Mapping[str, Source], resources: contextlib.ExitStack) -> Read:
     reader = resources.enter_context(contextlib.closing(Reader()))
-
-    def read(span: Span) -> torch.Tensor:
-        return read_span(reader, sources[span.name], span.start, span.size)
-
-    return read
+    return lambda span: read_span(reader, sources[span.name], span.start, span.size)
 
 
 def difference(one: Input, files: ModelFiles, shapes: Shapes, start: Read, resources: contextlib.ExitStack) -> Read:
-    """`start` must be the base, unless the input is a whole model."""
+    """A reader of the input's difference from `start`, which must be the base, unless the input is a whole model."""
     if one.kind == "adapter":
-        return _matmul(one, files)
+        return _lora_delta(one, files)
     if one.kind == "model":
         own = stored_values(find_sources(files.meta, index_folder(one.path)), resources)
         return lambda span: own(span).sub_(start(span))
@@ -41,16 +37,19 @@ def difference(one: Input, files: ModelFiles, shapes: Shapes, start: Read, resou
     return update.read
 
 
-def _matmul(one: Input, files: ModelFiles) -> Read:
-    factors = fit_adapter(meta := files.new_meta_model(), Adapter(str(one.path)), files.name)
+def _lora_delta(one: Input, files: ModelFiles) -> Read:
+    meta = files.new_meta_model()
+    factors = fit_adapter(meta, Adapter(str(one.path)), files.name)
 
     def read(span: Span) -> torch.Tensor:
-        if (prefix := span.name.removesuffix(".weight")) + FACTORS[0] not in factors:
+        prefix = span.name.removesuffix(".weight")
+        if prefix + FACTORS[0] not in factors:
             return torch.zeros(span.size)
-        module, (a, b) = meta.model.get_submodule(prefix), (read_whole(factors[prefix + end]) for end in FACTORS)
+        module = meta.model.get_submodule(prefix)
+        a, b = (read_whole(factors[prefix + end]) for end in FACTORS)
         left, right = (a.T, b.T) if is_transposed(module) else (b, a)
-        (top, skip), columns = divmod(span.start, right.shape[1]), right.shape[1]
-        rows = left[top : -(-(span.start + span.size) // columns)] @ right
+        top, skip = divmod(span.start, right.shape[1])
+        rows = left[top : -(-(span.start + span.size) // right.shape[1])] @ right
         return rows.view(-1)[skip : skip + span.size] * module.lora.scale
 
     return read

@@ -1,10 +1,9 @@
-"""A sheet: a float32 number for each value of some parameters, one parameter after another in a file with no header."""
+"""Flat parameter files: float32 values, one parameter after another with no header, read and written in spans."""
 
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from types import TracebackType
 from typing import NamedTuple, Self
 
 import torch
@@ -20,7 +19,7 @@ _CACHED_BYTES = 16 * MIB
 
 
 class Span(NamedTuple):
-    """Some of a flattened parameter."""
+    """A slice of a flattened parameter."""
 
     name: str
     start: int
@@ -28,6 +27,7 @@ class Span(NamedTuple):
 
 
 Read = Callable[[Span], torch.Tensor]
+Write = Callable[[Span, torch.Tensor], None]
 
 
 def spans(sizes: Sizes) -> Iterator[Span]:
@@ -51,8 +51,10 @@ class Pieces:
             path.touch()
             os.truncate(path, new_bytes or 0)
         raw = path.open("r+b" if self._writes else "rb", buffering=0)
-        self._file, self.size_bytes = DiskFile(raw, direct=False), os.fstat(raw.fileno()).st_size
-        self._large, self._cached_bytes = keep or self.size_bytes > _CACHED_BYTES // 4, 0
+        self._file = DiskFile(raw, direct=False)
+        self.size_bytes = os.fstat(raw.fileno()).st_size
+        self._large = keep or self.size_bytes > _CACHED_BYTES // 4
+        self._cached_bytes = 0
 
     def read_bytes(self, offset: int, size_bytes: int) -> torch.Tensor:
         data = torch.empty(size_bytes, dtype=torch.uint8)
@@ -62,22 +64,26 @@ class Pieces:
             self._file.forget(offset, size_bytes)
         return data
 
+    def chunks(self, start: int, end: int, chunk_bytes: int) -> Iterator[memoryview]:
+        for offset in range(start, end, chunk_bytes):
+            yield self.read_bytes(offset, min(chunk_bytes, end - offset)).numpy().data
+
     def write_bytes(self, offset: int, data: torch.Tensor | bytes | bytearray) -> None:
-        if not isinstance(tensor := data, torch.Tensor):
-            tensor = torch.frombuffer(data if isinstance(data, bytearray) else bytearray(data), dtype=torch.uint8)
-        self._file.write(offset, tensor.contiguous().view(-1).view(torch.uint8))
-        self._cached_bytes += tensor.nbytes * self._large
-        if self._cached_bytes >= _CACHED_BYTES:
+        if not isinstance(data, torch.Tensor):
+            data = torch.frombuffer(data if isinstance(data, bytearray) else bytearray(data), dtype=torch.uint8)
+        self._file.write(offset, data.contiguous().view(-1).view(torch.uint8))
+        self._cached_bytes += data.nbytes
+        if self._large and self._cached_bytes >= _CACHED_BYTES:
             self._flush()
 
     def close(self) -> None:
-        """Without waiting for the disk."""
+        """Close without waiting for the disk."""
         self._file.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         try:
             if self._writes and not error:
                 self._flush()

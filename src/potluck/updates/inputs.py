@@ -1,9 +1,9 @@
-"""What can be merged: update files, and the folders of runs and of earlier merges. And which of them count."""
+"""The inputs of a merge (update files, and the folders of runs and earlier merges), and their deduplication."""
 
 import itertools
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from potluck.cache import digest, read_versioned
@@ -48,7 +48,7 @@ def read_input(path: Path) -> Input:
 
 
 def choose(inputs: Sequence[Input]) -> tuple[list[Input], list[tuple[Input, Input]]]:
-    """Those that count, in an order of their own, and each other one with one that contains it."""
+    """The inputs to keep, in a canonical order, and the skipped ones, each with a kept one that contains it."""
     first = inputs[0]
     for one in inputs:
         if (one.header.base, one.header.seed) != (first.header.base, first.header.seed):
@@ -73,8 +73,7 @@ def choose(inputs: Sequence[Input]) -> tuple[list[Input], list[tuple[Input, Inpu
 
 def joined(inputs: Sequence[Input]) -> tuple[Header, list[float]]:
     """The result's header, and each input's share of it."""
-    parts, first = {id: count for one in inputs for id, count in one.header.parts.items()}, inputs[0].header
-    header = Header(first.base, parts, first.model, first.seed)
+    header = replace(inputs[0].header, parts={id: count for one in inputs for id, count in one.header.parts.items()})
     return header, [one.header.tokens / header.tokens for one in inputs]
 
 

@@ -49,14 +49,16 @@ def merge(paths: Sequence[Path], options: MergeOptions, resources: Resources, re
     for one, whole in skipped:
         reporter.note(f"Skipping {one.path}: {whole.path} contains it.")
     header, shares = joined(inputs)
-    header, kinds = replace(header, model=options.base_name or header.model), {one.kind for one in inputs}
-    kind = "update" if to_file else "adapter" if kinds == {"adapter"} else "model"
+    header = replace(header, model=options.base_name or header.model)
+    kind = "adapter" if all(one.kind == "adapter" for one in inputs) else "model"
+    if to_file:
+        kind = "update"
     with staged(out.parent, out.name) if to_file else staged(out) as staging:
         if kind == "adapter":
             merge_adapters([one.path for one in inputs], shares, staging, outputs.format_named(options.dtype))
             outputs.write_text_settings(staging, inputs[0].path, inputs[0].path, None, [])
         else:
-            _merge_weights(inputs, shares, header, options, staging, machine, reporter.progress)
+            _merge_weights(inputs, header, options, staging, machine, reporter.progress)
         if not to_file:
             record = {"version": VERSION, "finished": True, "model": header.model, "fingerprint": header.base}
             record |= {"seed": header.seed, "parts": header.parts}
@@ -65,29 +67,25 @@ def merge(paths: Sequence[Path], options: MergeOptions, resources: Resources, re
 
 
 def _merge_weights(
-    inputs: Sequence[Input],
-    shares: Sequence[float],
-    header: Header,
-    options: MergeOptions,
-    staging: Path,
-    machine: Machine,
-    progress: Progress,
+    inputs: Sequence[Input], header: Header, options: MergeOptions, staging: Path, machine: Machine, progress: Progress
 ) -> None:
-    """Whole models need no base: their differences are taken from the first."""
+    """Write the mean. Whole models need no base: their differences are taken from the first."""
     to_file = options.out.suffix == SUFFIX
     needs_base = to_file or any(one.kind != "model" for one in inputs)
-    files = (
-        _base(header, options, progress)
-        if needs_base
-        else ModelFiles(Checkpoint(str(inputs[0].path), options.trust_remote_code, progress))
-    )
+    if needs_base:
+        files = _base(header, options, progress)
+    else:
+        files = ModelFiles(Checkpoint(str(inputs[0].path), options.trust_remote_code, progress))
     machine.check(files.info(None), WORKING_BYTES)
     is_fresh = needs_base and header.seed is not None
     sources = {} if is_fresh else files.sources(None)
     untied = untied_names(files.meta, sources) if sources else frozenset()
     layout = lay_out(files.meta, True, staging / "base.bin", untied)
-    format, shapes = outputs.format_named(options.dtype), {one.names[0]: one.source.shape for one in layout.trained}
-    value_bytes = 4 * is_fresh + (options.bits / 8 if to_file else format.block_bytes)
+    shapes = {one.names[0]: one.source.shape for one in layout.trained}
+    format = outputs.format_named(options.dtype)
+    value_bytes = options.bits / 8 if to_file else format.block_bytes
+    if is_fresh:
+        value_bytes += 4  # for the base itself
     check_disk(staging, int(layout.parameters * value_bytes), 0)
     if is_fresh:
         start.write_state(layout, start.fresh(files.new_meta_model(), header.seed or 0), progress)
@@ -100,11 +98,12 @@ def _merge_weights(
         def mean(span: Span) -> torch.Tensor:
             nonlocal done
             total = torch.zeros(span.size)
-            for one, term, share in zip(inputs, terms, shares, strict=True):
+            for one, term in zip(inputs, terms, strict=True):
                 if not (values := term(span)).isfinite().all():
                     raise UsageError(f"{one.path} is damaged: {span.name} has numbers that are not finite.")
-                total.add_(values, alpha=share)
-            progress("Merging", done := done + span.size, layout.parameters)
+                total.add_(values, alpha=one.header.tokens / header.tokens)
+            done += span.size
+            progress("Merging", done, layout.parameters)
             return total
 
         if to_file:

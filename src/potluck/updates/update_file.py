@@ -3,10 +3,9 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ from potluck.errors import UsageError
 from potluck.formats import F32
 from potluck.updates import codec
 from potluck.updates.codec import BLOCK
-from potluck.updates.flat_params import SPAN_VALUES, Pieces, Read, Sizes, Span, spans
+from potluck.updates.flat_params import SPAN_VALUES, Pieces, Read, Sizes, Span, Write, spans
 
 VERSION = 1
 BITS = (2, 4, 32)
@@ -44,7 +43,7 @@ def specs_of(shapes: Shapes, bits: int) -> Specs:
 
 
 def coded_bytes(sizes: Sizes, bits: int) -> int:
-    """Without the header."""
+    """The size of a quantised update, without its header."""
     return sum(-(-size // BLOCK) for size in sizes.values()) * codec.block_bytes(bits)
 
 
@@ -54,14 +53,15 @@ def header_bytes(sizes: Sizes) -> int:
 
 
 def write_update(
-    path: Path, header: Header, shapes: Shapes, bits: int, read: Read,
-    keep_error: Callable[[Span, torch.Tensor], None] | None = None,
-) -> None:  # fmt: skip
-    """Each span is read once, in order. `keep_error` is given what rounding left out of it."""
+    path: Path, header: Header, shapes: Shapes, bits: int, read: Read, keep_error: Write | None = None
+) -> None:
+    """Each span is read once, in order. `keep_error` is given its quantisation error, for error feedback."""
     metadata = {"format": _FORMAT, "version": str(VERSION), "base": header.base, "bits": str(bits)}
     metadata |= {"tokens": str(header.tokens), "parts": json.dumps(dict(sorted(header.parts.items())))}
-    metadata |= {"model": header.model} if header.model else {}
-    metadata |= {} if header.seed is None else {"seed": str(header.seed)}
+    if header.model:
+        metadata["model"] = header.model
+    if header.seed is not None:
+        metadata["seed"] = str(header.seed)
     specs = specs_of(shapes, bits)
     start, places = lay_out_file(path, specs, metadata | {"sha256": "0" * 64})
     checksum, offset = _checksum(metadata, specs), len(start)
@@ -80,7 +80,7 @@ def write_update(
 
 
 class UpdateFile(Pieces):
-    """Opening one checks all but its data, which `verify` reads."""
+    """An update file's reader. Opening it checks all but the data, which `verify` reads."""
 
     def __init__(self, path: Path, most_header_bytes: int = MAX_JSON_BYTES) -> None:
         tensors, self._metadata = index_with_metadata(path, most_header_bytes)
@@ -93,28 +93,28 @@ class UpdateFile(Pieces):
         return {name: (tensor.shape, tensor.format) for name, tensor in self.tensors.items()}
 
     def verify(self) -> None:
-        checksum, step = _checksum(self._metadata, self.specs), 4 * SPAN_VALUES
+        checksum = _checksum(self._metadata, self.specs)
         for tensor in self.tensors.values():
-            for start in range(0, tensor.size_bytes, step):
-                checksum.update(
-                    self.read_bytes(tensor.offset + start, min(step, tensor.size_bytes - start)).numpy().data
-                )
+            for chunk in self.chunks(tensor.offset, tensor.offset + tensor.size_bytes, 4 * SPAN_VALUES):
+                checksum.update(chunk)
         if checksum.hexdigest() != self._metadata.get("sha256"):
             raise UsageError(f"{self.path} is damaged: its checksum is wrong. Copy it again.")
 
     def read(self, span: Span) -> torch.Tensor:
-        """Only if its `specs` are known to fit."""
+        """A span's values. The caller must have checked `specs`."""
         offset = self.tensors[span.name].offset
         if self.bits == 32:
             return self.read_bytes(offset + 4 * span.start, 4 * span.size).view(torch.float32)
-        (first, skip), step = divmod(span.start, BLOCK), codec.block_bytes(self.bits)
+        first, skip = divmod(span.start, BLOCK)
+        step = codec.block_bytes(self.bits)
         blocks = self.read_bytes(offset + first * step, -(-(skip + span.size) // BLOCK) * step).view(-1, step)
         return codec.decode(blocks, self.bits)[skip : skip + span.size]
 
 
 def are_parts(parts: object) -> bool:
-    counts: Iterable[Any] = parts.values() if isinstance(parts, dict) and parts else [0]
-    return all(type(count) is int and 0 < count < 1 << 62 for count in counts)
+    if not isinstance(parts, dict) or not parts:
+        return False
+    return all(type(count) is int and 0 < count < 1 << 62 for count in parts.values())
 
 
 def _checksum(metadata: Mapping[str, str], specs: Specs) -> "hashlib._Hash":

@@ -1,1 +1,1 @@
-"""Training one model with a crowd: updates, merging, rounds, and checking the work of strangers."""
+"""DiLoCo with untrusted volunteers: each takes inner steps alone, and a host takes an outer step on their updates."""

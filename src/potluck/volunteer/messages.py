@@ -1,4 +1,4 @@
-"""All that a run's host and its volunteers say to each other, beside what they share with pools."""
+"""The wire messages between a DiLoCo host and its volunteers, beside those in `net.membership`."""
 
 from typing import Annotated, Literal
 
@@ -12,7 +12,7 @@ KEPT_GENERATIONS = 17
 
 
 class Brief(Message):
-    """What the run is, and what it asks of a volunteer."""
+    """The run's settings, and the disk and traffic that it asks of a volunteer."""
 
     options: Options
     longest: Annotated[int, Field(ge=2, le=1 << 20)]
@@ -30,11 +30,11 @@ class Brief(Message):
 
 
 class Seeding(Message):
-    """A volunteer passes files on."""
+    """A volunteer's notice that it serves files to other volunteers."""
 
 
 class News(Message):
-    version: Count
+    version: Count  # the rounds that have closed
     called: Count  # the rounds for which no more steps are wanted
     rounds: Count
     direct: bool  # whether this volunteer takes merged updates from the host
@@ -50,7 +50,7 @@ class Blob(Message):
 class Generation(Message):
     version: Count
     base: Blob
-    merged: Blob | None  # that leads to it from the one before, unless the two are the same
+    merged: Blob | None  # the update from the previous base to this one, or None if the two are the same
 
 
 class Have(Message):
@@ -58,13 +58,13 @@ class Have(Message):
 
 
 class Way(Message):
-    """To the latest base, from one that the volunteer has or can get."""
+    """The answer to Have: the generations up to the latest, from a base that the volunteer has or can download."""
 
     generations: Annotated[tuple[Generation, ...], Field(min_length=1, max_length=KEPT_GENERATIONS)]
 
 
 class AskBlob(Message):
-    """Answered by a Part with its digests, and then Parts with its bytes from `offset`."""
+    """A request for a file. The answer is Parts with its digests, then Parts with its bytes from `offset`."""
 
     name: Hex
     offset: Count
@@ -81,7 +81,7 @@ class AskTask(Message):
 
 
 class Assignment(Message):
-    """Parts follow with its two token files."""
+    """A task. Parts follow with its two token files."""
 
     id: Hex
     round: Count
@@ -94,7 +94,7 @@ class Assignment(Message):
 
 
 class Delivery(Message):
-    """After a Done, Parts follow with the update. Another Done says that the host has it."""
+    """The offer of an update. After a Done, Parts follow with it. Another Done says that the host has it."""
 
     task: Hex
     steps: Positive

@@ -1,4 +1,4 @@
-"""The host's arithmetic: from a round's updates to the next base. Its memory does not grow with their number.
+"""DiLoCo's outer step, from a round's updates (pseudo-gradients) to the next base, a span at a time to bound memory.
 
 A generation is a folder with the base, the merged update that led to it, and the outer optimiser's state.
 """
@@ -19,17 +19,17 @@ from potluck.errors import UsageError
 from potluck.updates.flat_params import FlatParams, Span, spans
 from potluck.updates.update_file import Header, UpdateFile, header_bytes, specs_of, write_update
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS, Visitor, Weights, advance, load, shapes_of
-from potluck.volunteer.update_filter import Account, Look, Verdict, judge
+from potluck.volunteer.update_filter import Account, UpdateStats, Verdict, filter_updates
 
 BASE, MERGED = "base.bin", "merged.safetensors"
 _MOMENTUM, _UNSENT = "momentum.bin", "unsent.bin"
 _SKETCH_VALUES = 1024
-_MUCH_WORSE = 1.1, 0.1  # a factor of the held-out loss, and a term
+_UNDO_FACTOR, _UNDO_MARGIN = 1.1, 0.1  # a round is undone if the held-out loss exceeds factor * before + margin
 
 
 class Probe(Weights, Protocol):
     def measure(self, visit: Visitor) -> float:
-        """The loss on held-out data. Its gradient is shown in flat pieces."""
+        """Return the held-out loss, and give `visit` its gradient span by span."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class Entry:
     path: Path
     id: str
     peer: str
-    base: str | None  # that it must name
+    base: str | None  # the base that its header must name
     tokens: int
     steps: int
-    late: int
+    late: int  # staleness, in rounds
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,11 @@ class Outcome:
 
 class OuterStep:
     def __init__(self, probe: Probe, scratch: Path, generation: Path, seed: int) -> None:
-        """`seed` must be secret."""
-        self._probe, self._grad, self._earlier = probe, scratch / "slope.bin", list[Look]()
-        chance, total = random.Random(seed), sum(probe.moving.values())
-        self._places = torch.tensor(sorted(chance.sample(range(total), min(total, _SKETCH_VALUES))))
+        """`seed` must be secret, as it picks the values by which copied updates are found."""
+        self._probe, self._grad = probe, scratch / "slope.bin"
+        self._earlier: list[UpdateStats] = []
+        total = sum(probe.moving.values())
+        self._places = torch.tensor(sorted(random.Random(seed).sample(range(total), min(total, _SKETCH_VALUES))))
         self.held_out_loss = self._measure(generation)
 
     def close_round(
@@ -68,8 +69,8 @@ class OuterStep:
         new.mkdir(parents=True)
         with contextlib.ExitStack() as files:
             updates = [self._open(entry, files) for entry in entries]
-            looks = self._inspect(entries, updates)
-            verdicts = judge(looks, self._earlier, ledger)
+            stats = self._inspect(entries, updates)
+            verdicts = filter_updates(stats, self._earlier, ledger)
             used = [index for index, verdict in enumerate(verdicts) if verdict.weight]
             if not used:
                 return self._repeat(old, new, verdicts, BASE, _MOMENTUM, _UNSENT)
@@ -80,11 +81,13 @@ class OuterStep:
             header = Header(base, {entries[index].id: entries[index].tokens for index in used})
             self._merge([(one, share) for one, share in shares if share], header, old, new, momentum)
         advance(old / BASE, new / MERGED, new / BASE, self._probe.sizes)
-        if not (loss := self._measure(new)) <= self.held_out_loss * _MUCH_WORSE[0] + _MUCH_WORSE[1]:
+        loss = self._measure(new)
+        if not loss <= self.held_out_loss * _UNDO_FACTOR + _UNDO_MARGIN:  # true of NaN too
             self._measure(old)
             undone = [Verdict(refusal=verdict.refusal or "undone") for verdict in verdicts]
             return self._repeat(old, new, undone, BASE)
-        self.held_out_loss, self._earlier = loss, [looks[index] for index in used]
+        self.held_out_loss = loss
+        self._earlier = [stats[index] for index in used]
         for index in used:
             ledger[entries[index].peer].tokens += entries[index].tokens
             ledger[entries[index].peer].updates += 1
@@ -114,9 +117,10 @@ class OuterStep:
                 return update
         return None
 
-    def _inspect(self, entries: Sequence[Entry], updates: Sequence[UpdateFile | None]) -> list[Look]:
-        """One gradient scores them all: an update's product with it is what a small step along it does to the loss."""
-        squares, products, grad_square = [0.0] * len(updates), [0.0] * len(updates), 0.0
+    def _inspect(self, entries: Sequence[Entry], updates: Sequence[UpdateFile | None]) -> list[UpdateStats]:
+        """One gradient scores them all: an update's dot product with it is its first-order effect on the loss."""
+        squares, products = [0.0] * len(updates), [0.0] * len(updates)
+        grad_square = 0.0
         sketches = torch.zeros(len(updates), len(self._places))
         with FlatParams(self._grad, self._probe.moving) as grad:
             for span in spans(self._probe.moving):
@@ -129,18 +133,19 @@ class OuterStep:
                         squares[index] += float(values.dot(values))
                         products[index] += float(values.dot(gradient))
                         sketches[index, low:high] = values[self._places[low:high] - first]
-        sketches, looks = torch.nn.functional.normalize(sketches, eps=1e-30), []
+        sketches = torch.nn.functional.normalize(sketches, eps=1e-30)
+        stats = []
         for index, entry in enumerate(entries):
             norm = math.sqrt(squares[index]) if updates[index] and math.isfinite(squares[index]) else math.inf
             score = -products[index] / (norm * math.sqrt(grad_square) or 1)
             score = score if math.isfinite(score) else 0.0
-            looks.append(Look(entry.peer, entry.tokens, entry.steps, entry.late, norm, score, sketches[index]))
-        return looks
+            stats.append(UpdateStats(entry.peer, entry.tokens, entry.steps, entry.late, norm, score, sketches[index]))
+        return stats
 
     def _merge(
         self, shares: Sequence[tuple[UpdateFile, float]], header: Header, old: Path, new: Path, momentum: float
     ) -> None:
-        """Nesterov's step on the weighted mean. What rounding leaves out goes with the next round."""
+        """Nesterov momentum on the weighted mean, with error feedback: quantisation error joins the next round."""
         moving = self._probe.moving
         with contextlib.ExitStack() as files:
             names = _MOMENTUM, _UNSENT

@@ -1,4 +1,4 @@
-"""A volunteer's arithmetic: what it sends, and how it takes in the merged result while it goes on training.
+"""A DiLoCo worker's replica: it sends its pseudo-gradient, and takes in each new base while it goes on training.
 
 The anchor is the weights as they last were when nothing was left to send. So at any moment the weights less the anchor
 are progress that the host has not been given, and which survives a change of base.
@@ -24,10 +24,10 @@ class Weights(Protocol):
     moving: Sizes  # those that are not frozen
 
     def show(self, visit: Visitor) -> None:
-        """Give each of them in flat pieces on the CPU."""
+        """Give `visit` every parameter, span by span, on the CPU."""
 
     def edit(self, visit: Visitor) -> None:
-        """The same, and keep what is written into the pieces."""
+        """As `show`, and keep what `visit` writes into the spans."""
 
 
 def shapes_of(sizes: Sizes) -> dict[str, tuple[int, ...]]:
@@ -35,7 +35,7 @@ def shapes_of(sizes: Sizes) -> dict[str, tuple[int, ...]]:
 
 
 def advance(base: Path, merged: Path, result: Path, sizes: Sizes) -> None:
-    """The next base. The host and every volunteer compute it this way, and get the same bits."""
+    """Write the next base. The host and every volunteer compute it this way, and get the same bits."""
     with FlatParams(base, sizes) as old, UpdateFile(merged) as update, FlatParams(result, sizes, new=True) as new:
         for span in spans(sizes):
             new.write(span, old.read(span).add_(update.read(span)) if span.name in update.tensors else old.read(span))
@@ -57,11 +57,11 @@ class Replica:
         self._has_progress = True
 
     def forget(self) -> None:
-        """The next `rebase` drops the progress."""
+        """Make the next `rebase` drop the progress."""
         self._has_progress = False
 
     def send(self, path: Path, header: Header) -> None:
-        """Write the progress as an update. What rounding leaves out goes with the next."""
+        """Write the progress as an update. Its quantisation error joins the next (error feedback)."""
         moving, anchor, unsent = self._weights.moving, self._anchor, self._unsent
 
         def collect(span: Span, values: torch.Tensor) -> None:

@@ -1,11 +1,11 @@
-"""Who trains on what, and when a round ends. It has no sockets, no clock and no tensors, and is saved as plain data.
+"""The scheduler of DiLoCo's rounds: who trains on what, and until when. Plain data, with no sockets, clock or tensors.
 
 A round is *called* a little after a third of its volunteers have taken all its steps: the others then send what they
 have. It *closes* once their updates are in, or half of them and a deadline has passed. Meanwhile the next has begun.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from potluck.volunteer import pacing
@@ -17,7 +17,7 @@ _LEAST_STEP_S, _LEAST_DEADLINE_S, _STALLED_S = 1e-4, 2.0, 60.0
 
 @dataclass(frozen=True)
 class Length:
-    """A run's, in steps: of each volunteer, or if `shared` of all together, as with --epochs."""
+    """A run's length in steps: of each volunteer, or if `shared` of all together, as with --epochs."""
 
     steps: int
     shared: bool = False
@@ -29,7 +29,7 @@ class Round:
     first: int  # the place of its first step in the run
     steps: int
     stride: int  # how far each step moves that place
-    ahead: int
+    ahead: int  # the steps that may be taken before the previous round's result has come
     started: float
     called: float | None = None
     deadline: float | None = None  # for its call, and then for its close
@@ -47,7 +47,7 @@ class Task:
     peer: str
     round: int
     batches: list[int]
-    finished: float | None = None  # when its steps were
+    finished: float | None = None  # when its last step was taken
     delivered: float | None = None
     version: int = 0  # of the base that its update is from
     loss: float = 0.0
@@ -62,55 +62,53 @@ def may_step(round: int, steps: int, ahead: int, done: int, version: int) -> boo
 class Rounds:
     length: Length
     version: int = 0  # the number of rounds that have closed
-    planned: dict[int, Round] = field(default_factory=dict)  # those that have not
+    planned: dict[int, Round] = field(default_factory=dict)  # the rounds that have not closed
     tasks: dict[str, Task] = field(default_factory=dict)
     ledger: dict[str, Account] = field(default_factory=dict)
-    dealt: int = 0  # batches, which go on from epoch to epoch
-    returned: list[int] = field(default_factory=list)  # to be dealt again
+    dealt: int = 0  # batches handed out, counted across epochs
+    returned: list[int] = field(default_factory=list)  # batches to be dealt again
     position: int = 0  # the end of the last round that closed
     last_s: float = 0.0  # what the last round's steps took
     ended: bool = False
 
     def __post_init__(self) -> None:
-        self.present: dict[str, float] = {}  # the seconds that each takes for a step, or 0
+        self.present: dict[str, float] = {}  # each ready volunteer's seconds for a step, or 0 if unknown
 
     @property
     def called(self) -> int:
-        """The number of rounds that have been."""
+        """The number of rounds that have been called."""
         return self.version + sum(one.called is not None for one in self.planned.values())
 
     @property
     def expected(self) -> int:
         """The number of rounds that the run will have, at the length of the latest."""
         if not (last := self.planned.get(self.version + len(self.planned) - 1)):
-            return self.version + (not self.ended)
+            return self.version if self.ended else self.version + 1
         return self.version + len(self.planned) + max(0, -(-(self.length.steps - last.end) // (last.end - last.first)))
 
     def enrol(self, peer: str) -> None:
         self.ledger.setdefault(peer, Account())
 
     def arrive(self, peer: str, step_s: float = 0.0) -> None:
-        """It is ready to train."""
+        """Mark a volunteer as ready to train."""
         self.enrol(peer)
         self.present[peer] = max(step_s, _LEAST_STEP_S) if step_s else self.present.get(peer, 0.0)
 
     def lose(self, peer: str) -> None:
-        """Its tasks wait for it until they would be too late."""
+        """Mark a volunteer as away. Its tasks wait for it until they would be too late."""
         self.present.pop(peer, None)
 
     def hold(self, peer: str, holding: Collection[str], now: float) -> None:
         """A volunteer is between tasks. It has updates on their way for `holding`, and has given up any other."""
-        for task in [task for task in self.tasks.values() if task.peer == peer and task.delivered is None]:
-            if task.id not in holding:
-                self._give_back(task)
-            elif task.finished is None:
+        self._give_back(lambda task: task.peer == peer and task.delivered is None and task.id not in holding)
+        for task in self.tasks.values():
+            if task.peer == peer and task.finished is None:
                 task.finished = now
 
     def deal(self, peer: str, id: str, traffic: Traffic, seeders: int, now: float) -> Task | None:
-        """None if it must wait."""
-        for task in list(self.tasks.values()) if self._is_all_dealt else ():
-            if task.delivered is None and task.peer not in self.present:  # nothing else is left to wait with
-                self._give_back(task)
+        """The volunteer's next task, or None if it must wait."""
+        if self._is_all_dealt:  # with no other batches left, absent volunteers' tasks cannot wait for them
+            self._give_back(lambda task: task.delivered is None and task.peer not in self.present)
         own = {task.round for task in self.tasks.values() if task.peer == peer}
         number = next((one for one in (self.called, self.called + 1) if one not in own), None)
         if number is None or number > self.version + MOST_LATE or self.ledger[peer].dropped:
@@ -119,7 +117,8 @@ class Rounds:
             return None
         batches, self.returned = self.returned[: round.steps], self.returned[round.steps :]
         end = min(self.dealt + round.steps - len(batches), self.length.steps if self.length.shared else 1 << 62)
-        batches, self.dealt = [*batches, *range(self.dealt, end)], end
+        batches += range(self.dealt, end)
+        self.dealt = end
         if batches:
             self.tasks[id] = Task(id, peer, number, batches)
         return self.tasks.get(id)
@@ -129,9 +128,10 @@ class Rounds:
         return task if task and task.peer == peer and task.delivered is None else None
 
     def deliver(self, task: Task, steps: int, version: int, loss: float, now: float) -> None:
-        """The batches that it did not get to are dealt again."""
+        """Record a task's update. The batches that it did not get to are dealt again."""
         self.returned = sorted([*self.returned, *task.batches[steps:]])
-        task.batches, task.version, task.loss, task.delivered = task.batches[:steps], version, loss, now
+        task.batches = task.batches[:steps]
+        task.version, task.loss, task.delivered = version, loss, now
         task.finished = now if task.finished is None else task.finished
 
     def due(self, now: float) -> list[Task] | None:
@@ -139,11 +139,13 @@ class Rounds:
         if (round := self.planned.get(self.called)) and self._is_over(self.called, round, now):
             if following := self.planned.get(self.called + 1):
                 following.started = now
-            round.called, round.deadline, self.last_s = now, None, now - round.started
+            round.called, round.deadline = now, None
+            self.last_s = now - round.started
         if not (round := self.planned.get(self.version)) or round.called is None:
             return None
         live = self._live(self.version)
-        delivered, taken_s = sum(task.delivered is not None for task in live), round.called - round.started
+        delivered = sum(task.delivered is not None for task in live)
+        taken_s = round.called - round.started
         if round.deadline is None and 2 * delivered >= len(live):
             share = max(0.25, min(1.0, 2 / round.steps))  # a step that has begun is finished
             round.deadline = now + max(_LEAST_DEADLINE_S, now - round.called, share * taken_s)
@@ -154,16 +156,16 @@ class Rounds:
         return sorted(tasks, key=lambda task: task.delivered or 0.0)
 
     def close(self, tasks: Sequence[Task], used: Sequence[bool]) -> None:
-        self.position, self.version = self.planned.pop(self.version).end, self.version + 1
-        for task, own in zip(tasks, used, strict=True):
-            self.tasks.pop(task.id) if own else self._give_back(task)
-        for task in list(self.tasks.values()):
-            if task.round < self.version - MOST_LATE or self.ledger[task.peer].dropped:
-                self._give_back(task)
+        self.position = self.planned.pop(self.version).end
+        self.version += 1
+        for task, is_used in zip(tasks, used, strict=True):
+            del self.tasks[task.id]
+            if not is_used:
+                self.returned = sorted([*self.returned, *task.batches])
+        self._give_back(lambda task: task.round < self.version - MOST_LATE or self.ledger[task.peer].dropped)
         if self._is_all_dealt and all(task.round < self.version for task in self.tasks.values()):
             self.planned.clear()
-            for task in list(self.tasks.values()):  # no round is left for them to be late for
-                self._give_back(task)
+            self._give_back(lambda _: True)  # no round is left for them to be late for
         self.ended = not self.planned and self._next_place(None) >= self.length.steps
 
     @property
@@ -171,7 +173,7 @@ class Rounds:
         return self.length.shared and self._next_place(None) >= self.length.steps
 
     def _others(self, tasks: Sequence[Task]) -> int:
-        """Those who are here, and have none of these."""
+        """The number of present volunteers that have none of these tasks."""
         return len(self.present.keys() - {task.peer for task in tasks})
 
     def _next_place(self, before: Round | None) -> int:
@@ -179,16 +181,20 @@ class Rounds:
             return self.dealt - len(self.returned)
         return before.end if before else self.position
 
-    def _give_back(self, task: Task) -> None:
-        self.returned = sorted([*self.returned, *self.tasks.pop(task.id).batches])
+    def _give_back(self, is_lost: Callable[[Task], bool]) -> None:
+        for task in list(filter(is_lost, self.tasks.values())):
+            self.returned = sorted([*self.returned, *self.tasks.pop(task.id).batches])
 
     def _plan(self, number: int, traffic: Traffic, seeders: int, now: float) -> Round | None:
-        length, crowd, before = self.length, max(1, len(self.present)), self.planned.get(number - 1)
-        first, stride = self._next_place(before), crowd if length.shared else 1
+        length, before = self.length, self.planned.get(number - 1)
+        first = self._next_place(before)
         if self.ended or first >= length.steps or (number > self.version and not before):
             return None
+        volunteers = max(1, len(self.present))
+        stride = volunteers if length.shared else 1
         speeds = sorted(filter(None, self.present.values())) or [0.0]
-        step_s, exchange_s = speeds[(len(speeds) - 1) // 3], traffic.exchange_s(crowd, seeders)
+        step_s = speeds[(len(speeds) - 1) // 3]
+        exchange_s = traffic.exchange_s(volunteers, seeders)
         steps = length.sync_every or pacing.round_steps(exchange_s, step_s, length.steps // stride)
         steps = min(steps, -(-(length.steps - first) // stride))
         self.planned[number] = Round(first, steps, stride, pacing.steps_ahead(exchange_s, step_s, steps), now)
@@ -199,7 +205,7 @@ class Rounds:
         return [task for task in tasks if task.peer in self.present or task.delivered is not None]
 
     def _is_over(self, number: int, round: Round, now: float) -> bool:
-        """Those with strikes cannot cut a round short."""
+        """Whether to call the round. Volunteers with strikes cannot cut it short."""
         if not (live := self._live(number)):
             round.started = now  # time with nobody in it is not the round's
             return bool(self._live(number + 1))
@@ -208,10 +214,10 @@ class Rounds:
             return True
         if not (finished := [task for task in live if task.finished is not None]):
             return False
-        crowd = len(live) + others * (not self._is_all_dealt)
+        volunteers = len(live) if self._is_all_dealt else len(live) + others
         times = [task.finished or 0.0 for task in finished if not self.ledger[task.peer].strikes]
-        if round.deadline is None and 3 * len(times) >= crowd:
+        if round.deadline is None and 3 * len(times) >= volunteers:
             round.deadline = now + pacing.GRACE * max(taken_s, self.last_s / 2)
         first_s = min(times) - round.started if times else self.last_s or pacing.LONGEST_S
         stalled = taken_s >= max(_STALLED_S, 4 * first_s, 2 * self.last_s)
-        return len(finished) == crowd or now >= (round.deadline or math.inf) or stalled
+        return len(finished) == volunteers or now >= (round.deadline or math.inf) or stalled

@@ -1,4 +1,4 @@
-"""A folder of bases and merged updates, each named by its contents, to give to others and to take from them."""
+"""A content-addressed store of bases and merged updates. Each chunk is checked as it comes from an untrusted peer."""
 
 import hashlib
 import os
@@ -8,11 +8,23 @@ from pathlib import Path
 
 from potluck.net.transport.link import Link
 from potluck.net.transport.message import LinkError, ProtocolError
+from potluck.units import MIB
 from potluck.updates.flat_params import Pieces
-from potluck.volunteer.hashing import CHUNK_BYTES, DIGEST_BYTES, digests_of, name_of
 from potluck.volunteer.messages import AskBlob, Blob
 from potluck.volunteer.outer_step import link_or_copy
 from potluck.volunteer.transfer import receive_parts, send_file
+
+CHUNK_BYTES, DIGEST_BYTES = 4 * MIB, 32
+
+
+def digests_of(path: Path) -> bytes:
+    """The SHA-256 of each chunk, one after another."""
+    with Pieces(path) as file:
+        return b"".join(hashlib.sha256(chunk).digest() for chunk in file.chunks(0, file.size_bytes, CHUNK_BYTES))
+
+
+def name_of(digests: bytes) -> str:
+    return hashlib.sha256(digests).hexdigest()[:32]
 
 
 class Store:
@@ -27,12 +39,14 @@ class Store:
         return (path := self.folder / blob.name).exists() and path.stat().st_size == blob.size_bytes
 
     def add(self, path: Path) -> Blob:
-        """The file stays where it is, too."""
-        blob = Blob(name=name_of(digests := digests_of(path)), size_bytes=path.stat().st_size)
+        """Link a file into the store. It stays where it is, too."""
+        digests = digests_of(path)
+        blob = Blob(name=name_of(digests), size_bytes=path.stat().st_size)
         if not self.has(blob):
             with Pieces(self.folder / f"{blob.name}.digests", len(digests)) as file:
                 file.write_bytes(0, digests)
-            (partial := self.folder / f"{blob.name}.new").unlink(missing_ok=True)
+            partial = self.folder / f"{blob.name}.new"
+            partial.unlink(missing_ok=True)
             link_or_copy(path, partial)
             os.replace(partial, self.folder / blob.name)
         return blob
@@ -43,7 +57,7 @@ class Store:
                 path.unlink()
 
     def give(self, link: Link, ask: AskBlob, count: Callable[[int], None] = lambda _: None) -> int:
-        """Return the bytes sent."""
+        """Send a blob's digests and data. Return the bytes sent."""
         try:
             path = self.folder / ask.name
             return send_file(link, path.with_suffix(".digests")) + send_file(link, path, ask.offset, count=count)
@@ -53,7 +67,7 @@ class Store:
     def take(
         self, link: Link, blob: Blob, version: int, patience_s: float | None, progress: Callable[[int], None]
     ) -> None:
-        """It goes on where an earlier attempt stopped. The sender has `patience_s` to begin, and twice that in all."""
+        """Download a blob, resuming an earlier attempt. The sender has `patience_s` to begin, and twice that in all."""
         partial, began = self.folder / f"{blob.name}.partial", time.monotonic()
         offset = min(partial.stat().st_size, blob.size_bytes - 1) if partial.exists() else 0
         offset -= offset % CHUNK_BYTES
@@ -70,7 +84,8 @@ class Store:
                     if not digests.startswith(hashlib.sha256(chunk).digest(), offset // CHUNK_BYTES * DIGEST_BYTES):
                         raise ProtocolError("it sent a file with a wrong hash")
                     file.write_bytes(offset, chunk)
-                    progress(offset := offset + len(chunk))
+                    offset += len(chunk)
+                    progress(offset)
                     chunk.clear()
                 if patience_s and time.monotonic() > began + 2 * patience_s:
                     raise LinkError("it is too slow")

@@ -5,9 +5,9 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from potluck.net.membership.messages import expect
+from potluck.net.membership.messages import Refusal, expect
 from potluck.net.transport.link import Inbox, Link
-from potluck.net.transport.message import ProtocolError
+from potluck.net.transport.message import LinkError, Message, ProtocolError
 from potluck.net.transport.stream import Stream
 from potluck.units import KIB
 from potluck.updates.flat_params import Pieces
@@ -15,6 +15,16 @@ from potluck.volunteer.messages import Part
 
 PART_BYTES = 64 * KIB
 PART_S = 60.0  # the longest wait for one, once they have begun
+
+
+class PeerBusyError(LinkError):
+    """A passing refusal: the peer is sound, but has no free slot or does not have the file yet."""
+
+
+def unless_busy(message: Message) -> Message:
+    if isinstance(message, Refusal) and message.kind == "passing":
+        raise PeerBusyError(message.reason)
+    return message
 
 
 def open_link(stream: Stream) -> Link:
@@ -27,24 +37,25 @@ def send_file(
     """Return the bytes sent. The first part is always deflated, as a header is much of a small update."""
     sent = 0
     with Pieces(path) as file:
-        for start in range(offset, file.size_bytes, PART_BYTES):
-            data = file.read_bytes(start, min(PART_BYTES, file.size_bytes - start)).numpy().tobytes()
-            packed = zlib.compress(data) if deflate_all or not start else data
-            link.send(Part(deflated=len(packed) < len(data)), payload := min(data, packed, key=len))
+        for data in map(bytes, file.chunks(offset, file.size_bytes, PART_BYTES)):
+            is_first = not offset and not sent
+            payload = min(data, zlib.compress(data), key=len) if deflate_all or is_first else data
+            link.send(Part(deflated=len(payload) < len(data)), payload)
             sent += len(payload)
             count(len(payload))
     return sent
 
 
-def receive_parts(link: Link, size_bytes: int, first_s: float | None = PART_S) -> Iterator[tuple[bytes, int]]:
-    """Each part, with its size as it was sent."""
+def receive_parts(link: Link, size_bytes: int, timeout_s: float | None = PART_S) -> Iterator[tuple[bytes, int]]:
+    """Each part, with its size on the wire. `timeout_s` is for the first."""
     while size_bytes:
-        envelope, first_s, wanted = link.inbox.get(first_s), PART_S, min(PART_BYTES, size_bytes)
+        envelope = link.inbox.get(timeout_s)
+        timeout_s = PART_S
+        wanted = min(PART_BYTES, size_bytes)
         data = bytes(envelope.payload)
         try:
-            data = (
-                zlib.decompressobj().decompress(data, wanted + 1) if expect(envelope.message, Part).deflated else data
-            )
+            if expect(unless_busy(envelope.message), Part).deflated:
+                data = zlib.decompressobj().decompress(data, wanted + 1)
         except zlib.error as error:
             raise ProtocolError("it sent a malformed part") from error
         if len(data) != wanted:
@@ -59,12 +70,13 @@ def receive_file(link: Link, path: Path, size_bytes: int) -> int:
     with Pieces(path, size_bytes) as file:
         for data, sent in receive_parts(link, size_bytes):
             file.write_bytes(offset, data)
-            received, offset = received + sent, offset + len(data)
+            received += sent
+            offset += len(data)
     return received
 
 
 def allow_many_files() -> None:
-    """Each volunteer takes a few descriptors."""
+    """Raise the limit on open files, as each volunteer takes a few descriptors."""
     if os.name == "posix":
         import resource
 

@@ -1,4 +1,4 @@
-"""How much each stranger's update counts. These are pure functions of a few numbers about each."""
+"""Robust aggregation: which untrusted updates are refused, and how the rest are weighted and clipped."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,19 +31,19 @@ class Account:
 
 
 @dataclass(frozen=True)
-class Look:
-    """What the host has found out about an update. One that is malformed has an infinite norm."""
+class UpdateStats:
+    """The host's measurements of an update. A malformed one has an infinite norm."""
 
     peer: str
     tokens: int
     steps: int
     late: int
     norm: float
-    score: float  # the cosine between it and the way down the held-out loss
+    score: float  # its cosine with the negative gradient of the held-out loss
     sketch: torch.Tensor  # a few of its values, from secret places, scaled to length 1
 
     @property
-    def pace(self) -> float:
+    def step_norm(self) -> float:
         """Its norm, made comparable between updates of more and fewer steps."""
         return self.norm / math.sqrt(self.steps)
 
@@ -55,49 +55,56 @@ class Verdict:
     refusal: str = ""
 
 
-def judge(looks: Sequence[Look], earlier: Sequence[Look], ledger: Mapping[str, Account]) -> list[Verdict]:
-    """For a round's updates in the order of their arrival, beside those accepted in the last. It changes the ledger."""
+def filter_updates(
+    stats: Sequence[UpdateStats], earlier: Sequence[UpdateStats], ledger: Mapping[str, Account]
+) -> list[Verdict]:
+    """Weigh a round's updates, in order of arrival, and update the ledger. `earlier` were accepted last round."""
     refusals: dict[int, str] = {}
-    for index, look in enumerate(looks):
-        others = [one for at, one in enumerate(looks[:index]) if at not in refusals]
-        if not 0 < look.norm < math.inf:
-            refusals[index] = "malformed" if look.norm else "empty"
-        elif look.late > MOST_LATE:
+    for index, update in enumerate(stats):
+        others = [one for at, one in enumerate(stats[:index]) if at not in refusals]
+        if not 0 < update.norm < math.inf:
+            refusals[index] = "malformed" if update.norm else "empty"
+        elif update.late > MOST_LATE:
             refusals[index] = "late"
-        elif _is_copy(look, [*earlier, *others]):
+        elif _is_copy(update, [*earlier, *others]):
             refusals[index] = "copied"
-    left = {index: look for index, look in enumerate(looks) if index not in refusals}
-    paces = [one.pace for one in (*left.values(), *(earlier if len(left) < 3 else ()))]
-    pace = median_low(paces) if len(paces) > 2 else max(paces, default=0.0)
-    refusals |= {index: "huge" for index, look in left.items() if look.pace > _HUGE * pace}
-    poor, good = _bounds([look.score for index, look in left.items() if index not in refusals])
-    refusals |= {index: "harmful" for index, look in left.items() if index not in refusals and look.score < poor}
-    kept = [look.pace for index, look in left.items() if index not in refusals]
-    pace = median(kept) if len(kept) > 2 else 2 * pace  # one or two cannot outvote a change of pace
+    left = {index: update for index, update in enumerate(stats) if index not in refusals}
+    step_norms = [one.step_norm for one in left.values()]
+    if len(left) < 3:
+        step_norms += [one.step_norm for one in earlier]
+    usual_norm = median_low(step_norms) if len(step_norms) > 2 else max(step_norms, default=0.0)
+    refusals |= {index: "huge" for index, update in left.items() if update.step_norm > _HUGE * usual_norm}
+    poor, good = _bounds([update.score for index, update in left.items() if index not in refusals])
+    refusals |= {index: "harmful" for index, update in left.items() if index not in refusals and update.score < poor}
+    kept = [update.step_norm for index, update in left.items() if index not in refusals]
+    usual_norm = median(kept) if len(kept) > 2 else 2 * usual_norm  # one or two cannot outvote a real change in norm
 
     verdicts = []
-    for index, look in enumerate(looks):
-        account = ledger[look.peer]
+    for index, update in enumerate(stats):
+        account = ledger[update.peer]
         if refusal := refusals.get(index, ""):
             account.refused += 1
-            # Of two that disagree, either may be right.
-            account.strikes += refusal == "malformed" or (refusal in ("huge", "harmful") and len(left) > 2)
+            outvoted = refusal in ("huge", "harmful") and len(left) > 2  # of two that disagree, either may be right
+            if refusal == "malformed" or outvoted:
+                account.strikes += 1
             verdicts.append(Verdict(refusal=refusal))
             continue
-        if look.score > good:
-            account.proven, account.strikes = True, max(0, account.strikes - 1)
+        if update.score > good:
+            account.proven = True
+            account.strikes = max(0, account.strikes - 1)
         trust = 1.0 if account.proven and not account.strikes else _UNPROVEN_WEIGHT
-        verdicts.append(Verdict(look.tokens * trust * _LATE_WEIGHT**look.late, min(1.0, pace / look.pace)))
+        weight = update.tokens * trust * _LATE_WEIGHT**update.late
+        verdicts.append(Verdict(weight, clip=min(1.0, usual_norm / update.step_norm)))
     return verdicts
 
 
-def _is_copy(look: Look, others: Sequence[Look]) -> bool:
-    sketches = [one.sketch for one in others if one.peer != look.peer]
-    return bool(sketches) and float((torch.stack(sketches) @ look.sketch).max()) > _COPIED
+def _is_copy(update: UpdateStats, others: Sequence[UpdateStats]) -> bool:
+    sketches = [one.sketch for one in others if one.peer != update.peer]
+    return bool(sketches) and float((torch.stack(sketches) @ update.sketch).max()) > _COPIED
 
 
 def _bounds(scores: Sequence[float]) -> tuple[float, float]:
-    """A score below the first is harmful, and one above the second good. Noisy scores say neither."""
+    """The scores below which an update is harmful and above which it is good. Noisy scores say neither."""
     usual = median_high(scores or [0.0])
     if usual <= 0:
         return -math.inf, math.inf

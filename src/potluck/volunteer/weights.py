@@ -1,4 +1,4 @@
-"""A training pipeline's parameters, as volunteers and the referee see them."""
+"""A training pipeline's parameters, as the flat spans that replicas and the outer step work on."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,14 +19,14 @@ from potluck.volunteer.replica import Visitor
 
 
 def sizes_of(layout: Layout) -> tuple[Sizes, Sizes]:
-    """Of all its parameters, and of those that move. With one frozen A, the mean of B is the mean of the products."""
+    """The sizes of all parameters, and of the unfrozen. LoRA's A is frozen, so that averaging B averages B @ A."""
     sizes = {one.names[0]: math.prod(one.source.shape) for one in layout.trained}
     return sizes, {name: size for name, size in sizes.items() if not name.endswith(FACTORS[0])}
 
 
 def write_flat(path: Path, layout: Layout, values: Values) -> None:
-    with FlatParams(path, sizes := sizes_of(layout)[0], new=True) as flat:
-        for name in sizes:
+    with FlatParams(path, sizes_of(layout)[0], new=True) as flat:
+        for name in flat.starts:
             start = 0
             for piece in values(name):
                 flat.write(Span(name, start, piece.numel()), piece)
@@ -34,7 +34,7 @@ def write_flat(path: Path, layout: Layout, values: Values) -> None:
 
 
 def sources_in(path: Path, layout: Layout) -> dict[str, Source]:
-    """A sheet's parameters."""
+    """The parameters in a `FlatParams` file."""
     sources, offset = dict[str, Source](), 0
     for one in layout.trained:
         stored = StoredTensor(one.names[0], one.source.shape, F32, path, offset)
@@ -44,7 +44,7 @@ def sources_in(path: Path, layout: Layout) -> dict[str, Source]:
 
 
 class LearnerWeights:
-    """The learner's state is scratch, and changes in place: after a stop, all begins again from a base."""
+    """A learner as a `Probe`. Its state is scratch, and changes in place: after a stop, it restarts from a base."""
 
     def __init__(self, learner: Learner, probed: Sequence[Example] = ()) -> None:
         self.learner, self.pipeline, self._probed = learner, learner.pipeline, probed

@@ -24,7 +24,9 @@ export function layersCard() {
 
   function update(layers, head, busy) {
     bars.classList.toggle("busy", Boolean(busy));
-    if (shown === (shown = JSON.stringify([layers, head]))) return;
+    const wanted = JSON.stringify([layers, head]);
+    if (wanted === shown) return;
+    shown = wanted;
     bars.replaceChildren(...layers.map((homes, index) => bar(homes, `Layer ${index}`, "layer")));
     bars.classList.toggle("many", layers.length > 48);
     if (head) bars.append(bar(head, "The head", "layer head"));

@@ -27,7 +27,8 @@ async function poll() {
     if (!finished) say("Not running");
   }
   starting.hidden = !state?.loading;
-  if (state) lock.hidden = !(root.hidden = response.status === 401);
+  if (state) root.hidden = response.status === 401;
+  if (state) lock.hidden = !root.hidden;
   if (state && root.hidden) {
     document.getElementById("wrong").hidden = !hasKey();
     return say("Locked");

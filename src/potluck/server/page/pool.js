@@ -45,6 +45,7 @@ export function poolView(root) {
     layers.update(homesOf(state.members, state.layer_count), null, state.clients && state.ready);
     people.replaceChildren(...state.members.map((one) => member(one, state.layer_count)));
     members.hidden = !state.members.length;
-    return !state.ready ? (state.members.length || state.joining ? "Loading" : "Waiting") : state.training ? "Training" : "Ready";
+    if (state.ready) return state.training ? "Training" : "Ready";
+    return state.members.length || state.joining ? "Loading" : "Waiting";
   };
 }

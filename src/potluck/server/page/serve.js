@@ -27,7 +27,8 @@ export function serveView(root) {
     words.textContent = explain(state);
     layers.update(state.layers, state.head, state.active);
     chat.update(state.chats);
+    if (!state.active) return "Ready";
     const asked = state.active + state.waiting;
-    return state.active ? (asked > 1 ? `Answering ${asked} requests` : "Answering") : "Ready";
+    return asked > 1 ? `Answering ${asked} requests` : "Answering";
   };
 }

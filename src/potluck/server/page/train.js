@@ -7,17 +7,17 @@ import { homesOf, person } from "./pool.js";
 
 function volunteer({ name, state, tokens, updates }, total, most) {
   const words = `${Math.round((100 * tokens) / (total || 1))}% · ${count(tokens)} tokens · ${updates} update${updates === 1 ? "" : "s"}`;
-  // In a crowd, true shares would be too small to see.
+  // With many volunteers, true shares would be too small to see.
   return person(name, state, tokens / (Math.min(total, 4 * most) || 1), words);
 }
 
 export function trainView(root) {
   const [top, chart, layers, people] = [card(""), lossChart(), layersCard(), make("ul", { className: "people" })];
   const entries = [make("span", {}, dot("trained"), "training"), make("span", {}, dot("held"), "held out")];
-  const crowd = card("Who brought what", people);
+  const contributors = card("Who brought what", people);
   const losses = card("Loss", chart.element, make("div", { className: "legend" }, ...entries));
   return (state) => {
-    if (!root.firstChild) root.append(top, losses, layers.element, crowd);
+    if (!root.firstChild) root.append(top, losses, layers.element, contributors);
     const { done, curves, volunteers = [], members } = state;
     const steps = state.waiting && !done ? 0 : state.steps; // the number of rounds is known once the first is planned
     const unit = state.volunteers ? "round" : "step";
@@ -37,7 +37,9 @@ export function trainView(root) {
     const total = volunteers.reduce((sum, one) => sum + one.tokens, 0);
     people.replaceChildren(...volunteers.map((one) => volunteer(one, total, volunteers[0].tokens)));
     if (!volunteers.length) people.append(make("li", {}, faint("Nobody has joined yet.")));
-    crowd.hidden = !state.volunteers;
-    return state.finished ? "Finished" : state.waiting ? "Waiting" : steps ? "Training" : "Starting";
+    contributors.hidden = !state.volunteers;
+    if (state.finished) return "Finished";
+    if (state.waiting) return "Waiting";
+    return steps ? "Training" : "Starting";
   };
 }

@@ -1,1 +1,1 @@
-"""The organiser's side of a run with volunteers."""
+"""The DiLoCo host: it deals out batches, filters the volunteers' updates and takes the outer step."""

@@ -1,10 +1,11 @@
-"""Who is here, and what they are told: a thread for each volunteer, and one that keeps the time."""
+"""The DiLoCo host's membership: a thread for each volunteer's control link, and one for the rounds' deadlines."""
 
 import contextlib
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from potluck.errors import PotluckError
@@ -17,15 +18,11 @@ from potluck.net.transport.message import LinkError, Message
 from potluck.net.transport.node import OPEN_S, Node
 from potluck.net.transport.records import Records
 from potluck.net.transport.stream import Stream
-from potluck.volunteer.host.host_state import HostState, write_host_state
+from potluck.progress import Reporter
+from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.host.terms import Terms
 from potluck.volunteer.host.uplink_meter import UplinkMeter
-from potluck.volunteer.messages import (
-    Contribution,
-    Ledger,
-    News,
-    Seeding,
-)  # fmt: skip
+from potluck.volunteer.messages import Contribution, Ledger, News, Seeding
 from potluck.volunteer.pacing import MOST_VOLUNTEERS, Traffic
 from potluck.volunteer.update_filter import MOST_STRIKES
 
@@ -35,31 +32,27 @@ _DROPPED = Refusal(reason="the host has dropped this volunteer, as its updates k
 
 
 class Coordinator:
-    """The book is changed only under `lock`."""
+    """`state` is changed only under `lock`."""
 
     def __init__(
-        self,
-        node: Node,
-        folder: HostFolder,
-        catalogue: Catalogue,
-        host_state: HostState,
-        terms: Terms,
-        note: Callable[[str], None],
+        self, node: Node, folder: HostFolder, catalogue: Catalogue, state: HostState, terms: Terms, reporter: Reporter
     ) -> None:
-        self._node, self._host_state, self._terms, self._note = node, host_state, terms, note
+        self._node, self.state, self.terms, self.note = node, state, terms, reporter.note
+        self._rounds, self._model = state.rounds, catalogue.description.name
         handlers = {"brief": self._brief, "join": self._join, "status": self._status}
-        self._admission = Admission(folder, catalogue, MOST_VOLUNTEERS, handlers, self._remove, note)
-        self.lock, self._rounds, self._model = self._admission.lock, host_state.rounds, catalogue.description.name
+        self._admission = Admission(folder, catalogue, MOST_VOLUNTEERS, handlers, self._remove, self.note)
+        self.lock = self._admission.lock
         self.held_out_loss: float | None = None
         self.failure: Exception | None = None
         self.links: dict[str, Link] = {}
         self.seeders: set[str] = set()
         self._direct: set[str] = set()
         self.uplink = UplinkMeter()
-        self._opened_s, self._origin = host_state.clock_s, time.monotonic() - host_state.clock_s
-        self._absent = {task.peer for task in host_state.rounds.tasks.values()}
+        self._opened_s = state.clock_s
+        self._origin = time.monotonic() - state.clock_s
+        self._absent = {task.peer for task in state.rounds.tasks.values()}
         for peer in self._absent:
-            host_state.rounds.arrive(peer)
+            state.rounds.arrive(peer)
         self._closed = threading.Event()
         self._record_keys: dict[str, str] = {}
         self._records = Records(node, self._record_keys.get)
@@ -79,34 +72,30 @@ class Coordinator:
         return self._admission.roster.members.get(peer, "removed")
 
     def traffic(self) -> Traffic:
-        return self._terms.traffic(self.uplink.rate, self._host_state.merge_s)
+        return self.terms.traffic(self.uplink.rate, self.state.merge_s)
 
     def save(self) -> None:
         with self.lock:
-            self._host_state.clock_s = self.now
-            write_host_state(self._terms.state, self._host_state.text())
+            self.state.clock_s = self.now
+            self.state.write(self.terms.state)
 
     def ledger(self) -> Ledger:
-        rounds, members = self._rounds, []
-        for peer, own in sorted(rounds.ledger.items(), key=lambda item: -item[1].tokens):
-            here = "away" if peer not in self.links else "training" if peer in rounds.present else "starting"
-            members.append(
-                Contribution.model_validate({
-                    "name": self.name_of(peer), "tokens": own.tokens, "updates": own.updates, "refused": own.refused,
-                    "state": "dropped" if own.dropped else here,
-                })
-            )  # fmt: skip
-        return Ledger(
-            model=self._model, ready=self._host_state.began_s is not None, round=rounds.version, rounds=rounds.expected,
-            held_out_loss=self.held_out_loss, members=tuple(members[: 2 * MOST_VOLUNTEERS]),
-        )  # fmt: skip
+        with self.lock:
+            ranked = sorted(self._rounds.ledger, key=lambda peer: -self._rounds.ledger[peer].tokens)
+            return Ledger(
+                model=self._model,
+                ready=self.state.began_s is not None,
+                round=self._rounds.version,
+                rounds=self._rounds.expected,
+                held_out_loss=self.held_out_loss,
+                members=tuple(map(self._contribution, ranked[: 2 * MOST_VOLUNTEERS])),
+            )
 
     def overview(self) -> dict[str, Any]:
-        with self.lock:
-            ledger = self.ledger()
+        ledger = self.ledger()
         return {"volunteers": ledger.model_dump()["members"], "steps": ledger.rounds, "waiting": not ledger.ready}
 
-    def see_off(self) -> None:
+    def wait_for_departures(self) -> None:
         """Wait until the volunteers have heard that the run has ended."""
         deadline = self.now + OPEN_S
         while self.now < deadline and (self.links or self._absent or self.now < self._opened_s + OPEN_S / 2):
@@ -117,6 +106,15 @@ class Coordinator:
         self._ticker.join()
         self._records.close()
 
+    def _contribution(self, peer: str) -> Contribution:
+        own, name = self._rounds.ledger[peer], self.name_of(peer)
+        with_state = partial(Contribution, name=name, tokens=own.tokens, updates=own.updates, refused=own.refused)
+        if own.dropped:
+            return with_state(state="dropped")
+        if peer not in self.links:
+            return with_state(state="away")
+        return with_state(state="training" if peer in self._rounds.present else "starting")
+
     def _keep_time(self) -> None:
         try:
             while not self._closed.wait(_TICK_S):
@@ -126,13 +124,13 @@ class Coordinator:
                         while self._absent:
                             self._rounds.lose(self._absent.pop())
                     self._rounds.due(self.now)
-                    self._share_out()
+                    self._choose_direct()
                 self._node.check()
         except Exception as error:
             self.failure = error
 
-    def _share_out(self) -> None:
-        """Choose whom the host serves itself."""
+    def _choose_direct(self) -> None:
+        """Choose the volunteers that download from the host and not from seeders."""
         order = sorted(self.links, key=lambda peer: peer not in self.seeders)
         self._direct = set(order[: self.traffic().direct(len(order), len(self.seeders))])
 
@@ -142,16 +140,15 @@ class Coordinator:
 
     def _brief(self, stream: Stream, _: Hello) -> None:
         stream.send(self._admission.welcome())
-        stream.end_with(self._terms.brief(self.traffic(), self._rounds))
+        stream.end_with(self.terms.brief(self.traffic(), self._rounds))
 
     def _status(self, stream: Stream, _: Hello) -> None:
         stream.send(self._admission.welcome())
-        with self.lock:
-            ledger = self.ledger()
-        stream.end_with(ledger)
+        stream.end_with(self.ledger())
 
     def _join(self, stream: Stream, hello: Hello) -> None:
-        peer, rounds, name = stream.peer, self._rounds, self._admission.enrol(stream.peer, hello)
+        peer, rounds = stream.peer, self._rounds
+        name = self._admission.enrol(peer, hello)
         self._record_keys[peer] = key = secrets.token_hex(16)
         stream.send(self._admission.welcome(name, key))
         link = Link(stream)
@@ -163,8 +160,8 @@ class Coordinator:
             if any(task.peer == peer for task in rounds.tasks.values()):
                 rounds.arrive(peer)  # it may be in the middle of one
             rounds.enrol(peer)
-            self._share_out()
-        self._note(f"{name} has joined.")
+            self._choose_direct()
+        self.note(f"{name} has joined.")
 
         def take(message: Message) -> None:
             if isinstance(message, Leave):
@@ -177,9 +174,13 @@ class Coordinator:
             if (own := rounds.ledger[peer]).dropped:
                 return _DROPPED
             return News(
-                version=rounds.version, called=rounds.called, rounds=rounds.expected, direct=peer in self._direct,
-                ended=rounds.ended, tokens=own.tokens,
-            )  # fmt: skip
+                version=rounds.version,
+                called=rounds.called,
+                rounds=rounds.expected,
+                direct=peer in self._direct,
+                ended=rounds.ended,
+                tokens=own.tokens,
+            )
 
         try:
             with contextlib.suppress(PotluckError):
@@ -191,4 +192,4 @@ class Coordinator:
                     self.seeders.discard(peer)
                     rounds.lose(peer)
                     if not rounds.ended:
-                        self._note(f"{name} has {'been dropped' if rounds.ledger[peer].dropped else 'gone'}.")
+                        self.note(f"{name} has {'been dropped' if rounds.ledger[peer].dropped else 'gone'}.")

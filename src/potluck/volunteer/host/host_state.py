@@ -1,4 +1,4 @@
-"""All that a host must remember, in the run's `state` folder. Replacing `crowd.json` is what makes a round last."""
+"""The host's checkpoint, in the run's `state` folder. Replacing `crowd.json` is what commits a round."""
 
 import json
 import secrets
@@ -48,29 +48,26 @@ class HostState:
         except ValidationError as error:
             raise UsageError(f"{path} is damaged. {_ADVICE}.") from error
 
-    def text(self) -> str:
-        return json.dumps({"version": VERSION} | _SHAPE.dump_python(self, mode="json"))
+    def write(self, state: Path) -> None:
+        text = json.dumps({"version": VERSION} | _SHAPE.dump_python(self, mode="json"))
+        write_whole(state / _FILE, text, durable=True, private=True)
 
     def add(self, generation: Generation) -> None:
         self.generations = [*self.generations, generation][-KEPT_GENERATIONS:]
 
     def way(self, names: tuple[str, ...]) -> tuple[Generation, ...]:
-        """From the latest base among `names`. Otherwise from the first, which needs no download, or from a snapshot."""
-        held = [at for at, one in enumerate(self.generations) if one.base.name in names]
-        snapshots = [at for at, one in enumerate(self.generations) if not one.version % SNAPSHOT_EVERY]
-        return tuple(self.generations[held[-1] if held else snapshots[-1 if self.generations[0].version else 0] :])
+        """The generations from the latest base in `names`, or else from the first base, or else from a snapshot."""
+        starts = [at for at, one in enumerate(self.generations) if one.base.name in names]
+        if not starts and self.generations[0].version:  # the first base, which needs no download, is too far back
+            starts = [at for at, one in enumerate(self.generations) if not one.version % SNAPSHOT_EVERY]
+        return tuple(self.generations[max(starts, default=0) :])
 
     def blobs(self) -> set[str]:
-        """Those that a way may need."""
+        """The names of the blobs that a `way` may need."""
         snapshots = [one.base for one in self.generations if not one.version % SNAPSHOT_EVERY][-2:]
         merged = [one.merged for one in self.generations if one.merged]
-        return {
-            blob.name for blob in (*snapshots, *merged, *[self.generations[0].base] * (not self.generations[0].version))
-        }
+        first = [one.base for one in self.generations if one.version == 0]
+        return {blob.name for blob in (*first, *snapshots, *merged)}
 
 
 _SHAPE = TypeAdapter(HostState)
-
-
-def write_host_state(state: Path, text: str) -> None:
-    write_whole(state / _FILE, text, durable=True, private=True)

@@ -1,4 +1,4 @@
-"""`latest`, a link in the output folder to a model that is whole."""
+"""`latest`, a symlink in the output folder that always points to a complete model."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ LINK, _MODELS = "latest", ".latest"
 
 
 def publish(out: Path, write: Callable[[Path], object]) -> None:
-    """The model before it stays until the next, as someone may be loading it."""
+    """Write a model and link it. The previous one stays until the next call, as someone may be loading it."""
     link, models = out / LINK, out / _MODELS
     number = int(Path(os.readlink(link)).name) + 1 if link.is_symlink() else 0
     discard(out)
@@ -30,7 +30,7 @@ def publish(out: Path, write: Callable[[Path], object]) -> None:
 
 
 def discard(out: Path) -> None:
-    """Every model but the one that is linked."""
+    """Delete every model but the one that is linked."""
     for path in (out / _MODELS).glob("*"):
         if path.is_symlink():
             path.unlink()

@@ -1,4 +1,4 @@
-"""The host's main thread: it closes each round that is due, and makes the result last."""
+"""The host's main thread: it takes the outer step for each round that is due, and commits the result to disk."""
 
 import copy
 import shutil
@@ -14,13 +14,13 @@ from potluck.memory.process import peak_resident_bytes, trim_heap
 from potluck.training.metrics import Metrics
 from potluck.volunteer import pacing
 from potluck.volunteer.host.coordinator import Coordinator
-from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.messages import Generation
 from potluck.volunteer.outer_step import BASE, MERGED, Entry, Outcome, OuterStep
 from potluck.volunteer.rounds import Task
 from potluck.volunteer.store import Store
 
 _TICK_S = 0.01
+TokenCounter = Callable[[Sequence[int]], int]
 
 
 def generation_folder(state: Path, version: int) -> Path:
@@ -28,26 +28,15 @@ def generation_folder(state: Path, version: int) -> Path:
 
 
 class Merger:
-    """`tokens_in` gives the tokens of some batches, so that no volunteer's word is taken for them."""
+    """`tokens_in` counts the tokens of some batches, so that no volunteer's word is taken for them."""
 
     def __init__(
-        self,
-        host_state: HostState,
-        coordinator: Coordinator,
-        outer_step: OuterStep,
-        store: Store,
-        state: Path,
-        metrics: Metrics,
-        tokens_in: Callable[[Sequence[int]], int],
+        self, coordinator: Coordinator, outer_step: OuterStep, store: Store, metrics: Metrics, tokens_in: TokenCounter
     ) -> None:
-        self._host_state, self._coordinator, self._outer_step, self._store, self._state = (
-            host_state,
-            coordinator,
-            outer_step,
-            store,
-            state,
-        )
-        self._metrics, self._tokens_in, self._closed_s = metrics, tokens_in, coordinator.now
+        self._coordinator, self._outer_step, self._store = coordinator, outer_step, store
+        self._metrics, self._tokens_in = metrics, tokens_in
+        self._host_state, self._terms = coordinator.state, coordinator.terms
+        self._closed_s = coordinator.now
 
     def next_round(self) -> dict[str, Any]:
         """Wait for a round and close it. Return its line of metrics."""
@@ -65,12 +54,11 @@ class Merger:
                     break
             time.sleep(_TICK_S)
         began, last = coordinator.now, host_state.generations[-1]
-        old, new = (generation_folder(self._state, last.version + more) for more in (0, 1))
+        old, new = (generation_folder(self._terms.state, last.version + more) for more in (0, 1))
         entries = [self._entry(task) for task in tasks]
         outcome = self._outer_step.close_round(entries, ledger, old, new, last.base.name, momentum)
-        base, merged = (
-            (self._store.add(new / BASE), self._store.add(new / MERGED)) if outcome.changed else (last.base, None)
-        )
+        base = self._store.add(new / BASE) if outcome.changed else last.base
+        merged = self._store.add(new / MERGED) if outcome.changed else None
         for folder in (new, new.parent, self._store.folder):
             sync_folder(folder)
         line = self._line(tasks, entries, outcome) | {"step_s": step_s, "merge_s": coordinator.now - began}
@@ -89,27 +77,29 @@ class Merger:
         return line
 
     def tidy(self) -> None:
-        """Remove what the book no longer names."""
-        host_state = self._host_state
-        for path in generation_folder(self._state, 0).parent.iterdir():
-            if path.name != str(host_state.rounds.version):
+        """Delete the files that the host's state no longer names."""
+        rounds = self._host_state.rounds
+        for path in generation_folder(self._terms.state, 0).parent.iterdir():
+            if path.name != str(rounds.version):
                 shutil.rmtree(path)
-        self._store.keep_only(host_state.blobs())
+        self._store.keep_only(self._host_state.blobs())
         with self._coordinator.lock:
-            spent = [one for one in (self._state / "incoming").iterdir() if one.name not in host_state.rounds.tasks]
+            spent = [one for one in self._terms.incoming.iterdir() if one.name not in rounds.tasks]
         for path in filter(Path.is_file, spent):
             path.unlink()
         trim_heap()
 
     def _entry(self, task: Task) -> Entry:
         base = next((one.base.name for one in self._host_state.generations if one.version == task.version), None)
-        path, late = self._state / "incoming" / task.id, self._host_state.rounds.version - task.version
+        path, late = self._terms.incoming / task.id, self._host_state.rounds.version - task.version
         return Entry(path, task.id, task.peer, base, self._tokens_in(task.batches), len(task.batches), late)
 
     def _line(self, tasks: Sequence[Task], entries: Sequence[Entry], outcome: Outcome) -> dict[str, Any]:
         used = [index for index, verdict in enumerate(outcome.verdicts) if verdict.weight]
-        tokens, now = sum(entries[index].tokens for index in used), self._coordinator.now
-        seconds, self._closed_s = max(1e-3, now - max(self._closed_s, self._host_state.began_s or 0)), now
+        tokens = sum(entries[index].tokens for index in used)
+        since = max(self._closed_s, self._host_state.began_s or 0)
+        self._closed_s = self._coordinator.now
+        seconds = max(1e-3, self._closed_s - since)
         return {
             "step": self._host_state.rounds.version + 1,
             "loss": median([tasks[index].loss for index in used] or [outcome.held_out_loss]),

@@ -17,10 +17,10 @@ _DAY_S = 86400
 
 
 def disk_bytes(sizes: Sizes, moving: Sizes) -> int:
-    """The host's, beside two updates for each volunteer.
+    """The disk that the host needs, beside two updates for each volunteer.
 
-    Nine copies of all: the scorer's, two generations, three snapshots and three models. Five of what moves: the
-    gradient, and each generation's outer state.
+    Nine copies of all parameters: the probe's, two generations, three snapshots and three models. Five of the unfrozen:
+    the gradient, and each generation's outer state.
     """
     return 4 * (9 * sum(sizes.values()) + 5 * sum(moving.values())) + KEPT_GENERATIONS * coded_bytes(moving, DOWN_BITS)
 
@@ -32,7 +32,7 @@ class Terms:
     wait_for: int
     up_rate: float | None
     step_s: float  # an estimate, for a volunteer like this machine
-    settled: Brief  # but for its traffic
+    settled: Brief  # all but its daily traffic
 
     @property
     def incoming(self) -> Path:
@@ -49,9 +49,9 @@ class Terms:
     def traffic(self, measured_rate: float | None = None, merge_s: float = 0.0) -> Traffic:
         return Traffic(*self._update_bytes, self.up_rate or measured_rate or pacing.HOME_UP_RATE, merge_s)
 
-    def daily_bytes(self, traffic: Traffic, length: Length, crowd: int, round_s: float = 0.0) -> tuple[int, int]:
-        """One volunteer's, up and down. `round_s` is what a round's steps have taken."""
-        exchange_s = traffic.exchange_s(crowd, 0)
+    def daily_bytes(self, traffic: Traffic, length: Length, volunteers: int, round_s: float = 0.0) -> tuple[int, int]:
+        """One volunteer's traffic a day, up and down. `round_s` is what a round's steps have taken."""
+        exchange_s = traffic.exchange_s(volunteers, 0)
         steps = length.sync_every or pacing.round_steps(exchange_s, self.step_s, length.steps)
         count = min(_DAY_S / max(round_s or steps * self.step_s, exchange_s), -(-length.steps // steps))
         data_bytes = 4 * steps * self.settled.step_tokens

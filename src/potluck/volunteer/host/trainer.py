@@ -1,4 +1,4 @@
-"""A run whose steps are taken by volunteers. Its folder, and its result, are those of any run."""
+"""The training strategy of a DiLoCo host: volunteers take the steps. Its folder and result are those of any run."""
 
 import contextlib
 import json
@@ -36,7 +36,7 @@ from potluck.updates.flat_params import WORKING_BYTES
 from potluck.volunteer.host import latest, terms
 from potluck.volunteer.host.coordinator import Coordinator
 from potluck.volunteer.host.handlers import Handlers
-from potluck.volunteer.host.host_state import HostState, write_host_state
+from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.host.merger import Merger, generation_folder
 from potluck.volunteer.messages import Brief, Generation
 from potluck.volunteer.outer_step import BASE, OuterStep, link_or_copy
@@ -47,15 +47,16 @@ from potluck.volunteer.transfer import PART_BYTES, allow_many_files
 from potluck.volunteer.weights import LearnerWeights, sizes_of, sources_in, write_flat
 
 _LEDGER_FILE, _LEDGER_VERSION = "ledger.json", 1
-_PROBED_BATCHES, _LEAST_PROBED = 4, 8  # held out, that score a round's updates
+_PROBED_BATCHES, _LEAST_PROBED = 4, 8  # the held-out batches, and the fewest examples, that score a round's updates
 _NOTE_EVERY_S, _PUBLISH_EVERY_S = 10.0, 5.0
 _RESERVED_BYTES = WORKING_BYTES + 4 * (RECEIVING + SENDING) * PART_BYTES + SERVING_BYTES
 _DAEMON_BYTES = 96 * MIB
+_UNDONE = "a round made the model much worse, and was undone. If that goes on, --lr is too high."
 
 
 @dataclass(frozen=True)
 class TrainedTogether(Trained):
-    """Its `losses` are of rounds. The bytes are means for one volunteer in one round."""
+    """The result of a DiLoCo run. `losses` are by round. `bytes_up` and `bytes_down` are one volunteer's in a round."""
 
     bytes_up: int
     bytes_down: int
@@ -106,11 +107,11 @@ class _Host:
         options, hyperparams = run.setup.options, run.hyperparams
         allow_many_files()
         catalogue = Catalogue(checkpoint, None, state, weights=not options.from_scratch)
-        own = self._terms(sum(file.size_bytes for file in catalogue.description.files))
+        run_terms = self._terms(sum(file.size_bytes for file in catalogue.description.files))
         store = Store(state / "store")
         host_state = HostState.read(state) or self._begin(store)
-        own.incoming.mkdir(exist_ok=True)
-        for path in filter(Path.is_dir, own.incoming.iterdir()):
+        run_terms.incoming.mkdir(exist_ok=True)
+        for path in filter(Path.is_dir, run_terms.incoming.iterdir()):
             shutil.rmtree(path)
         examples = run.open_examples()
         order = Order(len(examples), replace(hyperparams, draws=1 << 62), options.shuffle, options.seed)
@@ -135,16 +136,16 @@ class _Host:
             keys = HostFolder(folder.path)
             resources.enter_context(keys.claimed())
             node = resources.enter_context(self._hosting.listening(keys, volunteers=True))
-            coordinator = Coordinator(node, keys, catalogue, host_state, own, callbacks.note)
+            coordinator = Coordinator(node, keys, catalogue, host_state, run_terms, callbacks)
             resources.callback(coordinator.close)
-            coordinator.open(Handlers(coordinator, host_state, store, own, batch, callbacks.note).handlers)
+            coordinator.open(Handlers(coordinator, store, batch).handlers)
             callbacks.participants = coordinator.overview
             callbacks.warn("whoever has the invite can read the model and the training data.")
             self._hosting.invite_all(keys, callbacks)
-            merger = Merger(host_state, coordinator, outer_step, store, state, metrics, tokens_in)
+            merger = Merger(coordinator, outer_step, store, metrics, tokens_in)
             merger.tidy()
-            self._merge_rounds(host_state, coordinator, merger, metrics)
-            coordinator.see_off()
+            self._merge_rounds(coordinator, merger, metrics)
+            coordinator.wait_for_departures()
             held_out_loss = learner.mean_loss(map(examples.__getitem__, held_out)) if held_out else None
             folder.note(**_traffic(host_state), held_out_loss=held_out_loss)
         final = sources_in(generation_folder(state, host_state.rounds.version) / BASE, self._layout)
@@ -177,37 +178,34 @@ class _Host:
         first.mkdir(parents=True, exist_ok=True)
         write_flat(first / BASE, self._layout, start.copied(self._layout.sources))
         host_state = HostState(Rounds(self._length), [Generation(version=0, base=store.add(first / BASE), merged=None)])
-        write_host_state(self._folder.state, host_state.text())
+        host_state.write(self._folder.state)
         return host_state
 
-    def _merge_rounds(self, host_state: HostState, coordinator: Coordinator, merger: Merger, metrics: Metrics) -> None:
-        callbacks, rounds, out = self._callbacks, host_state.rounds, self._folder.path
+    def _merge_rounds(self, coordinator: Coordinator, merger: Merger, metrics: Metrics) -> None:
+        note, rounds, out = self._callbacks.note, coordinator.state.rounds, self._folder.path
         if rounds.version:
-            callbacks.note(f"Going on after round {rounds.version:,}.")
+            note(f"Going on after round {rounds.version:,}.")
         else:
-            callbacks.note(f"Waiting for {counted(self._wait_for, 'volunteer')}.")
+            note(f"Waiting for {counted(self._wait_for, 'volunteer')}.")
         noted_at, publish_at = -_NOTE_EVERY_S, 0.0
         while not rounds.ended:
             try:
                 line = merger.next_round()
             except KeyboardInterrupt:
-                callbacks.note(
-                    f"Stopped after round {rounds.version:,}. The same command goes on, and volunteers wait."
-                )
+                note(f"Stopped after round {rounds.version:,}. The same command goes on, and volunteers wait.")
                 raise
             coordinator.held_out_loss = line["held_out_loss"]
             now = time.monotonic()
             if "undone" in line["refused"]:
-                callbacks.warn("a round made the model much worse, and was undone. If that goes on, --lr is too high.")
+                self._callbacks.warn(_UNDONE)
             if line["refused"] or rounds.ended or now > noted_at + _NOTE_EVERY_S:
                 noted_at = now
-                callbacks.note(_describe(line, rounds.expected))
+                note(_describe(line, rounds.expected))
             if now > publish_at and not rounds.ended:  # so that it takes a twentieth of the time at most
-                self._publish(host_state)
+                self._publish(coordinator.state)
                 publish_at = now + max(_PUBLISH_EVERY_S, 20 * (time.monotonic() - now))
                 write_whole(out / PLOT_FILE, metrics.plot())
-        with coordinator.lock:
-            members = [one.model_dump(exclude={"state"}) for one in coordinator.ledger().members]
+        members = [one.model_dump(exclude={"state"}) for one in coordinator.ledger().members]
         write_whole(out / _LEDGER_FILE, json.dumps({"version": _LEDGER_VERSION, "members": members}, indent=2) + "\n")
         write_whole(out / PLOT_FILE, metrics.plot())
 

@@ -1,4 +1,4 @@
-"""The host's uplink, as its transfers have found it."""
+"""The host's upload bandwidth, measured from its transfers."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ _IDLE_S, _WINDOWS = 5.0, 256
 
 
 class UplinkMeter:
-    """The best rate of late, as a slower one may only show a slow volunteer."""
+    """`rate` is the best recent one, as a slower one may only show a slow volunteer."""
 
     def __init__(self) -> None:
         self._lock, self._rates = threading.Lock(), deque[float](maxlen=_WINDOWS)
@@ -22,7 +22,9 @@ class UplinkMeter:
         with self._lock:
             if (now := time.monotonic()) > self._last + _IDLE_S:
                 self._since, self._bytes = now, 0
-            self._last, self._bytes = now, self._bytes + size_bytes
+            self._last = now
+            self._bytes += size_bytes
             if self._bytes >= _WINDOW_BYTES and now >= self._since + _WINDOW_S:
                 self._rates.append(self._bytes / (now - self._since))
-                self._since, self._bytes, self.rate = now, 0, max(self._rates)
+                self.rate = max(self._rates)
+                self._since, self._bytes = now, 0

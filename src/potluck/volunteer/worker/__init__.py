@@ -1,1 +1,1 @@
-"""A volunteer's side of a run."""
+"""The DiLoCo worker: a volunteer, which takes inner steps on its own replica and sends the host the difference."""

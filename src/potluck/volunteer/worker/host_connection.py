@@ -1,4 +1,4 @@
-"""A volunteer's link to the host, which is made again whenever it is lost, and what its threads wait on."""
+"""A volunteer's control link to the host, which reconnects when lost, and the condition that its threads wait on."""
 
 import contextlib
 import threading
@@ -11,7 +11,6 @@ from potluck.net.membership.messages import Leave, Welcome, expect
 from potluck.net.transport.link import Link
 from potluck.net.transport.message import LinkError
 from potluck.net.transport.records import LIFE_S, Records
-from potluck.net.transport.stream import Stream
 from potluck.volunteer.messages import News, Seeding
 from potluck.volunteer.transfer import open_link
 
@@ -20,25 +19,27 @@ _Result = TypeVar("_Result")
 
 
 class Ended(Exception):
-    """The run has."""
+    """The run has ended, or this volunteer is leaving."""
 
 
 class HostConnection:
     """With `addresses` it tells the others, through the DHT, that it passes files on."""
 
     def __init__(self, dialer: Dialer, name: str, addresses: Sequence[str], note: Callable[[str], None]) -> None:
-        self.dialer, self.changed, self._name, self._addresses = dialer, threading.Condition(), name, addresses
-        self._note, self._failure, self._leaving = note, list[Exception](), False
+        self.dialer, self._name, self._addresses, self._note = dialer, name, addresses, note
+        self._changed = threading.Condition()
+        self._failure: list[Exception] = []
+        self._leaving = False
         self._record_key: str | None = None
         self.records = Records(dialer.node, lambda _: self._record_key)
-        stream, self._welcome = dialer.dial_first("join", name=name)
-        self.name, self._link = self._welcome.name, Link(stream)
+        stream, welcome = dialer.dial_first("join", name=name)
+        self.name, self._link = welcome.name, Link(stream)
         self.news = expect(self._link.inbox.get().message, News)
-        self._enter(self._welcome)
+        self._enter(welcome)
         self.start(self._stay)
 
     def start(self, work: Callable[[], None]) -> None:
-        """On a thread whose failure is raised wherever the volunteer next waits."""
+        """Run `work` on a thread, whose failure is raised wherever the volunteer next waits."""
 
         def guarded() -> None:
             try:
@@ -50,8 +51,8 @@ class HostConnection:
         threading.Thread(target=guarded, daemon=True).start()
 
     def wake(self) -> None:
-        with self.changed:
-            self.changed.notify_all()
+        with self._changed:
+            self._changed.notify_all()
 
     def check(self) -> None:
         if self.news.ended or self._leaving:
@@ -60,12 +61,12 @@ class HostConnection:
             raise self._failure[0]
 
     def wait(self, condition: Callable[[], Any], timeout_s: float | None = None) -> None:
-        with self.changed:
-            self.changed.wait_for(lambda: self.news.ended or self._failure or condition(), timeout_s)
+        with self._changed:
+            self._changed.wait_for(lambda: self.news.ended or self._failure or condition(), timeout_s)
         self.check()
 
     def persist(self, attempt: Callable[[], _Result]) -> _Result:
-        """Until the host is there for it."""
+        """Retry `attempt` until its link holds."""
         while True:
             try:
                 return attempt()
@@ -78,7 +79,7 @@ class HostConnection:
             yield link
 
     def close(self) -> None:
-        """The host is told, so that this volunteer's data is dealt again at once."""
+        """Tell the host, so that this volunteer's data is dealt again at once."""
         self._leaving = True
         self._link.end_with(Leave(), wait_s=0.3)
         self.records.close()
@@ -97,12 +98,9 @@ class HostConnection:
                     return
                 self._note(f"Lost the host ({error}). Waiting for it to come back.")
                 stream, welcome = self.dialer.redial("join", name=self._name)
-                self._rejoin(stream, welcome)
-
-    def _rejoin(self, stream: Stream, welcome: Welcome) -> None:
-        self._link = Link(stream)
-        self._enter(welcome)
-        self._note("Joined again.")
+                self._link = Link(stream)
+                self._enter(welcome)
+                self._note("Joined again.")
 
     def _listen(self) -> None:
         announced, announced_at = None, 0.0

@@ -1,4 +1,4 @@
-"""Volunteering: the run's terms and the owner's consent first, then the model, then the work."""
+"""A volunteer's start-up: the run's terms and the owner's consent first, then the model, then DiLoCo's inner loop."""
 
 import contextlib
 import json
@@ -32,8 +32,8 @@ from potluck.volunteer.store import Store
 from potluck.volunteer.weights import LearnerWeights, sizes_of, write_flat
 from potluck.volunteer.worker.fetcher import Fetcher
 from potluck.volunteer.worker.host_connection import Ended, HostConnection
+from potluck.volunteer.worker.inner_loop import InnerLoop
 from potluck.volunteer.worker.seeder import Seeder
-from potluck.volunteer.worker.work import Work
 
 _CONSENT_FILE, _CONSENT_VERSION = "consent.json", 1
 
@@ -68,12 +68,13 @@ def volunteer(guest: Guest, resources: Resources, reporter: Reporter, agrees: Ca
 
 
 def _costs(description: Description, brief: Brief, resources: Resources, seeds: bool) -> list[str]:
-    what = "an adapter for " * (not brief.options.full) + description.name
+    what = description.name if brief.options.full else f"an adapter for {description.name}"
+    down, up = format_size(brief.daily_down_bytes), format_size(brief.daily_up_bytes)
+    more = ", and more up for what it passes on" if seeds else ""
     return [
         f"This run trains {what}. It asks of this machine:",
         f"  download       up to {format_size(brief.download_bytes)} at first",
-        f"  traffic a day  about {format_size(brief.daily_down_bytes)} down and {format_size(brief.daily_up_bytes)} up"
-        + ", and more up for what it passes on" * seeds,
+        f"  traffic a day  about {down} down and {up} up{more}",
         f"  disk           up to {format_size(brief.disk_bytes)}",
         f"  memory         up to {format_size(resources.ram_bytes or 0)} (--ram), at low priority",
     ]
@@ -93,12 +94,11 @@ def _train(
     setup = set_up_as_told(machine, files, brief, folder / "state.bin")
     layout, plan = setup.layout, setup.plan
     there = sum(disk_bytes(path) for top in (folder, mirror.folder) for path in top.rglob("*") if path.is_file())
-    there += sum(file.size_bytes for file in mirror.description.files) * bool(mirror.local)
+    if mirror.local:
+        there += sum(file.size_bytes for file in mirror.description.files)
     check_disk(folder, brief.disk_bytes - there, plan.step.writes.spill_bytes, "--dir")
-    if (daily_bytes := plan.step.writes.daily_bytes) > 500e9:
-        reporter.note(
-            f"With this much memory, paging writes about {daily_bytes / 1e9:,.0f} GB a day, which wears an SSD."
-        )
+    if (daily_gb := plan.step.writes.daily_bytes / 1e9) > 500:
+        reporter.note(f"With this much memory, paging writes about {daily_gb:,.0f} GB a day, which wears an SSD.")
 
     def fetch(trained: bool) -> None:
         parts = [part for name, one in stored.items() if (name in layout.sources) == trained for part in one.parts]
@@ -109,12 +109,10 @@ def _train(
         write_flat(path, layout, start.first_values(options, layout, stored, files.new_meta_model))
 
     fetch(trained=False)
-    (sizes, moving), seeds = sizes_of(layout), bool(guest.joining.listen)
-    fetcher = Fetcher(connection, store, sizes, write_first, seeds, progress)
-    if seeds:
-        seeder = Seeder(
-            connection, store, fetcher, coded_bytes(moving, DOWN_BITS), guest.joining.up_rate or HOME_UP_RATE
-        )
+    sizes, moving = sizes_of(layout)
+    fetcher = Fetcher(connection, store, sizes, write_first, bool(guest.joining.listen), progress)
+    if fetcher.seeds:
+        seeder = Seeder(fetcher, coded_bytes(moving, DOWN_BITS), guest.joining.up_rate or HOME_UP_RATE)
         connection.dialer.node.serve(seeder.handle)
     fetcher.catch_up()
     connection.start(fetcher.run)
@@ -124,4 +122,4 @@ def _train(
         weights = LearnerWeights(learner)
         with contextlib.closing(Replica(folder, weights)) as replica:
             reporter.note("Ready. Training begins with the first task from the host.")
-            Work(connection, fetcher, weights, replica, brief, vocabulary, folder, reporter.note).run()
+            InnerLoop(fetcher, weights, replica, brief, vocabulary, folder, reporter.note).run()

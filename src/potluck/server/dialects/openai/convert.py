@@ -8,7 +8,7 @@ from potluck.errors import UsageError
 from potluck.inference.loader import Loader
 from potluck.inference.scheduler import Request
 from potluck.options import GenerationOptions
-from potluck.server.dialects.openai.requests import MOST_CHOICES, ChatForm, CompletionForm
+from potluck.server.dialects.openai.requests import MOST_CHOICES, Body, ChatBody
 from potluck.server.dialects.openai.responses import Reply
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -22,37 +22,25 @@ class Converter:
         self._lock = threading.Lock()
         self._spell = lru_cache(4096)(loader.prompter.spell)
 
-    def prepare(self, form: ChatForm | CompletionForm) -> tuple[list[Request], Reply]:
-        options = replace(self._defaults, **form.settings())
+    def prepare(self, body: Body) -> tuple[list[Request], Reply]:
+        options = replace(self._defaults, **body.settings())
         with self._lock:  # one at a time, as a long text takes memory to tokenise
-            if isinstance(form, ChatForm):
-                messages = [message.for_a_template() for message in form.messages]
+            if isinstance(body, ChatBody):
+                messages = [message.for_template() for message in body.messages]
                 system = None if messages[0]["role"] == "system" else options.system
-                tools = [tool.model_dump(exclude_none=True) for tool in form.tools]
+                tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
                 options = replace(options, system=system, tools=tools)
                 firsts = [self._loader.request(messages, options)]
-                top = form.top_logprobs if form.logprobs else None
+                top = body.top_logprobs if body.logprobs else None
             else:
-                if len(form.prompt) * form.n > MOST_CHOICES:
+                if len(body.prompt) * body.n > MOST_CHOICES:
                     raise UsageError(f"a request can have up to {MOST_CHOICES} choices, over all its prompts.")
                 options = replace(options, system=None, raw=True, max_tokens=options.max_tokens or _COMPLETION_TOKENS)
-                firsts = [self._loader.request(prompt, options) for prompt in form.prompt]
-                top = form.logprobs
+                firsts = [self._loader.request(prompt, options) for prompt in body.prompt]
+                top = body.logprobs
         requests = [
             replace(one, top_scores=top, sampling=replace(one.sampling, seed=one.sampling.seed + number))
             for one in firsts
-            for number in range(form.n)
+            for number in range(body.n)
         ]
-        names, counts = {tool["function"]["name"] for tool in options.tools}, [len(one.tokens) for one in firsts]
-        most_calls = None if form.parallel_tool_calls else 1
-        return requests, Reply(
-            self.name,
-            isinstance(form, ChatForm),
-            counts,
-            form.n,
-            top is not None,
-            names,
-            self._spell,
-            form.stream,
-            most_calls,
-        )
+        return requests, Reply(self.name, body, requests, self._spell)

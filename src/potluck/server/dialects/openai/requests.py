@@ -14,7 +14,7 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class _Form(BaseModel):
+class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     _neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
         "frequency_penalty": (0,),
@@ -52,15 +52,17 @@ class _Form(BaseModel):
         return {key: value for key, value in body.items() if key not in idle and key not in _LABELS}
 
     def settings(self) -> dict[str, Any]:
-        """Those that were given, as `GenerationOptions` names them."""
-        names = ("max_tokens", "temperature", "top_p", "top_k", "stop", "ignore_eos")
-        given = {name: getattr(self, name) for name in names} | {"seed": self.seed and self.seed % (1 << 64)}
-        given |= {"stop": self.stop and [*filter(None, self.stop)], "top_k": 0 if self.top_k == -1 else self.top_k}
-        given |= {"top_p": None, "temperature": 0} if self.top_p == 0 else {}
+        """The options that were given, as `GenerationOptions` names them."""
+        given = {name: getattr(self, name) for name in ("max_tokens", "temperature", "top_p", "ignore_eos")}
+        given["seed"] = self.seed and self.seed % (1 << 64)
+        given["stop"] = self.stop and [*filter(None, self.stop)]
+        given["top_k"] = 0 if self.top_k == -1 else self.top_k
+        if self.top_p == 0:
+            given |= {"top_p": None, "temperature": 0}
         return {name: value for name, value in given.items() if value is not None}
 
 
-class CompletionForm(_Form):
+class CompletionBody(_Body):
     prompt: Annotated[list[str], Field(min_length=1, max_length=MOST_CHOICES), BeforeValidator(_listed)]
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 
@@ -90,20 +92,19 @@ class _Message(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _as_parts(cls, message: Any) -> Any:
-        if isinstance(message, dict) and isinstance(content := message.get("content"), str | None):
-            return message | {"content": [{"type": "text", "text": content or ""}]}
+        if isinstance(message, dict) and isinstance(message.get("content"), str | None):
+            return message | {"content": [{"type": "text", "text": message.get("content") or ""}]}
         return message
 
-    def for_a_template(self) -> dict[str, Any]:
-        """Templates take text as one string, and a call's arguments as an object."""
+    def for_template(self) -> dict[str, Any]:
+        """The message for a chat template, which takes text as one string, and a call's arguments as an object."""
         fields = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-        fields |= {"role": "system" if self.role == "developer" else self.role}
-        fields |= {"content": "\n".join(part.text for part in self.content)}
-        calls = [
-            {"id": one.id, "type": "function", "function": {"name": one.function.name, "arguments": _parsed(one)}}
-            for one in self.tool_calls or ()
-        ]
-        return fields | ({"tool_calls": calls} if calls else {})
+        fields["role"] = "system" if self.role == "developer" else self.role
+        fields["content"] = "\n".join(part.text for part in self.content)
+        for call in self.tool_calls or ():
+            function = {"name": call.function.name, "arguments": _parsed(call)}
+            fields.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+        return fields
 
 
 def _parsed(call: _Call) -> Any:
@@ -124,7 +125,7 @@ class _Tool(BaseModel):
     function: _Signature
 
 
-class ChatForm(_Form):
+class ChatBody(_Body):
     messages: Annotated[list[_Message], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
@@ -139,3 +140,6 @@ class ChatForm(_Form):
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         self.tools = self.tools if self.tool_choice == "auto" else []
         return self
+
+
+Body = ChatBody | CompletionBody

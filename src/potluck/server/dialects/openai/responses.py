@@ -1,42 +1,44 @@
 """Answers in OpenAI's shapes. A whole one is the sum of what would have been streamed."""
 
+import itertools
 import secrets
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from potluck.inference.sampling import Score
-from potluck.inference.scheduler import Output
+from potluck.inference.scheduler import Output, Request
+from potluck.server.dialects.openai.requests import Body, ChatBody
 from potluck.server.dialects.openai.tool_calls import CallFinder
 
 Json = dict[str, Any]
 
 
+@dataclass
 class _Choice:
-    def __init__(self, tools: Collection[str]) -> None:
-        self.finder, self.text, self.scores, self.offset = CallFinder(tools), "", list[Score](), 0
-        self.calls: list[Json] = []
-        self.finish_reason: str | None = None
+    finder: CallFinder
+    text: str = ""
+    offset: int = 0  # of the next token in the text, for a stream's log-probabilities
+    scores: list[Score] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    finish_reason: str | None = None
 
 
 class Reply:
-    """`spell` gives one token's text. Each prompt has `repeats` choices in a row."""
+    """The answer to one body, with a choice for each of `requests`. `spell` gives one token's text."""
 
-    def __init__(
-        self, model: str, chat: bool, prompt_tokens: Sequence[int], repeats: int, scored: bool, tools: Collection[str],
-        spell: Callable[[int], str], streams: bool, most_calls: int | None,
-    ) -> None:  # fmt: skip
-        self._chat, self._scored, self._spell, self._prompt_tokens, self._tokens = (
-            chat,
-            scored,
-            spell,
-            sum(prompt_tokens),
-            0,
-        )
-        self._streams, self._most_calls, self.kept_scores = streams, most_calls, 0
-        self._head: Json = {"id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}", "model": model}
-        self._head |= {"created": int(time.time())}
-        self._choices = [_Choice(tools) for _ in range(len(prompt_tokens) * repeats)]
+    def __init__(self, model: str, body: Body, requests: Sequence[Request], spell: Callable[[int], str]) -> None:
+        self._chat, self._spell = isinstance(body, ChatBody), spell  # the body is large, and is not kept
+        self.streams, self.with_usage = body.stream, body.stream_options.get("include_usage")
+        self._scored = requests[0].top_scores is not None
+        self._most_calls = None if body.parallel_tool_calls else 1
+        self._prompt_tokens = sum(len(one.tokens) for one in requests[:: body.n])
+        self._tokens = self.kept_scores = 0
+        id = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
+        self._head: Json = {"id": id, "model": model, "created": int(time.time())}
+        tools = {tool.function.name for tool in body.tools} if isinstance(body, ChatBody) else set()
+        self._choices = [_Choice(CallFinder(tools)) for _ in requests]
 
     @property
     def finished(self) -> bool:
@@ -44,26 +46,29 @@ class Reply:
 
     def opening(self) -> list[Json]:
         start = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-        return [self._chunk([{"index": index} | start]) for index in range(len(self._choices) * self._chat)]
+        return [self._chunk([{"index": index} | start]) for index in range(len(self._choices))] if self._chat else []
 
     def take(self, index: int, event: Output) -> Json | None:
-        """The chunk to stream, if there is anything to say."""
+        """Add a choice's output. Return the chunk to stream, if there is one."""
         choice = self._choices[index]
         text = choice.finder.push(event.text)
         if event.completion:
             rest, calls_found = choice.finder.finish()
             choice.calls = calls_found[: self._most_calls]
-            text, self._tokens = text + rest, self._tokens + len(event.completion.token_ids)
+            text += rest
+            self._tokens += len(event.completion.token_ids)
             choice.finish_reason = "tool_calls" if choice.calls else event.completion.finish_reason
-        if not self._streams:
+        if not self.streams:
             choice.text += text
             choice.scores += event.scores
             self.kept_scores += sum(1 + len(score.top) for score in event.scores)
             return None
         if not (text or event.scores or event.completion):
             return None
-        calls = {"tool_calls": [{"index": at} | call for at, call in enumerate(choice.calls)]} if choice.calls else {}
-        body = {"delta": ({"content": text} if text else {}) | calls} if self._chat else {"text": text}
+        delta: Json = {"content": text} if text else {}
+        if choice.calls:
+            delta["tool_calls"] = [{"index": at} | call for at, call in enumerate(choice.calls)]
+        body = {"delta": delta} if self._chat else {"text": text}
         chunk = self._chunk([self._entry(index, event.scores, choice.offset) | body])
         choice.offset += sum(len(self._spell(score.token)) for score in event.scores)
         return chunk
@@ -75,7 +80,8 @@ class Reply:
         choices = []
         for index, choice in enumerate(self._choices):
             message: Json = {"role": "assistant", "content": choice.text}
-            message |= {"content": choice.text.strip() or None, "tool_calls": choice.calls} if choice.calls else {}
+            if choice.calls:
+                message |= {"content": choice.text.strip() or None, "tool_calls": choice.calls}
             body = {"message": message} if self._chat else {"text": choice.text}
             choices.append(self._entry(index, choice.scores, 0) | body)
         kind = "chat.completion" if self._chat else "text_completion"
@@ -94,19 +100,17 @@ class Reply:
 
     def _logprobs(self, scores: Sequence[Score], offset: int) -> Json:
         if self._chat:
-            return {
-                "content": [
-                    self._token(one.token, one.logprob) | {"top_logprobs": [self._token(*pair) for pair in one.top]}
-                    for one in scores
-                ]
-            }
+            return {"content": [self._token(one.token, one.logprob) | self._alternatives(one) for one in scores]}
         texts = [self._spell(one.token) for one in scores]
         return {
             "tokens": texts,
             "token_logprobs": [one.logprob for one in scores],
             "top_logprobs": [{self._spell(token): value for token, value in reversed(one.top)} for one in scores],
-            "text_offset": [(offset := offset + len(text)) - len(text) for text in texts],
+            "text_offset": list(itertools.accumulate(map(len, texts), initial=offset))[:-1],
         }
+
+    def _alternatives(self, score: Score) -> Json:
+        return {"top_logprobs": [self._token(*pair) for pair in score.top]}
 
     def _token(self, token: int, logprob: float) -> Json:
         text = self._spell(token)

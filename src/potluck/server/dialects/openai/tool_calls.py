@@ -11,7 +11,7 @@ _TAGGED = re.compile(rf"{_TAG}(.*?)(?:</tool_call>|$)", re.DOTALL)
 
 
 class CallFinder:
-    """It passes text on until that may be a call. `names` are those of the tools that were offered."""
+    """A streaming parser that holds back text that may be a call. `names` are those of the tools that were offered."""
 
     def __init__(self, names: Collection[str]) -> None:
         self._names, self._held, self._begun = names, "", False
@@ -24,7 +24,8 @@ class CallFinder:
             cut = 0
         else:
             cut = next((at for at in range(len(text)) if _TAG.startswith(text[at : at + len(_TAG)])), len(text))
-        self._held, self._begun = text[cut:], self._begun or cut > 0
+        self._held = text[cut:]
+        self._begun |= cut > 0
         return text[:cut]
 
     def finish(self) -> tuple[str, list[dict[str, Any]]]:
@@ -35,13 +36,15 @@ class CallFinder:
             calls = [self._call(one) for part in found for one in (part if isinstance(part, list) else [part])]
         except (ValueError, RecursionError):
             calls = []
-        return (_TAGGED.sub("", self._held).strip() if tagged else "", calls) if calls else (self._held, [])
+        if not calls:
+            return self._held, []
+        return _TAGGED.sub("", self._held).strip() if tagged else "", calls
 
     def _call(self, found: Any) -> dict[str, Any]:
         match found:
-            case {"name": str(name), "arguments": dict(given)} | {"name": str(name), "parameters": dict(given)} if (
-                name in self._names
-            ):
+            case {"name": str(name), "arguments": dict(given)} | {"name": str(name), "parameters": dict(given)}:
+                if name not in self._names:
+                    raise ValueError("not a known tool")
                 function = {"name": name, "arguments": json.dumps(given, ensure_ascii=False)}
                 return {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}  # Mistral wants nine
         raise ValueError("not a call")

@@ -1,4 +1,4 @@
-"""Runs with real processes on loopback."""
+"""DiLoCo runs with real processes on loopback."""
 
 import contextlib
 import functools
@@ -21,8 +21,8 @@ from potluck.net.membership.messages import Done
 from potluck.net.transport.identity import Identity
 from potluck.net.transport.invite import read_invite
 from potluck.net.transport.message import LinkError
-from potluck.volunteer import hashing
 from potluck.volunteer.messages import AskTask, Delivery, Ledger
+from potluck.volunteer.store import digests_of, name_of
 from potluck.volunteer.transfer import send_file
 from potluck.volunteer.worker.host_connection import HostConnection
 from processes import Command, forked, until
@@ -122,7 +122,7 @@ def test_from_scratch_through_a_killed_host_a_killed_volunteer_and_a_newcomer(ti
         earlier = set(run.host_state()["rounds"]["ledger"])
         c, base = run.join("c"), run.out / "state" / "rounds" / "20" / "base.bin"
         for name in "bc":
-            copy = tmp_path / name / "run" / "store" / hashing.name_of(hashing.digests_of(base))
+            copy = tmp_path / name / "run" / "store" / name_of(digests_of(base))
             assert until(copy.exists) and copy.read_bytes() == base.read_bytes()
         until(lambda: len({task["peer"] for task in run.host_state()["rounds"]["tasks"].values()} - earlier) == 1)
         status = json.loads(forked("status", run.out, "--json")[1])
@@ -144,7 +144,7 @@ def test_from_scratch_through_a_killed_host_a_killed_volunteer_and_a_newcomer(ti
     assert "--volunteers was given" in forked(*run.command[:6], "--from-scratch")[2]
 
 
-def test_an_adapter_for_an_epoch_beside_a_stranger_who_lies(tiny, tmp_path):
+def test_an_adapter_for_an_epoch_beside_a_volunteer_who_lies(tiny, tmp_path):
     model = tiny("gpt2")
     with contextlib.closing(
         Run(tmp_path, model, "--epochs", 1, "--sync-every", 3, "--lr", 0.02, "--wait-for", 2)
@@ -154,14 +154,14 @@ def test_an_adapter_for_an_epoch_beside_a_stranger_who_lies(tiny, tmp_path):
         assert "not to a pool" in forked("run", model, "Hi", "--pool", run.out)[2]
         honest = run.join("honest")
         with contextlib.closing(Dialer(read_invite(str(run.out)), Identity())) as dialer:
-            line = HostConnection(dialer, "liar", [], lambda _: None)
+            connection = HostConnection(dialer, "liar", [], lambda _: None)
             run.gate.write_text("9")
 
             def lie(steps):
-                with line.asking("task") as link:
+                with connection.asking("task") as link:
                     link.send(AskTask(holding=(), step_s=0.0))
                     task = link.inbox.get(120).message
-                with line.asking("deliver") as link:
+                with connection.asking("deliver") as link:
                     link.send(
                         Delivery(
                             task=task.id,
@@ -180,10 +180,10 @@ def test_an_adapter_for_an_epoch_beside_a_stranger_who_lies(tiny, tmp_path):
             for _ in range(5):
                 lie(3)
             with pytest.raises(potluck.PotluckError, match="has dropped this volunteer"):
-                line.wait(lambda: False, 60)
+                connection.wait(lambda: False, 60)
             liar = dialer.ask("status", Ledger)[1].members[-1]
             assert (liar.name, liar.state, liar.tokens) == ("liar", "dropped", 0)
-            line.close()
+            connection.close()
         run.reach(9)
         honest.signal(signal.SIGINT)
         assert honest.wait()[0] == 130
