@@ -126,6 +126,10 @@ def test_completions_with_several_prompts_stops_and_seeds(server, stock):
     texts = [server.text(stock_greedy(stock("llama"), server.tokenizer.encode(one), 12)) for one in ("Hi", "So")]
     whole = server.complete(prompt=["Hi", "So"], logprobs=1, **GREEDY)
     assert ([one.text for one in whole.choices], len(whole.choices[0].logprobs.tokens)) == (texts, 12)
+    scores = whole.choices[0].logprobs
+    assert scores.text_offset == [len("".join(scores.tokens[:count])) for count in range(12)]
+    twice = server.complete(prompt=["Hi", "Some"], n=2, **GREEDY)
+    assert twice.usage.prompt_tokens == sum(len(server.tokenizer.encode(one)) for one in ("Hi", "Some"))
     stop = next(letter for letter in texts[0][2:] if letter.isascii())
     chunks = [chunk.choices[0] for chunk in server.complete(prompt="Hi", stop=stop, stream=True, **GREEDY)]
     assert ("".join(one.text for one in chunks), chunks[-1].finish_reason) == (texts[0].partition(stop)[0], "stop")

@@ -35,3 +35,8 @@ def test_calls_are_found_however_the_text_is_cut(text, said, count, size):
 def test_anything_else_stays_text(parts, size):
     early, rest, calls = find("".join(parts), size)
     assert (early + rest, calls) == ("".join(parts), [])
+
+
+def test_a_call_to_a_tool_that_was_not_offered_stays_text():
+    text = CALL.replace("add", "other")
+    assert find(text, 4) == ("", text, [])

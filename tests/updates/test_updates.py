@@ -91,3 +91,9 @@ def test_a_newer_format_and_a_model_are_named(tmp_path, monkeypatch, tiny):
     for path, message in [(newer, "format version '2'"), (tiny("llama") / "model.safetensors", "is not an update")]:
         with pytest.raises(UsageError, match=message):
             UpdateFile(path)
+
+
+@pytest.mark.parametrize("parts", [{}, {"a": 0}, {"a": 9, "b": -1}, {"a": 1 << 62}])
+def test_impossible_token_counts_are_refused(tmp_path, parts):
+    with pytest.raises(UsageError, match="makes no sense"):
+        UpdateFile(write(tmp_path / "u", {"w": noise(3)}, 32, Header("ab", parts)))

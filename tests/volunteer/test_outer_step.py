@@ -103,6 +103,25 @@ def test_bad_updates_are_named_and_those_who_keep_doing_harm_are_dropped(table):
     assert (kept, table.ledger["copy"].tokens) == ({*honest, "copy"}, 0)
 
 
+def test_a_good_update_takes_a_strike_away(table):
+    table.ledger["a"].strikes = 2
+    table.close([table.entry("a", table.honest())])
+    assert table.ledger["a"].strikes == 1
+
+
+def test_a_copy_of_last_rounds_update_is_refused(table):
+    values = table.honest()
+    table.close([table.entry("a", values)])
+    assert table.close([table.entry("b", values)]) == ["copied"]
+
+
+def test_stale_updates_get_less_momentum(table):
+    entry = table.entry("a", table.honest(), late=1)
+    table.close([entry], 0.8)
+    expected = (1 + 0.8 / 2) * decoded(entry.path)
+    assert (table.base() - table.base(1) - expected).norm() < 0.12 * expected.norm()
+
+
 def test_of_two_that_disagree_neither_is_dropped(table):
     for _ in range(6):
         assert table.close([table.entry("a", table.honest()), table.entry("b", -table.honest())]) == ["", "harmful"]

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from bench.simulator import Arithmetic, Machine, Simulation
 from potluck.volunteer import pacing
 from potluck.volunteer.host.host_state import HostState
-from potluck.volunteer.messages import Blob, Generation
+from potluck.volunteer.messages import KEPT_GENERATIONS, Blob, Generation
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.update_filter import MOST_STRIKES
 
 TRAFFIC = Traffic(1000, 2000)
 
@@ -118,6 +119,14 @@ def test_an_epoch_ends_whole_whatever_becomes_of_its_last_batches(how):
     assert (again.batches, rounds.ended) == (b.batches, True)
 
 
+def test_a_dropped_volunteers_batches_are_dealt_again():
+    rounds, tasks = dealt_to("ab")
+    rounds.deliver(tasks["a"], 10, 0, 0, 10)
+    rounds.ledger["b"].strikes = MOST_STRIKES
+    rounds.close([tasks["a"]], [True])
+    assert (rounds.tasks, rounds.returned) == ({}, tasks["b"].batches)
+
+
 def test_a_run_with_nobody_in_it_waits():
     rounds, tasks = dealt_to("a")
     rounds.lose("a")
@@ -144,6 +153,8 @@ def test_the_hosts_state_comes_back_whole_and_names_a_way_from_any_base(tmp_path
         host_state.add(
             Generation(version=version, base=blob(version), merged=blob(1000 + version) if version else None)
         )
+        # A newcomer makes the first base itself, so it takes a snapshot only once that is out of reach.
+        assert host_state.way(())[0].version == (0 if version < KEPT_GENERATIONS else version - version % 8)
         for held in range(version + 1):
             first, *rest = host_state.way((blob(held).name,))
             assert first.version == held or first.base.name in host_state.blobs()

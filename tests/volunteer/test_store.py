@@ -56,6 +56,16 @@ def test_a_wrong_chunk_is_refused_and_the_good_ones_are_kept(tmp_path):
     assert (own.folder / blob.name).read_bytes() == data
 
 
+def test_damage_to_a_partial_download_is_found_and_the_next_attempt_starts_again(tmp_path):
+    giver, own = Store(tmp_path / "giver"), Store(tmp_path / "own")
+    (tmp_path / "data").write_bytes(os.urandom(CHUNK_BYTES + 5))
+    blob = giver.add(tmp_path / "data")
+    (own.folder / f"{blob.name}.partial").write_bytes(bytes(CHUNK_BYTES))
+    with pytest.raises(LinkError, match="damaged"):
+        take(giver, own, blob)
+    assert (take(giver, own, blob), own.has(blob)) == (0, True)
+
+
 def test_the_uplink_goes_first_to_whoever_is_furthest_behind():
     queue, served = UploadQueue(1), []
 
