@@ -15,7 +15,8 @@ from potluck.errors import PotluckError
 from potluck.formats import F32
 from potluck.memory.buffers import allocate
 from potluck.memory.device_pager import DevicePager
-from potluck.memory.disk import DiskFile, Reader
+from potluck.memory.disk import Reader
+from potluck.memory.disk_file import DiskFile
 from potluck.memory.pager import Pager
 from potluck.memory.readahead import DEPTH
 from potluck.memory.tier import Tier

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import potluck
-from potluck.memory.disk import DiskFile
+from potluck.memory.disk_file import DiskFile
 from potluck.memory.train_state import TrainState
 from potluck.training import staging
 from potluck.training.backprop.pipeline import TrainingPipeline

@@ -12,7 +12,7 @@ import torch
 from potluck.cache import cache_folder
 from potluck.errors import PotluckError
 from potluck.memory.buffers import ALIGNMENT, allocate
-from potluck.memory.disk import DiskFile
+from potluck.memory.disk_file import DiskFile
 from potluck.units import round_up
 
 _ADVICE = "set POTLUCK_CACHE to a folder on another disk, or raise --ram"

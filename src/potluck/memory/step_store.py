@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from potluck.memory.buffer_pool import BufferPool, capacity
-from potluck.memory.disk import DiskFile
+from potluck.memory.disk_file import DiskFile
 from potluck.memory.spill import explained, open_spill
 from potluck.memory.tier import Levels, Tier
 from potluck.memory.transfers import Transfers

@@ -19,7 +19,8 @@ from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError
 from potluck.memory.buffer_pool import BufferPool, pages
 from potluck.memory.buffers import ALIGNMENT, allocate
-from potluck.memory.disk import DiskFile, Reader
+from potluck.memory.disk import Reader
+from potluck.memory.disk_file import DiskFile
 from potluck.memory.tier import Levels, Tier
 from potluck.memory.transfers import Transfers
 from potluck.units import round_up

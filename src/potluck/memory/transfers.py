@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from potluck.memory.buffer_pool import pages
-from potluck.memory.disk import DiskFile
+from potluck.memory.disk_file import DiskFile
 
 
 class Transfers:

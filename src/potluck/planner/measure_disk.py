@@ -11,7 +11,7 @@ from pathlib import Path
 from potluck.cache import remember
 from potluck.errors import PotluckError
 from potluck.memory.buffers import allocate
-from potluck.memory.disk import DiskFile
+from potluck.memory.disk_file import DiskFile
 from potluck.memory.readahead import THREADS
 from potluck.memory.spill import explained, open_spill
 from potluck.planner.cost import Disk

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from potluck.errors import PotluckError
-from potluck.memory.disk import DiskFile
+from potluck.memory.disk_file import DiskFile
 from potluck.net.membership.messages import Piece, expect
 from potluck.net.transport.link import Envelope, Link, payload_of
 from potluck.planner.train_memory import Chunking

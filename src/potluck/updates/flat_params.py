@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import torch
 
 from potluck.errors import ReadError
-from potluck.memory.disk import DiskFile
+from potluck.memory.disk_file import DiskFile
 from potluck.units import MIB
 
 Sizes = Mapping[str, int]  # each parameter's number of values

@@ -28,7 +28,7 @@ from potluck.checkpoint.packed import NF4_STATE
 from potluck.checkpoint.safetensors import MAX_JSON_BYTES, index_file
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError, UsageError
-from potluck.memory.disk import DiskFile
+from potluck.memory.disk_file import DiskFile
 from potluck.net.membership import messages
 from potluck.net.membership.messages import CHUNK_BYTES, CHUNKS_AT_ONCE, WEIGHTS_KINDS, Description, expect
 from potluck.net.transport.link import Link
