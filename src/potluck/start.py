@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import sys
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from potluck.units import GIB
 if TYPE_CHECKING:
     from potluck.inference.loader import Loader
     from potluck.net.membership.hosting import Volunteers
+    from potluck.planner.machine import Machine
     from potluck.pool.client.connect import PoolConnection
     from potluck.training.request import TrainRequest
     from potluck.training.run import TrainingRun
@@ -41,6 +43,15 @@ def import_libraries(resources: Resources) -> None:
 
 
 def open_loader(spec: ModelSpec, resources: Resources, reporter: Reporter) -> "Loader":
+    with starting(spec, resources, reporter) as (_, new_loader):
+        return new_loader()
+
+
+@contextlib.contextmanager
+def starting(
+    spec: ModelSpec, resources: Resources, reporter: Reporter
+) -> Iterator[tuple["Machine", Callable[[], "Loader"]]]:
+    """`open_loader` in two steps. Memory that the block takes before it makes the loader counts in the budget check."""
     reporter.progress("Starting", 0, 0)
     preload = Preload(repr((spec, resources)), _preload_bytes(spec, resources))
 
@@ -59,9 +70,9 @@ def open_loader(spec: ModelSpec, resources: Resources, reporter: Reporter) -> "L
         from potluck.inference.loader import Loader
         from potluck.planner.machine import Machine
 
-        loader = Loader(model, Machine(resources, preload), reporter, pool)
+        machine = Machine(resources, preload)
+        yield machine, functools.partial(Loader, model, machine, reporter, pool)
         failing.pop_all()
-    return loader
 
 
 def _preload_bytes(spec: ModelSpec, resources: Resources) -> int:

@@ -93,6 +93,17 @@ def test_a_second_start_imports_only_what_it_needs(tiny, cache):
     assert imported & {"torch", "numba", "scipy", "hivemind", "fastapi", "pyarrow", "chardet"} == {"torch"}
 
 
+def test_the_server_starts_in_the_budget_that_it_asks_for(tiny):
+    command = [sys.executable, "-m", "potluck", "serve", tiny("llama"), "--device", "cpu", "--listen", "127.0.0.1:0"]
+    refusal = subprocess.run([*command, "--ram", "100MiB"], capture_output=True, text=True, timeout=300).stderr
+    (needed_mib,) = re.findall(r"at least (\d+) MiB", refusal)
+    with subprocess.Popen([*command, "--ram", f"{needed_mib}MiB"], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout.readline().endswith("/v1\n")
+        finally:
+            server.kill()
+
+
 @pytest.mark.parametrize("damage", ["cut short", "a digit", "another version"])
 def test_a_damaged_cache_is_rebuilt_and_changes_nothing(tiny, cache, damage):
     model = tiny("mixtral")  # whose experts are renamed and fused

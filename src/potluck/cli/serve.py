@@ -25,16 +25,17 @@ def main(
     """Serve the model through OpenAI's API, until Ctrl-C. The answer's options are defaults for requests."""
     terminal.stop_on_termination()
     port = access.open_port(listen, "--listen")
-    loader = start.open_loader(spec, resources, terminal)
-    from potluck.server import routes, server
-    from potluck.server.dialects.openai.convert import Converter
-    from potluck.server.engine import Engine
-
     name = shown_name(spec.model)
-    api = routes.Routes(name)
-    server.start_server(port.listening, api.app, access.api_key, port.names)
+    with start.starting(spec, resources, terminal) as (machine, new_loader):
+        from potluck.server import routes, server
+        from potluck.server.dialects.openai.convert import Converter
+        from potluck.server.engine import Engine
+
+        api = routes.Routes(name)
+        server.start_server(port.listening, api.app, access.api_key, port.names)
+        machine.reserved_bytes = server.SERVING_BYTES
+        loader = new_loader()
     loader.request("Hello", generation)  # fails before the download
-    loader.machine.reserved_bytes = server.SERVING_BYTES
     loaded = load(terminal, loader, kept=_KEPT)
     engine = Engine(loaded.new_scheduler())
     about = {"chats": loader.prompter.has_template, "model_bytes": loaded.model_bytes}

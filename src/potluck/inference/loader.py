@@ -10,7 +10,7 @@ from typing import Protocol
 from potluck.checkpoint.adapter import Adapter
 from potluck.checkpoint.locate import Checkpoint, LocatedModel, local_copy
 from potluck.data.prompts import Prompt
-from potluck.errors import PotluckError
+from potluck.errors import PotluckError, UsageError
 from potluck.inference.decoding import Decoder
 from potluck.inference.defaults import read_defaults
 from potluck.inference.prefix_cache import PrefixCache
@@ -92,7 +92,9 @@ class Loader:
             draft, draft_sources = self._prepare_draft(info, workload)
 
             machine.settle(info)
-            plan = machine.plan(info, files.layers, workload, [draft] if draft else [])
+            # The disk is timed on the model's own file, but not on a pool's partial copy, which has holes.
+            weights_file = None if self._remote else next(iter(sources.values())).parts[0].path
+            plan = machine.plan(info, files.layers, workload, [draft] if draft else [], weights_file)
             reader = resources.enter_context(contextlib.closing(Reader(watch=not self._remote)))
             choose_read_mode(reader, sources, info, plan)
             allocation = machine.allocate(plan, files.layers, info.stored_format)
@@ -148,7 +150,11 @@ class Loader:
                     return Draft(None, copy, required=True), files.sources(SELF_DRAFT_QUANT)
                 case Draft(name=str(name), download_bytes=0):
                     checkpoint = Checkpoint(str(local_copy(name)), progress=self._reporter.progress, shown_as=name)
-                    return self._prepare_model(candidates.open_draft(checkpoint, files))
+                    try:
+                        sibling = candidates.open_draft(checkpoint, files)
+                    except UsageError:  # a fine-tune may have another vocabulary than its family
+                        return None, None
+                    return self._prepare_model(sibling)
                 case Draft(name=name):
                     self._reporter.warn(f"a draft model could make this several times faster: try --draft {name}")
         except PotluckError as error:

@@ -144,4 +144,6 @@ def _build(config: Any, trust_remote_code: bool) -> Any:
     for parameter in model.parameters():
         parameter._is_hf_initialized = True  # drawing random numbers is slow even on the meta device
     model.initialize_weights()
+    for parameter in model.parameters():
+        del parameter._is_hf_initialized  # training from scratch runs the initialiser again
     return model.eval().requires_grad_(False)

@@ -136,11 +136,18 @@ class Machine:
             cpu = replace(measure_cpu(info.format, sample_bytes, training), room_bytes=room_bytes)
         return Hardware(replace(cpu, link_rate=disk.read_rate), tuple(cards), disk, self.has_cards)
 
-    def plan(self, info: ModelInfo, layers: range, workload: Workload, drafts: Sequence[Draft] = ()) -> Plan:
+    def plan(
+        self,
+        info: ModelInfo,
+        layers: range,
+        workload: Workload,
+        drafts: Sequence[Draft] = (),
+        weights: Path | None = None,
+    ) -> Plan:
         """`decide`, for the `layers` that this machine computes. With one processor it needs no rates."""
         info = replace(info, layers=info.layers[layers.start : layers.stop])
         if self._cards and not self._unified:
-            return decide(info, self.hardware(info), workload, drafts)
+            return decide(info, self.hardware(info, weights=weights), workload, drafts)
         cpu = replace(_UNMEASURED, room_bytes=min([self.room_bytes(), *self._cards.values()]))
         return decide(info, Hardware(cpu, (), USUAL_DISK, self.has_cards), workload, drafts)
 
