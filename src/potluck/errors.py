@@ -17,6 +17,10 @@ class BudgetError(UsageError):
         self.needed_bytes = needed_bytes
 
 
+class ContextLengthError(UsageError):
+    """A prompt is longer than the model's context."""
+
+
 class UnsupportedError(UsageError):
     """The model is one that potluck cannot run correctly."""
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from potluck.errors import UsageError, first_line
+from potluck.errors import ContextLengthError, UsageError, first_line
 
 Prompt = str | Sequence[Mapping[str, str]]
 Tools = Sequence[Mapping[str, Any]]
@@ -195,8 +195,8 @@ class Prompter:
     def _tokens(self, text: str, add_special_tokens: bool) -> list[int]:
         return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
-    def _too_long(self, count: str) -> UsageError:
-        return UsageError(
+    def _too_long(self, count: str) -> ContextLengthError:
+        return ContextLengthError(
             f"the prompt has {count} tokens, and the context of {self._name} holds {self.context:,}, "
             "the answer included. Shorten the prompt."
         )

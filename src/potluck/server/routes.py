@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from potluck.errors import PotluckError, UsageError, first_line
+from potluck.errors import ContextLengthError, PotluckError, UsageError, first_line
 from potluck.inference.scheduler import Output
 from potluck.memory.process import resident_bytes
 from potluck.server.dialects.openai.convert import Converter
@@ -170,5 +170,5 @@ def _line(value: Any) -> str:
 def _api_error(error: Exception) -> ApiError:
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, f"{error.detail}. The routes are {_ROUTES}.")
-    code = "context_length_exceeded" if "the context of" in str(error) else None
+    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
     return error if isinstance(error, ApiError) else ApiError(400, str(error), code)
