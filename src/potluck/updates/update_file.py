@@ -1,4 +1,4 @@
-"""An update: a safetensors file with the difference from a base. docs/volunteers.md describes the format."""
+"""An update: a safetensors file with the difference from a base. docs/formats.md describes the format."""
 
 import hashlib
 import json
