@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import Done, Refusal
 from potluck.net.transport.message import LinkError
 from potluck.net.transport.stream import Pulse, Stream
@@ -27,8 +28,9 @@ class Connection:
         self.answers, self.dials = answers, 0
         self.news = SimpleNamespace(direct=False)
         self.records = SimpleNamespace(read=lambda: {"seeder": [True, "127.0.0.1:1"]})
-        node = SimpleNamespace(identity="own", dial=self.dial)
-        self.dialer = SimpleNamespace(node=node, invite=SimpleNamespace(secret="ab"))
+        self.dialer = Dialer.__new__(Dialer)  # with no daemon
+        self.dialer.node = SimpleNamespace(identity="own", dial=self.dial)
+        self.dialer.invite = SimpleNamespace(secret="ab")
 
     def dial(self, *_):
         self.dials += 1

@@ -5,9 +5,9 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from potluck.net.membership.messages import Refusal, expect
+from potluck.net.membership.messages import expect
 from potluck.net.transport.link import Inbox, Link
-from potluck.net.transport.message import LinkError, Message, ProtocolError
+from potluck.net.transport.message import ProtocolError
 from potluck.net.transport.stream import Stream
 from potluck.units import KIB
 from potluck.updates.flat_params import Pieces
@@ -15,16 +15,6 @@ from potluck.volunteer.messages import Part
 
 PART_BYTES = 64 * KIB
 PART_S = 60.0  # the longest wait for one, once they have begun
-
-
-class PeerBusyError(LinkError):
-    """A passing refusal: the peer is sound, but has no free slot or does not have the file yet."""
-
-
-def unless_busy(message: Message) -> Message:
-    if isinstance(message, Refusal) and message.kind == "passing":
-        raise PeerBusyError(message.reason)
-    return message
 
 
 def open_link(stream: Stream) -> Link:
@@ -54,7 +44,7 @@ def receive_parts(link: Link, size_bytes: int, timeout_s: float | None = PART_S)
         wanted = min(PART_BYTES, size_bytes)
         data = bytes(envelope.payload)
         try:
-            if expect(unless_busy(envelope.message), Part).deflated:
+            if expect(envelope.message, Part).deflated:
                 data = zlib.decompressobj().decompress(data, wanted + 1)
         except zlib.error as error:
             raise ProtocolError("it sent a malformed part") from error

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 
 from potluck.errors import PotluckError, UsageError
 from potluck.net.transport.address import MOST_ADDRESSES, Address
-from potluck.net.transport.message import Count, Hex, LinkError, Message, ProtocolError, Text
+from potluck.net.transport.message import Count, Hex, Message, PeerBusyError, ProtocolError, Text
 from potluck.units import MIB
 
 SETTINGS_KINDS, WEIGHTS_KINDS = (".json", ".jinja", ".txt", ".model", ".tiktoken"), (".safetensors", ".gguf")
@@ -40,7 +40,7 @@ class Refusal(Message):
     kind: Literal["passing", "mistake", "failure"] = "passing"
 
     def error(self) -> PotluckError:
-        return {"passing": LinkError, "mistake": UsageError, "failure": PotluckError}[self.kind](self.reason)
+        return {"passing": PeerBusyError, "mistake": UsageError, "failure": PotluckError}[self.kind](self.reason)
 
 
 def expect(message: Message, kind: type[Kind]) -> Kind:

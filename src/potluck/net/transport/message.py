@@ -15,6 +15,10 @@ class ProtocolError(LinkError):
     """The other side sent what it must not, which costs it the connection."""
 
 
+class PeerBusyError(LinkError):
+    """A passing refusal: the peer is sound, but cannot serve this request now."""
+
+
 class WrongPeerError(LinkError):
     """A potluck answers at the address, but its identity is not the one that was dialled."""
 

@@ -10,21 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from potluck.errors import PotluckError, UsageError
-from potluck.net.membership.messages import Done, Hello, expect
+from potluck.net.membership.messages import expect
 from potluck.net.transport.address import MOST_ADDRESSES, Address
-from potluck.net.transport.message import LinkError
-from potluck.net.transport.node import OPEN_S
+from potluck.net.transport.message import LinkError, PeerBusyError
 from potluck.progress import Progress, silent
 from potluck.updates.flat_params import Sizes
 from potluck.volunteer import pacing
 from potluck.volunteer.messages import Blob, Generation, Have, Way
 from potluck.volunteer.replica import advance
 from potluck.volunteer.store import Store
-from potluck.volunteer.transfer import PART_S, PeerBusyError, open_link, unless_busy
+from potluck.volunteer.transfer import PART_S, open_link
 from potluck.volunteer.worker.host_connection import HostConnection
 
 _SEEDERS_TRIED, _SHUN_PATIENCES, _LISTING_S = 3, 30, 5.0
-_DIAL_S, _MOST_MISMATCHES = 2.0, 3
+_MOST_MISMATCHES = 3
 _KEEPS_DIFFERING = "this machine's copy of the model keeps differing from the host's. Check its disk and RAM."
 
 
@@ -122,14 +121,11 @@ class Fetcher:
 
         if self.store.has(blob):
             return None
-        dialer, patience = self.connection.dialer, patience_s(blob.size_bytes)
+        patience = patience_s(blob.size_bytes)
         for peer, addresses in self._seeders(blob):
             try:
-                with contextlib.closing(dialer.node.dial(peer, addresses, _DIAL_S)) as stream:
-                    stream.send(Hello(purpose="blob", secret=dialer.invite.secret))
-                    expect(unless_busy(stream.receive_first(OPEN_S)), Done)
-                    with contextlib.closing(open_link(stream)) as link:
-                        return self.store.take(link, blob, version, patience, progress)
+                with contextlib.closing(open_link(self.connection.dialer.open_at(peer, addresses, "blob"))) as link:
+                    return self.store.take(link, blob, version, patience, progress)
             except PeerBusyError:
                 continue
             except PotluckError:
