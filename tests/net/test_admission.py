@@ -12,6 +12,10 @@ class FakeStream(SimpleNamespace):
         self.refusal = message
 
 
+class BareHost(Admission):
+    _arrive = _take = _view = _depart = _remove = None
+
+
 def test_a_full_host_refuses_a_newcomer_but_not_a_member_that_reconnects(tmp_path):
     first, again, newcomer = (FakeStream(peer=peer, refusal=None) for peer in "aab")
 
@@ -22,7 +26,8 @@ def test_a_full_host_refuses_a_newcomer_but_not_a_member_that_reconnects(tmp_pat
 
     folder = HostFolder(tmp_path)
     with folder.claimed():
-        admission = Admission(folder, None, 1, {"join": join}, print, print)
+        admission = BareHost(folder, None, 1, print)
+        admission.handlers["join"] = join
         admission.handle(first, Hello(purpose="join", secret=folder.read().secret))
     assert (first.refusal, again.refusal) == (None, None)
     assert newcomer.refusal.reason == "the host is full, with 1 members."

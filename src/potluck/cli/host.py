@@ -42,7 +42,8 @@ def main(
 
     catalogue = Catalogue(checkpoint, quant, keys.path)
     with hosting.listening(keys) as node:
-        host = Host(node, keys, catalogue, terminal.note)
+        host = Host(keys, catalogue, terminal.note)
+        host.open(node)
         if page:
             page.state = host.overview
         hosting.invite_all(keys, terminal)

@@ -1,17 +1,23 @@
-"""What every host does with a stream that arrives: admit it or refuse it, and serve the model's files."""
+"""What every host does: admit or refuse each stream, keep its members' links, and serve the model's files."""
 
+import contextlib
 import hmac
+import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 
 from potluck.errors import PotluckError
 from potluck.net.membership import messages
 from potluck.net.membership.catalogue import HASHING_THREADS, Catalogue
-from potluck.net.membership.messages import CHUNK_BYTES, Hello, Refusal, Welcome
+from potluck.net.membership.messages import CHUNK_BYTES, Hello, Leave, Refusal, Welcome
 from potluck.net.membership.roster import HostFolder
-from potluck.net.transport.link import Inbox, Link
+from potluck.net.transport.link import SILENCE_S, Inbox, Link
 from potluck.net.transport.message import LinkError, Message, ProtocolError
+from potluck.net.transport.node import Node
+from potluck.net.transport.records import Records
 from potluck.net.transport.stream import Stream
 from potluck.units import MIB
 
@@ -22,25 +28,28 @@ SERVING_BYTES = (_CHUNKS_SENT + HASHING_THREADS) * CHUNK_BYTES
 Handler = Callable[[Stream, Hello], None]
 
 
-class Admission:
-    """Routes streams to `handlers` by `Hello.purpose`. `removed` is called, under the lock, for a removed member."""
+class Admission(ABC):
+    """A host's base, which routes streams to `handlers` by `Hello.purpose`. Abstract methods run under `lock`."""
+
+    silence_s = SILENCE_S  # after which a member has gone
 
     def __init__(
-        self,
-        folder: HostFolder,
-        catalogue: Catalogue,
-        most_members: int,
-        handlers: Mapping[str, Handler],
-        removed: Callable[[str], None],
-        note: Callable[[str], None],
+        self, folder: HostFolder, catalogue: Catalogue, most_members: int, note: Callable[[str], None]
     ) -> None:
+        self._folder, self._catalogue, self._most, self.note = folder, catalogue, most_members, note
         self.roster = folder.read()
         self.lock = threading.RLock()
-        self._folder, self._catalogue, self._most, self._removed = folder, catalogue, most_members, removed
-        self.handlers = {"files": self._files, **handlers}
-        self._note = note
+        self.handlers: dict[str, Handler] = {"files": self._files, "join": self._join}
+        self.links: dict[str, Link] = {}  # of the members that are connected
+        self._record_keys: dict[str, str] = {}
         self._admitted: dict[Stream, Hello] = {}
         self._sending, self._hashing = threading.Semaphore(_CHUNKS_SENT), threading.Lock()
+
+    def open(self, node: Node) -> None:
+        """Begin to keep the members' records, and to take streams."""
+        self._node, self._records = node, Records(node, self._record_keys.get)
+        self._records.keep()
+        node.serve(self.handle)
 
     def reread(self) -> None:
         """Reload the roster, which `potluck members` may have changed. The caller holds the lock."""
@@ -48,8 +57,8 @@ class Admission:
         if before == self.roster:
             return
         for peer in before.members.keys() - self.roster.members.keys():
-            self._removed(peer)
-            self._note(f"{before.members[peer]} was removed.")
+            self._remove(peer)
+            self.note(f"{before.members[peer]} was removed.")
         for stream, hello in self._admitted.items():
             if hello.purpose not in ("join", "use") and self.objection(stream.peer, hello):  # those are told why
                 stream.close()
@@ -84,30 +93,78 @@ class Admission:
             with self.lock:
                 del self._admitted[stream]
 
-    def enrol(self, peer: str, hello: Hello) -> str:
+    @abstractmethod
+    def _arrive(self, peer: str) -> None:
+        """A member has connected."""
+
+    @abstractmethod
+    def _take(self, peer: str, message: Message) -> None:
+        """Handle a member's message."""
+
+    @abstractmethod
+    def _view(self, peer: str) -> Message:
+        """What a member should know now."""
+
+    @abstractmethod
+    def _depart(self, stream: Stream, left: bool) -> str:
+        """A member's link has ended, on purpose if it `left`. Return the words for that, or none."""
+
+    @abstractmethod
+    def _remove(self, peer: str) -> None:
+        """A member has been taken off the roster."""
+
+    def _welcome(self, name: str = "", record_key: str | None = None) -> Welcome:
+        return Welcome(description=self._catalogue.description, time=time.time(), name=name, record_key=record_key)
+
+    def _reply(self, answer: Callable[[], Message], stream: Stream, _: Hello) -> None:
+        stream.send(self._welcome())
+        stream.end_with(answer())
+
+    def _join(self, stream: Stream, hello: Hello) -> None:
+        peer, key, left = stream.peer, secrets.token_hex(16), False
         with self.lock:
             with self._folder.changing() as roster:
                 name = roster.enrol(peer, hello.name)
             self.reread()
-        return name
+            if older := self.links.get(peer):
+                older.close()
+            link = Link(stream, silence_s=self.silence_s)
+            self.links[peer], self._record_keys[peer] = link, key
+            self._arrive(peer)
 
-    def welcome(self, name: str = "", record_key: str | None = None) -> Welcome:
-        return Welcome(description=self._catalogue.description, time=time.time(), name=name, record_key=record_key)
+        def take(message: Message) -> None:
+            nonlocal left
+            left = isinstance(message, Leave)
+            if left or self.links.get(peer) is not link:
+                raise LinkError("it has left")
+            self._take(peer, message)
 
-    def attend(self, link: Link, hello: Hello, view: Callable[[], Message], take: Callable[[Message], None]) -> None:
+        try:
+            link.send(self._welcome(name, key))
+            self.note(f"{name} has joined.")
+            self._attend(link, hello, partial(self._view, peer), take)
+        finally:
+            with self.lock:
+                if self.links.get(peer) is link:
+                    del self.links[peer]
+                    if words := self._depart(stream, left):
+                        self.note(f"{name} has {words}.")
+
+    def _attend(self, link: Link, hello: Hello, view: Callable[[], Message], take: Callable[[Message], None]) -> None:
         """Until the link ends, pass its messages to `take`, and send `view()` whenever that changes."""
         told = None
-        while True:
-            envelope = link.inbox.poll(TICK_S)
-            with self.lock:
-                if not (refusal := self.objection(link.stream.peer, hello)) and envelope:
-                    take(envelope.message)
-                news = refusal or view()
-            if isinstance(news, Refusal):
-                return link.end_with(news)
-            if news != told:
-                link.send(news)
-                told = news
+        with contextlib.suppress(PotluckError):
+            while True:
+                envelope = link.inbox.poll(TICK_S)
+                with self.lock:
+                    if not (refusal := self.objection(link.stream.peer, hello)) and envelope:
+                        take(envelope.message)
+                    news = refusal or view()
+                if isinstance(news, Refusal):
+                    return link.end_with(news)
+                if news != told:
+                    link.send(news)
+                    told = news
 
     def _files(self, stream: Stream, hello: Hello) -> None:
         if hello.edition not in (None, self._catalogue.description.edition):
@@ -131,7 +188,7 @@ class Admission:
         except LinkError:
             raise
         except PotluckError as error:
-            self._note(f"Cannot serve the model's files: {error}")
+            self.note(f"Cannot serve the model's files: {error}")
             link.end_with(Refusal(reason=f"the host cannot read the model ({error})"))
         finally:
             self._catalogue.save_hashes()

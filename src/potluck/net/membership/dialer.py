@@ -39,16 +39,12 @@ class Dialer:
             raise PotluckError(f"cannot use this pool's host: {error}. Upgrade the older potluck.") from error
         return stream, self._say_hello(stream, Welcome, purpose, **details)
 
-    def dial_first(self, purpose: str, **details: Any) -> tuple[Stream, Welcome]:
-        """As `dial`, but a failure is final."""
-        with first_contact():
-            return self.dial(purpose, **details)
-
     def ask(self, purpose: str, kind: type[Kind]) -> tuple[Welcome, Kind]:
         """Make a request of the host that has a single reply."""
-        stream, welcome = self.dial_first(purpose)
-        with contextlib.closing(stream), first_contact():
-            return welcome, expect(stream.receive_first(OPEN_S), kind)
+        with first_contact():
+            stream, welcome = self.dial(purpose)
+            with contextlib.closing(stream):
+                return welcome, expect(stream.receive_first(OPEN_S), kind)
 
     def redial(self, purpose: str, **details: Any) -> tuple[Stream, Welcome]:
         """Dial until the host is back. The connection may be sound and in use, so only a failed attempt drops it."""

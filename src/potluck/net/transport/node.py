@@ -82,9 +82,6 @@ class Node:
         handler = p2pd_pb2.StreamHandlerRequest(addr=address, proto=[_NAME], balanced=False)
         self.daemon.ask(_Request(type=_Request.STREAM_HANDLER, streamHandler=handler), OPEN_S).close()
 
-    def check(self) -> None:
-        self.daemon.check()
-
     def close(self) -> None:
         if self._server:
             with contextlib.suppress(OSError):

@@ -2,19 +2,19 @@
 
 from typing import NoReturn
 
+from potluck.net.membership.attendance import Attendance
 from potluck.net.membership.dialer import HOST_SILENCE_S
 from potluck.net.membership.joining import Guest
-from potluck.net.transport.link import Link
 from potluck.options import Resources
 from potluck.progress import Reporter
 
 
 def run_member(guest: Guest, resources: Resources, reporter: Reporter) -> NoReturn:
-    stream, welcome = guest.dialer.dial_first("join", name=guest.joining.shown_name)
-    link = Link(stream, silence_s=HOST_SILENCE_S)
+    host = Attendance(guest.dialer, guest.joining.shown_name, reporter.note, HOST_SILENCE_S)
+    welcome = host.welcome
     welcome.description.check_quant(guest.joining.quant)
     guest.open_mirror(welcome.description)  # refuses a wrong --model
     reporter.note(f"Joined the pool for {welcome.description.name} as {welcome.name}. Ctrl-C leaves it.")
     from potluck.pool.member.agent import Agent
 
-    Agent(guest, resources, reporter).run(link, welcome)
+    Agent(guest, host, resources, reporter).run()

@@ -1,22 +1,16 @@
 """The DiLoCo host's membership: a thread for each volunteer's control link, and one for the rounds' deadlines."""
 
-import contextlib
-import secrets
 import threading
 import time
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from potluck.errors import PotluckError
-from potluck.net.membership.admission import Admission, Handler
+from potluck.net.membership.admission import TICK_S, Admission
 from potluck.net.membership.catalogue import Catalogue
-from potluck.net.membership.messages import Hello, Leave, Refusal, expect
+from potluck.net.membership.messages import Refusal, expect
 from potluck.net.membership.roster import HostFolder
-from potluck.net.transport.link import Link
-from potluck.net.transport.message import LinkError, Message
+from potluck.net.transport.message import Message
 from potluck.net.transport.node import OPEN_S, Node
-from potluck.net.transport.records import Records
 from potluck.net.transport.stream import Stream
 from potluck.progress import Reporter
 from potluck.volunteer.host.host_state import HostState
@@ -26,25 +20,21 @@ from potluck.volunteer.messages import Contribution, Ledger, News, Seeding
 from potluck.volunteer.pacing import MOST_VOLUNTEERS, Traffic
 from potluck.volunteer.update_filter import MOST_STRIKES
 
-_TICK_S = 0.1
 _RETURN_S = 20.0  # that volunteers get to come back to a restarted host, before a round closes without them
 _DROPPED = Refusal(reason="the host has dropped this volunteer, as its updates kept doing harm.", kind="failure")
 
 
-class Coordinator:
+class Coordinator(Admission):
     """`state` is changed only under `lock`."""
 
     def __init__(
-        self, node: Node, folder: HostFolder, catalogue: Catalogue, state: HostState, terms: Terms, reporter: Reporter
+        self, folder: HostFolder, catalogue: Catalogue, state: HostState, terms: Terms, reporter: Reporter
     ) -> None:
-        self._node, self.state, self.terms, self.note = node, state, terms, reporter.note
-        self._rounds, self._model = state.rounds, catalogue.description.name
-        handlers = {"brief": self._brief, "join": self._join, "status": self._status}
-        self._admission = Admission(folder, catalogue, MOST_VOLUNTEERS, handlers, self._remove, self.note)
-        self.lock = self._admission.lock
+        super().__init__(folder, catalogue, MOST_VOLUNTEERS, reporter.note)
+        self.handlers |= {"brief": partial(self._reply, self._brief), "status": partial(self._reply, self.ledger)}
+        self.state, self.terms, self._rounds = state, terms, state.rounds
         self.held_out_loss: float | None = None
         self.failure: Exception | None = None
-        self.links: dict[str, Link] = {}
         self.seeders: set[str] = set()
         self._direct: set[str] = set()
         self.uplink = UplinkMeter()
@@ -54,22 +44,18 @@ class Coordinator:
         for peer in self._absent:
             state.rounds.arrive(peer)
         self._closed = threading.Event()
-        self._record_keys: dict[str, str] = {}
-        self._records = Records(node, self._record_keys.get)
-        self._records.keep()
         self._ticker = threading.Thread(target=self._keep_time, daemon=True)
-        self._ticker.start()
 
-    def open(self, handlers: Mapping[str, Handler]) -> None:
-        self._admission.handlers |= handlers
-        self._node.serve(self._admission.handle)
+    def open(self, node: Node) -> None:
+        super().open(node)
+        self._ticker.start()
 
     @property
     def now(self) -> float:
         return time.monotonic() - self._origin
 
     def name_of(self, peer: str) -> str:
-        return self._admission.roster.members.get(peer, "removed")
+        return self.roster.members.get(peer, "removed")
 
     def traffic(self) -> Traffic:
         return self.terms.traffic(self.uplink.rate, self.state.merge_s)
@@ -83,7 +69,7 @@ class Coordinator:
         with self.lock:
             ranked = sorted(self._rounds.ledger, key=lambda peer: -self._rounds.ledger[peer].tokens)
             return Ledger(
-                model=self._model,
+                model=self._catalogue.description.name,
                 ready=self.state.began_s is not None,
                 round=self._rounds.version,
                 rounds=self._rounds.expected,
@@ -99,7 +85,7 @@ class Coordinator:
         """Wait until the volunteers have heard that the run has ended."""
         deadline = self.now + OPEN_S
         while self.now < deadline and (self.links or self._absent or self.now < self._opened_s + OPEN_S / 2):
-            time.sleep(_TICK_S)
+            time.sleep(TICK_S)
 
     def close(self) -> None:
         self._closed.set()
@@ -117,15 +103,15 @@ class Coordinator:
 
     def _keep_time(self) -> None:
         try:
-            while not self._closed.wait(_TICK_S):
+            while not self._closed.wait(TICK_S):
                 with self.lock:
-                    self._admission.reread()
+                    self.reread()
                     if self.now > self._opened_s + _RETURN_S:
                         while self._absent:
                             self._rounds.lose(self._absent.pop())
                     self._rounds.due(self.now)
                     self._choose_direct()
-                self._node.check()
+                self._node.daemon.check()
         except Exception as error:
             self.failure = error
 
@@ -138,58 +124,40 @@ class Coordinator:
         if peer in self._rounds.ledger:
             self._rounds.ledger[peer].strikes = MOST_STRIKES
 
-    def _brief(self, stream: Stream, _: Hello) -> None:
-        stream.send(self._admission.welcome())
-        stream.end_with(self.terms.brief(self.traffic(), self._rounds))
+    def _brief(self) -> Message:
+        return self.terms.brief(self.traffic(), self._rounds)
 
-    def _status(self, stream: Stream, _: Hello) -> None:
-        stream.send(self._admission.welcome())
-        stream.end_with(self.ledger())
+    def _arrive(self, peer: str) -> None:
+        self._absent.discard(peer)
+        if any(task.peer == peer for task in self._rounds.tasks.values()):
+            self._rounds.arrive(peer)  # it may be in the middle of one
+        self._rounds.enrol(peer)
+        self._choose_direct()
 
-    def _join(self, stream: Stream, hello: Hello) -> None:
+    def _take(self, peer: str, message: Message) -> None:
+        expect(message, Seeding)
+        self.seeders.add(peer)
+
+    def _view(self, peer: str) -> Message:
+        rounds, own = self._rounds, self._rounds.ledger[peer]
+        if own.dropped:
+            return _DROPPED
+        return News(
+            version=rounds.version,
+            called=rounds.called,
+            rounds=rounds.expected,
+            direct=peer in self._direct,
+            ended=rounds.ended,
+            tokens=own.tokens,
+        )
+
+    def _depart(self, stream: Stream, left: bool) -> str:
         peer, rounds = stream.peer, self._rounds
-        name = self._admission.enrol(peer, hello)
-        self._record_keys[peer] = key = secrets.token_hex(16)
-        stream.send(self._admission.welcome(name, key))
-        link = Link(stream)
-        with self.lock:
-            if older := self.links.get(peer):
-                older.close()
-            self.links[peer] = link
-            self._absent.discard(peer)
-            if any(task.peer == peer for task in rounds.tasks.values()):
-                rounds.arrive(peer)  # it may be in the middle of one
-            rounds.enrol(peer)
-            self._choose_direct()
-        self.note(f"{name} has joined.")
-
-        def take(message: Message) -> None:
-            if isinstance(message, Leave):
-                rounds.hold(peer, (), self.now)
-                raise LinkError("it has left")
-            expect(message, Seeding)
-            self.seeders.add(peer)
-
-        def view() -> Message:
-            if (own := rounds.ledger[peer]).dropped:
-                return _DROPPED
-            return News(
-                version=rounds.version,
-                called=rounds.called,
-                rounds=rounds.expected,
-                direct=peer in self._direct,
-                ended=rounds.ended,
-                tokens=own.tokens,
-            )
-
-        try:
-            with contextlib.suppress(PotluckError):
-                self._admission.attend(link, hello, view, take)
-        finally:
-            with self.lock:
-                if self.links.get(peer) is link:
-                    del self.links[peer], self._record_keys[peer]
-                    self.seeders.discard(peer)
-                    rounds.lose(peer)
-                    if not rounds.ended:
-                        self.note(f"{name} has {'been dropped' if rounds.ledger[peer].dropped else 'gone'}.")
+        if left:
+            rounds.hold(peer, (), self.now)
+        del self._record_keys[peer]
+        self.seeders.discard(peer)
+        rounds.lose(peer)
+        if rounds.ended:
+            return ""
+        return "been dropped" if rounds.ledger[peer].dropped else "gone"

@@ -136,9 +136,10 @@ class _Host:
             keys = HostFolder(folder.path)
             resources.enter_context(keys.claimed())
             node = resources.enter_context(self._hosting.listening(keys, volunteers=True))
-            coordinator = Coordinator(node, keys, catalogue, host_state, run_terms, callbacks)
+            coordinator = Coordinator(keys, catalogue, host_state, run_terms, callbacks)
+            coordinator.handlers |= Handlers(coordinator, store, batch).handlers
+            coordinator.open(node)
             resources.callback(coordinator.close)
-            coordinator.open(Handlers(coordinator, store, batch).handlers)
             callbacks.participants = coordinator.overview
             callbacks.warn("whoever has the invite can read the model and the training data.")
             self._hosting.invite_all(keys, callbacks)

@@ -61,7 +61,7 @@ def volunteer(guest: Guest, resources: Resources, reporter: Reporter, agrees: Ca
         contextlib.closing(HostConnection(dialer, joining.shown_name, guest.addresses, note)) as connection,
         contextlib.suppress(Ended),
     ):
-        note(f"Joined as {connection.name}. Ctrl-C stops at any moment, and the same command joins again.")
+        note(f"Joined as {connection.welcome.name}. Ctrl-C stops at any moment, and the same command joins again.")
         _train(connection, mirror, brief, guest, resources, reporter)
     shutil.rmtree(folder / "run", ignore_errors=True)
     note(f"The run has ended. It accepted {connection.news.tokens:,} tokens from this machine.")
