@@ -87,7 +87,7 @@ def test_ctrl_c_saves_and_either_kind_of_run_goes_on(pool, train, tmp_path, monk
 
 
 def test_a_run_outlasts_a_member_frozen_and_one_killed_in_mid_step(pool, train, monkeypatch):
-    backward, calls, send_state, sent = PoolShard.backward, itertools.count(1), shard.send_state, []
+    backward, calls, read_state, sent = PoolShard.backward, itertools.count(1), shard.read_state, []
     events = {4: lambda: pool.members["b"].signal(signal.SIGSTOP), 7: pool.members["c"].kill}
 
     def failing(self, batches, gradients):
@@ -95,12 +95,12 @@ def test_a_run_outlasts_a_member_frozen_and_one_killed_in_mid_step(pool, train, 
         events.get(next(calls), lambda: None)()
         return backward(self, batches, itertools.chain([first], gradients))
 
-    def counted(link, path, extents, progress):
+    def counted(path, extents):
         sent.append(sum(size for _, size in extents))
-        send_state(link, path, extents, progress)
+        return read_state(path, extents)
 
     monkeypatch.setattr(PoolShard, "backward", failing)
-    monkeypatch.setattr(shard, "send_state", counted)
+    monkeypatch.setattr(shard, "read_state", counted)
     steps, options = [], {"method": "full", "steps": 5, "save_every": 2}
     pooled = train("pooled", pool=pool.invite, on_step=lambda line: steps.append(line["step"]), **options)
     assert steps == [1, 2, 3, 3, 4, 5]

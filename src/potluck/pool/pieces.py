@@ -1,6 +1,6 @@
 """What training sends: activations, and parts of a file of state. Both sides know which parts, in what order."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from potluck.errors import PotluckError
 from potluck.memory.disk_file import DiskFile
 from potluck.net.membership.messages import Piece, expect
-from potluck.net.transport.link import Envelope, Link, payload_of
+from potluck.net.transport.link import Envelope, payload_of
 from potluck.planner.train_memory import Chunking
 from potluck.units import MIB
 
@@ -32,7 +32,8 @@ def cut(extents: Extents) -> Iterator[tuple[int, int]]:
             yield offset + start, min(PIECE_BYTES, size_bytes - start)
 
 
-def send_state(link: Link, path: Path, extents: Extents, sent: Callable[[int], None] = lambda _: None) -> None:
+def read_state(path: Path, extents: Extents) -> Iterator[memoryview]:
+    """The payload of each piece. They share one buffer."""
     buffer = torch.empty(PIECE_BYTES, dtype=torch.uint8)
     with path.open("rb", buffering=0) as raw:
         file = DiskFile(raw, direct=False)
@@ -41,8 +42,7 @@ def send_state(link: Link, path: Path, extents: Extents, sent: Callable[[int], N
             file.forget(offset, size_bytes)
             if count < size_bytes or (payload := payload_of(buffer[:size_bytes].view(torch.float32))) is None:
                 raise PotluckError("the training state is damaged or not finite. Start again, with a lower --lr.")
-            link.send(Piece(), payload)
-            sent(size_bytes)
+            yield payload
 
 
 def values_of(envelope: Envelope, size_bytes: int) -> torch.Tensor:

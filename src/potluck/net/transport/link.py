@@ -24,8 +24,10 @@ class Envelope:
     payload: bytearray
     size_bytes: int
 
-    def tensor(self, *shape: int) -> torch.Tensor:
-        """The payload as float32."""
+    def tensor(self, *shape: int, finite: bool = True) -> torch.Tensor:
+        """The payload as float32. One that was not `finite` was not sent, and comes out as NaN."""
+        if not finite:
+            return torch.full(shape, torch.nan)
         if len(self.payload) != 4 * math.prod(shape):
             raise ProtocolError("it sent a tensor of the wrong size")
         values = np.frombuffer(self.payload, np.float32)

@@ -4,7 +4,6 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from potluck.errors import PotluckError, StateLostError
 from potluck.net.membership.dialer import HOST_SILENCE_S, Dialer, first_contact
@@ -14,6 +13,7 @@ from potluck.net.transport.link import Inbox, Link
 from potluck.net.transport.message import LinkError
 from potluck.net.transport.node import OPEN_S
 from potluck.net.transport.stream import on_error
+from potluck.pool.client.ring import Ring
 from potluck.pool.messages import Claim, Route
 from potluck.progress import Reporter
 
@@ -21,7 +21,6 @@ from potluck.progress import Reporter
 _FIRST_PATIENCE_S, _PATIENCE_S, _TRAINING_PATIENCE_S = 2.0, 60.0, 600.0
 _MOST_FAILURES = 5  # in a row, at one place
 _RETRY_S = 0.25
-_Opened = TypeVar("_Opened")
 
 
 class HostClient:
@@ -50,8 +49,8 @@ class HostClient:
         with contextlib.suppress(LinkError):
             self._link.send(Claim(wanted=wanted))
 
-    def connect(self, open_ring: Callable[[Route, Inbox], _Opened]) -> _Opened:
-        """Wait for the layers, and open a ring through them. Its inbox is ended if they move."""
+    def connect(self, layers: int, prepare: Callable[[Ring], None]) -> Ring:
+        """Wait for the layers, and open and `prepare` a ring through them. Its inbox is ended if they move."""
         patience_s = _TRAINING_PATIENCE_S if self._claims else _PATIENCE_S
         stuck_since = None
         try:
@@ -64,7 +63,10 @@ class HostClient:
                 problem = self._host_lost or route.problem
                 if route.hops and route.training == ("yours" if self._claims else "no"):
                     try:
-                        return open_ring(route, inbox)
+                        ring = Ring(self.dialer, route, inbox, layers)
+                        with on_error(ring.close):
+                            prepare(ring)
+                        return ring
                     except LinkError as error:
                         problem = self._host_lost or f"cannot use the pool: {error}"
                 stuck_since = (stuck_since or time.monotonic()) if problem else None

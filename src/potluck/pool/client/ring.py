@@ -42,19 +42,13 @@ class Ring:
     def send(self, message: Message, payload: Payload = b"", to: Link | None = None) -> None:
         """Send to the first member, unless another is named."""
         link = to or self.links[0]
-        with self.sending(link):
+        try:
             if self.inbox.error:
                 raise self.inbox.error
             link.send(message, payload)
-
-    @contextlib.contextmanager
-    def sending(self, link: Link) -> Iterator[None]:
-        """If a send fails, drain the inbox and raise from there, as the member may have sent the reason."""
-        try:
-            yield
         except LinkError as error:
             self.inbox.end(error, link)
-            while True:
+            while True:  # drain the inbox and raise from there, as the member may have sent the reason
                 self.receive()
 
     def receive(self) -> Envelope:

@@ -13,15 +13,15 @@ from typing import TypeVar
 import torch
 
 from potluck.memory.disk import write_streaming
-from potluck.net.transport.link import Envelope, Inbox, Link, payload_of
+from potluck.net.membership.messages import Piece
+from potluck.net.transport.link import Envelope, Link, payload_of
 from potluck.net.transport.message import LinkError, Message, ProtocolError
-from potluck.net.transport.stream import on_error
 from potluck.planner.train_memory import Chunking
 from potluck.pool import messages
 from potluck.pool.client.host_client import HostClient
 from potluck.pool.client.ring import Ring
-from potluck.pool.messages import Back, Learn, Lesson, Norm, Route
-from potluck.pool.pieces import PIECE_BYTES, cut, group_tokens, messages_bytes, send_state, values_of
+from potluck.pool.messages import Back, Learn, Lesson, Norm
+from potluck.pool.pieces import PIECE_BYTES, cut, group_tokens, messages_bytes, read_state, values_of
 from potluck.progress import Progress
 from potluck.training.backprop.layout import Layout
 from potluck.training.backprop.stage import MicroBatch
@@ -47,7 +47,7 @@ class PoolShard:
         self._early: deque[Envelope] = deque()  # gradients that came before they were awaited
         self._saved = lesson.step, 0  # the step that it began from, and the saves since
         self._sender = ThreadPoolExecutor(1)
-        self._ring = host_client.connect(self._open)
+        self._ring = host_client.connect(self._layers, self._prepare)
         self.state_bytes = sum(self._part(hop).state_bytes(self._muon) for hop in self._ring.hops)
         self.copy_s = self.state_bytes / min(hop.link_rate for hop in self._ring.hops)
 
@@ -139,22 +139,19 @@ class PoolShard:
     def _part(self, hop: messages.Hop) -> Layout:
         return self._layout.only(range(*hop.layers), False)
 
-    def _open(self, route: Route, inbox: Inbox) -> Ring:
+    def _prepare(self, ring: Ring) -> None:
         self._progress("Preparing the pool's members", 0, 0)
-        ring = Ring(self._host_client.dialer, route, inbox, self._layers)
-        with on_error(ring.close):
-            for link in ring.links:
-                ring.send(self._lesson, to=link)
-            self._prepared = ring.gather(messages.Prepared)
-            self._group_tokens = min(self._group_tokens, *(one.sweep_tokens for one in self._prepared))
-            inbox.payload_bytes = max(PIECE_BYTES, 4 * self._width * max(self._group_tokens, self._lesson.longest))
-            inbox.capacity_bytes = messages_bytes(self._group_tokens, self._width)
-            if self._lesson.step:
-                self._restore(ring)
-            linked = ring.link_up()
+        for link in ring.links:
+            ring.send(self._lesson, to=link)
+        self._prepared = ring.gather(messages.Prepared)
+        self._group_tokens = min(self._group_tokens, *(one.sweep_tokens for one in self._prepared))
+        ring.inbox.payload_bytes = max(PIECE_BYTES, 4 * self._width * max(self._group_tokens, self._lesson.longest))
+        ring.inbox.capacity_bytes = messages_bytes(self._group_tokens, self._width)
+        if self._lesson.step:
+            self._restore(ring)
+        linked = ring.link_up()
         self.needs_loss_scaling = any(one.needs_loss_scaling for one in linked)
         self._host_client.note(f"Layers: {ring.describe(linked)}.")
-        return ring
 
     def _restore(self, ring: Ring) -> None:
         """Send each member the saved state of those layers that it does not have."""
@@ -163,17 +160,11 @@ class PoolShard:
             for hop, one in zip(ring.hops, self._prepared, strict=True)
         ]
         done, total = 0, sum(size for extents in lacking for _, size in extents)
-
-        def sent(size_bytes: int) -> None:
-            nonlocal done
-            if ring.inbox.error:
-                raise ring.inbox.error
-            done += size_bytes
-            self._progress("Sending the saved state", done, total)
-
         for link, extents in zip(ring.links, lacking, strict=True):
-            with ring.sending(link):
-                send_state(link, self._layout.path, extents, sent)
+            for payload in read_state(self._layout.path, extents):
+                ring.send(Piece(), payload, link)
+                done += payload.nbytes
+                self._progress("Sending the saved state", done, total)
 
     def _send(self, message: Message, payload: memoryview | None = None, to: Link | None = None) -> None:
         """Send on another thread, as Ctrl-C in half a frame would end the link that is needed for saving."""
@@ -198,11 +189,10 @@ class PoolShard:
                 self._early.append(envelope)
 
     def _tensor(self, batch: MicroBatch, message: Learn | Back, envelope: Envelope) -> torch.Tensor:
-        shape = len(batch.step), self._width
         with self._recovering(), self._ring.checking(envelope):
             if message.number != batch.number:
                 raise ProtocolError("it sent a message out of turn")
-            return envelope.tensor(*shape) if message.finite else torch.full(shape, torch.nan)
+            return envelope.tensor(len(batch.step), self._width, finite=message.finite)
 
     @contextlib.contextmanager
     def _recovering(self) -> Iterator[None]:

@@ -13,12 +13,11 @@ from potluck.model.stage import Homes
 from potluck.model.values import read_whole
 from potluck.model.weight_map import Source
 from potluck.net.membership.messages import Piece
-from potluck.net.transport.link import Inbox, payload_of
+from potluck.net.transport.link import payload_of
 from potluck.net.transport.message import LinkError
-from potluck.net.transport.stream import on_error
 from potluck.pool.client.host_client import HostClient
 from potluck.pool.client.ring import Ring
-from potluck.pool.messages import CanKeep, Factors, Fork, Forward, Free, Keep, Route
+from potluck.pool.messages import CanKeep, Factors, Fork, Forward, Free, Keep
 from potluck.pool.pieces import cut
 from potluck.units import MIB
 
@@ -48,7 +47,7 @@ class RemoteStage:
         self._carried = 0  # tokens, by the present ring
 
     def connect(self) -> Ring:
-        self._ring = self._ring or self._host_client.connect(self._open)
+        self._ring = self._ring or self._host_client.connect(len(self.layers), self._prepare)
         return self._ring
 
     def pass_tokens(self) -> int:
@@ -117,22 +116,19 @@ class RemoteStage:
         except LinkError as error:
             raise self._host_client.lost((ring.version, self._carried), error) from error
 
-    def _open(self, route: Route, inbox: Inbox) -> Ring:
-        ring = Ring(self._host_client.dialer, route, inbox, len(self.layers))
+    def _prepare(self, ring: Ring) -> None:
         self._carried = 0
-        with on_error(ring.close):
-            inbox.payload_bytes = 4 * self._width * _PASS_TOKENS
-            inbox.capacity_bytes = inbox.payload_bytes + MIB
-            for module, one in self._adapter.items():
-                link = next(link for hop, link in zip(ring.hops, ring.links, strict=True) if one.layer < hop.layers[1])
-                ring.send(Factors(module=module, rank=one.factors[0].shape[0], scale=one.scale), to=link)
-                for factor in one.factors:
-                    if (payload := payload_of(read_whole(factor))) is None:
-                        raise PotluckError(f"the adapter has numbers that are not finite, in {module}.")
-                    for offset, size_bytes in cut([(0, payload.nbytes)]):
-                        ring.send(Piece(), payload.cast("B")[offset : offset + size_bytes], link)
-            described = ring.describe(ring.link_up())
-            if described != self._described:
-                self._host_client.note(f"Layers{' have moved' if self._described else ''}: {described}.")
-                self._described = described
-        return ring
+        ring.inbox.payload_bytes = 4 * self._width * _PASS_TOKENS
+        ring.inbox.capacity_bytes = ring.inbox.payload_bytes + MIB
+        for module, one in self._adapter.items():
+            link = next(link for hop, link in zip(ring.hops, ring.links, strict=True) if one.layer < hop.layers[1])
+            ring.send(Factors(module=module, rank=one.factors[0].shape[0], scale=one.scale), to=link)
+            for factor in one.factors:
+                if (payload := payload_of(read_whole(factor))) is None:
+                    raise PotluckError(f"the adapter has numbers that are not finite, in {module}.")
+                for offset, size_bytes in cut([(0, payload.nbytes)]):
+                    ring.send(Piece(), payload.cast("B")[offset : offset + size_bytes], link)
+        described = ring.describe(ring.link_up())
+        if described != self._described:
+            self._host_client.note(f"Layers{' have moved' if self._described else ''}: {described}.")
+            self._described = described

@@ -10,8 +10,7 @@ import torch
 
 from potluck.backends.cpu.jit import sleeping_when_idle
 from potluck.memory.disk import write_streaming
-from potluck.model.forward_batch import ForwardBatch
-from potluck.net.membership.messages import expect
+from potluck.net.membership.messages import Piece, expect
 from potluck.net.transport.link import Envelope, Link, payload_of
 from potluck.net.transport.message import LinkError, Message, ProtocolError
 from potluck.planner.machine import Machine
@@ -20,7 +19,7 @@ from potluck.pool.files import PoolFiles
 from potluck.pool.member.held import HeldState
 from potluck.pool.member.session import Session, check_step
 from potluck.pool.messages import Back, Learn, Lesson, Prepared
-from potluck.pool.pieces import PIECE_BYTES, cut, group_tokens, messages_bytes, send_state, values_of
+from potluck.pool.pieces import PIECE_BYTES, cut, group_tokens, messages_bytes, read_state, values_of
 from potluck.progress import silent
 from potluck.training import start
 from potluck.training.backprop.stage import MicroBatch
@@ -119,7 +118,8 @@ class TrainingSession:
             case messages.Save(mark=mark) if not self._copied:
                 session.pass_on(message)
                 self._copied = mark, call(lambda: self._saving.enter_context(shard.parameters.state.saving()))
-                send_state(session.client, self._copied[1], self._layout.extents(self._lesson.options.muon))
+                for payload in read_state(self._copied[1], self._layout.extents(self._lesson.options.muon)):
+                    session.client.send(Piece(), payload)
             case messages.Commit() if self._copied:
                 session.pass_on(message)
                 self._held.record(self._copied[0], self._lesson.layout, self._files.layers, self._copied[1])
@@ -138,7 +138,7 @@ class TrainingSession:
         if learn.number in self._waiting or waiting + len(step) > self._group_tokens:
             raise ProtocolError("it sent more than was agreed")
         batch = MicroBatch(learn.number, step, learn.noise)
-        tensors: Iterator[torch.Tensor] = iter([self._tensor(envelope, step, learn.finite)])
+        tensors: Iterator[torch.Tensor] = iter([envelope.tensor(len(step), self._width, finite=learn.finite)])
         if learn.returns:
             self._waiting[learn.number] = batch
         for stage in self._shard.stages:
@@ -148,13 +148,10 @@ class TrainingSession:
     def _backward(self, back: Back, envelope: Envelope) -> None:
         if not (batch := self._waiting.pop(back.number, None)):
             raise ProtocolError("it sent a gradient that nothing waits for")
-        tensors: Iterator[torch.Tensor] = iter([self._tensor(envelope, batch.step, back.finite)])
+        tensors: Iterator[torch.Tensor] = iter([envelope.tensor(len(batch.step), self._width, finite=back.finite)])
         for stage in reversed(self._shard.stages):
             tensors = stage.backward([batch], tensors)
         self._compute_and_send(batch, tensors, back, self._session.before)
-
-    def _tensor(self, envelope: Envelope, step: ForwardBatch, finite: bool) -> torch.Tensor:
-        return envelope.tensor(len(step), self._width) if finite else torch.full((len(step), self._width), torch.nan)
 
     def _compute_and_send(self, batch: MicroBatch, tensors: Iterator[torch.Tensor], message: Message, to: Link) -> None:
         """The result is sent only if it is finite. It is empty if nothing before these layers is trained."""
