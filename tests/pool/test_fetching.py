@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shutil
-from functools import partial
 
 import pytest
 
@@ -87,7 +86,7 @@ def test_a_mirror_resumes_repairs_and_refuses_a_wrong_copy(six, tmp_path, monkey
 
         def fetch(local=None, progress=silent):
             asked.clear()
-            mirror = Mirror(description, tmp_path, local, partial(dialer.open, "files"))
+            mirror = Mirror(description, tmp_path, local, dialer)
             mirror.fetch_settings(False, silent)
             mirror.fetch(index_folder(mirror.folder).values(), progress)
             return mirror.folder / "model.safetensors"

@@ -15,11 +15,12 @@ from potluck.progress import Progress
 
 
 class PoolFiles(ModelFiles):
-    """A member's `layers`, or with None a client's embedding and head. The mirror must have the settings."""
+    """A member's `layers`, or with None a client's embedding and head."""
 
     def __init__(
         self, mirror: Mirror, layers: range | None, progress: Progress, adapter: Adapter | None = None
     ) -> None:
+        mirror.fetch_settings(layers is None, progress)
         super().__init__(Checkpoint(str(mirror.folder), progress=progress, shown_as=mirror.description.name), adapter)
         self._mirror, self.has_head = mirror, layers is None
         self.layers = range(len(self.meta.layers), len(self.meta.layers)) if layers is None else layers

@@ -5,7 +5,6 @@ import itertools
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -58,7 +57,7 @@ class Guest:
                 "Leave out --model, and what is needed will be fetched."
             )
         parent = self.folder / "model" if self.joining.folder else cache_folder() / POOLED
-        return Mirror(description, parent, copy, partial(self.dialer.open, "files"))
+        return Mirror(description, parent, copy, self.dialer)
 
 
 @contextlib.contextmanager

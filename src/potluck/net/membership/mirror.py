@@ -12,7 +12,7 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -30,10 +30,10 @@ from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError, UsageError
 from potluck.memory.disk_file import DiskFile
 from potluck.net.membership import messages
+from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import CHUNK_BYTES, CHUNKS_AT_ONCE, WEIGHTS_KINDS, Description, expect
 from potluck.net.transport.link import Link
 from potluck.net.transport.message import LinkError, ProtocolError
-from potluck.net.transport.stream import Stream
 from potluck.progress import Progress
 from potluck.units import format_size
 
@@ -54,14 +54,12 @@ def weights_in(copy: Path | None, description: Description) -> dict[str, Path]:
 
 
 class Mirror:
-    """A sparse copy of a model, which processes may share. `connect` opens a stream to the host's files."""
+    """A sparse copy of a model, which processes may share."""
 
-    def __init__(
-        self, description: Description, parent: Path, local: Path | None, connect: Callable[..., Stream]
-    ) -> None:
+    def __init__(self, description: Description, parent: Path, local: Path | None, dialer: Dialer) -> None:
         if not local and description.revision:
             local = hub.cached_copy(description.name, description.revision)
-        self.description, self._connect = description, connect
+        self.description, self._dialer = description, dialer
         self.local = weights_in(local, description)
         self.folder = parent / digest(repr((description.fingerprint, description.files, self.local)))
         self._numbers = {self.folder / file.name: number for number, file in enumerate(description.files)}
@@ -135,7 +133,7 @@ class Mirror:
         if not (chunks := [chunk for chunk in chunks if chunk not in good]):
             return
         if not self._link:
-            stream = self._connect(edition=self.description.edition)
+            stream = self._dialer.open("files", edition=self.description.edition)
             self._link = Link(stream, payload_bytes=self.description.chunk_bytes)
         link = self._link
         if not path.is_symlink() and path.stat().st_size != self._size(path):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from functools import partial
 from typing import Any
 
 from potluck.cache import POOLED, cache_folder
@@ -36,8 +35,7 @@ class PoolConnection:
                     self._unverified = Checkpoint(str(copy)) if copy else None
                 if not self._unverified or config_digest(self._unverified.folder) != self.description.config:
                     raise self._another_model()
-            open_files = partial(self.host_client.dialer.open, "files")
-            self._mirror = Mirror(self.description, cache_folder() / POOLED, copy, open_files)
+            self._mirror = Mirror(self.description, cache_folder() / POOLED, copy, self.host_client.dialer)
 
     def open_files(self, adapter: Adapter | None) -> PoolFiles:
         """The client's part. A local copy is checked by its weights, as a fine-tune has the same config and files."""
@@ -49,7 +47,6 @@ class PoolConnection:
             if not same:
                 raise self._another_model()
             self._unverified = None
-        self._mirror.fetch_settings(True, self._progress)
         files = PoolFiles(self._mirror, None, self._progress, adapter)
         self._adaptations = _adaptations(files)
         return files

@@ -146,7 +146,6 @@ class LayerManager:
 
     def _files(self, goal: _Goal, progress: Progress) -> PoolFiles:
         assert goal.layers
-        goal.mirror.fetch_settings(False, progress)
         files = PoolFiles(goal.mirror, range(*goal.layers), progress)
         files.fetch()
         return files

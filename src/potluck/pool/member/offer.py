@@ -23,7 +23,6 @@ def measure(dialer: Dialer, mirror: Mirror, resources: Resources) -> Offer:
     """This machine's offer. A budget too small for the model is refused; one that passes can page any layer."""
     machine = Machine(resources)
     quant = mirror.description.quant
-    mirror.fetch_settings(False, silent)
     files = PoolFiles(mirror, range(0), silent)
     files.layers = range(len(files.meta.layers))
     files.fetch()
