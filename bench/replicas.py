@@ -24,7 +24,7 @@ from potluck.updates.flat_params import FlatParams, Span
 from potluck.updates.update_file import Header, UpdateFile, coded_bytes, write_update
 from potluck.volunteer import pacing
 from potluck.volunteer.outer_step import BASE, Entry, OuterStep
-from potluck.volunteer.replica import DOWN_BITS, UP_BITS, Replica, Visitor, load, shapes_of
+from potluck.volunteer.replica import DOWN_BITS, UP_BITS, Replica, SpanValues, load, shapes_of
 from potluck.volunteer.rounds import Length, Rounds, Task
 
 WIDTH, LAYERS, HEADS, HIDDEN = 64, 2, 4, 176
@@ -95,17 +95,16 @@ class Network:
     def held_out_loss(self) -> float:
         return float(self.loss(self._text.held_out))
 
-    def edit(self, visit: Visitor) -> None:
+    def edit(self) -> SpanValues:
         for name, value in self.values.items():
-            visit(Span(name, 0, value.numel()), value.data.view(-1))
+            yield Span(name, 0, value.numel()), value.data.view(-1)
 
     show = edit
 
-    def measure(self, visit: Visitor) -> float:
+    def measure(self) -> tuple[float, SpanValues]:
         loss = self.loss(self._text.held_out[:_PROBED])
-        for name, grad in zip(self.values, torch.autograd.grad(loss, list(self.values.values())), strict=True):
-            visit(Span(name, 0, grad.numel()), grad.flatten())
-        return float(loss.detach())
+        grads = zip(self.values, torch.autograd.grad(loss, list(self.values.values())), strict=True)
+        return float(loss.detach()), ((Span(name, 0, grad.numel()), grad.flatten()) for name, grad in grads)
 
 
 def alone(text: str, seed: int, rate: float, machines: int = 1, steps: int = STEPS) -> float:
@@ -133,7 +132,8 @@ class Crowd(Arithmetic):
         self.probe = new_network()
         (folder / "0").mkdir()
         with FlatParams(folder / "0" / BASE, self.probe.sizes, new=True) as flat:
-            self.probe.show(flat.write)
+            for span, values in self.probe.show():
+                flat.write(span, values)
         self._outer_step = OuterStep(self.probe, folder, folder / "0", seed)
         self.refusals: list[tuple[str, str]] = []
 
@@ -148,7 +148,7 @@ class Crowd(Arithmetic):
             return
         network, replica = self._replicas[machine.name]
         network.step(batch, place, self._rate, self._steps)
-        replica.stepped()
+        replica.has_progress = True
 
     def send(self, machine: Machine, task: Task) -> None:
         header, path = Header(str(machine.version), {task.id: 1}), self._folder / f"{task.id}.safetensors"
@@ -177,9 +177,9 @@ class Crowd(Arithmetic):
         ]  # fmt: skip
         old, new = (self._folder / str(rounds.version + more) for more in (0, 1))
         momentum = pacing.outer_momentum(rounds.version, rounds.expected)
-        outcome = self._outer_step.close_round(entries, rounds.ledger, old, new, str(rounds.version), momentum)
-        self.refusals += [(t.peer, v.refusal) for t, v in zip(tasks, outcome.verdicts, strict=True) if v.refusal]
-        return [bool(verdict.weight) for verdict in outcome.verdicts]
+        verdicts = self._outer_step.close_round(entries, rounds.ledger, old, new, str(rounds.version), momentum)
+        self.refusals += [(t.peer, v.refusal) for t, v in zip(tasks, verdicts, strict=True) if v.refusal]
+        return [bool(verdict.weight) for verdict in verdicts]
 
     def close(self) -> None:
         for _, replica in self._replicas.values():

@@ -23,14 +23,13 @@ class Bowl:
     def __init__(self):
         self.w = torch.zeros(SIZE)
 
-    def edit(self, visit):
-        visit(WHOLE, self.w)
+    def edit(self):
+        yield WHOLE, self.w
 
     show = edit
 
-    def measure(self, visit):
-        visit(WHOLE, self.w)
-        return float(self.w.square().mean())
+    def measure(self):
+        return float(self.w.square().mean()), self.show()
 
 
 class Table:
@@ -57,8 +56,8 @@ class Table:
     def close(self, entries, momentum=0.0):
         old, new = (self.folder / str(self.version + more) for more in (0, 1))
         self.version += 1
-        outcome = self.outer_step.close_round(entries, self.ledger, old, new, "base", momentum)
-        return [verdict.refusal for verdict in outcome.verdicts]
+        verdicts = self.outer_step.close_round(entries, self.ledger, old, new, "base", momentum)
+        return [verdict.refusal for verdict in verdicts]
 
 
 @pytest.fixture
@@ -150,10 +149,10 @@ def test_a_replica_keeps_its_later_steps_and_its_rounding_error_over_a_new_base(
     replica = Replica(folder, bowl := Bowl())
     replica.rebase(tmp_path / "0" / BASE)
     bowl.w += (progress := table.honest())
-    replica.stepped()
+    replica.has_progress = True
     replica.send(sent := folder / "update", Header("base", {"a": 1}))
     bowl.w += (later := table.honest())
-    replica.stepped()
+    replica.has_progress = True
     table.close([Entry(sent, "a", "a", "base", 1, 1, 0)])
     advance(tmp_path / "0" / BASE, tmp_path / "1" / MERGED, folder / BASE, Bowl.sizes)
     assert (folder / BASE).read_bytes() == (tmp_path / "1" / BASE).read_bytes()

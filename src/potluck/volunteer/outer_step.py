@@ -18,7 +18,7 @@ import torch
 from potluck.errors import UsageError
 from potluck.updates.flat_params import FlatParams, Span, spans
 from potluck.updates.update_file import Header, UpdateFile, header_bytes, specs_of, write_update
-from potluck.volunteer.replica import DOWN_BITS, UP_BITS, Visitor, Weights, advance, load, shapes_of
+from potluck.volunteer.replica import DOWN_BITS, UP_BITS, SpanValues, Weights, advance, load, shapes_of
 from potluck.volunteer.update_filter import Account, UpdateStats, Verdict, filter_updates
 
 BASE, MERGED = "base.bin", "merged.safetensors"
@@ -28,8 +28,8 @@ _UNDO_FACTOR, _UNDO_MARGIN = 1.1, 0.1  # a round is undone if the held-out loss 
 
 
 class Probe(Weights, Protocol):
-    def measure(self, visit: Visitor) -> float:
-        """Return the held-out loss, and give `visit` its gradient span by span."""
+    def measure(self) -> tuple[float, SpanValues]:
+        """The held-out loss, and its gradient."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,6 @@ class Entry:
     late: int  # staleness, in rounds
 
 
-@dataclass(frozen=True)
-class Outcome:
-    verdicts: list[Verdict]
-    changed: bool
-    held_out_loss: float
-
-
 class OuterStep:
     def __init__(self, probe: Probe, scratch: Path, generation: Path, seed: int) -> None:
         """`seed` must be secret, as it picks the values by which copied updates are found."""
@@ -63,7 +56,7 @@ class OuterStep:
 
     def close_round(
         self, entries: Sequence[Entry], ledger: Mapping[str, Account], old: Path, new: Path, base: str, momentum: float
-    ) -> Outcome:
+    ) -> list[Verdict]:
         """Write the generation `new`. Without a usable update, or if the model gets much worse, its base is the old."""
         shutil.rmtree(new, ignore_errors=True)
         new.mkdir(parents=True)
@@ -73,7 +66,8 @@ class OuterStep:
             verdicts = filter_updates(stats, self._earlier, ledger)
             used = [index for index, verdict in enumerate(verdicts) if verdict.weight]
             if not used:
-                return self._repeat(old, new, verdicts, BASE, _MOMENTUM, _UNSENT)
+                _repeat(old, new, BASE, _MOMENTUM, _UNSENT)
+                return verdicts
             total = sum(verdict.weight for verdict in verdicts)
             shares = [(one, v.weight * v.clip / total) for one, v in zip(updates, verdicts, strict=True) if one]
             # Momentum overshoots on updates that have not seen its last steps.
@@ -84,29 +78,23 @@ class OuterStep:
         loss = self._measure(new)
         if not loss <= self.held_out_loss * _UNDO_FACTOR + _UNDO_MARGIN:  # true of NaN too
             self._measure(old)
-            undone = [Verdict(refusal=verdict.refusal or "undone") for verdict in verdicts]
-            return self._repeat(old, new, undone, BASE)
+            _repeat(old, new, BASE)
+            return [Verdict(refusal=verdict.refusal or "undone") for verdict in verdicts]
         self.held_out_loss = loss
         self._earlier = [stats[index] for index in used]
         for index in used:
             ledger[entries[index].peer].tokens += entries[index].tokens
             ledger[entries[index].peer].updates += 1
-        return Outcome(verdicts, True, loss)
-
-    def _repeat(self, old: Path, new: Path, verdicts: list[Verdict], *kept: str) -> Outcome:
-        for path in list(new.iterdir()):
-            path.unlink()
-        for name in kept:
-            if (old / name).exists():
-                link_or_copy(old / name, new / name)
-        return Outcome(verdicts, False, self.held_out_loss)
+        return verdicts
 
     def _measure(self, generation: Path) -> float:
         load(self._probe, generation / BASE)
+        loss, gradient = self._probe.measure()
         with FlatParams(self._grad, self._probe.moving, new=True) as grad:
-            return self._probe.measure(
-                lambda span, values: grad.write(span, values) if span.name in grad.starts else None
-            )
+            for span, values in gradient:
+                if span.name in grad.starts:
+                    grad.write(span, values)
+        return loss
 
     def _open(self, entry: Entry, files: contextlib.ExitStack) -> UpdateFile | None:
         with contextlib.suppress(UsageError):
@@ -162,6 +150,14 @@ class OuterStep:
                 return mean.add_(before[1].read(span)) if before else mean
 
             write_update(new / MERGED, header, shapes_of(moving), DOWN_BITS, step, unsent.write)
+
+
+def _repeat(old: Path, new: Path, *kept: str) -> None:
+    for path in list(new.iterdir()):
+        path.unlink()
+    for name in kept:
+        if (old / name).exists():
+            link_or_copy(old / name, new / name)
 
 
 def link_or_copy(source: Path, target: Path) -> None:

@@ -4,7 +4,7 @@ The anchor is the weights as they last were when nothing was left to send. So at
 are progress that the host has not been given, and which survives a change of base.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from potluck.updates.flat_params import FlatParams, Sizes, Span, spans
 from potluck.updates.update_file import Header, UpdateFile, write_update
 
 UP_BITS, DOWN_BITS = 2, 4
-Visitor = Callable[[Span, torch.Tensor], object]
+SpanValues = Iterator[tuple[Span, torch.Tensor]]
 
 
 class Weights(Protocol):
@@ -23,11 +23,11 @@ class Weights(Protocol):
     sizes: Sizes
     moving: Sizes  # those that are not frozen
 
-    def show(self, visit: Visitor) -> None:
-        """Give `visit` every parameter, span by span, on the CPU."""
+    def show(self) -> SpanValues:
+        """Every parameter, span by span, on the CPU."""
 
-    def edit(self, visit: Visitor) -> None:
-        """As `show`, and keep what `visit` writes into the spans."""
+    def edit(self) -> SpanValues:
+        """As `show`, and what is written into the spans is kept."""
 
 
 def shapes_of(sizes: Sizes) -> dict[str, tuple[int, ...]]:
@@ -43,7 +43,8 @@ def advance(base: Path, merged: Path, result: Path, sizes: Sizes) -> None:
 
 def load(weights: Weights, base: Path) -> None:
     with FlatParams(base, weights.sizes) as flat:
-        weights.edit(lambda span, values: values.copy_(flat.read(span)))
+        for span, values in weights.edit():
+            values.copy_(flat.read(span))
 
 
 class Replica:
@@ -51,40 +52,27 @@ class Replica:
         self._weights = weights
         self._anchor = FlatParams(folder / "anchor.bin", weights.moving, new=True)
         self._unsent = FlatParams(folder / "unsent.bin", weights.moving, new=True)
-        self._has_progress = False
-
-    def stepped(self) -> None:
-        self._has_progress = True
-
-    def forget(self) -> None:
-        """Make the next `rebase` drop the progress."""
-        self._has_progress = False
+        self.has_progress = False  # its owner sets it after a step, and clears it to make `rebase` drop the steps
 
     def send(self, path: Path, header: Header) -> None:
         """Write the progress as an update. Its quantisation error joins the next (error feedback)."""
         moving, anchor, unsent = self._weights.moving, self._anchor, self._unsent
-
-        def collect(span: Span, values: torch.Tensor) -> None:
+        for span, values in self._weights.show():
             if span.name in moving:
                 unsent.write(span, unsent.read(span).add_(values - anchor.read(span)))
                 anchor.write(span, values)
-
-        self._weights.show(collect)
         write_update(path, header, shapes_of(moving), UP_BITS, unsent.read, unsent.write)
-        self._has_progress = False
+        self.has_progress = False
 
     def rebase(self, base: Path) -> None:
         """Put the progress since the last update on top of this base."""
         moving, anchor = self._weights.moving, self._anchor
-
-        def move(span: Span, values: torch.Tensor) -> None:
-            new = flat.read(span)
-            values.copy_(values - anchor.read(span) + new if self._has_progress and span.name in moving else new)
-            if span.name in moving:
-                anchor.write(span, new)
-
         with FlatParams(base, self._weights.sizes) as flat:
-            self._weights.edit(move)
+            for span, values in self._weights.edit():
+                new = flat.read(span)
+                values.copy_(values - anchor.read(span) + new if self.has_progress and span.name in moving else new)
+                if span.name in moving:
+                    anchor.write(span, new)
 
     def close(self) -> None:
         for flat in (self._anchor, self._unsent):

@@ -15,7 +15,7 @@ from potluck.model.weight_map import Source
 from potluck.training.backprop.layout import Layout
 from potluck.training.learner import Learner
 from potluck.updates.flat_params import SPAN_VALUES, FlatParams, Sizes, Span
-from potluck.volunteer.replica import Visitor
+from potluck.volunteer.replica import SpanValues
 
 
 def sizes_of(layout: Layout) -> tuple[Sizes, Sizes]:
@@ -51,19 +51,18 @@ class LearnerWeights:
         self.sizes, self.moving = sizes_of(self.pipeline.parameters.layout)
         self.pipeline.parameters.freeze(self.sizes.keys() - self.moving.keys())
 
-    def show(self, visit: Visitor) -> None:
-        _in_spans(self.pipeline.parameters.masters(changing=False), visit)
+    def show(self) -> SpanValues:
+        return _in_spans(self.pipeline.parameters.masters(changing=False))
 
-    def edit(self, visit: Visitor) -> None:
-        _in_spans(self.pipeline.changing(), visit)
+    def edit(self) -> SpanValues:
+        return _in_spans(self.pipeline.changing())
 
-    def measure(self, visit: Visitor) -> float:
+    def measure(self) -> tuple[float, SpanValues]:
         loss, norm = self.learner.learn(self._probed, 0)
-        _in_spans(self.pipeline.parameters.grads(), visit)
-        return loss if math.isfinite(norm) else math.inf
+        return loss if math.isfinite(norm) else math.inf, _in_spans(self.pipeline.parameters.grads())
 
 
-def _in_spans(tiles: Iterator[tuple[str, int, torch.Tensor]], visit: Visitor) -> None:
+def _in_spans(tiles: Iterator[tuple[str, int, torch.Tensor]]) -> SpanValues:
     for name, start, values in tiles:
         for number, piece in enumerate(values.split(SPAN_VALUES)):
-            visit(Span(name, start + number * SPAN_VALUES, len(piece)), piece)
+            yield Span(name, start + number * SPAN_VALUES, len(piece)), piece

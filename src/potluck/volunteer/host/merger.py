@@ -15,9 +15,10 @@ from potluck.training.metrics import Metrics
 from potluck.volunteer import pacing
 from potluck.volunteer.host.coordinator import Coordinator
 from potluck.volunteer.messages import Generation
-from potluck.volunteer.outer_step import BASE, MERGED, Entry, Outcome, OuterStep
+from potluck.volunteer.outer_step import BASE, MERGED, Entry, OuterStep
 from potluck.volunteer.rounds import Task
 from potluck.volunteer.store import Store
+from potluck.volunteer.update_filter import Verdict
 
 _TICK_S = 0.01
 TokenCounter = Callable[[Sequence[int]], int]
@@ -56,12 +57,13 @@ class Merger:
         began, last = coordinator.now, host_state.generations[-1]
         old, new = (generation_folder(self._terms.state, last.version + more) for more in (0, 1))
         entries = [self._entry(task) for task in tasks]
-        outcome = self._outer_step.close_round(entries, ledger, old, new, last.base.name, momentum)
-        base = self._store.add(new / BASE) if outcome.changed else last.base
-        merged = self._store.add(new / MERGED) if outcome.changed else None
+        verdicts = self._outer_step.close_round(entries, ledger, old, new, last.base.name, momentum)
+        changed = any(verdict.weight for verdict in verdicts)
+        base = self._store.add(new / BASE) if changed else last.base
+        merged = self._store.add(new / MERGED) if changed else None
         for folder in (new, new.parent, self._store.folder):
             sync_folder(folder)
-        line = self._line(tasks, entries, outcome) | {"step_s": step_s, "merge_s": coordinator.now - began}
+        line = self._line(tasks, entries, verdicts) | {"step_s": step_s, "merge_s": coordinator.now - began}
         self._metrics.add(line)
         metrics_bytes = self._metrics.sync()
         with coordinator.lock:
@@ -69,7 +71,7 @@ class Merger:
                 if rounds.ledger[peer].strikes == strikes[peer]:  # or else it was removed meanwhile
                     rounds.ledger[peer] = account
             # An undone round's data is not dealt again, as it may be the cause.
-            rounds.close(tasks, [verdict.refusal in ("", "undone") for verdict in outcome.verdicts])
+            rounds.close(tasks, [verdict.refusal in ("", "undone") for verdict in verdicts])
             host_state.add(Generation(version=last.version + 1, base=base, merged=merged))
             host_state.metrics_bytes, host_state.merge_s = metrics_bytes, line["merge_s"]
             coordinator.save()  # before any volunteer hears of it
@@ -94,18 +96,18 @@ class Merger:
         path, late = self._terms.incoming / task.id, self._host_state.rounds.version - task.version
         return Entry(path, task.id, task.peer, base, self._tokens_in(task.batches), len(task.batches), late)
 
-    def _line(self, tasks: Sequence[Task], entries: Sequence[Entry], outcome: Outcome) -> dict[str, Any]:
-        used = [index for index, verdict in enumerate(outcome.verdicts) if verdict.weight]
+    def _line(self, tasks: Sequence[Task], entries: Sequence[Entry], verdicts: Sequence[Verdict]) -> dict[str, Any]:
+        used = [index for index, verdict in enumerate(verdicts) if verdict.weight]
         tokens = sum(entries[index].tokens for index in used)
         since = max(self._closed_s, self._host_state.began_s or 0)
         self._closed_s = self._coordinator.now
         seconds = max(1e-3, self._closed_s - since)
         return {
             "step": self._host_state.rounds.version + 1,
-            "loss": median([tasks[index].loss for index in used] or [outcome.held_out_loss]),
-            "held_out_loss": outcome.held_out_loss,
+            "loss": median([tasks[index].loss for index in used] or [self._outer_step.held_out_loss]),
+            "held_out_loss": self._outer_step.held_out_loss,
             "updates": len(used),
-            "refused": dict(Counter(verdict.refusal for verdict in outcome.verdicts if verdict.refusal)),
+            "refused": dict(Counter(verdict.refusal for verdict in verdicts if verdict.refusal)),
             "tokens": tokens,
             "seconds": seconds,
             "tokens_per_s": tokens / seconds,

@@ -82,7 +82,7 @@ class InnerLoop:
             place = min(brief.steps - 1, task.first + done * task.stride)
             rate = brief.lr * rate_factor(brief.options.lr_scheduler, place, brief.warmup_steps, brief.steps)
             learner.apply(self._steps, rate, norm)
-            self.replica.stepped()
+            self.replica.has_progress = True
             losses.append(loss)
             tokens += sum(map(len, batch))
             self._step_s += (time.perf_counter() - start - self._step_s) / min(self._steps, 8)
@@ -113,7 +113,7 @@ class InnerLoop:
         if self._overflows >= _MOST_OVERFLOWS:
             raise PotluckError("the loss keeps coming out as not finite on this machine. Try --device cpu.")
         self.weights.pipeline.discard()
-        self.replica.forget()
+        self.replica.has_progress = False
 
     def _send(self, task: Assignment, losses: list[float], tokens: int) -> None:
         connection, path = self._connection, self.folder / "update.safetensors"
