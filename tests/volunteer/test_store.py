@@ -10,7 +10,7 @@ import pytest
 
 from potluck.net.transport.message import LinkError, ProtocolError
 from potluck.net.transport.stream import Pulse, Stream
-from potluck.volunteer.host.upload_queue import UploadQueue
+from potluck.volunteer.host.uplink import UploadQueue
 from potluck.volunteer.messages import Part
 from potluck.volunteer.store import CHUNK_BYTES, Store
 from potluck.volunteer.transfer import open_link, receive_parts

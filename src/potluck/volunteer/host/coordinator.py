@@ -15,7 +15,7 @@ from potluck.net.transport.stream import Stream
 from potluck.progress import Reporter
 from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.host.terms import Terms
-from potluck.volunteer.host.uplink_meter import UplinkMeter
+from potluck.volunteer.host.uplink import UplinkMeter
 from potluck.volunteer.messages import Contribution, Ledger, News, Seeding
 from potluck.volunteer.pacing import MOST_VOLUNTEERS, Traffic
 from potluck.volunteer.update_filter import MOST_STRIKES

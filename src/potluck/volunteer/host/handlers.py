@@ -16,7 +16,7 @@ from potluck.net.transport.message import LinkError, Message, ProtocolError
 from potluck.net.transport.node import OPEN_S
 from potluck.net.transport.stream import Stream
 from potluck.volunteer.host.coordinator import Coordinator
-from potluck.volunteer.host.upload_queue import UploadQueue
+from potluck.volunteer.host.uplink import UploadQueue
 from potluck.volunteer.messages import AskBlob, AskTask, Assignment, Delivery, Have, Way
 from potluck.volunteer.pacing import RECEIVING, SENDING
 from potluck.volunteer.rounds import Round, Task

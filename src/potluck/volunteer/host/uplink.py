@@ -1,8 +1,11 @@
-"""The host's upload bandwidth, measured from its transfers."""
+"""The host's uplink: its measured bandwidth, and the queue for it."""
 
+import contextlib
+import itertools
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 
 from potluck.units import MIB
 
@@ -28,3 +31,29 @@ class UplinkMeter:
                 self._rates.append(self._bytes / (now - self._since))
                 self.rate = max(self._rates)
                 self._since, self._bytes = now, 0
+
+
+class UploadQueue:
+    """A semaphore, lowest rank first. A volunteer that is behind needs several files, and would starve in a FIFO."""
+
+    def __init__(self, slots: int) -> None:
+        self._free = slots
+        self._changed = threading.Condition()
+        self._order = itertools.count()
+        self._waiting: set[tuple[int, int]] = set()
+
+    @contextlib.contextmanager
+    def taking(self, rank: int) -> Iterator[None]:
+        with self._changed:
+            ticket = rank, next(self._order)
+            self._waiting.add(ticket)
+            self._changed.wait_for(lambda: self._free and ticket == min(self._waiting))
+            self._waiting.remove(ticket)
+            self._free -= 1
+            self._changed.notify_all()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += 1
+                self._changed.notify_all()
