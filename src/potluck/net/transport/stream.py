@@ -184,6 +184,18 @@ def on_error(close: Callable[[], None]) -> Iterator[None]:
         raise
 
 
+def start_thread(work: Callable[[], None], fail: Callable[[Exception], None]) -> threading.Thread:
+    def guarded() -> None:
+        try:
+            work()
+        except Exception as error:
+            fail(error)
+
+    thread = threading.Thread(target=guarded, daemon=True)
+    thread.start()
+    return thread
+
+
 def _deadline(timeout_s: float) -> Callable[[], None]:
     end = time.monotonic() + timeout_s
 

@@ -1,8 +1,6 @@
 """A member from joining to leaving: it makes its offer, takes the host's orders and reports back."""
 
-import threading
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -11,6 +9,7 @@ from potluck.net.membership.attendance import Attendance
 from potluck.net.membership.joining import Guest
 from potluck.net.membership.messages import Leave, expect
 from potluck.net.membership.mirror import Mirror
+from potluck.net.transport.stream import start_thread
 from potluck.options import Resources
 from potluck.planner.pool import Offer
 from potluck.pool.member.layer_manager import LayerManager
@@ -33,21 +32,12 @@ class Agent:
     def run(self) -> NoReturn:
         """Serve until Ctrl-C or a failure. Either way the host is told, so that the layers move at once."""
         self._guest.dialer.node.serve(self._layer_manager.handle)
-        self._start(self._layer_manager.run)
-        self._start(partial(self._host.keep, self._follow_host))
+        start_thread(self._layer_manager.run, self._worker.fail)
+        start_thread(partial(self._host.keep, self._follow_host), self._worker.fail)
         try:
             self._worker.run()
         finally:
             self._host.leave()
-
-    def _start(self, work: Callable[[], None]) -> None:
-        def guarded() -> None:
-            try:
-                work()
-            except Exception as error:
-                self._worker.fail(error)
-
-        threading.Thread(target=guarded, daemon=True).start()
 
     def _follow_host(self) -> NoReturn:
         link, description = self._host.link, self._host.welcome.description

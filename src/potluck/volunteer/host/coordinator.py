@@ -11,7 +11,7 @@ from potluck.net.membership.messages import Refusal, expect
 from potluck.net.membership.roster import HostFolder
 from potluck.net.transport.message import Message
 from potluck.net.transport.node import OPEN_S, Node
-from potluck.net.transport.stream import Stream
+from potluck.net.transport.stream import Stream, start_thread
 from potluck.progress import Reporter
 from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.host.terms import Terms
@@ -34,7 +34,7 @@ class Coordinator(Admission):
         self.handlers |= {"brief": partial(self._reply, self._brief), "status": partial(self._reply, self.ledger)}
         self.state, self.terms, self._rounds = state, terms, state.rounds
         self.held_out_loss: float | None = None
-        self.failure: Exception | None = None
+        self.failures: list[Exception] = []
         self.seeders: set[str] = set()
         self._direct: set[str] = set()
         self.uplink = UplinkMeter()
@@ -44,11 +44,10 @@ class Coordinator(Admission):
         for peer in self._absent:
             state.rounds.arrive(peer)
         self._closed = threading.Event()
-        self._ticker = threading.Thread(target=self._keep_time, daemon=True)
 
     def open(self, node: Node) -> None:
         super().open(node)
-        self._ticker.start()
+        self._ticker = start_thread(self._keep_time, self.failures.append)
 
     @property
     def now(self) -> float:
@@ -102,18 +101,15 @@ class Coordinator(Admission):
         return with_state(state="training" if peer in self._rounds.present else "starting")
 
     def _keep_time(self) -> None:
-        try:
-            while not self._closed.wait(TICK_S):
-                with self.lock:
-                    self.reread()
-                    if self.now > self._opened_s + _RETURN_S:
-                        while self._absent:
-                            self._rounds.lose(self._absent.pop())
-                    self._rounds.due(self.now)
-                    self._choose_direct()
-                self._node.daemon.check()
-        except Exception as error:
-            self.failure = error
+        while not self._closed.wait(TICK_S):
+            with self.lock:
+                self.reread()
+                if self.now > self._opened_s + _RETURN_S:
+                    while self._absent:
+                        self._rounds.lose(self._absent.pop())
+                self._rounds.due(self.now)
+                self._choose_direct()
+            self._node.daemon.check()
 
     def _choose_direct(self) -> None:
         """Choose the volunteers that download from the host and not from seeders."""

@@ -43,8 +43,8 @@ class Merger:
         """Wait for a round and close it. Return its line of metrics."""
         host_state, coordinator, rounds = self._host_state, self._coordinator, self._host_state.rounds
         while True:
-            if coordinator.failure:
-                raise coordinator.failure
+            if coordinator.failures:
+                raise coordinator.failures[0]
             with coordinator.lock:
                 if (tasks := rounds.due(coordinator.now)) is not None:
                     tasks = [task for task in tasks if not rounds.ledger[task.peer].dropped]

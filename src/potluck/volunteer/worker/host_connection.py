@@ -11,6 +11,7 @@ from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import expect
 from potluck.net.transport.link import Link
 from potluck.net.transport.message import LinkError
+from potluck.net.transport.stream import start_thread
 from potluck.volunteer.messages import News, Seeding
 from potluck.volunteer.transfer import open_link
 
@@ -35,15 +36,7 @@ class HostConnection(Attendance):
 
     def start(self, work: Callable[[], None]) -> None:
         """Run `work` on a thread, whose failure is raised wherever the volunteer next waits."""
-
-        def guarded() -> None:
-            try:
-                work()
-            except Exception as error:
-                self._failure.append(error)
-            self.wake()
-
-        threading.Thread(target=guarded, daemon=True).start()
+        start_thread(work, self._fail)
 
     def wake(self) -> None:
         with self._changed:
@@ -74,6 +67,10 @@ class HostConnection(Attendance):
     def close(self) -> None:
         self.leave()
         self.records.close()
+
+    def _fail(self, error: Exception) -> None:
+        self._failure.append(error)
+        self.wake()
 
     def _listen(self) -> None:
         is_seeding = False

@@ -146,3 +146,4 @@ class InnerLoop:
 
         self._connection.persist(attempt)
         self._sending = None
+        self._connection.wake()
