@@ -59,12 +59,12 @@ def _measure(folder: str) -> dict:
     with potluck.load(folder, ram=f"{CAP_MIB}MiB", device="cpu", draft="none") as model:
         pipeline = model._loaded.pipeline
         tokens = torch.randint(pipeline.vocabulary, (TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
-        before, start = pipeline.bytes_read, time.perf_counter()
+        before, start = pipeline.reader.bytes_read, time.perf_counter()
         for position, token in enumerate(tokens):
             pipeline.forward([token], ForwardBatch.text(0, position, 1), [0])
         return {
             "seconds": time.perf_counter() - start,
-            "bytes_read": pipeline.bytes_read - before,
+            "bytes_read": pipeline.reader.bytes_read - before,
             "active_bytes": sum(layer.active_bytes for layer in (*pipeline._info.layers, pipeline._info.head)),
             "experts_used": min(map(len, used.values())),
             "peak_ram_bytes": peak_resident_bytes(),

@@ -22,8 +22,9 @@ from potluck.planner.train_memory import Chunking, StepSize
 from potluck.planner.train_plan import TrainPlan
 from potluck.progress import silent
 from potluck.training import export as exporting
-from potluck.training.backprop.assemble import assemble, pipeline_of
+from potluck.training.backprop.assemble import assemble
 from potluck.training.backprop.layout import lay_out
+from potluck.training.backprop.pipeline import TrainingPipeline
 from potluck.training.export_request import ExportTarget, locate_source
 from potluck.training.options import Options
 from potluck.training.setup import job_for
@@ -78,7 +79,7 @@ def open_learner(
             plan = TrainPlan(job_for(files, layout, options, StepSize(19, 64)), chunking, spills, None)
             shard = assemble(meta, sources, layout, state, plan, Allocation(placements, ram, chunking.tile_bytes))
             with closing(shard):
-                yield pipeline_of(meta, shard, chunking, None)
+                yield TrainingPipeline(shard, chunking)
 
 
 def _whole(pipeline, take):

@@ -149,11 +149,11 @@ def test_a_token_reads_only_its_own_experts_and_a_few_prefetched(tmp_path):
     write_checkpoint(tmp_path, "qwen3_moe", settings, torch.bfloat16)
     with open_pipeline(tmp_path, ram_bytes=2000 * KIB, tile_bytes=64 * KIB) as pipeline:
         list(pipeline.stages[0].load())
-        before = pipeline.bytes_read
+        before = pipeline.reader.bytes_read
         for position, token in enumerate(TEXT):
             feed(pipeline, 0, position, [token])
         active_bytes = 4 * 4 * 3 * (256 * 64 * 2 + 4 * KIB)
-        assert 0.5 < (pipeline.bytes_read - before) / len(TEXT) / active_bytes < 1.2
+        assert 0.5 < (pipeline.reader.bytes_read - before) / len(TEXT) / active_bytes < 1.2
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3", "longrope", "gpt2", "qwen3_5"])

@@ -75,7 +75,7 @@ class _Answer:
         self._tokens: list[int] = []
         self._detokenizer = Detokenizer(decode, request.stops, prompt[-_SPACING_TOKENS:] if request.continues else ())
         self._started = self._first = self._last = time.perf_counter()
-        self._passes, self._bytes_read = pipeline.passes, pipeline.bytes_read
+        self._passes, self._bytes_read = pipeline.passes, pipeline.reader.bytes_read
 
     def take_new(self, load_s: float) -> Output:
         """Turn the tokens that the last pass added into text."""
@@ -111,7 +111,7 @@ class _Answer:
             first_token_s=self._first - self._started,
             decode_tokens_per_s=(len(self._tokens) - 1) / decoding_s if decoding_s else None,
             passes=pipeline.passes - self._passes,
-            bytes_read=pipeline.bytes_read - self._bytes_read,
+            bytes_read=pipeline.reader.bytes_read - self._bytes_read,
             peak_ram_bytes=peak_resident_bytes(),
         )
 

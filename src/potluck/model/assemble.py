@@ -2,16 +2,12 @@
 
 import platform
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import torch
 
-from potluck.backends.cpu.matmul import CpuMatmul
-from potluck.backends.generic.matmul import Matmul
 from potluck.cache import file_stamp, remember
 from potluck.errors import UnsupportedError, first_line
-from potluck.memory.blocks import BlockStore
 from potluck.memory.device_pager import LANES, DevicePager
 from potluck.memory.disk import Reader
 from potluck.memory.pager import Pager
@@ -19,16 +15,15 @@ from potluck.memory.preload import Preload
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import cut
 from potluck.model.experts import link_experts
-from potluck.model.kv_cache import KVCache
 from potluck.model.layer_hooks import LayerHooks
 from potluck.model.meta_model import MetaModel
 from potluck.model.paged import page
 from potluck.model.pipeline import Pipeline
 from potluck.model.stage import LocalStage, Stage
-from potluck.model.weight_map import Source
+from potluck.model.weight_map import Sources
 from potluck.model.weights import Weights
 from potluck.planner.decide import Plan
-from potluck.planner.machine import CPU, Allocation, Placement
+from potluck.planner.machine import Allocation, Placement
 from potluck.planner.model_info import ModelInfo
 from potluck.progress import Progress
 from potluck.units import MIB
@@ -38,54 +33,41 @@ _DISK_SAMPLES = 6
 
 def assemble(
     meta: MetaModel,
-    sources: Mapping[str, Source],
+    sources: Sources,
     info: ModelInfo,
     allocation: Allocation,
     reader: Reader,
-    self_draft: Mapping[str, Source] | None = None,
+    self_draft: Sources | None = None,
     remote: Sequence[Stage] = (),
 ) -> tuple[Pipeline, list[LocalStage]]:
     """Only the small weights are read. The meta model becomes part of the pipeline, and cannot be used again.
 
     `remote` stages come before the placements.
     """
-    placements, ram, tile_bytes = allocation.placements, allocation.ram, allocation.tile_bytes
-    placed = []
-    for placement in placements:
-        matmul = Matmul if placement.accelerator else CpuMatmul
-        placed.append((placement, Weights(matmul, placement.device, placement.dtype, tile_bytes, self_draft)))
+    ram = allocation.ram
+    placed = [Weights(placement, ram, allocation.tile_bytes, self_draft) for placement in allocation.placements]
     hooks = page_model(meta, sources, info, placed, ram, reader)
-    for placement, weights in placed:
-        link_experts([meta.layers[index] for index in placement.layers], meta.config.hidden_size)
-        give_pagers(placement, weights, ram, reader, tile_bytes)
-        ram.reserve((weights, "spill"), tile_bytes)
-    stores = [KVCache(BlockStore(placement.levels(ram), max(tile_bytes, info.kv_bytes))) for placement in placements]
-    stages = [
-        LocalStage(meta, hooks, info, placement.layers, weights, store, placement.tier, placement.accelerator)
-        for (placement, weights), store in zip(placed, stores, strict=True)
-    ]
+    for weights in placed:
+        link_experts([meta.layers[index] for index in weights.placement.layers], meta.config.hidden_size)
+        give_pagers(weights, ram, reader)
+        ram.reserve((weights, "spill"), weights.tile_bytes)
+    stages = [LocalStage(meta, hooks, info, weights) for weights in placed]
     return Pipeline(meta, hooks, info, [*remote, *stages], ram, reader), stages
 
 
 def page_model(
-    meta: MetaModel,
-    sources: Mapping[str, Source],
-    info: ModelInfo,
-    placed: Sequence[tuple[Placement, Weights]],
-    ram: Tier,
-    reader: Reader,
+    meta: MetaModel, sources: Sources, info: ModelInfo, placed: Sequence[Weights], ram: Tier, reader: Reader
 ) -> LayerHooks:
     """Read the small weights, and give the matrices to the weights of their placements."""
-    for placement, weights in placed:
-        for index in placement.layers:
-            target = partial(_target, meta, placement.device, placement.dtype)
-            page(meta.layers[index], f"{meta.layers_name}.{index}.", sources, weights, reader, target)
-        placement.tier.reserve((weights, "fixed"), sum(info.layers[index].fixed_bytes for index in placement.layers))
+    for weights in placed:
+        layers = weights.placement.layers
+        for index in layers:
+            page(meta, meta.layers[index], f"{meta.layers_name}.{index}.", sources, weights, reader)
+        weights.placement.tier.reserve((weights, "fixed"), sum(info.layers[index].fixed_bytes for index in layers))
     # What is outside the layers runs on the CPU, but the head's matrix is the end of the last stage's cycle.
-    target = partial(_target, meta, CPU, torch.float32)
     # A machine that holds only layers runs what comes before them for their arguments, and never the head.
-    outside = placed[-1][1] if info.head.paged_bytes else Weights(CpuMatmul, CPU, torch.float32, MIB, None)
-    page(meta.model, "", sources, outside, reader, target, skip=meta.layers)
+    outside = placed[-1] if info.head.paged_bytes else Weights(Placement(range(0), ram), ram, MIB)
+    page(meta, meta.model, "", sources, outside, reader)
     if not info.head.paged_bytes:
         outside.pager = Pager(outside.matrices, reader, None)
     ram.reserve(meta, info.head.fixed_bytes)
@@ -96,18 +78,13 @@ def page_model(
         raise meta.refusal(str(error) if isinstance(error, UnsupportedError) else first_line(error)) from error
 
 
-def _target(meta: MetaModel, device: torch.device, dtype: torch.dtype, name: str) -> tuple[torch.device, torch.dtype]:
-    return device, torch.float32 if meta.stays_float32(name, dtype) else dtype
-
-
-def give_pagers(
-    placement: Placement, weights: Weights, ram: Tier, reader: Reader, tile_bytes: int, keeping: bool = True
-) -> None:
+def give_pagers(weights: Weights, ram: Tier, reader: Reader, keeping: bool = True) -> None:
     """Without `keeping` they hold nothing but their buffers."""
+    placement = weights.placement
     in_ram = keeping and (not placement.accelerator or placement.tier is not ram)
     weights.pager = below = Pager(weights.matrices, reader, ram if in_ram else None, placement.pinned)
     ring_bytes = 0 if in_ram else below.least_bytes
-    staging_bytes = LANES * tile_bytes if placement.accelerator else 0
+    staging_bytes = LANES * weights.tile_bytes if placement.accelerator else 0
     ram.reserve((weights, "buffers"), ring_bytes + staging_bytes)
     if placement.accelerator:
         weights.pager = DevicePager(weights.matrices, below, placement.accelerator, placement.tier if keeping else None)
@@ -116,7 +93,7 @@ def give_pagers(
         weights.self_draft_pager = Pager(list(weights.self_draft.values()), reader, ram, pinned=True)
 
 
-def choose_read_mode(reader: Reader, sources: Mapping[str, Source], info: ModelInfo, plan: Plan) -> None:
+def choose_read_mode(reader: Reader, sources: Sources, info: ModelInfo, plan: Plan) -> None:
     """If weights will stream from the disk, let the reader race its ways, on tiles from all over the checkpoint."""
     if info.paged_bytes > plan.hardware.cpu.room_bytes:
         parts = {part: None for source in sources.values() if len(source.shape) > 1 for part in source.parts}

@@ -81,7 +81,8 @@ def _attend_run(
     for base, data in store.read(run, layer, _first_visible(run, 0, rule.window)):
         rows = data.to(query.device).view(query.dtype)
         keys, values = (
-            part.unflatten(1, (groups, 1, -1)).permute(1, 2, 0, 3) for part in rows.tensor_split([groups * size], 1)
+            part.unflatten(1, (groups, 1, -1)).permute(1, 2, 0, 3).expand(-1, query.shape[1], -1, -1)
+            for part in rows.tensor_split([groups * size], 1)
         )
         fused = rule.softcap is None and values.shape[-1] == size
         # Without the CPU's fused kernel, the scores of a piece take as much memory as a block.
@@ -95,15 +96,20 @@ def _attend_run(
                 continue
             part = slice(slots.start - base, slots.stop - base)
             mask = _mask(run, span, slots, rule.window, query.device)
-            inputs = (query[:, :, span], keys[:, :, part], values[:, :, part], mask)
+            inputs = (query[:, :, span], keys[:, :, part], values[:, :, part])
             if fused and rule.sinks is None and piece >= tokens and slots == range(first, stop):
-                return _whole(*inputs, rule.scale).permute(2, 0, 1, 3).flatten(1, 2)
+                sees = None if mask is None else mask == 0
+                whole = functional.scaled_dot_product_attention(*inputs, sees, scale=rule.scale)
+                return whole.permute(2, 0, 1, 3).flatten(1, 2)
             if out is None or total is None:
                 out = query.new_zeros((*query.shape[:3], values.shape[-1]), dtype=torch.float32)
                 total = out.new_full(query.shape[:3], -torch.inf)
                 if rule.sinks is not None:
                     total[:] = rule.sinks.view(groups, -1, 1)
-            mean, lse = _fused_part(*inputs, rule) if fused and query.is_cpu else _plain_part(*inputs, rule)
+            if fused and query.is_cpu:
+                mean, lse = _flash(*inputs, attn_mask=mask, scale=rule.scale)
+            else:
+                mean, lse = _plain_part(*inputs, mask, rule)
             merged = torch.logaddexp(total[:, :, span], lse)
             out[:, :, span].mul_((total[:, :, span] - merged).exp_()[..., None])
             out[:, :, span].addcmul_(mean, (lse - merged).exp_()[..., None])
@@ -132,24 +138,6 @@ def _mask(run: Run, span: slice, slots: range, window: int | None, device: torch
         distance = positions[:, None] - torch.arange(slots.start, slots.stop, dtype=torch.int32, device=device)
         sees = distance >= 0
     return torch.where(sees if window is None else sees & (distance < window), 0.0, _MASKED)
-
-
-def _expand_kv(query: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
-    return shared.expand(-1, query.shape[1], -1, -1)
-
-
-def _whole(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, scale: float
-) -> torch.Tensor:
-    sees = None if mask is None else mask == 0
-    keys, values = _expand_kv(query, keys), _expand_kv(query, values)
-    return functional.scaled_dot_product_attention(query, keys, values, sees, scale=scale)
-
-
-def _fused_part(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, rule: Rule
-) -> tuple[torch.Tensor, torch.Tensor]:
-    return _flash(query, _expand_kv(query, keys), _expand_kv(query, values), attn_mask=mask, scale=rule.scale)
 
 
 def _plain_part(

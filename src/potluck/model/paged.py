@@ -1,6 +1,6 @@
 """Paged replacements for a model's linear, embedding and expert modules."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -12,8 +12,10 @@ from potluck.errors import UnsupportedError
 from potluck.memory.disk import Reader
 from potluck.model.experts import PagedExperts, expert_names, is_experts
 from potluck.model.lora import Lora, is_linear
-from potluck.model.weight_map import Source
+from potluck.model.meta_model import MetaModel
+from potluck.model.weight_map import Source, Sources
 from potluck.model.weights import Weights, floating_parts
+from potluck.planner.machine import CPU
 
 # While the stock forward runs only to reach the layers or the head, embeddings read nothing.
 embeddings_muted = ContextVar("embeddings_muted", default=False)
@@ -67,20 +69,14 @@ def paged_names(module: nn.Module) -> tuple[str, ...]:
 
 
 def page(
-    module: nn.Module,
-    prefix: str,
-    sources: Mapping[str, Source],
-    weights: Weights,
-    reader: Reader,
-    target: Callable[[str], tuple[torch.device, torch.dtype]],
-    skip: Sequence[nn.Module] = (),
+    meta: MetaModel, module: nn.Module, prefix: str, sources: Sources, weights: Weights, reader: Reader
 ) -> nn.Module:
-    """Give a stock module, and all below it but `skip`, its weights. `target` places those that are not paged."""
+    """Give a stock module, and all below it but the model's layers, its weights."""
     paged = paged_names(module)
     for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
         if tensor is None or name in paged:
             continue
-        device, dtype = target(prefix + name)
+        device, dtype = _target(meta, weights, prefix + name)
         value: torch.Tensor = tensor
         if source := sources.get(prefix + name):
             value = torch.cat([reader.read_small(part).to(tensor.dtype) for part in source.parts]).view(source.shape)
@@ -89,8 +85,8 @@ def page(
         else:
             module._parameters[name] = nn.Parameter(value.to(device, dtype), requires_grad=False)
     for name, child in module._modules.items():
-        if child is not None and child not in skip:
-            module._modules[name] = page(child, f"{prefix}{name}.", sources, weights, reader, target, skip)
+        if child is not None and child not in meta.layers:
+            module._modules[name] = page(meta, child, f"{prefix}{name}.", sources, weights, reader)
     if not paged:
         return module
 
@@ -106,9 +102,16 @@ def page(
     else:
         return PagedLinear(module, prefix + "weight", sources[prefix + "weight"], weights)
     for name in paged:
-        _, dtype = target(prefix + name)
+        _, dtype = _target(meta, weights, prefix + name)
         module._parameters[name] = nn.Parameter(_placeholder(sources[prefix + name].shape, dtype), requires_grad=False)
     return module
+
+
+def _target(meta: MetaModel, weights: Weights, name: str) -> tuple[torch.device, torch.dtype]:
+    """Where a tensor that is not paged goes."""
+    if meta.layer_of(name) is None:
+        return CPU, torch.float32
+    return weights.device, torch.float32 if meta.stays_float32(name, weights.dtype) else weights.dtype
 
 
 def _placeholder(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

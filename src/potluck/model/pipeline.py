@@ -43,22 +43,12 @@ class Pipeline:
         self._state_bytes = sum(layer.fixed_bytes for layer, recurrent in layers if recurrent)
         self._running: Stage | None = None
         self._width: int = meta.config.hidden_size
-        self._info, self.ram, self._reader = info, ram, reader
+        self._info, self.ram, self.reader = info, ram, reader
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._threads = ThreadChooser(torch.get_num_threads())
         self._closed = self._streams = False
         self._last_tokens = 0
-
-    @property
-    def bytes_read(self) -> int:
-        """The bytes of weights read from the disk."""
-        return self._reader.bytes_read
-
-    @property
-    def waited_s(self) -> float:
-        """The time spent waiting for the disk."""
-        return self._reader.waited_s
 
     def new_sequence(self) -> int:
         return next(self._numbers)
@@ -157,7 +147,7 @@ class Pipeline:
             self._closed = True
             for stage in self.stages:
                 stage.close()
-            self._reader.close()
+            self.reader.close()
 
     def _spans(self, tokens: int) -> list[slice]:
         """A batch's chunks, one for each pass. The embedding needs RAM for each, even if every stage is on a card."""
@@ -194,7 +184,7 @@ class Pipeline:
     @contextmanager
     def _sharing_cores(self, batch: ForwardBatch) -> Iterator[None]:
         """Leave CPU time for the reader while weights stream from the disk."""
-        before = self.bytes_read
+        before = self.reader.bytes_read
         with ExitStack() as measures:
             if self._streams and not batch.stand_in:
                 measures.enter_context(sleeping_when_idle())
@@ -202,7 +192,7 @@ class Pipeline:
                     measures.enter_context(self._best_threads())
             yield
         if not batch.stand_in:
-            self._streams = self.bytes_read - before > self._info.paged_bytes * _STREAMING_SHARE
+            self._streams = self.reader.bytes_read - before > self._info.paged_bytes * _STREAMING_SHARE
 
     @contextmanager
     def _best_threads(self) -> Iterator[None]:

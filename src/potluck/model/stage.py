@@ -9,12 +9,11 @@ from typing import Protocol
 
 import torch
 
-from potluck.backends.accelerator import Accelerator
 from potluck.backends.cpu.target import rounds_activations
 from potluck.errors import BudgetError, StateLostError, UnsupportedError
 from potluck.formats import FUSED_FORMATS
+from potluck.memory.blocks import BlockStore
 from potluck.memory.pager import Pager
-from potluck.memory.tier import Tier
 from potluck.model import fused
 from potluck.model.attention import Rule, attend_rows
 from potluck.model.attention_hooks import NoCache, attention_in_use
@@ -60,21 +59,13 @@ class Stage(Protocol):
 
 
 class LocalStage:
-    """Layers on one of this machine's processors, inside the budget of `tier`. With none, it holds only the head."""
+    """Layers on one of this machine's processors, inside the budget of its tier. With none, it holds only the head."""
 
-    def __init__(
-        self,
-        meta: MetaModel,
-        hooks: LayerHooks,
-        info: ModelInfo,
-        layers: range,
-        weights: Weights,
-        store: KVCache,
-        tier: Tier,
-        accelerator: Accelerator | None,
-    ) -> None:
-        self.layers, self.weights, self.store, self.accelerator = layers, weights, store, accelerator
-        self._meta, self._hooks, self._info, self._tier = meta, hooks, info, tier
+    def __init__(self, meta: MetaModel, hooks: LayerHooks, info: ModelInfo, weights: Weights) -> None:
+        layers, accelerator = weights.placement.layers, weights.placement.accelerator
+        self.layers, self.weights, self.accelerator = layers, weights, accelerator
+        self.store = KVCache(BlockStore(weights.levels, max(weights.tile_bytes, info.kv_bytes)))
+        self._meta, self._hooks, self._info, self._tier = meta, hooks, info, weights.placement.tier
         self._state_bytes = sum(info.layers[index].fixed_bytes for index in layers if meta.recurrent[index])
         self._states: dict[int, RecurrentState] = {}
         self._reads_further = False

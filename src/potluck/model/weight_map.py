@@ -56,6 +56,9 @@ class Source:
         return [Source((self.shape[0] // count, *self.shape[1:]), tuple(piece)) for piece in pieces]
 
 
+Sources = Mapping[str, Source]  # by the names of parameters
+
+
 class _Converter(NamedTuple):
     """One of transformers' `WeightConverter`s, as plain data."""
 

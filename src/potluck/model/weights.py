@@ -6,14 +6,17 @@ from typing import Protocol
 
 import torch
 
+from potluck.backends.cpu.matmul import CpuMatmul
 from potluck.backends.generic.matmul import Matmul
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UnsupportedError
 from potluck.formats import FLOAT_FORMATS
 from potluck.memory.pager import Phase
+from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile, cut
 from potluck.model.lora import Lora
 from potluck.model.weight_map import Source
+from potluck.planner.machine import Placement
 
 Tiles = Iterator[tuple[Tile, torch.Tensor]]  # each with its bytes
 self_draft_in_use = ContextVar("self_draft_in_use", default=False)  # set by the pipeline, from the batch
@@ -41,18 +44,15 @@ class Weights:
     _whole_pages = False
 
     def __init__(
-        self,
-        matmul: type[Matmul],
-        device: torch.device,
-        dtype: torch.dtype,
-        tile_bytes: int,
-        self_draft_sources: Mapping[str, Source] | None,
+        self, placement: Placement, ram: Tier, tile_bytes: int, self_draft_sources: Mapping[str, Source] | None = None
     ) -> None:
-        self.device, self.dtype = device, dtype
+        self.placement, self.device, self.dtype = placement, placement.device, placement.dtype
+        self.levels = placement.levels(ram)
+        self.matmul: type[Matmul] = Matmul if placement.accelerator else CpuMatmul
         self.matrices: list[Matrix] = []
         self.names: dict[Matrix, str] = {}
         self.self_draft: dict[Matrix, Matrix] = {}
-        self.matmul, self._tile_bytes, self._self_draft_sources = matmul, tile_bytes, self_draft_sources
+        self.tile_bytes, self._self_draft_sources = tile_bytes, self_draft_sources
 
     @property
     def pagers(self) -> list[TileSource]:
@@ -98,7 +98,7 @@ class Weights:
     def _cut(self, source: Source) -> list[Matrix]:
         sparse = len(source.shape) == 3
         pieces = source.split(source.shape[0]) if sparse else [source]
-        return [cut(floating_parts(piece), self._tile_bytes, sparse, self._whole_pages) for piece in pieces]
+        return [cut(floating_parts(piece), self.tile_bytes, sparse, self._whole_pages) for piece in pieces]
 
 
 def floating_parts(source: Source) -> tuple[StoredTensor, ...]:

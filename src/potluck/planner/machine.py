@@ -151,7 +151,7 @@ class Machine:
         cpu = replace(_UNMEASURED, room_bytes=min([self.room_bytes(), *self._cards.values()]))
         return decide(info, Hardware(cpu, (), USUAL_DISK, self.has_cards), workload, drafts)
 
-    def allocate(self, plan: Plan, layers: range, stored: Format) -> Allocation:
+    def allocate(self, plan: Plan, layers: range, stored: Format, training: bool = False) -> Allocation:
         """Make the tiers for a plan of these `layers`, whose weights are `stored` in this format."""
         ram = Tier(self.ram_bytes - budget.MARGIN_BYTES, self._used_bytes)
         placements = []
@@ -159,7 +159,7 @@ class Machine:
             card = self._unified if span.card is None else list(self._cards)[span.card]
             own = layers[span.layers.start : span.layers.stop]
             if card:
-                placements.append(Placement(own, self._tier(card, ram), card, _dtype(card, stored)))
+                placements.append(Placement(own, self._tier(card, ram), card, _dtype(card, stored, training)))
             else:
                 placements.append(Placement(own, ram))
         return Allocation(placements, ram, plan.tile_bytes)
@@ -189,7 +189,10 @@ class Machine:
         return {card: size - card.slack_bytes for card, size in budgets.items()}
 
 
-def _dtype(card: Accelerator, format: Format) -> torch.dtype:
-    """Compute in the weights' own format. Without bf16 use float32: such models can overflow float16."""
-    format = BF16 if format.quantised else format
-    return torch.float32 if format == BF16 and not card.has_bf16 else dtype_of(format)
+def _dtype(card: Accelerator, format: Format, training: bool = False) -> torch.dtype:
+    """Compute in the weights' own format, and train in 16 bits. A bf16 model can overflow float16, so never gets it."""
+    if format == BF16 or format.quantised:
+        return torch.bfloat16 if card.has_bf16 else torch.float32
+    if training:
+        return torch.bfloat16 if card.has_bf16 else torch.float16
+    return dtype_of(format)

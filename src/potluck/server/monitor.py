@@ -41,7 +41,7 @@ class Monitor:
     def counters(self) -> tuple[float, ...]:
         pipeline = self._pipeline
         pool_s = sum(spent for stage, spent in pipeline.stage_seconds.items() if not isinstance(stage, LocalStage))
-        return time.perf_counter(), pipeline.waited_s, pool_s, pipeline.bytes_read
+        return time.perf_counter(), pipeline.reader.waited_s, pool_s, pipeline.reader.bytes_read
 
     def _pace(self) -> dict[str, Any] | None:
         passes, total_s = self._passes, sum(one[0] for one in self._passes)

@@ -1,30 +1,28 @@
 """Setting a model up for training on this machine. A lone trainer, a pool and volunteers all do it here."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-import torch
-
 from potluck.backends.cpu.jit import load_kernels
 from potluck.backends.cpu.matmul import compile_exact_kernels
 from potluck.errors import BudgetError, PotluckError
-from potluck.formats import BF16, F32, Format
+from potluck.formats import F32
 from potluck.memory.spill import spill_folder
 from potluck.memory.train_state import TrainState
 from potluck.model.files import ModelFiles
 from potluck.model.fused import can_fuse
 from potluck.planner import train_memory
 from potluck.planner.decide import Workload
-from potluck.planner.machine import Machine, Placement
+from potluck.planner.machine import Machine
 from potluck.planner.train_memory import Chunking, Job, StepSize
 from potluck.planner.train_plan import TrainPlan, plan_training
 from potluck.progress import Progress
-from potluck.training.backprop.assemble import assemble, pipeline_of
+from potluck.training.backprop.assemble import assemble
 from potluck.training.backprop.layout import Layout, lay_out
-from potluck.training.backprop.pipeline import RemoteShard
+from potluck.training.backprop.pipeline import RemoteShard, TrainingPipeline
 from potluck.training.backprop.shard import Shard
 from potluck.training.folder import STATE_FILES
 from potluck.training.learner import Learner
@@ -122,8 +120,7 @@ def open_shard(setup: Setup, progress: Progress, messages_bytes: int = 0, in_pla
     )
     info = replace(job.info, layers=layers, format=job.info.stored_format)  # a step amortises dequantising
     plan = machine.plan(info, files.layers, Workload(job.step_tokens, 0))
-    allocation = machine.allocate(plan, files.layers, job.info.stored_format)
-    allocation = replace(allocation, placements=_in_training(allocation.placements, job.info.stored_format))
+    allocation = machine.allocate(plan, files.layers, job.info.stored_format, training=True)
     allocation.ram.reserve("messages", messages_bytes)
 
     path = setup.layout.path
@@ -143,13 +140,4 @@ def open_learner(
 ) -> Iterator[Learner]:
     """The whole model. `remote` has the layers that are not on this machine."""
     with open_shard(setup, progress, remote.messages_bytes if remote else 0, in_place) as shard:
-        yield Learner(pipeline_of(setup.files.meta, shard, setup.plan.chunking, remote), setup.options)
-
-
-def _in_training(placements: Sequence[Placement], stored: Format) -> list[Placement]:
-    """Placements with training's dtypes: bf16 on a card, or else float16, or float32 where that might overflow."""
-    fallback = torch.float32 if stored == BF16 or stored.quantised else torch.float16
-    return [
-        replace(one, dtype=torch.bfloat16 if one.accelerator.has_bf16 else fallback) if one.accelerator else one
-        for one in placements
-    ]
+        yield Learner(TrainingPipeline(shard, setup.plan.chunking, remote), setup.options)

@@ -92,7 +92,7 @@ def test_the_gradient_under_dropout_is_the_derivative_of_that_loss(tiny):
         losses = []
         for distance in (0.005, -0.01):
             for name, grad in grads.items():
-                pipeline._shard._model.get_parameter(name).data += distance * grad / norm
+                pipeline._shard.meta.model.get_parameter(name).data += distance * grad / norm
             losses.append(learn(pipeline, examples(), "step 1"))
     assert (losses[0] - losses[1]) / 0.01 == pytest.approx(norm, rel=0.01)
 

@@ -42,7 +42,7 @@ class PoolShard:
         self._layers, self._width = len(setup.files.meta.layers), setup.plan.job.width
         self._group_tokens = group_tokens(setup.plan.chunking, setup.machine.room_bytes(), self._width)
         self.messages_bytes = messages_bytes(self._group_tokens, self._width)
-        self.on_batch: Callable[[], None] = lambda: None
+        self.on_layer: Callable[[], None] = lambda: None
         self._turn = 0
         self._early: deque[Envelope] = deque()  # gradients that came before they were awaited
         self._saved = lesson.step, 0  # the step that it began from, and the saves since
@@ -74,7 +74,7 @@ class PoolShard:
             self._send(message, payload)
         for batch in batches:
             output = self._tensor(batch, *self._receive(Learn))
-            self.on_batch()
+            self.on_layer()
             yield output
 
     def backward(self, batches: Sequence[MicroBatch], gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -84,7 +84,7 @@ class PoolShard:
             self._send(message, payload, self._ring.links[-1])
         for batch in batches:
             arrived = self._receive(Back)
-            self.on_batch()
+            self.on_layer()
             if self._lesson.options.full:
                 yield self._tensor(batch, *arrived)
 

@@ -11,6 +11,7 @@ from potluck.formats import Format
 from potluck.memory.pager import Phase
 from potluck.memory.tiles import Tile
 from potluck.model.layer_hooks import LayerHooks
+from potluck.model.meta_model import MetaModel
 from potluck.model.paged import PagedLinear
 from potluck.planner.train_memory import LOGITS_IN_SLICE
 from potluck.training.backprop.weights import TrainWeights, add_outer
@@ -32,7 +33,10 @@ class _Slice:
 
 
 class Head:
-    def __init__(self, hooks: LayerHooks, linear: PagedLinear, weights: TrainWeights) -> None:
+    def __init__(self, meta: MetaModel, hooks: LayerHooks, weights: TrainWeights) -> None:
+        linear = meta.model.get_output_embeddings()
+        if not isinstance(linear, PagedLinear):
+            raise UnsupportedError(f"potluck cannot train the {meta.family} family: its head is not a linear layer.")
         self._hooks, self._linear, self._weights = hooks, linear, weights
         probe = torch.linspace(-40, 40, 2 * linear.out_features).view(2, -1)
         whole = hooks.after_head(probe.clone())

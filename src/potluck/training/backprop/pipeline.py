@@ -13,6 +13,8 @@ from potluck.cache import seed_of
 from potluck.data.examples import Example
 from potluck.errors import BudgetError
 from potluck.model.forward_batch import ForwardBatch
+from potluck.model.layer_hooks import moved
+from potluck.planner.machine import CPU
 from potluck.planner.step_cost import save_interval_s
 from potluck.planner.train_memory import HEAD_BATCHES, Chunking
 from potluck.training.backprop.head import Head
@@ -33,7 +35,6 @@ class RemoteShard(TrainStage, Protocol):
     state_bytes: int
     messages_bytes: int  # the RAM that this machine needs for their messages
     copy_s: float  # an estimate of what `copy_state` takes
-    on_batch: Callable[[], None]  # called when a micro-batch has been through them, forward or backward
 
     def fit(self, chunking: Chunking) -> Chunking:
         """A chunking that these machines can take too, and that keeps them all at work."""
@@ -51,13 +52,17 @@ class RemoteShard(TrainStage, Protocol):
 
 
 class TrainingPipeline:
-    def __init__(self, shard: Shard, head: Head, chunking: Chunking, remote: RemoteShard | None = None) -> None:
+    def __init__(self, shard: Shard, chunking: Chunking, remote: RemoteShard | None = None) -> None:
         """`remote` comes before this machine's layers."""
         self.parameters = shard.parameters
         self.chunking = remote.fit(chunking) if remote else chunking
         self.needs_loss_scaling = shard.needs_loss_scaling or bool(remote and remote.needs_loss_scaling)
         self.on_layer: Callable[[float], None] = lambda done: None  # gets the fraction of this call that is done
-        self._shard, self._head, self._remote = shard, head, remote
+        self._shard, self._remote = shard, remote
+        self._head = Head(shard.meta, shard.hooks, shard.stages[-1].weights)
+        if remote:  # members cannot tell that a layer's arguments depend on weights trained here, so check it now
+            with torch.enable_grad():
+                moved(shard.hooks.calls(ForwardBatch.text(0, 0, 3), range(len(shard.meta.layers))), CPU, torch.float32)
         self._parts: list[Shard | RemoteShard] = [remote, shard] if remote else [shard]
         self._stages: list[TrainStage] = [remote] if remote else []
         self._stages += [stage for stage in shard.stages if stage.layers]
@@ -123,9 +128,8 @@ class TrainingPipeline:
         units = sum(len(stage.layers) for stage in shard.stages) + (1 if self._remote else 0)
         passes = 1 if scale is None else 2
         done = itertools.count(1)
-        shard.on_layer = lambda: self.on_layer(next(done) / (len(packed) * units * passes))
-        if self._remote:
-            self._remote.on_batch = shard.on_layer
+        for stage in self._stages:
+            stage.on_layer = lambda: self.on_layer(next(done) / (len(packed) * units * passes))
         for part in self._parts:
             part.begin(sum(map(len, examples)), len(packed))
         total = 0.0

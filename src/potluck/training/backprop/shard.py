@@ -1,6 +1,6 @@
 """This machine's shard of a model in training: its stages, their parameters, and the memory that they work in."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -20,29 +20,24 @@ class Shard:
     def __init__(
         self, meta: MetaModel, hooks: LayerHooks, stages: list[LocalTrainStage], params: Parameters, memory: StepMemory
     ) -> None:
-        self.hooks, self.stages, self.parameters, self.memory = hooks, stages, params, memory
+        self.meta, self.hooks, self.stages, self.parameters, self.memory = meta, hooks, stages, params, memory
         placements = [stage.placement for stage in stages]
         self.full = stages[0].weights.full  # whether the matrices themselves are trained
         self.needs_loss_scaling = any(placement.dtype == torch.float16 for placement in placements)
         self.has_dropout = _has_dropout(meta)
         self.recurrent = any(meta.recurrent)
-        self.on_layer: Callable[[], None] = lambda: None
-        self._model = meta.model
         self._cards = [(placement.tier, placement.accelerator) for placement in placements if placement.accelerator]
 
     def begin(self, tokens: int, batches: int) -> None:
         """Share out the memory for a step of this size."""
         self.memory.allot(tokens, batches)
-        for stage in self.stages:
-            stage.allotment = self.memory.allotments[stage.placement.tier]
-            stage.on_layer = self._between_layers
 
     @contextmanager
     def working(self, dropout: bool) -> Iterator[None]:
         """The context in which the stages run."""
         cards = [card.device.index for _, card in self._cards if card.device.type == "cuda"]
-        if self._model.training != dropout:
-            self._model.train(dropout)
+        if self.meta.model.training != dropout:
+            self.meta.model.train(dropout)
         # Autograd's own threads would see neither the attention in use nor Ctrl-C.
         with torch.random.fork_rng(cards, dropout), torch.autograd.set_multithreading_enabled(False), torch.no_grad():
             token = scratch.source.set(lambda shape: self.memory.store.pool.empty(shape, torch.float32, CPU))
@@ -88,10 +83,6 @@ class Shard:
         for _, card in self._cards:
             card.release()
             card.limit(None)
-
-    def _between_layers(self) -> None:
-        self.memory.trim_if_short()
-        self.on_layer()
 
 
 def _has_dropout(meta: MetaModel) -> bool:

@@ -16,11 +16,11 @@ import torch
 from potluck.model.attention_hooks import attention_in_use
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.layer_hooks import Call, LayerHooks, moved
-from potluck.planner.machine import Placement
 from potluck.planner.train_memory import Allotment
 from potluck.training.backprop.attention import attend
 from potluck.training.backprop.fused import fused_layer
 from potluck.training.backprop.parameters import Parameters
+from potluck.training.backprop.step_memory import StepMemory
 from potluck.training.backprop.weights import TrainWeights
 
 
@@ -32,6 +32,8 @@ class MicroBatch:
 
 
 class TrainStage(Protocol):
+    on_layer: Callable[[], None]  # called for each micro-batch and layer, either way. Remote layers count as one
+
     def forward(
         self, batches: Sequence[MicroBatch], inputs: Iterable[torch.Tensor], learn: bool
     ) -> Iterator[torch.Tensor]:
@@ -42,14 +44,16 @@ class TrainStage(Protocol):
 
 
 class LocalTrainStage:
-    allotment: Allotment  # set before each step
-
-    def __init__(self, hooks: LayerHooks, placement: Placement, weights: TrainWeights, parameters: Parameters) -> None:
-        self.placement, self.layers, self.weights = placement, placement.layers, weights
-        self._hooks, self._parameters, self._store = hooks, parameters, weights.store
+    def __init__(self, hooks: LayerHooks, weights: TrainWeights, parameters: Parameters, memory: StepMemory) -> None:
+        self.placement, self.layers, self.weights = weights.placement, weights.placement.layers, weights
+        self._hooks, self._parameters, self._memory, self._store = hooks, parameters, memory, weights.store
         self.on_layer: Callable[[], None] = lambda: None
         self.pending: dict[int, tuple[MicroBatch, dict[int, Call]]] = {}  # micro-batches, with the layers' arguments
         self.fused: Sequence[torch.nn.Module] | None = None
+
+    @property
+    def allotment(self) -> Allotment:
+        return self._memory.allotments[self.placement.tier]
 
     @torch.no_grad()
     def fuse(self, modules: Sequence[torch.nn.Module], width: int) -> None:
@@ -124,6 +128,7 @@ class LocalTrainStage:
 
     def _run(self, index: int, number: int, hidden: torch.Tensor, tape: Hashable | None) -> torch.Tensor:
         batch, calls = self.pending[number]
+        self._memory.trim_if_short()
         self.on_layer()
         if batch.noise is not None:
             torch.manual_seed(batch.noise + index)

@@ -25,9 +25,8 @@ class TrainWeights(Weights):
     def __init__(
         self, placement: Placement, ram: Tier, tile_bytes: int, gradients: Gradients, masters: TrainState | None
     ) -> None:
-        on_cpu = placement.device.type == "cpu" and placement.dtype == torch.float32
-        super().__init__(ExactCpuMatmul if on_cpu else Matmul, placement.device, placement.dtype, tile_bytes, None)
-        self.levels = placement.levels(ram)
+        super().__init__(placement, ram, tile_bytes)
+        self.matmul = ExactCpuMatmul if self.device.type == "cpu" and self.dtype == torch.float32 else Matmul
         self.full = self._whole_pages = masters is not None
         self.store, self._gradients, self._masters = gradients.store, gradients, masters
         self._held: dict[Matrix, list[tuple[Tile, torch.Tensor]]] | None = None
