@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from bench.simulator import Arithmetic, Machine, Simulation
 from potluck.training.optim import optimizers
-from potluck.training.optim.schedule import rate_factor
+from potluck.training.optim.optimizers import rate_factor
 from potluck.training.options import Hyperparams, Options, default_rate
 from potluck.training.order import Order
 from potluck.updates.flat_params import FlatParams, Span

@@ -1,4 +1,4 @@
-from potluck.memory.process import cgroup_room
+from potluck.memory.process import cgroup_limits
 from potluck.memory.tier import Tier
 
 
@@ -12,7 +12,7 @@ def test_cgroup_v2_limit_of_an_ancestor_less_what_is_not_page_cache(tmp_path):
     write(tmp_path, {"member": "0::/box/job\n"})
     write(tmp_path / "box/job", {"memory.max": "max\n", "memory.current": "10\n", "memory.stat": "anon 10\n"})
     write(tmp_path / "box", {"memory.max": "1000\n", "memory.current": "700\n", "memory.stat": "inactive_file 400\n"})
-    assert cgroup_room(tmp_path / "member", tmp_path) == [700]
+    assert cgroup_limits(tmp_path / "member", tmp_path) == [(1000, 300)]
 
 
 def test_cgroup_v1_in_a_container_that_sees_its_group_as_the_root(tmp_path):
@@ -23,7 +23,7 @@ def test_cgroup_v1_in_a_container_that_sees_its_group_as_the_root(tmp_path):
         "memory.stat": "total_active_file 50\n",
     }
     write(tmp_path / "memory", files)
-    assert cgroup_room(tmp_path / "member", tmp_path) == [750]
+    assert cgroup_limits(tmp_path / "member", tmp_path) == [(1000, 250)]
 
 
 def test_a_tier_gives_way_to_memory_that_others_take():

@@ -8,7 +8,7 @@ from potluck.units import GIB, MIB
 WIDTH = 2048
 LAYER = LayerInfo(100 * MIB, 100 * MIB, 0, 9 * WIDTH, 10 * WIDTH)
 INFO = ModelInfo((LAYER,) * 20, LAYER, BF16, 1, 1, 0, 32000, WIDTH)
-JOB = Job(INFO, WIDTH, full=False, longest=256, step_tokens=4096, gradient_bytes=[MIB] * 21, state_bytes=63 * MIB)
+JOB = Job(INFO, full=False, longest=256, step_tokens=4096, gradient_bytes=[MIB] * 21, state_bytes=63 * MIB)
 
 
 def plan(ram_bytes=GIB, write_rate=1e9, recompute=False, disk_bytes=100 * GIB, earlier=None):

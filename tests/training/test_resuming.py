@@ -18,7 +18,7 @@ from potluck.memory.train_state import TrainState
 from potluck.training import staging
 from potluck.training.backprop.pipeline import TrainingPipeline
 from potluck.training.folder import RunFolder
-from potluck.training.optim.schedule import rate_factor
+from potluck.training.optim.optimizers import rate_factor
 from potluck.training.options import Hyperparams, Options, resolve_hyperparams
 from potluck.training.order import Order
 

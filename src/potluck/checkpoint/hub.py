@@ -183,7 +183,8 @@ def _explained(name: str) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise UsageError(f"{_split(name)[0]} has no branch, tag or commit named {_split(name)[1]}.") from error
     except errors.RemoteEntryNotFoundError as error:
-        raise UsageError(f"{name} lacks a file that a transformers model has: {_file_of(error)}.") from error
+        file = str(error.response.url).rpartition("/")[2]
+        raise UsageError(f"{name} lacks a file that a transformers model has: {file}.") from error
     except Exception as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
@@ -225,7 +226,3 @@ def _split(name: str) -> tuple[str, str, str | None]:
     rest, _, tag = name.partition(":")
     id, _, revision = rest.partition("@")
     return id, revision or "main", tag or None
-
-
-def _file_of(error: errors.RemoteEntryNotFoundError) -> str:
-    return str(error.response.url).rpartition("/")[2]

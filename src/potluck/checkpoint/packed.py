@@ -67,7 +67,7 @@ def _mxfp4(name: str, tensors: Tensors) -> StoredTensor:
     experts, rows, count, size = blocks.shape
     _require(size == 16 and scales.shape == blocks.shape[:3] and scales.format.block_bytes == 1)
     recipe = Scaled(replace(blocks, shape=(experts * rows, count, 16)), _flat(scales))
-    return made(blocks, recipe, name=name, shape=(experts, rows, 32 * count), format=MXFP4_PAIRS, turned=True)
+    return made(blocks, recipe, name=name, shape=(experts, rows, 32 * count), format=MXFP4_PAIRS, transposed=True)
 
 
 def _fp8(weight: StoredTensor, tensors: Tensors, config: Mapping[str, Any]) -> StoredTensor:

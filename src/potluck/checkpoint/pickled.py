@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from potluck.checkpoint.safetensors import DTYPES
-from potluck.checkpoint.tensors import MAX_TENSORS, StoredTensor, check_not_a_pointer, truncated
+from potluck.checkpoint.tensors import MAX_TENSORS, StoredTensor, check_not_a_pointer, check_size
 from potluck.errors import UnsupportedError, UsageError, first_line
 from potluck.formats import Format
 from potluck.units import MIB
@@ -55,8 +55,7 @@ def index_pickled(path: Path) -> list[StoredTensor]:
         raise UsageError(
             f"{path} is truncated, or is not a PyTorch checkpoint: {first_line(error)}. Download it again."
         ) from error
-    if (end := max((one.offset + one.size_bytes for one in tensors), default=0)) > path.stat().st_size:
-        raise truncated(path, path.stat().st_size, end)
+    check_size(path, path.stat().st_size, max((one.offset + one.size_bytes for one in tensors), default=0))
     return tensors
 
 

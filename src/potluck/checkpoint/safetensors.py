@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from potluck.checkpoint.tensors import MAX_TENSORS, Read, StoredTensor, check_not_a_pointer, truncated
+from potluck.checkpoint.tensors import MAX_TENSORS, Read, StoredTensor, check_not_a_pointer, check_size
 from potluck.errors import UnsupportedError, UsageError
 from potluck.formats import BF16, F16, F32, Format
 from potluck.units import MIB, format_size
@@ -65,8 +65,7 @@ def index_header(
     header_bytes = int.from_bytes(start, "little")
     if header_bytes > most_bytes:
         raise _damaged(path, f"its header claims more than the limit of {format_size(most_bytes)}")
-    if 8 + header_bytes > file_bytes:
-        raise truncated(path, file_bytes, 8 + header_bytes)
+    check_size(path, file_bytes, 8 + header_bytes)
     text = read(8, header_bytes)
     try:
         header = json.loads(text)
@@ -77,9 +76,7 @@ def index_header(
     if len(header) > MAX_TENSORS:
         raise _damaged(path, f"it has more than the limit of {MAX_TENSORS:,} tensors")
     tensors = [_entry(path, name, entry, 8 + header_bytes) for name, entry in header.items() if name != "__metadata__"]
-    end = max((tensor.offset + tensor.size_bytes for tensor in tensors), default=0)
-    if end > file_bytes:
-        raise truncated(path, file_bytes, end)
+    check_size(path, file_bytes, max((one.offset + one.size_bytes for one in tensors), default=0))
     metadata = header["__metadata__"] if isinstance(header.get("__metadata__"), dict) else {}
     return tensors, {key: value for key, value in metadata.items() if isinstance(value, str)}
 

@@ -36,7 +36,7 @@ class StoredTensor:
     path: Path
     offset: int
     recipe: Recipe | None = None
-    turned: bool = False  # whether its last two dimensions are transposed, compared with the model's
+    transposed: bool = False  # whether its last two dimensions are transposed, compared with the model's
 
     @property
     def size_bytes(self) -> int:
@@ -68,8 +68,9 @@ def check_not_a_pointer(path: Path, start: bytes) -> None:
         raise UsageError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
 
 
-def truncated(path: Path, size_bytes: int, needed_bytes: int) -> UsageError:
-    return UsageError(
-        f"{path} is truncated: it has {size_bytes:,} bytes of at least {needed_bytes:,}. "
-        f"Delete {path.resolve() if path.is_symlink() else 'it'} and download it again."
-    )
+def check_size(path: Path, size_bytes: int, needed_bytes: int) -> None:
+    if needed_bytes > size_bytes:
+        raise UsageError(
+            f"{path} is truncated: it has {size_bytes:,} bytes of at least {needed_bytes:,}. "
+            f"Delete {path.resolve() if path.is_symlink() else 'it'} and download it again."
+        )

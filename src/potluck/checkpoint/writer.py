@@ -30,8 +30,15 @@ def lay_out_file(
     return header, {name: StoredTensor(name, *specs[name], path, len(header) + starts[name]) for name in specs}
 
 
-def lay_out_model(folder: Path, specs: Specs) -> tuple[dict[Path, bytes], dict[str, StoredTensor]]:
-    """The same for a checkpoint, in shards if it is large. Their index is among the files, and is all header."""
+def create_file(path: Path, specs: Specs) -> dict[str, StoredTensor]:
+    """Write the header, and return the places that are left to fill."""
+    header, places = lay_out_file(path, specs)
+    path.write_bytes(header)
+    return places
+
+
+def create_model(folder: Path, specs: Specs) -> dict[str, StoredTensor]:
+    """The same for a checkpoint, in shards with an index if it is large."""
     shards: list[list[str]] = [[]]
     sizes = {name: format.size_bytes(math.prod(shape)) for name, (shape, format) in specs.items()}
     filled = 0
@@ -41,14 +48,12 @@ def lay_out_model(folder: Path, specs: Specs) -> tuple[dict[Path, bytes], dict[s
             filled = 0
         shards[-1].append(name)
         filled += sizes[name]
-    headers: dict[Path, bytes] = {}
     tensors: dict[str, StoredTensor] = {}
     for number, names in enumerate(shards, 1):
         path = folder / (SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors")
-        headers[path], own = lay_out_file(path, {name: specs[name] for name in names})
-        tensors |= own
+        tensors |= create_file(path, {name: specs[name] for name in names})
     if len(shards) > 1:
         places = {name: tensor.path.name for name, tensor in tensors.items()}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
-        headers[folder / INDEX_FILE] = json.dumps(index, indent=2).encode()
-    return headers, tensors
+        (folder / INDEX_FILE).write_bytes(json.dumps(index, indent=2).encode())
+    return tensors

@@ -22,9 +22,9 @@ _CACHED_BYTES = 32 * MIB  # written and not yet flushed
 
 
 @contextlib.contextmanager
-def write_streaming(path: Path, anew: bool = True) -> Iterator[Callable[[int, torch.Tensor], None]]:
-    """A file, as a function that writes any tensor at any offset. It is on the disk once the block ends."""
-    with path.open("wb" if anew else "r+b", buffering=0) as raw:
+def write_streaming(path: Path) -> Iterator[Callable[[int, torch.Tensor], None]]:
+    """An existing file, as a function that writes any tensor at any offset. It is on the disk once the block ends."""
+    with path.open("r+b", buffering=0) as raw:
         file, cached_bytes = DiskFile(raw, direct=False), 0
 
         def write(offset: int, tensor: torch.Tensor) -> None:

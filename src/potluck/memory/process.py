@@ -66,16 +66,12 @@ def _high_water_bytes(pid: int | str) -> int:
 
 def available_bytes() -> int:
     """What this process could add to its resident size now, container limits included."""
-    return min([psutil.virtual_memory().available, *cgroup_room(_MEMBERSHIP, _MOUNT)])
-
-
-def cgroup_room(membership: Path, mount: Path) -> list[int]:
-    """The bytes left under each memory limit of this process's control group and its ancestors."""
-    return [max(0, limit - used) for limit, used in cgroup_limits(membership, mount)]
+    rooms = [max(0, limit - used) for limit, used in cgroup_limits()]
+    return min([psutil.virtual_memory().available, *rooms])
 
 
 def cgroup_limits(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> list[tuple[int, int]]:
-    """Each of those limits, and what is used of it."""
+    """Each memory limit of this process's control group and its ancestors, and what is used of it."""
     if not membership.exists():
         return []
     limits = []

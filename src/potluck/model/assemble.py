@@ -106,19 +106,20 @@ def choose_read_mode(reader: Reader, sources: Sources, info: ModelInfo, plan: Pl
 
 def load_weights(stages: Sequence[LocalStage], progress: Progress, preload: Preload | None = None) -> None:
     """Read the resident weights, but for those that `preload` has."""
-    pagers = [pager for stage in stages for pager in stage.weights.pagers if isinstance(pager, Pager)]
+    pagers = [pager for stage in stages for pager in stage.weights.pagers]
+    in_ram = [pager for pager in pagers if isinstance(pager, Pager)]
     if preload:
-        for pager in pagers:
+        for pager in in_ram:
             pager.adopt(preload)
         preload.discard()
-    done, total = 0, sum(stage.resident_bytes() for stage in stages)
+    done, total = 0, sum(tile.stored.size_bytes for pager in pagers for tile in pager.homes())
     for stage in stages:
         for size in stage.load():
             done += size
             progress("Loading", min(done, total - 1), total)
     progress("Loading", 1, 1)
     if preload:
-        preload.remember([slab for pager in pagers for slab in pager.resident_slabs()])
+        preload.remember([slab for pager in in_ram for slab in pager.resident_slabs()])
 
 
 def residency_of(stages: Sequence[LocalStage]) -> dict[str, int]:

@@ -72,11 +72,11 @@ class PagedExperts:
     def _run(self, expert: int, x: torch.Tensor) -> torch.Tensor:
         stock = self._stock
         up, down = self.matrices[expert]
-        transposed = stock.is_transposed and not up.tiles[0].stored.turned
+        transposed = stock.is_transposed and not up.tiles[0].stored.transposed
         x = self._weights.multiply(x, up, transposed)
         if stock.has_bias:
             x += getattr(stock, f"{expert_names(stock)[0]}_bias")[expert]
-        transposed = stock.is_transposed and not down.tiles[0].stored.turned
+        transposed = stock.is_transposed and not down.tiles[0].stored.transposed
         x = self._weights.multiply(stock._apply_gate(x) if stock.has_gate else stock.act_fn(x), down, transposed)
         return x + stock.down_proj_bias[expert] if stock.has_bias else x
 

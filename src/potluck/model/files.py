@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -30,7 +30,7 @@ from potluck.model.quantised import quantised_sources
 from potluck.model.selfcheck import TESTED_FAMILIES, self_check
 from potluck.model.sizes import model_info, quantised_formats
 from potluck.model.values import fingerprint
-from potluck.model.weight_map import Source, find_sources
+from potluck.model.weight_map import Source, Sources, find_sources
 from potluck.planner.model_info import ModelInfo
 
 
@@ -138,7 +138,7 @@ class ModelFiles:
         """Whether it may be another model's weights with fewer bits."""
         return bool(self.checkpoint.gguf) or any(format.quantised for format in self.formats)
 
-    def check_family(self, room_bytes: int, sources: Mapping[str, Source] | None = None) -> None:
+    def check_family(self, room_bytes: int, sources: Sources | None = None) -> None:
         """`sources` stand in for a checkpoint that is not used."""
 
         def check() -> bool:
@@ -154,7 +154,7 @@ class ModelFiles:
             versions = (version("potluck"), version("transformers"), torch.__version__)
             remember("checks", repr((versions, str(self.folder), self._config.to_json_string())), check)
 
-    def sources(self, quant: str | None) -> Mapping[str, Source]:
+    def sources(self, quant: str | None) -> Sources:
         sources = self._stored | self.adapted
         if not quant:
             return sources
@@ -164,7 +164,7 @@ class ModelFiles:
     def _stored(self) -> dict[str, Source]:
         return find_sources(self.meta, self.checkpoint.tensors())
 
-    def _note_formats(self, stored: Mapping[str, Source]) -> None:
+    def _note_formats(self, stored: Sources) -> None:
         sources = {**stored, **{name: source for name, source in self.adapted.items() if not is_factor(name)}}
         self.formats = formats_by_size(sources.values()) or self.formats
         self._formats_by_name = {name: source.parts[0].format for name, source in sources.items()}

@@ -8,7 +8,6 @@ rule resumes an interrupted run and mends a damaged file.
 import contextlib
 import errno
 import json
-import os
 import shutil
 import zlib
 from collections.abc import Iterator, Mapping
@@ -19,16 +18,15 @@ from typing import Any
 import filelock
 import torch
 
-from potluck.backends.generic.quantise import dequantise, quantise
+from potluck.backends.generic.quantise import quantise
 from potluck.cache import MANIFEST, QUANTISED, cache_folder, digest, file_stamp, write_whole
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError
 from potluck.formats import Format
-from potluck.memory.buffers import ALIGNMENT, allocate
-from potluck.memory.disk import Reader
+from potluck.memory.buffers import ALIGNMENT
 from potluck.memory.disk_file import DiskFile
-from potluck.memory.tiles import cut
-from potluck.model.weight_map import Source
+from potluck.model.values import stored_rows
+from potluck.model.weight_map import Source, Sources
 from potluck.model.weights import floating_parts
 from potluck.progress import Progress
 from potluck.units import MIB, format_size, round_up
@@ -39,12 +37,7 @@ _COMMIT_BYTES = 64 * MIB
 
 
 def quantised_sources(
-    sources: Mapping[str, Source],
-    formats: Mapping[str, Format],
-    model: str,
-    label: str,
-    progress: Progress,
-    origin: str | None = None,
+    sources: Sources, formats: Mapping[str, Format], model: str, label: str, progress: Progress, origin: str = ""
 ) -> dict[str, Source]:
     """`sources`, with those named in `formats` replaced by their copies.
 
@@ -107,15 +100,15 @@ def _complete(folder: Path, identity: dict[str, Any], copies: Mapping[StoredTens
         write_whole(folder / MANIFEST, json.dumps(identity | {"checksums": checksums, "stamp": stamp}))
 
     committed = 0
-    with contextlib.closing(Reader()) as reader, path.open("r+b", buffering=0) as raw:
+    with path.open("r+b", buffering=0) as raw:
         file = DiskFile(raw, direct=False)
         for index, (original, copy) in enumerate(copies.items()):
             if index == len(checksums):
-                checksums.append(_write(file, reader, original, copy))
+                checksums.append(_write(file, original, copy))
             elif checksums[index] != _checksum(file, copy):
-                checksums[index] = _write(file, reader, original, copy)
+                checksums[index] = _write(file, original, copy)
             if copy.offset + copy.size_bytes - committed >= _COMMIT_BYTES or copy is last:
-                os.fsync(raw.fileno())
+                file.sync()
                 file.forget(0, 0)
                 committed = copy.offset + copy.size_bytes
                 commit(None)
@@ -123,12 +116,12 @@ def _complete(folder: Path, identity: dict[str, Any], copies: Mapping[StoredTens
     commit(_stamp(path))
 
 
-def _write(file: DiskFile, reader: Reader, original: StoredTensor, copy: StoredTensor) -> int:
-    tiles = cut([original], int(_PIECE_BYTES * min(1, original.format.value_bytes / 2))).tiles
-    buffer, checksum = allocate(max(tile.span_bytes for tile in tiles)), 0
-    for tile in tiles:
-        data = quantise(dequantise(reader.read_into(tile.stored, buffer), original.format, torch.float32), copy.format)
-        file.write(copy.rows(tile.first, 1).offset, data)
+def _write(file: DiskFile, original: StoredTensor, copy: StoredTensor) -> int:
+    offset, checksum = copy.offset, 0
+    for rows in stored_rows([original], _PIECE_BYTES):
+        data = quantise(rows, copy.format)
+        file.write(offset, data)
+        offset += len(data)
         checksum = zlib.crc32(data.numpy().data, checksum)
     return checksum
 

@@ -1,7 +1,5 @@
 """For a family that the tests do not cover: check the pipeline against the family's own forward before trusting it."""
 
-from collections.abc import Mapping
-
 import torch
 
 from potluck.errors import PotluckError, UnsupportedError, first_line
@@ -11,7 +9,7 @@ from potluck.model.assemble import assemble
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.meta_model import MetaModel
 from potluck.model.pipeline import Pipeline
-from potluck.model.weight_map import Source
+from potluck.model.weight_map import Sources
 from potluck.planner.budget import least_tile_bytes
 from potluck.planner.machine import Allocation, Placement
 from potluck.planner.model_info import ModelInfo
@@ -24,7 +22,7 @@ _TOKENS = 8
 _TOLERANCE = 2e-3  # of the logits' spread
 
 
-def self_check(meta: MetaModel, sources: Mapping[str, Source], info: ModelInfo, ram_bytes: int) -> None:
+def self_check(meta: MetaModel, sources: Sources, info: ModelInfo, ram_bytes: int) -> None:
     """Refuse the family unless it passes. It takes three passes, in float32 on the CPU, and uses `meta` up."""
     ram = Tier(ram_bytes)
     # The last layer is a stage of its own, to catch layers that hand each other more than the hidden state.

@@ -85,9 +85,6 @@ class LocalStage:
             self.weights.pager.reset()
             self._shrink()
 
-    def resident_bytes(self) -> int:
-        return sum(tile.stored.size_bytes for pager in self.weights.pagers for tile in pager.homes())
-
     def homes(self) -> Homes:
         resident = self.weights.pager.homes()
         found = defaultdict[int | None, Counter[str]](Counter)

@@ -3,18 +3,21 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
-from potluck.backends.generic.quantise import dequantise, dtype_of
+from potluck.backends.generic.quantise import dequantise, dtype_of, quantise
 from potluck.checkpoint.tensors import StoredTensor
+from potluck.errors import UsageError
+from potluck.formats import BF16, F16, Format
 from potluck.memory.buffers import allocate, span_bytes
-from potluck.memory.disk import Reader
+from potluck.memory.disk import Reader, write_streaming
 from potluck.memory.tiles import cut
 from potluck.model.meta_model import MetaModel
-from potluck.model.weight_map import Source
+from potluck.model.weight_map import Source, Sources
+from potluck.progress import Progress
 from potluck.units import MIB, round_up
 
 Values = Callable[[str], Iterator[torch.Tensor]]  # a parameter's rows in float32, a few at a time and in order
@@ -24,18 +27,19 @@ _SAMPLED_TENSORS, _SAMPLED_VALUES = 256, 64
 
 def read_rows(source: Source) -> Iterator[torch.Tensor]:
     """A parameter's rows in float32, in order. Each piece is valid until the next is asked for."""
-    if not source.parts[0].turned:
-        yield from _stored_rows(source)
+    if not source.parts[0].transposed:
+        yield from stored_rows(source.parts)
         return
     rows, columns = source.shape[-2:]
     step = max(1, _TRANSPOSED_BYTES // (4 * columns))
     for expert in source.split(source.shape[0]):
         for first in range(0, rows, step):
-            yield torch.cat([one[:, first : first + step].T.clone() for one in _stored_rows(expert)], dim=1)
+            yield torch.cat([one[:, first : first + step].T.clone() for one in stored_rows(expert.parts)], dim=1)
 
 
-def _stored_rows(source: Source) -> Iterator[torch.Tensor]:
-    tiles = cut(source.parts, int(_PIECE_BYTES * min(1, source.parts[0].format.value_bytes / 2))).tiles
+def stored_rows(parts: Sequence[StoredTensor], piece_bytes: int = _PIECE_BYTES) -> Iterator[torch.Tensor]:
+    """The same, as they are stored, whether transposed or not."""
+    tiles = cut(parts, int(piece_bytes * min(1, parts[0].format.value_bytes / 2))).tiles
     buffer = allocate(max(tile.span_bytes for tile in tiles))
     with contextlib.closing(Reader()) as reader:
         for tile in tiles:
@@ -49,7 +53,7 @@ def read_whole(source: Source) -> torch.Tensor:
 
 def read_span(reader: Reader, source: Source, start: int, count: int) -> torch.Tensor:
     """A slice of a flattened parameter, in float32."""
-    if source.parts[0].turned:
+    if source.parts[0].transposed:
         size, experts = math.prod(source.shape[1:]), source.split(source.shape[0])
         values = [read_whole(expert).flatten() for expert in experts[start // size : -(-(start + count) // size)]]
         return torch.cat(values)[start % size :][:count]
@@ -66,22 +70,41 @@ def read_span(reader: Reader, source: Source, start: int, count: int) -> torch.T
     return torch.cat(pieces)
 
 
-def pour(
+def write_values(
+    places: Sources, values: Values, task: str, progress: Progress, finite: Container[Format] = (F16, BF16)
+) -> None:
+    """Fill these places, in files that exist. Infinite values are refused in the `finite` formats."""
+    done, total = 0, sum(math.prod(source.shape) for source in places.values())
+    paths = {part.path for source in places.values() for part in source.parts}
+    with contextlib.ExitStack() as files:
+        writers = {path: files.enter_context(write_streaming(path)) for path in paths}
+        for name, source in places.items():
+            for part, offset, piece in _cut_to_fit(values(name), source.parts):
+                data = quantise(piece, part.format) if part.format.quantised else piece.to(dtype_of(part.format))
+                if part.format in finite and data.isinf().any():
+                    raise UsageError(
+                        f"{name} has values that are too large for {part.format.name}. Use another --dtype."
+                    )
+                writers[part.path](offset, data)
+                done += len(piece)
+                progress(task, done, total)
+
+
+def _cut_to_fit(
     pieces: Iterator[torch.Tensor], parts: Sequence[StoredTensor]
 ) -> Iterator[tuple[StoredTensor, int, torch.Tensor]]:
-    """Cut values to fill `parts` in order. Each flat piece comes in its part's format, with its offset in the file."""
+    """Cut values to fill `parts` in order. Each flat piece comes with its part, and its offset in the file."""
     left = torch.empty(0)
     for part in parts:
-        offset, end = part.offset, part.offset + part.size_bytes
-        while offset < end:
+        done, size = 0, math.prod(part.shape)
+        while done < size:
             left = left if len(left) else next(pieces).flatten()
-            count = (end - offset) // part.format.block_bytes
-            piece, left = left[:count].to(dtype_of(part.format)), left[count:]
-            yield part, offset, piece
-            offset += piece.nbytes
+            piece, left = left[: size - done], left[size - done :]
+            yield part, part.offset + part.format.size_bytes(done), piece
+            done += len(piece)
 
 
-def untied_names(meta: MetaModel, sources: Mapping[str, Source]) -> frozenset[str]:
+def untied_names(meta: MetaModel, sources: Sources) -> frozenset[str]:
     """The weights that the config ties but the files give different values, which transformers then leaves untied."""
 
     def differ(one: Source, other: Source) -> bool:
@@ -98,7 +121,7 @@ def _checksum(source: Source) -> bytes:
     return result.digest()
 
 
-def fingerprint(sources: Mapping[str, Source]) -> str:
+def fingerprint(sources: Sources) -> str:
     """A hash of a sample of a model's matrices. It is the same for any sharding, and in bfloat16 or float32."""
     result = hashlib.sha256()
     with contextlib.closing(Reader()) as reader:
@@ -107,7 +130,7 @@ def fingerprint(sources: Mapping[str, Source]) -> str:
     return result.hexdigest()[:24]
 
 
-def sampled_rows(sources: Mapping[str, Source]) -> list[StoredTensor]:
+def sampled_rows(sources: Sources) -> list[StoredTensor]:
     """The rows that `fingerprint` reads."""
     names = sorted(name for name, source in sources.items() if len(source.shape) > 1)
     parts = [sources[name].parts[0] for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]]

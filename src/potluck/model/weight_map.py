@@ -28,7 +28,7 @@ _WRAPPED = re.compile(r"^(language_model\.model|model\.language_model)\.")
 class Source:
     """A tensor whose rows (along its last dimension) are those of the 2-D `parts`, in order.
 
-    If the parts are `turned`, their rows are its columns.
+    If the parts are `transposed`, their rows are its columns.
     """
 
     shape: tuple[int, ...]
@@ -38,7 +38,7 @@ class Source:
     def of(cls, stored: StoredTensor) -> "Source":
         columns = stored.shape[-1] if len(stored.shape) > 1 else 1
         rows = math.prod(stored.shape[:-1] if len(stored.shape) > 1 else stored.shape)
-        shape = (*stored.shape[:-2], *stored.shape[:-3:-1]) if stored.turned else stored.shape
+        shape = (*stored.shape[:-2], *stored.shape[:-3:-1]) if stored.transposed else stored.shape
         return cls(shape, (replace(stored, shape=(rows, columns)),))
 
     def split(self, count: int) -> list["Source"]:

@@ -15,7 +15,7 @@ from potluck.memory.pager import Phase
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile, cut
 from potluck.model.lora import Lora
-from potluck.model.weight_map import Source
+from potluck.model.weight_map import Source, Sources
 from potluck.planner.machine import Placement
 
 Tiles = Iterator[tuple[Tile, torch.Tensor]]  # each with its bytes
@@ -43,16 +43,14 @@ class Weights:
     self_draft_pager: TileSource | None = None
     _whole_pages = False
 
-    def __init__(
-        self, placement: Placement, ram: Tier, tile_bytes: int, self_draft_sources: Mapping[str, Source] | None = None
-    ) -> None:
+    def __init__(self, placement: Placement, ram: Tier, tile_bytes: int, self_draft: Sources | None = None) -> None:
         self.placement, self.device, self.dtype = placement, placement.device, placement.dtype
         self.levels = placement.levels(ram)
         self.matmul: type[Matmul] = Matmul if placement.accelerator else CpuMatmul
         self.matrices: list[Matrix] = []
         self.names: dict[Matrix, str] = {}
         self.self_draft: dict[Matrix, Matrix] = {}
-        self.tile_bytes, self._self_draft_sources = tile_bytes, self_draft_sources
+        self.tile_bytes, self._self_draft_sources = tile_bytes, self_draft
 
     @property
     def pagers(self) -> list[TileSource]:

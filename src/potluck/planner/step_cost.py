@@ -47,7 +47,7 @@ def estimate_step(job: Job, chunking: Chunking, room_bytes: int, spills: bool, h
     group = min(tokens, chunking.sweep_tokens)
     gradients = sum(job.gradient_bytes)
     layers = [layer for layer in info.layers if layer.paged_bytes]
-    inputs = 4 * group * len(layers) * job.width
+    inputs = 4 * group * len(layers) * info.width
     tape = 4 * group * (sum(taped_values(job, layer) for layer in layers) + info.vocabulary) if spills else 0
     # Gradients that do not fit are written for each accumulation group, or each micro-batch if they are not held.
     batches = math.ceil(group / chunking.micro_tokens)
@@ -82,7 +82,7 @@ def estimate_step(job: Job, chunking: Chunking, room_bytes: int, spills: bool, h
     calls = _CALLS * load.stock_calls * batches * tokens / group
     compute_s = flop / processor.flops + 4 * tokens * values / processor.memory_rate + calls * processor.call_s
     passes = overlapped(moving, Cost({"compute": compute_s, "disk": (fetched + spilled) * byte_s}))
-    muon = 2 * _MUON_MATMULS * job.width * gradients / 4 if job.whole_bytes and job.full else 0
+    muon = 2 * _MUON_MATMULS * info.width * gradients / 4 if job.whole_bytes and job.full else 0
     updating = Cost({"compute": _STATE_PASSES * job.state_bytes / processor.memory_rate + muon / processor.flops})
     paging = Cost({"disk": paged_state / read_rate + paged_state / write_rate})
     cost = passes + overlapped(paging, updating + Cost({"disk": 2 * paged_state * byte_s}))

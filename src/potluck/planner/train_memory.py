@@ -28,7 +28,6 @@ class StepSize(NamedTuple):
 @dataclass(frozen=True)
 class Job:
     info: ModelInfo
-    width: int
     full: bool
     longest: int  # tokens in a sequence
     step_tokens: int  # on average
@@ -86,12 +85,12 @@ def token_bytes(job: Job) -> int:
         int((layer.matmul_inputs + layer.matmul_outputs) * (_RECURRENT_COPIES if layer.recurrent else usual))
         for layer in job.info.layers
     )
-    return 4 * (values + 6 * job.width)
+    return 4 * (values + 6 * job.info.width)
 
 
 def taped_values(job: Job, layer: LayerInfo) -> int:
     """The values on a layer's tape for each token: the outputs of its matmuls and of attention."""
-    return layer.matmul_outputs + job.width
+    return layer.matmul_outputs + job.info.width
 
 
 def working_bytes(job: Job, chunking: Chunking) -> int:
@@ -103,14 +102,14 @@ def _heap_bytes(job: Job, chunking: Chunking) -> int:
     """The most that any one of a layer, the head and the optimiser takes."""
     layer = chunking.micro_tokens * token_bytes(job) + (0 if job.full else 2 * max(job.gradient_bytes))
     head_tokens = HEAD_BATCHES * chunking.micro_tokens
-    head = 4 * (head_tokens * 14 * job.width + 8 * min(LOGITS_IN_SLICE, head_tokens * job.info.vocabulary))
+    head = 4 * (head_tokens * 14 * job.info.width + 8 * min(LOGITS_IN_SLICE, head_tokens * job.info.vocabulary))
     return max(layer, head, job.whole_bytes) + _SCRATCH_BYTES
 
 
 def _transfer_bytes(job: Job, chunking: Chunking) -> int:
     """Buffers on their way to or from the disk: a layer's inputs and gradients, or the pieces of an update."""
     piece = min(chunking.tile_bytes, max(job.gradient_bytes))
-    coming = max(4 * (TILES_AHEAD + 2) * piece, 6 * chunking.micro_tokens * job.width * 4)
+    coming = max(4 * (TILES_AHEAD + 2) * piece, 6 * chunking.micro_tokens * job.info.width * 4)
     return coming + 2 * QUEUED_TILES * chunking.tile_bytes
 
 
@@ -172,7 +171,7 @@ def allot(job: Job, chunking: Chunking, tier: TierLoad, tokens: int, batches: in
     spare -= held
 
     group_bytes = chunking.sweep_tokens * tier.value_bytes  # of one value for each token of an accumulation group
-    inputs = group_bytes * (len(layers) + 2) * job.width if layers else 0
+    inputs = group_bytes * (len(layers) + 2) * job.info.width if layers else 0
     gradients = sum(job.gradient_bytes[index] for index in tier.layers)
     tape = group_bytes * sum(taped_values(job, layer) for layer in layers)
     if tier.has_head:

@@ -51,7 +51,7 @@ class PoolFiles(ModelFiles):
         layers = [None] if self.has_head else self.layers
         for layer in layers:  # each is cached apart, as layers come and go
             own = {name: format for name, format in formats.items() if meta.layer_of(name) == layer}
-            origin = None if own.keys() & self.adapted.keys() else f"{edition} {layer}"
+            origin = "" if own.keys() & self.adapted.keys() else f"{edition} {layer}"
             sources = quantised_sources(sources, own, self.name, quant, self._progress, origin)
         return sources
 

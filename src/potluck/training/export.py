@@ -1,7 +1,7 @@
 """One ordinary model from an adapter and its base, or from a model in another format, inside the budget."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 
@@ -12,7 +12,7 @@ from potluck.model.files import ModelFiles
 from potluck.model.lora import FACTORS, is_transposed
 from potluck.model.meta_model import MetaModel
 from potluck.model.values import Values, read_whole, untied_names
-from potluck.model.weight_map import Source
+from potluck.model.weight_map import Source, Sources
 from potluck.options import Resources
 from potluck.planner.machine import Machine
 from potluck.training import outputs, start
@@ -45,12 +45,12 @@ def export(checkpoint: Checkpoint, adapter: Adapter | None, target: ExportTarget
         outputs.write_text_settings(staging, base, files.settings_folder, template, [files.prompter.end_token])
 
 
-def _factors(name: str, sources: Mapping[str, Source]) -> list[Source]:
+def _factors(name: str, sources: Sources) -> list[Source]:
     names = [name.removesuffix(".weight") + end for end in FACTORS]
     return [sources[one] for one in names if one in sources]
 
 
-def _folded(adapted: MetaModel, sources: Mapping[str, Source]) -> Values:
+def _folded(adapted: MetaModel, sources: Sources) -> Values:
     plain = start.copied(sources, adapted)
 
     def values(name: str) -> Iterator[torch.Tensor]:

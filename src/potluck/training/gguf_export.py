@@ -2,23 +2,23 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from potluck.backends.generic.quantise import dtype_of, quantise
 from potluck.checkpoint.gguf import layout, spelling, vocabulary
 from potluck.checkpoint.gguf.names import PAIRED_FAMILIES
 from potluck.data.modelfile import modelfile
 from potluck.errors import UnsupportedError
-from potluck.formats import F32, Q8_0, Format
+from potluck.formats import F32, FLOAT_FORMATS, Q8_0, Format
 from potluck.inference.defaults import Defaults, read_defaults
-from potluck.memory.disk import write_streaming
 from potluck.model.files import ModelFiles
-from potluck.model.values import Values
+from potluck.model.values import Values, write_values
+from potluck.model.weight_map import Source
 from potluck.progress import Progress
-from potluck.training.outputs import Weights, check_finite
+from potluck.training.outputs import WRITING, Weights
 from potluck.training.staging import check_disk
 
 
@@ -49,43 +49,31 @@ class GgufExport:
         specs = {theirs: (shapes[name], _format_for(theirs, shapes[name], format)) for theirs, name in names.items()}
         if self._has_divisors:
             specs[layout.ROPE_DIVISORS] = (self._head_size // 2,), F32
-        done, total = 0, sum(own.size_bytes(math.prod(shape)) for shape, own in specs.values())
-        check_disk(path, total, 0)
+        check_disk(path, sum(own.size_bytes(math.prod(shape)) for shape, own in specs.values()))
         fields = {"general.name": Path(self._files.name).name, **self._fields}
         header = layout.lay_out(path, self._meta.family, fields, specs, format)
         own = self._files.prompter.tokenizer(spelling.PROBE)["input_ids"]
         if vocabulary.tokenizer_of(header.fields).encode(spelling.PROBE).ids != own:
             raise self._refusal("its tokenizer would cut text differently there")
-        with write_streaming(path, anew=False) as write:
-            for tensor in header.tensors:
-                offset = tensor.offset
-                for rows in self._rows(tensor.name, names.get(tensor.name), weights.values):
-                    if tensor.format.quantised:
-                        data = quantise(rows, tensor.format)
-                    else:
-                        data = rows.to(dtype_of(tensor.format))
-                        check_finite(tensor.name, data, tensor.format)
-                    write(offset, data)
-                    offset += data.nbytes
-                    done += data.nbytes
-                    progress("Writing the result", done, total)
+        places = {tensor.name: Source.of(tensor) for tensor in header.tensors}
+        write_values(places, partial(self._rows, names, weights.values), WRITING, progress, FLOAT_FORMATS)
         text = modelfile(path.name, self._files.prompter, self._stops, self._sampling)
         path.with_name(modelfile_name).write_bytes(text.encode())
 
-    def _rows(self, theirs: str, name: str | None, values: Values) -> Iterator[torch.Tensor]:
-        if name is None:  # the RoPE divisors, which no parameter holds
+    def _rows(self, names: dict[str, str], values: Values, theirs: str) -> Iterator[torch.Tensor]:
+        if theirs == layout.ROPE_DIVISORS:  # the RoPE divisors, which no parameter holds
             exponents = torch.arange(0, self._head_size, 2) / self._head_size
             unscaled = self._meta.config.rope_parameters["rope_theta"] ** -exponents
             yield unscaled / self._meta.model.model.rotary_emb.inv_freq
         elif theirs.split(".")[-2] in ("attn_q", "attn_k") and self._meta.family in PAIRED_FAMILIES:
             left = torch.empty(0)
-            for rows in values(name):
+            for rows in values(names[theirs]):
                 left = torch.cat([left, rows])
                 heads, left = left.tensor_split([len(left) // self._head_size * self._head_size])
                 if len(heads):
                     yield heads.unflatten(0, (-1, 2, self._head_size // 2)).transpose(1, 2)
         else:
-            yield from values(name)
+            yield from values(names[theirs])
 
     def _text_fields(self, ends: list[int]) -> dict[str, Any]:
         prompter, size = self._files.prompter, self._meta.config.vocab_size

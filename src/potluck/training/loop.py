@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,13 @@ from potluck.data.dataset import Counts
 from potluck.data.tokenfile import TokenFile
 from potluck.errors import PotluckError, StateLostError
 from potluck.memory.process import peak_resident_bytes
-from potluck.model.weight_map import Source
+from potluck.model.weight_map import Sources
 from potluck.progress import Progress
 from potluck.training.backprop.pipeline import RemoteShard
 from potluck.training.folder import METRICS_FILE, PLOT_FILE
 from potluck.training.learner import Learner
 from potluck.training.metrics import Metrics
-from potluck.training.optim.schedule import rate_factor
+from potluck.training.optim.optimizers import rate_factor
 from potluck.training.options import Hyperparams
 from potluck.training.order import Order
 from potluck.training.request import TrainRequest
@@ -35,7 +35,7 @@ class PreparedRun:
     hyperparams: Hyperparams
     untied: tuple[str, ...]  # names that the config ties and the checkpoint does not
     request: TrainRequest
-    write_result: Callable[[Path, Mapping[str, Source], Progress], None]  # into a folder, from trained weights
+    write_result: Callable[[Path, Sources, Progress], None]  # into a folder, from trained weights
 
     def open_examples(self) -> TokenFile:
         return TokenFile(self.request.folder.state, self.counts.examples, self.counts.tokens)

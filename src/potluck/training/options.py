@@ -8,12 +8,11 @@ from typing import Any
 
 from potluck.errors import UsageError
 from potluck.options import check_quant
-from potluck.training.optim.schedule import SCHEDULES
 
 _CHOICES = {
     "method": ("lora", "full"),
     "optimizer": ("adamw", "muon"),
-    "lr_scheduler": SCHEDULES,
+    "lr_scheduler": ("cosine", "linear", "constant"),
     "dtype": ("float32", "bfloat16", "float16"),
 }
 _LEAST = {"rank": 1, "steps": 1, "tokens": 1, "seq_len": 2, "batch_size": 1, "save_every": 1, "warmup_steps": 0}

@@ -1,34 +1,29 @@
 """Results that other tools load: a transformers folder, or a PEFT adapter. Weights are written a piece at a time."""
 
 import json
-import math
 import os
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from potluck.backends.generic.quantise import dtype_of
 from potluck.checkpoint import adapter
 from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_FILES
 from potluck.checkpoint.safetensors import read_json
-from potluck.checkpoint.writer import lay_out_file, lay_out_model
-from potluck.errors import UsageError
+from potluck.checkpoint.writer import create_file, create_model
 from potluck.formats import F32, FLOAT_FORMATS, Format
-from potluck.memory.disk import write_streaming
 from potluck.model.lora import is_transposed
 from potluck.model.meta_model import MetaModel
-from potluck.model.values import Values, pour
-from potluck.model.weight_map import Source, find_sources, saved_shapes
+from potluck.model.values import Values, write_values
+from potluck.model.weight_map import Source, Sources, find_sources, saved_shapes
 from potluck.progress import Progress
 from potluck.training.options import Options
 from potluck.training.targets import shortest_names
 
+WRITING = "Writing the result"
 _GENERATION_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -51,11 +46,6 @@ class Weights:
         return [name for name in model.state_dict() if self.untied or name not in model.all_tied_weights_keys]
 
 
-def check_finite(name: str, rounded: torch.Tensor, format: Format) -> None:
-    if rounded.isinf().any():
-        raise UsageError(f"{name} has values that are too large for {format.name}. Use another --dtype.")
-
-
 def write_model(folder: Path, base: Path, weights: Weights, progress: Progress) -> None:
     """The weights, under the names that transformers saves them by, and the config."""
     meta, model = weights.meta, weights.meta.model
@@ -67,10 +57,8 @@ def write_model(folder: Path, base: Path, weights: Weights, progress: Progress) 
         for own in {format, F32}
         for saved, shape in saved_shapes(meta, [name for name in names if narrow.get(name, F32) == own]).items()
     }
-    headers, places = lay_out_model(folder, dict(sorted(specs.items())))
-    sources = find_sources(meta, places)
-    _write_weights(headers, {name: sources[name] for name in names}, weights.values, progress)
-
+    sources = find_sources(meta, create_model(folder, dict(sorted(specs.items()))))
+    write_values({name: sources[name] for name in names}, weights.values, WRITING, progress)
     config = read_json(base / "config.json")
     if config.get("model_type") != model.config.model_type:  # the text model of a larger one
         config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
@@ -82,14 +70,13 @@ def write_model(folder: Path, base: Path, weights: Weights, progress: Progress) 
     _write_json(folder / "config.json", config)
 
 
-def write_factors(folder: Path, weights: Weights, factors: Mapping[str, Source], progress: Progress) -> None:
+def write_factors(folder: Path, weights: Weights, factors: Sources, progress: Progress) -> None:
     """An adapter's weights."""
     names = {name: weights.meta.stock_name(name).replace(".lora.", ".lora_") for name in factors}
     names = {name: f"{adapter.PREFIX}{stock}.weight" for name, stock in names.items()}
-    path = folder / adapter.WEIGHTS_FILE
-    format = format_named(weights.dtype)
-    header, places = lay_out_file(path, {names[name]: (factors[name].shape, format) for name in factors})
-    _write_weights({path: header}, {name: Source.of(places[names[name]]) for name in factors}, weights.values, progress)
+    specs = {names[name]: (factors[name].shape, format_named(weights.dtype)) for name in factors}
+    places = create_file(folder / adapter.WEIGHTS_FILE, specs)
+    write_values({name: Source.of(places[names[name]]) for name in factors}, weights.values, WRITING, progress)
 
 
 def write_adapter_config(folder: Path, base: str, meta: MetaModel, targets: Sequence[str], options: Options) -> None:
@@ -131,23 +118,6 @@ def write_text_settings(
     for path in folder.iterdir():
         with path.open("ab") as file:
             os.fsync(file.fileno())
-
-
-def _write_weights(
-    headers: Mapping[Path, bytes], places: Mapping[str, Source], values: Values, progress: Progress
-) -> None:
-    done, total = 0, sum(math.prod(source.shape) for source in places.values())
-    with ExitStack() as files:
-        writers = {path: files.enter_context(write_streaming(path)) for path in headers}
-        for path, header in headers.items():
-            writers[path](0, torch.frombuffer(bytearray(header), dtype=torch.uint8))
-        for name, source in places.items():
-            for part, offset, piece in pour(values(name), source.parts):
-                if part.format != F32:
-                    check_finite(name, piece, part.format)
-                writers[part.path](offset, piece)
-                done += len(piece)
-                progress("Writing the result", done, total)
 
 
 def _write_json(path: Path, value: Mapping[str, Any]) -> None:

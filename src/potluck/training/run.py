@@ -16,7 +16,7 @@ from potluck.errors import PotluckError
 from potluck.memory.spill import is_in_memory
 from potluck.model.files import ModelFiles
 from potluck.model.values import untied_names
-from potluck.model.weight_map import Source
+from potluck.model.weight_map import Sources
 from potluck.planner.machine import Machine
 from potluck.planner.train_memory import Chunking, StepSize
 from potluck.progress import Progress
@@ -156,7 +156,7 @@ class TrainingRun:
         setup = set_up(self._machine, files, options, layout, size, Chunking(**saved.grain) if saved else None)
         return PreparedRun(setup, counts, hyperparams, tuple(sorted(untied)), self._request, self._write_result)
 
-    def _write_result(self, result: Path, trained: Mapping[str, Source], progress: Progress) -> None:
+    def _write_result(self, result: Path, trained: Sources, progress: Progress) -> None:
         options = self._options
         meta = self._files.new_meta_model()
         weights = outputs.Weights(meta, start.copied({**self._stored, **trained}, meta), options.dtype, self._untied)

@@ -75,7 +75,7 @@ def job_for(files: ModelFiles, layout: Layout, options: Options, size: StepSize)
     matrices = [one.source.shape[-2:] for one in layout.trained if options.muon and one.is_hidden_matrix]
     whole_bytes = max((orthogonalise_bytes(*shape) for shape in matrices), default=0)
     state_bytes = layout.state_bytes(options.muon)
-    return Job(info, info.width, options.full, *size, gradient_bytes, state_bytes, whole_bytes, options.muon)
+    return Job(info, options.full, *size, gradient_bytes, state_bytes, whole_bytes, options.muon)
 
 
 def set_up(

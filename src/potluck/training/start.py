@@ -1,8 +1,7 @@
 """The state before the first step: a copy of the checkpoint, fresh weights, or a new adapter."""
 
 import math
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,11 +9,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from potluck.cache import seed_of
-from potluck.memory.disk import write_streaming
 from potluck.model.meta_model import MetaModel
 from potluck.model.paged import paged_names
-from potluck.model.values import Values, pour, read_rows
-from potluck.model.weight_map import Source
+from potluck.model.values import Values, read_rows, write_values
+from potluck.model.weight_map import Sources
 from potluck.progress import Progress, silent
 from potluck.training.backprop.layout import REGIONS, Layout
 from potluck.training.options import Options
@@ -24,25 +22,18 @@ _DRAWN_VALUES = 1 << 18  # at a time
 
 def write_state(layout: Layout, values: Values, progress: Progress = silent, anew: bool = True) -> None:
     """Write the master weights. The moments are left as holes in the file, which read as zeros."""
-    done = 0
-    with write_streaming(layout.path, anew) as write:
-        os.truncate(layout.path, REGIONS * layout.region_bytes)
-        for one in layout.trained:
-            for _, offset, piece in pour(values(one.names[0]), one.source.parts):
-                write(offset, piece)
-                done += len(piece)
-                progress("Preparing the weights", done, layout.parameters)
+    with layout.path.open("wb" if anew else "r+b") as file:
+        file.truncate(REGIONS * layout.region_bytes)
+    write_values({one.names[0]: one.source for one in layout.trained}, values, "Preparing the weights", progress)
 
 
-def first_values(
-    options: Options, layout: Layout, stored: Mapping[str, Source], new_meta_model: Callable[[], MetaModel]
-) -> Values:
+def first_values(options: Options, layout: Layout, stored: Sources, new_meta_model: Callable[[], MetaModel]) -> Values:
     if options.from_scratch:
         return fresh(new_meta_model(), options.seed)
     return copied(stored) if options.full else new_factors(layout, options.seed)
 
 
-def copied(sources: Mapping[str, Source], meta: MetaModel | None = None) -> Values:
+def copied(sources: Sources, meta: MetaModel | None = None) -> Values:
     """The values in `sources`. A buffer that no file has comes from the meta model."""
 
     def values(name: str) -> Iterator[torch.Tensor]:

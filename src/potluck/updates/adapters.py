@@ -9,7 +9,7 @@ import torch
 from potluck.backends.generic.quantise import dtype_of
 from potluck.checkpoint.adapter import CONFIG_FILE, PREFIX, WEIGHTS_FILE, Adapter
 from potluck.checkpoint.safetensors import read_json
-from potluck.checkpoint.writer import lay_out_file
+from potluck.checkpoint.writer import create_file
 from potluck.errors import UsageError
 from potluck.formats import Format
 from potluck.memory.disk import write_streaming
@@ -28,9 +28,8 @@ def merge_adapters(folders: Sequence[Path], shares: Sequence[float], out: Path, 
     for module, (outputs, inputs) in sides.items():
         specs[PREFIX + module + _ENDS[0]] = (rank, inputs), format
         specs[PREFIX + module + _ENDS[1]] = (outputs, rank), format
-    start, places = lay_out_file(out / WEIGHTS_FILE, specs)
+    places = create_file(out / WEIGHTS_FILE, specs)
     with write_streaming(out / WEIGHTS_FILE) as write:
-        write(0, torch.frombuffer(bytearray(start), dtype=torch.uint8))
         for module, (outputs, inputs) in sides.items():
             a, b, top = torch.zeros(rank, inputs), torch.zeros(outputs, rank), 0
             for adapter, own, share in zip(adapters, ranks, shares, strict=True):

@@ -30,5 +30,5 @@ def test_a_layers_graph_stays_below_the_planners_bound(tmp_path, monkeypatch, fa
     changes = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
     peak = max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
     info = replace(open_meta_model(tmp_path)[2], fused=family == "llama")
-    bound = TOKENS * token_bytes(Job(info, 256, True, TOKENS, TOKENS, (), 0))
+    bound = TOKENS * token_bytes(Job(info, True, TOKENS, TOKENS, (), 0))
     assert bound / 3 < peak < bound

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from potluck.checkpoint.tensors import MAX_TENSORS, Read, StoredTensor, check_not_a_pointer, truncated
+from potluck.checkpoint.tensors import MAX_TENSORS, Read, StoredTensor, check_not_a_pointer, check_size
 from potluck.errors import UnsupportedError, UsageError
 from potluck.formats import FLOAT_FORMATS, Format
 from potluck.units import KIB, MIB, format_size, round_up
@@ -61,8 +61,7 @@ def read_header(path: Path, file_bytes: int, read: Read) -> Header:
     if type(alignment) is not int or alignment <= 0:
         raise cursor.damaged("its alignment makes no sense")
     tensors = [replace(one, offset=round_up(cursor.at, alignment) + one.offset) for one in tensors]
-    if (end := max((one.offset + one.size_bytes for one in tensors), default=0)) > file_bytes:
-        raise truncated(path, file_bytes, end)
+    check_size(path, file_bytes, max((one.offset + one.size_bytes for one in tensors), default=0))
     return Header(fields, tensors, hashlib.sha256(memoryview(cursor.data)[: cursor.at]).hexdigest())
 
 
@@ -104,8 +103,7 @@ class _Cursor:
         if self.at > len(self.data):
             if self.at > MAX_HEADER_BYTES:
                 raise self.damaged(f"its header claims more than the limit of {format_size(MAX_HEADER_BYTES)}")
-            if self.at > self._file_bytes:
-                raise truncated(self._path, self._file_bytes, self.at)
+            check_size(self._path, self._file_bytes, self.at)
             end = min(self._file_bytes, max(self.at, len(self.data) * 3 // 2, 256 * KIB))
             self.data += self._read(len(self.data), end - len(self.data))
         return start

@@ -68,7 +68,7 @@ def renamed(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> d
             found |= {f"{stem.replace('*', str(n))}.{kind}": tensor.item(n) for n in range(config["num_local_experts"])}
         elif part.endswith("_exps"):
             tensor = _alternating(tensor, tensors[name.replace("gate", "up")]) if "gate" in part else tensor
-            found[f"{stem}_bias" if kind == "bias" else stem] = replace(tensor, turned=kind == "weight")
+            found[f"{stem}_bias" if kind == "bias" else stem] = replace(tensor, transposed=kind == "weight")
         elif part in ("attn_q", "attn_k") and family in PAIRED_FAMILIES and not tensor.shape[0] % config["head_dim"]:
             found[f"{stem}.{kind}"] = made(tensor, Unpaired(tensor, config["head_dim"]))
         elif part.endswith("norm") and family.startswith("gemma") and not tensor.format.quantised:

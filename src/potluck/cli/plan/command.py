@@ -12,7 +12,7 @@ from potluck.cache import cache_folder
 from potluck.checkpoint.locate import locate
 from potluck.cli import options
 from potluck.cli.groups import Group, option, panel
-from potluck.cli.plan.question import Description, Question
+from potluck.cli.plan.question import Description
 from potluck.cli.plan.report import command_for, report
 from potluck.cli.running import Terminal
 from potluck.errors import UsageError
@@ -68,7 +68,7 @@ def main(
     training = training and replace(training, quant=spec.quant)
     terminal.progress("Starting", 0, 0)
     is_size = bool(_SIZE.fullmatch(spec.model)) and not os.path.exists(spec.model)
-    question = Question(locate(spec, terminal.progress, not is_size), resources, described, context)
+    model = locate(spec, terminal.progress, not is_size)
     if measure:
         shutil.rmtree(cache_folder() / "rates", ignore_errors=True)
     start.import_libraries(resources)
@@ -78,15 +78,15 @@ def main(
     from potluck.cli.plan.testbed import Testbed
     from potluck.cli.plan.training import TrainingAdvisor
 
-    testbed = Testbed(question, terminal.progress, training=bool(training))
+    testbed = Testbed(resources, described, terminal.progress, training=bool(training))
     flags = terminal.flags
-    with open_subject(question, terminal.progress) as subject:
+    with open_subject(model, terminal.progress) as subject:
         if training:
-            answer = TrainingAdvisor(question, subject, testbed, training).answer()
+            answer = TrainingAdvisor(subject, testbed, context, training).answer()
             given = {name: flags[name] for name in ("batch_size", "rank", "optimizer")}
             given |= {"seq_len": context, "tokens": flags["tokens"] and training.tokens}
         else:
-            answer = RunningAdvisor(question, subject, testbed).answer()
+            answer = RunningAdvisor(subject, testbed, context).answer()
             given = {"draft": None if spec.draft == "auto" else spec.draft, "adapter": spec.adapter}
             given |= {name: value for name, value in asdict(generation).items() if name != "tools"}
     terminal.close()

@@ -3,10 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from potluck.checkpoint.locate import LocatedModel
 from potluck.cli.groups import panel
 from potluck.errors import UsageError
-from potluck.options import Resources
 from potluck.planner.cost import Link
 from potluck.training.options import flag
 from potluck.units import parse_option, parse_rate, parse_size
@@ -45,14 +43,6 @@ class Description:
         if flags["machines"] and flags["volunteers"]:
             raise UsageError("give either --machines, for a pool, or --volunteers.")
         return cls(**flags)
-
-
-@dataclass(frozen=True)
-class Question:
-    model: LocatedModel  # with no checkpoint if it is only a size
-    resources: Resources
-    described: Description
-    context: int | None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import partial
 
 from potluck.cli.plan import downloads
 from potluck.cli.plan.pools import Members, ask_pool, described_pool, pool_notes
-from potluck.cli.plan.question import Answer, Choice, Question
+from potluck.cli.plan.question import Answer, Choice
 from potluck.cli.plan.subject import Subject
 from potluck.cli.plan.testbed import Testbed
 from potluck.errors import UsageError
@@ -22,8 +22,8 @@ _ABOUT_DRAFTS = "Drafts never change the answer. Their gain is an average: code 
 
 
 class RunningAdvisor:
-    def __init__(self, question: Question, subject: Subject, testbed: Testbed) -> None:
-        spec = question.model.spec
+    def __init__(self, subject: Subject, testbed: Testbed, context: int | None) -> None:
+        spec = subject.model.spec
         self._subject, self._files, self._testbed = subject, subject.files, testbed
         self._quant, self._draft_option = spec.quant, spec.draft
         self._real_pool: Members | None = None
@@ -31,20 +31,20 @@ class RunningAdvisor:
             self._real_pool, self._quant = ask_pool(spec.pool, subject.name, len(subject.files.layers))
             if spec.quant and spec.quant != self._quant:
                 raise UsageError(f"this pool's weights are {self._quant or 'not quantised'}. Leave out --quant.")
-        self._context = subject.check_context(question.context, USUAL_CONTEXT)
+        self._context = subject.check_context(context, USUAL_CONTEXT)
         self._workload = Workload(self._context // 2, self._context - self._context // 2)
         self._named: Draft | None = None
         if subject.has_tokenizer:
             subject.files.prompter  # noqa: B018  (a run holds it)
-        if question.model.draft:
+        if subject.model.draft:
             if not subject.has_tokenizer:
                 raise UsageError(f"{subject.name} has no tokenizer for a draft to match. Leave out --draft.")
-            small = open_draft(question.model.draft, subject.files)
+            small = open_draft(subject.model.draft, subject.files)
             download_bytes = small.survey().download_bytes
             self._named = Draft(small.name, small.info(DRAFT_QUANT), True, download_bytes)
         testbed.progress("Compiling kernels", 0, 0)
         subject.files.compile(self._quant)
-        testbed.measure_process(subject, keeps_tokenizer=True)
+        testbed.measure_process(subject)
 
     def answer(self) -> Answer:
         subject, testbed, files, quant = self._subject, self._testbed, self._files, self._quant

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from potluck.checkpoint.locate import TOKENIZER_FILES, Checkpoint
-from potluck.cli.plan.question import Question
+from potluck.checkpoint.locate import TOKENIZER_FILES, Checkpoint, LocatedModel
 from potluck.errors import UsageError
 from potluck.model.files import ModelFiles, Survey
 from potluck.progress import Progress
@@ -20,16 +19,16 @@ _LEAST, _MOST = 10**7, 3 * 10**12
 @dataclass(frozen=True)
 class Subject:
     name: str
+    model: LocatedModel  # with no checkpoint if it is only a size
     files: ModelFiles
     survey: Survey
     has_tokenizer: bool
-    is_real: bool
     notes: list[str]
 
     @property
     def facts(self) -> tuple[str, bool, int, int]:
         """The first fields of an answer."""
-        return self.name, self.is_real, self.files.meta.parameters, self.survey.size_bytes
+        return self.name, self.model.checkpoint is not None, self.files.meta.parameters, self.survey.size_bytes
 
     def check_context(self, context: int | None, default: int) -> int:
         limit = self.files.meta.context or default
@@ -39,15 +38,15 @@ class Subject:
 
 
 @contextmanager
-def open_subject(question: Question, progress: Progress) -> Iterator[Subject]:
-    name, adapter = question.model.spec.model, question.model.adapter
-    if question.model.checkpoint:
-        files = ModelFiles(question.model.checkpoint, adapter)
+def open_subject(model: LocatedModel, progress: Progress) -> Iterator[Subject]:
+    name, adapter = model.spec.model, model.adapter
+    if model.checkpoint:
+        files = ModelFiles(model.checkpoint, adapter)
         has_tokenizer = bool(files.checkpoint.gguf) or any(any(files.folder.glob(one)) for one in TOKENIZER_FILES)
         survey = files.survey()
         has_weights = survey.weights or survey.download_bytes
         notes = [] if has_weights else ["The weights are not here, so sizes follow the config."]
-        yield Subject(name, files, survey, has_tokenizer, True, notes)
+        yield Subject(name, model, files, survey, has_tokenizer, notes)
         return
     config = llama_config(parse_count(name))
     with tempfile.TemporaryDirectory() as folder:
@@ -56,7 +55,7 @@ def open_subject(question: Question, progress: Progress) -> Iterator[Subject]:
         size_bytes = files.survey().size_bytes
         layers, width = config["num_hidden_layers"], config["hidden_size"]
         note = f"{name} is taken to be like Llama 3: {layers} layers of width {width:,}."
-        yield Subject(name, files, Survey(size_bytes, size_bytes, None), False, False, [note])
+        yield Subject(name, model, files, Survey(size_bytes, size_bytes, None), False, [note])
 
 
 def llama_config(parameters: int) -> dict[str, object]:

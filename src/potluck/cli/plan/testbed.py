@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from potluck.backends.accelerator import Cuda, find_accelerators
 from potluck.cache import cache_folder
-from potluck.cli.plan.question import Choice, Question
+from potluck.cli.plan.question import Choice, Description
 from potluck.cli.plan.subject import Subject
 from potluck.errors import UsageError
 from potluck.formats import Format
@@ -32,10 +32,10 @@ _WRITING_SHARE = 0.7  # of a described disk's rate
 class Testbed:
     """The hardware to plan for. Make it before the model is opened, as a run does, and then call `measure_process`."""
 
-    def __init__(self, question: Question, progress: Progress, training: bool = False) -> None:
-        self.described, self._resources = question.described, question.resources
+    def __init__(self, resources: Resources, described: Description, progress: Progress, training: bool) -> None:
+        self.described, self._resources = described, resources
         self.progress, self._training = progress, training
-        resources, device = question.resources, question.resources.device
+        device = resources.device
         wants_cards = bool(resources.vram_bytes) and device in ("auto", "cuda")
         self._cards_described = wants_cards and not find_accelerators("auto")
         self._machine = Machine(
@@ -52,14 +52,14 @@ class Testbed:
             if getattr(self.described, name) and not (self._cards_described or self._machine.has_cards):
                 raise UsageError(f"--{name.replace('_', '-')} describes a GPU, so it needs --vram.")
 
-    def measure_process(self, subject: Subject, keeps_tokenizer: bool) -> None:
+    def measure_process(self, subject: Subject) -> None:
         """Set the footprints, once this process holds what a run's would."""
         self._subject = subject
         process.be_frugal()
         own = self._machine.footprint()
         libraries = _CUDA_LIBRARIES_BYTES if self._cards_described else 0
         tokenizer = 0 if subject.has_tokenizer else _TOKENIZER_BYTES
-        now_bytes = own.now_bytes + libraries + (tokenizer if keeps_tokenizer else 0)
+        now_bytes = own.now_bytes + libraries + (0 if self._training else tokenizer)  # training lets go of it
         self.footprint = Footprint(now_bytes, own.peak_bytes + libraries + tokenizer)
         self.member_footprint = Footprint(now_bytes + _NETWORK_BYTES, self.footprint.peak_bytes + _NETWORK_BYTES)
 
@@ -106,7 +106,7 @@ class Testbed:
             yield "The processor is taken to be like this one. --ram-rate and --cpu-gflops describe another."
 
     def disk_notes(self, choice: Choice) -> Iterator[str]:
-        if self.is_here and self._subject.is_real and choice.machines == 1:
+        if self.is_here and self._subject.model.checkpoint and choice.machines == 1:
             needed, free = choice.disk_bytes, free_bytes(cache_folder())
             if needed > free:
                 yield f"It needs {format_roughly(needed)} of disk, and {format_roughly(free)} is free. Make room first."

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from potluck.cli.plan.pools import pool_notes
-from potluck.cli.plan.question import Answer, Choice, Question
+from potluck.cli.plan.question import Answer, Choice
 from potluck.cli.plan.subject import Subject
 from potluck.cli.plan.testbed import ANY_DISK_BYTES, Testbed
 from potluck.data import tokenfile
@@ -34,9 +34,9 @@ _ACCEPTED_SHARE = 0.89  # of the volunteers' time, in the simulation in which th
 
 
 class TrainingAdvisor:
-    def __init__(self, question: Question, subject: Subject, testbed: Testbed, options: Options) -> None:
+    def __init__(self, subject: Subject, testbed: Testbed, context: int | None, options: Options) -> None:
         self._subject, self._testbed, self._options = subject, testbed, options
-        self._context = subject.check_context(question.context, _CONTEXT)
+        self._context = subject.check_context(context, _CONTEXT)
         self._tokens = options.tokens or 0
         self._notes = [*subject.notes, *testbed.notes()]
         self._lora = replace(options, method="lora")
@@ -48,7 +48,7 @@ class TrainingAdvisor:
         attach_adapter(self._adapted.meta, self._lora)
         testbed.progress("Compiling kernels", 0, 0)
         compile_for(subject.files, options)
-        testbed.measure_process(subject, keeps_tokenizer=False)
+        testbed.measure_process(subject)
 
     def answer(self) -> Answer:
         subject, testbed, options, said = self._subject, self._testbed, self._options, self._testbed.described
@@ -117,7 +117,7 @@ class TrainingAdvisor:
         testbed, job = self._testbed, self._job(self._options)
         layers = len(self._subject.files.layers)
         client = self._on_a_member(_part(job, range(0), True)).step.cost
-        sending = hop_cost(job.width, 2 * job.step_tokens, 2 * testbed.round_trip_s, testbed.link_rate)
+        sending = hop_cost(job.info.width, 2 * job.step_tokens, 2 * testbed.round_trip_s, testbed.link_rate)
         steps: dict[int, Cost] = {}
         for count in {math.ceil(layers / most) for most in range(math.ceil(layers / machines), layers + 1)}:
             member = self._on_a_member(_part(job, max(even_split(layers, count), key=len), False))

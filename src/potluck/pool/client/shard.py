@@ -39,7 +39,7 @@ class PoolShard:
     def __init__(self, host_client: HostClient, lesson: Lesson, setup: Setup, progress: Progress) -> None:
         self._host_client, self._lesson, self._layout, self._progress = host_client, lesson, setup.layout, progress
         self._muon = setup.options.muon
-        self._layers, self._width = len(setup.files.meta.layers), setup.plan.job.width
+        self._layers, self._width = len(setup.files.meta.layers), setup.plan.job.info.width
         self._group_tokens = group_tokens(setup.plan.chunking, setup.machine.room_bytes(), self._width)
         self.messages_bytes = messages_bytes(self._group_tokens, self._width)
         self.on_layer: Callable[[], None] = lambda: None
@@ -69,7 +69,12 @@ class PoolShard:
             payload = payload_of(hidden)
             finite = payload is not None
             message = Learn(
-                turn=self._turn, number=batch.number, step=batch.step, noise=batch.noise, returns=learn, finite=finite
+                turn=self._turn,
+                number=batch.number,
+                step=batch.step,
+                noise=batch.dropout_seed,
+                returns=learn,
+                finite=finite,
             )
             self._send(message, payload)
         for batch in batches:
@@ -106,7 +111,7 @@ class PoolShard:
         self._send(messages.Save(mark=mark))
         pieces = [deque(cut(self._part(hop).extents(self._muon))) for hop in ring.hops]
         awaited = dict(zip(ring.links, pieces, strict=True))
-        with self._recovering(), write_streaming(path, anew=False) as write:
+        with self._recovering(), write_streaming(path) as write:
             while any(awaited.values()):
                 envelope = ring.receive()
                 if isinstance(envelope.message, Learn | Back | Norm):  # of a step that was cut short

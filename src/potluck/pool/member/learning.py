@@ -84,7 +84,7 @@ class TrainingSession:
 
     def _take_state(self, lesson: Lesson, held: range) -> None:
         layout = self._layout
-        with write_streaming(layout.path, anew=False) as write:
+        with write_streaming(layout.path) as write:
             for offset, size_bytes in cut(layout.without(held).extents(lesson.options.muon)):
                 write(offset, values_of(self._session.inbox.get(), size_bytes))
         if lesson.mark:
@@ -158,7 +158,7 @@ class TrainingSession:
 
         def compute() -> memoryview | None:  # the client may be at work on the same cores
             try:
-                with sleeping_when_idle(), self._shard.working(batch.noise is not None):
+                with sleeping_when_idle(), self._shard.working(batch.dropout_seed is not None):
                     results = [tensor.to("cpu", torch.float32, copy=True) for tensor in tensors]
             except RuntimeError as error:
                 if self._shard.ran_out(error):

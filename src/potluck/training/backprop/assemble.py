@@ -47,5 +47,5 @@ def assemble(
     stages = [LocalTrainStage(hooks, weights, parameters, memory) for weights in placed]
     for stage in stages:
         if stage.layers and not stage.placement.accelerator and job.info.fused:
-            stage.fuse(meta.layers, job.width)
+            stage.fuse(meta.layers, job.info.width)
     return Shard(meta, hooks, stages, parameters, memory)

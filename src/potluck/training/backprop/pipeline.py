@@ -164,8 +164,8 @@ class TrainingPipeline:
 
     def _embed(self, work: _Work) -> torch.Tensor:
         batch, examples = work
-        if batch.noise is not None:
-            torch.manual_seed(batch.noise - 1)
+        if batch.dropout_seed is not None:
+            torch.manual_seed(batch.dropout_seed - 1)
         return self._shard.hooks.embed([token for one in examples for token in one.inputs.tolist()], batch.step)
 
     def _through_head(

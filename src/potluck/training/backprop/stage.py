@@ -28,7 +28,7 @@ from potluck.training.backprop.weights import TrainWeights
 class MicroBatch:
     number: int  # unique in its step
     step: ForwardBatch  # whole sequences
-    noise: int | None = None  # the dropout seed, to which each layer adds its number
+    dropout_seed: int | None = None  # to which each layer adds its number
 
 
 class TrainStage(Protocol):
@@ -130,8 +130,8 @@ class LocalTrainStage:
         batch, calls = self.pending[number]
         self._memory.trim_if_short()
         self.on_layer()
-        if batch.noise is not None:
-            torch.manual_seed(batch.noise + index)
+        if batch.dropout_seed is not None:
+            torch.manual_seed(batch.dropout_seed + index)
         lengths = [span.stop - span.start for _, span in batch.step.runs()]
         token = attention_in_use.set(partial(attend, self.weights.tape, lengths))
         try:

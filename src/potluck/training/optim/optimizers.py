@@ -1,4 +1,4 @@
-"""AdamW and Muon, in place on float32 tensors. All but `orthogonalise` work on any slice of a parameter."""
+"""AdamW and Muon, in place in float32, with their rate and clipping. Only `orthogonalise` needs a whole matrix."""
 
 import math
 from dataclasses import dataclass
@@ -19,6 +19,14 @@ class Update:
     rate: float
     scale: float = 1.0  # of the gradients: clipping, and the undoing of loss scaling
     weight_decay: float = 0.0
+
+
+def rate_factor(schedule: str, step: int, warmup_steps: int, steps: int) -> float:
+    """The share of the peak rate for a step, counted from 0. No step has a rate of zero, which would waste it."""
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    done = (step - warmup_steps) / (steps - warmup_steps)
+    return {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[schedule]
 
 
 def clip_scale(norm: float, limit: float) -> float:

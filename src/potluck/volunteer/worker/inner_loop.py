@@ -12,7 +12,7 @@ from potluck.data.examples import Example
 from potluck.errors import PotluckError
 from potluck.net.membership.messages import Done, Refusal, expect
 from potluck.net.transport.message import LinkError, ProtocolError
-from potluck.training.optim.schedule import rate_factor
+from potluck.training.optim.optimizers import rate_factor
 from potluck.updates.update_file import Header
 from potluck.volunteer.messages import AskTask, Assignment, Brief, Delivery
 from potluck.volunteer.replica import Replica
