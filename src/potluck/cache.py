@@ -68,8 +68,9 @@ def _record_path(kind: str, key: str) -> Path:
     return cache_folder() / kind / f"{digest(key)}.json"
 
 
-def file_stamp(status: os.stat_result) -> list[int]:
-    """What changes when a file is written to."""
+def file_stamp(file: Path | int) -> list[int]:
+    """What changes when a file, given by its path or its descriptor, is written to."""
+    status = os.stat(file)
     return [status.st_size, status.st_mtime_ns]
 
 

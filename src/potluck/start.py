@@ -32,11 +32,10 @@ def import_libraries(resources: Resources) -> None:
     if not resources.own_process or "potluck.model.files" in sys.modules:
         return
     gc.disable()  # collecting would take a sixth of the time
-    hide_scipy = "scipy" not in sys.modules  # transformers imports it wherever it is installed, for object detection
-    if hide_scipy:
-        sys.modules["scipy"] = None  # type: ignore[assignment]
+    # None makes a module look absent. transformers imports scipy wherever it is installed, for object detection.
+    sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]
     importlib.import_module("potluck.model.files")
-    if hide_scipy:
+    if sys.modules["scipy"] is None:
         del sys.modules["scipy"]
     gc.freeze()
     gc.enable()

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -29,6 +31,7 @@ def test_any_shape_equals_float64_torch(format, tokens, rows, blocks, tile, tran
     x = torch.randn(tokens, rows if transposed else columns, generator=generator)
     matmul = ExactCpuMatmul(x, rows, columns, transposed)
     for first, part in zip(range(0, rows, tile), data.view(rows, -1).split(tile), strict=True):
-        matmul._add_by_kernel(part.flatten(), format, first, len(part))
+        with mock.patch("potluck.backends.cpu.matmul._has_train_kernel", return_value=True):  # on any processor
+            matmul.add(part.flatten(), format, first, len(part))
     expected = x.double() @ (weights if transposed else weights.T)
     torch.testing.assert_close(matmul.out.double(), expected, rtol=0, atol=3e-4)

@@ -19,7 +19,8 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from potluck.checkpoint.gguf import sets
 from potluck.checkpoint.gguf.model import open_here
-from potluck.checkpoint.safetensors import index_file, index_header
+from potluck.checkpoint.packed import NF4_STATE, unpack
+from potluck.checkpoint.safetensors import index_file, index_header, read_json
 from potluck.checkpoint.shards import entry_among, files_behind, is_pickled, no_weights
 from potluck.checkpoint.tensors import Read, StoredTensor
 from potluck.errors import PotluckError, UsageError, first_line
@@ -107,11 +108,13 @@ class Repository:
             return {}
         try:
             with ThreadPoolExecutor(_AT_ONCE) as threads:
-                return {tensor.name: tensor for found in threads.map(index, self.weight_files) for tensor in found}
+                tensors = {tensor.name: tensor for found in threads.map(index, self.weight_files) for tensor in found}
         except UsageError:
             raise
         except PotluckError:
             return {}
+        needs_values = any(name.endswith(NF4_STATE) for name in tensors)
+        return {} if needs_values else unpack(tensors, read_json(self.folder / "config.json"))
 
     def download_weights(self) -> None:
         sizes = self.absent_files()

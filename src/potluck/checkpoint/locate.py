@@ -21,7 +21,7 @@ from potluck.errors import UsageError
 from potluck.options import ModelSpec
 from potluck.progress import Progress, silent
 
-if TYPE_CHECKING:  # these and `packed` import numpy, which --help and a mistyped name need not wait for
+if TYPE_CHECKING:  # these import numpy, which --help and a mistyped name need not wait for
     from potluck.checkpoint.gguf.model import GgufModel
     from potluck.checkpoint.hub import Repository
 
@@ -98,11 +98,7 @@ class Checkpoint:
         if self.gguf:
             return self.gguf.tensors
         if self.repository and self.repository.absent_files():
-            from potluck.checkpoint.packed import NF4_STATE, unpack
-
-            tensors = self.repository.index_remotely()
-            needs_values = any(name.endswith(NF4_STATE) for name in tensors)
-            return {} if needs_values else unpack(tensors, read_json(self.folder / "config.json"))
+            return self.repository.index_remotely()
         if not any(self.folder.glob("*.safetensors")) and not any(self.folder.glob("*.bin")):
             return {}
         return index_folder(self.folder)

@@ -10,22 +10,21 @@ from potluck.cli.plan import command as plan
 from potluck.cli.running import as_command
 
 
-def _plain_switches(parameters: list[Any]) -> list[Any]:
+class _PlainSwitches:
     """typer would show a switch as if it took a <bool>."""
-    for parameter in parameters:
-        if getattr(parameter, "is_flag", False):
-            parameter.metavar = ""
-    return parameters
 
-
-class _Command(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
-        return _plain_switches(super().get_params(ctx))
+        parameters = super().get_params(ctx)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
 
 
-class _Commands(TyperGroup):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _plain_switches(super().get_params(ctx))
+class _Command(_PlainSwitches, TyperCommand): ...
+
+
+class _Commands(_PlainSwitches, TyperGroup): ...
 
 
 _SETTINGS = {"help_option_names": ["-h", "--help"]}

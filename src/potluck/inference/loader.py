@@ -86,7 +86,7 @@ class Loader:
             files.fetch()
             files.warn_if_slow(self.spec.quant)
             info = self._check_budget()
-            self._check_family(files)
+            files.check_family(machine.room_bytes() - machine.preload.held_bytes)
             sources = files.sources(self.spec.quant)
             model_bytes = (ModelFiles.info(files, self.spec.quant) if self._remote else info).paged_bytes
             draft, draft_sources = self._prepare_draft(info, workload)
@@ -132,9 +132,6 @@ class Loader:
             candidates.check_fit(self._draft, info, self.machine)
         return info
 
-    def _check_family(self, files: ModelFiles) -> None:
-        files.check_family(self.machine.room_bytes() - self.machine.preload.held_bytes)
-
     def _prepare_draft(self, info: ModelInfo, workload: Workload) -> tuple[Draft | None, Mapping[str, Source] | None]:
         """The draft to load, and its weights. Making those takes memory, so the plan is made again afterwards."""
         if self._draft:
@@ -164,6 +161,6 @@ class Loader:
     def _prepare_model(self, draft: ModelFiles) -> tuple[Draft, Mapping[str, Source]]:
         draft.fetch()
         draft.compile(DRAFT_QUANT)
-        self._check_family(draft)
+        draft.check_family(self.machine.room_bytes() - self.machine.preload.held_bytes)
         sources, self._draft = draft.sources(DRAFT_QUANT), draft
         return Draft(draft.name, draft.info(DRAFT_QUANT), required=True), sources

@@ -55,7 +55,7 @@ class DiskFile:
             os.posix_fadvise(self._file.fileno(), offset, size_bytes, os.POSIX_FADV_DONTNEED)
 
     def stamp(self) -> list[int]:
-        return file_stamp(os.fstat(self._file.fileno()))
+        return file_stamp(self._file.fileno())
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())

@@ -99,7 +99,7 @@ def choose_read_mode(reader: Reader, sources: Sources, info: ModelInfo, plan: Pl
         parts = {part: None for source in sources.values() if len(source.shape) > 1 for part in source.parts}
         large = sorted(parts, key=lambda part: (bool(part.recipe), -part.size_bytes))[:_DISK_SAMPLES]
         samples = [cut([part], plan.tile_bytes).tiles[0].stored for part in large]
-        files = [(sample.path, file_stamp(sample.path.stat()), sample.size_bytes) for sample in samples]
+        files = [(sample.path, file_stamp(sample.path), sample.size_bytes) for sample in samples]
         key = repr(("direct reads are faster", platform.node(), files))
         reader.direct = remember("rates", key, lambda: reader.choose_mode(samples))
 

@@ -22,13 +22,9 @@ MAX_TOKENS = PANEL_TOKENS
 def can_fuse(meta: MetaModel) -> bool:
     if meta.family not in _FAMILIES or meta.model.is_custom_code():
         return False
-    config, size = meta.config, _head_size(meta.layers[0])
+    config, size = meta.config, meta.layers[0].self_attn.head_dim
     widths = (config.hidden_size, config.intermediate_size, config.num_attention_heads * size)
     return config.hidden_act == "silu" and not size % (2 * LANES) and not any(width % BLOCK for width in widths)
-
-
-def _head_size(layer: Any) -> int:
-    return layer.self_attn.head_dim
 
 
 class _Layer:
@@ -56,7 +52,7 @@ class FusedLayers:
         self._heads = config.num_attention_heads
         self._groups = config.num_key_value_heads
         self._inner = config.intermediate_size
-        self._size: int = _head_size(meta.layers[0])
+        self._size: int = meta.layers[0].self_attn.head_dim
         self._epsilon = torch.tensor(config.rms_norm_eps, dtype=torch.float32)
 
     def forward(self, layers: range, runs: Sequence[Run], hidden: torch.Tensor, call: Call) -> torch.Tensor:

@@ -113,7 +113,7 @@ class MetaModel:
         """transformers' own cache, which holds one sequence's recurrent state."""
         return transformers.DynamicCache(config=self.config)
 
-    def _find_layers(self) -> tuple[str, list[nn.Module]]:
+    def _find_layers(self) -> tuple[str, list[Any]]:
         count = getattr(self.config, "num_hidden_layers", None)
         lists = [(name, module) for name, module in self.model.named_modules() if isinstance(module, nn.ModuleList)]
         found = [(name, list(module)) for name, module in lists if len(module) == count]
@@ -144,6 +144,4 @@ def _build(config: Any, trust_remote_code: bool) -> Any:
     for parameter in model.parameters():
         parameter._is_hf_initialized = True  # drawing random numbers is slow even on the meta device
     model.initialize_weights()
-    for parameter in model.parameters():
-        del parameter._is_hf_initialized  # training from scratch runs the initialiser again
     return model.eval().requires_grad_(False)

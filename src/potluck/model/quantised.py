@@ -53,12 +53,8 @@ def quantised_sources(
         copies[part] = replace(part, format=format, path=folder / "weights.bin", offset=offset, recipe=None)
         offset = round_up(offset + copies[part].size_bytes, ALIGNMENT)
     recipe = [(part.name, part.shape, part.offset, format.name) for part, format in originals.items()]
-    identity = {
-        "version": VERSION,
-        "model": model,
-        "quant": label,
-        "source": digest(repr((recipe, [*map(_stamp, files)]))),
-    }
+    source_digest = digest(repr((recipe, [file_stamp(file) for file in files])))
+    identity = {"version": VERSION, "model": model, "quant": label, "source": source_digest}
     task = f"Making an {label} copy of {model}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -86,7 +82,7 @@ def _complete(folder: Path, identity: dict[str, Any], copies: Mapping[StoredTens
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if all(manifest[key] == value for key, value in identity.items() if key != "model"):  # names vary
-            stamp, checksums = _stamp(path), list(manifest["checksums"])
+            stamp, checksums = file_stamp(path), list(manifest["checksums"])
             if manifest["stamp"] == stamp and len(checksums) == len(copies):
                 return
     if not checksums:
@@ -113,7 +109,7 @@ def _complete(folder: Path, identity: dict[str, Any], copies: Mapping[StoredTens
                 committed = copy.offset + copy.size_bytes
                 commit(None)
             yield copy.offset
-    commit(_stamp(path))
+    commit(file_stamp(path))
 
 
 def _write(file: DiskFile, original: StoredTensor, copy: StoredTensor) -> int:
@@ -133,7 +129,3 @@ def _checksum(file: DiskFile, copy: StoredTensor) -> int:
         count = file.read(copy.offset + start, piece, len(piece))
         checksum = zlib.crc32(piece[:count].numpy().data, checksum)
     return checksum
-
-
-def _stamp(path: Path) -> list[int]:
-    return file_stamp(path.stat())

@@ -48,13 +48,10 @@ def _disagreement(pipeline: Pipeline, vocabulary: int) -> float:
     tokens = [(index * 37 + 11) % vocabulary for index in range(_TOKENS)]
     with torch.inference_mode():
         expected = pipeline.hooks.stock_logits(tokens)
-    other, text, most = pipeline.new_sequence(), pipeline.new_sequence(), _TOKENS - 1
-    first = pipeline.forward(
-        tokens[-2:] + tokens[:most],
-        ForwardBatch.text(other, 0, 2) + ForwardBatch.text(text, 0, most),
-        range(2, 2 + most),
-    )
-    last = pipeline.forward(
-        tokens[:2] + tokens[most:], ForwardBatch.text(other, 2, 2) + ForwardBatch.text(text, most, 1), [2]
-    )
+    other, text = pipeline.new_sequence(), pipeline.new_sequence()
+    most = _TOKENS - 1
+    batch = ForwardBatch.text(other, 0, 2) + ForwardBatch.text(text, 0, most)
+    first = pipeline.forward(tokens[-2:] + tokens[:most], batch, range(2, 2 + most))
+    batch = ForwardBatch.text(other, 2, 2) + ForwardBatch.text(text, most, 1)
+    last = pipeline.forward(tokens[:2] + tokens[most:], batch, [2])
     return float((torch.cat([first, last]) - expected).abs().max() / expected.std())

@@ -72,7 +72,7 @@ def _fill(data: torch.Tensor, format: Format) -> torch.Tensor:
 
 
 def _rates(matmul: type[Matmul], data: torch.Tensor, format: Format, dtype: torch.dtype, wait: Wait) -> list[float]:
-    """Bytes a second for one token, FLOP/s for a batch, and the seconds of the smallest product."""
+    """Bytes a second for one token, FLOP/s for a batch, and the seconds of the smallest matmul."""
     rows = len(data) // format.size_bytes(_COLUMNS)
     seconds = _typical(_multiplying(matmul, data, format, dtype, 1, rows), wait)
     return [len(data) / seconds, *_arithmetic(matmul, data, format, dtype, wait)]
@@ -89,7 +89,7 @@ def _arithmetic(
 
 
 def _cold_call_s(data: torch.Tensor, format: Format) -> float:
-    """In decoding, each product's weights push the interpreter out of the caches, which makes it twice as slow."""
+    """In decoding, each matmul's weights push the interpreter out of the caches, which makes it twice as slow."""
     rows = min(len(data), _EVICTING_BYTES) // format.size_bytes(_COLUMNS)
     large, smallest = (_multiplying(CpuMatmul, data, format, torch.float32, 1, count) for count in (rows, 4))
     return _typical(smallest, lambda: None, large)

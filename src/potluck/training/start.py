@@ -63,6 +63,7 @@ def fresh(meta: MetaModel, seed: int) -> Values:
     for module in model.modules():
         module.__dict__.pop("_is_hf_initialized", None)
         for name, parameter in module.named_parameters(recurse=False):
+            parameter.__dict__.pop("_is_hf_initialized", None)
             if name not in paged_names(module):
                 module._parameters[name] = nn.Parameter(torch.full(parameter.shape, torch.nan), requires_grad=False)
     with torch.random.fork_rng([]), _InitRecorder() as recorder:

@@ -18,7 +18,7 @@ from potluck.units import round_up
 
 _GEMV_TOKENS = 12  # above this a panel of 16 tokens wastes little
 _ROUNDED_GEMV_TOKENS = 9
-PANEL_TOKENS = 64  # above this a library's GEMM has enough work to pay for widening a tile, and may be faster
+PANEL_TOKENS = 64  # above this a library's GEMM has enough work to pay for dequantising, and may be faster
 
 
 class Operand:
@@ -77,7 +77,7 @@ def pack(x: torch.Tensor) -> torch.Tensor:
 
 
 class CpuMatmul(Matmul):
-    """A product of float32 activations on the CPU, which never holds more than a few MiB of widened weights."""
+    """A matmul of float32 activations on the CPU, which never holds more than a few MiB of dequantised weights."""
 
     _operand: Operand | None = None
 
@@ -112,18 +112,14 @@ class ExactCpuMatmul(Matmul):
         return scratch.empty(len(x), width)
 
     def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
-        by_library = self._columns % BLOCK or not _takes_strips(format)
-        (self._add_by_gemm if by_library else self._add_by_kernel)(data, format, first, rows)
-
-    def _add_by_kernel(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
         span = slice(first, first + rows)
-        if self._transposed:
+        if self._columns % BLOCK or not _has_train_kernel(format):
+            super().add(data, format, first, rows)
+        elif self._transposed:
             _multiply_groups(_pack_groups(self._x[:, span]), data, format, rows, self._columns, True, self.out)
         else:
             self._packed = _pack_groups(self._x) if self._packed is None else self._packed
             _multiply_groups(self._packed, data, format, rows, self._columns, False, self.out[:, span])
-
-    _add_by_gemm = Matmul.add
 
 
 def _pack_groups(x: torch.Tensor) -> torch.Tensor:
@@ -159,21 +155,17 @@ def _multiply_groups(
 
 
 def compile_exact_kernels(format: Format) -> None:
-    if _takes_strips(format):
+    if _has_train_kernel(format):
         get_kernel("gemm_train", format)
 
 
-def _takes_strips(format: Format) -> bool:
-    return format in FUSED_FORMATS and (format.quantised or strips_are_fast())
-
-
-def strips_are_fast() -> bool:
-    """On x86 they match the library's GEMM, and save its widening. Other processors may have a matrix unit."""
-    return has_feature("avx2")
+def _has_train_kernel(format: Format) -> bool:
+    """On x86 it matches the library's GEMM, and saves its dequantising. Other processors may have a matrix unit."""
+    return format in FUSED_FORMATS and (format.quantised or has_feature("avx2"))
 
 
 def compile_kernels(format: Format, transposed: bool) -> None:
-    """Compile now what products will need, so that the compiler's memory is not taken on top of the weights'."""
+    """Compile now what matmuls will need, so that the compiler's memory is not taken on top of the weights'."""
     if format not in FUSED_FORMATS:
         return
     get_kernel("gemv", format)

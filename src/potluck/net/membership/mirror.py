@@ -20,7 +20,7 @@ from typing import Any
 
 import filelock
 
-from potluck.cache import digest, disk_bytes, write_whole
+from potluck.cache import digest, disk_bytes, file_stamp, write_whole
 from potluck.checkpoint import hub
 from potluck.checkpoint.gguf import sets
 from potluck.checkpoint.gguf.model import GgufModel
@@ -199,8 +199,7 @@ class Mirror:
         return self.folder / ".ledger" / f"{self._numbers[path]}.json"
 
     def _stamp(self, path: Path) -> list[Any]:
-        status = path.stat()
-        return [self.description.edition, self.description.chunk_bytes, status.st_size, status.st_mtime_ns]
+        return [self.description.edition, self.description.chunk_bytes, *file_stamp(path)]
 
     def _size(self, path: Path) -> int:
         return self.description.files[self._numbers[path]].size_bytes

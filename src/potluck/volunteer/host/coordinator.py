@@ -31,7 +31,8 @@ class Coordinator(Admission):
         self, folder: HostFolder, catalogue: Catalogue, state: HostState, terms: Terms, reporter: Reporter
     ) -> None:
         super().__init__(folder, catalogue, MOST_VOLUNTEERS, reporter.note)
-        self.handlers |= {"brief": partial(self._reply, self._brief), "status": partial(self._reply, self.ledger)}
+        self.handlers["brief"] = partial(self._reply, lambda: terms.brief(self.traffic(), state.rounds))
+        self.handlers["status"] = partial(self._reply, self.ledger)
         self.state, self.terms, self._rounds = state, terms, state.rounds
         self.held_out_loss: float | None = None
         self.failures: list[Exception] = []
@@ -119,9 +120,6 @@ class Coordinator(Admission):
     def _remove(self, peer: str) -> None:
         if peer in self._rounds.ledger:
             self._rounds.ledger[peer].strikes = MOST_STRIKES
-
-    def _brief(self) -> Message:
-        return self.terms.brief(self.traffic(), self._rounds)
 
     def _arrive(self, peer: str) -> None:
         self._absent.discard(peer)
