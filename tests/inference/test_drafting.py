@@ -14,7 +14,7 @@ from potluck.inference.speculative import candidates
 from potluck.inference.speculative.controller import DraftController
 from potluck.inference.speculative.drafters import DraftRequest, ModelDrafter, NgramDrafter, SelfDrafter
 from potluck.options import Sampling
-from potluck.planner import budget
+from potluck.planner import decide
 from potluck.units import GIB
 
 PROMPT = "abcabcabd"
@@ -25,7 +25,7 @@ DRAFTERS = {"model": ModelDrafter, "self-draft": SelfDrafter, "n-grams": NgramDr
 def slow_passes(monkeypatch):
     """As if each pass took a minute, so that drafts are always worth making."""
     monkeypatch.setattr(DraftController, "seconds", lambda self, rows: 60 + rows)
-    monkeypatch.setattr(budget, "holds", lambda *_: False)
+    monkeypatch.setattr(decide, "_RESIDENT_SHARE", float("inf"))
 
 
 @pytest.mark.parametrize("source", DRAFTERS)

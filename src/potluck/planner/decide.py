@@ -14,6 +14,7 @@ from potluck.planner.model_info import ModelInfo
 from potluck.units import MIB
 
 _LEAST_NEW_TOKENS = 8  # for a draft to be worth its loading
+_RESIDENT_SHARE = 0.9  # of the weights: with this much in memory, a pass is cheap
 _DRAFT_SHARE = 0.8  # of the spare RAM: the most that a draft chosen automatically may take
 _METAL_TILE_BYTES = 8 * MIB  # for larger ones its allocator takes 1 GiB at a time
 
@@ -51,7 +52,7 @@ class Plan:
 def decide(info: ModelInfo, hardware: Hardware, workload: Workload, drafts: Sequence[Draft] = ()) -> Plan:
     """The plan for a model. `drafts` are in order of preference. A pool's client has an `info` with no layers."""
     spare_bytes = hardware.cpu.room_bytes - budget.least_room_bytes(info, len(hardware.cards))
-    resident = 0.9 * info.paged_bytes <= (sum(hardware.rooms[1:]) or spare_bytes)  # on the cards, or else in RAM
+    resident = _RESIDENT_SHARE * info.paged_bytes <= (sum(hardware.rooms[1:]) or spare_bytes)  # on cards, or in RAM
     # With resident weights a pass is cheap, and so is a short answer: there, n-grams are all that pays.
     pays = not (resident and info.layers) and workload.new_tokens >= _LEAST_NEW_TOKENS
     suitable = (one for one in drafts if one.required or (pays and _suits(one, info, hardware, spare_bytes)))
