@@ -98,8 +98,8 @@ def test_a_second_start_fits_the_smallest_budget_without_numba(folder, least_mib
 
 @pytest.mark.xdist_group("least")
 def test_stand_ins_draft_inside_the_budget_and_change_nothing(folder, least_mib, own_cache):
-    # Stand-ins are chosen with 120 to 230 MiB to spare, and the quoted minimum has 25 to 65 to spare already.
-    ram_mib, fresh = least_mib + 130, {"POTLUCK_CACHE": str(own_cache / "c")}
+    # Stand-ins are chosen with 120 to 230 MiB to spare, and the quoted minimum has 57 to 97 to spare already.
+    ram_mib, fresh = least_mib + 98, {"POTLUCK_CACHE": str(own_cache / "c")}
     shutil.copytree(own_cache / "kernels", own_cache / "c" / "kernels")
     prompt = "def fibonacci(n):"
     code, out, err = potluck(

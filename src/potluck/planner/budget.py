@@ -12,7 +12,7 @@ LEAST_PASS_TOKENS = 16
 _SMALLEST_TILE_BYTES = MIB
 _TILES_IN_BUDGET = 48  # so that the buffers, which hold nothing for long, take about a seventh of it
 _START_UP_BYTES = 4 * MIB  # what the peak may still gain before the first trimming
-_COMPILING_BYTES = 88 * MIB  # the compiler's code, which is resident at the peak of a first run
+_COMPILING_BYTES = 120 * MIB  # at a first run's peak: the compiler's code, and scipy, which numba imports if it can
 
 
 @dataclass(frozen=True)
