@@ -20,7 +20,7 @@ from processes import fill_the_output, forked
 
 COMMAND = str(Path(sys.executable).with_name("potluck"))
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LONG_PROMPT = "Count on: " + " ".join(map(str, range(200)))  # its KV cache outgrows the smallest budget
+LONG_PROMPT = "Count on: " + " ".join(map(str, range(200)))
 # A child inherits its parent's peak, so the kernel's figure is taken by a parent that is small.
 MEASURE = (
     "import resource, subprocess, sys; code = subprocess.call(sys.argv[1:]); "
@@ -170,7 +170,8 @@ def test_chat_remembers_until_it_is_cleared(folder):
 
 @pytest.mark.xdist_group("least")
 def test_ctrl_c_exits_130_and_leaves_no_spill_file(folder, least_mib, own_cache):
-    command = [COMMAND, "run", folder, LONG_PROMPT, "--ignore-eos", "--ram", f"{least_mib}MiB", "--device", "cpu"]
+    prompt = LONG_PROMPT * 3  # with compiled kernels at hand, the smallest budget has room to spare
+    command = [COMMAND, "run", folder, prompt, "--ignore-eos", "--ram", f"{least_mib}MiB", "--device", "cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
             assert process.stdout.read(1)
