@@ -24,6 +24,7 @@ KINDS = {  # its folders
     "kernels": "compiled kernels",
     "rates": "measurements of this machine",
     "checks": "families that passed their check",
+    "verdicts": "checks of accelerators' fast paths",
     "starts": "indexes of models' weights",
     "spill": "spill files",
     POOLED: "parts of pools' models",

@@ -32,11 +32,12 @@ def import_libraries(resources: Resources) -> None:
     if not resources.own_process or "potluck.model.files" in sys.modules:
         return
     gc.disable()  # collecting would take a sixth of the time
-    # None makes a module look absent. transformers imports scipy wherever it is installed, for object detection.
-    sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]
+    # None makes a module look absent. transformers would import scipy for object detection, and Triton for compiling.
+    hidden = [name for name in ("scipy", "triton") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     importlib.import_module("potluck.model.files")
-    if sys.modules["scipy"] is None:
-        del sys.modules["scipy"]
+    for name in hidden:
+        del sys.modules[name]
     gc.freeze()
     gc.enable()
 

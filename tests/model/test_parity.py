@@ -7,7 +7,8 @@ import torch
 
 from families import FAMILIES, LONGROPE_SWITCH, WINDOW, random_tokens, stock_greedy, stock_logits
 from pipelines import LazyCard, greedy, open_pipeline
-from potluck.backends.accelerator import Cuda, Mps
+from potluck.backends.cuda.backend import Cuda
+from potluck.backends.metal import Metal
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.selfcheck import TESTED_FAMILIES
 from potluck.units import KIB, MIB
@@ -23,8 +24,8 @@ ARRANGEMENTS = {
     "CPU and two cards": lambda: {"cuts": (1, 3), "cards": (None, LazyCard(), LazyCard()), "vram_bytes": 90 * KIB},
     "cuda": lambda: {"cards": (Cuda(0),), "tile_bytes": MIB},
     "CPU and cuda, paged": lambda: {"cuts": (1,), "cards": (None, Cuda(0)), "vram_bytes": 90 * KIB, "ram_bytes": 0},
-    "mps": lambda: {"cards": (Mps(),), "tile_bytes": MIB},
-    "mps, paged": lambda: {"cards": (Mps(),), "ram_bytes": 0},
+    "mps": lambda: {"cards": (Metal(),), "tile_bytes": MIB},
+    "mps, paged": lambda: {"cards": (Metal(),), "ram_bytes": 0},
 }
 
 
@@ -75,7 +76,7 @@ def test_only_the_families_tested_here_skip_the_self_check():
 @pytest.mark.parametrize("card", [needs("lazy"), needs("cuda"), needs("mps")])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_half_precision_stays_near_stock(tiny, stock, family, card, dtype):
-    card = {"lazy": LazyCard, "cuda": lambda: Cuda(0), "mps": Mps}[card]()
+    card = {"lazy": LazyCard, "cuda": lambda: Cuda(0), "mps": Metal}[card]()
     if dtype == torch.bfloat16 and not card.has_bf16:
         pytest.skip("this card has no bf16")
     expected = stock_logits(stock(family), LONG)

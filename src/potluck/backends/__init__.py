@@ -1,1 +1,1 @@
-"""What differs between processors: kernels for the CPU, plain torch for any device, and accelerators."""
+"""What differs between processors. No code outside this package tests for a kind of device."""

@@ -153,7 +153,7 @@ def _kernels() -> str:
 def _accelerators() -> str:
     import torch
 
-    from potluck.backends.accelerator import find_accelerators
+    from potluck.backends.discovery import find_accelerators
 
     with warnings.catch_warnings(record=True) as problems:
         warnings.simplefilter("always", UserWarning)

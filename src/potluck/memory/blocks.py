@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from potluck.backends.backend import in_ram
 from potluck.memory.buffers import ALIGNMENT, allocate
 from potluck.memory.spill import SpillFile
 from potluck.memory.tier import Levels, Tier
@@ -101,7 +102,7 @@ class BlockStore:
         block.level = level
         if level < len(self._levels):
             device = self._levels[level][1]
-            if device.type == "cpu":
+            if in_ram(device):
                 block.memory = allocate(capacity_bytes)
             else:
                 block.memory = torch.empty(capacity_bytes, dtype=torch.uint8, device=device)

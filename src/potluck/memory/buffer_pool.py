@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import torch
 
+from potluck.backends.backend import in_ram
 from potluck.memory.buffers import ALIGNMENT, allocate
 from potluck.units import round_up
 
@@ -33,7 +34,7 @@ class BufferPool:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """An uninitialised tensor. In RAM it is on pages of its own, which `pages` gives for a direct transfer."""
-        if device.type != "cpu":
+        if not in_ram(device):
             return torch.empty(shape, dtype=dtype, device=device)
         size_bytes = math.prod(shape) * dtype.itemsize
         wanted = capacity(size_bytes)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from potluck.backends.backend import in_ram
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError
 from potluck.memory.buffer_pool import BufferPool, pages
@@ -161,7 +162,7 @@ class TrainState(Reader):
                 self._transfers.drain()
 
     def _write(self, piece: StoredTensor, tensor: torch.Tensor) -> None:
-        if not tensor.is_cpu:
+        if not in_ram(tensor.device):
             tensor = self.pool.empty(piece.shape, torch.float32, _CPU).copy_(tensor)
         with self._explained():
             self._transfers.write(self._handles[self._spare], piece.offset, tensor)

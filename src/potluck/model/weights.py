@@ -6,7 +6,6 @@ from typing import Protocol
 
 import torch
 
-from potluck.backends.cpu.matmul import CpuMatmul
 from potluck.backends.generic.matmul import Matmul
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UnsupportedError
@@ -42,11 +41,12 @@ class Weights:
     pager: TileSource
     self_draft_pager: TileSource | None = None
     _whole_pages = False
+    _exact = False  # whether matmuls must leave activations unrounded
 
     def __init__(self, placement: Placement, ram: Tier, tile_bytes: int, self_draft: Sources | None = None) -> None:
         self.placement, self.device, self.dtype = placement, placement.device, placement.dtype
         self.levels = placement.levels(ram)
-        self.matmul: type[Matmul] = Matmul if placement.accelerator else CpuMatmul
+        self.backend = placement.backend
         self.matrices: list[Matrix] = []
         self.names: dict[Matrix, str] = {}
         self.self_draft: dict[Matrix, Matrix] = {}
@@ -82,6 +82,11 @@ class Weights:
         if lora:
             lora.add(x, out)
         return out
+
+    def matmul(
+        self, x: torch.Tensor, rows: int, columns: int, transposed: bool = False, onto: torch.Tensor | None = None
+    ) -> Matmul:
+        return self.backend.matmul(x, rows, columns, transposed, onto, self._exact)
 
     def _apply(
         self, x: torch.Tensor, matrix: Matrix, transposed: bool, tiles: Tiles, onto: torch.Tensor | None = None

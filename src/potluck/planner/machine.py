@@ -7,8 +7,11 @@ from pathlib import Path
 
 import torch
 
-from potluck.backends.accelerator import Accelerator, find_accelerators
+from potluck.backends.accelerator import Accelerator
+from potluck.backends.backend import Backend
+from potluck.backends.cpu.backend import HOST
 from potluck.backends.cpu.loader import compiler_bytes
+from potluck.backends.discovery import find_accelerators
 from potluck.backends.generic.quantise import dtype_of
 from potluck.errors import BudgetError
 from potluck.formats import BF16, Format
@@ -40,8 +43,12 @@ class Placement:
     pinned: bool = False  # whether its weights must all stay in RAM
 
     @property
+    def backend(self) -> Backend:
+        return self.accelerator or HOST
+
+    @property
     def device(self) -> torch.device:
-        return self.accelerator.device if self.accelerator else CPU
+        return self.backend.device
 
     def levels(self, ram: Tier) -> Levels:
         return ((self.tier, self.device),) if self.tier is ram else ((self.tier, self.device), (ram, CPU))

@@ -10,7 +10,7 @@ import torch
 from families import FAMILIES, load_stock
 from learning import assert_same, examples, gradients, learn, open_learner, stock_loss, with_peft
 from pipelines import TILE_BYTES, LazyCard, open_meta_model
-from potluck.backends.accelerator import Cuda
+from potluck.backends.cuda.backend import Cuda
 from potluck.formats import Q4_0, Q8_0
 from potluck.model.sizes import quantised_formats
 from potluck.planner.train_memory import Chunking

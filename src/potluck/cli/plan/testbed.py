@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import zip_longest
 
-from potluck.backends.accelerator import Cuda, find_accelerators
+from potluck.backends.cuda.backend import Cuda
+from potluck.backends.discovery import find_accelerators
 from potluck.cache import cache_folder
 from potluck.cli.plan.question import Choice, Description
 from potluck.cli.plan.subject import Subject

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-from potluck.backends.cpu.matmul import ExactCpuMatmul
-from potluck.backends.generic.matmul import Matmul
 from potluck.memory.pager import Phase
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile
@@ -22,11 +20,12 @@ from potluck.training.backprop.tape import Tape
 class TrainWeights(Weights):
     """A stage's matrices. With `masters` they are trained themselves, and their tiles are pieces of that state."""
 
+    _exact = True
+
     def __init__(
         self, placement: Placement, ram: Tier, tile_bytes: int, gradients: Gradients, masters: TrainState | None
     ) -> None:
         super().__init__(placement, ram, tile_bytes)
-        self.matmul = ExactCpuMatmul if self.device.type == "cpu" and self.dtype == torch.float32 else Matmul
         self.full = self._whole_pages = masters is not None
         self.store, self._gradients, self._masters = gradients.store, gradients, masters
         self._held: dict[Matrix, list[tuple[Tile, torch.Tensor]]] | None = None
@@ -152,6 +151,6 @@ class _LoraMatmul(torch.autograd.Function):
         grad_narrow = (gradients[0] @ b).mul_(scale)
         grad_x = None
         if ctx.needs_input_grad[0]:
-            through_adapter = torch.mm(grad_narrow, a, out=weights.matmul.empty(x, x.shape[1]))
+            through_adapter = torch.mm(grad_narrow, a, out=weights.backend.empty(x, x.shape[1]))
             grad_x = weights.input_grad(gradients[0], matrix, transposed, through_adapter)
         return grad_x, grad_narrow.T @ x, (narrow.T @ gradients[0]).T, None, None

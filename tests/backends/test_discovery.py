@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from potluck.backends import accelerator
-from potluck.backends.accelerator import find_accelerators
+from potluck.backends import discovery
+from potluck.backends.discovery import find_accelerators
 from potluck.errors import UsageError
 from potluck.options import Resources
 
@@ -11,7 +11,7 @@ from potluck.options import Resources
 def torch_finds_nothing(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-    monkeypatch.setattr(accelerator, "_has_nvidia_card", lambda: False)
+    monkeypatch.setattr(discovery, "_has_nvidia_card", lambda: False)
 
 
 @pytest.mark.filterwarnings("error")
@@ -32,7 +32,7 @@ def test_refusals(device, message):
     ("built_for", "message"), [(None, r"built without CUDA\. Install"), ("13.0", "update the driver")]
 )
 def test_a_card_that_torch_cannot_use(monkeypatch, built_for, message):
-    monkeypatch.setattr(accelerator, "_has_nvidia_card", lambda: True)
+    monkeypatch.setattr(discovery, "_has_nvidia_card", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", built_for)
     with pytest.warns(UserWarning, match=message):
         assert find_accelerators("auto") == []
@@ -48,6 +48,6 @@ def test_a_card_too_old_for_this_torch_is_left_out(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(accelerator, "Cuda", open_card)
+    monkeypatch.setattr(discovery, "Cuda", open_card)
     with pytest.warns(UserWarning, match="cannot use cuda:0.*Install a build"):
         assert find_accelerators("auto") == [1]

@@ -1,0 +1,21 @@
+"""potluck's Triton kernels for one card, in groups."""
+
+from functools import cached_property
+from pathlib import Path
+
+import triton
+
+from potluck import formats
+from potluck.backends.accelerator import Accelerator
+from potluck.cache import digest
+
+
+class Kernels:
+    def __init__(self, card: Accelerator) -> None:
+        self._card = card
+
+    @cached_property
+    def digest(self) -> str:
+        """A digest of their source and their compiler's version."""
+        paths = [*sorted(Path(__file__).parent.rglob("*.py")), Path(formats.__file__)]
+        return digest(repr(([path.read_text(encoding="utf-8") for path in paths], triton.__version__)))
