@@ -28,6 +28,7 @@ class ModelInfo:
     vocabulary: int
     width: int = 0
     fused: bool = False  # whether a few kernel calls replace a layer on the CPU
+    fused_on_card: bool = False  # the same on a card that has Triton's kernels
     stored_format: Format = BF16  # of most weights, in the checkpoint
     family: str = ""
     parameters: int = 0
