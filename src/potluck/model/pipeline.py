@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from potluck.backends.backend import Backend
+from potluck.backends.cpu.backend import HOST
 from potluck.backends.cpu.jit import sleeping_when_idle
 from potluck.errors import Abandoned, UsageError
 from potluck.memory.disk import Reader
@@ -36,6 +38,7 @@ class Pipeline:
         self.stages, self.hooks = stages, hooks
         self.context, self.rope_switch = meta.context, meta.rope_switch
         self.vocabulary, self.takes_trees = info.vocabulary, not any(meta.recurrent)
+        self.head_backend: Backend = HOST  # where `forward` leaves its logits
         self.passes = 0  # forward passes, not counting the self-draft's
         self.stage_seconds = dict.fromkeys(stages, 0.0)
         self.epoch = 0  # counts the times that every sequence was dropped
