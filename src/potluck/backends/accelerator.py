@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from potluck.backends.backend import Backend
-from potluck.backends.generic.matmul import Matmul
+from potluck.backends.generic.matmul import KernelMatmul, Matmul
 from potluck.backends.verdicts import Trial, Verdict, judge
 
 Mark = Any  # an event: a point in a stream's work, which others can wait for
@@ -49,6 +49,8 @@ class Accelerator(Backend):
         onto: torch.Tensor | None = None,
         exact: bool = False,
     ) -> Matmul:
+        if self.kernels:
+            return KernelMatmul(self.kernels.matmul, x, rows, columns, transposed, onto)
         return Matmul(x, rows, columns, transposed, onto)
 
     def launch(self, kernel: Any, grid: Sequence[int], *arguments: Any, **constants: Any) -> None:

@@ -7,12 +7,14 @@ import triton
 
 from potluck import formats
 from potluck.backends.accelerator import Accelerator
+from potluck.backends.cuda.matmul import MatmulKernels
 from potluck.cache import digest
 
 
 class Kernels:
     def __init__(self, card: Accelerator) -> None:
         self._card = card
+        self.matmul = MatmulKernels(card)
 
     @cached_property
     def digest(self) -> str:

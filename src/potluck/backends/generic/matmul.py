@@ -1,10 +1,36 @@
 """`x @ W.T` in plain torch, built up one tile of W's rows at a time."""
 
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
 import torch
 
 from potluck.backends.generic.quantise import dequantise, dtype_of
 from potluck.formats import Format
 from potluck.units import MIB
+
+if TYPE_CHECKING:
+    from potluck.backends.cuda.matmul import MatmulKernels
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows of a matrix, as they are stored."""
+
+    data: torch.Tensor  # bytes
+    format: Format
+    rows: int
+    first: int  # the number of its first row, which is the column where its results go
+
+    @property
+    def span(self) -> slice:
+        return slice(self.first, self.first + self.rows)
+
+    def holds(self, dtype: torch.dtype) -> bool:
+        return not self.format.quantised and dtype_of(self.format) == dtype
+
+    def values(self, dtype: torch.dtype) -> torch.Tensor:
+        return dequantise(self.data, self.format, dtype).view(self.rows, -1)
 
 
 class Matmul:
@@ -36,3 +62,27 @@ class Matmul:
                 self.out.addmm_(x[:, span], values)
             else:
                 self.out[:, span] = x @ values.T
+
+
+class KernelMatmul(Matmul):
+    """A matmul by a card's kernels, for the tiles that they take."""
+
+    def __init__(
+        self,
+        kernels: "MatmulKernels",
+        x: torch.Tensor,
+        rows: int,
+        columns: int,
+        transposed: bool,
+        onto: torch.Tensor | None,
+    ) -> None:
+        super().__init__(x, rows, columns, transposed, onto)
+        self._kernels = kernels
+
+    def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
+        if not self._kernels.takes(format, self._columns, self._x.dtype):
+            super().add(data, format, first, rows)
+        elif self._transposed:
+            self._kernels.multiply_transposed(self._x, Part(data, format, rows, first), self.out)
+        else:
+            self._kernels.multiply(self._x, [Part(data, format, rows, first)], self.out)

@@ -1,0 +1,120 @@
+"""The inner loops of the matmul kernels. A matrix is an address, and its sums are kept in float32."""
+
+# mypy: allow-untyped-defs
+
+import triton
+import triton.language as tl
+
+from potluck.backends.cuda.unpack import as_float, join_four, read_strips, strip_column
+
+
+@triton.jit
+def row_starts(address, row, columns, FORMAT: tl.constexpr, BYTES: tl.constexpr):
+    """Pointers, as (rows, 1): to values in a float format, and else to bytes. BYTES is the size of 256 columns."""
+    row = row.to(tl.int64)[:, None]
+    if FORMAT == "float32":
+        starts = tl.multiple_of(address.to(tl.pointer_type(tl.float32)), 16) + row * columns
+    elif FORMAT == "float16":
+        starts = tl.multiple_of(address.to(tl.pointer_type(tl.float16)), 16) + row * columns
+    elif FORMAT == "bfloat16":
+        starts = tl.multiple_of(address.to(tl.pointer_type(tl.bfloat16)), 16) + row * columns
+    else:
+        starts = address.to(tl.pointer_type(tl.uint8)) + row * (columns // 32 * BYTES // 8)
+    return starts
+
+
+@triton.jit
+def times_vector(starts, x, columns, table, FORMAT: tl.constexpr, LANES: tl.constexpr):
+    """Some rows times one token. Each of LANES threads takes its own columns of all the rows."""
+    lane = tl.arange(0, LANES)[None, :]
+    sums = tl.zeros((starts.shape[0], LANES), tl.float32)
+    if starts.dtype.element_ty == tl.uint8:
+        for first in range(0, columns // 32, LANES):
+            strip = tl.minimum(first + lane, columns // 32 - 1)
+            products = _strip_products(starts, strip, x, table, FORMAT)
+            sums += tl.where(first + lane < columns // 32, products, 0.0)
+    else:
+        for first in range(0, columns, LANES * 8):
+            column = first + lane[:, :, None] * 8 + tl.arange(0, 8)
+            weights = tl.load(starts[:, :, None] + column, column < columns, 0.0).to(tl.float32)
+            sums += tl.sum(weights * tl.load(x + column, column < columns, 0.0).to(tl.float32), 2)
+    return tl.sum(sums, 1)
+
+
+@triton.jit
+def times_matrix(starts, x, is_token, columns, table, FORMAT: tl.constexpr, DEPTH: tl.constexpr):
+    """Some rows times some tokens, as (tokens, rows). `x` points to each token."""
+    sums = tl.zeros((x.shape[0], starts.shape[0]), tl.float32)
+    for first in range(0, columns, DEPTH):
+        column = block_columns(first, FORMAT, DEPTH)[None, :]
+        inputs = tl.load(x[:, None] + column, is_token[:, None] & (column < columns), 0.0)
+        weights = read_block(starts, first, columns, table, FORMAT, DEPTH).to(inputs.dtype)
+        sums = tl.dot(inputs, tl.trans(weights), sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def block_columns(first, FORMAT: tl.constexpr, WIDTH: tl.constexpr):
+    """The columns that `read_block` gives, in its order."""
+    place = tl.arange(0, WIDTH)
+    return strip_column(first // 32 + place // 32, place // 16 % 2, FORMAT) + place % 16
+
+
+@triton.jit
+def read_block(starts, first, columns, table, FORMAT: tl.constexpr, WIDTH: tl.constexpr):
+    """Weights, as (rows, WIDTH). Beyond the last column they are finite, and mean nothing."""
+    if starts.dtype.element_ty == tl.uint8:
+        strip = tl.minimum(first // 32 + tl.arange(0, WIDTH // 32), columns // 32 - 1)[None, :]
+        words, scales, offsets = read_strips(starts, strip, FORMAT)
+        values = _levels(words, table, FORMAT) * scales[:, :, :, None]
+        if FORMAT != "fp8" and FORMAT != "nf4" and FORMAT != "mxfp4" and FORMAT != "mxfp4_pairs":
+            values += offsets[:, :, :, None]
+        weights = tl.reshape(values, starts.shape[0], WIDTH)
+    else:
+        column = first + tl.arange(0, WIDTH)[None, :]
+        weights = tl.load(starts + column, column < columns, 0.0)
+    return weights
+
+
+@triton.jit
+def _strip_products(starts, strip, x, table, FORMAT: tl.constexpr):
+    words, scales, offsets = read_strips(starts, strip, FORMAT)
+    inputs = _strip_inputs(x, strip, FORMAT)
+    if FORMAT == "fp8" or FORMAT == "nf4" or FORMAT == "mxfp4" or FORMAT == "mxfp4_pairs":
+        products = tl.sum(tl.sum(_levels(words, table, FORMAT) * inputs, 3) * scales, 2)
+    else:
+        # A byte that is masked where it lies is already a float: a subnormal one, 2**-149 times its level, and 256
+        # times more for each byte below it. The inputs, which all the rows share, make up for most of that.
+        levels = _by_run(join_four(words & 0xFF, words & 0xFF00, words & 0xFF0000, words >> 24))
+        boost = ((127 + 90 - tl.arange(0, 16) % 4 % 3 * 8) << 23).to(tl.float32, bitcast=True)
+        small = tl.sum(levels.to(tl.float32, bitcast=True) * (inputs * boost), 3)
+        products = tl.sum(small * scales + tl.sum(inputs, 3) * 2.0**-59 * offsets, 2) * 2.0**59
+    return products
+
+
+@triton.jit
+def _strip_inputs(x, strip, FORMAT: tl.constexpr):
+    """As (1, strips, 2, 16), by loads of which one thread takes the whole."""
+    first = x + strip_column(strip, 0, FORMAT)[:, :, None] + tl.arange(0, 8)
+    second = x + strip_column(strip, 1, FORMAT)[:, :, None] + tl.arange(0, 8)
+    eights = join_four(tl.load(first), tl.load(first + 8), tl.load(second), tl.load(second + 8))
+    return tl.reshape(tl.permute(eights, 0, 1, 3, 2), 1, strip.shape[1], 2, 16).to(tl.float32)
+
+
+@triton.jit
+def _levels(words, table, FORMAT: tl.constexpr):
+    """What each byte stands for, before it is scaled, as (rows, strips, 2, 16)."""
+    if FORMAT == "fp8" or FORMAT == "mxfp4" or FORMAT == "mxfp4_pairs":
+        tops = _by_run(join_four(words << 24, words << 16, words << 8, words)).to(tl.int32, bitcast=True)
+        small = ((tops >> 4) & -0x78100000).to(tl.float32, bitcast=True)  # E4M3's bits, in a float32's places
+        levels = small * (2.0**120 if FORMAT == "fp8" else 2.0**126)
+    else:
+        places = _by_run(join_four(words, words >> 8, words >> 16, words >> 24) & 0xFF)
+        levels = tl.load(table + places) if FORMAT == "nf4" else as_float(places)
+    return levels
+
+
+@triton.jit
+def _by_run(levels):
+    """From (rows, strips, word, run, byte) to (rows, strips, run, column)."""
+    return tl.reshape(tl.permute(levels, 0, 1, 3, 2, 4), levels.shape[0], levels.shape[1], 2, 16)

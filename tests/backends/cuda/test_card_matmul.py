@@ -1,0 +1,104 @@
+"""The card's matmul kernels, against float64 products of weights that the formats' own makers expand."""
+
+import pytest
+import torch
+
+from blocks import Q2_K, random_weights
+from cards import DTYPE, kernel_card
+from potluck.backends.cuda.matmul_trial import make_trial
+from potluck.backends.generic.matmul import Part
+from potluck.backends.generic.quantise import dtype_of
+from potluck.formats import BF16, F16, FUSED_FORMATS, Q4_0, Q4_K, Q6_K
+
+
+def each(formats):
+    return pytest.mark.parametrize("format", formats, ids=lambda format: format.name)
+
+
+@pytest.fixture(scope="module")
+def card():
+    return kernel_card()
+
+
+def tile(card, format, rows, columns, seed=0):
+    if format.quantised:
+        data, values = random_weights(format, rows, columns, seed)
+    else:
+        values = normal(card, rows, columns, dtype=dtype_of(format), seed=seed + 100)
+        data = values.view(torch.uint8)
+    return data.flatten().to(card.device), values.cpu().double()
+
+
+def normal(card, *shape, dtype=DTYPE, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(card.device, dtype)
+
+
+def width(format):
+    """No multiple of a kernel's step, and a row's size is as unaligned as it can be."""
+    return {1: 77, 32: 160, 256: 768}[format.block]
+
+
+def assert_close(actual, expected, dtype=DTYPE):
+    tolerance = 1e-5 if dtype == torch.float32 else 4e-3
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=tolerance * expected.std().item())
+
+
+@each(FUSED_FORMATS)
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (2, DTYPE), (5, torch.float32), (65, DTYPE)])
+def test_parts_are_written_to_their_own_columns(card, format, tokens, dtype):
+    x = normal(card, tokens, width(format), dtype=dtype)
+    out = torch.full((tokens + 1, 50), 7, dtype=dtype, device=card.device)
+    parts, expected = [], out.cpu().double()
+    for rows, first in ((9, 30), (1, 0), (17, 2)):
+        data, values = tile(card, format, rows + 1, width(format), rows)
+        parts.append(Part(data[format.size_bytes(width(format)) :], format, rows, first))
+        expected[:tokens, first : first + rows] = x.cpu().double() @ values[1:].T
+    card.kernels.matmul.multiply(x, parts, out[:tokens, :45])
+    assert_close(out, expected, dtype)
+
+
+@each(FUSED_FORMATS)
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (65, DTYPE)])
+def test_a_transposed_product_is_added(card, format, tokens, dtype):
+    data, values = tile(card, format, 70, width(format))
+    x, out = normal(card, tokens, 75, dtype=dtype), normal(card, tokens, width(format), dtype=dtype)
+    expected = out.cpu().double() + x[:, 3:73].cpu().double() @ values
+    card.kernels.matmul.multiply_transposed(x, Part(data, format, 70, 3), out)
+    assert_close(out, expected, dtype)
+
+
+@each([F16, Q4_0, Q4_K])
+@pytest.mark.parametrize(("tokens", "per_token"), [(1, True), (3, False), (20, True), (150, False)])
+def test_each_pair_meets_its_own_expert(card, format, tokens, per_token):
+    experts, k, rows, columns = 5, 2, 9, max(format.block, 96)
+    tiles = [[tile(card, format, rows, columns, 2 * expert + side) for side in (0, 1)] for expert in range(experts)]
+    table = torch.tensor([[-1, *(data.data_ptr() for data, _ in own)] for own in tiles])
+    weights = torch.stack([torch.cat([values for _, values in own]) for own in tiles])
+    table[3], weights[3] = 0, 0
+    odds = torch.tensor([9.0, 0, 2, 2, 1]).expand(tokens, -1)
+    ids = torch.multinomial(odds, k, generator=torch.Generator().manual_seed(0))
+    x, out = normal(card, tokens if per_token else tokens * k, columns), normal(card, tokens * k, 2 * rows + 1)
+    inputs, expected = x.cpu().double().repeat_interleave(k if per_token else 1, 0), out.cpu().double()
+    expected[:, 1:] = torch.einsum("pc,prc->pr", inputs, weights[ids.flatten()])
+    kernels = card.kernels.matmul
+    grouping = kernels.group(ids.to(card.device), experts)
+    kernels.multiply_experts(x, grouping, table.to(card.device)[:, 1:], format, rows, out[:, 1:], per_token)
+    assert_close(out, expected)
+
+
+@each([BF16, Q6_K])
+def test_a_sound_kernel_passes_its_trial(card, format):
+    trial = make_trial(card.kernels.matmul, card, format, 256, DTYPE)
+    for length in (1, 9):
+        assert_close(trial.fast(length), trial.plain(length).cpu().double())
+
+
+@each([Q4_0, Q2_K])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_card_multiplies_tile_by_tile(card, format, transposed):
+    data, values = tile(card, format, 20, 256)
+    x = normal(card, 3, 20 if transposed else 256)
+    matmul = card.matmul(x, 20, 256, transposed)
+    for first, half in zip((0, 10), data.chunk(2), strict=True):
+        matmul.add(half, format, first, 10)
+    assert_close(matmul.out, x.cpu().double() @ (values if transposed else values.T))
