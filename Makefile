@@ -8,7 +8,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --con
 unexport PYTHONDONTWRITEBYTECODE
 WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoTokenizer, LlamaForCausalLM; import hivemind, peft'
 
-.PHONY: demo test test-nat bench
+.PHONY: demo test test-kernels test-nat bench
 
 demo: .venv/installed
 	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --draft $(DRAFT) --ram 1GiB --device cpu --max-tokens 96
@@ -20,6 +20,10 @@ test: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/python $(WARM) & $(BIN)/mypy && wait
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 3 --dist loadgroup
+
+# Every variant of every Triton kernel, compiled for five kinds of card. It needs no card.
+test-kernels: .venv/installed-dev
+	PYTHONPATH=tests TRITON_CACHE_DIR=build/triton $(BIN)/python tests/compile_kernels.py --all
 
 # Pools across NATs, in network namespaces. It needs Linux, root, iproute2 and nftables.
 test-nat: .venv/installed-dev

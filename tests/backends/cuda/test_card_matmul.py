@@ -8,7 +8,7 @@ from cards import DTYPE, kernel_card
 from potluck.backends.cuda.matmul_trial import make_trial
 from potluck.backends.generic.matmul import Part
 from potluck.backends.generic.quantise import dtype_of
-from potluck.formats import BF16, F16, FUSED_FORMATS, Q4_0, Q4_K, Q6_K
+from potluck.formats import BF16, F16, F32, FUSED_FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
 
 
 def each(formats):
@@ -102,3 +102,41 @@ def test_a_card_multiplies_tile_by_tile(card, format, transposed):
     for first, half in zip((0, 10), data.chunk(2), strict=True):
         matmul.add(half, format, first, 10)
     assert_close(matmul.out, x.cpu().double() @ (values if transposed else values.T))
+
+
+def launches(card):
+    half = torch.bfloat16 if card.has_bf16 else torch.float16
+    kernels = card.kernels.matmul
+
+    def empty(*shape, dtype=half):
+        return torch.empty(shape, dtype=dtype, device=card.device)
+
+    def part(format, columns=4096):
+        return Part(empty(format.size_bytes(4096 * columns), dtype=torch.uint8), format, 4096, 0)
+
+    def dense(format, tokens, dtype=half, columns=4096, out_dtype=None):
+        out = empty(tokens, 4096, dtype=out_dtype or dtype)
+        kernels.multiply(empty(tokens, columns, dtype=dtype), [part(format, columns)], out)
+
+    def transposed(format, tokens, dtype=half):
+        kernels.multiply_transposed(empty(tokens, 4096, dtype=dtype), part(format), empty(tokens, 4096, dtype=dtype))
+
+    def routed(format, tokens, dtype=half):
+        grouping = kernels.group(empty(tokens, 8, dtype=torch.int64), 128)
+        x, out = empty(tokens, 2048, dtype=dtype), empty(8 * tokens, 1536, dtype=dtype)
+        kernels.multiply_experts(x, grouping, empty(128, 2, dtype=torch.int64), format, 768, out, True)
+
+    ways = [(dense, 1), (routed, 1), (transposed, 16), (dense, 16), (routed, 64)]
+    large_ways = [(dense, 64), (dense, 512), (routed, 512), (transposed, 512)]
+    for way, tokens in ways + large_ways:
+        way(Q4_K, tokens)
+    for index, format in enumerate(FUSED_FORMATS):
+        for way, tokens in ways + large_ways if card.thorough else [ways[index % len(ways)]]:
+            way(format, tokens)
+    if card.thorough:
+        for format in (F32, BF16, Q8_0, Q6_K):
+            for way, tokens in ways + large_ways:
+                way(format, tokens, torch.float32)
+            for tokens in (1, 16, 512):
+                dense(format, tokens, out_dtype=torch.float32)
+            dense(format, 1, columns=768)
