@@ -60,14 +60,14 @@ def visit(browser):
 
 def saying(tokens):
     """A model that gives one answer to everything, out of a pager that keeps only some tiles."""
-    from potluck.inference import decoding
+    from potluck.inference import sampler
     from potluck.memory.pager import Pager
 
     def sample(logits, sampling, history):
         begun = max(count for count in range(len(tokens)) if history[len(history) - count :] == tokens[:count])
         return tokens[begun]
 
-    resize, decoding.sample = Pager.resize, sample
+    resize, sampler.sample = Pager.resize, sample
     Pager.resize = lambda self, allowed_bytes: resize(self, min(allowed_bytes, self.full_bytes * 3 // 4))
 
 

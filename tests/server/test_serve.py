@@ -29,10 +29,10 @@ WITH_TOOLS = (
 
 def watched(folder):
     """Log each pass, and hold passes while a file is there. A script stands in for a model that calls tools."""
-    from potluck.inference import decoding
+    from potluck.inference import sampler
     from potluck.model.pipeline import Pipeline
 
-    forward, sample = Pipeline.forward, decoding.sample
+    forward, sample = Pipeline.forward, sampler.sample
 
     def logged(self, tokens, step, *rest):
         until(lambda: not (folder / "hold").exists())
@@ -44,7 +44,7 @@ def watched(folder):
         script = json.loads(path.read_text()) if (path := folder / "script").exists() else {}
         return script.get(str(len(history)), sample(logits, sampling, history))
 
-    Pipeline.forward, decoding.sample = logged, scripted
+    Pipeline.forward, sampler.sample = logged, scripted
 
 
 class Server:

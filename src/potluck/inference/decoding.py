@@ -1,14 +1,13 @@
 """One decoding step: speculative for a single request, or plain for a batch."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-
-import torch
 
 from potluck.errors import StateLostError
 from potluck.inference.prefix_cache import CachedSequence
-from potluck.inference.sampling import Score, sample, score
+from potluck.inference.sampler import Choice, Draw, choose, sampling_card
+from potluck.inference.sampling import Score
 from potluck.inference.speculative.controller import DraftController
 from potluck.inference.speculative.drafters import Drafter, DraftRequest
 from potluck.inference.speculative.tree import ROOT, Tree
@@ -29,17 +28,23 @@ class RequestState:
     top_scores: int | None = None
     scores: list[Score] = field(default_factory=list)  # of its newest tokens, if `top_scores` is set
 
-    def choose(self, logits: torch.Tensor, history: list[int]) -> None:
-        """Sample the next token, and append it to `history`."""
-        history.append(sample(logits, self.sampling, history))
-        if self.top_scores is not None:
-            self.scores.append(score(logits, history[-1], self.top_scores))
+    def draw(self, path: list[int]) -> Draw:
+        """How to sample the token that follows its own and then a drafted `path`."""
+        return Draw(self.sampling, self.tokens, path, self.top_scores)
+
+    def take(self, choice: Choice) -> int:
+        """A choice's token. Its score is kept."""
+        token, score = choice
+        if score:
+            self.scores.append(score)
+        return token
 
 
 class Decoder:
     def __init__(self, pipeline: Pipeline, drafter: Drafter | None = None) -> None:
         self.pipeline, self._drafter = pipeline, drafter
         self._controller = DraftController(pipeline.most_rows())
+        sampling_card(pipeline.head_backend, pipeline.vocabulary)  # checked now, or it would count as a pass's time
 
     def advance(self, states: Sequence[RequestState], progress: Progress = silent) -> None:
         """Add at least one token to each request."""
@@ -61,9 +66,11 @@ class Decoder:
             tokens += fresh
             batch += own
             wanted.append(len(tokens) - 1)
-        for state, logits in zip(states, self.pipeline.forward(tokens, batch, wanted, progress), strict=True):
+        logits = self.pipeline.forward(tokens, batch, wanted, progress)
+        choice = choose(self.pipeline.head_backend, logits, [state.draw([]) for state in states])
+        for row, state in enumerate(states):
             state.cached.holds(state.tokens)
-            state.choose(logits, state.tokens)
+            state.tokens.append(state.take(choice(row)))
 
     def _advance_one(self, state: RequestState, progress: Progress) -> None:
         pipeline, cached, length = self.pipeline, state.cached, len(state.tokens)
@@ -75,7 +82,8 @@ class Decoder:
         batch += tree.batch(cached.sequence, length, range(len(tree.nodes)), slots)
         tokens = fresh + [node.token for node in tree.nodes]
         logits = pipeline.forward(tokens, batch, range(len(fresh) - 1, len(tokens)), progress)
-        path, new = self._accept(state, tree, logits)
+        choice = choose(pipeline.head_backend, logits, [state.draw(path) for path in tree.paths()])
+        path, new = self._accept(state, tree, choice)
         if tree.nodes:
             pipeline.keep(cached.sequence, [*range(length), *(slots[node] for node in path)])
         record = self._controller.record_pass if len(fresh) == 1 else self._controller.record_prompt
@@ -95,16 +103,16 @@ class Decoder:
         count, _ = controller.choose([tree.nodes[index].path_prob for index in tree.ranked()], spent_s)
         return tree.best(count)
 
-    def _accept(self, state: RequestState, tree: Tree, logits: torch.Tensor) -> tuple[list[int], list[int]]:
+    def _accept(self, state: RequestState, tree: Tree, choice: Callable[[int], Choice]) -> tuple[list[int], list[int]]:
         """Verify a draft: sample as usual until a token leaves the tree. Return the accepted nodes and new tokens."""
         path: list[int] = []
-        history, node, expected = list(state.tokens), ROOT, 0.0
+        new, node, expected = [], ROOT, 0.0
         while True:
-            state.choose(logits[node + 1], history)
+            new.append(state.take(choice(node + 1)))
             children = tree.children(node)
             expected += sum(tree.nodes[child].draft_prob for child in children.values())
-            if history[-1] not in children:
+            if new[-1] not in children:
                 self._controller.record_acceptance(expected, len(path))
-                return path, history[len(state.tokens) :]
-            node = children[history[-1]]
+                return path, new
+            node = children[new[-1]]
             path.append(node)

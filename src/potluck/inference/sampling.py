@@ -10,6 +10,8 @@ import torch
 from potluck.errors import PotluckError
 from potluck.options import Sampling
 
+LEAST_LOGPROB = -9999  # JSON has no infinity
+
 
 @dataclass(frozen=True)
 class Score:
@@ -21,7 +23,7 @@ class Score:
 
 
 def score(logits: torch.Tensor, token: int, count: int) -> Score:
-    values = logits.log_softmax(0).clamp_(min=-9999)  # JSON has no infinity
+    values = logits.log_softmax(0).clamp_(min=LEAST_LOGPROB)
     top = values.topk(min(count, len(values)))
     return Score(token, float(values[token]), list(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
 
@@ -34,10 +36,7 @@ def sample(logits: torch.Tensor, sampling: Sampling, history: Sequence[int]) -> 
 def noisy_scores(logits: torch.Tensor, sampling: Sampling, history: Sequence[int]) -> np.ndarray:
     """Scores whose argmax is the sample, by the Gumbel-max trick. The filters apply in transformers' order."""
     scores = logits.numpy().astype(np.float64)
-    if not math.isfinite(scores.max()):
-        raise PotluckError(
-            "the model's output is not a number. Its weights may be damaged; on a GPU, try --device cpu."
-        )
+    check_peak(scores.max())
     if sampling.repetition_penalty != 1:
         seen = np.unique(history)
         penalty = np.where(scores[seen] < 0, sampling.repetition_penalty, 1 / sampling.repetition_penalty)
@@ -55,8 +54,19 @@ def noisy_scores(logits: torch.Tensor, sampling: Sampling, history: Sequence[int
         kept = kept[: np.searchsorted(mass, sampling.top_p * mass[-1]) + 1]
     candidates = np.flatnonzero(scores >= max(floor, kept.min()))
     # The largest of score plus Gumbel noise is a sample of the softmax. Each token's noise is fixed by its id.
-    uniform = np.random.default_rng([sampling.seed, len(history)]).random(len(scores))[candidates]
+    uniform = noise_source(sampling, len(history)).random(len(scores))[candidates]
     noisy = np.full_like(scores, -np.inf)
     with np.errstate(divide="ignore"):
         noisy[candidates] = scores[candidates] - np.log(-np.log(uniform))
     return noisy
+
+
+def noise_source(sampling: Sampling, position: int) -> np.random.Generator:
+    return np.random.default_rng([sampling.seed, position])
+
+
+def check_peak(largest_logit: float) -> None:
+    if not math.isfinite(largest_logit):
+        raise PotluckError(
+            "the model's output is not a number. Its weights may be damaged; on a GPU, try --device cpu."
+        )

@@ -42,7 +42,7 @@ def _log_likelihood(pipeline: Pipeline, example: Example) -> float:
         try:
             batch = ForwardBatch.text(sequence, 0, len(example))[: len(example.inputs)]
             found = pipeline.log_probabilities(example.inputs.tolist(), batch, example.targets.tolist())
-            return float(found.double().numpy()[example.counted].sum())
+            return float(found.cpu().double().numpy()[example.counted].sum())
         except StateLostError:
             continue
         finally:

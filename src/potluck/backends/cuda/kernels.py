@@ -8,6 +8,7 @@ import triton
 from potluck import formats
 from potluck.backends.accelerator import Accelerator
 from potluck.backends.cuda.matmul import MatmulKernels
+from potluck.backends.cuda.sampling import SamplingKernels
 from potluck.cache import digest
 
 
@@ -15,6 +16,7 @@ class Kernels:
     def __init__(self, card: Accelerator) -> None:
         self._card = card
         self.matmul = MatmulKernels(card)
+        self.sampling = SamplingKernels(card)
 
     @cached_property
     def digest(self) -> str:

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
-import torch
 
 from potluck.inference.prefix_cache import CachedSequence
-from potluck.inference.sampling import noisy_scores
+from potluck.inference.sampler import Draw, shortlist
 from potluck.inference.speculative.controller import DraftController, Timing
 from potluck.inference.speculative.tree import ROOT, Tree
 from potluck.model.forward_batch import ForwardBatch
@@ -81,12 +80,12 @@ class _TreeBuilder:
             start = time.perf_counter()
             wanted = range(len(fresh) - len(leaves), len(fresh))
             logits = pipeline.forward(fresh, replace(batch, stand_in=self._self_draft), wanted)
-            for leaf, row in zip(leaves, logits, strict=True):
-                # The noise is that of the target model, so the draft can predict even a random choice.
-                scores = noisy_scores(row[:vocabulary], request.sampling, request.tokens + tree.path(leaf))
-                best = torch.from_numpy(scores).topk(min(8, vocabulary))
-                draft_probs = (best.values * self._sharpness).softmax(0).tolist()
-                for token, draft_prob in zip(best.indices.tolist()[:children], draft_probs, strict=False):
+            # The noise is that of the target model, so the draft can predict even a random choice.
+            draws = [Draw(request.sampling, request.tokens, tree.path(leaf)) for leaf in leaves]
+            best = shortlist(pipeline.head_backend, logits[:, :vocabulary], draws, min(8, vocabulary))
+            for leaf, (tokens, scores) in zip(leaves, best, strict=True):
+                draft_probs = (scores * self._sharpness).softmax(0).tolist()
+                for token, draft_prob in zip(tokens[:children], draft_probs, strict=False):
                     if draft_prob > 0.01:
                         tree.add(token, leaf, draft_prob)
             record = self._timing.record_pass if len(fresh) <= 2 * _WIDTH else self._timing.record_prompt

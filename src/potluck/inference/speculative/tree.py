@@ -48,6 +48,13 @@ class Tree:
         """The tokens from the root to a node."""
         return [] if index == ROOT else [*self.path(self.nodes[index].parent), self.nodes[index].token]
 
+    def paths(self) -> list[list[int]]:
+        """The root's path, which is empty, and then each node's."""
+        paths: list[list[int]] = [[]]
+        for node in self.nodes:
+            paths.append([*paths[node.parent + 1], node.token])
+        return paths
+
     def batch(self, sequence: int, length: int, indices: Sequence[int], slots: dict[int, int]) -> ForwardBatch:
         """Nodes as a batch after `length` tokens of text. `slots` has the root and the nodes fed, and gains these."""
         for index in indices:
