@@ -8,7 +8,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --con
 unexport PYTHONDONTWRITEBYTECODE
 WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoTokenizer, LlamaForCausalLM; import hivemind, peft'
 
-.PHONY: demo test test-kernels test-nat bench
+.PHONY: demo test test-kernels test-nat bench counts
 
 demo: .venv/installed
 	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --draft $(DRAFT) --ram 1GiB --device cpu --max-tokens 96
@@ -32,6 +32,10 @@ test-nat: .venv/installed-dev
 # ARGS chooses benchmarks and their options: make bench ARGS="decode --rounds 1"
 bench: .venv/installed-dev .venv-peers/installed
 	$(BIN)/python -m bench $(ARGS)
+
+# Launches, waits and bytes on a stand-in for a card: make counts ARGS="dense --layers 2 --lines 20"
+counts: .venv/installed-dev
+	$(BIN)/python -m bench.counts $(ARGS)
 
 .venv/installed-dev: EXTRAS := [net,dev]
 .venv/installed .venv/installed-dev: pyproject.toml constraints.txt

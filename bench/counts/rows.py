@@ -1,0 +1,74 @@
+"""The work that is counted: decoding and training, through potluck's public interface."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+import potluck
+from bench.counts.card import StandIn
+from bench.counts.experts import Crossing, Experts
+from bench.counts.machine import machine_with
+from bench.counts.tally import Tally
+from bench.shapes import Shape, lay_out_gguf, token_bytes
+
+PROMPT_TOKENS, WARMING_TOKENS = 100, 4
+
+
+@dataclass(frozen=True)
+class Counted:
+    tallies: list[Tally]  # one for each token or step
+    weights_bytes: int  # that one token reads
+    crossings: list[Crossing]  # of experts, during those tokens
+    share_on_card: float = 1.0  # of the experts that those tokens chose
+
+
+class _Enough(Exception):
+    pass
+
+
+def decode(
+    folder: Path, shape: Shape, tokens: int, later_tokens: int = 0, triton: bool = True, **budgets: str
+) -> Counted:
+    """Sample `tokens`, after a prompt and a few more. Experts that they move are watched for `later_tokens` more."""
+    path = folder / f"{shape.name}.gguf"
+    tensors = lay_out_gguf(path, shape)
+    experts = Experts(shape, tensors)
+    card = StandIn(experts=experts if shape.experts else None, triton=triton)
+    with machine_with(card, path), potluck.load(path, draft="none", **budgets) as model:
+        # The stand-in's token is always the first, which is one character. So each piece of text is one token.
+        pieces = model.stream("a" * PROMPT_TOKENS, raw=True, temperature=0.8, top_p=0.95, ignore_eos=True)
+        list(itertools.islice(pieces, WARMING_TOKENS))
+        experts.crossings.clear()
+        experts.choices = experts.choices_on_card = 0
+        tallies = []
+        for _ in range(tokens):
+            card.tally = Tally()
+            tallies.append(card.tally)
+            next(pieces)
+        card.tally = Tally()
+        crossings, share = list(experts.crossings), experts.choices_on_card / max(1, experts.choices)
+        list(itertools.islice(pieces, later_tokens))
+        pieces.close()
+    return Counted(tallies, token_bytes(tensors, shape), crossings, share)
+
+
+def train(folder: Path, shape: Shape, tokens: int, triton: bool = True, **budgets: str) -> Counted:
+    """The second step of LoRA on every linear layer, with one example of `tokens`."""
+    path, data = folder / f"{shape.name}.gguf", folder / "data.txt"
+    tensors = lay_out_gguf(path, shape)
+    data.write_text("a" * 8 * tokens)
+    card, tallies = StandIn(triton=triton), []
+
+    def on_step(line: dict) -> None:
+        tallies.append(card.tally)
+        card.tally = Tally()
+        if line["step"] == 2:
+            raise _Enough
+
+    options = {"steps": 3, "batch_size": 1, "seq_len": tokens, "holdout": 0, "shuffle": False, "save_every": 3}
+    try:
+        with machine_with(card, path):
+            potluck.train(path, data, folder / "run", on_step=on_step, **options, **budgets)
+    except _Enough:
+        return Counted(tallies[1:], token_bytes(tensors, shape), [])
+    raise AssertionError("the run ended before its second step")

@@ -1,0 +1,125 @@
+"""The shapes of two well-known models, and GGUF files of them with llama.cpp's Q4_K_M mix of types."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+from tokenizers import pre_tokenizers
+
+from potluck.checkpoint.gguf.header import read_header
+from potluck.checkpoint.gguf.model import open_here
+from potluck.checkpoint.tensors import StoredTensor
+from potluck.formats import F32, Q4_K, Q6_K, Format
+from potluck.units import round_up
+
+_ALIGNMENT = 32
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    layers: int
+    width: int
+    inner: int  # of the MLP, or of one expert
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    experts: int = 0
+    top_k: int = 0
+
+
+LLAMA_8B = Shape("8B", 32, 4096, 14336, 32, 8, 128, 128256)
+QWEN_30B = Shape("30B-A3B", 48, 2048, 768, 32, 4, 128, 151936, experts=128, top_k=8)
+SMALL_LLAMA = Shape("small", 2, 256, 512, 4, 2, 64, 512)
+SMALL_QWEN = Shape("small-mixture", 2, 256, 256, 4, 2, 64, 512, experts=16, top_k=4)
+
+
+def lay_out_gguf(path: Path, shape: Shape) -> list[StoredTensor]:
+    """Write the header of a sparse file, whose tensors read as zeros. Each byte of a text is a token."""
+    writer = gguf.GGUFWriter(path, "qwen3moe" if shape.experts else "llama")
+    _describe(writer, shape)
+    sizes = []
+    for name, (dimensions, format) in _tensors(shape).items():
+        sizes.append(format.size_bytes(math.prod(dimensions)))
+        kind = gguf.GGMLQuantizationType["F32" if format == F32 else format.name.upper()]
+        writer.add_tensor_info(name, dimensions, np.dtype(np.float32), sizes[-1], kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with path.open("r+b") as file:
+        file.truncate(sum(round_up(size, _ALIGNMENT) for size in (path.stat().st_size, *sizes)))
+    return stored_tensors(path)
+
+
+def stored_tensors(path: Path) -> list[StoredTensor]:
+    return list(read_header(path, *open_here(path)).tensors)
+
+
+def token_bytes(tensors: list[StoredTensor], shape: Shape) -> int:
+    """The bytes of weights that one token reads: no embedding, and only its own experts."""
+    experts_bytes = sum(one.size_bytes for one in tensors if "_exps" in one.name)
+    shared_bytes = sum(one.size_bytes for one in tensors if "token_embd" not in one.name) - experts_bytes
+    return shared_bytes + experts_bytes * shape.top_k // max(1, shape.experts)
+
+
+def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
+    writer.add_name(shape.name)
+    writer.add_block_count(shape.layers)
+    writer.add_context_length(8192)
+    writer.add_embedding_length(shape.width)
+    writer.add_feed_forward_length(shape.inner)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_key_length(shape.head_size)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_rope_freq_base(5e5)
+    if shape.experts:
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(shape.top_k)
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|end|>"]
+    tokens += [f"[{index}]" for index in range(len(tokens), shape.vocabulary)]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if token == "<|end|>" else gguf.TokenType.NORMAL for token in tokens]
+    )
+    writer.add_eos_token_id(tokens.index("<|end|>"))
+
+
+def _tensors(shape: Shape) -> dict[str, tuple[tuple[int, ...], Format]]:
+    width, inner = shape.width, shape.inner
+    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    tensors = {"token_embd": ((shape.vocabulary, width), Q4_K)}
+    for layer in range(shape.layers):
+        better = Q6_K if _gets_more_bits(layer, shape.layers) else Q4_K
+        own = {
+            "attn_norm": ((width,), F32),
+            "attn_q": ((queries, width), Q4_K),
+            "attn_k": ((keys, width), Q4_K),
+            "attn_v": ((keys, width), better),
+            "attn_output": ((width, queries), Q4_K),
+            "ffn_norm": ((width,), F32),
+        }
+        mlp = {
+            "ffn_gate": ((inner, width), Q4_K),
+            "ffn_up": ((inner, width), Q4_K),
+            "ffn_down": ((width, inner), better),
+        }
+        if shape.experts:
+            own |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), ((shape.head_size,), F32))
+            own["ffn_gate_inp"] = ((shape.experts, width), F32)
+            mlp = {f"{name}_exps": ((shape.experts, *sizes), format) for name, (sizes, format) in mlp.items()}
+        tensors |= {f"blk.{layer}.{name}": one for name, one in (own | mlp).items()}
+    tensors |= {"output_norm": ((width,), F32), "output": ((shape.vocabulary, width), Q6_K)}
+    return {f"{name}.weight": one for name, one in tensors.items()}
+
+
+def _gets_more_bits(layer: int, layers: int) -> bool:
+    """The first eighth of the layers, the last eighth, and every third one between."""
+    eighth = layers // 8
+    return layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2
