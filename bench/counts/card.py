@@ -14,8 +14,9 @@ from bench.counts.values import copy_values, touched_bytes
 from potluck.backends.accelerator import Accelerator, Mark
 from potluck.backends.cuda.backend import Cuda
 from potluck.memory.buffers import allocate
-from potluck.units import GIB
+from potluck.units import GIB, MIB
 
+_MOST_PINNED_BYTES = 16 * MIB  # a larger upload waits, as on CUDA
 Effect = Callable[[], int]  # what a launch does when the card reaches it. It returns the bytes that it moved there
 
 
@@ -84,7 +85,7 @@ class StandIn(Accelerator):
         named = dict(zip(kernel.arg_names, arguments, strict=False)) | constants
         if any(isinstance(one, torch.Tensor) and not one.is_meta for one in named.values()):
             raise ValueError(f"a pointer argument of {name} cannot be accessed from Triton (cpu tensor?)")
-        self.queue(name, lambda: kernel_rules.run(name, named, tuple(grid), self.experts))
+        self.queue(name, lambda: kernel_rules.run(name, named, self.experts))
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = self._graph = []
@@ -113,8 +114,10 @@ class StandIn(Accelerator):
         return memory
 
     def upload(self, source: torch.Tensor, target: torch.Tensor | None = None) -> torch.Tensor:
+        if self._graph is not None:
+            raise RuntimeError("a graph cannot hold an upload, whose pinned buffer is used again by others")
         target = torch.empty(source.shape, dtype=source.dtype, device=self.device) if target is None else target
-        self.transfer(source, target, blocking=False)
+        self.transfer(source, target, blocking=source.nbytes > _MOST_PINNED_BYTES)
         return target
 
     def download(self, source: torch.Tensor, staging: torch.Tensor) -> None:

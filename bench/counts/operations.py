@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bench.counts.card import StandIn, is_pinned
-from bench.counts.values import are_indices, held, is_weights, touched_bytes
+from bench.counts.values import address, are_indices, held, is_weights, touched_bytes
 
 aten = torch.ops.aten
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "set_"}
@@ -36,6 +36,8 @@ class _Functions(TorchFunctionMode):
         if function in (torch.tensor, torch.as_tensor) and str(kwargs.get("device")) == "meta":
             if not isinstance(args[0], torch.Tensor):
                 return function(*args, **kwargs | {"device": "cpu"}).to("meta")
+        elif function is torch.Tensor.data_ptr and args[0].is_meta:
+            return address(args[0])
         elif function is torch.Tensor.new_tensor and args[0].is_meta:
             return torch.tensor(args[1], dtype=kwargs.get("dtype", args[0].dtype)).to("meta")
         elif function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and args[0].is_meta:

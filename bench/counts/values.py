@@ -1,10 +1,13 @@
 """The few values that the stand-in holds: those of small tensors, which are zeros until something is copied there."""
 
+import itertools
+
 import torch
 
-from potluck.units import KIB, MIB
+from potluck.units import GIB, KIB, MIB
 
 _SMALL_BYTES, _WEIGHTS_BYTES = MIB, 256 * KIB
+_BASES = itertools.count(64 * GIB, 64 * GIB)
 
 
 def held(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -19,6 +22,12 @@ def held(tensor: torch.Tensor) -> torch.Tensor | None:
     return torch.empty(0, dtype=tensor.dtype).set_(
         storage.values, tensor.storage_offset(), tensor.shape, tensor.stride()
     )
+
+
+def address(tensor: torch.Tensor) -> int:
+    """On the meta device every allocation is at 0, which in a table of addresses means that there is nothing."""
+    base = vars(tensor.untyped_storage()).setdefault("address", next(_BASES))
+    return base + tensor.storage_offset() * tensor.itemsize
 
 
 def copy_values(source: torch.Tensor, target: torch.Tensor) -> None:
