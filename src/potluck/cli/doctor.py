@@ -151,16 +151,12 @@ def _kernels() -> str:
 
 
 def _accelerators() -> str:
-    import torch
-
-    from potluck.backends.discovery import find_accelerators
+    from potluck.backends.discovery import find_accelerators, nvidia_driver, torch_build
 
     with warnings.catch_warnings(record=True) as problems:
         warnings.simplefilter("always", UserWarning)
         cards = _listed(f"{card.name} with {format_size(card.free_bytes())} free" for card in find_accelerators("auto"))
-    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
-    if torch.version.hip:
-        build = "for ROCm"
+    build = f"{torch_build()}; NVIDIA's driver is {driver}" if (driver := nvidia_driver()) else torch_build()
     return " ".join([f"{cards}; torch is built {build}", *(f"WARNING: {one.message}" for one in problems)])
 
 
