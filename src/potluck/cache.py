@@ -48,8 +48,18 @@ def remember(kind: str, key: str, compute: Callable[[], Any]) -> Any:
 
 def recall(kind: str, key: str) -> Any:
     """The stored value, or None if it is missing, damaged or of another version."""
+    return _read(_record_path(kind, key))
+
+
+def recall_all(kind: str) -> list[Any]:
+    """Every sound value of a kind, the oldest first."""
+    paths = sorted((cache_folder() / kind).glob("*.json"), key=lambda path: path.lstat().st_mtime_ns)
+    return [value for value in map(_read, paths) if value is not None]
+
+
+def _read(path: Path) -> Any:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        record = json.loads(_record_path(kind, key).read_bytes())
+        record = json.loads(path.read_bytes())
         if record == _record(record["value"]):
             return record["value"]
     return None

@@ -20,6 +20,8 @@ class Accelerator(Backend):
     runtime_bytes = 0  # of its memory that a process takes before its first tensor
     slack_bytes = 0  # that its allocator and libraries take beyond what tensors add up to
     multiprocessors = 1  # how many programs of a kernel it takes to keep the device busy
+    driver = ""  # its version
+    obstacle: str | None = None  # why it has no kernels, if others of its kind do, and the cure
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -28,17 +30,19 @@ class Accelerator(Backend):
     @property
     def identity(self) -> str:
         """All that a measurement or a verdict depends on: the device, its libraries and potluck's kernels."""
-        return repr((self.name, torch.__version__, self.kernels.digest if self.kernels else None))
+        return repr((self.name, self.driver, torch.__version__, self.kernels.digest if self.kernels else None))
 
     def trusts(self, path: str, make_trial: Callable[[], Trial]) -> bool:
         """Whether a fast path is right, and no slower than the plain one. It is tried once, and the verdict cached."""
         if path not in self.verdicts:
-            verdict = judge(self.identity, path, make_trial, self.synchronize, self.is_full)
-            self.verdicts[path] = verdict
-            if verdict.outcome in ("wrong", "raised"):
-                message = f"potluck's {path} failed its check on {self.name} ({verdict.detail}), so it is not used."
-                warnings.warn(f"{message} Please report the output of `potluck doctor --check`.", stacklevel=2)
+            self.record(path, judge(self, path, make_trial))
         return self.verdicts[path].outcome == "passed"
+
+    def record(self, path: str, verdict: Verdict) -> None:
+        self.verdicts[path] = verdict
+        if verdict.is_fault:
+            message = f"potluck's {path} failed its check on {self.name} ({verdict.detail}), so it is not used."
+            warnings.warn(f"{message} Please report the output of `potluck doctor --check`.", stacklevel=2)
 
     def matmul(
         self,
@@ -58,7 +62,10 @@ class Accelerator(Backend):
         kernel[tuple(grid)](*arguments, **constants)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """A cheaper way to queue `work` again on the same memory. It has run before, never waits, and is not run."""
+        """A cheaper way to queue `work` again on the same memory. It is not run now.
+
+        It must have run before, and must not wait, upload or keep anything that it allocates.
+        """
         return work
 
     def free_bytes(self) -> int:

@@ -1,5 +1,7 @@
 """Apple silicon's GPU as a backend, through torch's MPS."""
 
+import platform
+
 import torch
 
 from potluck.backends.accelerator import Accelerator
@@ -13,6 +15,7 @@ class Metal(Accelerator):
     def __init__(self) -> None:
         super().__init__(torch.device("mps", 0))  # its tensors report this index, and devices are compared
         self.name = "mps"
+        self.driver = platform.mac_ver()[0]
         self.has_bf16 = torch.backends.mps.is_macos_or_newer(14, 0)
         self.warm_up()
 
