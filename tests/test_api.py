@@ -10,7 +10,7 @@ from families import stock_greedy
 from pipelines import LazyCard
 from potluck.planner import machine
 from potluck.planner.cost import Processor
-from potluck.planner.decide import Span
+from potluck.planner.plan import Span
 from potluck.units import MIB
 
 GREEDY = {"max_tokens": 12, "ignore_eos": True, "temperature": 0}

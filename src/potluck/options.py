@@ -45,6 +45,7 @@ class Resources:
         if threads is not None and not 1 <= threads <= _MAX_THREADS:
             raise UsageError(f"--threads must be between 1 and {_MAX_THREADS}, not {threads}.")
         devices = [name.strip() for name in device.lower().split(",")]
+        devices = ["mps" if name == "mps:0" else name for name in devices]  # torch has both names for a Mac's GPU
         if not _DEVICE.fullmatch(",".join(devices)) or len(set(devices)) < len(devices):
             raise UsageError(
                 f"cannot read the device {device!r}. Use auto, cpu, mps, cuda or a list such as cuda:0,cuda:1."

@@ -1,16 +1,16 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from potluck.formats import BF16
 from potluck.planner.cost import Disk, Hardware, Load, Processor, pass_cost
-from potluck.planner.decide import Draft, Workload, decide
+from potluck.planner.decide import Workload, decide
 from potluck.planner.forecast import forecast
 from potluck.planner.model_info import LayerInfo, ModelInfo
+from potluck.planner.plan import Draft
 from potluck.planner.pool import Offer, PoolModel, assign, assign_alike
-from potluck.units import MIB
 
 GB = 10**9
 DENSE = ModelInfo((LayerInfo(GB, GB, 0),) * 20, LayerInfo(0, 0, 0), BF16, 1, 1, 0, 1, 64)
@@ -40,10 +40,10 @@ def test_a_pass_takes_about_the_time_of_its_slowest_link(found, link, seconds):
     assert (found.limited_by, found.seconds) == (link, pytest.approx(seconds, rel=0.02))
 
 
-def planned(info, ram_gb, context, cards=(), draft=None, draft_cpu=None):
+def planned(info, ram_gb, context, cards=(), draft=None):
     hardware = Hardware(replace(CPU, room_bytes=int(ram_gb * GB)), tuple(cards), Disk(GB, GB), bool(cards))
     plan = decide(info, hardware, Workload(context // 2, context // 2), [draft] if draft else [])
-    return forecast(info, plan, context, draft_cpu)
+    return forecast(info, plan, context)
 
 
 @given(st.floats(1, 30), st.lists(st.integers(2, 24), max_size=2), st.integers(2, 10**5))
@@ -55,22 +55,60 @@ def test_every_weight_has_one_place(ram_gb, cards_gb, context):
     assert places.get("vram", 0) <= sum(cards_gb) * GB
 
 
-@given(st.floats(1, 30), st.floats(2, 30), st.lists(st.integers(2, 24), max_size=2), st.integers(2, 10**5))
-def test_more_ram_makes_the_workload_no_slower(ram_gb, more_gb, cards_gb, context):
-    """With a card, a token alone may be slower: layers are placed for the prompt too.
+@given(
+    st.sampled_from([DENSE, replace(MIXTURE, fused_on_card=True)]),
+    st.floats(1, 30),
+    st.lists(st.floats(2, 24), max_size=2),
+    st.integers(2, 10**5),
+    st.floats(0, 30),
+    st.sampled_from([0, 0.01, 0.3, 5]),
+)
+@example(DENSE, 11, [8], 512, 20, 0)  # where the buffers of larger tiles would push a layer off the card
+def test_more_memory_makes_the_workload_no_slower(info, ram_gb, cards_gb, context, more_ram_gb, more_vram_gb):
+    """With a card, a token alone may be slower: layers are placed for the prompt too."""
 
-    The tile size is pinned. More RAM would make tiles larger, and their buffers can push a layer off a card.
-    """
-    cards = [replace(CARD, room_bytes=size * GB) for size in cards_gb]
-    info = replace(DENSE, kv_bytes=4096, row_bytes=(128 if cards else 16) * MIB)
-    less, more = (planned(info, size, context, cards) for size in (ram_gb, ram_gb + more_gb))
-    assert (more.token + more.prompt_token).seconds <= (less.token + less.prompt_token).seconds * 1.001
+    def seconds(ram_gb, more_gb):
+        card = replace(CARD, call_s=2e-5, replay_s=2e-6, has_kernels=True)
+        cards = [replace(card, room_bytes=int((size + more_gb) * GB)) for size in cards_gb]
+        found = planned(replace(info, kv_bytes=4096), ram_gb, context, cards)
+        return (found.token + found.prompt_token).seconds
+
+    assert seconds(ram_gb + more_ram_gb, more_vram_gb) <= seconds(ram_gb, 0) * 1.001
+
+
+def test_launches_set_the_pace_of_small_layers_unless_they_are_replayed():
+    small = replace(DENSE, layers=(LayerInfo(1000, 1000, 0),) * 100)
+    fused = replace(small, fused_on_card=True)
+    mixture = replace(fused, layers=(LayerInfo(1000, 200, 0, expert_bytes=900),) * 100)
+    plain = replace(CARD, call_s=1e-5)
+    triton = replace(plain, has_kernels=True, replay_s=1e-6)
+
+    def layer_us(info, card, tokens=1):
+        return cost(card=card, tokens=tokens, info=info).seconds / 100 * 1e6
+
+    assert layer_us(fused, triton, 64) == pytest.approx(11, rel=0.1)
+    assert layer_us(mixture, triton) == pytest.approx(16, rel=0.1)
+    assert layer_us(fused, triton, 65) == pytest.approx(110, rel=0.1)
+    assert layer_us(fused, replace(triton, room_bytes=90_000)) == pytest.approx(110, rel=0.1)
+    assert layer_us(small, triton) == pytest.approx(500, rel=0.1)
+    assert layer_us(fused, plain) == pytest.approx(500, rel=0.1)
+    assert layer_us(fused, replace(plain, unpack_s=3e-4)) == pytest.approx(500 + 7 * 300, rel=0.1)
+
+
+def test_the_cpu_computes_the_experts_that_a_card_lacks_but_not_for_a_prompt():
+    info, card = replace(MIXTURE, fused_on_card=True), replace(CARD, room_bytes=11 * GB, has_kernels=True)
+    token, prompt = (cost(card=card, tokens=tokens, info=info) for tokens in (1, 128))
+    # 2 GB are dense. A token uses 2 GB of the experts, and the card holds half of those.
+    assert ("pcie" in token.waits, token.limited_by) == (False, "ram")
+    assert token.seconds == pytest.approx(2 / 500 + 1 / 50, rel=0.02)
+    assert (prompt.limited_by, prompt.seconds) == ("pcie", pytest.approx(9 / 10, rel=0.02))
 
 
 def test_a_draft_pays_for_its_room_and_its_time():
     draft = Draft("small", replace(DENSE, layers=DENSE.layers[:1]), required=True)
     plain, helped = planned(DENSE, 8, 64), planned(DENSE, 8, 64, draft=draft)
-    slow = planned(DENSE, 8, 64, draft=draft, draft_cpu=replace(CPU, memory_rate=GB / 99))
+    rates = Hardware(replace(CPU, memory_rate=GB / 99), (), Disk(GB, GB), False)
+    slow = planned(DENSE, 8, 64, draft=replace(draft, rates=rates))
     assert helped.places["disk"] == pytest.approx(plain.places["disk"] + GB, rel=0.01)
     assert plain.token.seconds / 5 < helped.token.seconds < plain.token.seconds / 4
     assert plain.token.seconds < slow.token.seconds

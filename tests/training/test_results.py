@@ -196,12 +196,12 @@ def test_float16_on_an_old_card_scales_the_loss_down_until_it_fits_and_up_again(
     def note_scale(_):
         scales.append(json.loads(Path(tmp_path, "card", "state", "saved.json").read_text())["loss_scale"])
 
-    result = train(folder, chats, tmp_path / "card", lr=3e-3, save_every=1, on_step=note_scale)
+    result = train(folder, chats, tmp_path / "card", lr=3e-3, save_every=1, on_step=note_scale, device="mps")
     assert result.losses == pytest.approx(expected.losses, rel=5e-3)
     assert 1 < scales[-1] < 2**22
 
     monkeypatch.setattr("potluck.training.learner._LOSS_SCALE", 4.0)
     monkeypatch.setattr("potluck.training.learner._GROWTH_INTERVAL", 2)
     shutil.rmtree(tmp_path / "card")
-    train(folder, chats, tmp_path / "card", lr=3e-3, save_every=1, on_step=note_scale)
+    train(folder, chats, tmp_path / "card", lr=3e-3, save_every=1, on_step=note_scale, device="mps")
     assert scales[3:] == [4, 8, 8]

@@ -25,9 +25,10 @@ from potluck.model.pipeline import Pipeline
 from potluck.model.stage import LocalStage, Stage
 from potluck.model.weight_map import Source
 from potluck.options import GenerationOptions
-from potluck.planner.decide import Draft, Workload
-from potluck.planner.machine import Allocation, Machine, Placement
+from potluck.planner.decide import Workload
+from potluck.planner.machine import Machine
 from potluck.planner.model_info import ModelInfo
+from potluck.planner.plan import Draft
 from potluck.progress import Reporter
 
 
@@ -97,7 +98,7 @@ class Loader:
             plan = machine.plan(info, files.layers, workload, [draft] if draft else [], weights_file)
             reader = resources.enter_context(contextlib.closing(Reader(watch=not self._remote)))
             choose_read_mode(reader, sources, info, plan)
-            allocation = machine.allocate(plan, files.layers, info.stored_format)
+            allocation = machine.allocate(plan, files.layers, info)
             remote = [self._remote.open_stage(files)] if self._remote else []
             self_draft = None if self._draft else draft_sources
             pipeline, stages = assemble(files.meta, sources, info, allocation, reader, self_draft, remote)
@@ -108,13 +109,13 @@ class Loader:
             drafts_from = None
             small_stages: list[LocalStage] = []
             if self._draft and draft and draft_sources:
-                pinned = Placement(self._draft.layers, allocation.ram, pinned=True)
-                in_ram = Allocation([pinned], allocation.ram, allocation.tile_bytes)
-                small, small_stages = assemble(self._draft.meta, draft_sources, draft.info, in_ram, Reader())
+                pinned = allocation.for_draft(plan, draft.info)
+                small, small_stages = assemble(self._draft.meta, draft_sources, draft.info, pinned, Reader())
                 resources.callback(small.close)
                 drafter, drafts_from = ModelDrafter(small), draft.name
             elif self_draft:
-                drafter, drafts_from = SelfDrafter(), "a 4-bit copy in RAM"
+                homes = dict.fromkeys("RAM" if span.card is None else "VRAM" for span in plan.spans)
+                drafter, drafts_from = SelfDrafter(), f"a 4-bit copy in {' and '.join(homes)}"
             load_weights([*small_stages, *stages], progress, machine.preload)
 
             decoder = Decoder(pipeline, drafter)

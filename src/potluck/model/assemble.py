@@ -22,9 +22,9 @@ from potluck.model.pipeline import Pipeline
 from potluck.model.stage import LocalStage, Stage
 from potluck.model.weight_map import Sources
 from potluck.model.weights import Weights
-from potluck.planner.decide import Plan
 from potluck.planner.machine import Allocation, Placement
 from potluck.planner.model_info import ModelInfo
+from potluck.planner.plan import Plan
 from potluck.progress import Progress
 from potluck.units import MIB
 

@@ -20,7 +20,7 @@ from potluck.checkpoint.safetensors import MAX_JSON_BYTES, read_json
 from potluck.data.prompts import Prompter
 from potluck.data.text import checked, open_text
 from potluck.errors import UsageError
-from potluck.formats import FLOAT_FORMATS, FUSED_FORMATS, QUANT_FORMATS, Format
+from potluck.formats import BF16, F16, FLOAT_FORMATS, FUSED_FORMATS, QUANT_FORMATS, Format
 from potluck.memory.process import drop_library_code
 from potluck.model.adapted import fit_adapter
 from potluck.model.fused import can_fuse
@@ -76,7 +76,10 @@ class ModelFiles:
     def info(self, quant: str | None, format: Format | None = None) -> ModelInfo:
         stored = {} if format else self._formats_by_name
         info = model_info(self.meta, format or self.formats[0], QUANT_FORMATS[quant] if quant else None, stored)
-        return replace(info, stored_format=self.formats[0])
+        native = self.formats[0]
+        if native.quantised:
+            native = F16 if self.meta.stated_format == F16 else BF16
+        return replace(info, stored_format=self.formats[0], native_format=native)
 
     def formats_in_use(self, quant: str | None) -> set[Format]:
         return {*self.formats, *self._quantised(quant).values()}

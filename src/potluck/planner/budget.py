@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from potluck.memory.readahead import DEPTH
-from potluck.planner.model_info import ModelInfo
+from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.units import MIB, round_up
 
 MARGIN_BYTES = 48 * MIB  # for library code, threads' stacks and the heap, which grow during the first pass
@@ -34,13 +34,17 @@ def least_tile_bytes(info: ModelInfo) -> int:
     return max(_SMALLEST_TILE_BYTES, info.row_bytes, info.kv_bytes)
 
 
-def choose_tile_bytes(info: ModelInfo, room_bytes: int, accelerated: bool) -> int:
-    """The tile size. Larger means fewer reads and kernel calls, and larger buffers. A disk peaks by 16 MiB."""
-    tile_bytes = least_tile_bytes(info)
+def tile_sizes(info: ModelInfo, room_bytes: int, accelerated: bool) -> list[int]:
+    """The sizes whose buffers fit, ascending. Larger means fewer reads and launches. A disk peaks by 16 MiB."""
+    sizes = [least_tile_bytes(info)]
     largest = (128 if accelerated else 16) * MIB
-    while tile_bytes * 2 <= min(largest, room_bytes // _TILES_IN_BUDGET):
-        tile_bytes *= 2
-    return tile_bytes
+    while sizes[-1] * 2 <= min(largest, room_bytes // _TILES_IN_BUDGET):
+        sizes.append(sizes[-1] * 2)
+    return sizes
+
+
+def choose_tile_bytes(info: ModelInfo, room_bytes: int, accelerated: bool) -> int:
+    return tile_sizes(info, room_bytes, accelerated)[-1]
 
 
 def pass_bytes(info: ModelInfo, tile_bytes: int, tokens: int) -> int:
@@ -87,7 +91,12 @@ def least_room_bytes(info: ModelInfo, cards: int, needed_bytes: int = 0) -> int:
     return info.fixed_bytes + max(least_bytes, needed_bytes) + cards * least_bytes
 
 
+def pinned_bytes(part: LayerInfo) -> int:
+    """What a layer takes when all of it is resident, with the padding of its tiles."""
+    return int(part.paged_bytes * 1.02) + part.fixed_bytes
+
+
 def draft_bytes(info: ModelInfo) -> int:
     """What a draft takes. It is always resident: one that was paged would be no faster than its target."""
     activations_bytes = pass_bytes(info, least_tile_bytes(info), LEAST_PASS_TOKENS) + logits_bytes(info, 1)
-    return int(info.paged_bytes * 1.02) + info.fixed_bytes + activations_bytes
+    return sum(map(pinned_bytes, (info.head, *info.layers))) + activations_bytes

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Literal
 
 from potluck.planner.model_info import LayerInfo, ModelInfo
@@ -12,6 +12,11 @@ Link = Literal["disk", "ram", "vram", "pcie", "compute", "network"]
 USUAL_CALL_S = 2e-5
 _FUSED_CALLS, _STOCK_CALLS, _OUTSIDE_CALLS = 12, 50, 40  # a layer's overhead, in calls of the smallest matmul
 TILE_CALLS = 5  # the same for a tile that comes from the disk or goes there
+GRAPH_TOKENS = 64  # the most for which a card replays a graph, and leaves the experts that it lacks to the CPU
+_DENSE_LAUNCHES, _MIXTURE_LAUNCHES, _STAGE_LAUNCHES = 11, 16, 10  # for a fused layer, and around a stage's layers
+_DENSE_MATMULS, _EXPERT_MATMULS = 7, 24  # in a usual layer, and for the experts that a token chooses in one
+_WAIT_LAUNCHES = 5  # a wait for the card in mid-layer, with the copies and the two graphs around it
+_WHOLE_TILES = 2  # a layer of up to this many tiles' bytes has no matrix that is larger than one
 _OVERLAP = 2.0  # the norm in which overlapping times add up: reading takes some of the cores, and has gaps
 
 
@@ -21,8 +26,13 @@ class Processor:
     memory_rate: float  # bytes of weights a second, for one token
     flops: float
     link_rate: float  # bytes a second from the tier below: the disk for the CPU, RAM for a card
-    call_s: float = USUAL_CALL_S  # the time of the smallest matmul
+    call_s: float = USUAL_CALL_S  # the time of the smallest matmul, which on an accelerator is an eager launch
     read_bytes: float = 16 * MIB  # of each read from the disk
+    is_accelerator: bool = False  # which matters for one that takes the CPU's place
+    has_kernels: bool = False  # whether it is a card that runs Triton's
+    replay_s: float = 0.0  # the time of a launch in a graph
+    unpack_s: float = 0.0  # that a matmul's further launches take, if plain torch must dequantise its weights
+    tile_bytes: int = 128 * MIB
 
 
 @dataclass(frozen=True)
@@ -43,10 +53,28 @@ class Hardware:
     cards: tuple[Processor, ...]
     disk: Disk
     accelerated: bool
+    shared: Processor | None = None  # a GPU that shares RAM, and could take the CPU's place
+    slack_bytes: int = 0  # of RAM, that its allocator would then take
+    forced: bool = False  # whether the user named the accelerators, so that they are used even if they are slower
 
     @property
     def rooms(self) -> list[int]:
         return [one.room_bytes for one in (self.cpu, *self.cards)]
+
+    def alternatives(self) -> list["Hardware"]:
+        """The machine with the CPU computing, and then with its shared GPU instead."""
+        if not self.shared:
+            return [self]
+        room_bytes = min(self.shared.room_bytes, self.cpu.room_bytes - self.slack_bytes)
+        gpu = replace(self.shared, room_bytes=room_bytes, link_rate=self.cpu.link_rate)
+        with_gpu = replace(self, cpu=gpu, accelerated=True, shared=None)
+        return [with_gpu] if self.forced else [replace(self, shared=None), with_gpu]
+
+    def for_training(self) -> "Hardware":
+        """Without the accelerators that multiply more slowly than the CPU, as arithmetic sets the pace of a step."""
+        own = max(self.alternatives(), key=lambda one: one.cpu.flops)
+        cards = tuple(card for card in own.cards if own.forced or card.flops > own.cpu.flops)
+        return replace(own, cards=cards, accelerated=bool(cards)) if own.cards else own
 
 
 @dataclass(frozen=True)
@@ -92,6 +120,9 @@ class Load:
     attended: float  # the values that one token's attention multiplies
     fused_calls: float
     stock_calls: float
+    fused_launches: float  # on a card; 0 if these layers have no fused step there
+    layers: float
+    mixtures: float  # the layers that have experts
 
     @classmethod
     def of(cls, info: ModelInfo, layers: Sequence[LayerInfo], context: int, head: bool = False) -> "Load":
@@ -104,11 +135,17 @@ class Load:
         outside = _OUTSIDE_CALLS if head else 0
         stock = len(layers) * _STOCK_CALLS + outside
         fused = len(layers) * _FUSED_CALLS + outside if info.fused else stock
-        return cls(dense, experts, chosen, weights, cached * info.kv_bytes, cached * 2 * info.width, fused, stock)
+        mixtures = sum(1 for layer in layers if layer.expert_bytes)
+        launches = (len(layers) - mixtures) * _DENSE_LAUNCHES + mixtures * _MIXTURE_LAUNCHES
+        sizes = dense, experts, chosen, weights, cached * info.kv_bytes, cached * 2 * info.width
+        return cls(*sizes, fused, stock, launches if info.fused_on_card else 0, len(layers), mixtures)
 
     @property
     def size_bytes(self) -> float:
         return self.dense_bytes + self.expert_bytes + self.kv_bytes
+
+    def is_fused_on(self, card: Processor) -> bool:
+        return card.has_kernels and self.fused_launches > 0
 
     def part(self, share: float) -> "Load":
         return Load(*(share * value for value in astuple(self)))
@@ -122,17 +159,59 @@ class Load:
 
 def pass_cost(load: Load, cpu: Processor, card: Processor | None = None, tokens: int = 1) -> Cost:
     """A forward pass on the CPU or on `card`, with what does not fit coming from the tiers below."""
-    processor = card or cpu
     above_bytes = max(0, card.room_bytes) if card else 0
     paged_bytes = load.used_beyond(above_bytes + max(0, cpu.room_bytes), tokens)
     moving = Cost({"disk": paged_bytes / cpu.link_rate})
-    if card:
-        moving = slowest(moving, Cost({"pcie": load.used_beyond(above_bytes, tokens) / card.link_rate}))
-    reading = Cost({"vram" if card else "ram": load.used_beyond(0, tokens) / processor.memory_rate})
-    multiplying = Cost({"compute": 2 * tokens * (load.weights + load.attended) / processor.flops})
-    calls = Cost({"compute": (load.stock_calls if card else load.fused_calls) * processor.call_s})
     fetching = Cost({"disk": paged_bytes / cpu.read_bytes * TILE_CALLS * cpu.call_s})
-    return overlapped(moving, slowest(reading, multiplying) + calls + fetching)
+    if card:
+        crossing, computing = _card_costs(load, cpu, card, tokens)
+        return overlapped(slowest(moving, crossing), computing + fetching)
+    work = _work(cpu, "ram", load.used_beyond(0, tokens), tokens * (load.weights + load.attended))
+    if cpu.is_accelerator:
+        return overlapped(moving, _launched(work, load, cpu, replays=False) + fetching)
+    return overlapped(moving, work + Cost({"compute": load.fused_calls * cpu.call_s}) + fetching)
+
+
+def _work(processor: Processor, memory: Link, size_bytes: float, products: float) -> Cost:
+    return slowest(
+        Cost({memory: size_bytes / processor.memory_rate}), Cost({"compute": 2 * products / processor.flops})
+    )
+
+
+def _card_costs(load: Load, cpu: Processor, card: Processor, tokens: int) -> tuple[Cost, Cost]:
+    """The time on the link, and of computing. For few tokens the CPU computes the experts that the card lacks."""
+    used_bytes, absent_bytes = load.used_beyond(0, tokens), load.used_beyond(card.room_bytes, tokens)
+    steady_bytes = load.dense_bytes + load.kv_bytes  # which every pass uses, and the card takes first
+    streamed_bytes = max(0.0, steady_bytes - max(0, card.room_bytes))
+    few = load.is_fused_on(card) and tokens <= GRAPH_TOKENS
+    cold_bytes = absent_bytes - streamed_bytes if few and load.expert_bytes else 0.0
+    cold_share = cold_bytes / max(1, used_bytes - steady_bytes)
+    cold_products = (
+        tokens * load.weights * cold_share * load.chosen_bytes / max(1, load.dense_bytes + load.chosen_bytes)
+    )
+
+    crossing_bytes = absent_bytes - cold_bytes
+    work = _work(card, "vram", used_bytes - cold_bytes, tokens * (load.weights + load.attended) - cold_products)
+    copies = TILE_CALLS * crossing_bytes / cpu.read_bytes
+    computing = _launched(work, load, card, few and not streamed_bytes, copies)
+    if cold_bytes:
+        calls = Cost({"compute": load.mixtures * cold_share * _EXPERT_MATMULS * cpu.call_s})
+        cold = _work(cpu, "ram", cold_bytes, cold_products) + calls
+        hot_s = (used_bytes - steady_bytes - cold_bytes) / card.memory_rate  # which the card spends meanwhile
+        waits = Cost({"compute": load.mixtures * _WAIT_LAUNCHES * card.call_s})
+        computing += cold * max(0.0, 1 - hot_s / cold.seconds) + waits
+    return Cost({"pcie": crossing_bytes / card.link_rate}), computing
+
+
+def _launched(work: Cost, load: Load, card: Processor, replays: bool, copies: float = 0) -> Cost:
+    """An accelerator's work with its launches. Python queues eager ones while the card runs those before."""
+    tiles = max(0.0, load.dense_bytes / card.tile_bytes - _WHOLE_TILES * load.layers)  # beyond one for each matrix
+    launches = tiles + (load.fused_launches if load.is_fused_on(card) else load.stock_calls)
+    running = work + Cost({"compute": launches * card.replay_s + _STAGE_LAUNCHES * card.call_s})
+    if replays:
+        return running
+    matmuls = tiles + load.layers * _DENSE_MATMULS + load.mixtures * _EXPERT_MATMULS
+    return overlapped(running, Cost({"compute": (launches + copies) * card.call_s + matmuls * card.unpack_s}))
 
 
 def hop_cost(width: int, tokens: int, round_trip_s: float, link_rate: float) -> Cost:

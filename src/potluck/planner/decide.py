@@ -3,20 +3,19 @@
 `decide` is a pure function of sizes and rates. `plan` prints its result, and loading obeys it.
 """
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from potluck.memory.device_pager import LANES
 from potluck.planner import budget
-from potluck.planner.cost import Hardware, Load, Processor, pass_cost
+from potluck.planner.cost import Hardware
+from potluck.planner.forecast import forecast
 from potluck.planner.model_info import ModelInfo
-from potluck.units import MIB
+from potluck.planner.place import place
+from potluck.planner.plan import Draft, Plan, Span, draft_shares, make_plan
 
 _LEAST_NEW_TOKENS = 8  # for a draft to be worth its loading
 _RESIDENT_SHARE = 0.9  # of the weights: with this much in memory, a pass is cheap
-_DRAFT_SHARE = 0.8  # of the spare RAM: the most that a draft chosen automatically may take
-_METAL_TILE_BYTES = 8 * MIB  # for larger ones its allocator takes 1 GiB at a time
+_DRAFT_SHARE = 0.8  # of a processor's spare memory: the most that a draft chosen automatically may take
 
 
 @dataclass(frozen=True)
@@ -24,101 +23,121 @@ class Workload:
     prompt_tokens: int = 256
     new_tokens: int = 256
 
-
-@dataclass(frozen=True)
-class Draft:
-    """A source of drafts that has weights, which stay in RAM."""
-
-    name: str | None  # of a small model. None is the self-draft: a 4-bit copy of the model itself
-    info: ModelInfo
-    required: bool = False  # whether to use it whatever it costs
-    download_bytes: int = 0
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.new_tokens
 
 
-@dataclass(frozen=True)
-class Span:
-    layers: range
-    card: int | None  # None is the CPU
+def decide(
+    info: ModelInfo,
+    hardware: Hardware,
+    workload: Workload,
+    drafts: Sequence[Draft] = (),
+    allowed: Callable[[Plan], bool] = lambda plan: True,
+) -> Plan:
+    """The fastest `allowed` plan. `drafts` are in order of preference. A pool's client has an `info` with no layers."""
+
+    def rank(plan: Plan) -> tuple[float, ...]:
+        refusals = not allowed(plan), not _draft_fits(info, hardware, plan, 1.0)
+        return *refusals, *_disobedience(info, plan, workload), _seconds(info, plan, workload)
+
+    def best(draft: Draft | None) -> Plan | None:
+        plans = _plans(info, hardware, workload, draft)
+        if draft and not draft.required:
+            plans = (plan for plan in plans if _draft_fits(info, hardware, plan, _DRAFT_SHARE))
+        return min(plans, key=rank, default=None)
+
+    plain = best(None)
+    assert plain
+    for draft in drafts:
+        can_run = draft.name or info.layers  # the self-draft needs the KV cache of local layers
+        if draft.required or (can_run and drafts_pay(info, hardware, plain, workload)):
+            plan = best(draft)
+            # The CPU alone is planned without measuring it, so there the times say nothing.
+            if plan and (draft.required or not (plain.accelerated or plan.accelerated) or rank(plan) < rank(plain)):
+                return plan
+    return plain
 
 
-@dataclass(frozen=True)
-class Plan:
-    spans: Sequence[Span]
-    tile_bytes: int
-    draft: Draft | None
-    hardware: Hardware  # with the free bytes that are left for weights and the KV cache
+def decide_training(info: ModelInfo, hardware: Hardware, workload: Workload) -> Plan:
+    """Where layers train: on the accelerators that `Hardware.for_training` keeps, and only on those."""
+    kept = hardware.for_training()
+    useful = {index for index, card in enumerate(hardware.cards) if card in kept.cards}
+    own = replace(kept, cards=hardware.cards, forced=hardware.forced or len(useful) == len(hardware.cards))
+    return decide(replace(info, fused_on_card=False), own, workload, allowed=lambda plan: set(plan.cards) <= useful)
 
 
-def decide(info: ModelInfo, hardware: Hardware, workload: Workload, drafts: Sequence[Draft] = ()) -> Plan:
-    """The plan for a model. `drafts` are in order of preference. A pool's client has an `info` with no layers."""
-    spare_bytes = hardware.cpu.room_bytes - budget.least_room_bytes(info, len(hardware.cards))
-    resident = _RESIDENT_SHARE * info.paged_bytes <= (sum(hardware.rooms[1:]) or spare_bytes)  # on cards, or in RAM
-    # With resident weights a pass is cheap, and so is a short answer: there, n-grams are all that pays.
-    pays = not (resident and info.layers) and workload.new_tokens >= _LEAST_NEW_TOKENS
-    suitable = (one for one in drafts if one.required or (pays and _suits(one, info, hardware, spare_bytes)))
-    draft = next(suitable, None)
-
-    ram_bytes = hardware.cpu.room_bytes - (budget.draft_bytes(draft.info) if draft else 0)
-    stage_bytes = min([ram_bytes // (1 + len(hardware.cards)), *hardware.rooms[1:]])  # each stage has buffers in RAM
-    tile_bytes = budget.choose_tile_bytes(info, stage_bytes - info.fixed_bytes, hardware.accelerated)
-    if hardware.accelerated and not hardware.cards:
-        tile_bytes = min(tile_bytes, max(_METAL_TILE_BYTES, budget.least_tile_bytes(info)))
-    working_bytes = budget.working_bytes(info, tile_bytes)
-    read_bytes = info.read_bytes(tile_bytes)
-    disk_rate = hardware.disk.rate(read_bytes)
-    cpu = replace(hardware.cpu, room_bytes=ram_bytes - working_bytes, link_rate=disk_rate, read_bytes=read_bytes)
-    cards = [replace(one, room_bytes=one.room_bytes - working_bytes - LANES * tile_bytes) for one in hardware.cards]
-
-    head_on_card = cards and resident and not info.layers
-    spans = [Span(range(0), 0)] if head_on_card else place(info, cpu, cards, workload)
-    return Plan(spans, tile_bytes, draft, replace(hardware, cpu=cpu, cards=tuple(cards)))
+def drafts_pay(info: ModelInfo, hardware: Hardware, plain: Plan, workload: Workload) -> bool:
+    """With resident weights a pass is cheap, and so is a short answer: there, n-grams are all that pays."""
+    on_cards = sum(hardware.cards[index].room_bytes for index in plain.cards)
+    room_bytes = on_cards or _ram_bytes(hardware, plain) - budget.least_room_bytes(info, 0)
+    resident = bool(info.layers) and _RESIDENT_SHARE * info.paged_bytes <= room_bytes
+    return not resident and workload.new_tokens >= _LEAST_NEW_TOKENS
 
 
-def _suits(draft: Draft, info: ModelInfo, hardware: Hardware, spare_bytes: int) -> bool:
-    """Whether a draft can run and fits. The self-draft needs the CPU, and the KV cache of local layers."""
-    can_run = draft.name or (info.layers and not hardware.accelerated)
-    return bool(can_run) and budget.draft_bytes(draft.info) <= _DRAFT_SHARE * spare_bytes
+def _plans(info: ModelInfo, hardware: Hardware, workload: Workload, draft: Draft | None) -> Iterator[Plan]:
+    """Every sensible plan, those without a card first. More memory only adds to them, so it never slows the best."""
+    for own in hardware.alternatives():
+        alone = [Span(range(len(info.layers)), None)]
+        room_bytes = own.cpu.room_bytes - draft_shares(draft, alone, None).get(None, 0) - info.fixed_bytes
+        sizes = budget.tile_sizes(info, room_bytes, own.cpu.is_accelerator)
+        for tile_bytes in sizes if own.cpu.is_accelerator else sizes[-1:]:
+            yield make_plan(info, own, alone, tile_bytes, draft, None)
+    if hardware.cards:
+        for tile_bytes in budget.tile_sizes(info, hardware.cpu.room_bytes - info.fixed_bytes, True):
+            yield from _card_plans(info, hardware, workload, draft, tile_bytes)
 
 
-def place(
-    info: ModelInfo, cpu: Processor, cards: Sequence[Processor], workload: Workload, streams: bool | None = None
-) -> list[Span]:
-    """Fill the fastest cards from the last layer down, then stream the rest to a card or compute it on the CPU.
-
-    Unless `streams` says which, that is whichever is faster.
-    """
-    spans: list[Span] = []
-    stop = len(info.layers)
-    kv_bytes = info.kv_bytes * (workload.prompt_tokens + workload.new_tokens)
-    useful = [index for index, card in enumerate(cards) if card.memory_rate > min(cpu.memory_rate, cpu.link_rate)]
+def _card_plans(
+    info: ModelInfo, hardware: Hardware, workload: Workload, draft: Draft | None, tile_bytes: int
+) -> Iterator[Plan]:
+    kv_bytes = info.kv_bytes * workload.tokens
     sizes = [layer.paged_bytes + layer.fixed_bytes + kv_bytes for layer in info.layers]
-    for index in sorted(useful, key=lambda index: -cards[index].memory_rate):
-        start = stop
-        free_bytes = cards[index].room_bytes - (0 if spans else info.head.paged_bytes)
-        # Dequantising can make a card slower than RAM. It then takes only what RAM cannot hold.
-        faster = cards[index].memory_rate > cpu.memory_rate
-        while start and (faster or sum(sizes[:start]) > cpu.room_bytes) and sizes[start - 1] <= free_bytes:
-            start -= 1
-            free_bytes -= sizes[start]
-        if start < stop:
-            spans.insert(0, Span(range(start, stop), index))
-            stop = start
-    if not stop:
-        return spans or [Span(range(0), None)]
+    head_bytes = info.head.paged_bytes
+    if draft and not draft.name:  # each layer brings its copy
+        copy = draft.info
+        sizes = [size + budget.pinned_bytes(layer) for size, layer in zip(sizes, copy.layers, strict=False)]
+        head_bytes += budget.draft_bytes(copy.only(range(0), True))
+    small = draft if draft and draft.name else None
+    for draft_card in [None, *range(len(hardware.cards))] if small else [None]:
+        empty = make_plan(info, hardware, [], tile_bytes, small, draft_card).hardware
+        for spans in place(sizes, head_bytes, empty.cpu.room_bytes, empty.cards, hardware.forced):
+            plan = make_plan(info, hardware, spans, tile_bytes, draft, draft_card)
+            if plan.cards and draft_card in (None, *plan.cards) and _buffers_fit(info, hardware, plan):
+                yield plan
 
-    rest = Load.of(info, info.layers[:stop], workload.prompt_tokens + workload.new_tokens // 2)
 
-    def seconds(index: int | None) -> float:
-        card = None if index is None else replace(cards[index], room_bytes=0)
-        prompt = pass_cost(rest, cpu, card, workload.prompt_tokens)
-        return (prompt + pass_cost(rest, cpu, card) * workload.new_tokens).seconds
+def _buffers_fit(info: ModelInfo, hardware: Hardware, plan: Plan) -> bool:
+    """Whether tiles are small enough for each card in use, and for RAM, where each stage has buffers."""
+    shares = draft_shares(plan.draft, plan.spans, plan.draft_card)
+    stages = len(plan.spans) + (0 if plan.draft_card is None else 1)
+    rooms = [(hardware.cpu.room_bytes - shares.get(None, 0)) // stages]
+    rooms += [hardware.cards[index].room_bytes - shares.get(index, 0) for index in plan.cards]
+    return plan.tile_bytes in budget.tile_sizes(info, min(rooms) - info.fixed_bytes, True)
 
-    options: list[int | None] = [] if streams and cards else [None]
-    if streams is not False:
-        options += range(len(cards))
-    chosen = min(options, key=seconds)
-    # A card has one stage, so the one that takes the rest adds it to its own layers.
-    counts = {span.card: len(span.layers) for span in spans}
-    counts = counts | {chosen: counts[chosen] + stop} if chosen in counts else {chosen: stop} | counts
-    edges = itertools.pairwise([0, *itertools.accumulate(counts.values())])
-    return [Span(range(start, stop), card) for (start, stop), card in zip(edges, counts, strict=True)]
+
+def _draft_fits(info: ModelInfo, hardware: Hardware, plan: Plan, share: float) -> bool:
+    """Whether the draft takes at most this share of what each processor has beyond the model's least."""
+    spare: dict[int | None, int] = {None: _ram_bytes(hardware, plan) - budget.least_room_bytes(info, len(plan.cards))}
+    spare |= {index: hardware.cards[index].room_bytes - budget.least_room_bytes(info, 0) for index in plan.cards}
+    shares = draft_shares(plan.draft, plan.spans, plan.draft_card)
+    return all(size_bytes <= share * spare[card] for card, size_bytes in shares.items())
+
+
+def _ram_bytes(hardware: Hardware, plan: Plan) -> int:
+    """The RAM that the plan began with. A GPU that shares it has less than the CPU."""
+    return hardware.alternatives()[-1 if plan.hardware.cpu.is_accelerator else 0].cpu.room_bytes
+
+
+def _disobedience(info: ModelInfo, plan: Plan, workload: Workload) -> tuple[bool, ...]:
+    """Cards that the user named must be used: for the whole model if it fits, and then for its draft too."""
+    if not (plan.hardware.forced and plan.hardware.cards):
+        return ()
+    is_whole = forecast(info, plan, workload.tokens).places.keys() <= {"vram"}
+    drafts_in_ram = bool(plan.draft and plan.draft.name) and plan.draft_card is None
+    return not plan.cards, not is_whole, not is_whole or drafts_in_ram
+
+
+def _seconds(info: ModelInfo, plan: Plan, workload: Workload) -> float:
+    found = forecast(info, plan, workload.tokens, prompt_tokens=workload.prompt_tokens)
+    return (found.prompt_token * workload.prompt_tokens + found.token * workload.new_tokens).seconds

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from potluck.planner import budget
 from potluck.planner.cost import Cost, Load, Processor, pass_cost
-from potluck.planner.decide import Draft, Plan
 from potluck.planner.model_info import ModelInfo
+from potluck.planner.plan import Draft, Plan, Span
 
 USUAL_CONTEXT = 256
 # The chance that a tree holds the next token at each depth. These reproduce the means of the drafting benchmark.
@@ -22,17 +22,18 @@ class Forecast:
     prompt_token: Cost
     places: dict[str, int]  # bytes of weights, in "vram", "ram" and "disk"
     spill_bytes: int  # of the KV cache
+    cold_share: float  # of the experts: those that the CPU computes for a card
 
 
 def forecast(
-    info: ModelInfo, plan: Plan, context: int, draft_cpu: Processor | None = None, remote: PassCost | None = None
+    info: ModelInfo, plan: Plan, context: int, remote: PassCost | None = None, prompt_tokens: int | None = None
 ) -> Forecast:
-    """The cost of a token. `draft_cpu` has the rates for the draft's format. `remote` is a pool's part of a pass."""
+    """The cost of a token. `remote` is a pool's part of a pass. The prompt is half of the context, unless given."""
     cpu, cards = plan.hardware.cpu, plan.hardware.cards
-    stages, places, spill_bytes = [], Counter[str](), 0.0
+    stages, places, spill_bytes, cold_bytes = [], Counter[str](), 0.0, 0.0
     free_bytes = max(0, cpu.room_bytes - info.fixed_bytes)
     for span in sorted(plan.spans, key=lambda span: span.card is None):
-        load = Load.of(info, info.layers[span.layers.start : span.layers.stop], context, head=span is plan.spans[-1])
+        load = _load(info, span, context, span is plan.spans[-1])
         card = None if span.card is None else cards[span.card]
         on_card = min(load.size_bytes, max(0, card.room_bytes)) if card else 0
         in_ram = min(load.size_bytes - on_card, free_bytes)
@@ -43,20 +44,53 @@ def forecast(
             places[name] += int(max(0, size - kv_bytes))
             kv_bytes = max(0, kv_bytes - size)
         spill_bytes += max(0, load.kv_bytes - on_card - in_ram)
+        if card and load.is_fused_on(card):
+            cold_bytes += min(load.expert_bytes, load.size_bytes - on_card)
 
     def one_pass(tokens: int) -> Cost:
         return sum((pass_cost(*stage, tokens) for stage in stages), remote(tokens) if remote else Cost())
 
-    token = _speculative(one_pass, plan.draft, draft_cpu or cpu, context) if plan.draft else one_pass(1)
-    room_bytes = cpu.room_bytes + budget.working_bytes(info, plan.tile_bytes)
-    chunk = min(context // 2, budget.pass_tokens(info, room_bytes // 2, plan.hardware.accelerated))
-    return Forecast(token, one_pass(chunk) * (1 / chunk), dict(+places), int(spill_bytes))
+    token = _speculative(one_pass, plan.draft, _drafting(plan, plan.draft, context)) if plan.draft else one_pass(1)
+    chunk = max(1, min(context // 2 if prompt_tokens is None else prompt_tokens, _pass_tokens(info, plan)))
+    cold_share = cold_bytes / max(1, sum(layer.expert_bytes for layer in info.layers))
+    return Forecast(token, one_pass(chunk) * (1 / chunk), dict(+places), int(spill_bytes), cold_share)
 
 
-def _speculative(one_pass: PassCost, draft: Draft, cpu: Processor, context: int) -> Cost:
+def _load(info: ModelInfo, span: Span, context: int, head: bool) -> Load:
+    return Load.of(info, info.layers[span.layers.start : span.layers.stop], context, head)
+
+
+def _pass_tokens(info: ModelInfo, plan: Plan) -> int:
+    """The largest chunk of a prompt that every stage can take."""
+    working_bytes = budget.working_bytes(info, plan.tile_bytes)
+    chunks = []
+    for span in plan.spans:
+        processor = plan.hardware.cpu if span.card is None else plan.hardware.cards[span.card]
+        accelerated = span.card is not None or processor.is_accelerator
+        chunks.append(budget.pass_tokens(info, (processor.room_bytes + working_bytes) // 2, accelerated))
+    return min(chunks)
+
+
+def _drafting(plan: Plan, draft: Draft, context: int) -> Cost:
+    """One pass of the draft, whose weights are all resident."""
+    rates = draft.rates or plan.hardware
+    spans = [Span(range(len(draft.info.layers)), plan.draft_card)] if draft.name else plan.spans
+    # Beside a GPU that shares RAM, the self-draft runs where the model does, and a draft model on the CPU.
+    cpu = (rates.shared if plan.hardware.cpu.is_accelerator and not draft.name else None) or rates.cpu
+    cost = Cost()
+    for span in spans:
+        load = _load(draft.info, span, context, span is spans[-1])
+        card = None if span.card is None else _holding(rates.cards[span.card], load, plan)
+        cost += pass_cost(load, _holding(cpu, load, plan), card)
+    return cost
+
+
+def _holding(processor: Processor, load: Load, plan: Plan) -> Processor:
+    return replace(processor, room_bytes=int(load.size_bytes) + 1, tile_bytes=plan.tile_bytes)
+
+
+def _speculative(one_pass: PassCost, draft: Draft, drafting: Cost) -> Cost:
     """A token's cost at the best depth of drafting."""
-    load = Load.of(draft.info, draft.info.layers, context, head=True)
-    drafting = pass_cost(load, replace(cpu, room_bytes=int(load.size_bytes) + 1))
     acceptance = _SMALL_MODEL_ACCEPTANCE if draft.name else _SELF_DRAFT_ACCEPTANCE
 
     def at_depth(depth: int) -> Cost:

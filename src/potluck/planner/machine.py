@@ -1,66 +1,34 @@
 """This machine as potluck may use it: its budgets, its rates, and the memory that a plan is given."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from potluck.backends.accelerator import Accelerator
-from potluck.backends.backend import Backend
-from potluck.backends.cpu.backend import HOST
 from potluck.backends.cpu.loader import compiler_bytes
 from potluck.backends.discovery import find_accelerators
-from potluck.backends.generic.quantise import dtype_of
 from potluck.errors import BudgetError
-from potluck.formats import BF16, Format
 from potluck.memory import process
 from potluck.memory.preload import Preload
-from potluck.memory.tier import Levels, Tier
+from potluck.memory.tier import Tier
 from potluck.options import Resources
 from potluck.planner import budget
+from potluck.planner.allocation import CPU as CPU
+from potluck.planner.allocation import Allocation, Placement
+from potluck.planner.cards import SHARE_OF_FREE, budget_cards, compute_dtype, counts_as_resident
 from potluck.planner.cost import Hardware, Processor
-from potluck.planner.decide import Draft, Plan, Workload, decide
-from potluck.planner.measure import measure_card, measure_cpu
+from potluck.planner.decide import Workload, decide, decide_training, drafts_pay
+from potluck.planner.measure import measure_cpu
+from potluck.planner.measure_card import measure_card
 from potluck.planner.measure_disk import USUAL_DISK, measure_disk
 from potluck.planner.model_info import ModelInfo
+from potluck.planner.plan import Draft, Plan
 from potluck.units import GIB, MIB, format_size, round_up
 
-CPU = torch.device("cpu")
-_SHARE_OF_FREE = 0.92  # a default budget leaves the rest for other programs, and for fragmentation
 _UNMEASURED = Processor(0, memory_rate=2e10, flops=1e11, link_rate=USUAL_DISK.read_rate)
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where a range of layers runs."""
-
-    layers: range
-    tier: Tier  # RAM, for the CPU and for an accelerator that shares it
-    accelerator: Accelerator | None = None
-    dtype: torch.dtype = torch.float32
-    pinned: bool = False  # whether its weights must all stay in RAM
-
-    @property
-    def backend(self) -> Backend:
-        return self.accelerator or HOST
-
-    @property
-    def device(self) -> torch.device:
-        return self.backend.device
-
-    def levels(self, ram: Tier) -> Levels:
-        return ((self.tier, self.device),) if self.tier is ram else ((self.tier, self.device), (ram, CPU))
-
-
-@dataclass(frozen=True)
-class Allocation:
-    """A plan with its real devices and tiers."""
-
-    placements: Sequence[Placement]
-    ram: Tier
-    tile_bytes: int
 
 
 class Machine:
@@ -72,10 +40,12 @@ class Machine:
         process.drop_library_code()  # so that starting up does not set the smallest budget
         if resources.threads:
             torch.set_num_threads(resources.threads)
-        self._cards = self._budget_cards(find_accelerators(resources.device))
-        available = process.resident_bytes() + int(process.available_bytes() * _SHARE_OF_FREE)
+        self._cards = budget_cards(find_accelerators(resources.device), resources)
+        self._forced = resources.device != "auto"
+        self._shared_bytes: Callable[[], int] = lambda: 0  # of RAM that a GPU in use takes beyond the resident size
+        available = process.resident_bytes() + int(process.available_bytes() * SHARE_OF_FREE)
         self.ram_bytes = available if resources.ram_bytes is None else resources.ram_bytes
-        if self.ram_bytes > available / _SHARE_OF_FREE + 256 * MIB:
+        if self.ram_bytes > available / SHARE_OF_FREE + 256 * MIB:
             message = f"--ram is {format_size(self.ram_bytes)}, and only {format_size(available)} is available."
             warnings.warn(f"{message} Using that.", stacklevel=2)
             self.ram_bytes = available
@@ -89,6 +59,11 @@ class Machine:
         self.settle(info)
         footprint = self.footprint()
         room_bytes = budget.least_room_bytes(info, len(self._cards), working_bytes)
+        if self._unified and self._forced:
+            room_bytes += self._unified.slack_bytes
+        elif self._unified and self.ram_bytes < footprint.needed_bytes(room_bytes + self._unified.slack_bytes):
+            del self._cards[self._unified]  # the CPU needs less
+            room_bytes = budget.least_room_bytes(info, 0, working_bytes)
         if self.ram_bytes < footprint.needed_bytes(room_bytes):
             needed = footprint.quoted_bytes(room_bytes)
             given, advice = f"--ram is {format_size(self.ram_bytes)}", "Raise --ram"
@@ -100,11 +75,11 @@ class Machine:
             needed = budget.least_room_bytes(info, 0, working_bytes)
             if size_bytes < needed:
                 needed = round_up(needed + card.runtime_bytes + card.slack_bytes, MIB)
-                message = f"this model needs at least {format_size(needed)} on {card.name}, which has less"
-                if self._resources.vram_bytes or self._resources.device != "auto":
-                    raise BudgetError(f"{message} free or allowed. Raise --vram, or pass --device cpu.", needed)
-                warnings.warn(f"{message} free. Going on without it.", stacklevel=2)
-                del self._cards[card]
+                self._give_up(
+                    card,
+                    f"this model needs at least {format_size(needed)} on {card.name}, which has less free or allowed.",
+                    needed,
+                )
 
     def settle(self, info: ModelInfo) -> None:
         """Give back what starting up took, if the model could use it."""
@@ -121,27 +96,32 @@ class Machine:
 
     def spare_bytes(self, info: ModelInfo) -> int:
         """The RAM beyond the least that the model needs."""
-        return self.room_bytes() - budget.least_room_bytes(info, len(self._cards))
+        slack_bytes = self._unified.slack_bytes if self._unified and self._forced else 0
+        return self.room_bytes() - slack_bytes - budget.least_room_bytes(info, len(self._cards))
+
+    def spare_vram_bytes(self, info: ModelInfo) -> int:
+        """The same on the largest card."""
+        sizes = [size for card, size in self._cards.items() if not card.shares_ram]
+        return max(sizes, default=0) - budget.least_room_bytes(info, 0)
 
     def hardware(
         self, info: ModelInfo, training: bool = False, weights: Path | None = None, thorough: bool = False
     ) -> Hardware:
         """The measured rates for this model's format. The disk's is that of the file `weights`, if there is one.
 
-        A `thorough` measurement takes more RAM, so that a large cache in the processor cannot flatter it.
+        A `thorough` measurement takes more RAM, so that a large cache in the processor cannot flatter it. A race
+        against an accelerator is always thorough.
         """
         room_bytes = self.room_bytes()
         disk = measure_disk(weights)
-        cards = [
-            measure_card(card, info.format, _dtype(card, info.stored_format), size, room_bytes)
-            for card, size in self._cards.items()
-        ]
+        free_bytes = room_bytes - self.preload.held_bytes
+        sample_bytes = free_bytes if thorough or self._cards else min(room_bytes, 128 * MIB)
+        cpu = replace(measure_cpu(info.format, sample_bytes, training), room_bytes=room_bytes, link_rate=disk.read_rate)
+        measured = [self._measure(card, info, free_bytes, training) for card in list(self._cards)]
+        cards = tuple(filter(None, measured))
         if self._unified:
-            cpu, cards = replace(cards[0], room_bytes=min(room_bytes, cards[0].room_bytes)), []
-        else:
-            sample_bytes = room_bytes if thorough else min(room_bytes, 128 * MIB)
-            cpu = replace(measure_cpu(info.format, sample_bytes, training), room_bytes=room_bytes)
-        return Hardware(replace(cpu, link_rate=disk.read_rate), tuple(cards), disk, self.has_cards)
+            return Hardware(cpu, (), disk, False, cards[0], self._unified.slack_bytes, self._forced)
+        return Hardware(cpu, cards, disk, bool(cards), forced=self._forced)
 
     def plan(
         self,
@@ -150,31 +130,59 @@ class Machine:
         workload: Workload,
         drafts: Sequence[Draft] = (),
         weights: Path | None = None,
+        training: bool = False,
     ) -> Plan:
-        """`decide`, for the `layers` that this machine computes. With one processor it needs no rates."""
+        """`decide`, for the `layers` that this machine computes. With only a CPU it needs no rates."""
         info = replace(info, layers=info.layers[layers.start : layers.stop])
-        if self._cards and not self._unified:
-            return decide(info, self.hardware(info, weights=weights), workload, drafts)
-        cpu = replace(_UNMEASURED, room_bytes=min([self.room_bytes(), *self._cards.values()]))
-        return decide(info, Hardware(cpu, (), USUAL_DISK, self.has_cards), workload, drafts)
+        if not self._cards:
+            cpu = replace(_UNMEASURED, room_bytes=self.room_bytes())
+            return decide(info, Hardware(cpu, (), USUAL_DISK, False), workload, drafts)
+        hardware = self.hardware(info, training, weights)
+        if training:
+            return decide_training(info, hardware, workload)
+        pays = drafts_pay(info, hardware, decide(info, hardware, workload), workload)
+        drafts = [
+            replace(one, rates=self.hardware(one.info, weights=weights)) for one in drafts if one.required or pays
+        ]
+        if drafts:  # a card may have run out of memory since
+            hardware = self.hardware(info, weights=weights)
+        return decide(info, hardware, workload, drafts)
 
-    def allocate(self, plan: Plan, layers: range, stored: Format, training: bool = False) -> Allocation:
-        """Make the tiers for a plan of these `layers`, whose weights are `stored` in this format."""
+    def allocate(self, plan: Plan, layers: range, info: ModelInfo, training: bool = False) -> Allocation:
+        """Make the tiers for a plan of these `layers`."""
+        unified = self._unified if plan.hardware.cpu.is_accelerator else None
+        if unified:
+            counted = counts_as_resident(unified)
+            self._shared_bytes = lambda: unified.slack_bytes + (0 if counted else unified.used_bytes())
         ram = Tier(self.ram_bytes - budget.MARGIN_BYTES, self._used_bytes)
         placements = []
         for span in plan.spans:
-            card = self._unified if span.card is None else list(self._cards)[span.card]
+            card = unified if span.card is None else list(self._cards)[span.card]
             own = layers[span.layers.start : span.layers.stop]
             if card:
-                placements.append(Placement(own, self._tier(card, ram), card, _dtype(card, stored, training)))
+                placements.append(Placement(own, self._tier(card, ram), card, compute_dtype(card, info, training)))
             else:
                 placements.append(Placement(own, ram))
         return Allocation(placements, ram, plan.tile_bytes)
 
     @property
     def _unified(self) -> Accelerator | None:
-        """The accelerator that shares RAM, and so takes the CPU's place."""
+        """The accelerator that shares RAM, and so may take the CPU's place."""
         return next((card for card in self._cards if card.shares_ram), None)
+
+    def _measure(self, card: Accelerator, info: ModelInfo, ram_bytes: int, training: bool) -> Processor | None:
+        size_bytes = min(self._cards[card], ram_bytes - card.slack_bytes) if card.shares_ram else self._cards[card]
+        rates = measure_card(card, info.format, compute_dtype(card, info, training), size_bytes, ram_bytes, training)
+        if not rates:
+            self._give_up(card, f"{card.name} ran out of memory at once. Another program may have taken it.", 0)
+            return None
+        return replace(rates, room_bytes=self._cards[card], is_accelerator=True, has_kernels=card.kernels is not None)
+
+    def _give_up(self, card: Accelerator, problem: str, needed_bytes: int) -> None:
+        if self._resources.vram_bytes or self._forced:
+            raise BudgetError(f"{problem} Raise --vram, close other programs, or pass --device cpu.", needed_bytes)
+        warnings.warn(f"{problem} Going on without it.", stacklevel=3)
+        del self._cards[card]
 
     def _tier(self, card: Accelerator, ram: Tier) -> Tier:
         if card.shares_ram:
@@ -185,21 +193,4 @@ class Machine:
         return Tier(self._cards[card])
 
     def _used_bytes(self) -> int:
-        shared_bytes = sum(card.used_bytes() + card.slack_bytes for card in self._cards if card.shares_ram)
-        return self.reserved_bytes + process.resident_bytes() + shared_bytes - self.preload.held_bytes
-
-    def _budget_cards(self, cards: list[Accelerator]) -> dict[Accelerator, int]:
-        """The bytes of tensors that each card may hold."""
-        budgets = {card: int(card.free_bytes() * _SHARE_OF_FREE) for card in cards}
-        for card, size in zip(cards, self._resources.vram_for(len(cards)), strict=False):
-            budgets[card] = min(budgets[card], size - card.runtime_bytes)
-        return {card: size - card.slack_bytes for card, size in budgets.items()}
-
-
-def _dtype(card: Accelerator, format: Format, training: bool = False) -> torch.dtype:
-    """Compute in the weights' own format, and train in 16 bits. A bf16 model can overflow float16, so never gets it."""
-    if format == BF16 or format.quantised:
-        return torch.bfloat16 if card.has_bf16 else torch.float32
-    if training:
-        return torch.bfloat16 if card.has_bf16 else torch.float16
-    return dtype_of(format)
+        return self.reserved_bytes + process.resident_bytes() + self._shared_bytes() - self.preload.held_bytes

@@ -30,6 +30,7 @@ class ModelInfo:
     fused: bool = False  # whether a few kernel calls replace a layer on the CPU
     fused_on_card: bool = False  # the same on a card that has Triton's kernels
     stored_format: Format = BF16  # of most weights, in the checkpoint
+    native_format: Format = BF16  # that it was trained in. If its weights are quantised and do not say, bf16
     family: str = ""
     parameters: int = 0
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from potluck.planner import budget
 from potluck.planner.cost import Cost, Hardware, Load, Processor, hop_cost, pass_cost
@@ -38,11 +38,18 @@ class Offer:
 def offer_of(
     info: ModelInfo, hardware: Hardware, aside_bytes: int, disk_bytes: int, round_trip_s: float, link_rate: float
 ) -> Offer:
+    load = Load.of(info, info.layers, 0)
+    hardware = min(hardware.alternatives(), key=lambda one: pass_cost(load, one.cpu).seconds)
     rooms, processors = [], (*hardware.cards, hardware.cpu)
     for one in processors:
-        tile_bytes = budget.choose_tile_bytes(info, one.room_bytes, hardware.accelerated)
+        accelerated = one is not hardware.cpu or one.is_accelerator
+        tile_bytes = budget.choose_tile_bytes(info, one.room_bytes, accelerated)
         room_bytes = one.room_bytes - budget.pass_bytes(info, tile_bytes, budget.LEAST_PASS_TOKENS) - aside_bytes
-        rooms.append((max(0, room_bytes), one.memory_rate))
+        rate = one.memory_rate
+        if accelerated:  # the host knows only rates, so this one allows for launches
+            holding = replace(one, room_bytes=math.ceil(load.size_bytes), tile_bytes=tile_bytes)
+            rate = max(1.0, load.used_beyond(0, 1) / pass_cost(load, hardware.cpu, holding).seconds)
+        rooms.append((max(0, room_bytes), rate))
     flops = max(one.flops for one in processors)
     return Offer(tuple(rooms), hardware.disk.rate(tile_bytes), disk_bytes, round_trip_s, link_rate, flops)
 

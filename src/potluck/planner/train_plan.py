@@ -20,6 +20,7 @@ def plan_training(
     job: Job, hardware: Hardware, recompute: bool, disk_bytes: int, earlier: Chunking | None = None
 ) -> TrainPlan:
     """`disk_bytes` are free for spilling. A run keeps its `earlier` chunking, and so its rounding, if that fits."""
+    hardware = hardware.for_training()
     info, accelerated = job.info, hardware.accelerated
     rooms = [room - info.fixed_bytes for room in hardware.rooms]
     room_bytes = min(rooms)

@@ -118,9 +118,9 @@ def open_shard(setup: Setup, progress: Progress, messages_bytes: int = 0, in_pla
         replace(layer, paged_bytes=layer.paged_bytes + 3 * size, active_bytes=layer.active_bytes + 3 * size)
         for layer, size in sizes
     )
-    info = replace(job.info, layers=layers, format=job.info.stored_format)  # a step amortises dequantising
-    plan = machine.plan(info, files.layers, Workload(job.step_tokens, 0))
-    allocation = machine.allocate(plan, files.layers, job.info.stored_format, training=True)
+    info = replace(job.info, layers=layers)
+    plan = machine.plan(info, files.layers, Workload(job.step_tokens, 0), training=True)
+    allocation = machine.allocate(plan, files.layers, job.info, training=True)
     allocation.ram.reserve("messages", messages_bytes)
 
     path = setup.layout.path

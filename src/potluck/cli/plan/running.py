@@ -1,6 +1,6 @@
 """The ways to run a model, and what each would give."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -13,12 +13,14 @@ from potluck.errors import UsageError
 from potluck.formats import QUANT_FORMATS
 from potluck.inference.speculative.candidates import DRAFT_QUANT, automatic_drafts, open_draft
 from potluck.planner import budget
-from potluck.planner.decide import Draft, Workload, decide, place
+from potluck.planner.decide import Workload, decide
 from potluck.planner.forecast import USUAL_CONTEXT, forecast
 from potluck.planner.model_info import ModelInfo
+from potluck.planner.plan import Draft, Plan
 
 _MIN_SPEEDUP = 1.15  # for a draft to be worth showing
 _ABOUT_DRAFTS = "Drafts never change the answer. Their gain is an average: code gains twice as much, prose less."
+Allowed = Callable[[Plan], bool]
 
 
 class RunningAdvisor:
@@ -68,6 +70,7 @@ class RunningAdvisor:
             choices.append(asked)
 
         notes = [*subject.notes, *testbed.notes(), *testbed.disk_notes(asked)]
+        notes += self._placement_notes(quant, draft if is_used else None, pooled)
         if members:
             notes += [members.note(info), *pool_notes(len(members.split), testbed)]
         if any(one.options["--draft"] != "none" for one in choices):
@@ -90,36 +93,58 @@ class RunningAdvisor:
         info = self._files.info(quant)
         hardware = self._testbed.hardware(info)
         if hardware.cards and sum(hardware.rooms[1:]) < info.paged_bytes:
-            for streams, words in ((False, "the rest on the CPU"), (True, "the rest streamed to the GPU")):
-                choice = self._choice(quant, None, None, streams)
+            shares_experts = (
+                info.has_experts and info.fused_on_card and any(card.has_kernels for card in hardware.cards)
+            )
+            whole = "every layer on the GPU" if shares_experts else "the rest streamed to the GPU"
+            for allowed, words in ((_is_split, "the rest on the CPU"), (_is_on_cards, whole)):
+                choice = self._choice(quant, None, None, allowed)
                 yield replace(choice, name=f"{choice.name}, {words}")
+
+    def _placement_notes(self, quant: str | None, draft: Draft | None, members: Members | None) -> Iterator[str]:
+        plan, _, _ = self._plan(quant, draft, members)
+        info = self._own_info(quant, members)
+        if cold_share := forecast(info, plan, self._context).cold_share:
+            yield (
+                f"The GPU takes the dense weights first, and then {1 - cold_share:.0%} of the experts. The CPU "
+                "computes the others while decoding, and for a prompt they stream to the GPU."
+            )
+        if plan.draft and plan.draft.name and plan.cards:
+            yield f"The draft model stays {'in RAM' if plan.draft_card is None else 'on the GPU'}."
+        if self._testbed.hardware(info).shared and not plan.hardware.forced:
+            yield f"For this model the {'GPU' if plan.accelerated else 'CPU'} is faster, so it computes."
 
     def _draft(self, quant: str | None, members: Members | None) -> Draft | None:
         """The draft that was named, or that `--draft auto` would take if it were downloaded."""
         if self._draft_option != "auto":
             return self._named
         info = self._own_info(quant, members)
-        return decide(info, self._testbed.hardware(info), self._workload, automatic_drafts(self._files, quant)).draft
+        hardware, drafts = self._testbed.hardware(info), automatic_drafts(self._files, quant)
+        if hardware.cards or hardware.shared:
+            drafts = [self._testbed.with_rates(one, info) for one in drafts]
+        return decide(info, hardware, self._workload, drafts).draft
 
     def _own_info(self, quant: str | None, members: Members | None) -> ModelInfo:
         return replace(self._files.info(quant), layers=()) if members else self._files.info(quant)
 
-    def _choice(
-        self, quant: str | None, draft: Draft | None, members: Members | None, streams: bool | None = None
-    ) -> Choice:
-        testbed = self._testbed
-        whole = self._files.info(quant)
-        info = self._own_info(quant, members)
+    def _plan(
+        self, quant: str | None, draft: Draft | None, members: Members | None, allowed: Allowed = lambda plan: True
+    ) -> tuple[Plan, int, bool]:
+        """A plan, the smallest budget, and whether that fits."""
+        testbed, info = self._testbed, self._own_info(quant, members)
         footprint = testbed.member_footprint if members else testbed.footprint
         draft_bytes = budget.draft_bytes(draft.info) if draft and draft.required else 0
         hardware, least_bytes, fits = testbed.fit(info, footprint, draft_bytes=draft_bytes)
+        drafts = [testbed.with_rates(replace(draft, required=True), info)] if draft else []
+        return decide(info, hardware, self._workload, drafts, allowed), least_bytes, fits
 
-        drafts = [replace(draft, required=True)] if draft else []
-        plan = decide(info, hardware, self._workload, drafts)
-        if streams is not None:
-            plan = replace(plan, spans=place(info, plan.hardware.cpu, plan.hardware.cards, self._workload, streams))
-        remote = partial(members.cost, whole, testbed, self._context) if members else None
-        found = forecast(info, plan, self._context, testbed.hardware(draft.info).cpu if draft else None, remote)
+    def _choice(
+        self, quant: str | None, draft: Draft | None, members: Members | None, allowed: Allowed = lambda plan: True
+    ) -> Choice:
+        whole, info = self._files.info(quant), self._own_info(quant, members)
+        plan, least_bytes, fits = self._plan(quant, draft, members, allowed)
+        remote = partial(members.cost, whole, self._testbed, self._context) if members else None
+        found = forecast(info, plan, self._context, remote)
 
         words = [quant or ("as it is" if info.stored_format.quantised else "exact")]
         options = ({"--quant": quant} if quant else {}) | {"--draft": "none"}
@@ -141,3 +166,11 @@ class RunningAdvisor:
         choice = Choice(name, options, fits, least_bytes, *speed, found.places, download_bytes, disk_bytes, disk_bytes)
         machines = len(members.split) if members else 1
         return replace(choice, machines=machines, prompt_tokens_per_s=1 / found.prompt_token.seconds)
+
+
+def _is_on_cards(plan: Plan) -> bool:
+    return len(plan.cards) == len(plan.spans)
+
+
+def _is_split(plan: Plan) -> bool:
+    return not _is_on_cards(plan)

@@ -78,7 +78,7 @@ class TrainingAdvisor:
         job, testbed = self._job(options), self._testbed
         hardware, least_bytes, fits = testbed.fit(job.info, testbed.footprint, train_memory.least_bytes(job))
         disk_bytes = free_bytes(spill_folder()) if testbed.is_here else ANY_DISK_BYTES
-        return plan_training(job, hardware, options.recompute, disk_bytes), hardware, least_bytes, fits
+        return plan_training(job, hardware, options.recompute, disk_bytes), hardware.for_training(), least_bytes, fits
 
     def _alone(self, options: Options) -> Choice:
         plan, hardware, least_bytes, fits = self._planned(options)

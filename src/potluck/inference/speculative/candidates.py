@@ -7,9 +7,9 @@ from potluck.errors import BudgetError, UsageError
 from potluck.formats import QUANT_FORMATS
 from potluck.model.files import ModelFiles
 from potluck.planner import budget
-from potluck.planner.decide import Draft
 from potluck.planner.machine import Machine
 from potluck.planner.model_info import LayerInfo, ModelInfo
+from potluck.planner.plan import Draft
 from potluck.units import MIB, format_size, round_up
 
 DRAFT_QUANT, SELF_DRAFT_QUANT = "int8", "int4"
@@ -35,7 +35,9 @@ class Sibling:
         format = QUANT_FORMATS[DRAFT_QUANT]
         size_bytes = int(self.parameters * format.value_bytes / self.layers)
         layers = (LayerInfo(size_bytes, size_bytes, 0),) * self.layers
-        info = ModelInfo(layers, LayerInfo(0, 0, 0), format, 0, 0, 0, self.vocabularies[0], fused=True)
+        info = ModelInfo(
+            layers, LayerInfo(0, 0, 0), format, 0, 0, 0, self.vocabularies[0], fused=True, fused_on_card=True
+        )
         folder = local_copy(self.name)
         is_here = folder and (folder / "model.safetensors").exists()
         return Draft(self.name, info, download_bytes=0 if is_here else int(2 * self.parameters))
@@ -71,8 +73,10 @@ def open_draft(checkpoint: Checkpoint, target: ModelFiles) -> ModelFiles:
 
 
 def check_fit(draft: ModelFiles, target: ModelInfo, machine: Machine) -> None:
+    """Refuse a draft model that fits neither on a card nor in RAM."""
     size_bytes = budget.draft_bytes(draft.info(DRAFT_QUANT))
-    if (lacking_bytes := size_bytes - machine.spare_bytes(target)) > 0:
+    lacking_bytes = size_bytes - machine.spare_bytes(target)
+    if lacking_bytes > 0 and size_bytes > machine.spare_vram_bytes(target):
         needed = round_up(machine.ram_bytes + lacking_bytes + budget.NOISE_BYTES, MIB)
         raise BudgetError(
             f"the draft {draft.name} must stay in RAM, where it takes {format_size(size_bytes)}, and that does not fit "

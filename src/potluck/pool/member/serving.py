@@ -51,7 +51,7 @@ class LoadedLayers:
         plan = machine.plan(info, files.layers, Workload())
         own = {name: source for name, source in sources.items() if files.meta.layer_of(name) is not None}
         choose_read_mode(reader, own, info, plan)
-        allocation = machine.allocate(plan, files.layers, info.stored_format)
+        allocation = machine.allocate(plan, files.layers, info)
         allocation.ram.reserve("fetching", FETCHING_BYTES)
         self.meta, self.layers, self.width = files.meta, files.layers, info.width
         self.pipeline, stages = assemble(files.meta, sources, info, allocation, reader)
