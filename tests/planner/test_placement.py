@@ -22,15 +22,15 @@ ON_THE_CPU = [Span(range(20), None)]
 
 def card(gigabytes, memory_rate=500 * GB, link_rate=12 * GB, flops=5e13):
     """One that holds so many gigabytes beside its buffers."""
-    return Processor(int((gigabytes + 0.5) * GB), memory_rate, flops, link_rate, is_accelerator=True, has_kernels=True)
+    return Processor(int((gigabytes + 0.9) * GB), memory_rate, flops, link_rate, is_accelerator=True, has_kernels=True)
 
 
 def machine(*cards, ram_gb=64, **others):
     return Hardware(replace(CPU, room_bytes=int(ram_gb * GB)), cards, Disk(3 * GB, GB), bool(cards), **others)
 
 
-def spans(*cards, workload=Workload(), **others):
-    return decide(SHAPE, machine(*cards, **others), workload).spans
+def spans(*cards, workload=None, **others):
+    return decide(SHAPE, machine(*cards, **others), workload or Workload()).spans
 
 
 USELESS = card(24, GB, GB, flops=1e10)
@@ -69,7 +69,7 @@ def test_a_card_whose_launches_cost_more_than_it_gains_is_left_alone():
 def test_a_card_that_was_named_takes_the_layers_that_fit_however_slow_it_is():
     assert spans(USELESS) == ON_THE_CPU
     assert spans(USELESS, forced=True) == [Span(range(20), 0)]
-    assert spans(replace(USELESS, room_bytes=int(8.9 * GB)), forced=True) == spans(card(8))
+    assert spans(replace(USELESS, room_bytes=card(8).room_bytes), forced=True) == spans(card(8))
 
 
 def test_the_card_with_the_better_link_streams():
@@ -90,8 +90,8 @@ def test_every_layer_has_one_placement_and_every_processor_at_most_one(cards, wo
 
 def test_tiles_grow_until_a_matrix_is_one_unless_that_pushes_a_layer_off_the_card():
     part = LayerInfo(416 * MIB, 416 * MIB, 0)  # as in Llama 3 8B, whose largest matrices have 112 MiB
-    info = replace(SHAPE, layers=(part,) * 20, head=part)
-    roomy, tight = (replace(card(0), room_bytes=(21 * 416 + spare) * MIB) for spare in (2000, 100))
+    info = replace(SHAPE, layers=(part,) * 20, head=part, fused_on_card=True)
+    roomy, tight = (replace(card(0), replay_s=2e-6, room_bytes=(21 * 416 + spare) * MIB) for spare in (2000, 100))
     assert decide(info, machine(roomy), Workload()).tile_bytes == 128 * MIB
     plan = decide(info, machine(tight), Workload())
     assert (plan.tile_bytes, forecast(info, plan, 512).places.keys()) == (16 * MIB, {"vram"})
@@ -139,9 +139,10 @@ def test_the_copy_goes_with_the_layers_and_takes_their_processors_room():
     assert after.places["ram"] == pytest.approx(before.places["ram"], rel=0.1)
 
 
-@pytest.mark.parametrize(("card_gb", "ram_gb", "holder"), [(24, 64, 0), (21, 64, None), (21, 0.5, 0)])
-def test_a_draft_model_goes_on_the_card_unless_it_would_push_layers_off(card_gb, ram_gb, holder):
-    plan = decide(SHAPE, machine(card(card_gb), ram_gb=ram_gb), Workload(), [replace(SMALL, required=True)])
+@pytest.mark.parametrize(("card_gb", "ram_gb", "holder"), [(26, 64, 0), (3, 64, None), (8, 0.5, 0)])
+def test_a_draft_model_goes_on_the_card_if_it_fits_there(card_gb, ram_gb, holder):
+    draft = Draft("small", replace(SHAPE, layers=(LAYER,) * 3), required=True)
+    plan = decide(SHAPE, machine(card(card_gb), ram_gb=ram_gb), Workload(), [draft])
     assert (plan.draft_card, plan.cards) == (holder, [0])
 
 

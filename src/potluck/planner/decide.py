@@ -99,7 +99,7 @@ def _card_plans(
         sizes = [size + budget.pinned_bytes(layer) for size, layer in zip(sizes, copy.layers, strict=False)]
         head_bytes += budget.draft_bytes(copy.only(range(0), True))
     small = draft if draft and draft.name else None
-    for draft_card in [None, *range(len(hardware.cards))] if small else [None]:
+    for draft_card in [*range(len(hardware.cards)), None] if small else [None]:
         empty = make_plan(info, hardware, [], tile_bytes, small, draft_card).hardware
         for spans in place(sizes, head_bytes, empty.cpu.room_bytes, empty.cards, hardware.forced):
             plan = make_plan(info, hardware, spans, tile_bytes, draft, draft_card)

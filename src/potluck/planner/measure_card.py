@@ -19,7 +19,7 @@ _SAMPLE_BYTES = 512 * MIB  # four times the largest cards' caches
 _LEAST_BYTES = 4 * MIB
 _LINK_BYTES = 64 * MIB
 _LONG_S = 0.02  # work that takes this long hides the cost of launching it, and of waiting for it
-_MOST_REPEATS = 64
+_MOST_REPEATS = 256
 
 
 def measure_card(
