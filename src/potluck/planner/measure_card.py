@@ -1,6 +1,5 @@
 """Measuring an accelerator, by timing the same matmuls that a pass runs. Each result is kept in the cache."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -81,7 +80,9 @@ def _rows_a_second(card: Accelerator, multiplying: Callable[[int], Work], most_r
 def _queued_s(card: Accelerator, work: Work) -> float:
     """The time of work that is queued many times over, so that each launch overlaps the work before it."""
     work()
-    repeats = min(_MOST_REPEATS, math.ceil(_LONG_S / elapsed_s(work, card.synchronize)))
+    repeats = 1
+    while repeats < _MOST_REPEATS and repeats * elapsed_s(work, card.synchronize, repeats) < _LONG_S:
+        repeats *= 2
     return typical_s(work, card.synchronize, repeats)
 
 
