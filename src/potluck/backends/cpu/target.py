@@ -1,5 +1,6 @@
 """The processor that kernels are compiled for, and the sizes and layouts that they share with their callers."""
 
+import ctypes
 import os
 
 from llvmlite import binding
@@ -9,26 +10,42 @@ from potluck.formats import Q4_0, Q4_K, Q5_K, Q6_K, Format
 TRIPLE = binding.get_process_triple()
 CPU_NAME = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
 _WITHOUT_AVX = ("corei7-avx", "core-avx-i", "sandybridge", "ivybridge", "nocona")  # numba does not use theirs
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+
+
+def _features_are_given() -> bool:
+    """By the user. A processor that LLVM does not know is also named "generic", but keeps its features."""
+    return "NUMBA_CPU_FEATURES" in os.environ or os.environ.get("NUMBA_CPU_NAME", "").lower() == "generic"
 
 
 def _features() -> list[str]:
     """As numba chooses them, such as "+avx2". `codegen.compiler` checks that it does."""
-    if "NUMBA_CPU_FEATURES" in os.environ or CPU_NAME.lower() == "generic":
+    if _features_are_given():
         return os.environ.get("NUMBA_CPU_FEATURES", "").split(",")
     features = binding.get_host_cpu_features().flatten().split(",")
     uses_avx = os.environ.get("NUMBA_ENABLE_AVX", "0" if CPU_NAME in _WITHOUT_AVX else "1") != "0"
     return features if uses_avx else [feature.replace("+avx", "-avx") for feature in features]
 
 
+def _has_dotprod() -> bool:
+    """Whether this ARM processor has `sdot`. LLVM does not report that on Linux, nor any feature on macOS."""
+    if TRIPLE.startswith("arm64-apple"):
+        return True
+    if TRIPLE.startswith("aarch64") and "linux" in TRIPLE:
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+    return False
+
+
 FEATURES = _features()
+UNREPORTED_FEATURES = ["+dotprod"] if not _features_are_given() and _has_dotprod() else []
 
 
 def has_feature(name: str) -> bool:
     """Whether the processor has a feature, or is of an architecture."""
-    return f"+{name}" in FEATURES or TRIPLE.startswith(name)
+    return f"+{name}" in FEATURES + UNREPORTED_FEATURES or TRIPLE.startswith(name)
 
 
-_ROUNDING_FORMATS = (Q4_0, Q4_K, Q5_K, Q6_K) if has_feature("avx2") else ()
+_ROUNDING_FORMATS = (Q4_0, Q4_K, Q5_K, Q6_K) if has_feature("avx2") or has_feature("dotprod") else ()
 
 
 def rounds_activations(format: Format) -> bool:

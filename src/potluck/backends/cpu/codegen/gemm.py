@@ -94,7 +94,7 @@ def _multiply_rounded(
     """Products that share a scale are summed as integers. Taken from the levels' centre, they fit in 16 bits."""
     b = v.b
     bytes_, words = ir.VectorType(I8, 4 * v.lanes), ir.VectorType(I16, 2 * v.lanes)
-    vnni = integer.has_vnni()
+    by_fours = integer.has_dot_product()
     spans = [(0,), (1,)] if format == Q6_K else [(0, 1)]  # the halves of a block that share a scale
     with v.loop(count, BLOCK) as start:
         inputs = v.at(panel, start, layouts.PANEL_BLOCK_BYTES // BLOCK)
@@ -106,10 +106,10 @@ def _multiply_rounded(
         def offset(halves: tuple[int, ...], vector: int) -> Value:
             sums = reduce(b.add, (part(layouts.PANEL_HALF_SUMS + half, vector, words) for half in halves))
             sums = b.mul(sums, words(-CENTRES[format]))
-            return integer.add_pairs(v, sums) if vnni else sums
+            return integer.add_pairs(v, sums) if by_fours else sums
 
         def add(total: Value, levels: Value, values: Value) -> Value:
-            if vnni:
+            if by_fours:
                 return integer.multiply_fours(v, total, levels, values)
             return b.add(total, integer.multiply_pairs(v, levels, values))
 
@@ -128,7 +128,7 @@ def _multiply_rounded(
                     fetch(index, start)
                 first, second = (v.splat(v.load(v.at(row, BLOCK + at), FLOAT)) for at in (0, 4))
                 for vector, target in enumerate(targets):
-                    whole = b.load(own[vector]) if vnni else integer.add_pairs(v, b.load(own[vector]))
+                    whole = b.load(own[vector]) if by_fours else integer.add_pairs(v, b.load(own[vector]))
                     scale = b.fmul(second if halves[0] else first, part(layouts.PANEL_SCALES, vector))
                     total = v.multiply_add(b.sitofp(whole, v.floats), scale, v.load(target))
                     if format in WITH_MINIMUM:

@@ -1,7 +1,7 @@
-"""Integer arithmetic for Q4_0 and the K-quants on x86, on activations that `rounding` has made 8-bit.
+"""Integer arithmetic for Q4_0 and the K-quants, on activations that `rounding` has made 8-bit.
 
 Weights are multiplied as they are stored, unsigned. What that adds for their offset depends on the activations
-alone, so it is worked out once, when they are rounded.
+alone, so it is worked out once, when they are rounded. No level is above 63, so ARM's signed `sdot` serves too.
 """
 
 from llvmlite import ir
@@ -15,13 +15,16 @@ from potluck.formats import Q6_K, Format
 _SIXTEEN = ir.VectorType(FLOAT, 16)
 
 
-def has_vnni() -> bool:
-    return has_feature("avx512vnni" if WIDE_LANES == 16 else "avxvnni")
+def has_dot_product() -> bool:
+    """Whether `multiply_fours` is one instruction: x86's VNNI or ARM's `sdot`."""
+    return has_feature("dotprod") or has_feature("avx512vnni" if WIDE_LANES == 16 else "avxvnni")
 
 
 def multiply_fours(v: Vectors, total: Value, unsigned: Value, signed: Value) -> Value:
-    """VNNI's dot product, emulated if need be: add to each lane the products of its four bytes."""
-    if not has_vnni():
+    """Add to each lane the products of its four bytes."""
+    if has_feature("dotprod"):
+        return v.call_neon("sdot.v4i32.v16i8", total, unsigned, signed)
+    if not has_dot_product():
         return v.b.add(total, add_pairs(v, multiply_pairs(v, unsigned, signed)))
     operands = v.b.bitcast(unsigned, v.ints), v.b.bitcast(signed, v.ints)
     return v.call(f"llvm.x86.avx512.vpdpbusd.{32 * v.lanes}", v.ints, total, *operands)
@@ -33,6 +36,8 @@ def multiply_pairs(v: Vectors, unsigned: Value, signed: Value) -> Value:
 
 
 def add_pairs(v: Vectors, words: Value) -> Value:
+    if has_feature("dotprod"):
+        return v.call_neon("saddlp.v4i32.v8i16", words)
     name = "avx2.pmadd.wd" if v.lanes == LANES else "avx512.pmaddw.d.512"
     return v.call(f"llvm.x86.{name}", v.ints, words, words.type(1))
 
@@ -49,10 +54,16 @@ def add_span(v: Vectors, rows: list[list[Value]], inputs: list[Value], sums: lis
             scales = b.select(own, v.splat(v.half(block)), scales)
         for total, input in zip(totals, inputs, strict=True):
             first, second, factor, offset = (v.at(input, part, 4 * v.lanes) for part in range(4))
-            low = multiply_pairs(v, halves[0], v.load(first, kind))
-            high = multiply_pairs(v, halves[1], v.load(second, kind))
-            products = b.sitofp(add_pairs(v, b.add(low, high)), v.floats)
+            products = b.sitofp(_multiply_nibbles(v, halves, [first, second]), v.floats)
             v.accumulate(total, v.multiply_add(products, v.load(factor), v.load(offset)), scales)
+
+
+def _multiply_nibbles(v: Vectors, halves: list[Value], inputs: list[Value]) -> Value:
+    """The sum of two `multiply_fours`, with the bytes at two addresses. Products of 4-bit levels add up in 16 bits."""
+    operands = [(half, v.load(input, half.type)) for half, input in zip(halves, inputs, strict=True)]
+    if has_feature("dotprod"):
+        return multiply_fours(v, multiply_fours(v, v.ints(None), *operands[0]), *operands[1])
+    return add_pairs(v, v.b.add(*(multiply_pairs(v, *pair) for pair in operands)))
 
 
 def add_long_block(v: Vectors, format: Format, block: Value, inputs: list[Value], sums: list[Value]) -> None:

@@ -6,7 +6,7 @@ from potluck.backends.cpu import target as layouts
 from potluck.backends.cpu.codegen.blocks import BYTES, CENTRES
 from potluck.backends.cpu.codegen.intrinsics import fields, inline, next_task
 from potluck.backends.cpu.codegen.vectors import FLOAT, FLOATS, I16, I32, INTS, Value, Vectors
-from potluck.backends.cpu.target import BLOCK, LANES, PANEL
+from potluck.backends.cpu.target import BLOCK, LANES, PANEL, has_feature
 from potluck.formats import Q4_0, Q6_K
 
 
@@ -19,8 +19,15 @@ def _round(v: Vectors, source: Value) -> tuple[Value, Value, list[Value]]:
         largest = v.maximum(v.call(f"llvm.fabs.v{LANES}f32", FLOATS, part), largest)
     largest = v.call(f"llvm.vector.reduce.fmax.v{LANES}f32", FLOAT, largest)
     factor = v.splat(b.fdiv(FLOAT(127), largest))
-    whole = [v.call("llvm.x86.avx.cvt.ps2dq.256", INTS, b.fmul(part, factor)) for part in parts]
+    whole = [_nearest(v, b.fmul(part, factor)) for part in parts]
     return b.trunc(v.join(whole), BYTES), b.fdiv(largest, FLOAT(127)), [b.add(*whole[:2]), b.add(*whole[2:])]
+
+
+def _nearest(v: Vectors, values: Value) -> Value:
+    """The nearest integers, with ties to even."""
+    if has_feature("dotprod"):
+        return v.call_neon("fcvtns.v4i32.v4f32", values)
+    return v.call("llvm.x86.avx.cvt.ps2dq.256", INTS, values)
 
 
 def _sum(v: Vectors, lanes: Value) -> Value:

@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from potluck.backends.cpu.target import LANES, has_feature
+from potluck.backends.cpu.target import FEATURES, LANES, UNREPORTED_FEATURES, has_feature
 
 Value = Any  # an llvmlite value
 Grid = list[list[Value]]  # a value for each row of weights and each token, or vector of tokens
@@ -51,6 +51,19 @@ class Vectors:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.b.module, kind, name)
         return self.b.call(function, arguments, fastmath=("reassoc",) if fast else ())
+
+    def call_neon(self, name: str, *arguments: Value) -> Value:
+        """Call an ARM intrinsic that gives four int32, on each 128 bits of its arguments."""
+        if UNREPORTED_FEATURES:  # numba does not know of them, and llvmlite's own `add` refuses such an attribute
+            features = ",".join(filter(None, FEATURES + UNREPORTED_FEATURES))
+            set.add(self.b.function.attributes, f'"target-features"="{features}"')
+        count = self.lanes // 4
+        registers = zip(*(self._split(argument, count) for argument in arguments), strict=True)
+        return self.join([self.call(f"llvm.aarch64.neon.{name}", ir.VectorType(I32, 4), *own) for own in registers])
+
+    def _split(self, vector: Value, count: int) -> list[Value]:
+        size = vector.type.count // count
+        return [self.pick(vector, range(first, first + size)) for first in range(0, vector.type.count, size)]
 
     def prefetch(self, address: Value, near: bool = True) -> None:
         """Prefetch into L1, or without `near` into L2."""
