@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,9 +14,18 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when transformers first imports it
 
 from families import FAMILIES, load_stock, write_checkpoint
+from unsupported import LEFT_OUT, reason_to_skip
+
+collect_ignore = LEFT_OUT
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if reason := reason_to_skip(item.nodeid):
+            item.add_marker(pytest.mark.skip(reason))
 
 
 def pytest_collection_finish():
@@ -41,7 +51,7 @@ def own_cache():
     (build / "kernels").mkdir(exist_ok=True)
     Path(folder, "kernels").symlink_to(build / "kernels")
     yield Path(folder)
-    shutil.rmtree(folder)
+    shutil.rmtree(folder, ignore_errors=sys.platform == "win32")  # which cannot remove a file that a test left open
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import importlib
 import multiprocessing
 import os
-import signal
 import sys
 import tempfile
 import time
@@ -11,11 +10,12 @@ from pathlib import Path
 
 # Where the first process finds what to import, even if the environment is another checkout's.
 _IMPORTS = os.pathsep.join(str(Path(__file__).parents[1] / name) for name in ("tests", "src"))
-_FORKS = multiprocessing.get_context("forkserver")
+_FORKS = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 _FORKS.set_forkserver_preload(["preloaded"])
 
 
 def _main(arguments, folder, environment, prepare):
+    importlib.import_module("preloaded")  # Windows cannot fork
     os.environ.update(environment)
     for number, (name, mode) in enumerate((("in", "r"), ("out", "w"), ("err", "w"))):
         with open(folder / name, mode) as file:
@@ -47,11 +47,11 @@ class Command:
 
     @property
     def out(self):
-        return (self._folder / "out").read_text()
+        return (self._folder / "out").read_text("utf-8")
 
     @property
     def err(self):
-        return (self._folder / "err").read_text()
+        return (self._folder / "err").read_text("utf-8")
 
     @property
     def running(self):
@@ -62,7 +62,7 @@ class Command:
             os.kill(self.pid, number)
 
     def kill(self):
-        self.signal(signal.SIGKILL)
+        self._process.kill()
         self._process.join()
 
     def wait(self, timeout_s=300):

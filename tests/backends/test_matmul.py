@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from potluck.backends.cpu import jit, matmul
+from potluck.backends.cpu import jit, matmul, openmp
 from potluck.backends.cpu.matmul import CpuMatmul
 from potluck.backends.cpu.target import has_feature
 from potluck.backends.generic.matmul import Matmul
@@ -64,7 +64,7 @@ def test_every_16_bit_value_is_converted_exactly(format, tokens):
 
 
 def test_threads_of_our_own_where_torch_has_no_openmp(monkeypatch):
-    monkeypatch.setattr(jit, "_openmp", lambda: None)
+    monkeypatch.setattr(openmp, "parallel", lambda: None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     for tokens, transposed in (2, False), (2, True), (40, False):
         check(CpuMatmul, BF16, transposed, tokens, 1000, 512, 1000)

@@ -12,6 +12,7 @@ import types
 import psutil
 
 _O_BINARY = 1 << 30
+_NO_BUFFERING, _GENERIC_WRITE = 0x20000000, 0x40000000
 _ABSENT_MODULES = ("fcntl", "resource", "termios", "tty", "pty", "pwd", "grp", "readline", "hivemind", "cryptography")
 # The starts of the names that each system lacks.
 _NOT_ON_MACOS = {
@@ -53,9 +54,12 @@ def windows():
         def memory_info(self):
             return types.SimpleNamespace(rss=(rss := super().memory_info().rss), peak_wset=rss)
 
-    files = {"name": "nt", "O_BINARY": _O_BINARY, "open": _open_descriptor, "fsync": _fsync}
+    files = {"name": "nt", "O_BINARY": _O_BINARY, "O_NOINHERIT": 0, "open": _open_descriptor, "fsync": _fsync}
+    kernel32 = types.SimpleNamespace(ReOpenFile=_reopen_file)
+    changes = {"os": files, "psutil": {"Process": Process}, "ctypes": {"WinDLL": lambda *_, **__: kernel32}}
+    changes["msvcrt"] = {"get_osfhandle": lambda descriptor: descriptor, "open_osfhandle": lambda handle, _: handle}
     io.open = _open_file
-    _become("win32", _NOT_ON_WINDOWS, {"os": files, "psutil": {"Process": Process}}, _ABSENT_MODULES)
+    _become("win32", _NOT_ON_WINDOWS, changes, _ABSENT_MODULES)
     sys.addaudithook(_guard_open_files)
     io.text_encoding = lambda encoding, stacklevel=2: encoding
     threading.Condition.wait = _wait_through_ctrl_c
@@ -79,12 +83,12 @@ def _become(platform, lacking, changes, absent=()):
         own = (globals or {}).get("__name__", "").startswith("potluck")
         if own and name.partition(".")[0] in absent:
             raise ModuleNotFoundError(f"No module named {name!r}")
-        module = real(name, globals, locals, fromlist, level)
+        module = None if own and name == "msvcrt" else real(name, globals, locals, fromlist, level)
         if own and name in {*lacking, *changes}:
             return _StandIn(module, lacking.get(name, ()), changes.get(name, {}))
         return module
 
-    changes |= {"sys": {"platform": platform}, "ctypes": {"CDLL": no_library}}
+    changes |= {"sys": {"platform": platform}, "ctypes": changes.get("ctypes", {}) | {"CDLL": no_library}}
     os.stat, io.open = no_folder(os.stat), no_folder(io.open)
     builtins.open = io.open
     builtins.__import__ = importing
@@ -119,6 +123,12 @@ def _open_descriptor(path, flags, *arguments):
         raise PermissionError(errno.EACCES, "Permission denied", path)
     assert flags & _O_BINARY, f"{path} is opened as text, so its line endings would be changed"
     return os.open(path, flags & ~_O_BINARY, *arguments)
+
+
+def _reopen_file(handle, access, sharing, flags):
+    """Linux's direct transfers have the same rules of alignment."""
+    mode = os.O_RDWR if access & _GENERIC_WRITE else os.O_RDONLY
+    return os.open(f"/proc/self/fd/{handle}", mode | (os.O_DIRECT if flags & _NO_BUFFERING else 0))
 
 
 def _fsync(descriptor):

@@ -33,7 +33,7 @@ def test_a_sound_install_and_no_secret(own_cache):
 def test_on_windows():
     found = report(windows)
     assert not [line for line in found.values() if "FAILED" in line]
-    assert (found["Direct reads"].startswith("do not work"), "WSL2" in found["Pools"]) == (True, True)
+    assert (found["Direct reads"], "WSL2" in found["Pools"]) == (report(None)["Direct reads"], True)
 
 
 def _without(*names):

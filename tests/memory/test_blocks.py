@@ -1,5 +1,5 @@
 import errno
-import os
+import sys
 from types import SimpleNamespace
 
 import psutil
@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from potluck.errors import PotluckError
 from potluck.memory.blocks import BlockStore
+from potluck.memory.disk_file import DiskFile
 from potluck.memory.tier import Tier
 from potluck.units import KIB
 
@@ -56,6 +57,7 @@ def spill():
     return store, store.write(store.new(), 0, torch.ones(100, dtype=torch.uint8))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there it has one until its last handle closes")
 def test_the_spill_file_has_no_name(own_cache):
     store, block = spill()
     assert block.memory is None
@@ -67,7 +69,7 @@ def test_a_full_disk(monkeypatch):
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(os, "pwritev", full)
+    monkeypatch.setattr(DiskFile, "_transfer_once", full)
     with pytest.raises(PotluckError, match=r"disk .* is full.*POTLUCK_CACHE"):
         spill()
 

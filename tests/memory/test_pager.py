@@ -183,6 +183,7 @@ def test_a_file_that_shrinks_is_an_error_not_garbage(path):
         Reader().read_into(stored, allocate(32 * KIB))
 
 
+@pytest.mark.skipif(not hasattr(os, "preadv"), reason="needs preadv")
 @pytest.mark.parametrize("system", ["refuses direct reads", "has no preadv"])
 def test_reads_fall_back(path, monkeypatch, system):
     reader = Reader()
@@ -202,6 +203,7 @@ def test_reads_fall_back(path, monkeypatch, system):
     read(Pager(matrices, reader, None), matrices[0])
 
 
+@pytest.mark.skipif(os.name == "nt", reason="there reads are always direct")
 @pytest.mark.parametrize(("direct_s", "buffered_s", "direct"), [(1, 2, True), (1, 0.9, True), (2, 1, False)])
 def test_buffered_reads_are_chosen_only_if_clearly_faster(path, monkeypatch, direct_s, buffered_s, direct):
     clock, reader, real = [0.0], Reader(), DiskFile.read

@@ -51,6 +51,7 @@ def start(stored, preload, tile_bytes=16 * KIB):
     served = b"".join(data.view(torch.float32).numpy().tobytes() for _, data in pager.read(matrix))
     assert served == stored.path.read_bytes()[stored.offset : stored.offset + stored.size_bytes]
     assert pager.held_bytes == pager.full_bytes
+    reader.close()
     return reader.bytes_read
 
 
@@ -72,7 +73,8 @@ def test_a_file_that_changes_after_it_was_read_is_read_again(stored):
     start(stored, preloaded(stored))
     preload, before = preloaded(stored), stored.path.stat()
     write(stored.path, seed=1)
-    os.utime(stored.path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    if os.name != "nt":  # where Python gives no other time that follows writes
+        os.utime(stored.path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert start(stored, preload) >= stored.size_bytes
 
 

@@ -1,6 +1,7 @@
 """Reading tensors from files, and writing them, without filling the page cache."""
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -83,6 +84,8 @@ class Reader:
 
     def choose_mode(self, samples: Sequence[StoredTensor]) -> bool:
         """Time direct against buffered reads, each on its own samples. Keep the better, and say if it is direct."""
+        if sys.platform == "win32":  # it cannot drop the samples from its cache, so buffered reads would win unfairly
+            return self.direct
         buffer = allocate(max(span_bytes(sample.offset, sample.size_bytes) for sample in samples)).zero_()
         rates: dict[bool, list[float]] = {True: [], False: []}
         for index, sample in enumerate(samples):

@@ -5,7 +5,7 @@ import errno
 import os
 import sys
 import threading
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from potluck.cache import file_stamp
 
@@ -19,21 +19,19 @@ class DiskFile:
     def __init__(self, file: IO[bytes], direct: bool) -> None:
         self._file = file
         self._lock = threading.Lock()
+        self._direct_handles: Any = None  # only on Windows
         self.direct = False
         self.set_direct(direct)
 
     def set_direct(self, direct: bool) -> None:
         """Bypass the page cache, if the system and the file system can."""
-        if sys.platform == "win32":
-            return
-        import fcntl
-
         with contextlib.suppress(OSError):
-            if sys.platform == "darwin":
-                fcntl.fcntl(self._file, fcntl.F_NOCACHE, int(direct))
-            else:
-                flags = fcntl.fcntl(self._file, fcntl.F_GETFL) & ~os.O_DIRECT
-                fcntl.fcntl(self._file, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
+            if sys.platform != "win32":
+                _set_direct_flag(self._file, direct)
+            elif direct and not self._direct_handles:
+                from potluck.memory.disk_windows import DirectHandles
+
+                self._direct_handles = DirectHandles(self._file)
             self.direct = direct
 
     def read(self, offset: int, into: "torch.Tensor | memoryview", needed_bytes: int) -> int:
@@ -61,19 +59,40 @@ class DiskFile:
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
+        if self._direct_handles:
+            self._direct_handles.close()
         self._file.close()
 
     def _transfer(self, view: memoryview, offset: int, write: bool) -> int:
-        if not hasattr(os, "preadv"):
-            with self._lock:
-                self._file.seek(offset)
-                return self._file.write(view) if write else self._file.readinto(view)  # type: ignore[attr-defined]
-        transfer = os.pwritev if write else os.preadv
         direct = self.direct
         try:
-            return transfer(self._file.fileno(), [view], offset)
+            return self._transfer_once(view, offset, write)
         except OSError as error:
             if error.errno != errno.EINVAL or not direct:
                 raise
         self.set_direct(False)  # some file systems accept the flag and then refuse the transfer
-        return transfer(self._file.fileno(), [view], offset)
+        return self._transfer_once(view, offset, write)
+
+    def _transfer_once(self, view: memoryview, offset: int, write: bool) -> int:
+        if hasattr(os, "preadv"):
+            return (os.pwritev if write else os.preadv)(self._file.fileno(), [view], offset)
+        if self.direct and self._direct_handles:
+            with self._direct_handles.borrowed() as handle:
+                return _seek_and_transfer(handle, view, offset, write)
+        with self._lock:
+            return _seek_and_transfer(self._file, view, offset, write)
+
+
+def _seek_and_transfer(file: Any, view: memoryview, offset: int, write: bool) -> int:
+    file.seek(offset)
+    return file.write(view) if write else file.readinto(view)
+
+
+def _set_direct_flag(file: IO[bytes], direct: bool) -> None:
+    import fcntl
+
+    if sys.platform == "darwin":
+        fcntl.fcntl(file, fcntl.F_NOCACHE, int(direct))
+    else:
+        flags = fcntl.fcntl(file, fcntl.F_GETFL) & ~os.O_DIRECT
+        fcntl.fcntl(file, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))

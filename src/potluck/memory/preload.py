@@ -72,6 +72,7 @@ class Preload:
                     if path not in files:
                         self._versions[path] = _version(path)
                         files[path] = DiskFile(opened.enter_context(open(path, "rb", buffering=0)), direct=True)
+                        opened.callback(files[path].close)
                     needed_bytes = min(size_bytes, self._versions[path][0] - offset)  # the last page may be partial
                     files[path].read(offset, memory[start : start + size_bytes], needed_bytes)
                     files[path].forget(offset, size_bytes)

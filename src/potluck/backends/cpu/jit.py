@@ -2,6 +2,7 @@
 
 A kernel takes a job: an array of integers (sizes and addresses) whose first item counts the tasks taken. Every
 thread runs the kernel and takes tasks until none is left, so a thread that was interrupted delays nobody.
+The threads are torch's own if it has OpenMP, because a second pool would fight the first as both spin idle.
 """
 
 import ctypes
@@ -10,12 +11,13 @@ import struct
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 
+from potluck.backends.cpu import openmp
 from potluck.backends.cpu.loader import load_code
 from potluck.formats import Format
 
@@ -31,7 +33,7 @@ class Kernel:
         """Run on every thread, with `fields` as job[1], job[2] and so on."""
         job = _job(fields)
         threads = torch.get_num_threads()
-        if parallel := _openmp():
+        if parallel := openmp.parallel():
             parallel(self._address, job, threads, 0)
             return
         helpers = [_helpers().submit(self._call, job) for _ in range(threads - 1)]
@@ -60,40 +62,28 @@ def _job(fields: tuple[int, ...]) -> Any:
     return (ctypes.c_int64 * count).from_buffer_copy(struct.pack(f"{count}q", 0, *fields))
 
 
-@cache
-def _openmp() -> Any:
-    """The entry to torch's OpenMP threads, if it has one. A second pool would fight the first as both spin idle."""
-    try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (AttributeError, OSError):
-        return None
-    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    parallel.restype = None
-    return parallel
-
-
 @contextmanager
 def sleeping_when_idle() -> Iterator[None]:
     """Idle OpenMP threads spin for milliseconds, on cores that reading the disk could use.
 
-    GNU OpenMP fixes that time at start-up, but all but stops spinning while it has more threads than the machine has
-    processors. So a passing thread keeps a team of them, asleep after running `free(NULL)`.
+    Intel's and LLVM's OpenMP have a setting for that time. GNU's fixes it at start-up, but all but stops spinning while
+    it has more threads than the machine has processors. So a passing thread keeps a team of them, asleep after running
+    `free(NULL)`.
     """
-    with ThreadPoolExecutor(1, "potluck-idle") as owner:
-        if sys.platform == "linux" and (parallel := _openmp()):
+    with ExitStack() as undo:
+        if set_spin_ms := openmp.find("kmp_set_blocktime"):
+            undo.callback(set_spin_ms, openmp.find("kmp_get_blocktime")())
+            set_spin_ms(0)
+        elif sys.platform == "linux" and (parallel := openmp.parallel()):
+            owner = undo.enter_context(ThreadPoolExecutor(1, "potluck-idle"))
             owner.submit(parallel, ctypes.CDLL(None).free, None, len(os.sched_getaffinity(0)) + 1, 0).result()
         yield
 
 
 def rest_threads() -> None:
     """Stop this thread's OpenMP team from spinning, when the next work is another process's."""
-    if _openmp() and (pause := _pause()):
+    if pause := openmp.find("omp_pause_resource_all"):
         pause(1)  # omp_pause_soft
-
-
-@cache
-def _pause() -> Any:
-    return getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
 
 
 @cache

@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import binding
 
 from potluck import formats
-from potluck.backends.cpu.target import CPU_NAME, FEATURES, TRIPLE
+from potluck.backends.cpu.target import CPU_NAME, FEATURES, TRIPLE, UNREPORTED_FEATURES
 from potluck.cache import digest, remember
 from potluck.formats import Format
 from potluck.units import MIB
@@ -28,7 +28,8 @@ def kernels_digest() -> str:
     paths = [*sorted(Path(__file__).parent.rglob("*.py")), Path(formats.__file__)]
     sources = [path.read_text(encoding="utf-8") for path in paths]
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
-    return digest(repr((sources, version("numba"), version("llvmlite"), settings, TRIPLE, CPU_NAME, FEATURES)))
+    processor = (TRIPLE, CPU_NAME, FEATURES, UNREPORTED_FEATURES)
+    return digest(repr((sources, version("numba"), version("llvmlite"), settings, processor)))
 
 
 def compiler_bytes() -> int:
@@ -46,12 +47,16 @@ def load_code(name: str, format: Format | None) -> tuple[Any, int]:
         return {"code": base64.b64encode(code).decode(), "entry": entry, "error_symbols": error_symbols}
 
     record = remember("kernels", repr((kernels_digest(), name, format)), compile_now)  # which verifies a checksum
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
     # numba wraps a kernel in code that reports exceptions through its own library. No kernel raises one.
     module = binding.parse_assembly("\n".join(f"declare void @{symbol}()" for symbol in record["error_symbols"]))
-    engine = binding.create_mcjit_compiler(module, binding.Target.from_triple(TRIPLE).create_target_machine(jit=True))
+    engine = new_engine(module)
     for function in module.functions:
         engine.add_global_mapping(function, ctypes.cast(_ABORT, ctypes.c_void_p).value)
     engine.add_object_file(binding.ObjectFileRef.from_data(base64.b64decode(record["code"])))
     return engine, engine.get_function_address(record["entry"])
+
+
+def new_engine(module: Any) -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.create_mcjit_compiler(module, binding.Target.from_triple(TRIPLE).create_target_machine(jit=True))
