@@ -8,7 +8,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --con
 unexport PYTHONDONTWRITEBYTECODE
 WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoTokenizer, LlamaForCausalLM; import hivemind, peft'
 
-.PHONY: demo test test-kernels test-nat bench counts
+.PHONY: demo test test-kernels test-arm test-wine test-nat bench counts
 
 demo: .venv/installed
 	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --draft $(DRAFT) --ram 1GiB --device cpu --max-tokens 96
@@ -24,6 +24,14 @@ test: .venv/installed-dev
 # Every variant of every Triton kernel, compiled for five kinds of card. It needs no card.
 test-kernels: .venv/installed-dev
 	PYTHONPATH=tests TRITON_CACHE_DIR=build/triton $(BIN)/python tests/compile_kernels.py --all
+
+# The CPU kernels on an emulated ARM processor. Each script in tests/emulators/ says what it needs.
+test-arm: .venv/installed-dev
+	PYTHON=$(BIN)/python tests/emulators/arm.sh -q tests/backends/test_quantised.py tests/backends/test_openmp.py tests/backends/test_arm.py -k "not for_a_mac"
+
+# The tests for one machine, on a Windows Python under wine. ARGS chooses among them: make test-wine ARGS=tests/memory
+test-wine: .venv/installed-dev
+	PYTHON=$(BIN)/python tests/emulators/wine.sh -q $(ARGS)
 
 # Pools across NATs, in network namespaces. It needs Linux, root, iproute2 and nftables.
 test-nat: .venv/installed-dev

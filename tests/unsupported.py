@@ -1,9 +1,8 @@
 """The tests that cannot run on this system. They are listed here, because released tests are never edited."""
 
-import importlib.util
 import sys
 
-HAS_NET = importlib.util.find_spec("hivemind") is not None
+HAS_NET = sys.platform != "win32"  # hivemind has no build for it
 
 # Files and folders that are not even imported.
 LEFT_OUT = []
