@@ -27,7 +27,8 @@ test-kernels: .venv/installed-dev
 
 # The CPU kernels on an emulated ARM processor. Each script in tests/emulators/ says what it needs.
 test-arm: .venv/installed-dev
-	PYTHON=$(BIN)/python tests/emulators/arm.sh -q tests/backends/test_quantised.py tests/backends/test_openmp.py tests/backends/test_arm.py -k "not for_a_mac"
+	PYTHON=$(BIN)/python tests/emulators/arm.sh -q -W error::RuntimeWarning \
+		tests/backends/test_quantised.py tests/backends/test_openmp.py tests/backends/test_arm.py -k "not for_a_mac"
 
 # The tests for one machine, on a Windows Python under wine. ARGS chooses among them: make test-wine ARGS=tests/memory
 test-wine: .venv/installed-dev

@@ -126,7 +126,8 @@ class Vectors:
         """Load a float16 as a float32. A lookup table spares the vector units, which are the bottleneck."""
         b = self.b
         if _HALVES not in b.module.globals:
-            values = bytearray(np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32).tobytes())
+            with np.errstate(invalid="ignore"):  # ARM reports the signalling NaNs
+                values = bytearray(np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32).tobytes())
             cgutils.global_constant(b, _HALVES, cgutils.make_bytearray(values))
         table = b.ptrtoint(b.module.globals[_HALVES], I64)
         return self.load(self.at(table, b.zext(self.load(address, I16), I64), 4), FLOAT)
