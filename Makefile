@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+REPORT ?= build/gpu-report
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
@@ -8,7 +9,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --con
 unexport PYTHONDONTWRITEBYTECODE
 WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoTokenizer, LlamaForCausalLM; import hivemind, peft'
 
-.PHONY: demo test test-kernels test-arm test-wine test-nat bench counts
+.PHONY: demo test test-kernels test-arm test-wine test-nat bench counts gpu gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --draft $(DRAFT) --ram 1GiB --device cpu --max-tokens 96
@@ -45,6 +46,14 @@ bench: .venv/installed-dev .venv-peers/installed
 # Launches, waits and bytes on a stand-in for a card: make counts ARGS="dense --layers 2 --lines 20"
 counts: .venv/installed-dev
 	$(BIN)/python -m bench.counts $(ARGS)
+
+# Tests and speeds on a real card, with no network and no install. ARGS chooses parts, or is --rehearse.
+gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu --report $(REPORT) $(ARGS)
+
+# What a machine that has torch and transformers usually lacks, for `make gpu` where there is no network.
+gpu-wheels:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pip download --quiet --no-deps --only-binary :all: --constraint constraints.txt --dest build/wheels gguf platformdirs
 
 .venv/installed-dev: EXTRAS := [net,dev]
 .venv/installed .venv/installed-dev: pyproject.toml constraints.txt

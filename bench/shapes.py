@@ -14,6 +14,7 @@ from potluck.checkpoint.tensors import StoredTensor
 from potluck.formats import F32, Q4_K, Q6_K, Format
 from potluck.units import round_up
 
+EPSILON, ROPE_BASE = 1e-5, 5e5
 _ALIGNMENT = 32
 
 
@@ -62,8 +63,14 @@ def stored_tensors(path: Path) -> list[StoredTensor]:
 def token_bytes(tensors: list[StoredTensor], shape: Shape) -> int:
     """The bytes of weights that one token reads: no embedding, and only its own experts."""
     experts_bytes = sum(one.size_bytes for one in tensors if "_exps" in one.name)
-    shared_bytes = sum(one.size_bytes for one in tensors if "token_embd" not in one.name) - experts_bytes
+    shared_bytes = sum(one.size_bytes for one in tensors if "emb" not in one.name) - experts_bytes
     return shared_bytes + experts_bytes * shape.top_k // max(1, shape.experts)
+
+
+def vocabulary_of(shape: Shape) -> list[str]:
+    """The 256 bytes, an end token, and others that no text is cut into."""
+    others = [f"[{index}]" for index in range(257, shape.vocabulary)]
+    return [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|end|>", *others]
 
 
 def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
@@ -75,13 +82,12 @@ def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
     writer.add_key_length(shape.head_size)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_rope_freq_base(5e5)
+    writer.add_layer_norm_rms_eps(EPSILON)
+    writer.add_rope_freq_base(ROPE_BASE)
     if shape.experts:
         writer.add_expert_count(shape.experts)
         writer.add_expert_used_count(shape.top_k)
-    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|end|>"]
-    tokens += [f"[{index}]" for index in range(len(tokens), shape.vocabulary)]
+    tokens = vocabulary_of(shape)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokens)

@@ -1,0 +1,130 @@
+"""Checkpoints with random weights, written as fast as the disk takes them: each tensor is a stretch of a small pool.
+
+Matrices keep their input's scale, and those that write to the residual stream are smaller, as GPT-2 starts them. So
+logits have a deviation near 1, and each token takes its own route. Embeddings share a small mean, which gives each
+expert's logit the constant that `bench.routing` describes.
+"""
+
+import functools
+import math
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from bench import routing
+from bench.gpu.setting import Row
+from bench.shapes import EPSILON, ROPE_BASE, Shape, lay_out_gguf, vocabulary_of
+from potluck.checkpoint.tensors import StoredTensor
+from potluck.checkpoint.writer import create_model
+from potluck.formats import BF16, Q4_K, Format
+
+_POOL_BLOCKS, _POOL_VALUES = 160_001, 4_000_037  # primes above any number of rows, so that no two rows are equal
+_EMBEDDING_MEAN = 0.125
+_RESIDUAL = ("attn_output", "ffn_down", "o_proj", "down_proj")
+
+
+def write(row: Row, folder: Path) -> Path:
+    """Unless it is there already."""
+    path = row.path(folder)
+    if not path.exists():
+        partial = path.with_name(f"partial-{path.name}")
+        shutil.rmtree(partial, ignore_errors=True)
+        _fill(lay_out_gguf(partial, row.shape) if row.is_gguf else _lay_out_folder(partial, row.shape), row.shape)
+        partial.rename(path)
+    return path
+
+
+def config_of(shape: Shape) -> transformers.PreTrainedConfig:
+    settings = {
+        "vocab_size": shape.vocabulary,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.inner,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_size,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": EPSILON,
+        "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_BASE},
+        "bos_token_id": None,
+        "eos_token_id": 256,
+        "dtype": "bfloat16",
+    }
+    if not shape.experts:
+        return transformers.LlamaConfig(**settings)
+    mixture = {"num_experts": shape.experts, "num_experts_per_tok": shape.top_k, "moe_intermediate_size": shape.inner}
+    return transformers.Qwen3MoeConfig(**settings, **mixture, norm_topk_prob=True)
+
+
+def _lay_out_folder(folder: Path, shape: Shape) -> list[StoredTensor]:
+    config = config_of(shape)
+    config.save_pretrained(folder)
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary_of(shape))}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>").save_pretrained(folder)
+    with torch.device("meta"):
+        state = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    return list(create_model(folder, {name: (tuple(one.shape), BF16) for name, one in state.items()}).values())
+
+
+def _fill(tensors: list[StoredTensor], shape: Shape) -> None:
+    generator = torch.Generator().manual_seed(0)
+    for path in dict.fromkeys(tensor.path for tensor in tensors):
+        with path.open("r+b") as file:
+            for tensor in (one for one in tensors if one.path == path):
+                file.seek(tensor.offset)
+                file.writelines(_pieces(tensor, shape, generator))
+            file.flush()
+            os.fsync(file.fileno())  # or a timed row would wait for the disk
+
+
+def _pieces(tensor: StoredTensor, shape: Shape, generator: torch.Generator) -> Iterable[np.ndarray]:
+    if len(tensor.shape) == 1:
+        values = 1 + 0.1 * torch.randn(tensor.shape, generator=generator)
+        yield values.to(getattr(torch, tensor.format.name)).view(torch.uint8).numpy()
+    elif "ffn_gate_inp" in tensor.name:
+        noise = torch.randn(tensor.shape, generator=generator) / math.sqrt(shape.width)
+        constants = routing.preferences(shape.experts, generator)[:, None]
+        yield (noise - noise.mean(1, keepdim=True) + constants / _EMBEDDING_MEAN / shape.width).numpy()
+    else:
+        pool = _pool(tensor.format, *_spread_and_mean(tensor, shape))
+        start = int(torch.randint(len(pool), (), generator=generator))
+        left = tensor.size_bytes // tensor.format.block_bytes
+        while left:
+            piece = pool[start : start + left]
+            yield piece
+            start, left = 0, left - len(piece)
+
+
+def _spread_and_mean(tensor: StoredTensor, shape: Shape) -> tuple[float, float]:
+    if "emb" in tensor.name:
+        return 1.0, _EMBEDDING_MEAN
+    depth = 2 * shape.layers if any(part in tensor.name for part in _RESIDUAL) else 1
+    return 1 / math.sqrt(tensor.shape[-1] * depth), 0.0
+
+
+@functools.cache
+def _pool(format: Format, spread: float, mean: float) -> np.ndarray:
+    """(blocks, bytes)."""
+    random = np.random.default_rng(0)
+    if format == BF16:
+        values = torch.from_numpy(random.normal(mean, spread, (_POOL_VALUES, 1)))
+        return values.bfloat16().view(torch.uint8).numpy()
+    blocks = random.integers(256, size=(_POOL_BLOCKS, format.block_bytes), dtype=np.uint8)
+
+    def scale(factor: float, shift: float) -> None:
+        if format == Q4_K:  # a value is factor * scale * level - second factor * minimum, with means 31.5, 7.5, 31.5
+            blocks[:, :4] = np.array([factor, 7.5 * factor - shift / 31.5], np.float16).view(np.uint8)
+        else:
+            blocks[:, -2:] = np.array([factor], np.float16).view(np.uint8)
+
+    scale(1, 0)
+    scale(spread / gguf.dequantize(blocks[:4096], gguf.GGMLQuantizationType[format.name.upper()]).std(), mean)
+    return blocks
