@@ -9,6 +9,7 @@ import torch
 
 from potluck.cache import recall, recall_all, store
 from potluck.errors import PotluckError, ReadError, first_line
+from potluck.units import counted
 
 if TYPE_CHECKING:
     from potluck.backends.accelerator import Accelerator
@@ -85,7 +86,7 @@ def _try(trial: Trial, wait: Wait) -> Verdict:
     for length in trial.lengths:
         error = _row_error(trial.fast(length), trial.plain(length))
         if not error <= trial.tolerance:
-            return Verdict("wrong", f"an error of {error:.2g} with {length} tokens")
+            return Verdict("wrong", f"an error of {error:.2g} with {counted(length, 'token')}")
         worst = max(worst, error)
     if trial.raced_length is None:
         return Verdict("passed", f"error {worst:.1g}")

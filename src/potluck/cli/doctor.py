@@ -17,8 +17,9 @@ from potluck.units import format_roughly, format_size
 
 _LIBRARIES = "torch transformers tokenizers huggingface-hub numba llvmlite numpy psutil pydantic fastapi typer"
 _NET_LIBRARIES = "hivemind cryptography protobuf"
+_TRITONS = ("triton", "triton-windows", "triton-rocm")
 _FEATURES = ("avx2", "avx512bw", "f16c", "fma", "neon")
-_PREFIXES = ("POTLUCK_", "HF_", "TRANSFORMERS_", "CUDA_", "PYTORCH_", "NUMBA_", "OMP_", "MKL_")
+_PREFIXES = ("POTLUCK_", "HF_", "TRANSFORMERS_", "CUDA_", "PYTORCH_", "NUMBA_", "OMP_", "MKL_", "TRITON_")
 # Only these are shown with their values, as any other may hold a token or a password.
 _HARMLESS = (
     *("POTLUCK_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "CUDA_VISIBLE_DEVICES"),
@@ -27,7 +28,6 @@ _HARMLESS = (
 
 
 def doctor() -> None:
-    """Print what a bug report needs. It uses no network, and shows no token or key."""
     # Those that load native libraries come last, so that a crash in one leaves the others on the screen.
     checks: dict[str, Callable[[], str]] = {
         "potluck": lambda: f"{_version('potluck')}, in {Path(__file__).parents[1]}",
@@ -54,8 +54,12 @@ def doctor() -> None:
             text = f"FAILED: {error}"
         except Exception as error:
             text = f"FAILED: {type(error).__name__}: {first_line(error)}"
-        home = os.path.expanduser("~").rstrip(os.sep)  # which names the user
-        print(text.replace(f"{home}{os.sep}", f"~{os.sep}") if home else text, flush=True)
+        print(without_home(text), flush=True)
+
+
+def without_home(text: str) -> str:
+    home = os.path.expanduser("~").rstrip(os.sep)  # which names the user
+    return text.replace(f"{home}{os.sep}", f"~{os.sep}") if home else text
 
 
 def _version(name: str) -> str:
@@ -157,7 +161,8 @@ def _accelerators() -> str:
         warnings.simplefilter("always", UserWarning)
         cards = _listed(f"{card.name} with {format_size(card.free_bytes())} free" for card in find_accelerators("auto"))
     build = f"{torch_build()}; NVIDIA's driver is {driver}" if (driver := nvidia_driver()) else torch_build()
-    return " ".join([f"{cards}; torch is built {build}", *(f"WARNING: {one.message}" for one in problems)])
+    triton = ", ".join(f"{name} {_version(name)}" for name in _TRITONS if _version(name) != "MISSING") or "no Triton"
+    return " ".join([f"{cards}; {triton}; torch is built {build}", *(f"WARNING: {one.message}" for one in problems)])
 
 
 def _imports() -> str:

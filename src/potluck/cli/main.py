@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from potluck.cli import cache, chat, doctor, eval, export, host, join, members, merge, run, serve, status, train
+from potluck.cli import cache, chat, checkup, eval, export, host, join, members, merge, run, serve, status, train
 from potluck.cli.plan import command as plan
 from potluck.cli.running import as_command
 
@@ -31,7 +31,7 @@ _SETTINGS = {"help_option_names": ["-h", "--help"]}
 app = typer.Typer(cls=_Commands, add_completion=False, no_args_is_help=True, context_settings=_SETTINGS)
 for module in (run, chat, serve, train, eval, plan, merge, export, host, join, status, members, cache):
     app.command(module.__name__.split(".")[2], cls=_Command)(as_command(module.main))
-app.command(cls=_Command)(doctor.doctor)
+app.command("doctor", cls=_Command)(as_command(checkup.main))
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,108 @@
+import functools
+import multiprocessing
+import operator
+import signal
+import time
+
+import pytest
+import torch
+
+from pipelines import LazyCard
+from potluck.backends.cpu.matmul import CpuMatmul
+from potluck.backends.verdicts import Trial, Verdict
+from potluck.checkup import isolation, jobs
+from potluck.errors import PotluckError
+from potluck.formats import BF16, Q4_0
+from potluck.model.pipeline import Pipeline
+from potluck.planner import machine
+from processes import forked
+
+
+def outcomes(findings):
+    return {name: verdict.outcome for name, verdict in findings}
+
+
+def test_a_kernel_that_spoils_one_token_is_found(monkeypatch, tmp_path):
+    def add(self, data, format, first, rows, real=CpuMatmul.add):
+        real(self, data, format, first, rows)
+        self.out[64:] *= 1.1 if format == Q4_0 else 1
+
+    monkeypatch.setattr(jobs, "FUSED_FORMATS", (BF16, Q4_0))
+    monkeypatch.setattr(CpuMatmul, "add", add)
+    assert outcomes(jobs.check_matmuls("cpu", tmp_path)) == {"bfloat16 weights": "passed", "q4_0 weights": "wrong"}
+
+
+def test_a_mixture_runs_on_a_card_and_trains(monkeypatch, tmp_path):
+    monkeypatch.setattr(machine, "find_accelerators", lambda device: [LazyCard()] if device == "cuda" else [])
+    found = outcomes(jobs.check_running("cuda", "qwen3_moe", tmp_path / "running"))
+    assert (found.pop("logits of qwen3_moe in int4, on card"), [*found.values()]) == ("passed", ["passed"] * 3)
+    assert outcomes(jobs.check_training("cpu", "qwen3_moe", tmp_path)) == {"LoRA on qwen3_moe in int4": "passed"}
+
+
+def test_a_wrong_token_after_a_prompt_of_64_is_found(monkeypatch, tmp_path):
+    def forward(self, tokens, batch, wanted, real=Pipeline.forward):
+        return real(self, [0] if batch.positions == (64,) else tokens, batch, wanted)
+
+    monkeypatch.setattr(Pipeline, "forward", forward)
+    _, verdict = next(jobs.check_running("cpu", "llama", tmp_path))
+    assert (verdict.outcome, verdict.detail.endswith("with 63 tokens")) == ("wrong", True)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (functools.partial(signal.raise_signal, signal.SIGILL), "it crashed: Illegal instruction"),
+        (functools.partial(int, "x"), r"ValueError: invalid literal.*\(isolation.py, line \d+\)"),
+    ],
+)
+def test_a_job_that_fails_keeps_its_results(step, message):
+    results = isolation.isolated(functools.partial(map, operator.call, [str, step]))
+    assert next(results) == ""
+    with pytest.raises(PotluckError, match=message):
+        next(results)
+
+
+def test_a_job_that_hangs_is_ended():
+    with pytest.raises(PotluckError, match=r"no result in 0\.1 s"):
+        next(isolation.isolated(functools.partial(time.sleep, 60), patience_s=0.1))
+    assert "SpawnProcess" not in str(multiprocessing.active_children())
+
+
+def _ask_for(path, scale, folder=None):
+    trial = Trial(lambda length: scale * torch.ones(length), torch.ones, tolerance=0.1, raced_length=None)
+    LazyCard().trusts(path, lambda: trial)
+    yield "its own", Verdict("passed", "fine")
+
+
+def _failing(folder):
+    raise PotluckError("it crashed")
+
+
+def _with_jobs():
+    list(_ask_for("attention", 2))
+    isolation.isolated = operator.call
+    jobs.jobs_for = lambda device: {"first": _failing, "second": functools.partial(_ask_for, "attention", 1)}
+
+
+def test_the_report(tmp_path):
+    code, out, err = forked("doctor", "--check", env={"POTLUCK_CACHE": str(tmp_path)}, prepare=_with_jobs)
+    assert out.partition("\n\n")[2].splitlines() == [
+        "Dropped in earlier runs",
+        "WRONG   attention on card: an error of 1 with 1 token",
+        "",
+        "Checks on the CPU",
+        "RAISED  first: it crashed",
+        "passed  its own: fine",
+        "passed  attention: error 0",
+    ]
+    assert (code, "1 of 3 checks failed" in err, "Libraries" in out) == (1, True, True)
+    assert (len(list(tmp_path.glob("verdicts/*"))), list(tmp_path.glob("spill/*"))) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--device", "cpu"], "needs --check"), (["--check", "--device", "tpu"], "cannot read the device")],
+)
+def test_bad_flags(flags, message):
+    code, out, err = forked("doctor", *flags)
+    assert (code, out, message in err) == (2, "", True)
