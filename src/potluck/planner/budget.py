@@ -91,12 +91,12 @@ def least_room_bytes(info: ModelInfo, cards: int, needed_bytes: int = 0) -> int:
     return info.fixed_bytes + max(least_bytes, needed_bytes) + cards * least_bytes
 
 
-def pinned_bytes(part: LayerInfo) -> int:
-    """What a layer takes when all of it is resident, with the padding of its tiles."""
+def pinned_bytes(part: LayerInfo | ModelInfo) -> int:
+    """What a layer or a model takes when all of it is resident, with the padding of its tiles."""
     return int(part.paged_bytes * 1.02) + part.fixed_bytes
 
 
 def draft_bytes(info: ModelInfo) -> int:
     """What a draft takes. It is always resident: one that was paged would be no faster than its target."""
     activations_bytes = pass_bytes(info, least_tile_bytes(info), LEAST_PASS_TOKENS) + logits_bytes(info, 1)
-    return sum(map(pinned_bytes, (info.head, *info.layers))) + activations_bytes
+    return pinned_bytes(info) + activations_bytes
