@@ -72,6 +72,13 @@ def test_400b_on_one_pc_or_on_400_devices():
     assert any("GGUF" in note for note in found["notes"])
 
 
+def test_a_card_that_is_slower_than_the_cpu_is_used_only_if_it_is_named():
+    slow = ["1B", *PC, "--vram", "12GB", "--vram-rate", "2GB/s", "--gpu-tflops", 0.1, "--draft", "none"]
+    raced, named = plan(*slow), plan(*slow, "--device", "cuda")
+    assert (list(raced["places"]), list(named["places"])) == (["ram"], ["vram"])
+    assert any("--device cuda" in note for note in raced["notes"])
+
+
 def test_a_pools_members_and_a_slow_answer_are_spelled_out():
     code, out, _ = forked("plan", "70B", *PC[2:], "--ram", "16GB", "--machines", 4)
     out = " ".join(out.split())

@@ -148,6 +148,19 @@ def test_a_draft_model_is_loaded_on_the_card_and_need_not_fit_in_ram(tiny, monke
         assert completion.token_ids == model.generate("Hi", max_tokens=12, ignore_eos=True, temperature=0).token_ids
 
 
+def test_a_card_that_fills_up_while_loading_holds_less_or_gets_a_message_that_names_vram(tiny, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with_rates(monkeypatch, card := LazyCard())
+    card.failures = 1000
+    with potluck.load(tiny("llama")) as model:
+        assert list(model.placement) == ["RAM"]
+    monkeypatch.setattr("potluck.model.assemble.page", run_out)  # where there is nothing to give up
+    with pytest.raises(potluck.BudgetError, match=r"out of memory.*--vram"):
+        potluck.load(tiny("llama"))
+
+
 @pytest.mark.parametrize(
     ("native", "format", "has_bf16", "training", "expected"),
     [

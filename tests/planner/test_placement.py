@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from potluck.formats import BF16
@@ -110,15 +110,56 @@ SMALL = Draft("small", replace(SHAPE, layers=()))
         (SHAPE, 30, (), 256, None),
         (SHAPE, 10, (), 7, None),
         (SHAPE, 3, (card(3),), 256, SMALL),
-        (SHAPE, 10, (card(24),), 256, None),
+        (replace(SHAPE, fused_on_card=True), 10, (card(24, 1000 * GB),), 256, None),
+        (SHAPE, 10, (card(24, 300 * GB),), 256, SMALL),
+        (replace(SHAPE, layers=()), 30, (card(8),), 256, SMALL),
         (replace(SHAPE, layers=()), 30, (), 256, SMALL),
     ],
-    ids=["copy fits", "only small fits", "no room", "resident", "short", "card", "resident on a card", "pool"],
+    ids=["copy", "small", "no room", "resident", "short", "card", "fast card", "slow card", "pool and card", "pool"],
 )
 def test_the_first_draft_that_fits_and_pays_is_taken(info, ram_gb, cards, new_tokens, expected):
     hardware, workload = machine(*cards, ram_gb=ram_gb), Workload(1, new_tokens)
     assert decide(info, hardware, workload, [COPY, SMALL]).draft == expected
     assert decide(info, hardware, workload, [replace(SMALL, required=True)]).draft.name == "small"
+
+
+def test_with_a_card_the_fastest_draft_that_needs_no_download_is_taken():
+    hardware, quick = machine(card(8)), Draft("small", replace(SHAPE, layers=(), head=LayerInfo(MIB, MIB, 0)))
+    absent, heavy = replace(quick, download_bytes=GB), replace(COPY, info=replace(COPY.info, head=LayerInfo(0, 0, 0)))
+    heavy = replace(heavy, rates=machine(card(8, 30 * GB)))
+    choices = [[heavy, quick], [heavy, absent], [absent]]
+    assert [decide(SHAPE, hardware, Workload(), drafts).draft for drafts in choices] == [quick, heavy, absent]
+
+
+@settings(max_examples=12)
+@given(st.floats(4, 60), st.integers(1, 40), st.floats(0, 30), st.integers(0, 10))
+@example(64, 17, 0, 2)  # from just under nine tenths of the weights on the card to just over
+def test_more_memory_never_loses_a_draft_that_pays(ram_gb, card_gb, more_ram_gb, more_card_gb):
+    def seconds(ram_gb, card_gb):
+        plan = decide(SHAPE, machine(card(card_gb), ram_gb=ram_gb), Workload(1, 511), [COPY, SMALL])
+        found = forecast(SHAPE, plan, 512, prompt_tokens=1)
+        return (found.token * 511 + found.prompt_token).seconds
+
+    assert seconds(ram_gb + more_ram_gb, card_gb + more_card_gb) <= seconds(ram_gb, card_gb) * 1.001
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("workload", [Workload(), Workload(100, 32)], ids=["usual", "short answer"])
+def test_a_mixture_has_all_its_layers_on_the_card_and_the_cpu_computes_the_other_experts(is_fused, workload):
+    layer = LayerInfo(GB, GB // 10, 0, expert_bytes=GB * 97 // 100)
+    info, hardware = replace(SHAPE, layers=(layer,) * 20, fused_on_card=is_fused), machine(card(8))
+    plan = decide(info, hardware, workload)
+    found = forecast(info, plan, 256)
+    assert plan.spans == [Span(range(20), 0)]
+    assert found.cold_share == pytest.approx(found.places["ram"] / (20 * layer.expert_bytes))
+    assert ("pcie" in found.token.waits, found.prompt_token.limited_by) == (False, "pcie")
+
+
+def test_a_card_holds_the_kv_cache_in_its_own_precision():
+    info, long = replace(SHAPE, kv_bytes=8192), Workload(100, 30_000)  # 4.9 GB in float32
+    whole, half = (decide(info, machine(replace(card(24), kv_share=share)), long) for share in (1, 0.5))
+    assert "ram" in forecast(info, whole, long.tokens).places
+    assert forecast(info, half, long.tokens).places.keys() == {"vram"}
 
 
 def test_a_card_that_is_not_used_changes_nothing():

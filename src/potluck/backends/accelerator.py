@@ -1,7 +1,8 @@
 """A backend that works beside the CPU: it has its own memory, and runs what is queued for it."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from potluck.backends.backend import Backend
 from potluck.backends.generic.matmul import KernelMatmul, Matmul
 from potluck.backends.verdicts import Trial, Verdict, judge
+from potluck.errors import BudgetError
 
 Mark = Any  # an event: a point in a stream's work, which others can wait for
 
@@ -119,3 +121,16 @@ class Accelerator(Backend):
     def has_passed(self, mark: Mark) -> bool:
         """Whether `host_waits` would return at once."""
         return True
+
+
+@contextmanager
+def explaining_full(cards: Iterable[Accelerator]) -> Iterator[None]:
+    """Inside, a card that runs out of memory raises a BudgetError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if any(card.is_full(error) for card in cards):
+            raise BudgetError(
+                "the card ran out of memory. Close other programs that use it, or lower --vram."
+            ) from error
+        raise

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from potluck.backends.accelerator import explaining_full
 from potluck.checkpoint.adapter import Adapter
 from potluck.checkpoint.locate import Checkpoint, LocatedModel, local_copy
 from potluck.data.prompts import Prompt
@@ -81,7 +82,7 @@ class Loader:
     def load(self, workload: Workload | None = None, kept_prefixes: int = 1) -> Loaded:
         workload = workload or Workload()
         files, machine, progress = self.files, self.machine, self._reporter.progress
-        with contextlib.ExitStack() as resources:
+        with explaining_full(machine.cards), contextlib.ExitStack() as resources:
             if self._remote:
                 resources.callback(self._remote.close)
             files.fetch()
@@ -154,7 +155,7 @@ class Loader:
                         return None, None
                     return self._prepare_model(sibling)
                 case Draft(name=name):
-                    self._reporter.warn(f"a draft model could make this several times faster: try --draft {name}")
+                    self._reporter.warn(f"a draft model could make this much faster: try --draft {name}")
         except PotluckError as error:
             self._reporter.warn(f"{error} Going on with simpler drafts.")
         return None, None

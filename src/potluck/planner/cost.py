@@ -1,6 +1,5 @@
 """The cost model: how long a pass takes, and which link sets its pace. Every decision and prediction rests on it."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import Literal
@@ -33,6 +32,7 @@ class Processor:
     replay_s: float = 0.0  # the time of a launch in a graph
     unpack_s: float = 0.0  # that a matmul's further launches take, if plain torch must dequantise its weights
     tile_bytes: int = 128 * MIB
+    kv_share: float = 1.0  # of the KV cache's size in float32, that it takes in this processor's precision
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,8 @@ class Cost:
         return max(self.waits, key=self.waits.__getitem__)
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(dict(Counter(self.waits) + Counter(other.waits)))
+        sums = {link: seconds + other.waits.get(link, 0) for link, seconds in self.waits.items()}
+        return Cost({link: seconds for link, seconds in {**other.waits, **sums}.items() if seconds})
 
     def __mul__(self, times: float) -> "Cost":
         return Cost({link: seconds * times for link, seconds in self.waits.items()})
@@ -147,6 +148,9 @@ class Load:
     def is_fused_on(self, card: Processor) -> bool:
         return card.has_kernels and self.fused_launches > 0
 
+    def on(self, processor: Processor) -> "Load":
+        return replace(self, kv_bytes=self.kv_bytes * processor.kv_share)
+
     def part(self, share: float) -> "Load":
         return Load(*(share * value for value in astuple(self)))
 
@@ -183,7 +187,7 @@ def _card_costs(load: Load, cpu: Processor, card: Processor, tokens: int) -> tup
     used_bytes, absent_bytes = load.used_beyond(0, tokens), load.used_beyond(card.room_bytes, tokens)
     steady_bytes = load.dense_bytes + load.kv_bytes  # which every pass uses, and the card takes first
     streamed_bytes = max(0.0, steady_bytes - max(0, card.room_bytes))
-    few = load.is_fused_on(card) and tokens <= GRAPH_TOKENS
+    few = tokens <= GRAPH_TOKENS
     cold_bytes = absent_bytes - streamed_bytes if few and load.expert_bytes else 0.0
     cold_share = cold_bytes / max(1, used_bytes - steady_bytes)
     cold_products = (
@@ -193,7 +197,7 @@ def _card_costs(load: Load, cpu: Processor, card: Processor, tokens: int) -> tup
     crossing_bytes = absent_bytes - cold_bytes
     work = _work(card, "vram", used_bytes - cold_bytes, tokens * (load.weights + load.attended) - cold_products)
     copies = TILE_CALLS * crossing_bytes / cpu.read_bytes
-    computing = _launched(work, load, card, few and not streamed_bytes, copies)
+    computing = _launched(work, load, card, few and load.is_fused_on(card) and not streamed_bytes, copies)
     if cold_bytes:
         calls = Cost({"compute": load.mixtures * cold_share * _EXPERT_MATMULS * cpu.call_s})
         cold = _work(cpu, "ram", cold_bytes, cold_products) + calls

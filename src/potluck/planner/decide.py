@@ -14,7 +14,9 @@ from potluck.planner.place import place
 from potluck.planner.plan import Draft, Plan, Span, draft_shares, make_plan
 
 _LEAST_NEW_TOKENS = 8  # for a draft to be worth its loading
-_RESIDENT_SHARE = 0.9  # of the weights: with this much in memory, a pass is cheap
+_RESIDENT_SHARE = 0.9  # of the weights: with this much in RAM, a pass on the CPU is cheap
+_CHEAP_PASS_S = 0.025  # on an accelerator
+_DOWNLOAD_GAIN = 1.5  # the least for which a draft is worth a download
 _DRAFT_SHARE = 0.8  # of a processor's spare memory: the most that a draft chosen automatically may take
 
 
@@ -39,7 +41,8 @@ def decide(
 
     def rank(plan: Plan) -> tuple[float, ...]:
         refusals = not allowed(plan), not _draft_fits(info, hardware, plan, 1.0)
-        return *refusals, *_disobedience(info, plan, workload), _seconds(info, plan, workload)
+        handicap = _DOWNLOAD_GAIN if plan.draft and plan.draft.download_bytes else 1
+        return *refusals, *_disobedience(info, plan, workload), handicap * _seconds(info, plan, workload)
 
     def best(draft: Draft | None) -> Plan | None:
         plans = _plans(info, hardware, workload, draft)
@@ -49,14 +52,21 @@ def decide(
 
     plain = best(None)
     assert plain
+    pays = drafts_pay(info, hardware, plain, workload)
+    faster: list[Plan] = []
     for draft in drafts:
         can_run = draft.name or info.layers  # the self-draft needs the KV cache of local layers
-        if draft.required or (can_run and drafts_pay(info, hardware, plain, workload)):
-            plan = best(draft)
-            # The CPU alone is planned without measuring it, so there the times say nothing.
-            if plan and (draft.required or not (plain.accelerated or plan.accelerated) or rank(plan) < rank(plain)):
-                return plan
-    return plain
+        plan = best(draft) if draft.required or (can_run and pays) else None
+        if not plan:
+            continue
+        # Times say nothing for the CPU alone, which is not measured, or for a pool's client, which has no layers.
+        is_timed = info.layers and (plain.accelerated or plan.accelerated)
+        if draft.required or not is_timed:
+            return plan
+        if rank(plan) < rank(plain):
+            faster.append(plan)
+    at_hand = [plan for plan in faster if plan.draft and not plan.draft.download_bytes]
+    return min(at_hand or faster, key=rank, default=plain)
 
 
 def decide_training(info: ModelInfo, hardware: Hardware, workload: Workload) -> Plan:
@@ -68,11 +78,15 @@ def decide_training(info: ModelInfo, hardware: Hardware, workload: Workload) -> 
 
 
 def drafts_pay(info: ModelInfo, hardware: Hardware, plain: Plan, workload: Workload) -> bool:
-    """With resident weights a pass is cheap, and so is a short answer: there, n-grams are all that pays."""
-    on_cards = sum(hardware.cards[index].room_bytes for index in plain.cards)
-    room_bytes = on_cards or _ram_bytes(hardware, plain) - budget.least_room_bytes(info, 0)
-    resident = bool(info.layers) and _RESIDENT_SHARE * info.paged_bytes <= room_bytes
-    return not resident and workload.new_tokens >= _LEAST_NEW_TOKENS
+    """If a pass is cheap or the answer is short, n-grams are all that pays.
+
+    The CPU is slow to check a tree, so there any pass with resident weights counts as cheap.
+    """
+    if plain.accelerated:
+        is_cheap = forecast(info, plain, workload.tokens).token.seconds < _CHEAP_PASS_S
+    else:
+        is_cheap = _RESIDENT_SHARE * info.paged_bytes <= hardware.cpu.room_bytes - budget.least_room_bytes(info, 0)
+    return not (is_cheap and info.layers) and workload.new_tokens >= _LEAST_NEW_TOKENS
 
 
 def _plans(info: ModelInfo, hardware: Hardware, workload: Workload, draft: Draft | None) -> Iterator[Plan]:
@@ -91,17 +105,21 @@ def _plans(info: ModelInfo, hardware: Hardware, workload: Workload, draft: Draft
 def _card_plans(
     info: ModelInfo, hardware: Hardware, workload: Workload, draft: Draft | None, tile_bytes: int
 ) -> Iterator[Plan]:
-    kv_bytes = info.kv_bytes * workload.tokens
+    kv_bytes = int(info.kv_bytes * workload.tokens * max(card.kv_share for card in hardware.cards))
     sizes = [layer.paged_bytes + layer.fixed_bytes + kv_bytes for layer in info.layers]
     head_bytes = info.head.paged_bytes
     if draft and not draft.name:  # each layer brings its copy
         copy = draft.info
         sizes = [size + budget.pinned_bytes(layer) for size, layer in zip(sizes, copy.layers, strict=False)]
         head_bytes += budget.draft_bytes(copy.only(range(0), True))
+    # To decode, a card gains more from every layer's dense weights and most used experts than from whole layers.
+    takes_all = info.has_experts and workload.new_tokens > 0
     small = draft if draft and draft.name else None
     for draft_card in [*range(len(hardware.cards)), None] if small else [None]:
         empty = make_plan(info, hardware, [], tile_bytes, small, draft_card).hardware
         for spans in place(sizes, head_bytes, empty.cpu.room_bytes, empty.cards, hardware.forced):
+            if takes_all and any(span.card is None for span in spans):
+                continue
             plan = make_plan(info, hardware, spans, tile_bytes, draft, draft_card)
             if plan.cards and draft_card in (None, *plan.cards) and _buffers_fit(info, hardware, plan):
                 yield plan

@@ -33,8 +33,8 @@ def forecast(
     stages, places, spill_bytes, cold_bytes = [], Counter[str](), 0.0, 0.0
     free_bytes = max(0, cpu.room_bytes - info.fixed_bytes)
     for span in sorted(plan.spans, key=lambda span: span.card is None):
-        load = _load(info, span, context, span is plan.spans[-1])
         card = None if span.card is None else cards[span.card]
+        load = _load(info, span, context, span is plan.spans[-1]).on(card or cpu)
         on_card = min(load.size_bytes, max(0, card.room_bytes)) if card else 0
         in_ram = min(load.size_bytes - on_card, free_bytes)
         stages.append((load, replace(cpu, room_bytes=int(in_ram) + 1), card))
@@ -44,7 +44,7 @@ def forecast(
             places[name] += int(max(0, size - kv_bytes))
             kv_bytes = max(0, kv_bytes - size)
         spill_bytes += max(0, load.kv_bytes - on_card - in_ram)
-        if card and load.is_fused_on(card):
+        if card:
             cold_bytes += min(load.expert_bytes, load.size_bytes - on_card)
 
     def one_pass(tokens: int) -> Cost:

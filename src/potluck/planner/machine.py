@@ -51,8 +51,8 @@ class Machine:
             self.ram_bytes = available
 
     @property
-    def has_cards(self) -> bool:
-        return bool(self._cards)
+    def cards(self) -> list[Accelerator]:
+        return list(self._cards)
 
     def check(self, info: ModelInfo, working_bytes: int = 0) -> None:
         """Refuse budgets that the model cannot run in. `working_bytes` is for work that needs more than generating."""
@@ -117,7 +117,7 @@ class Machine:
         free_bytes = room_bytes - self.preload.held_bytes
         sample_bytes = free_bytes if thorough or self._cards else min(room_bytes, 128 * MIB)
         cpu = replace(measure_cpu(info.format, sample_bytes, training), room_bytes=room_bytes, link_rate=disk.read_rate)
-        measured = [self._measure(card, info, free_bytes, training) for card in list(self._cards)]
+        measured = [self._measure(card, info, free_bytes, training) for card in self.cards]
         cards = tuple(filter(None, measured))
         if self._unified:
             return Hardware(cpu, (), disk, False, cards[0], self._unified.slack_bytes, self._forced)
@@ -157,7 +157,7 @@ class Machine:
         ram = Tier(self.ram_bytes - budget.MARGIN_BYTES, self._used_bytes)
         placements = []
         for span in plan.spans:
-            card = unified if span.card is None else list(self._cards)[span.card]
+            card = unified if span.card is None else self.cards[span.card]
             own = layers[span.layers.start : span.layers.stop]
             if card:
                 placements.append(Placement(own, self._tier(card, ram), card, compute_dtype(card, info, training)))
@@ -172,11 +172,13 @@ class Machine:
 
     def _measure(self, card: Accelerator, info: ModelInfo, ram_bytes: int, training: bool) -> Processor | None:
         size_bytes = min(self._cards[card], ram_bytes - card.slack_bytes) if card.shares_ram else self._cards[card]
-        rates = measure_card(card, info.format, compute_dtype(card, info, training), size_bytes, ram_bytes, training)
+        dtype = compute_dtype(card, info, training)
+        rates = measure_card(card, info.format, dtype, size_bytes, ram_bytes, training)
         if not rates:
             self._give_up(card, f"{card.name} ran out of memory at once. Another program may have taken it.", 0)
             return None
-        return replace(rates, room_bytes=self._cards[card], is_accelerator=True, has_kernels=card.kernels is not None)
+        rates = replace(rates, room_bytes=self._cards[card], kv_share=dtype.itemsize / torch.float32.itemsize)
+        return replace(rates, is_accelerator=True, has_kernels=card.kernels is not None)
 
     def _give_up(self, card: Accelerator, problem: str, needed_bytes: int) -> None:
         if self._resources.vram_bytes or self._forced:

@@ -95,13 +95,7 @@ def _replay_s(card: Accelerator, values: torch.Tensor) -> float:
 
     work()
     card.synchronize()
-    try:
-        replay = card.capture(work)
-    except RuntimeError as error:
-        if card.is_full(error):
-            raise
-        replay = work  # this driver has no graphs
-    return _queued_s(card, replay) / CALLS
+    return _queued_s(card, card.capture(work)) / CALLS
 
 
 def _link_rate(card: Accelerator, target: torch.Tensor, ram_bytes: int) -> float:

@@ -70,7 +70,9 @@ def make_plan(
     """Take the buffers and the draft out of each processor's room."""
     shares = draft_shares(draft, spans, draft_card)
     cards = [card_with_buffers(info, card, tile_bytes) for card in hardware.cards]
-    cards = [replace(card, room_bytes=card.room_bytes - shares.get(index, 0)) for index, card in enumerate(cards)]
+    for index, size_bytes in shares.items():
+        if index is not None:  # a draft has slots of its own
+            cards[index] = replace(cards[index], room_bytes=cards[index].room_bytes - size_bytes - LANES * tile_bytes)
     # Each stage on a card reads through buffers of its own in RAM.
     staged = [span for span in spans if span.card is not None or hardware.cpu.is_accelerator]
     staging_bytes = len(staged) * (budget.pager_buffers(info) + LANES) * tile_bytes

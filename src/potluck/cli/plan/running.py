@@ -89,15 +89,11 @@ class RunningAdvisor:
                 yield speculative
 
     def _placements(self, quant: str | None) -> Iterator[Choice]:
-        """The two placements for a card that cannot hold the model. potluck chooses between them by itself."""
+        """The two placements for a card that cannot hold a dense model. potluck chooses between them by itself."""
         info = self._files.info(quant)
         hardware = self._testbed.hardware(info)
-        if hardware.cards and sum(hardware.rooms[1:]) < info.paged_bytes:
-            shares_experts = (
-                info.has_experts and info.fused_on_card and any(card.has_kernels for card in hardware.cards)
-            )
-            whole = "every layer on the GPU" if shares_experts else "the rest streamed to the GPU"
-            for allowed, words in ((_is_split, "the rest on the CPU"), (_is_on_cards, whole)):
+        if hardware.cards and sum(hardware.rooms[1:]) < info.paged_bytes and not info.has_experts:
+            for allowed, words in ((_is_split, "the rest on the CPU"), (_is_on_cards, "the rest streamed to the GPU")):
                 choice = self._choice(quant, None, None, allowed)
                 yield replace(choice, name=f"{choice.name}, {words}")
 
@@ -111,8 +107,10 @@ class RunningAdvisor:
             )
         if plan.draft and plan.draft.name and plan.cards:
             yield f"The draft model stays {'in RAM' if plan.draft_card is None else 'on the GPU'}."
-        if self._testbed.hardware(info).shared and not plan.hardware.forced:
-            yield f"For this model the {'GPU' if plan.accelerated else 'CPU'} is faster, so it computes."
+        hardware = self._testbed.hardware(info)
+        if not plan.accelerated and not members and (hardware.cards or hardware.shared):
+            named = "cuda" if hardware.cards else "mps"
+            yield f"For this model the CPU is faster, so the GPU is not used. --device {named} uses it anyway."
 
     def _draft(self, quant: str | None, members: Members | None) -> Draft | None:
         """The draft that was named, or that `--draft auto` would take if it were downloaded."""

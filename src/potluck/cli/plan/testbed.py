@@ -52,7 +52,7 @@ class Testbed:
         self.round_trip_s = (usual_ms if self.described.ping_ms is None else self.described.ping_ms) / 1000
         self._measured: dict[tuple[Format, Format], Hardware] = {}
         for name in ("vram_rate", "pcie_rate", "gpu_tflops"):
-            if getattr(self.described, name) and not (self._cards_described or self._machine.has_cards):
+            if getattr(self.described, name) and not (self._cards_described or self._machine.cards):
                 raise UsageError(f"--{name.replace('_', '-')} describes a GPU, so it needs --vram.")
 
     def measure_process(self, subject: Subject) -> None:
@@ -141,13 +141,16 @@ class Testbed:
         cpu = replace(own.cpu, memory_rate=said.ram_rate or own.cpu.memory_rate, link_rate=disk.read_rate)
         cpu = replace(cpu, flops=said.cpu_gflops * 1e9, call_s=USUAL_CALL_S) if said.cpu_gflops else cpu
         cards = tuple(self._cards(replace(own, cpu=cpu), info.format))
-        return replace(own, cpu=cpu, cards=cards, disk=disk, forced=self._resources.device != "auto")
+        shared = own.shared
+        if shared and self._resources.vram_bytes:
+            shared = replace(shared, room_bytes=self._resources.vram_for(1)[0] - own.slack_bytes)
+        return replace(own, cpu=cpu, cards=cards, disk=disk, shared=shared, forced=self._resources.device != "auto")
 
     def _cards(self, own: Hardware, format: Format) -> Iterator[Processor]:
         said = self.described
         useful = _QUANTISED_SHARE if format.quantised and not self._training else 1
         usual = Processor(0, _VRAM_RATE * useful, _GPU_TFLOPS * 1e12, _PCIE_RATE)
-        usual = replace(usual, is_accelerator=True, has_kernels=True, replay_s=_REPLAY_S)
+        usual = replace(usual, is_accelerator=True, has_kernels=True, replay_s=_REPLAY_S, kv_share=0.5)
         cards = [usual] * len(self._resources.vram_bytes) if self._cards_described else own.cards
         for card, size in zip_longest(cards, self._resources.vram_for(len(cards))):
             room_bytes = card.room_bytes if size is None else size - Cuda.runtime_bytes - Cuda.slack_bytes

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from potluck.backends.accelerator import explaining_full
 from potluck.backends.cpu.jit import sleeping_when_idle
 from potluck.errors import PotluckError, StateLostError, UsageError
 from potluck.memory.blocks import BlockStore
@@ -54,9 +55,10 @@ class LoadedLayers:
         allocation = machine.allocate(plan, files.layers, info)
         allocation.ram.reserve("fetching", FETCHING_BYTES)
         self.meta, self.layers, self.width = files.meta, files.layers, info.width
-        self.pipeline, stages = assemble(files.meta, sources, info, allocation, reader)
-        with on_error(self.pipeline.close):
-            load_weights(stages, progress)
+        with explaining_full(machine.cards):
+            self.pipeline, stages = assemble(files.meta, sources, info, allocation, reader)
+            with on_error(self.pipeline.close):
+                load_weights(stages, progress)
         self.residency = residency_of(stages)
         self.free_bytes = max(0, allocation.ram.flexible_bytes)
         self.tokens = max(LEAST_PASS_TOKENS, min(_MESSAGE_BYTES, self.free_bytes // 64) // (4 * self.width))
