@@ -7,10 +7,8 @@ import triton.language as tl
 
 from potluck.backends.cuda.products import block_columns, read_block, row_starts, times_matrix, times_vector
 
-_SHAPES = ["tokens", "out_stride", "rows0", "rows1", "rows2", "first0", "first1", "first2"]
 
-
-@triton.jit(do_not_specialize=_SHAPES)
+@triton.jit(do_not_specialize=["tokens"])
 def multiply_parts(
     x,
     out,
@@ -56,7 +54,7 @@ def multiply_parts(
 
 
 @triton.jit(
-    do_not_specialize=["rows", "pairs_per_input", "address_stride", "out_stride"],
+    do_not_specialize=["pairs_per_input", "address_stride"],
     do_not_specialize_on_alignment=["ids", "addresses"],
 )
 def multiply_experts(

@@ -38,3 +38,4 @@ def pairs_in_block(pairs: int, experts: int) -> int:
 
 def _for_vector(columns: int, format: Format) -> Shape:
     return Shape(1, 8, 128)
+

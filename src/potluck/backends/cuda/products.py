@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from potluck.backends.cuda.unpack import as_float, join_four, read_strips, strip_column
+from potluck.backends.cuda.unpack import join_four, low_bytes, read_strips, strip_column
 
 
 @triton.jit
@@ -69,7 +69,8 @@ def read_block(starts, first, columns, table, FORMAT: tl.constexpr, WIDTH: tl.co
         values = _levels(words, table, FORMAT) * scales[:, :, :, None]
         if FORMAT != "fp8" and FORMAT != "nf4" and FORMAT != "mxfp4" and FORMAT != "mxfp4_pairs":
             values += offsets[:, :, :, None]
-        weights = tl.reshape(values, starts.shape[0], WIDTH)
+        # The sum of one term hides the joins from Triton, which would give `tl.dot` a layout for packed operands.
+        weights = tl.sum(tl.reshape(values, starts.shape[0], WIDTH, 1), 2)
     else:
         column = first + tl.arange(0, WIDTH)[None, :]
         weights = tl.load(starts + column, column < columns, 0.0)
@@ -79,26 +80,31 @@ def read_block(starts, first, columns, table, FORMAT: tl.constexpr, WIDTH: tl.co
 @triton.jit
 def _strip_products(starts, strip, x, table, FORMAT: tl.constexpr):
     words, scales, offsets = read_strips(starts, strip, FORMAT)
-    inputs = _strip_inputs(x, strip, FORMAT)
+    tl.debug_barrier()  # or the assembler saves registers by delaying each load, and waits for memory again and again
+    inputs = tl.join(_run_inputs(x + strip_column(strip, 0, FORMAT)), _run_inputs(x + strip_column(strip, 1, FORMAT)))
+    inputs = tl.permute(inputs, 0, 1, 3, 2).to(tl.float32)  # (1, strips, 2, 16)
     if FORMAT == "fp8" or FORMAT == "nf4" or FORMAT == "mxfp4" or FORMAT == "mxfp4_pairs":
         products = tl.sum(tl.sum(_levels(words, table, FORMAT) * inputs, 3) * scales, 2)
     else:
         # A byte that is masked where it lies is already a float: a subnormal one, 2**-149 times its level, and 256
         # times more for each byte below it. The inputs, which all the rows share, make up for most of that.
-        levels = _by_run(join_four(words & 0xFF, words & 0xFF00, words & 0xFF0000, words >> 24))
-        boost = ((127 + 90 - tl.arange(0, 16) % 4 % 3 * 8) << 23).to(tl.float32, bitcast=True)
+        levels = _by_run(join_four(words & 0xFF, words & 0xFF00, words & 0xFF0000, (words >> 8) & 0xFF0000))
+        boost = ((127 + 90 - tl.minimum(tl.arange(0, 16) % 4, 2) * 8) << 23).to(tl.float32, bitcast=True)
         small = tl.sum(levels.to(tl.float32, bitcast=True) * (inputs * boost), 3)
         products = tl.sum(small * scales + tl.sum(inputs, 3) * 2.0**-59 * offsets, 2) * 2.0**59
     return products
 
 
 @triton.jit
-def _strip_inputs(x, strip, FORMAT: tl.constexpr):
-    """As (1, strips, 2, 16), by loads of which one thread takes the whole."""
-    first = x + strip_column(strip, 0, FORMAT)[:, :, None] + tl.arange(0, 8)
-    second = x + strip_column(strip, 1, FORMAT)[:, :, None] + tl.arange(0, 8)
-    eights = join_four(tl.load(first), tl.load(first + 8), tl.load(second), tl.load(second + 8))
-    return tl.reshape(tl.permute(eights, 0, 1, 3, 2), 1, strip.shape[1], 2, 16).to(tl.float32)
+def _run_inputs(start):
+    """Sixteen values, in loads of 16 bytes: a longer one would be shared among threads."""
+    if start.dtype.element_ty == tl.float32:
+        first = start[:, :, None] + tl.arange(0, 4)
+        pieces = join_four(tl.load(first), tl.load(first + 4), tl.load(first + 8), tl.load(first + 12))
+    else:
+        first = start[:, :, None] + tl.arange(0, 8)
+        pieces = tl.join(tl.load(first), tl.load(first + 8))
+    return tl.reshape(tl.permute(pieces, 0, 1, 3, 2), 1, start.shape[1], 16)
 
 
 @triton.jit
@@ -108,9 +114,14 @@ def _levels(words, table, FORMAT: tl.constexpr):
         tops = _by_run(join_four(words << 24, words << 16, words << 8, words)).to(tl.int32, bitcast=True)
         small = ((tops >> 4) & -0x78100000).to(tl.float32, bitcast=True)  # E4M3's bits, in a float32's places
         levels = small * (2.0**120 if FORMAT == "fp8" else 2.0**126)
-    else:
+    elif FORMAT == "nf4":
         places = _by_run(join_four(words, words >> 8, words >> 16, words >> 24) & 0xFF)
-        levels = tl.load(table + places) if FORMAT == "nf4" else as_float(places)
+        # A load's last axes are shared among threads, so those that already are must come last.
+        levels = tl.permute(tl.load(table + tl.permute(places, 2, 3, 0, 1)), 2, 3, 0, 1)
+    else:
+        first, second = low_bytes(words)
+        third, fourth = low_bytes(words >> 16)
+        levels = _by_run(join_four(first, second, third, fourth))
     return levels
 
 

@@ -39,6 +39,8 @@ def read_strips(row, strip, FORMAT: tl.constexpr):
         words, scale, zero_level = _short_block(row, strip, FORMAT)
         scales = tl.join(scale, scale)
         offsets = scales * -zero_level
+    if FORMAT == "q4_0" or FORMAT == "q4_k":  # their high nibbles are left where they lie
+        scales *= tl.where(tl.arange(0, 2) == 0, 1.0, 0.0625)
     return words, scales, offsets
 
 
@@ -47,11 +49,12 @@ def _short_block(row, strip, FORMAT: tl.constexpr):
     zero_level = 0.0
     if FORMAT == "q8_0":
         block = row + strip * 34
-        words = tl.join(_loose_words(block + 2), _loose_words(block + 18)) ^ 0x80808080
+        aligned, shift = _align(block + 2)
+        words = tl.join(_cut(aligned, shift, None), _cut(aligned + 4, shift, shift != 0)) ^ 0x80808080
         scale, zero_level = _number(block, tl.float16), 128.0
     elif FORMAT == "q4_0":
         block = row + strip * 18
-        words = _nibbles(_loose_words(block + 2))
+        words = _nibbles_in_place(_loose_words(block + 2))
         scale, zero_level = _number(block, tl.float16), 8.0
     elif FORMAT == "q5_0":
         block = row + strip * 22
@@ -81,7 +84,7 @@ def _q4_k(block, strip, FIFTH_BITS: tl.constexpr):
         fifths = _vector(block + 16 + strip % 2 * 16) >> (strip // 2 * 2).to(tl.uint32)[:, :, None]
         words = _nibbles(_vector(block + 48 + strip * 16)) | tl.join(fifths << 4, fifths << 3) & 0x10101010
     else:
-        words = _nibbles(_vector(block + 16 + strip * 16))
+        words = _nibbles_in_place(_vector(block + 16 + strip * 16))
     factors, scales, minimums, shared = _split_four(_vector(block))
     shift = (strip // 2 % 2 * 16).to(tl.uint32)
     scales, minimums, shared = scales >> shift, minimums >> shift, shared >> shift
@@ -92,17 +95,20 @@ def _q4_k(block, strip, FIFTH_BITS: tl.constexpr):
 
 @triton.jit
 def _q6_k(block, strip):
-    high = _loose_words(block + 128 + strip // 4 * 32 + strip % 2 * 16) >> (strip & 2).to(tl.uint32)[:, :, None]
-    words = _nibbles(_loose_words(block + strip * 16)) | tl.join(high << 4, high) & 0x30303030
-    scale = block + 192 + strip // 4 * 8 + strip % 4
+    aligned, shift = _align(block)
+    high = _cut(aligned + (32 + strip // 4 * 8 + strip % 2 * 4), shift + (strip & 2).to(tl.uint32), None)
+    words = _nibbles(_cut(aligned + strip * 4, shift, None)) | tl.join(high << 4, high) & 0x30303030
+    scale = block + (192 + strip // 4 * 8 + strip % 4)
     scales = tl.join(_number(scale, tl.int8), _number(scale + 4, tl.int8))
     return words, scales * _number(block + 208, tl.float16)[:, :, None]
 
 
 @triton.jit
-def as_float(level):
-    """A small whole number, by way of a float's low bits: a card's own conversion is up to eight times slower."""
-    return (level | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+def low_bytes(word):
+    """Two bytes as numbers, by way of a float's low bits: a card's own conversion is up to eight times slower."""
+    first = (word & 0xFF | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23
+    second = (word & 0xFF00 | 0x47000000).to(tl.float32, bitcast=True) - 2.0**15
+    return first, second
 
 
 @triton.jit
@@ -135,13 +141,24 @@ def _words(start):
 
 @triton.jit
 def _loose_words(start):
-    """Four words at any address, cut from the aligned words that they overlap."""
+    """Four words at any address. No aligned word is read that has none of their bytes, as the tile may end there."""
+    aligned, shift = _align(start)
+    return _cut(aligned, shift, shift != 0)
+
+
+@triton.jit
+def _align(start):
+    """The aligned word that holds a byte, and the number of bits below the byte."""
     address = start.to(tl.int64)
-    words = (address & -4).to(tl.pointer_type(tl.uint32))
-    shift = (address.to(tl.uint32) & 3) * 8
+    return (address & -4).to(tl.pointer_type(tl.uint32)), (address.to(tl.uint32) & 3) * 8
+
+
+@triton.jit
+def _cut(words, shift, has_fifth):
+    """Four words, from `shift` bits into five aligned ones."""
     first, second, third, fourth = tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
     low = join_four(first, second, third, fourth)
-    high = join_four(second, third, fourth, tl.load(words + 4, shift != 0))
+    high = join_four(second, third, fourth, tl.load(words + 4, has_fifth))
     return ((high.to(tl.uint64) << 32 | low) >> shift[:, :, None]).to(tl.uint32)
 
 
@@ -157,12 +174,18 @@ def _low_half(word):
 
 @triton.jit
 def _scaled_bytes(pair, factor):
-    return as_float(tl.join(pair & 0xFF, pair >> 8)) * factor[:, :, None]
+    first, second = low_bytes(pair)
+    return tl.join(first * factor, second * factor)
 
 
 @triton.jit
 def _nibbles(words):
     return tl.join(words, words >> 4) & NIBBLES
+
+
+@triton.jit
+def _nibbles_in_place(words):
+    return tl.join(words & NIBBLES, words & 0xF0F0F0F0)
 
 
 @triton.jit
