@@ -22,9 +22,12 @@ def each(formats):
 
 @each(ALL)
 @pytest.mark.parametrize("rows", [1, 70])
-def test_dequantising_gives_exactly_the_makers_values(format, rows):
-    data, values = random_weights(format, rows, format.block * rows)
-    assert torch.equal(dequantise(data.flatten(), format, torch.float32), values.flatten())
+@pytest.mark.parametrize(("dtype", "skipped"), [(torch.float32, 0), (torch.float32, 1), (torch.bfloat16, 2)])
+def test_dequantising_gives_exactly_the_makers_values(format, rows, dtype, skipped):
+    data, values = random_weights(format, rows, format.block * min(rows, 3))
+    stored = torch.cat([data.new_zeros(skipped), data.flatten()])[skipped:]
+    assert torch.equal(dequantise(stored, format, dtype), values.flatten().to(dtype))
+    assert torch.equal(stored, data.flatten())
 
 
 @each([Q8_0, Q4_0])

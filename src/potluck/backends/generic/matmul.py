@@ -12,6 +12,9 @@ from potluck.units import MIB
 if TYPE_CHECKING:
     from potluck.backends.cuda.matmul import MatmulKernels
 
+UNPACKED_BYTES = 32 * MIB  # at a time, on an accelerator
+_CPU_UNPACKED_BYTES = 4 * MIB
+
 
 @dataclass(frozen=True)
 class Part:
@@ -31,6 +34,10 @@ class Part:
 
     def values(self, dtype: torch.dtype) -> torch.Tensor:
         return dequantise(self.data, self.format, dtype).view(self.rows, -1)
+
+    def split(self, rows: int) -> list["Part"]:
+        pieces = self.data.view(self.rows, -1).split(rows)
+        return [Part(own.flatten(), self.format, len(own), self.first + i * rows) for i, own in enumerate(pieces)]
 
 
 class Matmul:
@@ -52,16 +59,16 @@ class Matmul:
 
     def add(self, data: torch.Tensor, format: Format, first: int, rows: int) -> None:
         """Take in rows `first` to `first + rows` of W, given as bytes."""
-        x = self._x
-        as_stored = not format.quantised and dtype_of(format) == x.dtype
-        step = rows if as_stored else max(1, (4 if x.is_cpu else 32) * MIB // (self._columns * x.itemsize))
-        for top, part in zip(range(first, first + rows, step), data.view(rows, -1).split(step), strict=True):
-            values = dequantise(part.flatten(), format, x.dtype).view(len(part), -1)
-            span = slice(top, top + len(part))
+        x, part = self._x, Part(data, format, rows, first)
+        step = max(1, (_CPU_UNPACKED_BYTES if x.is_cpu else UNPACKED_BYTES) // (self._columns * x.itemsize))
+        for piece in [part] if part.holds(x.dtype) else part.split(step):
+            values = piece.values(x.dtype)
             if self._transposed:
-                self.out.addmm_(x[:, span], values)
+                self.out.addmm_(x[:, piece.span], values)
+            elif x.is_mps and piece.rows < self.out.shape[1]:  # before macOS 15, torch's results cannot go into a view
+                self.out[:, piece.span] = x @ values.T
             else:
-                self.out[:, span] = x @ values.T
+                torch.mm(x, values.T, out=self.out[:, piece.span])
 
 
 class KernelMatmul(Matmul):

@@ -1,10 +1,13 @@
 """Rows of weights to and from block formats, in torch, on any device."""
 
+from functools import cache
+
 import torch
 
-from potluck.formats import FP8, FUSED_FORMATS, MXFP4, NF4, Q4_0, Q5_0, Q5_K, Q6_K, Q8_0, TABLES, Format
+from potluck.formats import FP8, FUSED_FORMATS, MXFP4, NF4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, TABLES, Format
 
 _EXPANDED_VALUES = 1 << 17  # at a time: the gguf package takes tens of bytes for each
+_Unpacked = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # levels, and their float32 scales and offsets
 
 
 def dtype_of(format: Format) -> torch.dtype:
@@ -33,52 +36,82 @@ def dequantise(data: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.
     blocks = data.view(-1, format.block_bytes)
     if format not in FUSED_FORMATS:
         return _expand(blocks, format).to(data.device, dtype)
+    levels, scales, offsets = _unpack(blocks, format)
+    if dtype == torch.float32:  # in place, as a CPU would make a second copy to mix dtypes
+        values = levels.float().mul_(scales)
+        return (values if offsets is None else values.add_(offsets)).flatten()
+    # An accelerator converts as it reads and writes, so the values cross its memory once, and are rounded once.
+    values = levels.new_empty(levels.shape, dtype=dtype)
+    if offsets is None:
+        return torch.mul(levels, scales, out=values).flatten()
+    return torch.addcmul(offsets, levels, scales, out=values).flatten()
+
+
+def _unpack(blocks: torch.Tensor, format: Format) -> _Unpacked:
     if format == Q8_0:
-        return blocks[:, 2:].view(torch.int8).to(dtype).mul_(_scale(blocks, 0)).flatten()
+        return blocks[:, 2:].view(torch.int8), _numbers(blocks[:, :2]).float(), None
     if format == Q4_0:
-        return _fields(blocks[:, 2:], 4).to(dtype).sub_(8).mul_(_scale(blocks, 0)).flatten()
-    values = _k_quant_values(blocks, format) if format.block > 32 else _short_values(blocks, format)
-    return values.flatten().to(dtype)
-
-
-def _short_values(blocks: torch.Tensor, format: Format) -> torch.Tensor:
+        scales = _numbers(blocks[:, :2]) * _constant((1, 1 / 16), torch.float32, blocks.device)
+        return _nibbles_in_place(blocks[:, 2:]), scales[..., None], scales[:, :1, None] * -8
     if format == Q5_0:
-        levels = _fields(blocks[:, 6:], 4) | _fields(blocks[:, 2:6, None], 1).flatten(1) << 4
-        return levels.float().sub_(16).mul_(_scale(blocks, 0))
-    if format == FP8:  # its bits, moved into a float16, are 256 times too small
-        halves = (blocks[:, 4:].view(torch.int8).short() << 7 & ~0x4000).view(torch.float16)
-        return halves.float().mul_(256).mul_(_scale(blocks, 0, torch.float32))
-    body = blocks[:, -16:]
-    places = _fields(body if format == MXFP4 else body[..., None], 4)
-    values = torch.tensor(TABLES[format], device=blocks.device)[(places.flip(-1) if format == NF4 else places).int()]
-    scale = _scale(blocks, 0, torch.float32) if format == NF4 else (blocks[:, :1].float() - 127).exp2()
-    return values.flatten(1).mul_(scale)
-
-
-def _k_quant_values(blocks: torch.Tensor, format: Format) -> torch.Tensor:
+        levels = _fields(blocks[:, 6:], 4).add_(_fields(blocks[:, 2:6, None], 1).flatten(1), alpha=16)
+        scales = _numbers(blocks[:, :2]).float()
+        return levels, scales, scales * -16
+    if format in (Q4_K, Q5_K):
+        return _unpack_q4_k(blocks, fifth_bits=format == Q5_K)
     if format == Q6_K:
-        low = blocks[:, :128].unflatten(1, (2, 64))
-        high = blocks[:, 128:192].unflatten(1, (2, 32))
-        levels = (_fields(low, 4) | _fields(high, 2) << 4).view(-1, 16, 16)
-        scales = blocks[:, 192:208].view(torch.int8) * _scale(blocks, 208).float()
-        return levels.float().sub_(32).mul_(scales[..., None])
-    levels = _fields(blocks[:, -128:].unflatten(1, (4, 32)), 4).view(-1, 8, 32)
-    if format == Q5_K:
-        levels |= _fields(blocks[:, 16:48], 1).view(-1, 8, 32) << 4
+        low, high = blocks[:, :128].unflatten(1, (2, 64)), blocks[:, 128:192].unflatten(1, (2, 32))
+        levels = _fields(low, 4).add_(_fields(high, 2), alpha=16).view(torch.int8).sub_(32)
+        scales = blocks[:, 192:208].view(torch.int8) * _numbers(blocks[:, 208:]).float()
+        return levels.view(-1, 16, 16), scales[..., None], None
+    if format == FP8:  # its bits, moved into a float16, are 256 times too small
+        bits = blocks[:, 4:].view(torch.int8).short().mul_(128).bitwise_and_(~0x4000)
+        return bits.view(torch.float16), _numbers(blocks[:, :4], torch.float32) * 256, None
+    pairs = _pairs(format, blocks.device).index_select(0, blocks[:, -16:].int().flatten()).view(-1, 16, 2)
+    scales = _numbers(blocks[:, :4], torch.float32) if format == NF4 else blocks[:, :1].float().sub_(127).exp2_()
+    return pairs.mT if format == MXFP4 else pairs, scales[..., None], None
+
+
+def _unpack_q4_k(blocks: torch.Tensor, fifth_bits: bool) -> _Unpacked:
+    body = blocks[:, -128:].unflatten(1, (4, 32))
+    if fifth_bits:
+        levels = _fields(body, 4).flatten(1).add_(_fields(blocks[:, 16:48], 1), alpha=16)
+    else:
+        levels = _nibbles_in_place(body)
     whole = blocks[:, 4:12].unflatten(1, (2, 4))
-    shared = _fields(blocks[:, 12:16], 4).view(-1, 2, 4)
-    factors = torch.cat([whole & 63, shared | whole >> 6 << 4], dim=2).float()[..., None]
-    scales, minimums = (factors[:, which] * _scale(blocks, 2 * which)[..., None] for which in (0, 1))
-    return levels.float().mul_(scales).sub_(minimums)
+    shared = _fields(blocks[:, 12:16], 4).view(-1, 2, 4).add_(whole >> 6, alpha=16)
+    units = _constant(((1, 1 if fifth_bits else 1 / 16) * 4, (-1,) * 8), torch.float32, blocks.device)
+    factors = (_numbers(blocks[:, :4])[..., None] * units).mul_(torch.cat([whole & 63, shared], dim=2))
+    return levels.view(-1, 8, 32), factors[:, 0, :, None], factors[:, 1, :, None]
 
 
 def _fields(packed: torch.Tensor, bits: int) -> torch.Tensor:
     """The lowest bits of all the bytes along the last axis, then the next, and so on."""
-    return torch.cat([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim=-1)
+    shifts = _constant(tuple(range(0, 8, bits)), torch.uint8, packed.device)
+    return (packed[..., None, :] >> shifts[:, None]).contiguous().bitwise_and_((1 << bits) - 1).flatten(-2)
 
 
-def _scale(blocks: torch.Tensor, start: int, dtype: torch.dtype = torch.float16) -> torch.Tensor:
-    return blocks[:, start : start + dtype.itemsize].clone(memory_format=torch.contiguous_format).view(dtype)
+def _nibbles_in_place(packed: torch.Tensor) -> torch.Tensor:
+    """The low halves of the bytes along the last axis, and on a new axis before it 16 times the high halves."""
+    return packed[..., None, :] & _constant((0x0F, 0xF0), torch.uint8, packed.device)[:, None]
+
+
+def _numbers(data: torch.Tensor, dtype: torch.dtype = torch.float16) -> torch.Tensor:
+    is_aligned = data.storage_offset() % dtype.itemsize == 0
+    return (data if is_aligned else data.clone(memory_format=torch.contiguous_format)).view(dtype)
+
+
+@cache
+def _constant(values: tuple[object, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Kept, as copying it to a card waits for the card."""
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+@cache
+def _pairs(format: Format, device: torch.device) -> torch.Tensor:
+    """The two values that each byte stands for."""
+    pairs = [(high, low) if format == NF4 else (low, high) for high in TABLES[format] for low in TABLES[format]]
+    return torch.tensor(pairs, dtype=torch.float32 if format == NF4 else torch.float16, device=device)
 
 
 def _expand(blocks: torch.Tensor, format: Format) -> torch.Tensor:
