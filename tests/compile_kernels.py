@@ -53,6 +53,7 @@ class CompilingCard(Accelerator):
         super().__init__(torch.device("meta"))
         self.name, self.target, self.thorough = name, TARGETS[name], thorough
         self.has_bf16, self.multiprocessors = name != "sm_75", self.target.multiprocessors
+        self.is_amd = self.target.gpu.backend == "hip"
         self.variants, self._turns = {}, cycle(TARGETS)
         self.kernels = Kernels(self)
 

@@ -19,6 +19,7 @@ class Accelerator(Backend):
     """A device with a copy stream beside its compute stream. In this base class copies are synchronous."""
 
     shares_ram = False
+    is_amd = False
     runtime_bytes = 0  # of its memory that a process takes before its first tensor
     slack_bytes = 0  # that its allocator and libraries take beyond what tensors add up to
     multiprocessors = 1  # how many programs of a kernel it takes to keep the device busy

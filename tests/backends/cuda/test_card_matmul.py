@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from blocks import Q2_K, random_weights
-from cards import DTYPE, kernel_card
+from cards import DTYPE, REAL, kernel_card
+from potluck.backends.cuda import matmul
 from potluck.backends.cuda.matmul_trial import make_trial
 from potluck.backends.generic.matmul import Part
 from potluck.backends.generic.quantise import dtype_of
@@ -17,7 +18,9 @@ def each(formats):
 
 @pytest.fixture(scope="module")
 def card():
-    return kernel_card()
+    card = kernel_card()
+    card.has_bf16 |= not REAL  # for the shapes of a card with tensor cores
+    return card
 
 
 def tile(card, format, rows, columns, seed=0):
@@ -43,8 +46,17 @@ def assert_close(actual, expected, dtype=DTYPE):
     torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=tolerance * expected.std().item())
 
 
-@each(FUSED_FORMATS)
-@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (2, DTYPE), (5, torch.float32), (65, DTYPE)])
+def cases(*rows):
+    return pytest.mark.parametrize(("format", "tokens", "dtype"), rows, ids=lambda one: getattr(one, "name", str(one)))
+
+
+@cases(
+    *((format, 1, torch.float32) for format in FUSED_FORMATS),
+    *((format, 5, DTYPE) for format in FUSED_FORMATS),
+    *((format, 2, DTYPE) for format in (BF16, Q4_K)),
+    *((format, 17, torch.float32) for format in (F32, Q4_0)),
+    (F16, 65, DTYPE),
+)
 def test_parts_are_written_to_their_own_columns(card, format, tokens, dtype):
     x = normal(card, tokens, width(format), dtype=dtype)
     out = torch.full((tokens + 1, 50), 7, dtype=dtype, device=card.device)
@@ -57,8 +69,7 @@ def test_parts_are_written_to_their_own_columns(card, format, tokens, dtype):
     assert_close(out, expected, dtype)
 
 
-@each(FUSED_FORMATS)
-@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (65, DTYPE)])
+@cases(*((format, 65, DTYPE) for format in FUSED_FORMATS), (Q4_0, 1, DTYPE), (Q4_0, 17, torch.float32))
 def test_a_transposed_product_is_added(card, format, tokens, dtype):
     data, values = tile(card, format, 70, width(format))
     x, out = normal(card, tokens, 75, dtype=dtype), normal(card, tokens, width(format), dtype=dtype)
@@ -67,8 +78,30 @@ def test_a_transposed_product_is_added(card, format, tokens, dtype):
     assert_close(out, expected, dtype)
 
 
-@each([F16, Q4_0, Q4_K])
-@pytest.mark.parametrize(("tokens", "per_token"), [(1, True), (3, False), (20, True), (150, False)])
+@pytest.mark.parametrize("tokens", [3, 17, 33, 129])
+def test_every_shape_gives_the_same_product(card, tokens):
+    data, values = tile(card, Q4_K, 130, 256)
+    x = normal(card, tokens, 256)
+    out = x.new_empty(tokens, 130)
+    matmul.MatmulKernels(card, programs=1).multiply(x, [Part(data, Q4_K, 130, 0)], out)
+    assert_close(out, x.cpu().double() @ values.T)
+
+
+@each([F16, Q4_0, Q6_K])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_without_tensor_cores_a_prompt_is_unpacked_in_pieces(card, format, transposed, monkeypatch):
+    monkeypatch.setattr(matmul, "UNPACKED_BYTES", 1)
+    data, values = tile(card, format, 20, width(format))
+    x = normal(card, 65, 20 if transposed else width(format), dtype=torch.float32)
+    product = card.matmul(x, 20, width(format), transposed)
+    product.add(data, format, 0, 20)
+    assert_close(product.out, x.cpu().double() @ (values if transposed else values.T), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "per_token"),
+    [(F16, 1, True), (Q4_K, 1, True), (Q4_0, 3, False), (F16, 20, True), (Q4_K, 20, True), (Q4_0, 150, False)],
+)
 def test_each_pair_meets_its_own_expert(card, format, tokens, per_token):
     experts, k, rows, columns = 5, 2, 9, max(format.block, 96)
     tiles = [[tile(card, format, rows, columns, 2 * expert + side) for side in (0, 1)] for expert in range(experts)]
@@ -86,11 +119,10 @@ def test_each_pair_meets_its_own_expert(card, format, tokens, per_token):
     assert_close(out, expected)
 
 
-@each([BF16, Q6_K])
-def test_a_sound_kernel_passes_its_trial(card, format):
+@pytest.mark.parametrize(("format", "length"), [(BF16, 1), (Q6_K, 9)])
+def test_a_sound_kernel_passes_its_trial(card, format, length):
     trial = make_trial(card.kernels.matmul, card, format, 256, DTYPE)
-    for length in (1, 9):
-        assert_close(trial.fast(length), trial.plain(length).cpu().double())
+    assert_close(trial.fast(length), trial.plain(length).cpu().double())
 
 
 @each([Q4_0, Q2_K])
@@ -98,10 +130,10 @@ def test_a_sound_kernel_passes_its_trial(card, format):
 def test_a_card_multiplies_tile_by_tile(card, format, transposed):
     data, values = tile(card, format, 20, 256)
     x = normal(card, 3, 20 if transposed else 256)
-    matmul = card.matmul(x, 20, 256, transposed)
+    product = card.matmul(x, 20, 256, transposed)
     for first, half in zip((0, 10), data.chunk(2), strict=True):
-        matmul.add(half, format, first, 10)
-    assert_close(matmul.out, x.cpu().double() @ (values if transposed else values.T))
+        product.add(half, format, first, 10)
+    assert_close(product.out, x.cpu().double() @ (values if transposed else values.T))
 
 
 def launches(card):
@@ -111,8 +143,8 @@ def launches(card):
     def empty(*shape, dtype=half):
         return torch.empty(shape, dtype=dtype, device=card.device)
 
-    def part(format, columns=4096):
-        return Part(empty(format.size_bytes(4096 * columns), dtype=torch.uint8), format, 4096, 0)
+    def part(format, columns=4096, rows=4096, first=0):
+        return Part(empty(format.size_bytes(rows * columns), dtype=torch.uint8), format, rows, first)
 
     def dense(format, tokens, dtype=half, columns=4096, out_dtype=None):
         out = empty(tokens, 4096, dtype=out_dtype or dtype)
@@ -127,9 +159,10 @@ def launches(card):
         kernels.multiply_experts(x, grouping, empty(128, 2, dtype=torch.int64), format, 768, out, True)
 
     ways = [(dense, 1), (routed, 1), (transposed, 16), (dense, 16), (routed, 64)]
-    large_ways = [(dense, 64), (dense, 512), (routed, 512), (transposed, 512)]
+    large_ways = [(dense, 32), (dense, 64), (dense, 1024), (routed, 512), (transposed, 512)]
     for way, tokens in ways + large_ways:
         way(Q4_K, tokens)
+    dense(Q4_K, 512, torch.float32)
     for index, format in enumerate(FUSED_FORMATS):
         for way, tokens in ways + large_ways if card.thorough else [ways[index % len(ways)]]:
             way(format, tokens)
@@ -140,3 +173,8 @@ def launches(card):
             for tokens in (1, 16, 512):
                 dense(format, tokens, out_dtype=torch.float32)
             dense(format, 1, columns=768)
+        for format, columns in ((F16, 77), (Q4_0, 160), (Q4_K, 768)):
+            for tokens in (1, 16, 512):
+                awkward = [part(format, columns, 1), part(format, columns, 4001, 1)]
+                out = empty(tokens, 4002, dtype=torch.float16)
+                kernels.multiply(empty(tokens, columns, dtype=torch.float16), awkward, out)

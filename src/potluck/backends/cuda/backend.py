@@ -25,6 +25,7 @@ _MOST_PINNED_BYTES = 16 * MIB  # of an upload, as torch never gives pinned RAM b
 class Cuda(Accelerator):
     runtime_bytes = 400 * MIB  # an allowance for the CUDA context, which the driver does not report by process
     slack_bytes = 160 * MIB
+    is_amd = bool(torch.version.hip)
 
     def __init__(self, index: int) -> None:
         super().__init__(torch.device("cuda", index))

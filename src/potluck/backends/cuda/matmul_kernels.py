@@ -130,6 +130,17 @@ def multiply_transposed(
     tl.store(targets, tl.load(targets, inside).to(tl.float32) + sums, inside)
 
 
+@triton.jit
+def unpack(
+    out, data, table, rows, columns, FORMAT: tl.constexpr, BYTES: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr
+):
+    """Write out a tile's values, for the library's GEMM."""
+    row, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * DEPTH
+    starts = row_starts(data.to(tl.int64), tl.minimum(row, rows - 1), columns, FORMAT, BYTES)
+    values, column = read_block(starts, first, columns, table, FORMAT, DEPTH), block_columns(first, FORMAT, DEPTH)
+    tl.store(out + row[:, None] * columns + column, values.to(tl.float32), (row < rows)[:, None] & (column < columns))
+
+
 @triton.jit(do_not_specialize=["pairs"], do_not_specialize_on_alignment=["ids"])
 def sort_pairs(ids, slots, pairs, TOKENS: tl.constexpr, STEP: tl.constexpr):
     """Each program lists one expert's pairs, in blocks of TOKENS slots that it fills up with -1."""

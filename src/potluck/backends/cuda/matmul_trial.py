@@ -14,40 +14,53 @@ if TYPE_CHECKING:
     from potluck.backends.cuda.matmul import MatmulKernels
 
 _ROWS = 80  # in each of two tiles, which also stand for two experts
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_LENGTHS = (*AWKWARD_LENGTHS, 9, 17)  # between them they take every shape
+_TOLERANCES = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # the user may have allowed torch TF32
 _FACTORS = {Q4_K: slice(0, 4), Q5_K: slice(0, 4), Q6_K: slice(208, 210), NF4: slice(0, 4), FP8: slice(0, 4)}
 
 
 def make_trial(kernels: "MatmulKernels", card: Accelerator, format: Format, columns: int, dtype: torch.dtype) -> Trial:
+    """One token, which is raced, meets the product of a decoding step. More tokens meet all the products."""
     random = torch.Generator().manual_seed(0)
     tiles = [card.upload(_random_tile(format, columns, random)) for _ in range(2)]
     parts = [Part(tile, format, _ROWS, index * _ROWS) for index, tile in enumerate(tiles)]
-    lengths = (*AWKWARD_LENGTHS[:2], 9, *AWKWARD_LENGTHS[2:])
-    inputs = card.upload(torch.randn(max(lengths), columns, generator=random).to(dtype))
-    gradients = card.upload(torch.randn(max(lengths), 2 * _ROWS, generator=random).to(dtype))
+    repeats = -(-4 * card.multiprocessors // _ROWS)
+    long_tile, long_rows = tiles[0].repeat(repeats), repeats * _ROWS
+    long_parts = [Part(long_tile, format, long_rows, index * long_rows) for index in range(3)]
+    inputs = card.upload(torch.randn(max(_LENGTHS), columns, generator=random).to(dtype))
+    gradients = card.upload(torch.randn(max(_LENGTHS), 2 * _ROWS, generator=random).to(dtype))
     addresses = card.upload(torch.tensor([[tile.data_ptr()] for tile in tiles]))
-    ids = card.upload(torch.tensor([[0, 1]]).repeat(max(lengths), 1))
+    ids = card.upload(torch.tensor([[0, 1]]).repeat(max(_LENGTHS), 1))
+
+    def by_kernel(x: torch.Tensor, parts: list[Part]) -> torch.Tensor:
+        out = x.new_empty(len(x), parts[-1].span.stop)
+        kernels.multiply(x, parts, out)
+        return out
+
+    def by_torch(x: torch.Tensor, parts: list[Part], transposed: bool = False) -> torch.Tensor:
+        matmul = Matmul(x, parts[-1].span.stop, columns, transposed)
+        for part in parts:
+            matmul.add(part.data, format, part.first, part.rows)
+        return matmul.out
 
     def fast(tokens: int) -> torch.Tensor:
         x = inputs[:tokens]
-        dense, routed, back = x.new_zeros(tokens, 2 * _ROWS), x.new_zeros(2 * tokens, _ROWS), torch.zeros_like(x)
-        kernels.multiply(x, parts, dense)
+        if tokens == 1:
+            return by_kernel(x, long_parts)
+        routed, back = x.new_zeros(2 * tokens, _ROWS), torch.zeros_like(x)
         kernels.multiply_experts(x, kernels.group(ids[:tokens], 2), addresses, format, _ROWS, routed, True)
         for part in parts:
             kernels.multiply_transposed(gradients[:tokens], part, back)
-        return torch.cat([dense, routed.view(tokens, -1), back], dim=1)
+        return torch.cat([by_kernel(x, parts), routed.view(tokens, -1), back], dim=1)
 
     def plain(tokens: int) -> torch.Tensor:
-        results = []
-        for x, transposed in ((inputs, False), (inputs, False), (gradients, True)):
-            matmul = Matmul(x[:tokens], 2 * _ROWS, columns, transposed)
-            for part in parts:
-                matmul.add(part.data, format, part.first, part.rows)
-            results.append(matmul.out)
-        return torch.cat(results, dim=1)
+        if tokens == 1:
+            return by_torch(inputs[:1], long_parts)
+        dense = by_torch(inputs[:tokens], parts)
+        return torch.cat([dense, dense, by_torch(gradients[:tokens], parts, True)], dim=1)
 
-    # Only these kernels put several tiles in one launch, so for floats a race with one torch.mm would decide nothing.
-    return Trial(fast, plain, _TOLERANCES[dtype], 1 if format.quantised else None, lengths)
+    # Torch may be as fast with floats, but it cannot take several tiles, or a layer's experts, in one launch.
+    return Trial(fast, plain, _TOLERANCES[dtype], 1 if format.quantised else None, _LENGTHS)
 
 
 def _random_tile(format: Format, columns: int, random: torch.Generator) -> torch.Tensor:

@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from potluck.backends.cuda.unpack import join_four, low_bytes, read_strips, strip_column
+from potluck.backends.cuda.unpack import join_four, read_strips, strip_column
 
 
 @triton.jit
@@ -26,18 +26,20 @@ def row_starts(address, row, columns, FORMAT: tl.constexpr, BYTES: tl.constexpr)
 @triton.jit
 def times_vector(starts, x, columns, table, FORMAT: tl.constexpr, LANES: tl.constexpr):
     """Some rows times one token. Each of LANES threads takes its own columns of all the rows."""
-    lane = tl.arange(0, LANES)[None, :]
     sums = tl.zeros((starts.shape[0], LANES), tl.float32)
     if starts.dtype.element_ty == tl.uint8:
+        lane = tl.arange(0, LANES)[None, :]
         for first in range(0, columns // 32, LANES):
             strip = tl.minimum(first + lane, columns // 32 - 1)
             products = _strip_products(starts, strip, x, table, FORMAT)
             sums += tl.where(first + lane < columns // 32, products, 0.0)
     else:
-        for first in range(0, columns, LANES * 8):
-            column = first + lane[:, :, None] * 8 + tl.arange(0, 8)
-            weights = tl.load(starts[:, :, None] + column, column < columns, 0.0).to(tl.float32)
-            sums += tl.sum(weights * tl.load(x + column, column < columns, 0.0).to(tl.float32), 2)
+        LOADED: tl.constexpr = 128 // starts.dtype.element_ty.primitive_bitwidth  # by a thread at once
+        for first in range(0, columns, LANES * LOADED):
+            column = first + tl.arange(0, LANES * LOADED)[None, :]
+            weights = tl.load(starts + column, column < columns, 0.0).to(tl.float32)
+            products = weights * tl.load(x + column, column < columns, 0.0).to(tl.float32)
+            sums += tl.sum(tl.reshape(products, starts.shape[0], LANES, LOADED), 2)
     return tl.sum(sums, 1)
 
 
@@ -66,9 +68,10 @@ def read_block(starts, first, columns, table, FORMAT: tl.constexpr, WIDTH: tl.co
     if starts.dtype.element_ty == tl.uint8:
         strip = tl.minimum(first // 32 + tl.arange(0, WIDTH // 32), columns // 32 - 1)[None, :]
         words, scales, offsets = read_strips(starts, strip, FORMAT)
-        values = _levels(words, table, FORMAT) * scales[:, :, :, None]
-        if FORMAT != "fp8" and FORMAT != "nf4" and FORMAT != "mxfp4" and FORMAT != "mxfp4_pairs":
-            values += offsets[:, :, :, None]
+        if FORMAT == "fp8" or FORMAT == "nf4" or FORMAT == "mxfp4" or FORMAT == "mxfp4_pairs":
+            values = _decoded(words, table, FORMAT) * scales[:, :, :, None]
+        else:
+            values = _subnormals(words) * _powers(127) * (scales * 2.0**22)[:, :, :, None] + offsets[:, :, :, None]
         # The sum of one term hides the joins from Triton, which would give `tl.dot` a layout for packed operands.
         weights = tl.sum(tl.reshape(values, starts.shape[0], WIDTH, 1), 2)
     else:
@@ -84,13 +87,9 @@ def _strip_products(starts, strip, x, table, FORMAT: tl.constexpr):
     inputs = tl.join(_run_inputs(x + strip_column(strip, 0, FORMAT)), _run_inputs(x + strip_column(strip, 1, FORMAT)))
     inputs = tl.permute(inputs, 0, 1, 3, 2).to(tl.float32)  # (1, strips, 2, 16)
     if FORMAT == "fp8" or FORMAT == "nf4" or FORMAT == "mxfp4" or FORMAT == "mxfp4_pairs":
-        products = tl.sum(tl.sum(_levels(words, table, FORMAT) * inputs, 3) * scales, 2)
+        products = tl.sum(tl.sum(_decoded(words, table, FORMAT) * inputs, 3) * scales, 2)
     else:
-        # A byte that is masked where it lies is already a float: a subnormal one, 2**-149 times its level, and 256
-        # times more for each byte below it. The inputs, which all the rows share, make up for most of that.
-        levels = _by_run(join_four(words & 0xFF, words & 0xFF00, words & 0xFF0000, (words >> 8) & 0xFF0000))
-        boost = ((127 + 90 - tl.minimum(tl.arange(0, 16) % 4, 2) * 8) << 23).to(tl.float32, bitcast=True)
-        small = tl.sum(levels.to(tl.float32, bitcast=True) * (inputs * boost), 3)
+        small = tl.sum(_subnormals(words) * (inputs * _powers(90)), 3)  # the rows share the work on the inputs
         products = tl.sum(small * scales + tl.sum(inputs, 3) * 2.0**-59 * offsets, 2) * 2.0**59
     return products
 
@@ -108,20 +107,31 @@ def _run_inputs(start):
 
 
 @triton.jit
-def _levels(words, table, FORMAT: tl.constexpr):
-    """What each byte stands for, before it is scaled, as (rows, strips, 2, 16)."""
-    if FORMAT == "fp8" or FORMAT == "mxfp4" or FORMAT == "mxfp4_pairs":
-        tops = _by_run(join_four(words << 24, words << 16, words << 8, words)).to(tl.int32, bitcast=True)
-        small = ((tops >> 4) & -0x78100000).to(tl.float32, bitcast=True)  # E4M3's bits, in a float32's places
-        levels = small * (2.0**120 if FORMAT == "fp8" else 2.0**126)
-    elif FORMAT == "nf4":
+def _subnormals(words):
+    """Levels as floats with no conversion, which is slow: a byte that is masked where it lies is a subnormal float.
+
+    As (rows, strips, 2, 16). Times `_powers(n)`, they are 2**(n - 149) times the levels.
+    """
+    levels = join_four(words & 0xFF, words & 0xFF00, words & 0xFF0000, (words >> 8) & 0xFF0000)
+    return _by_run(levels).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _powers(EXPONENT: tl.constexpr):
+    return ((127 + EXPONENT - tl.minimum(tl.arange(0, 16) % 4, 2) * 8) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _decoded(words, table, FORMAT: tl.constexpr):
+    """What each byte stands for where levels are not evenly spaced, as (rows, strips, 2, 16)."""
+    if FORMAT == "nf4":
         places = _by_run(join_four(words, words >> 8, words >> 16, words >> 24) & 0xFF)
-        # A load's last axes are shared among threads, so those that already are must come last.
-        levels = tl.permute(tl.load(table + tl.permute(places, 2, 3, 0, 1)), 2, 3, 0, 1)
+        places = tl.permute(places, 2, 3, 0, 1)  # a load's neighbours go to different threads, as strips already do
+        levels = tl.permute(tl.load(table + tl.reshape(places, places.numel)).reshape(places.shape), 2, 3, 0, 1)
     else:
-        first, second = low_bytes(words)
-        third, fourth = low_bytes(words >> 16)
-        levels = _by_run(join_four(first, second, third, fourth))
+        tops = _by_run(join_four(words << 24, words << 16, words << 8, words)).to(tl.int32, bitcast=True)
+        small = ((tops >> 4) & -0x78100000).to(tl.float32, bitcast=True)  # 0x87F00000: E4M3's bits in float32's places
+        levels = small * (2.0**120 if FORMAT == "fp8" else 2.0**126)
     return levels
 
 

@@ -28,6 +28,11 @@ def strip_column(strip, run, FORMAT: tl.constexpr):
 @triton.jit
 def read_strips(row, strip, FORMAT: tl.constexpr):
     """Words as (rows, strips, 4, 2), and scales and offsets as (rows, strips, 2). The last axis is the run."""
+    # Triton's versions differ on which axis a load's threads go along, so the loads are left only one.
+    row, strip = tl.broadcast(row, strip)
+    ROWS: tl.constexpr = row.shape[0]
+    STRIPS: tl.constexpr = row.shape[1]
+    row, strip = tl.reshape(row, 1, ROWS * STRIPS), tl.reshape(strip, 1, ROWS * STRIPS)
     if FORMAT == "q4_k":
         words, scales, offsets = _q4_k(row + strip // 8 * 144, strip % 8, False)
     elif FORMAT == "q5_k":
@@ -41,7 +46,7 @@ def read_strips(row, strip, FORMAT: tl.constexpr):
         offsets = scales * -zero_level
     if FORMAT == "q4_0" or FORMAT == "q4_k":  # their high nibbles are left where they lie
         scales *= tl.where(tl.arange(0, 2) == 0, 1.0, 0.0625)
-    return words, scales, offsets
+    return words.reshape(ROWS, STRIPS, 4, 2), scales.reshape(ROWS, STRIPS, 2), offsets.reshape(ROWS, STRIPS, 2)
 
 
 @triton.jit
@@ -101,14 +106,6 @@ def _q6_k(block, strip):
     scale = block + (192 + strip // 4 * 8 + strip % 4)
     scales = tl.join(_number(scale, tl.int8), _number(scale + 4, tl.int8))
     return words, scales * _number(block + 208, tl.float16)[:, :, None]
-
-
-@triton.jit
-def low_bytes(word):
-    """Two bytes as numbers, by way of a float's low bits: a card's own conversion is up to eight times slower."""
-    first = (word & 0xFF | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23
-    second = (word & 0xFF00 | 0x47000000).to(tl.float32, bitcast=True) - 2.0**15
-    return first, second
 
 
 @triton.jit
@@ -174,7 +171,9 @@ def _low_half(word):
 
 @triton.jit
 def _scaled_bytes(pair, factor):
-    first, second = low_bytes(pair)
+    """Two bytes become numbers by way of a float's low bits, as a card's own conversion is slow."""
+    first = (pair & 0xFF | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23
+    second = (pair & 0xFF00 | 0x47000000).to(tl.float32, bitcast=True) - 2.0**15
     return tl.join(first * factor, second * factor)
 
 
