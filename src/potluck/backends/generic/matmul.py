@@ -68,7 +68,7 @@ class Matmul:
             elif x.is_mps and piece.rows < self.out.shape[1]:  # before macOS 15, torch's results cannot go into a view
                 self.out[:, piece.span] = x @ values.T
             else:
-                torch.mm(x, values.T, out=self.out[:, piece.span])
+                torch.mm(x.detach(), values.T, out=self.out[:, piece.span])
 
 
 class KernelMatmul(Matmul):
