@@ -84,13 +84,14 @@ def test_launches_set_the_pace_of_small_layers_unless_they_are_replayed():
     triton = replace(plain, has_kernels=True, replay_s=1e-6)
 
     def layer_us(info, card, tokens=1):
-        return cost(card=card, tokens=tokens, info=info).seconds / 100 * 1e6
+        return cost(replace(CPU, call_s=1e-5), card, tokens, info).seconds / 100 * 1e6
 
     assert layer_us(fused, triton, 64) == pytest.approx(11, rel=0.1)
     assert layer_us(mixture, triton) == pytest.approx(16, rel=0.1)
     assert layer_us(fused, triton, 65) == pytest.approx(110, rel=0.1)
     assert layer_us(fused, replace(triton, room_bytes=90_000)) == pytest.approx(110, rel=0.1)
     assert layer_us(small, triton) == pytest.approx(500, rel=0.1)
+    assert layer_us(small, replace(triton, call_s=5e-5)) == pytest.approx(7 * 50 + 43 * 10, rel=0.1)
     assert layer_us(fused, plain) == pytest.approx(500, rel=0.1)
     assert layer_us(fused, replace(plain, unpack_s=3e-4)) == pytest.approx(500 + 7 * 300, rel=0.1)
 

@@ -172,7 +172,7 @@ def pass_cost(load: Load, cpu: Processor, card: Processor | None = None, tokens:
         return overlapped(slowest(moving, crossing), computing + fetching)
     work = _work(cpu, "ram", load.used_beyond(0, tokens), tokens * (load.weights + load.attended))
     if cpu.is_accelerator:
-        return overlapped(moving, _launched(work, load, cpu, replays=False) + fetching)
+        return overlapped(moving, _launched(work, load, cpu, cpu, replays=False) + fetching)
     return overlapped(moving, work + Cost({"compute": load.fused_calls * cpu.call_s}) + fetching)
 
 
@@ -197,7 +197,7 @@ def _card_costs(load: Load, cpu: Processor, card: Processor, tokens: int) -> tup
     crossing_bytes = absent_bytes - cold_bytes
     work = _work(card, "vram", used_bytes - cold_bytes, tokens * (load.weights + load.attended) - cold_products)
     copies = TILE_CALLS * crossing_bytes / cpu.read_bytes
-    computing = _launched(work, load, card, few and load.is_fused_on(card) and not streamed_bytes, copies)
+    computing = _launched(work, load, cpu, card, few and load.is_fused_on(card) and not streamed_bytes, copies)
     if cold_bytes:
         calls = Cost({"compute": load.mixtures * cold_share * _EXPERT_MATMULS * cpu.call_s})
         cold = _work(cpu, "ram", cold_bytes, cold_products) + calls
@@ -207,7 +207,7 @@ def _card_costs(load: Load, cpu: Processor, card: Processor, tokens: int) -> tup
     return Cost({"pcie": crossing_bytes / card.link_rate}), computing
 
 
-def _launched(work: Cost, load: Load, card: Processor, replays: bool, copies: float = 0) -> Cost:
+def _launched(work: Cost, load: Load, cpu: Processor, card: Processor, replays: bool, copies: float = 0) -> Cost:
     """An accelerator's work with its launches. Python queues eager ones while the card runs those before."""
     tiles = max(0.0, load.dense_bytes / card.tile_bytes - _WHOLE_TILES * load.layers)  # beyond one for each matrix
     launches = tiles + (load.fused_launches if load.is_fused_on(card) else load.stock_calls)
@@ -215,7 +215,10 @@ def _launched(work: Cost, load: Load, card: Processor, replays: bool, copies: fl
     if replays:
         return running
     matmuls = tiles + load.layers * _DENSE_MATMULS + load.mixtures * _EXPERT_MATMULS
-    return overlapped(running, Cost({"compute": (launches + copies) * card.call_s + matmuls * card.unpack_s}))
+    # A stock layer's other launches are torch's own. They cost Python's time, as on the CPU, and not a matmul's.
+    small = 0.0 if load.is_fused_on(card) else max(0.0, launches - matmuls)
+    queuing_s = (launches - small + copies) * card.call_s + small * min(card.call_s, cpu.call_s)
+    return overlapped(running, Cost({"compute": queuing_s + matmuls * card.unpack_s}))
 
 
 def hop_cost(width: int, tokens: int, round_trip_s: float, link_rate: float) -> Cost:
