@@ -5,9 +5,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import gguf
 import torch
 
-from families import random_tokens
+from families import load_stock, random_tokens
 from pipelines import TILE_BYTES, open_meta_model
 from potluck.data.examples import Example
 from potluck.formats import BF16, F32
@@ -76,7 +77,7 @@ def open_learner(
         with closing(TrainState(Path(scratch, "a"), Path(scratch, "b"), 4 * TILE_BYTES)) as state:
             files = SimpleNamespace(info=lambda *_: info)
             options = Options(method="full" if full else "lora", optimizer="muon" if muon else "adamw")
-            plan = TrainPlan(job_for(files, layout, options, StepSize(19, 64)), chunking, spills, None)
+            plan = TrainPlan(job_for(files, layout, options, StepSize(19, 64)), chunking, spills and not card, None)
             shard = assemble(meta, sources, layout, state, plan, Allocation(placements, ram, chunking.tile_bytes))
             with closing(shard):
                 yield TrainingPipeline(shard, chunking)
@@ -120,6 +121,20 @@ def stock_loss(model, batch):
         labels = ids.masked_fill(~torch.tensor(one.trained), -100)
         total = total + model(ids, labels=labels, use_cache=False).loss * one.trained_tokens
     return total / sum(one.trained_tokens for one in batch)
+
+
+def stock_gradients(folder, full, batch, quant=None):
+    """The loss and the gradients. With `quant`, the weights are first rounded by the gguf package."""
+    meta, model = open_meta_model(folder)[0], load_stock(folder)
+    for name, format in quantised_formats(meta, quant).items() if quant else ():
+        weight, kind = model.get_parameter(name), gguf.GGMLQuantizationType[format.name.upper()]
+        weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.detach().numpy(), kind), kind))
+    trained = dict(model.named_parameters())
+    if not full:
+        model, trained = with_peft(model, choose_targets(meta, ()))
+    loss = stock_loss(model, batch)
+    loss.backward()
+    return loss.item(), {name: parameter.grad for name, parameter in trained.items()}
 
 
 def learn(pipeline, batch, seed=""):

@@ -62,6 +62,8 @@ def figures(name: str, counted: Counted) -> dict[str, float]:
         "bytes on the card, in weights": card_bytes / counted.weights_bytes,
         "MB across PCIe": mean(lambda tally: tally.link_bytes.total()) / 1e6,
     }
+    if counted.peak_bytes:
+        found["MiB of tensors on the card, at most"] = counted.peak_bytes / 2**20
     if name == "split":
         crossings, tokens = counted.crossings, len(counted.tallies)
         size_bytes = sum(one.size_bytes for one in crossings)

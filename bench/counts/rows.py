@@ -3,13 +3,18 @@
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import potluck
 from bench.counts.card import StandIn
 from bench.counts.experts import Crossing, Experts
 from bench.counts.machine import machine_with
+from bench.counts.peak import Peak
 from bench.counts.tally import Tally
 from bench.shapes import Shape, lay_out_gguf, token_bytes
+from potluck.training.backprop.assemble import assemble
+from potluck.training.backprop.shard import Shard
 
 PROMPT_TOKENS, WARMING_TOKENS = 100, 4
 
@@ -20,6 +25,7 @@ class Counted:
     weights_bytes: int  # that one token reads
     crossings: list[Crossing]  # of experts, during those tokens
     share_on_card: float = 1.0  # of the experts that those tokens chose
+    peak_bytes: int = 0  # of tensors on the card, in training
 
 
 class _Enough(Exception):
@@ -52,12 +58,16 @@ def decode(
     return Counted(tallies, token_bytes(tensors, shape), crossings, share)
 
 
-def train(folder: Path, shape: Shape, tokens: int, triton: bool = True, **budgets: str) -> Counted:
-    """The second step of LoRA on every linear layer, with one example of `tokens`."""
+def train(folder: Path, shape: Shape, tokens: int, triton: bool = True, **settings: Any) -> Counted:
+    """The second step, with one example of `tokens`: LoRA on every linear layer, unless `settings` say otherwise."""
     path, data = folder / f"{shape.name}.gguf", folder / "data.txt"
     tensors = lay_out_gguf(path, shape)
-    data.write_text("a" * 8 * tokens)
-    card, tallies = StandIn(triton=triton), []
+    data.write_text("a" * 32 * tokens)
+    card, tallies, peak = StandIn(triton=triton), [], Peak()
+
+    def metered_assemble(*arguments: Any) -> Shard:
+        peak.start()
+        return assemble(*arguments)
 
     def on_step(line: dict) -> None:
         tallies.append(card.tally)
@@ -67,8 +77,8 @@ def train(folder: Path, shape: Shape, tokens: int, triton: bool = True, **budget
 
     options = {"steps": 3, "batch_size": 1, "seq_len": tokens, "holdout": 0, "shuffle": False, "save_every": 3}
     try:
-        with machine_with(card, path):
-            potluck.train(path, data, folder / "run", on_step=on_step, **options, **budgets)
+        with peak, machine_with(card, path), mock.patch("potluck.training.setup.assemble", metered_assemble):
+            potluck.train(path, data, folder / "run", on_step=on_step, **options | settings)
     except _Enough:
-        return Counted(tallies[1:], token_bytes(tensors, shape), [])
+        return Counted(tallies[1:], token_bytes(tensors, shape), [], peak_bytes=peak.size_bytes)
     raise AssertionError("the run ended before its second step")

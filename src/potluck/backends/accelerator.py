@@ -20,6 +20,7 @@ class Accelerator(Backend):
 
     shares_ram = False
     is_amd = False
+    slice_values = 1 << 25  # enough to hide the cost of launches
     runtime_bytes = 0  # of its memory that a process takes before its first tensor
     slack_bytes = 0  # that its allocator and libraries take beyond what tensors add up to
     multiprocessors = 1  # how many programs of a kernel it takes to keep the device busy
@@ -59,6 +60,12 @@ class Accelerator(Backend):
         if self.kernels:
             return KernelMatmul(self.kernels.matmul, x, rows, columns, transposed, onto)
         return Matmul(x, rows, columns, transposed, onto)
+
+    def scaled_mm(self, one: torch.Tensor, other: torch.Tensor, scale: float) -> torch.Tensor:
+        return one.new_empty(len(one), other.shape[1]).addmm_(one, other, beta=0, alpha=scale)  # one launch
+
+    def squared_norms(self, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return torch.stack(torch._foreach_norm(tensors)).square_().unbind()
 
     def launch(self, kernel: Any, grid: Sequence[int], *arguments: Any, **constants: Any) -> None:
         """Queue a Triton kernel. Every launch goes through here."""

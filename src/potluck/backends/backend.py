@@ -1,11 +1,15 @@
 """The interface of a processor. This base class computes in plain torch, which runs on any device."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import torch
+from torch.nn import functional
 
 from potluck.backends.generic.matmul import Matmul
+from potluck.backends.train_ops import Taped, TrainOps
+from potluck.backends.verdicts import Trial
 
 if TYPE_CHECKING:
     from potluck.backends.cuda.kernels import Kernels
@@ -13,11 +17,16 @@ if TYPE_CHECKING:
 
 class Backend:
     has_bf16 = True  # whether it multiplies bf16 at full speed
+    slice_values = 1 << 19  # that a chain of small operations best takes at once: what stays in a CPU's cache
     kernels: "Kernels | None" = None  # Triton's, on a card that can run them
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.name = str(device)
+
+    def trusts(self, path: str, make_trial: Callable[[], Trial]) -> bool:
+        """Whether a fast path may be used. Only accelerators need a trial, as their compilers and drivers vary."""
+        return True
 
     def allocate(self, size_bytes: int) -> torch.Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
@@ -38,9 +47,33 @@ class Backend:
         """An uninitialised result for training, with a row for each of x's."""
         return x.new_empty(len(x), width)
 
+    @property
+    def train_ops(self) -> TrainOps | None:
+        """Fused operations for training a llama-shaped layer, if it has them."""
+        return self.kernels.train if self.kernels else None
+
+    def attend_causal(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, taped: Taped
+    ) -> torch.Tensor:
+        """Differentiable attention on (sequences, heads, length, size). Keys and values may have fewer heads."""
+        key, value = for_each_head(query, key, value)
+        return functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+
+    def scaled_mm(self, one: torch.Tensor, other: torch.Tensor, scale: float) -> torch.Tensor:
+        return (one @ other).mul_(scale)
+
+    def squared_norms(self, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return [tensor.view(-1).dot(tensor.view(-1)) for tensor in tensors]
+
     def fork_rng(self, enabled: bool) -> AbstractContextManager[None]:
         """Restore this processor's random numbers, and the CPU's, on leaving."""
         return torch.random.fork_rng([], enabled)
+
+
+def for_each_head(query: torch.Tensor, *shared: torch.Tensor) -> list[torch.Tensor]:
+    """Grouped keys or values, copied for each of the query's heads."""
+    group = query.shape[1] // shared[0].shape[1]
+    return [part.repeat_interleave(group, 1) if group > 1 else part for part in shared]
 
 
 def in_ram(device: torch.device) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from potluck.backends.backend import in_ram
 from potluck.memory.buffer_pool import BufferPool, capacity
 from potluck.memory.disk_file import DiskFile
 from potluck.memory.spill import explained, open_spill
@@ -49,16 +50,22 @@ class StepStore:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._items
 
-    def put(self, key: Hashable, tensor: torch.Tensor, levels: Levels, own: bool = False) -> None:
-        """Store a copy. With `own`, the tensor came from the pool or from `take`, and is given up."""
+    def put(
+        self, key: Hashable, tensor: torch.Tensor, levels: Levels, own: bool = False, constant: bool = False
+    ) -> None:
+        """Store a copy. With `own`, the tensor came from the pool or from `take`, and is given up.
+
+        A `constant` tensor is one that nobody will change. On a card, which has no pool, it needs no copy either.
+        """
         assert key not in self._items
         item = _Item(tuple(tensor.shape), tensor.dtype, capacity(tensor.nbytes))
         roomy = [level for level in levels if self._held[level[0]] + item.size_bytes <= self.rooms.get(level[0], 0)]
         item.tier, device = roomy[0] if roomy else (None, _CPU)
-        if not own or tensor.device != device:
+        shared = own or (constant and item.tier and not in_ram(device))
+        if not shared or tensor.device != device:
             tensor = self.pool.empty(item.shape, item.dtype, device).copy_(tensor)
         if item.tier:
-            item.tensor = tensor
+            item.tensor = tensor.detach()  # autograd may yet give the caller's tensor a history
             self._held[item.tier] += item.size_bytes
         else:
             self._spill(item, tensor)

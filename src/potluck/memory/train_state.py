@@ -45,6 +45,7 @@ class TrainState(Reader):
         self._arriving: dict[StoredTensor, Future[torch.Tensor]] = {}
         self._transfers = Transfers(queue_bytes)
         self._handles: dict[Path, DiskFile] = {}
+        self._torn = False  # whether an update has begun and not ended
         with self._explained():
             for path in {saved, spare}:
                 path.touch()
@@ -63,6 +64,8 @@ class TrainState(Reader):
 
     def load(self, piece: StoredTensor, levels: Levels) -> bool:
         """Keep a piece in the first of these levels that has room for it, if any has."""
+        if piece in self._resident:
+            return True
         for tier, device in levels:
             if tier.make_room(piece.size_bytes):
                 buffer = allocate(round_up(piece.size_bytes, ALIGNMENT))
@@ -120,10 +123,16 @@ class TrainState(Reader):
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Inside, every piece must be taken and put once. After a failure only the saved file is of any use."""
+        self.check_whole()
+        self._torn = True
         yield
         with self._explained():
             self._transfers.drain()
-        self._latest = self._spare
+        self._latest, self._torn = self._spare, False
+
+    def check_whole(self) -> None:
+        if self._torn:
+            raise PotluckError("an update of the weights failed halfway. Start again from the last saved step.")
 
     def put(self, piece: StoredTensor, tensor: torch.Tensor) -> None:
         """Give back what `take` gave."""
@@ -135,6 +144,7 @@ class TrainState(Reader):
     @contextmanager
     def saving(self) -> Iterator[Path]:
         """Give a file that is complete and on the disk. Inside, the caller records that it is the saved one."""
+        self.check_whole()
         self._write_back(self._resident)
         with self._explained():
             self._handles[self._latest].sync()

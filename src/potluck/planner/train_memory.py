@@ -8,7 +8,7 @@ from potluck.planner.budget import least_tile_bytes, pager_buffers
 from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.units import KIB, MIB
 
-LOGITS_IN_SLICE = 1 << 19
+LOGITS_IN_SLICE = 1 << 19  # at least
 HEAD_BATCHES = 2  # the head takes this many micro-batches' tokens at once
 TILES_AHEAD = 2  # of the update
 QUEUED_TILES = 4  # waiting to be written
@@ -16,6 +16,7 @@ QUEUED_TILES = 4  # waiting to be written
 _LLAMA_COPIES, _GRAPH_COPIES, _RECURRENT_COPIES = 1.8, 2.6, 5.0
 _ARGUMENT_BYTES = 2 * KIB  # for each token of an accumulation group: its rotary tables and its position
 _SCRATCH_BYTES = 8 * MIB  # dequantised weights
+_HEAD_COPIES, _LOGIT_COPIES = 14, 8  # in float32: of a token's activation, and of each logit in a slice
 _FRAGMENTATION = 0.5  # of the heap
 _GROUP_TOKENS = 16384
 
@@ -62,6 +63,7 @@ class TierLoad:
     overflow_bytes: int = 0  # from the tiers above
     value_bytes: int = 4
     has_head: bool = True
+    is_ram: bool = True  # which has the buffers for the disk
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Allotment:
     pool_bytes: int = 0  # of the working memory and the step store, in buffers that are worth keeping
     fragmentation_bytes: int = 0  # of the working memory: an allowance for freed memory that waits to be used again
     overflow_bytes: int = 0  # that the step store must put in a lower tier
+    slice_logits: int = LOGITS_IN_SLICE  # that the head has room to compute at once
 
 
 def token_bytes(job: Job) -> int:
@@ -102,15 +105,33 @@ def _heap_bytes(job: Job, chunking: Chunking) -> int:
     """The most that any one of a layer, the head and the optimiser takes."""
     layer = chunking.micro_tokens * token_bytes(job) + (0 if job.full else 2 * max(job.gradient_bytes))
     head_tokens = HEAD_BATCHES * chunking.micro_tokens
-    head = 4 * (head_tokens * 14 * job.info.width + 8 * min(LOGITS_IN_SLICE, head_tokens * job.info.vocabulary))
+    logits = min(LOGITS_IN_SLICE, head_tokens * job.info.vocabulary)
+    head = 4 * (_HEAD_COPIES * head_tokens * job.info.width + _LOGIT_COPIES * logits)
     return max(layer, head, job.whole_bytes) + _SCRATCH_BYTES
+
+
+def _slice_logits(job: Job, chunking: Chunking) -> int:
+    """The logits that fit where the layers' activations were. Half of the head's own copies come after the last."""
+    beside = 4 * (_HEAD_COPIES // 2) * HEAD_BATCHES * chunking.micro_tokens * job.info.width
+    return max(LOGITS_IN_SLICE, (_heap_bytes(job, chunking) - _SCRATCH_BYTES - beside) // (4 * _LOGIT_COPIES))
 
 
 def _transfer_bytes(job: Job, chunking: Chunking) -> int:
     """Buffers on their way to or from the disk: a layer's inputs and gradients, or the pieces of an update."""
-    piece = min(chunking.tile_bytes, max(job.gradient_bytes))
-    coming = max(4 * (TILES_AHEAD + 2) * piece, 6 * chunking.micro_tokens * job.info.width * 4)
-    return coming + 2 * QUEUED_TILES * chunking.tile_bytes
+    coming = max(
+        4 * (TILES_AHEAD + 2) * update_batch_bytes(job, chunking), 6 * chunking.micro_tokens * job.info.width * 4
+    )
+    return coming + _queue_bytes(chunking)
+
+
+def _queue_bytes(chunking: Chunking) -> int:
+    """What waits to be written, by the step store and by the state."""
+    return 2 * QUEUED_TILES * chunking.tile_bytes
+
+
+def update_batch_bytes(job: Job, chunking: Chunking) -> int:
+    """The master weights that the optimiser takes at once."""
+    return min(chunking.tile_bytes, max(job.gradient_bytes))
 
 
 def coming_tape_bytes(job: Job, chunking: Chunking) -> int:
@@ -161,8 +182,11 @@ def allot(job: Job, chunking: Chunking, tier: TierLoad, tokens: int, batches: in
     head_bytes = copies * job.info.head.paged_bytes
     tape_buffer = coming_tape_bytes(job, chunking) if tier.spills else 0
     spare = tier.room_bytes - working_bytes(job, chunking) - tape_buffer
+    if not tier.is_ram:
+        spare += _queue_bytes(chunking)
     fragmentation = int(_heap_bytes(job, chunking) * _FRAGMENTATION)
-    if fragmentation > spare:
+    # The heap is sized for float32, so a card that computes in 16 bits has its allowance already.
+    if fragmentation > spare or not (tier.is_ram or tier.value_bytes == 4):
         fragmentation = 0
     spare -= fragmentation
     holds_layer = (batches > 1 or not tier.spills) and layer_bytes <= spare * 3 // 4
@@ -190,4 +214,5 @@ def allot(job: Job, chunking: Chunking, tier: TierLoad, tokens: int, batches: in
     store = min(free, max(wanted, idle))
     pool = _transfer_bytes(job, chunking) + tape_buffer + held + fragmentation + min(store, 2 * wanted)
     overflow = max(0, wanted - store)
-    return Allotment(tier.room_bytes - spare, store, holds_layer, holds_head, share, pool, fragmentation, overflow)
+    working, logits = tier.room_bytes - spare, _slice_logits(job, chunking)
+    return Allotment(working, store, holds_layer, holds_head, share, pool, fragmentation, overflow, logits)

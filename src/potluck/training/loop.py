@@ -11,7 +11,7 @@ from typing import Any
 from potluck.cache import write_whole
 from potluck.data.dataset import Counts
 from potluck.data.tokenfile import TokenFile
-from potluck.errors import PotluckError, StateLostError
+from potluck.errors import BudgetError, PotluckError, StateLostError
 from potluck.memory.process import peak_resident_bytes
 from potluck.model.weight_map import Sources
 from potluck.progress import Progress
@@ -79,15 +79,24 @@ class _Loop:
             while self._done < self._hyperparams.steps:
                 self._step()
         except KeyboardInterrupt:
-            if self._consistent and self._done > self._saved.step:
+            if self._can_save():
                 self._callbacks.interrupted()
-                with contextlib.suppress(StateLostError):
-                    self._pipeline.discard()
-                    self._save()
-            saved = self._saved.step
-            self._callbacks.note(f"Stopped, with {saved:,} steps saved. The same command goes on from there.")
+            self._stop()
+            raise
+        except BudgetError:
+            self._stop()
             raise
         return Speed(self._tokens / (self._seconds + self._saving_s), self._saving_s)
+
+    def _can_save(self) -> bool:
+        return self._consistent and self._done > self._saved.step
+
+    def _stop(self) -> None:
+        if self._can_save():
+            with contextlib.suppress(StateLostError):
+                self._pipeline.discard()
+                self._save()
+        self._callbacks.note(f"Stopped, with {self._saved.step:,} steps saved. The same command goes on from there.")
 
     def _step(self) -> None:
         step, hyperparams, options = self._done, self._hyperparams, self._options
@@ -110,7 +119,7 @@ class _Loop:
         if self._evaluates_after(step + 1):
             try:
                 line["held_out_loss"] = self._held_out_loss()
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, BudgetError):
                 self._record(line)  # the step is worth more than its measurement
                 raise
         self._record(line)

@@ -130,7 +130,7 @@ def open_shard(setup: Setup, progress: Progress, messages_bytes: int = 0, in_pla
         progress("Loading", 0, 0)
         shard = assemble(files.meta, sources, setup.own_layout, state, setup.plan, allocation)
         progress("Loading", 1, 1)
-        with contextlib.closing(shard):
+        with contextlib.closing(shard), shard.explaining_full():
             yield shard
 
 

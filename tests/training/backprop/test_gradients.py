@@ -3,18 +3,15 @@
 import functools
 import shutil
 
-import gguf
 import pytest
 import torch
 
-from families import FAMILIES, load_stock
-from learning import assert_same, examples, gradients, learn, open_learner, stock_loss, with_peft
-from pipelines import TILE_BYTES, LazyCard, open_meta_model
+from families import FAMILIES
+from learning import assert_same, examples, gradients, learn, open_learner, stock_gradients
+from pipelines import TILE_BYTES, LazyCard
 from potluck.backends.cuda.backend import Cuda
 from potluck.formats import Q4_0, Q8_0
-from potluck.model.sizes import quantised_formats
 from potluck.planner.train_memory import Chunking
-from potluck.training.targets import choose_targets
 from potluck.units import GIB, MIB
 
 # With no memory every tile streams and everything spills. Then a micro-batch is one or two examples, in two groups.
@@ -32,16 +29,6 @@ def quiet(tiny, tmp_path_factory):
         return folder
 
     return make
-
-
-def stock_gradients(folder, full, batch):
-    model = load_stock(folder)
-    trained = dict(model.named_parameters())
-    if not full:
-        model, trained = with_peft(model, choose_targets(open_meta_model(folder)[0], ()))
-    loss = stock_loss(model, batch)
-    loss.backward()
-    return loss.item(), {name: parameter.grad for name, parameter in trained.items()}
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
@@ -100,15 +87,10 @@ def test_the_gradient_under_dropout_is_the_derivative_of_that_loss(tiny):
 @pytest.mark.parametrize("quant", [Q4_0, Q8_0], ids=lambda format: format.name)
 def test_qlora_gradients_equal_those_over_the_dequantised_weights(tiny, quant):
     folder = tiny("mistral")
-    meta, model = open_meta_model(folder)[0], load_stock(folder)
-    for name, format in quantised_formats(meta, quant).items():
-        weight, kind = model.get_parameter(name), gguf.GGMLQuantizationType[format.name.upper()]
-        weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.detach().numpy(), kind), kind))
-    model, trained = with_peft(model, choose_targets(meta, ()))
-    (loss := stock_loss(model, examples())).backward()
+    loss, expected = stock_gradients(folder, False, examples(), quant)
     with open_learner(folder, False, quant=quant, **SMALLEST) as pipeline:
-        assert learn(pipeline, examples()) == pytest.approx(loss.item(), rel=1e-5)
-        assert_same(gradients(pipeline), {name: parameter.grad for name, parameter in trained.items()})
+        assert learn(pipeline, examples()) == pytest.approx(loss, rel=1e-5)
+        assert_same(gradients(pipeline), expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])

@@ -2,9 +2,11 @@
 
 import torch
 
-from potluck.backends.backend import Backend
+from potluck.backends.backend import Backend, for_each_head
 from potluck.backends.cpu.matmul import CpuMatmul, ExactCpuMatmul
+from potluck.backends.cpu.train_ops import CpuTrainOps, TapedAttention
 from potluck.backends.generic.matmul import Matmul
+from potluck.backends.train_ops import Taped, TrainOps
 
 
 class Cpu(Backend):
@@ -26,6 +28,15 @@ class Cpu(Backend):
 
     def empty(self, x: torch.Tensor, width: int) -> torch.Tensor:
         return ExactCpuMatmul.empty(x, width)
+
+    @property
+    def train_ops(self) -> TrainOps:
+        return CpuTrainOps()
+
+    def attend_causal(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, taped: Taped
+    ) -> torch.Tensor:
+        return TapedAttention.apply(query, *for_each_head(query, key, value), scale, taped)
 
 
 HOST = Cpu()

@@ -10,10 +10,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from potluck.backends.accelerator import Accelerator, Mark
 from potluck.backends.cuda.graphs import Graphs
 from potluck.backends.cuda.requirements import kernel_obstacle
+from potluck.backends.train_ops import Taped
 from potluck.backends.verdicts import Verdict
 from potluck.errors import first_line
 from potluck.units import MIB
@@ -56,6 +59,19 @@ class Cuda(Accelerator):
             if not self.is_full(error):  # as it may seem during a capture, when the allocator's cache cannot be freed
                 self.record(_CAPTURE, Verdict("raised", first_line(error)))
             return work
+
+    def attend_causal(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, taped: Taped
+    ) -> torch.Tensor:
+        # cuDNN's attention, which torch prefers on some cards, is compiled again for each length of sequence.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            # Only flash attention is sure to take grouped heads, and it needs 16 bits and a card from sm_80 on.
+            # Without it, `enable_gqa` could pass over the memory-efficient kernel and hold every score.
+            grouped = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, True, True)
+            if not torch.backends.cuda.can_use_flash_attention(grouped):
+                return super().attend_causal(query, key, value, scale, taped)
+            attention = functional.scaled_dot_product_attention
+            return attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
 
     def fork_rng(self, enabled: bool) -> AbstractContextManager[None]:
         return torch.random.fork_rng([self.device.index], enabled)

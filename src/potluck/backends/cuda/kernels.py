@@ -9,6 +9,7 @@ from potluck import formats
 from potluck.backends.accelerator import Accelerator
 from potluck.backends.cuda.matmul import MatmulKernels
 from potluck.backends.cuda.sampling import SamplingKernels
+from potluck.backends.cuda.train import TrainKernels
 from potluck.cache import digest
 
 
@@ -17,6 +18,7 @@ class Kernels:
         self._card = card
         self.matmul = MatmulKernels(card)
         self.sampling = SamplingKernels(card)
+        self.train = TrainKernels(card)
 
     @cached_property
     def digest(self) -> str:

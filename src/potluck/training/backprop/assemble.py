@@ -1,13 +1,12 @@
 """Building a training pipeline from a meta model, its state, and a decision on where each range of layers runs."""
 
-import math
-
+from potluck.backends.accelerator import explaining_full
 from potluck.memory.step_store import StepStore
-from potluck.memory.tier import Levels
 from potluck.memory.train_state import TrainState
 from potluck.model.assemble import give_pagers, page_model
 from potluck.model.meta_model import MetaModel
 from potluck.model.weight_map import Sources
+from potluck.model.weights import Weights
 from potluck.planner.machine import Allocation
 from potluck.planner.train_memory import QUEUED_TILES
 from potluck.planner.train_plan import TrainPlan
@@ -29,23 +28,23 @@ def assemble(
     gradients = Gradients(store)
     masters = state if job.full else None
     placed = [TrainWeights(one, ram, tile_bytes, gradients, masters) for one in allocation.placements]
-    hooks = page_model(meta, {**sources, **layout.sources}, job.info, placed, ram, state)
-    for weights in placed:
-        # The state keeps master weights resident, so their pagers only stream.
-        give_pagers(weights, ram, state, keeping=not job.full)
-        if job.full:
-            weights.pager.above = weights.is_resident
+    with explaining_full([one.accelerator for one in allocation.placements if one.accelerator]):
+        hooks = page_model(meta, {**sources, **layout.sources}, job.info, placed, ram, state)
+        for weights in placed:
+            # The state keeps master weights resident, so their pagers only stream.
+            give_pagers(weights, ram, state, keeping=not job.full)
+            if job.full:
+                weights.pager.above = weights.is_resident
 
-    levels: dict[int | None, Levels] = {layer: one.levels for one in placed for layer in one.placement.layers}
-    levels[None] = placed[-1].levels  # what is outside the layers goes with the head
-    parameters = Parameters(meta.model, layout, state, gradients, plan, levels)
+    by_layer: dict[int | None, Weights] = {layer: one for one in placed for layer in one.placement.layers}
+    by_layer[None] = placed[-1]  # what is outside the layers goes with the head
+    parameters = Parameters(meta.model, layout, state, gradients, plan, by_layer)
     memory = StepMemory(plan, allocation, store)
-    memory.allot(job.step_tokens, math.ceil(job.step_tokens / plan.chunking.micro_tokens), loading=True)
-    parameters.load()
-    for weights in placed:
-        sum(weights.pager.load())  # runs the generator, which yields its progress
     stages = [LocalTrainStage(hooks, weights, parameters, memory) for weights in placed]
-    for stage in stages:
-        if stage.layers and not stage.placement.accelerator and job.info.fused:
-            stage.fuse(meta.layers, job.info.width)
-    return Shard(meta, hooks, stages, parameters, memory)
+    shard = Shard(meta, hooks, stages, parameters, memory)
+    try:
+        shard.persist(shard.load, shard.discard)
+    except BaseException:
+        shard.close()
+        raise
+    return shard

@@ -13,8 +13,9 @@ from potluck.memory.tiles import Tile
 from potluck.model.layer_hooks import LayerHooks
 from potluck.model.meta_model import MetaModel
 from potluck.model.paged import PagedLinear
-from potluck.planner.train_memory import LOGITS_IN_SLICE
-from potluck.training.backprop.weights import TrainWeights, add_outer
+from potluck.planner.machine import CPU
+from potluck.training.backprop.stage import LocalTrainStage
+from potluck.training.backprop.weights import add_outer
 
 _ROWS = 64  # a slice has a multiple of this many
 
@@ -33,42 +34,50 @@ class _Slice:
 
 
 class Head:
-    def __init__(self, meta: MetaModel, hooks: LayerHooks, weights: TrainWeights) -> None:
+    def __init__(self, meta: MetaModel, hooks: LayerHooks, stage: LocalTrainStage) -> None:
         linear = meta.model.get_output_embeddings()
         if not isinstance(linear, PagedLinear):
             raise UnsupportedError(f"potluck cannot train the {meta.family} family: its head is not a linear layer.")
-        self._hooks, self._linear, self._weights = hooks, linear, weights
+        self._hooks, self._linear, self._stage, self._weights = hooks, linear, stage, stage.weights
         probe = torch.linspace(-40, 40, 2 * linear.out_features).view(2, -1)
         whole = hooks.after_head(probe.clone())
         part = hooks.after_head(probe[1:, 1:].clone())
         if linear.transposed or whole.shape != probe.shape or not torch.allclose(whole[1:, 1:], part):
             raise UnsupportedError("its logits depend on each other, so the loss cannot be taken in slices")
         self._plain = torch.equal(whole, probe)  # no soft-capping or scaling follows the matmul
+        # The family's own code for what precedes the matmul runs on the CPU, unless it is known to be one norm.
+        self._norm = meta.model.get_decoder().norm if stage.fused else None
+        self.device = stage.weights.device if stage.fused else CPU
 
     def loss(
-        self, hidden: torch.Tensor, targets: torch.Tensor, scale: float | None, taped: bool
-    ) -> tuple[float, torch.Tensor | None]:
-        """The summed loss of the last layer's outputs. With a `scale`, also the gradient of scale * loss."""
-        weights = self._weights
-        hidden = hidden.to("cpu", torch.float32).requires_grad_(scale is not None)
-        with torch.set_grad_enabled(scale is not None):
-            normed = self._hooks.before_head(hidden.clone())
-        x = normed.detach().to(weights.device, weights.dtype)
+        self, hidden: torch.Tensor, targets: torch.Tensor, scale: float | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Each token's loss, from the last layer's outputs. With a `scale`, also the gradient of scale * their sum."""
+        weights, taped = self._weights, self._stage.allotment.taped_share == 1
         targets = targets.to(weights.device)
+        hidden = hidden.to(self.device, torch.float32).requires_grad_(scale is not None)
+        with torch.set_grad_enabled(scale is not None):
+            normed = self._before_head(hidden)
+        x = normed.detach().to(weights.device, weights.dtype)
         total = torch.full((len(x),), -torch.inf, device=x.device)  # each token's logsumexp
         chosen = torch.zeros_like(total)
         for tile, data in weights.tiles(self._linear.matrix, Phase.FORWARD):
             for piece in self._slices(tile, data, len(x)):
                 raw_logits = self._raw_logits(x, piece)
                 if taped and scale is not None:
-                    weights.store.put(("logits", piece.first), raw_logits, weights.levels)
+                    weights.store.put(("logits", piece.first), raw_logits, weights.levels, constant=True)
                 logits = self._logits(raw_logits)
                 total = torch.logaddexp(total, logits.logsumexp(1))
                 inside, columns = piece.find(targets)
                 chosen += logits.gather(1, columns)[:, 0].where(inside, 0)
         if scale is not None:
             normed.backward(self._backward(x, targets, total, scale, taped).to(normed))
-        return float((total - chosen).cpu().double().sum()), hidden.grad
+        return total - chosen, hidden.grad
+
+    def _before_head(self, hidden: torch.Tensor) -> torch.Tensor:
+        if self._norm is None:
+            return self._hooks.before_head(hidden.clone())
+        return torch.func.functional_call(self._norm, {"weight": self._norm.weight.to(self.device)}, hidden)
 
     def _backward(
         self, x: torch.Tensor, targets: torch.Tensor, total: torch.Tensor, scale: float, taped: bool
@@ -106,7 +115,8 @@ class Head:
 
     def _slices(self, tile: Tile, data: torch.Tensor, tokens: int) -> Iterator[_Slice]:
         rows = tile.stored.shape[0]
-        most = max(1, LOGITS_IN_SLICE // tokens // _ROWS) * _ROWS
+        logits = min(self._weights.backend.slice_values, self._stage.allotment.slice_logits)
+        most = max(1, logits // tokens // _ROWS) * _ROWS
         for top, part in zip(range(0, rows, most), data.view(rows, -1).split(most), strict=True):
             yield _Slice(tile.first + top, len(part), part.flatten(), tile.stored.format)
 

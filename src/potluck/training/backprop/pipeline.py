@@ -1,7 +1,6 @@
 """The embedding, the stages and the head, in training: from examples to a loss, gradients and an update."""
 
 import itertools
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,6 @@ import torch
 
 from potluck.cache import seed_of
 from potluck.data.examples import Example
-from potluck.errors import BudgetError
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.layer_hooks import moved
 from potluck.planner.machine import CPU
@@ -25,7 +23,6 @@ from potluck.training.optim.optimizers import Update
 
 _Item = TypeVar("_Item")
 _Work = tuple[MicroBatch, list[Example]]
-_ATTEMPTS = 6  # when a card runs out of memory
 
 
 class RemoteShard(TrainStage, Protocol):
@@ -59,7 +56,7 @@ class TrainingPipeline:
         self.needs_loss_scaling = shard.needs_loss_scaling or bool(remote and remote.needs_loss_scaling)
         self.on_layer: Callable[[float], None] = lambda done: None  # gets the fraction of this call that is done
         self._shard, self._remote = shard, remote
-        self._head = Head(shard.meta, shard.hooks, shard.stages[-1].weights)
+        self._head = Head(shard.meta, shard.hooks, shard.stages[-1])
         if remote:  # members cannot tell that a layer's arguments depend on weights trained here, so check it now
             with torch.enable_grad():
                 moved(shard.hooks.calls(ForwardBatch.text(0, 0, 3), range(len(shard.meta.layers))), CPU, torch.float32)
@@ -107,23 +104,18 @@ class TrainingPipeline:
             return save_interval_s(remote.state_bytes, last_save_s or remote.copy_s)
         return save_interval_s(self.parameters.state.resident_bytes, last_save_s)
 
+    @property
+    def _micro_tokens(self) -> int:
+        return min(self.chunking.micro_tokens, self._shard.memory.chunking.micro_tokens)
+
     def _attempt(self, examples: Sequence[Example], scale: float | None, seed: str) -> float:
-        for _ in range(_ATTEMPTS):
-            try:
-                return self._run(examples, scale, seed)
-            except RuntimeError as error:
-                if not self._shard.ran_out(error):
-                    raise
-                traceback.clear_frames(error.__traceback__)  # which hold the failed pass's tensors
-            self.discard()
-            self._shard.shrink()
-        raise BudgetError("the card keeps running out of memory. Close other programs that use it, or lower --vram.")
+        return self._shard.persist(lambda: self._run(examples, scale, seed), self.discard)
 
     def _run(self, examples: Sequence[Example], scale: float | None, seed: str) -> float:
         shard = self._shard
         dropout = shard.has_dropout and scale is not None
         # Recurrent state would run on into the next example. Dropout must not depend on what an example is next to.
-        micro_tokens = 0 if dropout or shard.recurrent else self.chunking.micro_tokens
+        micro_tokens = 0 if dropout or shard.recurrent else self._micro_tokens
         packed = list(_pack(examples, micro_tokens, len))  # the examples of each micro-batch
         units = sum(len(stage.layers) for stage in shard.stages) + (1 if self._remote else 0)
         passes = 1 if scale is None else 2
@@ -144,7 +136,7 @@ class TrainingPipeline:
 
     def _accumulate(self, work: Sequence[_Work], scale: float | None) -> float:
         """One accumulation group: its micro-batches all go forward, and then all go backward."""
-        losses: list[float] = []
+        losses: list[torch.Tensor] = []  # of each token. Reading them waits for a card, so that comes last
         batches = [batch for batch, _ in work]
         hidden: Iterable[torch.Tensor] = map(self._embed, work)
         for stage in self._stages:
@@ -160,7 +152,7 @@ class TrainingPipeline:
                 embedded.backward(gradient.to(embedded))
         self.parameters.collect(None)
         self.parameters.gradients.flush()
-        return sum(losses)
+        return sum(float(loss.cpu().double().sum()) for loss in losses)
 
     def _embed(self, work: _Work) -> torch.Tensor:
         batch, examples = work
@@ -169,24 +161,24 @@ class TrainingPipeline:
         return self._shard.hooks.embed([token for one in examples for token in one.inputs.tolist()], batch.step)
 
     def _through_head(
-        self, work: Sequence[_Work], outputs: Iterator[torch.Tensor], scale: float | None, losses: list[float]
+        self, work: Sequence[_Work], outputs: Iterator[torch.Tensor], scale: float | None, losses: list[torch.Tensor]
     ) -> Iterator[torch.Tensor]:
         """Yield the gradient of each output, if there is a scale. Only trained tokens need logits."""
         last = self._shard.stages[-1]
-        most = 0 if self._remote else HEAD_BATCHES * self.chunking.micro_tokens  # other machines wait for each gradient
+        most = 0 if self._remote else HEAD_BATCHES * self._micro_tokens  # other machines wait for each gradient
         groups = _pack(zip(work, outputs, strict=True), most, lambda pair: len(pair[1]))
         first = next(groups)  # the layers have all run by now, and let go of their weights
         with last.weights.holding(last.allotment.holds_head):
             for group in itertools.chain([first], groups):
                 examples = [one for (_, own), _ in group for one in own]
                 counted = torch.cat([torch.as_tensor(one.counted) for one in examples])
-                targets = torch.cat([torch.as_tensor(one.targets) for one in examples])
-                hidden = torch.cat([output for _, output in group]).cpu()
-                taped = last.allotment.taped_share == 1
-                loss, gradient = self._head.loss(hidden[counted], targets[counted].long(), scale, taped)
+                targets = torch.cat([torch.as_tensor(one.targets) for one in examples])[counted].long()
+                hidden = torch.cat([output for _, output in group]).to(self._head.device)
+                rows = counted.nonzero()[:, 0].to(hidden.device)
+                loss, gradient = self._head.loss(hidden.index_select(0, rows), targets, scale)
                 losses.append(loss)
                 if gradient is not None:
-                    hidden.zero_()[counted] = gradient.to(hidden)
+                    hidden.zero_().index_copy_(0, rows, gradient.to(hidden))
                     yield from hidden.split([len(output) for _, output in group])
 
 

@@ -1,10 +1,14 @@
 """This machine's shard of a model in training: its stages, their parameters, and the memory that they work in."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TypeVar
 
 import torch
 
+from potluck.backends.accelerator import explaining_full
 from potluck.backends.cpu import scratch
 from potluck.model.layer_hooks import LayerHooks
 from potluck.model.lora import Lora
@@ -13,7 +17,11 @@ from potluck.planner.machine import CPU
 from potluck.training.backprop.parameters import Parameters
 from potluck.training.backprop.stage import LocalTrainStage
 from potluck.training.backprop.step_memory import StepMemory
+from potluck.training.backprop.updater import Updater
 from potluck.training.optim.optimizers import Update
+
+_ATTEMPTS = 6  # when a card runs out of memory
+_Result = TypeVar("_Result")
 
 
 class Shard:
@@ -21,6 +29,7 @@ class Shard:
         self, meta: MetaModel, hooks: LayerHooks, stages: list[LocalTrainStage], params: Parameters, memory: StepMemory
     ) -> None:
         self.meta, self.hooks, self.stages, self.parameters, self.memory = meta, hooks, stages, params, memory
+        self._updater = Updater(params, memory.plan)
         placements = [stage.placement for stage in stages]
         self.full = stages[0].weights.full  # whether the matrices themselves are trained
         self.needs_loss_scaling = any(placement.dtype == torch.float16 for placement in placements)
@@ -28,30 +37,66 @@ class Shard:
         self.recurrent = any(meta.recurrent)
         self._cards = [(placement.tier, placement.accelerator) for placement in placements if placement.accelerator]
 
+    def load(self) -> None:
+        """Bring in the state and the weights that will be resident, and fuse the layers."""
+        plan = self.memory.plan
+        batches = math.ceil(plan.job.step_tokens / self.memory.chunking.micro_tokens)
+        self.memory.allot(plan.job.step_tokens, batches, loading=True)
+        self.parameters.load()
+        for stage in self.stages:
+            sum(stage.weights.pager.load())  # runs the generator, which yields its progress
+        with self.working(dropout=False):
+            for stage in self.stages:
+                if stage.layers and plan.job.info.fused:
+                    stage.fuse(self.meta.layers, plan)
+                    stage.weights.pager.reset()
+        self.discard()
+
     def begin(self, tokens: int, batches: int) -> None:
         """Share out the memory for a step of this size."""
+        self.parameters.state.check_whole()
         self.memory.allot(tokens, batches)
 
     @contextmanager
     def working(self, dropout: bool) -> Iterator[None]:
         """The context in which the stages run."""
-        cards = [card.device.index for _, card in self._cards if card.device.type == "cuda"]
         if self.meta.model.training != dropout:
             self.meta.model.train(dropout)
         # Autograd's own threads would see neither the attention in use nor Ctrl-C.
-        with torch.random.fork_rng(cards, dropout), torch.autograd.set_multithreading_enabled(False), torch.no_grad():
+        with ExitStack() as stack, torch.autograd.set_multithreading_enabled(False), torch.no_grad():
+            for stage in self.stages:
+                stack.enter_context(stage.weights.backend.fork_rng(dropout))
             token = scratch.source.set(lambda shape: self.memory.store.pool.empty(shape, torch.float32, CPU))
+            stack.callback(scratch.source.reset, token)
+            yield
+
+    def persist(self, work: Callable[[], _Result], discard: Callable[[], None]) -> _Result:
+        """Do work that can be repeated after `discard`, with less of a card's memory each time that it runs out."""
+        for _ in range(_ATTEMPTS - 1):
             try:
-                yield
-            finally:
-                scratch.source.reset(token)
+                return work()
+            except RuntimeError as error:
+                if not self.ran_out(error):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # which hold the failed pass's tensors
+            discard()
+            self._shrink()
+        with self.explaining_full():
+            return work()
+
+    def explaining_full(self) -> AbstractContextManager[None]:
+        """For work that cannot be repeated: a card that runs out of memory raises a BudgetError."""
+        return explaining_full([card for _, card in self._cards])
 
     def squared_norm(self) -> float:
-        return self.parameters.gradients.squared_norm()
+        with self.explaining_full():
+            return self.parameters.gradients.squared_norm()
 
     def update(self, update: Update) -> None:
-        self.reset_pagers()
-        self.parameters.update(update)
+        """This changes the state in place, so after a failure only the saved state is of use."""
+        with self.explaining_full():
+            self.reset_pagers()
+            self._updater.update(update)
 
     def reset_pagers(self) -> None:
         """Drop what has been read ahead, which goes stale when the master weights change."""
@@ -67,13 +112,12 @@ class Shard:
     def ran_out(self, error: BaseException) -> bool:
         return any(card.is_full(error) for _, card in self._cards)
 
-    def shrink(self) -> None:
+    def _shrink(self) -> None:
         """Plan for less of the cards' memory."""
         for stage in self.stages:
             stage.weights.pager.reset()
         for tier, card in self._cards:
-            tier.shrink()
-            card.release()
+            self.memory.shrink(tier, card)
 
     def close(self) -> None:
         self.discard()

@@ -7,6 +7,7 @@ multiplies nothing and reads no weights. Either way the numbers are the same.
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -17,11 +18,15 @@ from potluck.model.attention_hooks import attention_in_use
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.layer_hooks import Call, LayerHooks, moved
 from potluck.planner.train_memory import Allotment
+from potluck.planner.train_plan import TrainPlan
 from potluck.training.backprop.attention import attend
 from potluck.training.backprop.fused import fused_layer
+from potluck.training.backprop.fused_check import fused_layer_passes
 from potluck.training.backprop.parameters import Parameters
 from potluck.training.backprop.step_memory import StepMemory
-from potluck.training.backprop.weights import TrainWeights
+from potluck.training.backprop.weights import TrainWeights, adds_in_place
+
+_Layer = Callable[[int, torch.Tensor, Call], torch.Tensor]  # the output of the layer with this number
 
 
 @dataclass(frozen=True)
@@ -49,23 +54,30 @@ class LocalTrainStage:
         self._hooks, self._parameters, self._memory, self._store = hooks, parameters, memory, weights.store
         self.on_layer: Callable[[], None] = lambda: None
         self.pending: dict[int, tuple[MicroBatch, dict[int, Call]]] = {}  # micro-batches, with the layers' arguments
-        self.fused: Sequence[torch.nn.Module] | None = None
+        self.fused: _Layer | None = None
 
     @property
     def allotment(self) -> Allotment:
         return self._memory.allotments[self.placement.tier]
 
-    @torch.no_grad()
-    def fuse(self, modules: Sequence[torch.nn.Module], width: int) -> None:
-        """Use the fused layers, if the first of them agrees with the stock one."""
-        step = ForwardBatch.text(0, 0, 3)
-        self.pending[0] = MicroBatch(0, step), self._hooks.calls(step, self.layers[:1])
-        hidden = torch.randn(len(step), width, generator=torch.Generator().manual_seed(0))
-        expected = self._run(self.layers[0], 0, hidden, None)
-        self.fused = modules
-        if not (self._run(self.layers[0], 0, hidden, None) - expected).norm() <= 1e-4 * (expected - hidden).norm():
-            self.fused = None
-        self.pending.clear()
+    def fuse(self, modules: Sequence[torch.nn.Module], plan: TrainPlan) -> None:
+        """Use the fused layers, if the backend has their operations and the first agrees with the stock one."""
+        ops, tape, first = self.weights.backend.train_ops, self.weights.tape, self.layers[0]
+        if not ops:
+            return
+
+        def fused(index: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
+            return fused_layer(ops, tape, modules[index], hidden, call.named)
+
+        def first_layer(layer: _Layer, hidden: torch.Tensor) -> torch.Tensor:
+            step = ForwardBatch.text(0, 0, len(hidden))
+            calls = moved(self._hooks.calls(step, self.layers[:1]), self.weights.device, self.weights.dtype)
+            with self._running(step, None):
+                return layer(first, hidden, calls[first])
+
+        if fused_layer_passes(partial(first_layer, fused), partial(first_layer, self._stock), self.weights, plan):
+            self.fused = fused
+            tape.constant = not any(adds_in_place(one) for index in self.layers for one in modules[index].modules())
 
     def forward(
         self, batches: Sequence[MicroBatch], inputs: Iterable[torch.Tensor], learn: bool
@@ -132,13 +144,19 @@ class LocalTrainStage:
         self.on_layer()
         if batch.dropout_seed is not None:
             torch.manual_seed(batch.dropout_seed + index)
-        lengths = [span.stop - span.start for _, span in batch.step.runs()]
-        token = attention_in_use.set(partial(attend, self.weights.tape, lengths))
+        with self._running(batch.step, tape):
+            return (self.fused or self._stock)(index, hidden, calls[index])
+
+    def _stock(self, index: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
+        return self._hooks.run_layer(index, hidden.clone(), call, None)  # which may change its input
+
+    @contextmanager
+    def _running(self, step: ForwardBatch, tape: Hashable | None) -> Iterator[None]:
+        lengths = [span.stop - span.start for _, span in step.runs()]
+        token = attention_in_use.set(partial(attend, self.weights, lengths))
         try:
             with self.weights.tape.running(tape, torch.is_grad_enabled()):
-                if self.fused:
-                    return fused_layer(self.fused[index], hidden, calls[index].named)
-                return self._hooks.run_layer(index, hidden.clone(), calls[index], None)  # which may change its input
+                yield
         finally:
             attention_in_use.reset(token)
 
@@ -151,4 +169,4 @@ class LocalTrainStage:
         self.weights.tape.fetch(self._tape_name(index, number))
 
     def _put(self, key: tuple[str, int, int], hidden: torch.Tensor) -> None:
-        self._store.put(key, hidden.to(self.weights.device, self.weights.dtype), self.weights.levels)
+        self._store.put(key, hidden.to(self.weights.device, self.weights.dtype), self.weights.levels, constant=True)

@@ -15,6 +15,8 @@ class Tape:
         self._store, self._levels = store, levels
         self._keys: Iterator[Hashable] | None = None
         self.second_run = False
+        self.skipping = False  # whether a matmul may leave its result unwritten
+        self.constant = False  # whether the layers leave the results as they are, so that the tape needs no copies
 
     @property
     def replaying(self) -> bool:
@@ -30,13 +32,23 @@ class Tape:
         finally:
             self._keys = None
 
+    @contextmanager
+    def last_matmul(self) -> Iterator[None]:
+        """Around a matmul whose result no gradient depends on. It is neither taped nor computed again."""
+        keys, self._keys = self._keys, None
+        self.skipping = self.second_run
+        try:
+            yield
+        finally:
+            self._keys, self.skipping = keys, False
+
     def through(self, count: int, compute: Callable[[], tuple[torch.Tensor, ...]]) -> tuple[torch.Tensor, ...]:
         """The `count` results of `compute`. Both runs must ask in the same order."""
         if self._keys and self.second_run:
             return tuple(self._store.take(key, self._levels[0][1]) for key in itertools.islice(self._keys, count))
         results = compute()
         for result, key in zip(results, self._keys or (), strict=False):
-            self._store.put(key, result, self._levels)
+            self._store.put(key, result, self._levels, constant=self.constant)
         return results
 
     def fetch(self, name: Hashable) -> None:

@@ -11,6 +11,7 @@ from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile
 from potluck.memory.train_state import TrainState
 from potluck.model.lora import Lora
+from potluck.model.paged import PagedLinear
 from potluck.model.weights import Weights
 from potluck.planner.machine import Placement
 from potluck.training.backprop.gradients import Gradients
@@ -83,9 +84,11 @@ class TrainWeights(Weights):
     def gradient(self, matrix: Matrix, index: int) -> AbstractContextManager[torch.Tensor]:
         """The gradient of one tile of a matrix, to add to."""
         self.store.fetch(tile.stored for tile in matrix.tiles[index : index + 2])
-        return self._gradients.adding(matrix.tiles[index].stored, self.levels, self._held is not None)
+        return self._gradients.adding(matrix.tiles[index].stored, self, self._held is not None)
 
     def forward(self, x: torch.Tensor, matrix: Matrix, transposed: bool) -> torch.Tensor:
+        if self.tape.skipping:
+            return self.backend.empty(x, matrix.columns if transposed else matrix.rows)
         phase = Phase.RECOMPUTE if self.tape.second_run else Phase.FORWARD
         return self._apply(x, matrix, transposed, self.tiles(matrix, phase))
 
@@ -97,6 +100,13 @@ class TrainWeights(Weights):
         if onto is not None and transposed:
             return self._apply(gradient, matrix, False, tiles).add_(onto)
         return self._apply(gradient, matrix, not transposed, tiles, onto)
+
+
+def adds_in_place(module: torch.nn.Module) -> bool:
+    """Whether a module changes its matmul's result after the tape has it: by a bias, or by an adapter with dropout."""
+    if not isinstance(module, PagedLinear):
+        return False
+    return module.bias is not None or bool(module.lora and module.lora.dropout)
 
 
 def add_outer(total: torch.Tensor, by_row: torch.Tensor, by_column: torch.Tensor) -> None:
@@ -136,8 +146,9 @@ class _LoraMatmul(torch.autograd.Function):
         weights, matrix, transposed = base
 
         def compute() -> tuple[torch.Tensor, torch.Tensor]:
-            narrow = (x @ a.T).mul_(scale)
-            return weights.forward(x, matrix, transposed).addmm_(narrow, b.T), narrow
+            narrow = weights.backend.scaled_mm(x, a.T, scale)
+            out = weights.forward(x, matrix, transposed)
+            return out if weights.tape.skipping else out.addmm_(narrow, b.T), narrow
 
         out, narrow = weights.tape.through(2, compute)
         ctx.matmul = scale, weights, matrix, transposed
@@ -148,7 +159,7 @@ class _LoraMatmul(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         scale, weights, matrix, transposed = ctx.matmul
         x, a, b, narrow = ctx.saved_tensors
-        grad_narrow = (gradients[0] @ b).mul_(scale)
+        grad_narrow = weights.backend.scaled_mm(gradients[0], b, scale)
         grad_x = None
         if ctx.needs_input_grad[0]:
             through_adapter = torch.mm(grad_narrow, a, out=weights.backend.empty(x, x.shape[1]))

@@ -11,6 +11,7 @@ _ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "fused": Tr
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 _BLOCK = 1024  # columns
+_Tensors = list[torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,11 @@ def clip_scale(norm: float, limit: float) -> float:
     return min(1.0, limit / (norm + 1e-6)) if limit else 1.0
 
 
-def adamw_step(
-    weight: torch.Tensor, gradient: torch.Tensor, mean: torch.Tensor, square: torch.Tensor, update: Update
-) -> None:
-    done = torch.full((), update.number - 1.0, device=weight.device)
-    gradient.mul_(update.scale)
-    adamw(
-        [weight], [gradient], [mean], [square], [], [done], lr=update.rate, weight_decay=update.weight_decay, **_ADAMW
-    )
+def adamw_step(weights: _Tensors, gradients: _Tensors, means: _Tensors, squares: _Tensors, update: Update) -> None:
+    """Step tensors that are all on one device, in a few launches."""
+    done = list(torch.full((len(weights),), update.number - 1.0, device=weights[0].device).unbind())
+    torch._foreach_mul_(gradients, update.scale)
+    adamw(weights, gradients, means, squares, [], done, lr=update.rate, weight_decay=update.weight_decay, **_ADAMW)
 
 
 def muon_direction(gradient: torch.Tensor, momentum: torch.Tensor, update: Update) -> torch.Tensor:
