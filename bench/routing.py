@@ -1,9 +1,12 @@
-"""How unevenly a real mixture uses its experts, as one number. `python -m bench.routing` fits it again.
+"""Routing as skewed as a real mixture's. `python -m bench.routing` measures Granite's again.
 
-An expert's logit is a constant of its own plus noise that differs for each token. Both are normal, and the skew is the
-ratio of their deviations. Real neighbouring tokens also choose alike, which this leaves out.
+An expert's logit is a constant of its own plus noise that differs for each token. Both are normal, and the constants
+are spread until the busiest quarter of the experts gets the share that it gets in Granite. Real neighbouring tokens
+also choose alike, which this leaves out.
 """
 
+import bisect
+import functools
 from pathlib import Path
 
 import torch
@@ -12,15 +15,14 @@ import transformers
 from bench import report
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SKEW = 0.6  # for which the busiest quarter of Granite's 32 experts gets its real 49% of the choices
+BUSIEST_QUARTER = 0.495  # of the choices in a layer of Granite
 _SAMPLES = {"prose": "README.md", "code": "src/potluck/inference/scheduler.py"}
 _TOKENS = 384  # of each sample
 
 
-def preferences(experts: int, generator: torch.Generator, skew: float = SKEW) -> torch.Tensor:
+def preferences(experts: int, top_k: int, generator: torch.Generator) -> torch.Tensor:
     """Each expert's constant, in deviations of the noise."""
-    quantiles = torch.special.ndtri((torch.arange(experts) + 0.5) / experts)
-    return skew * quantiles[torch.randperm(experts, generator=generator)]
+    return _fitted_constants(experts, top_k)[torch.randperm(experts, generator=generator)]
 
 
 def choose(constants: torch.Tensor, tokens: int, top_k: int, generator: torch.Generator) -> torch.Tensor:
@@ -31,6 +33,23 @@ def busiest_share(choices: torch.Tensor, experts: int, part: float) -> float:
     """The share of a layer's choices that goes to this part of its experts."""
     counts = choices.flatten().bincount(minlength=experts)
     return float(counts.topk(round(part * experts)).values.sum() / counts.sum())
+
+
+def expected_share(experts: int, top_k: int, part: float) -> float:
+    """What `busiest_share` comes to with this routing."""
+    return _long_run_share(_fitted_constants(experts, top_k), top_k, part)
+
+
+def _long_run_share(constants: torch.Tensor, top_k: int, part: float) -> float:
+    return busiest_share(choose(constants, 2048, top_k, torch.Generator().manual_seed(0)), len(constants), part)
+
+
+@functools.cache
+def _fitted_constants(experts: int, top_k: int) -> torch.Tensor:
+    quantiles = torch.special.ndtri((torch.arange(experts) + 0.5) / experts)
+    spreads = [step / 100 for step in range(200)]
+    index = bisect.bisect(spreads, BUSIEST_QUARTER, key=lambda spread: _long_run_share(spread * quantiles, top_k, 0.25))
+    return spreads[index] * quantiles
 
 
 def _granite_choices(text: str, model: transformers.PreTrainedModel) -> torch.Tensor:
@@ -50,22 +69,14 @@ def _granite_choices(text: str, model: transformers.PreTrainedModel) -> torch.Te
     return torch.stack(choices)
 
 
-def _fit(choices: torch.Tensor, experts: int) -> list[str]:
-    """The skew with which the busiest quarter gets as much as it really does. The other parts check the fit."""
-    layers, tokens, top_k = choices.shape
-
-    def shares(of: torch.Tensor) -> list[float]:
-        return [sum(busiest_share(one, experts, part) for one in of) / layers for part in (0.125, 0.25, 0.5)]
-
-    def made_up(skew: float) -> list[float]:
-        generator = torch.Generator().manual_seed(0)
-        return shares(
-            torch.stack([choose(preferences(experts, generator, skew), tokens, top_k, generator) for _ in choices])
-        )
-
-    real = shares(choices)
-    skew = min((step / 20 for step in range(40)), key=lambda skew: abs(made_up(skew)[1] - real[1]))
-    return [f"{skew:.2f}", *(f"{one:.1%} ({fitted:.1%})" for one, fitted in zip(real, made_up(skew), strict=True))]
+def _shares(choices: torch.Tensor, experts: int) -> list[str]:
+    """The mean over the layers. Only the quarter is fitted, so the other parts check the fit."""
+    layers, _, top_k = choices.shape
+    cells = []
+    for part in (0.125, 0.25, 0.5):
+        real = sum(busiest_share(one, experts, part) for one in choices) / layers
+        cells.append(f"{real:.1%} ({expected_share(experts, top_k, part):.1%})")
+    return cells
 
 
 def main() -> None:
@@ -73,8 +84,8 @@ def main() -> None:
     root = Path(__file__).parent.parent
     choices = {name: _granite_choices((root / path).read_text(), model) for name, path in _SAMPLES.items()}
     choices["both"] = torch.cat(list(choices.values()), dim=1)
-    rows = [[name, *_fit(own, model.config.num_local_experts)] for name, own in choices.items()]
-    header = ["Text", "Skew", "Busiest eighth", "Busiest quarter", "Busiest half"]
+    rows = [[name, *_shares(own, model.config.num_local_experts)] for name, own in choices.items()]
+    header = ["Text", "Busiest eighth", "Busiest quarter", "Busiest half"]
     report.table("Shares of Granite's choices, and in brackets the fit's", header, rows)
 
 

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import transformers
 
-from bench import routing
 from bench.gpu import models
 from bench.gpu.meters import Figures
 from bench.gpu.setting import Row, Setting
@@ -31,13 +30,9 @@ def compare(setting: Setting, whole: Row) -> Iterator[Figures]:
     tokens = torch.randint(row.shape.vocabulary, (_PROMPT_TOKENS + _DECODED_TOKENS,), generator=generator)
     with tempfile.TemporaryDirectory(dir=setting.folder) as scratch:
         path = models.write(row, Path(scratch))
-        with torch.inference_mode():
-            truth, routers = _stock_logits(path, row, tokens.to(setting.device), torch.float32)
-            rounded, _ = _stock_logits(path, row, tokens.to(setting.device), torch.bfloat16)
+        truth = _stock_logits(path, row, tokens.to(setting.device), torch.float32)
+        rounded = _stock_logits(path, row, tokens.to(setting.device), torch.bfloat16)
         yield {"stock_error": _error(rounded, truth)}
-        if routers:
-            choices = [one.topk(row.shape.top_k).indices for one in routers]
-            yield {"busiest_quarter": [routing.busiest_share(one, row.shape.experts, 0.25) for one in choices]}
         torch.cuda.empty_cache()
         ours, placement = _our_logits(path, Resources.parse(threads=None, **setting.resources(row)), tokens.tolist())
     yield {"error": _error(ours, truth), "placement": placement}
@@ -61,17 +56,18 @@ def _our_logits(path: Path, resources: Resources, tokens: list[int]) -> tuple[to
     return torch.cat(parts), loaded.residency
 
 
-def _stock_logits(path: Path, row: Row, tokens: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, list]:
-    """With each router's logits, if it is a mixture."""
-    if row.is_gguf:
-        with tokens.device:
-            model = transformers.AutoModelForCausalLM.from_config(models.config_of(row.shape), dtype=dtype)
-        model.load_state_dict(_state_of(path, row.shape, tuple(model.state_dict())))
-    else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype).to(tokens.device)
-    options = {"output_router_logits": True} if row.shape.experts else {}
-    output = model.eval()(tokens[None], use_cache=False, **options)
-    return output.logits[0].float().cpu(), list(output.get("router_logits") or ())
+def stock_model(path: Path, row: Row, device: torch.device, dtype: torch.dtype) -> transformers.PreTrainedModel:
+    if not row.is_gguf:
+        return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype).to(device)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(models.config_of(row.shape), dtype=dtype)
+    model.load_state_dict(_state_of(path, row.shape, tuple(model.state_dict())))
+    return model.eval()
+
+
+@torch.inference_mode()
+def _stock_logits(path: Path, row: Row, tokens: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return stock_model(path, row, tokens.device, dtype)(tokens[None], use_cache=False).logits[0].float().cpu()
 
 
 @functools.cache

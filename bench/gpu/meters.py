@@ -37,7 +37,11 @@ def rates(setting: Setting) -> Iterator[Figures]:
             times.append((time.perf_counter() - start) / 4)
         return amount / statistics.median(times)
 
-    name = torch.cuda.get_device_name(device) if on_card else "the CPU, as a rehearsal"
+    name = (
+        torch.cuda.get_device_name(device)
+        if on_card
+        else "A rehearsal, whose figures say nothing of a card: tiny models on the CPU"
+    )
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     yield {"machine": f"{name}, with {torch.get_num_threads()} threads; {versions}"}
     source = torch.rand(size_bytes // 4, device=device)

@@ -8,7 +8,6 @@ expert's logit the constant that `bench.routing` describes.
 import functools
 import math
 import os
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -31,14 +30,11 @@ _RESIDUAL = ("attn_output", "ffn_down", "o_proj", "down_proj")
 
 
 def write(row: Row, folder: Path) -> Path:
-    """Unless it is there already."""
+    """The checkpoint appears only once it is whole, as a hole would read as zeros."""
     path = row.path(folder)
-    if not path.exists():
-        partial = path.with_name(f"partial-{path.name}")
-        shutil.rmtree(partial, ignore_errors=True)
-        _fill(lay_out_gguf(partial, row.shape) if row.is_gguf else _lay_out_folder(partial, row.shape), row.shape)
-        partial.rename(path)
-    return path
+    partial = path.with_name(f"partial-{path.name}")
+    _fill(lay_out_gguf(partial, row.shape) if row.is_gguf else _lay_out_folder(partial, row.shape), row.shape)
+    return partial.rename(path)
 
 
 def config_of(shape: Shape) -> transformers.PreTrainedConfig:
@@ -91,7 +87,7 @@ def _pieces(tensor: StoredTensor, shape: Shape, generator: torch.Generator) -> I
         yield values.to(getattr(torch, tensor.format.name)).view(torch.uint8).numpy()
     elif "ffn_gate_inp" in tensor.name:
         noise = torch.randn(tensor.shape, generator=generator) / math.sqrt(shape.width)
-        constants = routing.preferences(shape.experts, generator)[:, None]
+        constants = routing.preferences(shape.experts, shape.top_k, generator)[:, None]
         yield (noise - noise.mean(1, keepdim=True) + constants / _EMBEDDING_MEAN / shape.width).numpy()
     else:
         pool = _pool(tensor.format, *_spread_and_mean(tensor, shape))

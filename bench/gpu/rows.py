@@ -6,8 +6,6 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import torch
-
 import potluck
 from bench import routing
 from bench.gpu.meters import Figures, Peaks, profile
@@ -15,6 +13,7 @@ from bench.gpu.setting import Row, Setting
 from bench.shapes import stored_tensors, token_bytes
 from bench.tools import sample_text
 from potluck.backends.cuda.backend import Cuda
+from potluck.cache import cache_folder
 from potluck.checkpoint.locate import Checkpoint
 from potluck.model.files import ModelFiles
 
@@ -64,7 +63,7 @@ def train(setting: Setting, row: Row) -> Iterator[Figures]:
     examples, tokens = setting.batch
     options = {"batch_size": examples, "seq_len": tokens, "holdout": 0, "shuffle": False, "quant": "int4"}
     options |= {"steps": TRAINING_STEPS + 1, "on_step": on_step, **setting.resources(row)}
-    with tempfile.TemporaryDirectory(dir=setting.folder) as scratch:
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
         data = Path(scratch, "data.txt")
         data.write_text(sample_text(None))
         try:
@@ -89,8 +88,6 @@ def _sizes(setting: Setting, row: Row) -> Figures:
         experts_bytes = sum(one.size_bytes for one in tensors if "_exps" in one.name)
         chosen_bytes = experts_bytes * shape.top_k // shape.experts
         held = min(1.0, (room_bytes - read_bytes + chosen_bytes) / experts_bytes)
-        generator = torch.Generator().manual_seed(0)
-        choices = routing.choose(routing.preferences(shape.experts, generator), 4096, shape.top_k, generator)
-        absent_bytes = chosen_bytes * (1 - routing.busiest_share(choices, shape.experts, held))
+        absent_bytes = chosen_bytes * (1 - routing.expected_share(shape.experts, shape.top_k, held))
     budgets = {"vram_bytes": row.vram_bytes, "ram_bytes": row.ram_bytes}
     return {"token_bytes": read_bytes, "absent_bytes": absent_bytes} | budgets

@@ -49,7 +49,7 @@ def details(outcomes: Mapping[str, Outcome]) -> str:
 
 
 def _verdict(name: str, outcome: Outcome) -> str:
-    last_line = outcome.log.strip().rpartition("\n")[2][:100]
+    last_line = outcome.log.strip().rpartition("\n")[2][:100].replace("|", "/")
     if outcome.problem:
         return f"FAILED, {outcome.problem}: {last_line}"
     return last_line if name == "tests" else "done"
@@ -67,11 +67,9 @@ def _machine(rates: Mapping) -> str:
 
 def _speeds(figures: Figures) -> list[list[str]]:
     rates, speed = figures["rates"], {name: figures[name]["tokens_per_s"] for name in TITLES}
-    split = figures["split"]
-    limit = {name: rates["memory_rate"] / figures[name]["token_bytes"] for name in ("q4", "bf16")}
-    limit["streamed"] = min(rates["link_rate"], rates["ram_rate"]) / max(figures["streamed"]["absent_bytes"], 1)
-    card_s = (split["token_bytes"] - split["absent_bytes"]) / rates["memory_rate"]
-    limit["split"] = 1 / (card_s + split["absent_bytes"] / rates["ram_rate"])
+    limit = {name: _decoding_limit(figures[name], rates) for name in ("q4", "bf16")}
+    limit["streamed"] = _decoding_limit(figures["streamed"], rates, min(rates["link_rate"], rates["ram_rate"]))
+    limit["split"] = _decoding_limit(figures["split"], rates, rates["ram_rate"])
     # A token takes 2 FLOPs a weight each way, and a weight has 2 bytes.
     limit["lora"] = rates["flops"] / (2 * figures["lora"]["token_bytes"])
     limit |= {"accelerate": limit["streamed"], "peft": limit["lora"]}
@@ -90,6 +88,12 @@ def _speeds(figures: Figures) -> list[list[str]]:
         "lora": ratio("lora", "peft", 0.8),
     }
     return [[title, _rate(speed[name]), _rate(limit[name]), targets.get(name, "")] for name, title in TITLES.items()]
+
+
+def _decoding_limit(sizes: Mapping, rates: Mapping, absent_rate: float = math.inf) -> float:
+    """The card reads its own weights while those that are absent from it are read too."""
+    card_s = (sizes["token_bytes"] - sizes["absent_bytes"]) / rates["memory_rate"]
+    return 1 / max(card_s, sizes["absent_bytes"] / absent_rate)
 
 
 def _memory(figures: Figures) -> list[list[str]]:
