@@ -54,8 +54,8 @@ def run(options: Namespace) -> None:
 
 
 def _measure(folder: str) -> dict:
-    used, compute = defaultdict(set), PagedExperts._run
-    PagedExperts._run = lambda layer, expert, x: used[layer].add(expert) or compute(layer, expert, x)
+    used, compute = defaultdict(set), PagedExperts.run
+    PagedExperts.run = lambda layer, expert, x: used[layer].add(expert) or compute(layer, expert, x)
     with potluck.load(folder, ram=f"{CAP_MIB}MiB", device="cpu", draft="none") as model:
         pipeline = model._loaded.pipeline
         tokens = torch.randint(pipeline.vocabulary, (TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()

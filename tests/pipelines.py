@@ -11,13 +11,14 @@ from potluck.inference.decoding import Decoder, RequestState
 from potluck.inference.prefix_cache import CachedSequence
 from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
-from potluck.model.assemble import assemble
+from potluck.model.assemble import assemble, load_weights
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.meta_model import MetaModel, read_config
 from potluck.model.sizes import model_info
 from potluck.model.weight_map import find_sources
 from potluck.options import Sampling
 from potluck.planner.machine import Allocation, Placement
+from potluck.progress import silent
 from potluck.units import GIB, KIB
 
 TILE_BYTES = 4 * KIB  # 16 tokens of a tiny model's keys and values, and a fraction of most of its matrices
@@ -56,6 +57,9 @@ class LazyCard(Accelerator):
 
     host_waits = compute_waits
 
+    def has_passed(self, mark):
+        return not self.queue or self.queue[0][0] > mark
+
     def synchronize(self):
         self.compute_waits(self.copies)
         self.last_use.clear()
@@ -75,7 +79,9 @@ def open_meta_model(folder):
 
 
 @contextmanager
-def open_pipeline(folder, ram_bytes=GIB, cuts=(), cards=(), vram_bytes=GIB, dtype=torch.float32, tile_bytes=TILE_BYTES):
+def open_pipeline(
+    folder, ram_bytes=GIB, cuts=(), cards=(), vram_bytes=GIB, dtype=torch.float32, tile_bytes=TILE_BYTES, loaded=False
+):
     """`cuts` are the layers at which later stages start, and `cards` has an accelerator or None for each stage."""
     meta, sources, info = open_meta_model(folder)
     edges = [0, *cuts, len(info.layers)]
@@ -87,8 +93,10 @@ def open_pipeline(folder, ram_bytes=GIB, cuts=(), cards=(), vram_bytes=GIB, dtyp
             if card
             else Placement(layers, ram)
         )
-    pipeline, _ = assemble(meta, sources, info, Allocation(placements, ram, tile_bytes), Reader())
+    pipeline, stages = assemble(meta, sources, info, Allocation(placements, ram, tile_bytes), Reader())
     try:
+        if loaded:
+            load_weights(stages, silent)
         yield pipeline
     finally:
         pipeline.close()

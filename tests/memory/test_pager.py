@@ -89,6 +89,85 @@ def test_right_bytes_inside_the_budget_whatever_happens(path, on_card, heights, 
     reader.close()
 
 
+def make_experts(path, count):
+    """Each is two matrices, and three tiles."""
+    matrices = make_matrices(path, [20, 9] * count, offset=12, sparse=range(2 * count))
+    matrices = [replace(matrix, layer="experts", expert=index // 2) for index, matrix in enumerate(matrices)]
+    return matrices, list(zip(matrices[::2], matrices[1::2], strict=True))
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["use", "use", "use", "stream", "ram", "vram", "abandon"]), st.integers(0, 400)),
+        min_size=5,
+        max_size=30,
+    )
+)
+def test_an_expert_is_whole_on_the_card_or_whole_below_it_whatever_happens(path, actions):
+    (matrices, experts), reader, ram, vram = make_experts(path, 12), Reader(), Tier(200 * KIB), Tier(150 * KIB)
+    pager = DevicePager(matrices, Pager(matrices, reader, ram), LazyCard(), vram)
+    vram.rebalance()
+    for action, number in actions:
+        expert = experts[number % len(experts)]
+        if action == "use":
+            pager.follow_use({expert: number})
+        elif action == "stream":
+            use(pager, expert, 1)
+        elif action == "abandon":
+            next(pager.read(expert[0]))
+            pager.reset()
+        else:
+            tier = ram if action == "ram" else vram
+            tier.capacity_bytes = number * KIB
+            tier.rebalance()
+        for one in experts:
+            for matrix in one:
+                read(pager if pager.keeps(one[0].tiles[0]) else pager.below, matrix)
+        assert pager.below.held_bytes <= max(ram.capacity_bytes, pager.below.least_bytes)
+        assert pager.held_bytes <= max(vram.capacity_bytes, pager.least_bytes)
+    pager.close()
+    reader.close()
+
+
+def test_an_expert_moves_to_the_card_only_after_several_uses(path):
+    (matrices, experts), card, vram = make_experts(path, 12), LazyCard(), Tier(150 * KIB)
+    pager = DevicePager(matrices, Pager(matrices, Reader(), Tier(MIB)), card, vram)
+    vram.rebalance()
+    list(pager.load())
+    absent, before = [one for one in experts if not pager.keeps(one[0].tiles[0])], card.copies
+    for one in absent * 2:
+        pager.follow_use({one: 1})
+    assert len(absent) > 6 and card.copies == before
+    for _ in range(3):
+        pager.follow_use({absent[0]: 1})
+    assert [one for one in absent if pager.keeps(one[0].tiles[0])] == absent[:1]
+
+
+def test_weights_that_leave_the_card_go_to_ram_and_come_back_with_no_read(path):
+    matrices, reader, ram, vram = make_matrices(path, [80] * 20), Reader(), Tier(2 * MIB), Tier(1600 * KIB)
+    pager = DevicePager(matrices, Pager(matrices, reader, ram), LazyCard(), vram)
+    vram.rebalance()
+    list(pager.load())
+    before = reader.bytes_read
+    for size_kib in (900, 0):
+        vram.reserve("a long prompt", size_kib * KIB)
+        assert pager.has_all_dense == (size_kib == 0)
+        for matrix in matrices:
+            read(pager, matrix)
+    assert reader.bytes_read == before
+
+
+def test_a_card_holds_its_tiles_in_a_few_allocations(path, monkeypatch):
+    matrices, card, vram, sizes = make_matrices(path, [160] * 20), LazyCard(), Tier(4 * MIB), []
+    monkeypatch.setattr(card, "allocate", lambda size, real=card.allocate: sizes.append(size) or real(size))
+    pager = DevicePager(matrices, Pager(matrices, Reader(), None), card, vram)
+    vram.rebalance()
+    assert len(list(pager.load())) == 200
+    assert sum(sizes) == 3200 * KIB and len(sizes) < 10
+    vram.reserve("a long prompt", 3 * MIB)
+    assert pager.below.held_bytes == 0  # it has no tier, as beneath a GPU that shares RAM
+
+
 @pytest.mark.parametrize("capacity_kib", [0, 400, 1200, 1600])
 def test_a_pass_reads_only_what_does_not_fit_even_in_an_unexpected_order(path, capacity_kib):
     matrices, reader, tier = make_matrices(path, [80] * 20), Reader(), Tier(capacity_kib * KIB)

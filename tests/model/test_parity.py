@@ -36,7 +36,7 @@ def needs(arrangement):
 
 
 def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
+    torch.testing.assert_close(actual.cpu(), expected, atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize("arrangement", [needs(name) for name in ARRANGEMENTS])
@@ -83,4 +83,4 @@ def test_half_precision_stays_near_stock(tiny, stock, family, card, dtype):
     with open_pipeline(tiny(family), cards=(card,), dtype=dtype) as pipeline:
         logits = pipeline.forward(LONG, ForwardBatch.text(0, 0, len(LONG)), range(len(LONG)))
     # The median, as rounding sends a few tokens to other experts.
-    assert (logits - expected).abs().median() < 0.08 * expected.std()
+    assert (logits.cpu() - expected).abs().median() < 0.08 * expected.std()

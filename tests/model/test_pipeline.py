@@ -160,6 +160,7 @@ def test_a_token_reads_only_its_own_experts_and_a_few_prefetched(tmp_path):
 def test_a_stage_on_another_device_never_mixes_in_the_cpu(tiny, family):
     """The meta device has no values, but like a card it refuses operations with tensors from elsewhere."""
     card = Accelerator(torch.device("meta"))
+    card.trusts = lambda path, make_trial: True
     with (
         open_pipeline(tiny(family), cuts=(1,), cards=(card, None), dtype=torch.bfloat16) as pipeline,
         torch.inference_mode(),

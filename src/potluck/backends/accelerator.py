@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from potluck.backends.backend import Backend
+from potluck.backends.generic.attention import BlockAttention
 from potluck.backends.generic.matmul import KernelMatmul, Matmul
 from potluck.backends.verdicts import Trial, Verdict, judge
 from potluck.errors import BudgetError
@@ -30,6 +31,7 @@ class Accelerator(Backend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.verdicts: dict[str, Verdict] = {}  # on the fast paths that have been asked for
+        self.block_attention = BlockAttention(lambda path, make_trial: self.trusts(path, make_trial))
 
     @property
     def identity(self) -> str:

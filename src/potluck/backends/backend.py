@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.nn import functional
 
+from potluck.backends.generic.attention import BlockAttention
 from potluck.backends.generic.matmul import Matmul
 from potluck.backends.train_ops import Taped, TrainOps
 from potluck.backends.verdicts import Trial
@@ -23,6 +24,7 @@ class Backend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.name = str(device)
+        self.block_attention = BlockAttention()
 
     def trusts(self, path: str, make_trial: Callable[[], Trial]) -> bool:
         """Whether a fast path may be used. Only accelerators need a trial, as their compilers and drivers vary."""

@@ -20,6 +20,7 @@ class Block:
     memory: torch.Tensor | None = None
     extent: int | None = None
     owners: int = 1
+    address: int = 0  # of its memory, while it is a page of a card's slab
 
 
 class BlockStore:
@@ -65,16 +66,22 @@ class BlockStore:
 
     def write(self, block: Block, offset: int, data: torch.Tensor) -> Block:
         """Replace everything from `offset` on with `data`. A shared block is copied first, and the copy returned."""
+        block = self.extend(block, offset, offset + len(data))
+        self._put(block, offset, data)
+        return block
+
+    def extend(self, block: Block, offset: int, end: int) -> Block:
+        """`write`, for bytes that the caller will put there itself."""
+        kept = None
         if block.owners > 1:
-            data, offset = torch.cat([self.read(block)[:offset].to(data.device), data]), 0
+            kept = self.read(block)[:offset].clone()
             self.free(block)
             block = self.new()
-        end = offset + len(data)
-        block.size_bytes = offset
         if block.extent is None and (block.memory is None or len(block.memory) < end):
-            step = round_up(-(-self.block_bytes // _GROWTH_STEPS), ALIGNMENT)
-            self._move(block, round_up(end, step), block.level)
-        self._put(block, offset, data)
+            block.size_bytes = offset
+            self._move(block, self._capacity_for(end), block.level)
+        if kept is not None and offset:
+            self._put(block, 0, kept)
         block.size_bytes = end
         return block
 
@@ -97,25 +104,39 @@ class BlockStore:
         """Reallocate a block that is in memory, in the first level from `level` down that has room."""
         old = block.memory
         self._vacate(block)
-        while level < len(self._levels) and not self._levels[level][0].make_room(capacity_bytes):
-            level += 1
         block.level = level
-        if level < len(self._levels):
-            device = self._levels[level][1]
-            if in_ram(device):
-                block.memory = allocate(capacity_bytes)
-            else:
-                block.memory = torch.empty(capacity_bytes, dtype=torch.uint8, device=device)
-            self._held[level] += capacity_bytes
-        else:
+        while block.level < len(self._levels) and not self._allocate(block, capacity_bytes):
+            block.level += 1
+        if block.memory is None:
             self._spill = self._spill or SpillFile(self.block_bytes)
             block.extent = self._spill.new_extent()
         if old is not None:
             self._put(block, 0, old[: block.size_bytes])
 
+    def _capacity_for(self, size_bytes: int) -> int:
+        step = round_up(-(-self.block_bytes // _GROWTH_STEPS), ALIGNMENT)
+        return round_up(size_bytes, step)
+
+    def _allocate(self, block: Block, size_bytes: int) -> bool:
+        """Give a block memory in its level, if there is room."""
+        block.memory = self._take(block.level, size_bytes)
+        return block.memory is not None
+
+    def _take(self, level: int, size_bytes: int) -> torch.Tensor | None:
+        tier, device = self._levels[level]
+        if not tier.make_room(size_bytes):
+            return None
+        memory = allocate(size_bytes) if in_ram(device) else torch.empty(size_bytes, dtype=torch.uint8, device=device)
+        self._held[level] += size_bytes
+        return memory
+
+    def _release(self, block: Block) -> None:
+        assert block.memory is not None
+        self._held[block.level] -= len(block.memory)
+
     def _vacate(self, block: Block) -> None:
         if block.memory is not None:
-            self._held[block.level] -= len(block.memory)
+            self._release(block)
         if block.extent is not None and self._spill:
             self._spill.free(block.extent)
         block.memory = block.extent = None

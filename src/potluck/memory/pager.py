@@ -16,7 +16,7 @@ import torch
 
 from potluck.memory.buffers import ALIGNMENT, allocate, span_bytes
 from potluck.memory.disk import Reader
-from potluck.memory.popularity import Popularity
+from potluck.memory.popularity import IN_RAM, Popularity
 from potluck.memory.preload import Extent, Preload, Slab
 from potluck.memory.readahead import DEPTH, ReadAhead
 from potluck.memory.tier import Tier
@@ -52,7 +52,9 @@ class Pager:
         slot_bytes = max((tile.span_bytes for tile in order), default=0)
         self._sparse = {tile for matrix in matrices if matrix.sparse for tile in matrix.tiles}
         self._slabs = _fill_slabs(order, slot_bytes, self._sparse)
-        self._popularity = Popularity(lambda: self._sparse.intersection(self.homes()))
+        self._popularity = Popularity(
+            lambda: self._sparse.intersection(self.homes()), lambda tile: tile.stored.size_bytes, IN_RAM
+        )
         self._slab_of = {tile: index for index, slab in enumerate(self._slabs) for tile in slab.offsets}
         self._ends = [0, *itertools.accumulate(slab.size_bytes for slab in self._slabs)]
         self._first = self._last = 0  # the slabs in this range are resident, or will be once they are read
@@ -95,6 +97,25 @@ class Pager:
         """Whether the bytes that were just served for a tile stay valid."""
         return tile in self._loaded
 
+    def peek(self, tile: Tile) -> torch.Tensor | None:
+        """A tile's bytes, if they are resident."""
+        return self._loaded.get(tile)
+
+    @torch.inference_mode()  # its home may have been made in a pass
+    def put(self, tile: Tile, data: torch.Tensor) -> None:
+        """Take a tile from a faster tier, if it has a home here."""
+        being_read = tile in self._cycle or tile in self._on_demand
+        if tile not in self._loaded and not being_read and (home := self._home(tile)) is not None:
+            self._loaded[tile] = home[: len(data)].copy_(data)
+
+    def trade(self, pairs: Iterable[tuple[Tile, Tile]]) -> None:
+        """Exchange the places of experts' tiles of one size, as a faster tier has swapped them."""
+        self._on_demand.drop()
+        self._popularity.residents_changed()
+        for one, other in pairs:
+            self._loaded.pop(other, None)
+            self._swap(one, other)
+
     def resize(self, allowed_bytes: int) -> None:
         if allowed_bytes >= self.full_bytes:
             last = len(self._slabs)
@@ -112,14 +133,15 @@ class Pager:
 
     def leave_above(self, count: int) -> None:
         """Keep no room for the first `count` tiles of the residency order, which a faster tier will hold."""
+        if not self._tier:
+            return
         sizes = itertools.accumulate(len(slab.offsets) for slab in self._slabs)
         first = bisect.bisect_right(list(sizes), count)
         if first != self._first:
             self._evict(range(self._first, min(first, self._last)))
             self._popularity.residents_changed()
             self._first, self._last = first, max(first, self._last)
-            if self._tier:
-                self._tier.rebalance()
+            self._tier.rebalance()
 
     def read(self, matrix: Matrix, phase: Phase = Phase.FORWARD) -> Iterator[tuple[Tile, torch.Tensor]]:
         """Each tile of a matrix with its bytes, which are valid until the next is asked for."""

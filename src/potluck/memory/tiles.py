@@ -1,12 +1,16 @@
 """Matrices as tiles of rows, and the order in which tiles become resident."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.memory.buffers import ALIGNMENT, span_bytes
 from potluck.units import round_up
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -24,6 +28,8 @@ class Matrix:
     columns: int
     tiles: tuple[Tile, ...]
     sparse: bool = False
+    layer: str | None = None  # for an expert's: the name of its module of experts
+    expert: int = 0  # and its number there
 
 
 def cut(parts: Sequence[StoredTensor], tile_bytes: int, sparse: bool = False, whole_pages: bool = False) -> Matrix:
@@ -46,19 +52,24 @@ def cut(parts: Sequence[StoredTensor], tile_bytes: int, sparse: bool = False, wh
 
 
 def residency_order(matrices: Iterable[Matrix]) -> list[Tile]:
-    """All tiles, so that every prefix is spread evenly over a pass, and the disk has work throughout it.
+    """All tiles, so that every prefix is spread evenly over a pass, and the disk has work throughout it."""
+    return [tile for unit in residency_units(matrices) for tile in unit]
 
-    Dense tiles come first: keeping one saves a read in every pass.
-    """
+
+def residency_units(matrices: Iterable[Matrix]) -> list[tuple[Tile, ...]]:
+    """That order, as single dense tiles and then whole experts. Keeping a dense tile saves a read in every pass."""
     dense: list[Tile] = []
-    sparse: list[Tile] = []
+    experts: defaultdict[Hashable, tuple[Tile, ...]] = defaultdict(tuple)
     for matrix in matrices:
-        (sparse if matrix.sparse else dense).extend(matrix.tiles)
-    return _spread(dense) + _spread(sparse)
+        if matrix.sparse:
+            experts[(matrix.layer, matrix.expert) if matrix.layer else matrix] += matrix.tiles
+        else:
+            dense += matrix.tiles
+    small = max((tile.span_bytes for tile in dense), default=0) // 16  # a poor use of a read, and cheap to keep
+    dense = sorted(_spread(dense), key=lambda tile: tile.span_bytes > small)
+    return [(tile,) for tile in dense] + _spread(list(experts.values()))
 
 
-def _spread(tiles: list[Tile]) -> list[Tile]:
+def _spread(items: list[_T]) -> list[_T]:
     golden = (5**0.5 - 1) / 2  # its multiples fall more evenly round a circle than any other number's
-    spread = [tiles[index] for index in sorted(range(len(tiles)), key=lambda index: index * golden % 1)]
-    small = max((tile.span_bytes for tile in tiles), default=0) // 16  # a poor use of a read, and cheap to keep
-    return sorted(spread, key=lambda tile: tile.span_bytes > small)
+    return [items[index] for index in sorted(range(len(items)), key=lambda index: index * golden % 1)]

@@ -8,12 +8,14 @@ import torch
 
 from potluck.cache import file_stamp, remember
 from potluck.errors import UnsupportedError, first_line
-from potluck.memory.device_pager import LANES, DevicePager
+from potluck.memory.device_pager import DevicePager
 from potluck.memory.disk import Reader
+from potluck.memory.lanes import LANES
 from potluck.memory.pager import Pager
 from potluck.memory.preload import Preload
 from potluck.memory.tier import Tier
-from potluck.memory.tiles import cut
+from potluck.memory.tiles import Matrix, cut
+from potluck.model.card.experts import share_experts
 from potluck.model.experts import link_experts
 from potluck.model.layer_hooks import LayerHooks
 from potluck.model.meta_model import MetaModel
@@ -21,7 +23,7 @@ from potluck.model.paged import page
 from potluck.model.pipeline import Pipeline
 from potluck.model.stage import LocalStage, Stage
 from potluck.model.weight_map import Sources
-from potluck.model.weights import Weights
+from potluck.model.weights import TileSource, Weights
 from potluck.planner.machine import Allocation, Placement
 from potluck.planner.model_info import ModelInfo
 from potluck.planner.plan import Plan
@@ -48,8 +50,12 @@ def assemble(
     placed = [Weights(placement, ram, allocation.tile_bytes, self_draft) for placement in allocation.placements]
     hooks = page_model(meta, sources, info, placed, ram, reader)
     for weights in placed:
-        link_experts([meta.layers[index] for index in weights.placement.layers], meta.config.hidden_size)
+        layers = [meta.layers[index] for index in weights.placement.layers]
         give_pagers(weights, ram, reader)
+        if weights.placement.accelerator:
+            share_experts(layers, weights, _below(weights, ram))
+        else:
+            link_experts(layers, meta.config.hidden_size)
         ram.reserve((weights, "spill"), weights.tile_bytes)
     stages = [LocalStage(meta, hooks, info, weights) for weights in placed]
     return Pipeline(meta, hooks, info, [*remote, *stages], ram, reader), stages
@@ -81,16 +87,34 @@ def page_model(
 def give_pagers(weights: Weights, ram: Tier, reader: Reader, keeping: bool = True) -> None:
     """Without `keeping` they hold nothing but their buffers."""
     placement = weights.placement
+    if weights.self_draft:
+        weights.self_draft_pager = _pinned_pager(list(weights.self_draft.values()), placement, reader)
+    if placement.pinned:
+        weights.pager = _pinned_pager(weights.matrices, placement, reader)
+        return
     in_ram = keeping and (not placement.accelerator or placement.tier is not ram)
-    weights.pager = below = Pager(weights.matrices, reader, ram if in_ram else None, placement.pinned)
+    weights.pager = below = Pager(weights.matrices, reader, ram if in_ram else None)
     ring_bytes = 0 if in_ram else below.least_bytes
     staging_bytes = LANES * weights.tile_bytes if placement.accelerator else 0
     ram.reserve((weights, "buffers"), ring_bytes + staging_bytes)
     if placement.accelerator:
         weights.pager = DevicePager(weights.matrices, below, placement.accelerator, placement.tier if keeping else None)
         placement.tier.reserve((weights, "lanes"), 0 if keeping else weights.pager.least_bytes)
-    elif weights.self_draft:
-        weights.self_draft_pager = Pager(list(weights.self_draft.values()), reader, ram, pinned=True)
+
+
+def _pinned_pager(matrices: Sequence[Matrix], placement: Placement, reader: Reader) -> TileSource:
+    """On a card it needs no room in RAM: it is loaded first, and then frees its buffers."""
+    if not placement.accelerator:
+        return Pager(matrices, reader, placement.tier, pinned=True)
+    return DevicePager(matrices, Pager(matrices, reader, None), placement.accelerator, placement.tier, pinned=True)
+
+
+def _below(weights: Weights, ram: Tier) -> Weights:
+    """A card's weights as the CPU reads them, from RAM and the disk."""
+    host = Weights(Placement(weights.placement.layers, ram), ram, weights.tile_bytes)
+    *self_draft, host.pager = [pager.below for pager in weights.pagers if isinstance(pager, DevicePager)]
+    host.self_draft, host.self_draft_pager = weights.self_draft, next(iter(self_draft), None)
+    return host
 
 
 def choose_read_mode(reader: Reader, sources: Sources, info: ModelInfo, plan: Plan) -> None:

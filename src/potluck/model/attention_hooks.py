@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import transformers
 
+from potluck.backends.generic.attention import Rule
 from potluck.errors import UnsupportedError
-from potluck.model.attention import Rule
 
 IMPLEMENTATION = "potluck"
 _IGNORED = ("sliding_window", "position_ids", "cache_position", "logits_to_keep", "position_embeddings")

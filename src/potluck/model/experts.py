@@ -1,5 +1,6 @@
 """Paged mixture-of-experts layers: only routed experts are read, and the next layer's are predicted and prefetched."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class PagedExperts:
 
     def __init__(self, stock: Any, weights: Weights, ups: list[Matrix], downs: list[Matrix]) -> None:
         self.matrices = list(zip(ups, downs, strict=True))
-        self._stock, self._weights = stock, weights
+        self.stock, self._weights = stock, weights
         self._router: Any = None
         self._following: PagedExperts | None = None
         self._predicted: list[int] = []
@@ -38,10 +39,17 @@ class PagedExperts:
     def __call__(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        """Run each expert that any token chose, once, on all of its tokens."""
-        choices, order = top_k_index.flatten().sort(stable=True)
+        return self.without((), hidden_states, top_k_index, top_k_weights)
+
+    def without(
+        self, skipped: Container[int], hidden_states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        """Run each other expert that any token chose, once, on all of its tokens."""
+        choices, order = ids.flatten().sort(stable=True)
         experts, counts = (part.tolist() for part in choices.cpu().unique_consecutive(return_counts=True))
-        picks = dict(zip(experts, order.split(counts), strict=True))
+        picks = dict(zip(experts, (order // ids.shape[1]).split(counts), strict=True))
+        scales = dict(zip(experts, weights.flatten()[order, None].split(counts), strict=True))
+        experts = [expert for expert in experts if expert not in skipped]
         hits = [expert for expert in self._predicted if expert in picks]
         if self._predicted:
             self._accuracy = _DECAY * self._accuracy + (1 - _DECAY) * len(hits) / len(self._predicted)
@@ -54,9 +62,8 @@ class PagedExperts:
 
         out = torch.zeros_like(hidden_states)
         for expert in experts:
-            tokens = picks[expert] // top_k_index.shape[1]
-            x = self._run(expert, hidden_states[tokens])
-            out.index_add_(0, tokens, (x * top_k_weights.flatten()[picks[expert], None]).to(out.dtype))
+            x = self.run(expert, hidden_states[picks[expert]])
+            out.index_add_(0, picks[expert], (x * scales[expert]).to(out.dtype))
         return out
 
     def predict(self, earlier: torch.Tensor) -> dict[Matrix, float]:
@@ -69,15 +76,18 @@ class PagedExperts:
         prefetched = self._predicted if self._accuracy >= _MIN_ACCURACY else []
         return {matrix: 0.0 for expert in prefetched for matrix in self.matrices[expert]}
 
-    def _run(self, expert: int, x: torch.Tensor) -> torch.Tensor:
-        stock = self._stock
+    def is_transposed(self, matrix: Matrix) -> bool:
+        """Whether its rows are its inputs."""
+        return self.stock.is_transposed and not matrix.tiles[0].stored.transposed
+
+    def run(self, expert: int, x: torch.Tensor) -> torch.Tensor:
+        stock = self.stock
         up, down = self.matrices[expert]
-        transposed = stock.is_transposed and not up.tiles[0].stored.transposed
-        x = self._weights.multiply(x, up, transposed)
+        x = self._weights.multiply(x, up, self.is_transposed(up))
         if stock.has_bias:
             x += getattr(stock, f"{expert_names(stock)[0]}_bias")[expert]
-        transposed = stock.is_transposed and not down.tiles[0].stored.transposed
-        x = self._weights.multiply(stock._apply_gate(x) if stock.has_gate else stock.act_fn(x), down, transposed)
+        x = stock._apply_gate(x) if stock.has_gate else stock.act_fn(x)
+        x = self._weights.multiply(x, down, self.is_transposed(down))
         return x + stock.down_proj_bias[expert] if stock.has_bias else x
 
 

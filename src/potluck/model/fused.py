@@ -8,7 +8,8 @@ import torch
 from potluck.backends.cpu.jit import get_kernel
 from potluck.backends.cpu.matmul import PANEL_TOKENS, Operand
 from potluck.backends.cpu.target import BLOCK, LANES
-from potluck.model.attention import Rule, attend_rows
+from potluck.backends.generic.attention import Rule
+from potluck.model.attention import attend_rows
 from potluck.model.kv_cache import KVCache, Run
 from potluck.model.layer_hooks import Call
 from potluck.model.meta_model import MetaModel

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from potluck.backends.backend import Backend
+from potluck.backends.generic.attention import Rule
 from potluck.errors import StateLostError
 from potluck.memory.blocks import Block, BlockStore
 from potluck.model.forward_batch import ForwardBatch
@@ -20,9 +22,18 @@ class Run:
     # For a tree, both (tokens, slots): whether a slot is the token or its ancestor, and how many positions back it is.
     ancestry: tuple[torch.Tensor, torch.Tensor] | None = None
 
+    @property
+    def tokens(self) -> int:
+        return self.span.stop - self.span.start
+
+    @property
+    def stop(self) -> int:
+        """The sequence's slots, with the new ones."""
+        return self.start + self.tokens
+
 
 @dataclass
-class _BlockTable:
+class BlockTable:
     """One layer's keys and values for a sequence, with a row for each slot."""
 
     row_bytes: int
@@ -34,7 +45,7 @@ class _BlockTable:
 class _Sequence:
     trunk: int = 0  # the slots before the first branch of a draft tree
     branches: list[tuple[int, int]] = field(default_factory=list)  # the parent and position of each later slot
-    tables: dict[Hashable, _BlockTable] = field(default_factory=dict)
+    tables: dict[Hashable, BlockTable] = field(default_factory=dict)
 
     @property
     def length(self) -> int:
@@ -48,8 +59,9 @@ class _Sequence:
 
 
 class KVCache:
-    def __init__(self, blocks: BlockStore) -> None:
-        self.blocks = blocks
+    def __init__(self, blocks: BlockStore, backend: Backend) -> None:
+        self.blocks, self.backend = blocks, backend
+        self.read_bytes = blocks.block_bytes  # the most that `read` gives at once
         self._sequences: dict[int, _Sequence] = {}
 
     def begin(self, batch: ForwardBatch) -> list[Run]:
@@ -73,16 +85,19 @@ class KVCache:
     def append(self, run: Run, layer: Hashable, rows: torch.Tensor) -> None:
         """Store a run's rows, (tokens, width), for one layer."""
         data = rows.view(torch.uint8)
-        tables = self._sequences[run.sequence].tables
-        if layer not in tables:
-            tables[layer] = _BlockTable(data.shape[1], self.blocks.block_bytes // data.shape[1])
-        self._write(tables[layer], run.start, data)
+        self._write(self._table(run, layer, data.shape[1]), run.start, data)
 
     def read(self, run: Run, layer: Hashable, first_slot: int) -> Iterator[tuple[int, torch.Tensor]]:
         """The blocks from the one with `first_slot` on: each one's first slot, and its bytes as (slots, row_bytes)."""
         table = self._sequences[run.sequence].tables[layer]
         for index in range(first_slot // table.block_rows, len(table.blocks)):
             yield index * table.block_rows, self.blocks.read(table.blocks[index]).view(-1, table.row_bytes)
+
+    def attend(
+        self, runs: Sequence[Run], layer: Hashable, rule: Rule, query: torch.Tensor, groups: int
+    ) -> torch.Tensor | None:
+        """Attention for a whole pass whose rows have been appended, if a kernel can read this cache in place."""
+        return None
 
     def keep(self, number: int, slots: Sequence[int]) -> None:
         """Keep one path from the root, which becomes plain text."""
@@ -95,11 +110,7 @@ class KVCache:
         moved = slots[unmoved:]
         if [sequence.parent(slot) for slot in moved] != [unmoved - 1, *moved][:-1]:
             raise ValueError("the slots to keep are not a path from the root")
-        for table in sequence.tables.values():
-            rows = [self._row(table, slot) for slot in moved]
-            self._truncate(table, unmoved)
-            if rows:
-                self._write(table, unmoved, torch.stack(rows))
+        self._compact(list(sequence.tables.values()), unmoved, moved)
         sequence.trunk, sequence.branches = len(slots), []
 
     def fork(self, source: int, target: int) -> None:
@@ -120,16 +131,30 @@ class KVCache:
         self._sequences.clear()
         self.blocks.clear()
 
-    def _row(self, table: _BlockTable, slot: int) -> torch.Tensor:
-        index, row = divmod(slot, table.block_rows)
-        return self.blocks.read(table.blocks[index]).view(-1, table.row_bytes)[row].to("cpu", copy=True)
+    def _table(self, run: Run, layer: Hashable, row_bytes: int) -> BlockTable:
+        tables = self._sequences[run.sequence].tables
+        if layer not in tables:
+            tables[layer] = BlockTable(row_bytes, self.blocks.block_bytes // row_bytes)
+        return tables[layer]
 
-    def _truncate(self, table: _BlockTable, length: int) -> None:
+    def _compact(self, tables: Sequence[BlockTable], unmoved: int, moved: Sequence[int]) -> None:
+        """Leave the first `unmoved` rows, followed by those in the slots `moved`."""
+        for table in tables:
+            rows = [self._row(table, slot) for slot in moved]
+            self._truncate(table, unmoved)
+            if rows:
+                self._write(table, unmoved, torch.stack(rows))
+
+    def _row(self, table: BlockTable, slot: int) -> torch.Tensor:
+        index, row = divmod(slot, table.block_rows)
+        return self.blocks.read(table.blocks[index]).view(-1, table.row_bytes)[row].to(self.backend.device, copy=True)
+
+    def _truncate(self, table: BlockTable, length: int) -> None:
         """Free the blocks past `length`. Stale rows in the last one are replaced by the next write."""
         while len(table.blocks) > -(-length // table.block_rows):
             self.blocks.free(table.blocks.pop())
 
-    def _write(self, table: _BlockTable, slot: int, data: torch.Tensor) -> None:
+    def _write(self, table: BlockTable, slot: int, data: torch.Tensor) -> None:
         while len(data):
             index, row = divmod(slot, table.block_rows)
             if index == len(table.blocks):

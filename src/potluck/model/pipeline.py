@@ -19,7 +19,7 @@ from potluck.memory.tier import Tier
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.layer_hooks import LayerHooks
 from potluck.model.meta_model import MetaModel
-from potluck.model.stage import Stage
+from potluck.model.stage import LocalStage, Stage
 from potluck.model.weights import self_draft_in_use
 from potluck.planner import budget
 from potluck.planner.model_info import ModelInfo
@@ -38,7 +38,6 @@ class Pipeline:
         self.stages, self.hooks = stages, hooks
         self.context, self.rope_switch = meta.context, meta.rope_switch
         self.vocabulary, self.takes_trees = info.vocabulary, not any(meta.recurrent)
-        self.head_backend: Backend = HOST  # where `forward` leaves its logits
         self.passes = 0  # forward passes, not counting the self-draft's
         self.stage_seconds = dict.fromkeys(stages, 0.0)
         self.epoch = 0  # counts the times that every sequence was dropped
@@ -52,6 +51,18 @@ class Pipeline:
         self._threads = ThreadChooser(torch.get_num_threads())
         self._closed = self._streams = False
         self._last_tokens = 0
+
+    @property
+    def head_backend(self) -> Backend:
+        """Where `forward` leaves its logits."""
+        stage = self._head_stage
+        return stage.weights.backend if stage else HOST
+
+    @property
+    def _head_stage(self) -> LocalStage | None:
+        """The last stage, if it computes the whole head on its card."""
+        last = self.stages[-1]
+        return last if isinstance(last, LocalStage) and last.card_head else None
 
     def new_sequence(self) -> int:
         return next(self._numbers)
@@ -91,10 +102,12 @@ class Pipeline:
                 progress("Reading the prompt", span.start, len(batch))
                 hidden = self._pass(tokens[span], batch[span], len(wanted))
                 if rows := [index - span.start for index in wanted if span.start <= index < span.stop]:
-                    logits.append(self._head(hidden if len(rows) == len(hidden) else hidden[rows]))
+                    logits.append(self._head(_select(hidden, rows)))
                 del hidden
             progress("Reading the prompt", len(batch), len(batch))
-        return logits[0] if len(logits) == 1 else torch.cat([torch.empty(0, self.vocabulary), *logits])
+        if not logits:
+            return torch.empty(0, self.vocabulary)
+        return logits[0] if len(logits) == 1 else torch.cat(logits)
 
     def log_probabilities(self, tokens: Sequence[int], batch: ForwardBatch, targets: Sequence[int]) -> torch.Tensor:
         """Feed a batch, and return the log-probability of each token's target."""
@@ -103,7 +116,9 @@ class Pipeline:
             for span in self._spans(len(batch)):
                 hidden = self._pass(tokens[span], batch[span], rows)
                 for part, own in zip(hidden.split(rows), torch.tensor(targets[span]).split(rows), strict=True):
-                    results.append(self._head(part).log_softmax(1).gather(1, own[:, None])[:, 0])
+                    results.append(
+                        self._head(part).log_softmax(1).gather(1, own[:, None].to(self.head_backend.device))[:, 0].cpu()
+                    )
         return torch.cat(results)
 
     def carry(self, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
@@ -174,6 +189,8 @@ class Pipeline:
         return hidden
 
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
+        if stage := self._head_stage:
+            return stage.head_on_card(hidden)
         return self.hooks.head(hidden.to("cpu", torch.float32))
 
     def _prepare(self, tokens: int, logit_rows: int) -> None:
@@ -230,3 +247,8 @@ class Pipeline:
                 raise
             finally:
                 self_draft_in_use.set(False)
+
+
+def _select(hidden: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+    """Ascending rows. A slice needs no upload to a card."""
+    return hidden[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else hidden[list(rows)]

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from potluck.formats import F32, FUSED_FORMATS, Q8_0, Format
+from potluck.model.card.layer import can_fuse_on_card
 from potluck.model.experts import is_experts
 from potluck.model.fused import can_fuse
 from potluck.model.lora import is_transposed
@@ -78,6 +79,7 @@ def model_info(
         vocabulary=config.vocab_size,
         width=config.hidden_size,
         fused=can_fuse(meta),
+        fused_on_card=can_fuse_on_card(meta),
         family=meta.family,
         parameters=meta.parameters,
     )

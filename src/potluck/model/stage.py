@@ -5,20 +5,26 @@ import itertools
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Protocol
 
 import torch
 
 from potluck.backends.cpu.target import rounds_activations
+from potluck.backends.generic.attention import Rule
+from potluck.backends.paging import FEW_TOKENS
 from potluck.errors import BudgetError, StateLostError, UnsupportedError
 from potluck.formats import FUSED_FORMATS
-from potluck.memory.blocks import BlockStore
 from potluck.memory.pager import Pager
 from potluck.model import fused
-from potluck.model.attention import Rule, attend_rows
+from potluck.model.attention import attend_rows
 from potluck.model.attention_hooks import NoCache, attention_in_use
+from potluck.model.card.kv_cache import PagedKVCache, open_kv_cache
+from potluck.model.card.layer import can_fuse_on_card
+from potluck.model.card.step import CardHead, CardStep
+from potluck.model.card.trial import checked_step, for_both_copies
 from potluck.model.forward_batch import ForwardBatch
-from potluck.model.kv_cache import KVCache, Run
+from potluck.model.kv_cache import Run
 from potluck.model.layer_hooks import Call, LayerHooks, moved
 from potluck.model.meta_model import MetaModel
 from potluck.model.recurrent import RecurrentState
@@ -27,6 +33,7 @@ from potluck.planner import budget
 from potluck.planner.model_info import ModelInfo
 
 _BATCH_SEQUENCES = 4  # from this many in a pass, the read-ahead is deepened
+_RESIDENT_TOKENS, _STREAMING_TOKENS = 256, 4096  # of a prompt's chunk: enough to fill a card, and to hide PCIe
 _TRIAL = -1  # the sequence on which the fused layers are checked
 Homes = Mapping[int | None, Mapping[tuple[str, str], int]]
 
@@ -64,12 +71,40 @@ class LocalStage:
     def __init__(self, meta: MetaModel, hooks: LayerHooks, info: ModelInfo, weights: Weights) -> None:
         layers, accelerator = weights.placement.layers, weights.placement.accelerator
         self.layers, self.weights, self.accelerator = layers, weights, accelerator
-        self.store = KVCache(BlockStore(weights.levels, max(weights.tile_bytes, info.kv_bytes)))
+        self.store = open_kv_cache(weights, info)
         self._meta, self._hooks, self._info, self._tier = meta, hooks, info, weights.placement.tier
         self._state_bytes = sum(info.layers[index].fixed_bytes for index in layers if meta.recurrent[index])
         self._states: dict[int, RecurrentState] = {}
         self._reads_further = False
+        self._decoded_tokens = self._logit_rows = 0  # the most so far, on a card
         self.fused = self._fuse() if layers and not accelerator and fused.can_fuse(meta) else None
+
+    @cached_property
+    def card_step(self) -> CardStep | None:
+        """The fused layers on a card. Their trial uses weights, so it waits until those are loaded or needed."""
+        if not self.layers or not isinstance(self.store, PagedKVCache) or not can_fuse_on_card(self._meta):
+            return None
+        if self._tier.room_for(self) < self._pass_bytes(2 * FEW_TOKENS):  # for the workspace, and for the trial
+            return None
+        with torch.inference_mode():
+            step = checked_step(self._meta, self._hooks, self.weights, self.store, self._attend)
+        self._tier.reserve((self, "workspace"), step.workspace.size_bytes if step else 0)
+        return step
+
+    @cached_property
+    def card_head(self) -> CardHead | None:
+        """For the last stage, if the logits can stay on its card."""
+        if not self.card_step or not self._info.head.paged_bytes:
+            return None
+        head = CardHead(self._meta, self.weights)
+        return head if for_both_copies(head.projection.can_launch) else None
+
+    def head_on_card(self, hidden: torch.Tensor) -> torch.Tensor:
+        assert self.card_head
+        if len(hidden) > self._logit_rows:
+            self._logit_rows = len(hidden)
+            self._tier.reserve((self, "logits"), budget.logits_bytes(self._info, len(hidden)))
+        return self.card_head(hidden)
 
     def load(self) -> Iterator[int]:
         """Read the resident weights, and yield the size of each tile."""
@@ -78,6 +113,7 @@ class LocalStage:
             try:
                 for pager in self.weights.pagers:
                     yield from pager.load()
+                _ = self.card_step
                 return
             except RuntimeError as error:
                 if not self.accelerator or not self.accelerator.is_full(error):
@@ -100,10 +136,14 @@ class LocalStage:
 
     def pass_tokens(self) -> int:
         # A long prompt may take half of what is flexible, as resident weights are worth little while it runs.
-        free_bytes = max(self._tier.idle_bytes, self._tier.flexible_bytes // 2)
-        return budget.pass_tokens(self._info, free_bytes, self.accelerator is not None)
+        idle_bytes, taken_bytes = self._tier.idle_bytes, self._tier.flexible_bytes // 2
+        if self.accelerator:  # but those that leave a card must cross PCIe twice more
+            tokens = _RESIDENT_TOKENS if idle_bytes >= 0 else _STREAMING_TOKENS
+            taken_bytes = min(taken_bytes, tokens * self._info.token_bytes)
+        return budget.pass_tokens(self._info, max(idle_bytes, taken_bytes), self.accelerator is not None)
 
     def forward(self, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+        card_step = self.card_step
         runs = self.store.begin(batch)
         if not self.layers:
             return hidden
@@ -116,6 +156,8 @@ class LocalStage:
             self._states[run.sequence].advance(len(batch[run.span]), batch.tentative)
         self._read_further(len(runs) >= _BATCH_SEQUENCES and self._tier.idle_bytes < 0)
         self._reserve(len(batch))
+        if card_step and (out := card_step.forward(runs, hidden, self._hooks.first_call(batch))) is not None:
+            return out
         hidden = hidden.to(self.weights.device, self.weights.dtype)
         if self.fused and len(batch) <= fused.MAX_TOKENS:
             return self.fused.forward(self.layers, runs, hidden, self._hooks.first_call(batch))
@@ -195,13 +237,13 @@ class LocalStage:
     def _shrink(self) -> None:
         """Plan for less of the accelerator's memory than there seemed to be."""
         assert self.accelerator
-        least_bytes = budget.pass_bytes(self._info, self.store.blocks.block_bytes, budget.LEAST_PASS_TOKENS)
-        if self._tier.flexible_bytes < least_bytes:
+        if self._tier.flexible_bytes < self._pass_bytes(budget.LEAST_PASS_TOKENS):
             raise BudgetError(
                 f"{self.accelerator.name} keeps running out of memory. Close other programs that use it, "
-                "or pass --device cpu."
+                "lower --vram, or pass --device cpu."
             )
         self._tier.shrink()
+        self._decoded_tokens = 0
         self._reserve(0)
         self.accelerator.release()
 
@@ -216,7 +258,12 @@ class LocalStage:
     def _reserve(self, tokens: int) -> None:
         copies = sum(1 if state.snapshot is None else 2 for state in self._states.values())
         states_bytes = max(0, copies - 1) * self._state_bytes  # the first is among the fixed bytes
-        self._tier.reserve(self, budget.pass_bytes(self._info, self.store.blocks.block_bytes, tokens) + states_bytes)
+        if self.accelerator and tokens <= FEW_TOKENS:  # drafts vary in size, and weights must not come and go with them
+            tokens = self._decoded_tokens = max(tokens, self._decoded_tokens)
+        self._tier.reserve(self, self._pass_bytes(tokens) + states_bytes)
+
+    def _pass_bytes(self, tokens: int) -> int:
+        return budget.pass_bytes(self._info, self.store.read_bytes, tokens)
 
     def _calls(self, batch: ForwardBatch) -> dict[int, Call]:
         calls = self._hooks.calls(batch, self.layers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -58,20 +59,26 @@ class Weights:
 
     def add(self, name: str, source: Source) -> list[Matrix]:
         """A parameter's matrix, or if it has three dimensions, one for each expert."""
-        matrices = self._cut(source)
+        matrices = self._cut(name, source)
         self.matrices += matrices
         self.names |= dict.fromkeys(matrices, name)
         if self._self_draft_sources:
-            self.self_draft.update(zip(matrices, self._cut(self._self_draft_sources[name]), strict=True))
+            self.self_draft.update(zip(matrices, self._cut(name, self._self_draft_sources[name]), strict=True))
         return matrices
 
+    @property
+    def pager_in_use(self) -> TileSource:
+        return self.self_draft_pager if self.self_draft_pager and self_draft_in_use.get() else self.pager
+
+    def in_use(self, matrix: Matrix) -> Matrix:
+        """The matrix, or its 4-bit copy in a pass of the self-draft."""
+        return matrix if self.pager_in_use is self.pager else self.self_draft[matrix]
+
     def read(self, matrix: Matrix) -> Tiles:
-        if self.self_draft_pager and self_draft_in_use.get():
-            return self.self_draft_pager.read(self.self_draft[matrix])
-        return self.pager.read(matrix)
+        return self.pager_in_use.read(self.in_use(matrix))
 
     def expect(self, shares: Mapping[Matrix, float]) -> None:
-        if not (self.self_draft_pager and self_draft_in_use.get()):
+        if self.pager_in_use is self.pager:
             self.pager.expect(shares)
 
     def multiply(
@@ -98,10 +105,13 @@ class Weights:
             matmul.add(data, tile.stored.format, tile.first, tile.stored.shape[0])
         return matmul.out.to(x)
 
-    def _cut(self, source: Source) -> list[Matrix]:
-        sparse = len(source.shape) == 3
-        pieces = source.split(source.shape[0]) if sparse else [source]
-        return [cut(floating_parts(piece), self.tile_bytes, sparse, self._whole_pages) for piece in pieces]
+    def _cut(self, name: str, source: Source) -> list[Matrix]:
+        if len(source.shape) != 3:
+            return [cut(floating_parts(source), self.tile_bytes, False, self._whole_pages)]
+        pieces = source.split(source.shape[0])
+        matrices = [cut(floating_parts(piece), self.tile_bytes, True, self._whole_pages) for piece in pieces]
+        layer = name.rpartition(".")[0]
+        return [replace(matrix, layer=layer, expert=expert) for expert, matrix in enumerate(matrices)]
 
 
 def floating_parts(source: Source) -> tuple[StoredTensor, ...]:

@@ -3,6 +3,7 @@
 import torch
 
 from potluck.backends.backend import Backend, for_each_head
+from potluck.backends.cpu.attention import CpuAttention
 from potluck.backends.cpu.matmul import CpuMatmul, ExactCpuMatmul
 from potluck.backends.cpu.train_ops import CpuTrainOps, TapedAttention
 from potluck.backends.generic.matmul import Matmul
@@ -14,6 +15,7 @@ class Cpu(Backend):
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
+        self.block_attention = CpuAttention()
 
     def matmul(
         self,

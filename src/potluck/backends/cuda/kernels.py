@@ -7,6 +7,8 @@ import triton
 
 from potluck import formats
 from potluck.backends.accelerator import Accelerator
+from potluck.backends.cuda.attention import AttentionKernels
+from potluck.backends.cuda.layer import LayerKernels
 from potluck.backends.cuda.matmul import MatmulKernels
 from potluck.backends.cuda.sampling import SamplingKernels
 from potluck.backends.cuda.train import TrainKernels
@@ -17,6 +19,8 @@ class Kernels:
     def __init__(self, card: Accelerator) -> None:
         self._card = card
         self.matmul = MatmulKernels(card)
+        self.attention = AttentionKernels(card)
+        self.layer = LayerKernels(card)
         self.sampling = SamplingKernels(card)
         self.train = TrainKernels(card)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from potluck.backends.accelerator import explaining_full
+from potluck.backends.cpu.backend import HOST
 from potluck.backends.cpu.jit import sleeping_when_idle
 from potluck.errors import PotluckError, StateLostError, UsageError
 from potluck.memory.blocks import BlockStore
@@ -73,7 +74,7 @@ class InferenceSession:
     def __init__(self, served: LoadedLayers, session: Session) -> None:
         self._served, self._pipeline, self._session, self._worker = served, served.pipeline, session, session.worker
         self._numbers: dict[int, int] = {}  # the pipeline's sequence number for each of the client's
-        self._slots = KVCache(BlockStore((), 0))  # the same sequences with no keys or values, to try steps on
+        self._slots = KVCache(BlockStore((), 0), HOST)  # the same sequences with no rows, to try steps on
         self._adapter: dict[PagedLinear, Lora] = {}
         self._adapter_bytes = 0
         self._epoch = served.pipeline.epoch

@@ -1,0 +1,1 @@
+"""What a stage does differently on a graphics card."""
