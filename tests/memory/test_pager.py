@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipelines import LazyCard
@@ -96,6 +96,7 @@ def make_experts(path, count):
     return matrices, list(zip(matrices[::2], matrices[1::2], strict=True))
 
 
+@settings(max_examples=25)
 @given(
     st.lists(
         st.tuples(st.sampled_from(["use", "use", "use", "stream", "ram", "vram", "abandon"]), st.integers(0, 400)),

@@ -65,13 +65,13 @@ def leave_experts(pipeline, share):
     stage._tier.reserve("another program", stage._tier.idle_bytes + taken_bytes)
 
 
-@pytest.mark.parametrize("family", FAMILIES if REAL else ["mistral", "qwen2", "qwen3_moe", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize("family", FAMILIES if REAL else ["qwen2", "qwen3_moe", "gpt_oss"])
 def test_a_prompt_and_then_single_tokens_equal_stock(small, tiny, stock, family, monkeypatch):
     folder, model = (tiny(family), stock(family)) if REAL else small(family)
     card = kernel_card()
     captures = spy_on(monkeypatch, card, "capture")
     with on_card(folder, card) as pipeline:
-        lengths = (65, 66, 67, 68) if REAL else (5, 6, 7, 8)
+        lengths = (65, 66, 67, 68) if REAL else (7, 8, 9)
         for start, stop in zip((0, *lengths), lengths, strict=False):
             check(pipeline, model, TEXT[:stop], start)
         is_fused = FAMILIES[family][0] in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral")

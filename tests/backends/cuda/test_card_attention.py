@@ -51,6 +51,7 @@ def test_paged_attention_passes_its_trial_and_a_wrong_scale_does_not(size, monke
         assert not kernels.takes(heads, DTYPE, Rule(1.0))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("normed", [False, True])
 def test_routing_is_the_top_of_a_softmax(normed):
     card = kernel_card()

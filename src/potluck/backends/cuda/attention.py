@@ -76,7 +76,7 @@ class AttentionKernels:
     def move_rows(self, moves: torch.Tensor, row_bytes: int) -> None:
         """`moves` is (lists, rows, 2), in RAM: the addresses of a source and a target. Each list is done in order."""
         grid = (len(moves), triton.cdiv(row_bytes // 2, _MOVED_WORDS))
-        on_card = self._card.upload(moves)
+        on_card = self._card.upload(moves.contiguous())
         self._card.launch(kernels.move_rows, grid, on_card, moves.shape[1], row_bytes // 2, WORDS=_MOVED_WORDS)
 
     def _moving_trial(self) -> Trial:
@@ -98,11 +98,11 @@ class AttentionKernels:
         rows, query = rows.to(device, dtype), torch.randn(65, heads.count * heads.size, generator=generator)
         query, pages = query.to(device, dtype), rows.view(count, -1).flip(0)
         rule = Rule(heads.size**-0.5, None, rule.softcap, rule.sinks)
-        addresses = [[[page.data_ptr() for page in reversed(pages.unbind())]]]
         batches = {}
 
         def fast(length: int) -> torch.Tensor:
             if length not in batches:
+                addresses = [[[page.data_ptr() for page in reversed(pages.unbind())]]]
                 batches[length] = PagedBatch(self._card, heads, 1).upload([Span(cached, length)], addresses)
             out = torch.empty_like(query[:length])
             self.attend(query[:length], batches[length], 0, rule, out)

@@ -79,7 +79,8 @@ class LayerKernels:
         tokens, width = hidden.shape
         padded = triton.next_power_of_2(width)
         arguments = (hidden, change, weight, epsilon, out)
-        self._card.launch(_add_and_norm, (tokens,), *arguments, WIDTH=width, PADDED=padded, num_warps=8)
+        warps = max(1, min(8, padded // 256))  # two that shared a column would race to add to it
+        self._card.launch(_add_and_norm, (tokens,), *arguments, WIDTH=width, PADDED=padded, num_warps=warps)
 
     def swiglu(self, gate_up: torch.Tensor, out: torch.Tensor) -> None:
         rows, inner = out.shape
