@@ -60,6 +60,8 @@ class Shapes:
         return self._fitted(Shape(pairs, 64, 128))
 
     def for_transposed(self, tokens: int) -> Shape:
+        if not self.on_tensor_cores:
+            return Shape(16, 32, 64, warps=2, stages=1)  # a thread holds all of a step's terms, which here are rows
         return self._fitted(Shape(16, 64, 64) if tokens <= 16 else Shape(128, 64, 128, warps=8))
 
     def _for_vector(self, columns: int) -> Shape:
