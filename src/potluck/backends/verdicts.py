@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import torch
 
 from potluck.cache import recall, recall_all, store
-from potluck.errors import PotluckError, ReadError, first_line
+from potluck.errors import BudgetError, PotluckError, ReadError, first_line
 from potluck.units import counted
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def run_trial(
         with torch.inference_mode(False), torch.no_grad():
             return _try(make_trial(), wait)
     except Exception as error:  # a compiler or a driver may raise anything
-        if isinstance(error, DeviceLostError | ReadError | MemoryError) or (is_full and is_full(error)):
+        if isinstance(error, DeviceLostError | BudgetError | ReadError | MemoryError) or (is_full and is_full(error)):
             raise
         return Verdict("raised", f"{type(error).__name__}: {first_line(error)}")
 

@@ -12,7 +12,7 @@ import torch
 from potluck import api, start
 from potluck.backends.backend import Backend
 from potluck.backends.cpu.backend import HOST
-from potluck.backends.cuda.matmul_trial import _random_tile as random_tile
+from potluck.backends.cuda.matmul_trial import random_tile
 from potluck.backends.discovery import find_accelerators
 from potluck.backends.generic.matmul import Matmul
 from potluck.backends.verdicts import AWKWARD_LENGTHS, Trial, Verdict, run_trial
@@ -31,6 +31,7 @@ Job = Callable[[Path], Iterator[Finding]]  # which is given an empty folder
 _COLUMNS = 512
 _MATMUL_TOLERANCE, _LOGITS_TOLERANCE = 0.03, 0.12  # a few times the error of bf16, or of activations in 8 bits
 _STEPS = 4  # of decoding after each prompt, which is enough for a graph to be captured and replayed
+_WRONG_GUESS = 300  # a token that no text has
 _TEXT = "Everyone brings a dish, and everyone eats. " * 2
 
 
@@ -114,19 +115,25 @@ def _matmul_trial(backend: Backend, format: Format) -> Trial:
 
 
 def _logits_trial(pipeline: Pipeline, stock: torch.nn.Module) -> Trial:
-    """A prompt, and then a token at a time, beside transformers in float32."""
-    tokens = torch.randint(256, (max(AWKWARD_LENGTHS) + _STEPS,), generator=torch.Generator().manual_seed(0))
+    """A prompt, a tree of two guesses and then a token at a time, beside transformers in float32."""
+    tokens = torch.randint(256, (max(AWKWARD_LENGTHS) + _STEPS,), generator=torch.Generator().manual_seed(0)).tolist()
+
+    def feed(fed: list[int], batch: ForwardBatch) -> torch.Tensor:
+        return pipeline.forward(fed, batch, range(len(fed))).to("cpu", torch.float32, copy=True)
 
     def fast(length: int) -> torch.Tensor:
-        sequence, logits = pipeline.new_sequence(), []
-        for first, count in ((0, length), *((length + step, 1) for step in range(_STEPS))):
-            fed, batch = tokens[first : first + count].tolist(), ForwardBatch.text(sequence, first, count)
-            logits.append(pipeline.forward(fed, batch, range(count)).to("cpu", torch.float32, copy=True))
+        sequence = pipeline.new_sequence()
+        logits = [feed(tokens[:length], ForwardBatch.text(sequence, 0, length))]
+        guesses = ForwardBatch.text(sequence, length, 1, tentative=True)
+        logits.append(feed([_WRONG_GUESS, tokens[length]], guesses + guesses)[1:])
+        pipeline.keep(sequence, [*range(length), length + 1])
+        for position in range(length + 1, length + _STEPS):
+            logits.append(feed([tokens[position]], ForwardBatch.text(sequence, position, 1)))
         pipeline.free(sequence)
         return torch.cat(logits)
 
     def plain(length: int) -> torch.Tensor:
-        return stock(tokens[None, : length + _STEPS], use_cache=False).logits[0]
+        return stock(torch.tensor([tokens[: length + _STEPS]]), use_cache=False).logits[0]
 
     return Trial(fast, plain, _LOGITS_TOLERANCE, raced_length=None)
 

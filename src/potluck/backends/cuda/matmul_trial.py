@@ -22,7 +22,7 @@ _FACTORS = {Q4_K: slice(0, 4), Q5_K: slice(0, 4), Q6_K: slice(208, 210), NF4: sl
 def make_trial(kernels: "MatmulKernels", card: Accelerator, format: Format, columns: int, dtype: torch.dtype) -> Trial:
     """One token, which is raced, meets the product of a decoding step. More tokens meet all the products."""
     random = torch.Generator().manual_seed(0)
-    tiles = [card.upload(_random_tile(format, columns, random)) for _ in range(2)]
+    tiles = [card.upload(random_tile(format, columns, random)) for _ in range(2)]
     parts = [Part(tile, format, _ROWS, index * _ROWS) for index, tile in enumerate(tiles)]
     repeats = -(-4 * card.multiprocessors // _ROWS)
     long_tile, long_rows = tiles[0].repeat(repeats), repeats * _ROWS
@@ -63,7 +63,7 @@ def make_trial(kernels: "MatmulKernels", card: Accelerator, format: Format, colu
     return Trial(fast, plain, _TOLERANCES[dtype], 1 if format.quantised else None, _LENGTHS)
 
 
-def _random_tile(format: Format, columns: int, random: torch.Generator) -> torch.Tensor:
+def random_tile(format: Format, columns: int, random: torch.Generator) -> torch.Tensor:
     """Random bytes, but for the factors, which must keep sums within float16's range."""
     if not format.quantised:
         return torch.randn(_ROWS * columns, generator=random).to(dtype_of(format)).view(torch.uint8)
