@@ -67,9 +67,8 @@ class Experts:
         self.shape = shape
         self.crossings: list[Crossing] = []
         self._generator = torch.Generator().manual_seed(0)
-        self._constants = [
-            routing.preferences(shape.experts, shape.top_k, self._generator) for _ in range(shape.layers)
-        ]
+        routed = range(shape.layers if shape.experts else 0)
+        self._constants = [routing.preferences(shape.experts, shape.top_k, self._generator) for _ in routed]
         self._layers = itertools.cycle(range(shape.layers))
         self._file, self._ram, self._lock = _Ranges(), _Ranges(), threading.Lock()
         self._crossed: dict[Expert, list[Crossing]] = {}
