@@ -15,6 +15,7 @@ from potluck.memory.tier import Tier
 from potluck.model.assemble import assemble, load_weights
 from potluck.model.card import graphs, layer
 from potluck.model.card.kv_cache import open_kv_cache
+from potluck.model.card.step import CardHead
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.weights import Weights
 from potluck.planner.machine import Allocation, Placement
@@ -139,12 +140,12 @@ def test_experts_stream_to_the_card_for_a_prompt(small, monkeypatch):
         assert copies
 
 
-@pytest.mark.parametrize("fault", ["none", "layer", "graph"])
+@pytest.mark.parametrize("fault", ["none", "layer", "graph", "head"])
 def test_fused_layers_and_graphs_are_used_only_if_they_pass(small, fault, monkeypatch):
     (folder, model), card = small("mixtral"), kernel_card()
 
     def trusts(path, make_trial):
-        if "layer" not in path:
+        if "mixtral" not in path or (fault == "head" and "head (" not in path):
             return True
         trial = replace(make_trial(), raced_length=None, **({} if REAL else {"lengths": (2,)}))
         return verdicts._try(trial, card.synchronize).outcome == "passed"
@@ -152,11 +153,14 @@ def test_fused_layers_and_graphs_are_used_only_if_they_pass(small, fault, monkey
     card.trusts = trusts
     if fault == "layer":
         monkeypatch.setattr(layer, "Rule", lambda scale, window, rule=layer.Rule: rule(-scale, window))
+    if fault == "head":
+        monkeypatch.setattr(CardHead, "__call__", lambda head, hidden, call=CardHead.__call__: call(head, -hidden))
     if fault == "graph":
         monkeypatch.setattr(card, "capture", lambda work: lambda: None)
     with on_card(folder, card, dtype=DTYPE) as pipeline:
         step = pipeline.stages[0].card_step
-        assert (step and step.replays) == {"none": True, "layer": None, "graph": False}[fault]
+        assert (step and step.replays) == {"none": True, "layer": None, "graph": False, "head": True}[fault]
+        assert (pipeline.head_backend is card) == (fault in ("none", "graph"))
         logits = pipeline.forward(TEXT[:1], ForwardBatch.text(0, 0, 1), [0])
     torch.testing.assert_close(logits.cpu(), stock_logits(model, TEXT[:1]), atol=0.02, rtol=0)
 

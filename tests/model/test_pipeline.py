@@ -136,6 +136,14 @@ def test_a_fused_layer_that_disagrees_with_stock_is_not_used(tiny, stock, monkey
         assert_follows(feed(pipeline, 0, 0, TEXT), stock("llama"), TEXT)
 
 
+def test_an_embedding_that_the_stock_forward_changes_is_not_taken_directly(tiny, monkeypatch):
+    with open_pipeline(tiny("llama")) as pipeline, torch.inference_mode():
+        hooks, batch = pipeline.hooks, ForwardBatch.text(0, 0, 2)
+        expected = 2 * hooks.embed(TEXT[:2], batch)
+        monkeypatch.setattr(hooks, "embed", lambda *arguments, embed=hooks.embed: 2 * embed(*arguments))
+        assert all(torch.equal(hooks.embed_directly(TEXT[:2], batch), expected) for _ in range(2))
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_decoding_after_a_context_of_many_blocks(tiny, stock, family):
     text = random_tokens(200, seed=5)

@@ -88,6 +88,7 @@ class PagedBatch:
         self._plan = torch.empty(FEW_TOKENS, PLAN_COLUMNS, dtype=torch.int32, device=card.device)
         self._tree = torch.empty(FEW_TOKENS, TREE_SLOTS, dtype=torch.int32, device=card.device)
         self.pages = torch.empty(_LEAST_PAGES, layers, dtype=torch.int64, device=card.device)
+        self._addresses: object = None  # that `pages` holds
 
     def upload(self, spans: Sequence[Span], addresses: Sequence[Sequence[Sequence[int]]]) -> Paging:
         """`addresses` are those of the pages, for each span and each layer."""
@@ -101,10 +102,13 @@ class PagedBatch:
         return Paging(self.heads, tokens, self._card.upload(plan, self._plan[:tokens]), self._tree, self.pages)
 
     def upload_pages(self, addresses: Sequence[Sequence[Sequence[int]]]) -> None:
+        if addresses is self._addresses:
+            return
         pages = torch.from_numpy(np.concatenate([np.array(own, np.int64).T for own in addresses]))
         if len(pages) > len(self.pages):
             self.pages = self.pages.new_empty(2 * len(pages), pages.shape[1])
         self._card.upload(pages, self.pages[: len(pages)])
+        self._addresses = addresses
 
     def _make_plan(self, spans: Sequence[Span], page_counts: Sequence[int], tokens: int) -> tuple[torch.Tensor, int]:
         plan = np.zeros((tokens, PLAN_COLUMNS), np.int32)

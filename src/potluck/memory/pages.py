@@ -23,6 +23,7 @@ class PageStore(BlockStore):
         self._slabs: list[_Slab] = []
         self._places: dict[Block, tuple[_Slab, int]] = {}
         self._spare_slabs = 1
+        self.changes = 0  # pages that came or went
 
     def shed(self, tier: Tier, size_bytes: int) -> None:
         goal = self.held_in(tier) - size_bytes
@@ -42,6 +43,7 @@ class PageStore(BlockStore):
         return self.block_bytes
 
     def _allocate(self, block: Block, size_bytes: int) -> bool:
+        self.changes += 1
         if block.level:
             return super()._allocate(block, size_bytes)
         slab = next((slab for slab in self._slabs if slab.free), None) or self._new_slab()
@@ -59,6 +61,7 @@ class PageStore(BlockStore):
         slab, offset = self._places.pop(block)
         slab.free.append(offset)
         block.address = 0
+        self.changes += 1
         if len(slab.free) == self._slab_pages:
             self._drop_empty_slabs()
         return None

@@ -1,23 +1,27 @@
 """A llama-shaped layer for a few tokens on the CPU, in a dozen kernel calls and few of torch's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from potluck.backends.cpu.jit import get_kernel
 from potluck.backends.cpu.matmul import PANEL_TOKENS, Operand
-from potluck.backends.cpu.target import BLOCK, LANES
+from potluck.backends.cpu.target import BLOCK, LANES, rounds_activations
 from potluck.backends.generic.attention import Rule
+from potluck.formats import FUSED_FORMATS
 from potluck.model.attention import attend_rows
+from potluck.model.forward_batch import ForwardBatch
 from potluck.model.kv_cache import KVCache, Run
-from potluck.model.layer_hooks import Call
+from potluck.model.layer_hooks import Call, LayerHooks
 from potluck.model.meta_model import MetaModel
 from potluck.model.paged import PagedLinear
 from potluck.model.weights import Weights
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # whose layers differ from each other in nothing but their window
 MAX_TOKENS = PANEL_TOKENS
+TRIAL_SEQUENCE = -1  # on which fused layers are checked
+RunStock = Callable[[int, list[Run], torch.Tensor, Call], torch.Tensor]  # runs the layer of this number
 
 
 def can_fuse(meta: MetaModel) -> bool:
@@ -26,6 +30,28 @@ def can_fuse(meta: MetaModel) -> bool:
     config, size = meta.config, meta.layers[0].self_attn.head_dim
     widths = (config.hidden_size, config.intermediate_size, config.num_attention_heads * size)
     return config.hidden_act == "silu" and not size % (2 * LANES) and not any(width % BLOCK for width in widths)
+
+
+@torch.inference_mode()
+def checked_layers(
+    meta: MetaModel, hooks: LayerHooks, weights: Weights, store: KVCache, run_stock: RunStock
+) -> "FusedLayers | None":
+    """A stage's fused layers, if the first of them agrees with the stock one."""
+    matrices = [*weights.matrices, *weights.self_draft.values()]
+    if not {tile.stored.format for matrix in matrices for tile in matrix.tiles} <= {*FUSED_FORMATS}:
+        return None
+    indices, batch = weights.placement.layers, ForwardBatch.text(TRIAL_SEQUENCE, 0, 3)
+    calls, first = hooks.calls(batch, indices), indices[0]
+    hidden = torch.randn(len(batch), meta.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    layers = FusedLayers(meta, calls, weights, store)
+    expected = run_stock(first, store.begin(batch), hidden, calls[first])
+    store.free(TRIAL_SEQUENCE)
+    actual = layers.forward(indices[:1], store.begin(batch), hidden, calls[first])
+    store.clear()
+    # Rounding activations to 8 bits magnifies the smallest difference.
+    rounds = any(rounds_activations(matrix.tiles[0].stored.format) for matrix in weights.matrices)
+    tolerance = 2e-2 if rounds else 1e-4
+    return layers if (actual - expected).norm() <= tolerance * (expected - hidden).norm() else None
 
 
 class _Layer:

@@ -32,7 +32,7 @@ class Run:
         return self.start + self.tokens
 
 
-@dataclass
+@dataclass(eq=False)
 class BlockTable:
     """One layer's keys and values for a sequence, with a row for each slot."""
 

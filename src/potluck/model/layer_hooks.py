@@ -56,6 +56,7 @@ class LayerHooks:
         self._extra_outputs: int | None = None  # how many follow the hidden state, for layers that return tuples
         self._lengths: Sequence[int] = ()
         self._embedded: tuple[ForwardBatch, Call] | None = None
+        self._is_direct: bool | None = None  # whether `embed_directly` agreed with `embed` on its first use
         for index, layer in enumerate(meta.layers):
             layer.forward = partial(self._hook, index)
         if switch := meta.rope_switch:
@@ -70,11 +71,25 @@ class LayerHooks:
         self._embedded = batch, call
         return hidden[0]
 
+    def embed_directly(self, tokens: Sequence[int], batch: ForwardBatch) -> torch.Tensor:
+        """`embed` for fused layers, which need only rotary tables. It skips most of the stock forward's Python."""
+        if self._is_direct is False:
+            return self.embed(tokens, batch)
+        body, self._lengths = self._meta.model.model, batch.lengths
+        hidden = body.embed_tokens(torch.tensor([tokens]))
+        tables = body.rotary_emb(hidden, torch.tensor([batch.positions]))
+        if self._is_direct is None:
+            stock = self.embed(tokens, batch), *self.first_call(batch).named["position_embeddings"]
+            self._is_direct = all(map(torch.equal, stock, (hidden[0], *tables)))
+            return stock[0]
+        self._embedded = batch, Call((), {"position_embeddings": tables})
+        return hidden[0]
+
     def calls(self, batch: ForwardBatch, layers: range) -> dict[int, Call]:
         return {index: call for index, _, call in self._trace(batch, layers.stop) if index >= layers.start}
 
     def first_call(self, batch: ForwardBatch) -> Call:
-        """The first layer's arguments, which embedding the batch has usually made already."""
+        """A call with the rotary tables, which embedding the batch has usually made already."""
         return self._embedded[1] if self._embedded and self._embedded[0] is batch else self.calls(batch, range(1))[0]
 
     def run_layer(self, index: int, hidden: torch.Tensor, call: Call, cache: Any) -> torch.Tensor:

@@ -176,7 +176,8 @@ class Pipeline:
 
     def _pass(self, tokens: Sequence[int], batch: ForwardBatch, logit_rows: int) -> torch.Tensor:
         self._prepare(len(batch), logit_rows)
-        return self._through_stages(self.hooks.embed(tokens, batch), batch)
+        embed = self.hooks.embed_directly if self._info.fused or self._info.fused_on_card else self.hooks.embed
+        return self._through_stages(embed(tokens, batch), batch)
 
     def _through_stages(self, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         for stage in self.stages:

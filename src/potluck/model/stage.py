@@ -10,11 +10,9 @@ from typing import Protocol
 
 import torch
 
-from potluck.backends.cpu.target import rounds_activations
 from potluck.backends.generic.attention import Rule
 from potluck.backends.paging import FEW_TOKENS
 from potluck.errors import BudgetError, StateLostError, UnsupportedError
-from potluck.formats import FUSED_FORMATS
 from potluck.memory.pager import Pager
 from potluck.model import fused
 from potluck.model.attention import attend_rows
@@ -22,7 +20,7 @@ from potluck.model.attention_hooks import NoCache, attention_in_use
 from potluck.model.card.kv_cache import PagedKVCache, open_kv_cache
 from potluck.model.card.layer import can_fuse_on_card
 from potluck.model.card.step import CardHead, CardStep
-from potluck.model.card.trial import checked_step, for_both_copies
+from potluck.model.card.trial import checked_head, checked_step
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.kv_cache import Run
 from potluck.model.layer_hooks import Call, LayerHooks, moved
@@ -34,7 +32,6 @@ from potluck.planner.model_info import ModelInfo
 
 _BATCH_SEQUENCES = 4  # from this many in a pass, the read-ahead is deepened
 _RESIDENT_TOKENS, _STREAMING_TOKENS = 256, 4096  # of a prompt's chunk: enough to fill a card, and to hide PCIe
-_TRIAL = -1  # the sequence on which the fused layers are checked
 Homes = Mapping[int | None, Mapping[tuple[str, str], int]]
 
 
@@ -77,7 +74,9 @@ class LocalStage:
         self._states: dict[int, RecurrentState] = {}
         self._reads_further = False
         self._decoded_tokens = self._logit_rows = 0  # the most so far, on a card
-        self.fused = self._fuse() if layers and not accelerator and fused.can_fuse(meta) else None
+        self.fused = None
+        if layers and not accelerator and fused.can_fuse(meta):
+            self.fused = fused.checked_layers(meta, hooks, weights, self.store, self._attend)
 
     @cached_property
     def card_step(self) -> CardStep | None:
@@ -94,10 +93,9 @@ class LocalStage:
     @cached_property
     def card_head(self) -> CardHead | None:
         """For the last stage, if the logits can stay on its card."""
-        if not self.card_step or not self._info.head.paged_bytes:
+        if not self.card_step or self._meta.model.get_output_embeddings().weights is not self.weights:
             return None
-        head = CardHead(self._meta, self.weights)
-        return head if for_both_copies(head.projection.can_launch) else None
+        return checked_head(self._meta, self._hooks, self.weights)
 
     def head_on_card(self, hidden: torch.Tensor) -> torch.Tensor:
         assert self.card_head
@@ -113,7 +111,7 @@ class LocalStage:
             try:
                 for pager in self.weights.pagers:
                     yield from pager.load()
-                _ = self.card_step
+                _ = self.card_step, self.card_head
                 return
             except RuntimeError as error:
                 if not self.accelerator or not self.accelerator.is_full(error):
@@ -209,30 +207,12 @@ class LocalStage:
     def close(self) -> None:
         self.store.clear()
         self._states.clear()
+        self.card_step = self.card_head = None
         for pager in self.weights.pagers:
             pager.close()
         if self.accelerator:
             self.accelerator.release()
             self.accelerator.limit(None)
-
-    @torch.inference_mode()
-    def _fuse(self) -> fused.FusedLayers | None:
-        """The fused layers, if the first of them agrees with the stock one."""
-        matrices = [*self.weights.matrices, *self.weights.self_draft.values()]
-        if not {tile.stored.format for matrix in matrices for tile in matrix.tiles} <= {*FUSED_FORMATS}:
-            return None
-        batch, first = ForwardBatch.text(_TRIAL, 0, 3), self.layers[0]
-        calls = self._calls(batch)
-        hidden = torch.randn(len(batch), self._meta.config.hidden_size, generator=torch.Generator().manual_seed(0))
-        layers = fused.FusedLayers(self._meta, calls, self.weights, self.store)
-        expected = self._attend(first, self.store.begin(batch), hidden, calls[first])
-        self.store.free(_TRIAL)
-        actual = layers.forward(self.layers[:1], self.store.begin(batch), hidden, calls[first])
-        self.store.clear()
-        # Rounding activations to 8 bits magnifies the smallest difference.
-        rounds = any(rounds_activations(matrix.tiles[0].stored.format) for matrix in self.weights.matrices)
-        tolerance = 2e-2 if rounds else 1e-4
-        return layers if (actual - expected).norm() <= tolerance * (expected - hidden).norm() else None
 
     def _shrink(self) -> None:
         """Plan for less of the accelerator's memory than there seemed to be."""

@@ -28,10 +28,11 @@ class PagedKVCache(KVCache):
     def __init__(self, pages: PageStore, card: Accelerator, read_bytes: int) -> None:
         super().__init__(pages, card)
         assert card.kernels
-        self._card, self._kernels = card, card.kernels.attention
+        self._pages, self._card, self._kernels = pages, card, card.kernels.attention
         self.read_bytes = max(read_bytes, pages.block_bytes)
         self._batches: dict[Heads, PagedBatch] = {}
         self._pagings: dict[Heads, Paging] = {}  # of the present pass, for stock layers
+        self._listed: tuple[object, Addresses | None] = None, None
 
     def begin(self, batch: ForwardBatch) -> list[Run]:
         self._pagings.clear()
@@ -42,7 +43,10 @@ class PagedKVCache(KVCache):
         if not can_page(spans_of(runs)):
             return None
         tables = [[self._extend(run, layer, row_bytes) for layer in layers] for run in runs]
-        return _addresses(tables)
+        state = self._pages.changes, [(own[0], len(own), len(own[0].blocks)) for own in tables]
+        if state != self._listed[0]:  # most tokens need no new page, and a long context has thousands
+            self._listed = state, _addresses(tables)
+        return self._listed[1]
 
     def attend(
         self, runs: Sequence[Run], layer: Hashable, rule: Rule, query: torch.Tensor, groups: int

@@ -68,6 +68,9 @@ class _Dense:
         self._kernels = weights.backend.kernels.layer
         self._gate_up, self._down = Projection(weights, mlp.gate_proj, mlp.up_proj), Projection(weights, mlp.down_proj)
 
+    def __str__(self) -> str:
+        return "dense"
+
     def can_launch(self) -> bool:
         return self._gate_up.can_launch() and self._down.can_launch()
 
@@ -92,6 +95,10 @@ class Mixture:
         self._router, self._width = Part(router.view(torch.uint8).flatten(), format, len(router), 0), router.shape[1]
         self._is_normed = getattr(mlp.gate, "norm_topk_prob", True)
         self._received: Mark = None
+
+    def __str__(self) -> str:
+        self.experts.table.refresh()
+        return "experts on the card" if self.experts.table.is_complete else "experts shared with the CPU"
 
     def can_launch(self) -> bool:
         routes = self._kernels.matmul.takes(self._router.format, self._width, self._dtype)

@@ -9,18 +9,18 @@ import torch
 from potluck.backends.verdicts import Trial
 from potluck.cache import digest
 from potluck.model.card.kv_cache import PagedKVCache
-from potluck.model.card.layer import Mixture
-from potluck.model.card.step import CardStep
+from potluck.model.card.step import CardHead, CardStep
 from potluck.model.forward_batch import ForwardBatch
+from potluck.model.fused import TRIAL_SEQUENCE, RunStock
 from potluck.model.kv_cache import Run
 from potluck.model.layer_hooks import Call, LayerHooks, moved
 from potluck.model.meta_model import MetaModel
 from potluck.model.weights import Weights, self_draft_in_use
 
-_SEQUENCE = -1
 _INPUT_SCALE = 0.02  # small, so that rounding the residual does not hide what the layer adds
+# On SmolLM2's weights, a stock layer in bf16 is 0.015 from float32. The CPU's experts round activations to 8 bits.
+_TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.04, torch.float32: 0.04}
 _NEAR_TIE = 0.95  # of the weight that the best experts have
-RunStock = Callable[[int, list[Run], torch.Tensor, Call], torch.Tensor]
 
 
 def checked_step(
@@ -29,16 +29,19 @@ def checked_step(
     """A stage's fused layers, if one of each kind agrees with the stock layer and is no slower."""
     card = weights.placement.accelerator
     assert card
-    step = CardStep(meta, hooks.calls(ForwardBatch.text(_SEQUENCE, 0, 1), weights.placement.layers), weights, store)
-    if not for_both_copies(step.can_launch):
+    step = CardStep(
+        meta, hooks.calls(ForwardBatch.text(TRIAL_SEQUENCE, 0, 1), weights.placement.layers), weights, store
+    )
+    if not _for_both_copies(step.can_launch):
         return None
     replays = True
     for kind in dict.fromkeys(type(layer.mlp) for layer in step.layers.values()):
         alike = [index for index, layer in step.layers.items() if type(layer.mlp) is kind]
         index = alike[len(alike) // 2]  # the first and last layers have outliers, which magnify rounding
         shapes = {name: tuple(weight.shape) for name, weight in meta.layers[index].named_parameters()}
-        mlp = "experts" if kind is Mixture else "dense"
-        name = f"{meta.family} layer ({mlp}, {step.heads}, {weights.dtype}, {digest(repr(shapes))[:8]})"
+        name = (
+            f"{meta.family} layer ({step.layers[index].mlp}, {step.heads}, {weights.dtype}, {digest(repr(shapes))[:8]})"
+        )
         trials = _LayerTrials(meta, hooks, weights, store, run_stock, index)
         if not card.trusts(f"fused {name}", trials.against_stock):
             return None
@@ -48,7 +51,26 @@ def checked_step(
     return step
 
 
-def for_both_copies(check: Callable[[], bool]) -> bool:
+def checked_head(meta: MetaModel, hooks: LayerHooks, weights: Weights) -> CardHead | None:
+    """The head on the card, if it agrees with the stock one. The layers' trials cover its kernels at other lengths."""
+    card, head = weights.placement.accelerator, CardHead(meta, weights)
+    assert card
+
+    def make_trial() -> Trial:
+        hidden = _noise(2, meta.config.hidden_size)
+        fast = torch.inference_mode()(lambda length: head(card.upload(hidden[:length])))
+        plain = torch.inference_mode()(lambda length: hooks.head(hidden[:length]))
+        return Trial(fast, plain, _TOLERANCES[weights.dtype], None, (1, 2))
+
+    path = f"fused {meta.family} head ({meta.config.hidden_size} to {head.projection.width}, {weights.dtype})"
+    return head if _for_both_copies(head.projection.can_launch) and card.trusts(path, make_trial) else None
+
+
+def _noise(tokens: int, width: int) -> torch.Tensor:
+    return torch.randn(tokens, width, generator=torch.Generator().manual_seed(0))
+
+
+def _for_both_copies(check: Callable[[], bool]) -> bool:
     """Whether something holds for the model's weights, and for the self-draft's if there is one."""
     for is_self_draft in (False, True):
         token = self_draft_in_use.set(is_self_draft)
@@ -70,9 +92,8 @@ class _LayerTrials:
         self._calls: dict[int, Call] = {}
         self._step = CardStep(meta, {index: self._call(1)}, weights, store)
         self._router = getattr(meta.layers[index].mlp, "gate", None)
-        noise = torch.randn(65, meta.config.hidden_size, generator=torch.Generator().manual_seed(0))
-        self._hidden = (_INPUT_SCALE * noise).to(weights.dtype).float()
-        self._tolerance = 0.1 if weights.dtype == torch.bfloat16 else 0.03
+        self._hidden = (_INPUT_SCALE * _noise(65, meta.config.hidden_size)).to(weights.dtype).float()
+        self._tolerance = _TOLERANCES[weights.dtype]
 
     def against_stock(self) -> Trial:
         return Trial(self._fused, self._stock, self._tolerance)
@@ -103,9 +124,9 @@ class _LayerTrials:
     def _added(self, length: int, run: Callable[[list[Run], torch.Tensor], torch.Tensor | None]) -> torch.Tensor:
         hidden = self._hidden[:length]
         try:
-            out = run(self._store.begin(ForwardBatch.text(_SEQUENCE, 0, length)), hidden)
+            out = run(self._store.begin(ForwardBatch.text(TRIAL_SEQUENCE, 0, length)), hidden)
         finally:
-            self._store.free(_SEQUENCE)
+            self._store.free(TRIAL_SEQUENCE)
         if out is None:
             raise torch.OutOfMemoryError("out of memory for the KV cache of a trial")
         return out.cpu().float() - hidden
@@ -122,6 +143,6 @@ class _LayerTrials:
 
     def _call(self, length: int) -> Call:
         if length not in self._calls:
-            batch = ForwardBatch.text(_SEQUENCE, 0, length)
+            batch = ForwardBatch.text(TRIAL_SEQUENCE, 0, length)
             self._calls[length] = self._hooks.calls(batch, range(self._index, self._index + 1))[self._index]
         return self._calls[length]
