@@ -4,6 +4,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from bench.counts.rows import decode
+from bench.shapes import SMALL_LLAMA, SMALL_QWEN
 from potluck.formats import BF16
 from potluck.planner.cost import Disk, Hardware, Load, Processor, pass_cost
 from potluck.planner.decide import Workload, decide
@@ -83,17 +85,29 @@ def test_launches_set_the_pace_of_small_layers_unless_they_are_replayed():
     plain = replace(CARD, call_s=1e-5)
     triton = replace(plain, has_kernels=True, replay_s=1e-6)
 
+    def pass_s(info, card, tokens):
+        return cost(replace(CPU, call_s=1e-5), card, tokens, info).seconds
+
     def layer_us(info, card, tokens=1):
-        return cost(replace(CPU, call_s=1e-5), card, tokens, info).seconds / 100 * 1e6
+        return (pass_s(info, card, tokens) - pass_s(replace(info, layers=()), card, tokens)) / 100 * 1e6
 
     assert layer_us(fused, triton, 64) == pytest.approx(11, rel=0.1)
-    assert layer_us(mixture, triton) == pytest.approx(16, rel=0.1)
+    assert layer_us(mixture, triton) == pytest.approx(14, rel=0.1)
     assert layer_us(fused, triton, 65) == pytest.approx(110, rel=0.1)
     assert layer_us(fused, replace(triton, room_bytes=90_000)) == pytest.approx(110, rel=0.1)
     assert layer_us(small, triton) == pytest.approx(500, rel=0.1)
     assert layer_us(small, replace(triton, call_s=5e-5)) == pytest.approx(7 * 50 + 43 * 10, rel=0.1)
     assert layer_us(fused, plain) == pytest.approx(500, rel=0.1)
     assert layer_us(fused, replace(plain, unpack_s=3e-4)) == pytest.approx(500 + 7 * 300, rel=0.1)
+
+
+@pytest.mark.parametrize(("shape", "info"), [(SMALL_LLAMA, DENSE), (SMALL_QWEN, MIXTURE)], ids=["dense", "mixture"])
+def test_the_launches_that_are_charged_are_those_that_a_token_makes(tmp_path, shape, info):
+    pytest.importorskip("triton")
+    (tally,) = decode(tmp_path, replace(shape, layers=4), 1, device="cuda").tallies
+    info = replace(info, layers=info.layers[:4], fused_on_card=True)
+    counter = replace(CARD, memory_rate=1e30, flops=1e30, call_s=1, replay_s=1, has_kernels=True, tile_bytes=GB)
+    assert cost(card=counter, info=info).seconds == pytest.approx(tally.launches.total(), rel=0.15)
 
 
 def test_the_cpu_computes_the_experts_that_a_card_lacks_but_not_for_a_prompt():

@@ -22,6 +22,7 @@ from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.units import GIB, MIB
 
 LAUNCH_S, REPLAY_S, WAIT_S, RATE, FLOPS, CACHE_BYTES = 4e-5, 2e-6, 3e-4, 1e12, 1e14, 96 * MIB
+GREEDY = {"max_tokens": 12, "ignore_eos": True, "temperature": 0}
 INFO = ModelInfo((LayerInfo(MIB, MIB, 0),) * 4, LayerInfo(0, 0, 0), BF16, 1, 1, 1, 1)
 
 
@@ -143,9 +144,25 @@ def test_a_draft_model_is_loaded_on_the_card_and_need_not_fit_in_ram(tiny, monke
         (small,), (large,) = model._loaded.drafter._cached.pipeline.stages, model._loaded.pipeline.stages
         assert small.weights.placement.tier is large.weights.placement.tier
         assert set(small.weights.pager.homes().values()) == {card.name}
-        completion = model.generate("Hi", max_tokens=12, ignore_eos=True, temperature=0)
+        completion = model.generate("Hi", **GREEDY)
     with potluck.load(tiny("llama"), draft="none") as model:
-        assert completion.token_ids == model.generate("Hi", max_tokens=12, ignore_eos=True, temperature=0).token_ids
+        assert completion.token_ids == model.generate("Hi", **GREEDY).token_ids
+
+
+def test_the_copy_is_chosen_for_a_slow_card_and_stays_wholly_on_it(tiny, monkeypatch):
+    def measured(card, format, dtype, room_bytes, *_):
+        return Processor(room_bytes, 1e6, 1e12, 1e12, 0)
+
+    with_rates(monkeypatch, card := LazyCard())
+    monkeypatch.setattr(machine, "measure_card", measured)
+    card.has_bf16 = False  # so that it computes in float32, where a tree cannot break a near tie
+    with potluck.load(tiny("llama"), draft="none", device="cuda") as model:
+        expected = model.generate("Hi", **GREEDY).token_ids
+    with potluck.load(tiny("llama"), device="cuda") as model:
+        (stage,) = model._loaded.pipeline.stages
+        assert model._loaded.drafts_from == "a 4-bit copy in VRAM"
+        assert set(stage.weights.self_draft_pager.homes().values()) == {card.name}
+        assert model.generate("Hi", **GREEDY).token_ids == expected
 
 
 def test_a_card_that_fills_up_while_loading_holds_less_or_gets_a_message_that_names_vram(tiny, monkeypatch):

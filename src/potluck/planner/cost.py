@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import Literal
 
+from potluck.backends.paging import FEW_TOKENS
 from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.units import MIB
 
@@ -11,8 +12,7 @@ Link = Literal["disk", "ram", "vram", "pcie", "compute", "network"]
 USUAL_CALL_S = 2e-5
 _FUSED_CALLS, _STOCK_CALLS, _OUTSIDE_CALLS = 12, 50, 40  # a layer's overhead, in calls of the smallest matmul
 TILE_CALLS = 5  # the same for a tile that comes from the disk or goes there
-GRAPH_TOKENS = 64  # the most for which a card replays a graph, and leaves the experts that it lacks to the CPU
-_DENSE_LAUNCHES, _MIXTURE_LAUNCHES, _STAGE_LAUNCHES = 11, 16, 10  # for a fused layer, and around a stage's layers
+_DENSE_LAUNCHES, _MIXTURE_LAUNCHES, _STAGE_LAUNCHES = 11, 14, 20  # for a fused layer, and around a stage's layers
 _DENSE_MATMULS, _EXPERT_MATMULS = 7, 24  # in a usual layer, and for the experts that a token chooses in one
 _WAIT_LAUNCHES = 5  # a wait for the card in mid-layer, with the copies and the two graphs around it
 _WHOLE_TILES = 2  # a layer of up to this many tiles' bytes has no matrix that is larger than one
@@ -187,7 +187,7 @@ def _card_costs(load: Load, cpu: Processor, card: Processor, tokens: int) -> tup
     used_bytes, absent_bytes = load.used_beyond(0, tokens), load.used_beyond(card.room_bytes, tokens)
     steady_bytes = load.dense_bytes + load.kv_bytes  # which every pass uses, and the card takes first
     streamed_bytes = max(0.0, steady_bytes - max(0, card.room_bytes))
-    few = tokens <= GRAPH_TOKENS
+    few = tokens <= FEW_TOKENS
     cold_bytes = absent_bytes - streamed_bytes if few and load.expert_bytes else 0.0
     cold_share = cold_bytes / max(1, used_bytes - steady_bytes)
     cold_products = (

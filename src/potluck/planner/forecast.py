@@ -79,9 +79,9 @@ def _drafting(plan: Plan, draft: Draft, context: int) -> Cost:
     cpu = (rates.shared if plan.hardware.cpu.is_accelerator and not draft.name else None) or rates.cpu
     cost = Cost()
     for span in spans:
-        load = _load(draft.info, span, context, span is spans[-1])
-        card = None if span.card is None else _holding(rates.cards[span.card], load, plan)
-        cost += pass_cost(load, _holding(cpu, load, plan), card)
+        card = None if span.card is None else rates.cards[span.card]
+        load = _load(draft.info, span, context, span is spans[-1]).on(card or cpu)
+        cost += pass_cost(load, _holding(cpu, load, plan), card and _holding(card, load, plan))
     return cost
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from potluck.memory.device_pager import LANES
+from potluck.backends.paging import FEW_TOKENS
+from potluck.memory.lanes import LANES
 from potluck.planner import budget
-from potluck.planner.cost import GRAPH_TOKENS, Hardware, Processor
+from potluck.planner.cost import Hardware, Processor
 from potluck.planner.model_info import ModelInfo
 
 
@@ -46,7 +47,7 @@ class Plan:
 
 def card_with_buffers(info: ModelInfo, card: Processor, tile_bytes: int) -> Processor:
     """A card, less what a stage needs there to decode: activations, logits, and slots for tiles to arrive in."""
-    working_bytes = budget.pass_bytes(info, tile_bytes, GRAPH_TOKENS) + budget.logits_bytes(info, 1)
+    working_bytes = budget.pass_bytes(info, tile_bytes, FEW_TOKENS) + budget.logits_bytes(info, 1)
     return replace(card, room_bytes=card.room_bytes - working_bytes - LANES * tile_bytes, tile_bytes=tile_bytes)
 
 

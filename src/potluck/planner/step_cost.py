@@ -10,6 +10,7 @@ DAY_S = 86400
 _SAVED_BYTES_A_SECOND = 3e6  # about 250 GB a day
 # How many times a step goes over each activation, logit and byte of state, and its overhead in a layer's calls.
 _ACTIVATION_PASSES, _LOGIT_PASSES, _STATE_PASSES, _CALLS = 8, 8, 5, 8
+_FUSED_LAUNCHES = 110  # for a layer's step on a card with Triton's kernels
 _ATTENTION_MATMULS, _MUON_MATMULS = 3.5, 12
 
 
@@ -79,7 +80,10 @@ def estimate_step(job: Job, chunking: Chunking, room_bytes: int, spills: bool, h
     flop = 2 * tokens * (matmuls * load.weights + _ATTENTION_MATMULS * load.attended + adapter)
     values = _ACTIVATION_PASSES * sum(layer.matmul_inputs + layer.matmul_outputs for layer in layers)
     values += _LOGIT_PASSES * info.head.matmul_outputs
-    calls = _CALLS * load.stock_calls * batches * tokens / group
+    calls = _CALLS * load.stock_calls
+    if processor.has_kernels and info.fused:
+        calls = _FUSED_LAUNCHES * len(layers) + _CALLS * Load.of(info, [], 0, bool(info.head.paged_bytes)).stock_calls
+    calls *= batches * tokens / group
     compute_s = flop / processor.flops + 4 * tokens * values / processor.memory_rate + calls * processor.call_s
     passes = overlapped(moving, Cost({"compute": compute_s, "disk": (fetched + spilled) * byte_s}))
     muon = 2 * _MUON_MATMULS * info.width * gradients / 4 if job.whole_bytes and job.full else 0
