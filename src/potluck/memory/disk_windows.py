@@ -1,6 +1,7 @@
 """Direct transfers on Windows, where a handle gets that mode when it is opened, and serves one thread at a time."""
 
 import ctypes
+import msvcrt
 import os
 import sys
 from collections.abc import Iterator
@@ -8,8 +9,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import IO, Any
 
-assert sys.platform == "win32"
-import msvcrt  # noqa: E402
+assert sys.platform == "win32"  # for mypy: elsewhere, importing msvcrt has failed
 
 _GENERIC_READ, _GENERIC_WRITE = 0x80000000, 0x40000000
 _FILE_SHARE_ALL = 7  # reading, writing and deleting, which a temporary file's first handle does when it closes
