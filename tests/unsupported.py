@@ -17,6 +17,8 @@ if sys.platform != "linux":
 if sys.platform == "win32":
     for name in "cli/test_commands.py::test_ctrl_c", "released/test_commands.py::test_training_has_a_page_and_ctrl_c":
         SKIPPED[name] = "Windows cannot send Ctrl-C to one process"
+    SKIPPED["cli/test_commands.py::test_the_smallest_budget_works"] = "takes the peak from getrusage"
+    SKIPPED["data/test_promptfile.py::test_prompts_come_from_a_pipe"] = "needs mkfifo"
     SKIPPED["install/test_wheel.py"] = "builds a POSIX environment out of links"
 
 

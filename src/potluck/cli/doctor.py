@@ -18,7 +18,7 @@ from potluck.units import format_roughly, format_size
 _LIBRARIES = "torch transformers tokenizers huggingface-hub numba llvmlite numpy psutil pydantic fastapi typer"
 _NET_LIBRARIES = "hivemind cryptography protobuf"
 _TRITONS = ("triton", "triton-windows", "triton-rocm")
-_FEATURES = ("avx2", "avx512bw", "f16c", "fma", "neon")
+_FEATURES = ("avx2", "avx512bw", "f16c", "fma", "neon", "dotprod")
 _PREFIXES = ("POTLUCK_", "HF_", "TRANSFORMERS_", "CUDA_", "PYTORCH_", "NUMBA_", "OMP_", "MKL_", "TRITON_")
 # Only these are shown with their values, as any other may hold a token or a password.
 _HARMLESS = (

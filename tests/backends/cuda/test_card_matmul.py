@@ -5,11 +5,14 @@ import torch
 
 from blocks import Q2_K, random_weights
 from cards import DTYPE, REAL, kernel_card
-from potluck.backends.cuda import matmul
-from potluck.backends.cuda.matmul_trial import make_trial
 from potluck.backends.generic.matmul import Part
 from potluck.backends.generic.quantise import dtype_of
 from potluck.formats import BF16, F16, F32, FUSED_FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
+
+pytest.importorskip("triton")
+
+from potluck.backends.cuda import matmul
+from potluck.backends.cuda.matmul_trial import make_trial
 
 
 def each(formats):
