@@ -15,6 +15,7 @@ from potluck.errors import PotluckError
 from potluck.formats import BF16, Q4_0
 from potluck.model.pipeline import Pipeline
 from potluck.planner import machine
+from potluck.planner.cost import Processor
 from processes import forked
 
 
@@ -32,8 +33,19 @@ def test_a_kernel_that_spoils_one_token_is_found(monkeypatch, tmp_path):
     assert outcomes(jobs.check_matmuls("cpu", tmp_path)) == {"bfloat16 weights": "passed", "q4_0 weights": "wrong"}
 
 
-def test_a_mixture_runs_on_a_card_and_trains(monkeypatch, tmp_path):
+@pytest.fixture
+def slow_card(monkeypatch):
     monkeypatch.setattr(machine, "find_accelerators", lambda device: [LazyCard()] if device == "cuda" else [])
+    monkeypatch.setattr(machine, "measure_card", lambda *_: Processor(0, 1e10, 2e12, 1e10))
+    monkeypatch.setattr(machine, "measure_cpu", lambda *_: Processor(0, 2e10, 1e11, 1e9))
+
+
+def test_a_card_is_raced_against_the_cpu(slow_card, tmp_path):
+    detail = "10.0 GB/s and 2,000 GFLOP/s, and for the CPU 20.0 GB/s and 100 GFLOP/s"
+    assert next(jobs.check_rates("cuda", tmp_path)) == ("rates in bf16", Verdict("slower", detail))
+
+
+def test_a_mixture_runs_on_a_card_and_trains(slow_card, tmp_path):
     found = outcomes(jobs.check_running("cuda", "qwen3_moe", tmp_path / "running"))
     assert (found.pop("logits of qwen3_moe in int4, on card"), [*found.values()]) == ("passed", ["passed"] * 3)
     assert outcomes(jobs.check_training("cpu", "qwen3_moe", tmp_path)) == {"LoRA on qwen3_moe in int4": "passed"}
