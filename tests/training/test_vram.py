@@ -99,7 +99,7 @@ def run_out(patch, name, first_step, times):
 
 
 @pytest.mark.parametrize(
-    ("name", "step"), [("potluck.memory.train_state.TrainState.load", 1), (f"{BACKPROP}.gradients.Gradients.add", 2)]
+    ("name", "step"), [("potluck.backends.backend.Backend.allocate", 1), (f"{BACKPROP}.gradients.Gradients.add", 2)]
 )
 def test_loading_and_steps_are_tried_again(run, unbroken, tmp_path, monkeypatch, name, step):
     failures = run_out(monkeypatch, name, step, 2)

@@ -103,7 +103,7 @@ class TrainingSession:
             case messages.Begin(turn=turn, tokens=tokens, batches=batches):
                 session.pass_on(message)
                 self._turn = turn
-                call(partial(shard.begin, tokens, batches))
+                call(partial(shard.persist, partial(shard.begin, tokens, batches), shard.discard))
             case messages.Norm(turn=turn, squared=squared):
                 total = call(shard.squared_norm) + (math.inf if squared is None else squared)
                 session.after.send(messages.Norm(turn=turn, squared=total if math.isfinite(total) else None))

@@ -1,7 +1,7 @@
 """Checking the fused layer against the stock one, with the model's own weights."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -24,18 +24,26 @@ def fused_layer_passes(fused: Layer, stock: Layer, weights: Weights, plan: Train
         return values.mul_(_SPREAD).to(weights.device, weights.dtype)
 
     def both_ways(layer: Layer, length: int) -> torch.Tensor:
-        """Each token's output, and then the gradient of its input."""
+        """Each token's output and the gradient of its input, as (tokens, 2, width)."""
         hidden = noise(length, 0)
         out = layer(hidden)
         with torch.enable_grad():
             layer(hidden.requires_grad_()).backward(noise(length, 1))
         assert hidden.grad is not None
-        return torch.cat([out, hidden.grad], dim=1)
+        return torch.stack([out, hidden.grad], dim=1).float()
+
+    @cache
+    def norms(length: int) -> torch.Tensor:
+        return both_ways(stock, length).norm(dim=2, keepdim=True)
+
+    def relative(layer: Layer, length: int) -> torch.Tensor:
+        """A token that many attend to has a far larger gradient, and so a larger rounding error, than the others."""
+        return both_ways(layer, length) / norms(length)
 
     def make_trial() -> Trial:
         raced_length = min(_RACED_TOKENS, plan.chunking.micro_tokens)
         # A trial judges by its worst token, and gradients are the noisier part.
-        return Trial(partial(both_ways, fused), partial(both_ways, stock), max(1e-3, 2 * tolerance), raced_length)
+        return Trial(partial(relative, fused), partial(relative, stock), max(1e-3, 2 * tolerance), raced_length)
 
     precision = str(weights.dtype).removeprefix("torch.")
     if not weights.backend.trusts(f"{info.family} layer of width {info.width} for training in {precision}", make_trial):
