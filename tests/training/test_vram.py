@@ -22,16 +22,15 @@ from potluck.units import GIB, KIB, MIB
 BACKPROP = "potluck.training.backprop"
 
 
-@pytest.mark.parametrize(("method", "triton", "room_bytes"), [("lora", True, 128 * MIB), ("full", False, 160 * MIB)])
-def test_tensors_stay_in_the_budget_and_use_it(tmp_path, method, triton, room_bytes):
-    """The weights do not fit beside a step's activations."""
+@pytest.mark.parametrize(("method", "triton"), [("lora", True), ("full", False)])
+def test_tensors_stay_in_the_budget_and_use_it(tmp_path, method, triton):
+    """Not all of the weights, the state and the tape fit beside a step's activations."""
     if triton:
         pytest.importorskip("triton")
-    shape = (
-        Shape("medium", 4, 1024, 4096, 8, 2, 128, 65536) if triton else Shape("small", 2, 512, 2048, 4, 2, 128, 4096)
-    )
+    room_bytes = 84 * MIB
     vram = room_bytes + StandIn.runtime_bytes + StandIn.slack_bytes
-    counted = rows.train(tmp_path, shape, 256, triton, method=method, vram=vram)
+    shape = Shape("small", 2, 512, 1024, 4, 2, 128, 8192)
+    counted = rows.train(tmp_path, shape, 512, triton, method=method, vram=vram, batch_size=5)
     assert room_bytes / 4 < counted.peak_bytes <= room_bytes
 
 
@@ -87,8 +86,8 @@ def run_out(patch, name, first_step, times):
     real, failures, steps = pkgutil.resolve_name(name), itertools.count(), [1]
     update = TrainingPipeline.update
 
-    def failing(*arguments):
-        result = real(*arguments)
+    def failing(*arguments, **named):
+        result = real(*arguments, **named)
         if len(steps) >= first_step and next(failures) < times:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return result
@@ -99,7 +98,7 @@ def run_out(patch, name, first_step, times):
 
 
 @pytest.mark.parametrize(
-    ("name", "step"), [("potluck.backends.backend.Backend.allocate", 1), (f"{BACKPROP}.gradients.Gradients.add", 2)]
+    ("name", "step"), [("potluck.memory.device_slabs.Slabs.place", 1), (f"{BACKPROP}.gradients.Gradients.add", 2)]
 )
 def test_loading_and_steps_are_tried_again(run, unbroken, tmp_path, monkeypatch, name, step):
     failures = run_out(monkeypatch, name, step, 2)
@@ -107,8 +106,9 @@ def test_loading_and_steps_are_tried_again(run, unbroken, tmp_path, monkeypatch,
     assert next(failures) > 2
 
 
-def test_a_card_that_is_full_from_the_start_is_explained(run, tmp_path, monkeypatch):
-    run_out(monkeypatch, f"{BACKPROP}.assemble.page_model", 1, 1)
+@pytest.mark.parametrize("name", ["potluck.planner.machine.Machine.plan", f"{BACKPROP}.assemble.page_model"])
+def test_a_card_that_is_full_from_the_start_is_explained(run, tmp_path, monkeypatch, name):
+    run_out(monkeypatch, name, 1, 1)
     with pytest.raises(potluck.BudgetError, match="--vram"):
         run(tmp_path)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+from potluck.backends.accelerator import explaining_full
 from potluck.backends.cpu.jit import load_kernels
 from potluck.backends.cpu.matmul import compile_exact_kernels
 from potluck.errors import BudgetError, PotluckError
@@ -119,18 +120,18 @@ def open_shard(setup: Setup, progress: Progress, messages_bytes: int = 0, in_pla
         for layer, size in sizes
     )
     info = replace(job.info, layers=layers)
-    plan = machine.plan(info, files.layers, Workload(job.step_tokens, 0), training=True)
-    allocation = machine.allocate(plan, files.layers, job.info, training=True)
-    allocation.ram.reserve("messages", messages_bytes)
 
     path = setup.layout.path
     spare = path if in_place else path.with_name(next(name for name in STATE_FILES if name != path.name))
     queue_bytes = train_memory.QUEUED_TILES * setup.plan.chunking.tile_bytes
-    with contextlib.closing(TrainState(path, spare, queue_bytes)) as state:
+    with explaining_full(machine.cards), contextlib.closing(TrainState(path, spare, queue_bytes)) as state:
+        plan = machine.plan(info, files.layers, Workload(job.step_tokens, 0), training=True)
+        allocation = machine.allocate(plan, files.layers, job.info, training=True)
+        allocation.ram.reserve("messages", messages_bytes)
         progress("Loading", 0, 0)
         shard = assemble(files.meta, sources, setup.own_layout, state, setup.plan, allocation)
         progress("Loading", 1, 1)
-        with contextlib.closing(shard), shard.explaining_full():
+        with contextlib.closing(shard):
             yield shard
 
 

@@ -72,7 +72,7 @@ def test_each_operation_equals_the_stock_one_both_ways(tokens):
 def test_losses_and_gradients_equal_stock(tiny, monkeypatch, family, full, quant, dtype, ram_bytes):
     """With memory the layers are taped, and with none they are computed again. qwen2 adds biases in place."""
     monkeypatch.setattr("potluck.memory.step_store.in_ram", lambda device: False)  # so the tape shares, as on a card
-    batch = examples([9, 6])
+    batch = examples([6, 5])
     loss, expected = stock_gradients(tiny(family), full, batch, quant)
     tolerance = 1e-3 if dtype == torch.float32 else 0.03
     card = cards.kernel_card() if quant else without_matmuls(cards.kernel_card())

@@ -1,6 +1,5 @@
 """Building a training pipeline from a meta model, its state, and a decision on where each range of layers runs."""
 
-from potluck.backends.accelerator import explaining_full
 from potluck.memory.step_store import StepStore
 from potluck.memory.train_state import TrainState
 from potluck.model.assemble import give_pagers, page_model
@@ -28,13 +27,12 @@ def assemble(
     gradients = Gradients(store)
     masters = state if job.full else None
     placed = [TrainWeights(one, ram, tile_bytes, gradients, masters) for one in allocation.placements]
-    with explaining_full([one.accelerator for one in allocation.placements if one.accelerator]):
-        hooks = page_model(meta, {**sources, **layout.sources}, job.info, placed, ram, state)
-        for weights in placed:
-            # The state keeps master weights resident, so their pagers only stream.
-            give_pagers(weights, ram, state, keeping=not job.full)
-            if job.full:
-                weights.pager.above = weights.is_resident
+    hooks = page_model(meta, {**sources, **layout.sources}, job.info, placed, ram, state)
+    for weights in placed:
+        # The state keeps master weights resident, so their pagers only stream.
+        give_pagers(weights, ram, state, keeping=not job.full)
+        if job.full:
+            weights.pager.above = weights.is_resident
 
     by_layer: dict[int | None, Weights] = {layer: one for one in placed for layer in one.placement.layers}
     by_layer[None] = placed[-1]  # what is outside the layers goes with the head

@@ -81,20 +81,20 @@ class Shard:
                 traceback.clear_frames(error.__traceback__)  # which hold the failed pass's tensors
             discard()
             self._shrink()
-        with self.explaining_full():
+        with self._explaining_full():
             return work()
 
-    def explaining_full(self) -> AbstractContextManager[None]:
+    def _explaining_full(self) -> AbstractContextManager[None]:
         """For work that cannot be repeated: a card that runs out of memory raises a BudgetError."""
         return explaining_full([card for _, card in self._cards])
 
     def squared_norm(self) -> float:
-        with self.explaining_full():
+        with self._explaining_full():
             return self.parameters.gradients.squared_norm()
 
     def update(self, update: Update) -> None:
         """This changes the state in place, so after a failure only the saved state is of use."""
-        with self.explaining_full():
+        with self._explaining_full():
             self.reset_pagers()
             self._updater.update(update)
 
