@@ -2,12 +2,12 @@ import argparse
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from bench import report
 from bench.counts import rows
+from bench.counts.figures import TARGETS, figures
 from bench.counts.rows import Counted
 from bench.shapes import LLAMA_8B, QWEN_30B
 from bench.tools import WORK
@@ -17,12 +17,6 @@ TITLES = {
     "mixture": "30B-A3B Q4_K_M, resident: one token",
     "split": "30B-A3B Q4_K_M, --vram 11GiB --ram 24GiB: one token",
     "lora": "8B Q4_K_M, LoRA: one step of 512 tokens",
-}
-TARGETS = {
-    "dense": {"launches": 400, "waits": 1, "bytes on the card, in weights": 1.15},
-    "mixture": {"launches": 1000, "waits": 1},
-    "split": {"waits a layer": 1, "experts that crossed to be used once": 0},
-    "lora": {"launches": 6000},
 }
 
 parser = argparse.ArgumentParser(prog="make counts ARGS=", description="Count launches, waits and bytes with no card.")
@@ -48,35 +42,6 @@ def count(name: str, folder: Path) -> Counted:
     return rows.decode(folder, dense if name == "dense" else mixture, 2, **settings)
 
 
-def figures(name: str, counted: Counted) -> dict[str, float]:
-    def mean(figure: Callable) -> float:
-        return sum(map(figure, counted.tallies)) / len(counted.tallies)
-
-    card_bytes = mean(lambda tally: tally.card_bytes.total())
-    found = {
-        "launches": mean(lambda tally: tally.launches.total()),
-        "calls from the host, with graphs": mean(lambda tally: tally.host_calls),
-        "graph replays": mean(lambda tally: tally.replays),
-        "waits": mean(lambda tally: tally.waits.total()),
-        "GB on the card": card_bytes / 1e9,
-        "bytes on the card, in weights": card_bytes / counted.weights_bytes,
-        "MB across PCIe": mean(lambda tally: tally.link_bytes.total()) / 1e6,
-    }
-    if counted.peak_bytes:
-        found["MiB of tensors on the card, at most"] = counted.peak_bytes / 2**20
-    if name == "split":
-        crossings, tokens = counted.crossings, len(counted.tallies)
-        size_bytes = sum(one.size_bytes for one in crossings)
-        found |= {
-            "waits a layer": (found["waits"] - 1) / mixture.layers,  # beside the wait for the token
-            "share of chosen experts on the card": counted.share_on_card,
-            "MB of experts across PCIe": size_bytes / tokens / 1e6,
-            "mean uses of those": sum(one.uses * one.size_bytes for one in crossings) / max(1, size_bytes),
-            "experts that crossed to be used once": len({one.expert for one in crossings if one.uses <= 1}) / tokens,
-        }
-    return found
-
-
 def list_lines(counted: Counted) -> None:
     for kind in ("launches", "waits", "card_bytes", "link_bytes"):
         lines = sum((getattr(tally, kind) for tally in counted.tallies), Counter()).most_common(options.lines)
@@ -90,7 +55,7 @@ for name in options.names or TITLES:
     with tempfile.TemporaryDirectory(dir=WORK) as folder:
         counted = count(name, Path(folder))
     cells = []
-    for label, value in figures(name, counted).items():
+    for label, value in figures(name, counted, mixture.layers).items():
         form, target = "{:,.0f}" if value >= 100 else "{:.3g}", TARGETS[name].get(label)
         cells.append([label, form.format(value) if target is None else report.at_most(value, target, form)])
     report.table(TITLES[name], ["Counted on a stand-in", "Figure"], cells)

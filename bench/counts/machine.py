@@ -45,6 +45,8 @@ def machine_with(card: StandIn, weights: Path) -> Iterator[None]:
         "planner.machine.measure_disk": lambda weights=None: DISK,
         "memory.process.available_bytes": lambda: RAM_BYTES,
         "memory.disk_file.DiskFile.read": read,
+        # It is a flag to CUDA's kernel, in a subclass of tensors that cannot be made while operations are counted.
+        "backends.generic.attention.causal_lower_right": lambda tokens, slots: None,
     }
     with contextlib.ExitStack() as stack:
         for name, replacement in replacements.items():
