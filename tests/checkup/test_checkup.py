@@ -45,10 +45,17 @@ def test_a_card_is_raced_against_the_cpu(slow_card, tmp_path):
     assert next(jobs.check_rates("cuda", tmp_path)) == ("rates in bf16", Verdict("slower", detail))
 
 
-def test_a_mixture_runs_on_a_card_and_trains(slow_card, tmp_path):
-    found = outcomes(jobs.check_running("cuda", "qwen3_moe", tmp_path / "running"))
-    assert (found.pop("logits of qwen3_moe in int4, on card"), [*found.values()]) == ("passed", ["passed"] * 3)
-    assert outcomes(jobs.check_training("cpu", "qwen3_moe", tmp_path)) == {"LoRA on qwen3_moe in int4": "passed"}
+def test_a_mixture_is_shared_between_a_card_and_the_cpu(slow_card, tmp_path):
+    found = outcomes(jobs.check_paging("cuda", "qwen3_moe", tmp_path))
+    assert [(name.partition(", ")[2], outcome) for name, outcome in found.items()] == [
+        ("on card and RAM", "passed")
+    ] * 2
+
+
+def test_a_dense_model_runs_and_trains_on_the_cpu(tmp_path):
+    assert list(outcomes(jobs.check_running("cpu", "llama", tmp_path / "running")).values()) == ["passed"] * 4
+    assert not list(jobs.check_paging("cpu", "llama", tmp_path / "paging"))
+    assert outcomes(jobs.check_training("cpu", "llama", tmp_path)) == {"LoRA on llama in int4": "passed"}
 
 
 def test_a_wrong_token_after_a_prompt_of_64_is_found(monkeypatch, tmp_path):

@@ -17,6 +17,7 @@ from potluck.backends.discovery import find_accelerators
 from potluck.backends.generic.matmul import Matmul
 from potluck.backends.verdicts import AWKWARD_LENGTHS, Trial, Verdict, run_trial
 from potluck.checkup.tiny_models import FAMILIES, write_model
+from potluck.errors import BudgetError
 from potluck.formats import FUSED_FORMATS, Format
 from potluck.inference.loader import Loaded, Loader
 from potluck.model.forward_batch import ForwardBatch
@@ -24,6 +25,7 @@ from potluck.model.pipeline import Pipeline
 from potluck.options import GenerationOptions, ModelSpec, Resources
 from potluck.planner.cost import Processor
 from potluck.progress import Reporter, silent
+from potluck.units import format_size
 
 Finding = tuple[str, Verdict]  # what was checked, and how it went
 Job = Callable[[Path], Iterator[Finding]]  # which is given an empty folder
@@ -42,6 +44,7 @@ def jobs_for(device: str) -> dict[str, Job]:
     }
     for family in FAMILIES:
         jobs[f"running {family}"] = functools.partial(check_running, device, family)
+        jobs[f"paging {family}"] = functools.partial(check_paging, device, family)
         jobs[f"training {family}"] = functools.partial(check_training, device, family)
     return jobs
 
@@ -69,12 +72,17 @@ def check_running(device: str, family: str, folder: Path) -> Iterator[Finding]:
     stock = write_model(folder, family)
     for quant in (None, "int4"):
         spec = ModelSpec(str(folder), quant=quant, draft=str(folder) if quant else "none")
-        loader = start.open_loader(spec, Resources(device=device), Reporter())
-        loaded = loader.load()
-        with loaded.resources:
-            name = f"{family} in {quant or 'bf16'}, on {' and '.join(loaded.residency)}"
-            yield f"logits of {name}", run_trial(functools.partial(_logits_trial, loaded.pipeline, stock))
-            yield f"sampling from {name}", _sample(loader, loaded)
+        yield from _run(f"{family} in {quant or 'bf16'}", spec, Resources(device=device), stock)
+
+
+def check_paging(device: str, family: str, folder: Path) -> Iterator[Finding]:
+    """In the smallest --vram that potluck quotes, an accelerator shares the model with the CPU. The CPU has none."""
+    stock, spec = write_model(folder, family), ModelSpec(str(folder), draft="none")
+    try:
+        start.open_loader(spec, Resources(vram_bytes=(1,), device=device), Reporter())
+    except BudgetError as error:
+        resources = Resources(vram_bytes=(error.needed_bytes,), device=device)
+        yield from _run(f"{family} with --vram {format_size(error.needed_bytes)}", spec, resources, stock)
 
 
 def check_training(device: str, family: str, folder: Path) -> Iterator[Finding]:
@@ -85,6 +93,15 @@ def check_training(device: str, family: str, folder: Path) -> Iterator[Finding]:
     first, *_, last = run.losses
     falls = math.isfinite(first) and last < first
     yield f"LoRA on {family} in int4", Verdict("passed" if falls else "wrong", f"loss {first:.2f}, then {last:.2f}")
+
+
+def _run(name: str, spec: ModelSpec, resources: Resources, stock: torch.nn.Module) -> Iterator[Finding]:
+    loader = start.open_loader(spec, resources, Reporter())
+    loaded = loader.load()
+    with loaded.resources:
+        name = f"{name}, on {' and '.join(loaded.residency)}"
+        yield f"logits of {name}", run_trial(functools.partial(_logits_trial, loaded.pipeline, stock))
+        yield f"sampling from {name}", _sample(loader, loaded)
 
 
 def _rates(processor: Processor) -> str:

@@ -28,7 +28,7 @@ FAMILIES = {
         "head_dim": 128,
         "num_experts": 8,
         "num_experts_per_tok": 7,
-        "moe_intermediate_size": 256,
+        "moe_intermediate_size": 512,  # so that the smallest --vram cannot hold every expert
         "norm_topk_prob": True,
     },
 }
