@@ -74,8 +74,9 @@ class Shapes:
     def _fitted(self, shape: Shape) -> Shape:
         if not self.on_tensor_cores:
             return _WITHOUT_TENSOR_CORES
-        if self.card.is_amd:  # it fetches ahead into registers, which would spill
-            return replace(shape, stages=1)
+        if self.card.is_amd:  # registers would spill if it fetched ahead, or took long steps with large operands
+            is_large = shape.tokens == 64 or not self.format.quantised
+            return replace(shape, depth=64 if is_large else shape.depth, stages=1)
         return replace(shape, stages=2) if self.format == F32 else shape
 
 
