@@ -22,15 +22,15 @@ from potluck.units import GIB, KIB, MIB
 BACKPROP = "potluck.training.backprop"
 
 
-@pytest.mark.parametrize(("method", "triton"), [("lora", True), ("full", False)])
-def test_tensors_stay_in_the_budget_and_use_it(tmp_path, method, triton):
+@pytest.mark.parametrize(("method", "layers", "triton"), [("lora", 18, True), ("full", 1, False)])
+def test_tensors_stay_in_the_budget_and_use_it(tmp_path, method, layers, triton):
     """Not all of the weights, the state and the tape fit beside a step's activations."""
     if triton:
         pytest.importorskip("triton")
     room_bytes = 84 * MIB
     vram = room_bytes + StandIn.runtime_bytes + StandIn.slack_bytes
-    shape = Shape("small", 2, 512, 1024, 4, 2, 128, 8192)
-    counted = rows.train(tmp_path, shape, 512, triton, method=method, vram=vram, batch_size=5)
+    shape = Shape("small", layers, 512, 1024, 4, 2, 128, 8192)
+    counted = rows.train(tmp_path, shape, 512, triton, method=method, vram=vram)
     assert room_bytes / 4 < counted.peak_bytes <= room_bytes
 
 
