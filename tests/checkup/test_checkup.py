@@ -54,7 +54,7 @@ def test_a_mixture_is_shared_between_a_card_and_the_cpu(slow_card, tmp_path):
 
 def test_a_dense_model_runs_and_trains_on_the_cpu(tmp_path):
     assert list(outcomes(jobs.check_running("cpu", "llama", tmp_path / "running")).values()) == ["passed"] * 4
-    assert not list(jobs.check_paging("cpu", "llama", tmp_path / "paging"))
+    assert jobs.jobs_for("mps:0").keys() - jobs.jobs_for("cpu").keys() == {"paging llama", "paging qwen3_moe"}
     assert outcomes(jobs.check_training("cpu", "llama", tmp_path)) == {"LoRA on llama in int4": "passed"}
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import pickle
 import shutil
 import signal
 import tempfile
@@ -39,7 +40,7 @@ def isolated(job: Callable[[], Iterator[T]], patience_s: float = _PATIENCE_S) ->
     """The job's results, as they come. If it does not reach its end, a PotluckError says why."""
     context = multiprocessing.get_context("spawn")
     results, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(job, sender), daemon=True)
+    process = context.Process(target=_serve, args=(pickle.dumps(job), sender), daemon=True)
     process.start()
     sender.close()
     try:
@@ -61,11 +62,12 @@ def isolated(job: Callable[[], Iterator[T]], patience_s: float = _PATIENCE_S) ->
         results.close()
 
 
-def _serve(job: Callable[[], Iterator[object]], results: Connection) -> None:
+def _serve(job: bytes, results: Connection) -> None:
+    """Unpickling the job imports its libraries, which may fail or be interrupted too."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     warnings.simplefilter("ignore")
     try:
-        for result in job():
+        for result in pickle.loads(job)():
             results.send(result)
         results.send(None)
     except Exception as error:

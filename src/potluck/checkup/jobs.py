@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from potluck import api, start
-from potluck.backends.backend import Backend
+from potluck.backends.backend import Backend, in_ram
 from potluck.backends.cpu.backend import HOST
 from potluck.backends.cuda.matmul_trial import random_tile
 from potluck.backends.discovery import find_accelerators
@@ -44,7 +44,8 @@ def jobs_for(device: str) -> dict[str, Job]:
     }
     for family in FAMILIES:
         jobs[f"running {family}"] = functools.partial(check_running, device, family)
-        jobs[f"paging {family}"] = functools.partial(check_paging, device, family)
+        if not in_ram(torch.device(device)):
+            jobs[f"paging {family}"] = functools.partial(check_paging, device, family)
         jobs[f"training {family}"] = functools.partial(check_training, device, family)
     return jobs
 
@@ -76,7 +77,7 @@ def check_running(device: str, family: str, folder: Path) -> Iterator[Finding]:
 
 
 def check_paging(device: str, family: str, folder: Path) -> Iterator[Finding]:
-    """In the smallest --vram that potluck quotes, an accelerator shares the model with the CPU. The CPU has none."""
+    """In the smallest --vram that potluck quotes, an accelerator shares the model with the CPU."""
     stock, spec = write_model(folder, family), ModelSpec(str(folder), draft="none")
     try:
         start.open_loader(spec, Resources(vram_bytes=(1,), device=device), Reporter())
