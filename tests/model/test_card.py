@@ -10,6 +10,7 @@ from cards import DTYPE, REAL, kernel_card
 from families import FAMILIES, load_stock, random_tokens, stock_logits, write_checkpoint
 from pipelines import LazyCard, open_meta_model, open_pipeline
 from potluck.backends import verdicts
+from potluck.errors import StateLostError
 from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
 from potluck.model.assemble import assemble, load_weights
@@ -17,6 +18,7 @@ from potluck.model.card import graphs, layer
 from potluck.model.card.kv_cache import open_kv_cache
 from potluck.model.card.step import CardHead
 from potluck.model.forward_batch import ForwardBatch
+from potluck.model.lora import Lora
 from potluck.model.weights import Weights
 from potluck.planner.machine import Allocation, Placement
 from potluck.progress import silent
@@ -94,7 +96,7 @@ def test_trees_batches_and_forks_cross_pages_in_one_graph(small):
         torch.testing.assert_close(logits.cpu(), torch.stack(expected), atol=3e-4, rtol=0)
 
 
-def test_a_graph_is_dropped_when_weights_move_and_the_kv_cache_may_leave_the_card(small):
+def test_a_graph_is_dropped_when_weights_move_and_the_kv_cache_may_leave_the_card(small, monkeypatch):
     folder, model = small("llama")
     with on_card(folder, tile_bytes=8 * KIB) as pipeline:
         stage = pipeline.stages[0]
@@ -110,6 +112,51 @@ def test_a_graph_is_dropped_when_weights_move_and_the_kv_cache_may_leave_the_car
         stage._tier.reserve("another program", GIB)
         assert stage._tier.state_bytes == 0
         check(pipeline, model, TEXT[:4], 3)
+        stage._tier.release("another program")
+        monkeypatch.setattr(stage, "_attend", None)  # the stock layers, which are not needed once the pages are back
+        check(pipeline, model, TEXT[:5], 4)
+
+
+def test_a_graph_never_serves_another_adapter_than_its_own(small):
+    hidden = torch.randn(1, 32, generator=torch.Generator().manual_seed(0))
+    with on_card(small("llama")[0]) as pipeline:
+        linear, lora = pipeline.stages[0]._meta.layers[0].mlp.down_proj, Lora(32, 32, 2, 1.0, 0.0)
+        lora.A, lora.B = (
+            torch.nn.Parameter(torch.ones_like(one, device=linear.weights.device)) for one in (lora.A, lora.B)
+        )
+        outputs = []
+        for sequence, linear.__dict__["lora"] in enumerate([lora, None, None, lora]):  # as a pool's member does
+            outputs.append(pipeline.carry(hidden, ForwardBatch.text(sequence, 0, 1)))
+    assert torch.equal(outputs[0], outputs[3]) and torch.equal(outputs[1], outputs[2])
+    assert not torch.allclose(outputs[0], outputs[1])
+
+
+def test_all_experts_return_to_a_card_that_has_room_again(small):
+    folder, model = small("qwen3_moe")
+    with on_card(folder, LazyCard(), tile_bytes=2 * KIB, ram_bytes=0) as pipeline:
+        weights = pipeline.stages[0].weights
+        leave_experts(pipeline, 0.3)
+        pipeline.stages[0]._tier.release("another program")
+        check(pipeline, model, TEXT[:1], 0)
+        assert all(weights.pager.keeps(tile) for matrix in weights.matrices for tile in matrix.tiles)
+
+
+def test_a_card_that_runs_out_again_while_it_recovers_shrinks_further(tiny, stock, monkeypatch):
+    card, failures = LazyCard(), [torch.OutOfMemoryError("CUDA out of memory")]
+
+    def allocate(size_bytes, real=card.allocate):
+        if failures:
+            raise failures.pop()
+        return real(size_bytes)
+
+    with on_card(tiny("llama"), card, tile_bytes=4 * KIB) as pipeline:
+        stage = pipeline.stages[0]
+        stage._tier.reserve(stage, GIB)  # as for a long prompt, after which the weights come back
+        monkeypatch.setattr(card, "allocate", allocate)
+        with pytest.raises(StateLostError):
+            stage.reset(failures[0])
+        assert not failures and stage._tier.capacity_bytes < 0.8 * GIB
+        check(pipeline, stock("llama"), TEXT[:3], 0)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
@@ -158,7 +205,7 @@ def test_fused_layers_and_graphs_are_used_only_if_they_pass(small, fault, monkey
     if fault == "graph":
         monkeypatch.setattr(card, "capture", lambda work: lambda: None)
     with on_card(folder, card, dtype=DTYPE) as pipeline:
-        step = pipeline.stages[0].card_step
+        step = pipeline.stages[0].step
         assert (step and step.replays) == {"none": True, "layer": None, "graph": False, "head": True}[fault]
         assert (pipeline.head_backend is card) == (fault in ("none", "graph"))
         logits = pipeline.forward(TEXT[:1], ForwardBatch.text(0, 0, 1), [0])

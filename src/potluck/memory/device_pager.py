@@ -4,7 +4,7 @@ As in RAM, the resident set is a prefix of one order, and experts trade places i
 """
 
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import torch
@@ -80,6 +80,7 @@ class DevicePager:
         self._slabs.shrink(count)
         kept = self._slabs.count
         self._demote(kept, before)
+        self._accelerator.release()  # or new slabs would be cut from freed ones, whose rest could never be released
         self._slabs.grow(count)
         for unit in self._order[kept:count]:
             in_ram = {tile: data for tile in unit.offsets if (data := self.below.peek(tile)) is not None}
@@ -123,6 +124,11 @@ class DevicePager:
                 yield len(data)
         if self._slabs.count == len(self._order):
             self.reset()  # nothing will stream, so the buffers can go
+
+    def fill_if_all_fit(self) -> None:
+        """Else an expert that left the card and is never chosen would make every layer wait for its routing."""
+        if self._slabs.count == len(self._order) and len(self._loaded) < len(self._unit_of):
+            deque(self.load(), maxlen=0)
 
     def reset(self) -> None:
         self._lanes.clear()

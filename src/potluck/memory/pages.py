@@ -1,5 +1,6 @@
 """Blocks as small pages of one size. On the card they are cut from a few large slabs, where kernels can find them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +26,11 @@ class PageStore(BlockStore):
         self._spare_slabs = 1
         self.changes = 0  # pages that came or went
 
+    @property
+    def has_left_card(self) -> bool:
+        """Whether any page has."""
+        return len(self._places) < len(self._blocks)
+
     def shed(self, tier: Tier, size_bytes: int) -> None:
         goal = self.held_in(tier) - size_bytes
         self._spare_slabs = 0 if tier is self._levels[0][0] else 1
@@ -33,6 +39,18 @@ class PageStore(BlockStore):
             super().shed(tier, self.held_in(tier) - goal)
         finally:
             self._spare_slabs = 1
+
+    def bring_back(self, pages: Iterable[Block]) -> None:
+        """Move pages that have left the card back to it, if it has room for them all."""
+        absent = [page for page in dict.fromkeys(pages) if page.level]
+        slabs = -(-(len(absent) - sum(len(slab.free) for slab in self._slabs)) // self._slab_pages)
+        if slabs * self._slab_pages * self.block_bytes > max(0, self._levels[0][0].room_for(self)):
+            return
+        for page in absent:
+            data = self.read(page).clone()
+            self._vacate(page)
+            self._move(page, self.block_bytes, 0)
+            self._put(page, 0, data)
 
     def clear(self) -> None:
         super().clear()

@@ -16,6 +16,7 @@ from potluck.memory.preload import Preload
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, cut
 from potluck.model.card.experts import share_experts
+from potluck.model.card.stage import CardStage
 from potluck.model.experts import link_experts
 from potluck.model.layer_hooks import LayerHooks
 from potluck.model.meta_model import MetaModel
@@ -57,7 +58,7 @@ def assemble(
         else:
             link_experts(layers, meta.config.hidden_size)
         ram.reserve((weights, "spill"), weights.tile_bytes)
-    stages = [LocalStage(meta, hooks, info, weights) for weights in placed]
+    stages = [(CardStage if one.placement.accelerator else LocalStage)(meta, hooks, info, one) for one in placed]
     return Pipeline(meta, hooks, info, [*remote, *stages], ram, reader), stages
 
 

@@ -16,10 +16,11 @@ from potluck.errors import Abandoned, UsageError
 from potluck.memory.disk import Reader
 from potluck.memory.process import trim_heap
 from potluck.memory.tier import Tier
+from potluck.model.card.stage import CardStage
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.layer_hooks import LayerHooks
 from potluck.model.meta_model import MetaModel
-from potluck.model.stage import LocalStage, Stage
+from potluck.model.stage import Stage
 from potluck.model.weights import self_draft_in_use
 from potluck.planner import budget
 from potluck.planner.model_info import ModelInfo
@@ -59,10 +60,10 @@ class Pipeline:
         return stage.weights.backend if stage else HOST
 
     @property
-    def _head_stage(self) -> LocalStage | None:
+    def _head_stage(self) -> CardStage | None:
         """The last stage, if it computes the whole head on its card."""
         last = self.stages[-1]
-        return last if isinstance(last, LocalStage) and last.card_head else None
+        return last if isinstance(last, CardStage) and last.head else None
 
     def new_sequence(self) -> int:
         return next(self._numbers)
@@ -191,7 +192,7 @@ class Pipeline:
 
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
         if stage := self._head_stage:
-            return stage.head_on_card(hidden)
+            return stage.logits(hidden)
         return self.hooks.head(hidden.to("cpu", torch.float32))
 
     def _prepare(self, tokens: int, logit_rows: int) -> None:

@@ -2,28 +2,23 @@
 
 import copy
 import itertools
-import traceback
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Protocol
 
 import torch
 
+from potluck.backends.cpu.backend import HOST
 from potluck.backends.generic.attention import Rule
-from potluck.backends.paging import FEW_TOKENS
-from potluck.errors import BudgetError, StateLostError, UnsupportedError
+from potluck.errors import UnsupportedError
+from potluck.memory.blocks import BlockStore
 from potluck.memory.pager import Pager
 from potluck.model import fused
 from potluck.model.attention import attend_rows
 from potluck.model.attention_hooks import NoCache, attention_in_use
-from potluck.model.card.kv_cache import PagedKVCache, open_kv_cache
-from potluck.model.card.layer import can_fuse_on_card
-from potluck.model.card.step import CardHead, CardStep
-from potluck.model.card.trial import checked_head, checked_step
 from potluck.model.forward_batch import ForwardBatch
-from potluck.model.kv_cache import Run
-from potluck.model.layer_hooks import Call, LayerHooks, moved
+from potluck.model.kv_cache import KVCache, Run
+from potluck.model.layer_hooks import Call, LayerHooks
 from potluck.model.meta_model import MetaModel
 from potluck.model.recurrent import RecurrentState
 from potluck.model.weights import Weights
@@ -31,7 +26,6 @@ from potluck.planner import budget
 from potluck.planner.model_info import ModelInfo
 
 _BATCH_SEQUENCES = 4  # from this many in a pass, the read-ahead is deepened
-_RESIDENT_TOKENS, _STREAMING_TOKENS = 256, 4096  # of a prompt's chunk: enough to fill a card, and to hide PCIe
 Homes = Mapping[int | None, Mapping[tuple[str, str], int]]
 
 
@@ -65,59 +59,25 @@ class Stage(Protocol):
 class LocalStage:
     """Layers on one of this machine's processors, inside the budget of its tier. With none, it holds only the head."""
 
-    def __init__(self, meta: MetaModel, hooks: LayerHooks, info: ModelInfo, weights: Weights) -> None:
+    def __init__(
+        self, meta: MetaModel, hooks: LayerHooks, info: ModelInfo, weights: Weights, store: KVCache | None = None
+    ) -> None:
         layers, accelerator = weights.placement.layers, weights.placement.accelerator
         self.layers, self.weights, self.accelerator = layers, weights, accelerator
-        self.store = open_kv_cache(weights, info)
+        self.store = store or KVCache(BlockStore(weights.levels, max(weights.tile_bytes, info.kv_bytes)), HOST)
         self._meta, self._hooks, self._info, self._tier = meta, hooks, info, weights.placement.tier
         self._state_bytes = sum(info.layers[index].fixed_bytes for index in layers if meta.recurrent[index])
         self._states: dict[int, RecurrentState] = {}
         self._reads_further = False
-        self._decoded_tokens = self._logit_rows = 0  # the most so far, on a card
         self.fused = None
         if layers and not accelerator and fused.can_fuse(meta):
             self.fused = fused.checked_layers(meta, hooks, weights, self.store, self._attend)
 
-    @cached_property
-    def card_step(self) -> CardStep | None:
-        """The fused layers on a card. Their trial uses weights, so it waits until those are loaded or needed."""
-        if not self.layers or not isinstance(self.store, PagedKVCache) or not can_fuse_on_card(self._meta):
-            return None
-        if self._tier.room_for(self) < self._pass_bytes(2 * FEW_TOKENS):  # for the workspace, and for the trial
-            return None
-        with torch.inference_mode():
-            step = checked_step(self._meta, self._hooks, self.weights, self.store, self._attend)
-        self._tier.reserve((self, "workspace"), step.workspace.size_bytes if step else 0)
-        return step
-
-    @cached_property
-    def card_head(self) -> CardHead | None:
-        """For the last stage, if the logits can stay on its card."""
-        if not self.card_step or self._meta.model.get_output_embeddings().weights is not self.weights:
-            return None
-        return checked_head(self._meta, self._hooks, self.weights)
-
-    def head_on_card(self, hidden: torch.Tensor) -> torch.Tensor:
-        assert self.card_head
-        if len(hidden) > self._logit_rows:
-            self._logit_rows = len(hidden)
-            self._tier.reserve((self, "logits"), budget.logits_bytes(self._info, len(hidden)))
-        return self.card_head(hidden)
-
     def load(self) -> Iterator[int]:
         """Read the resident weights, and yield the size of each tile."""
         self._reserve(1)
-        while True:
-            try:
-                for pager in self.weights.pagers:
-                    yield from pager.load()
-                _ = self.card_step, self.card_head
-                return
-            except RuntimeError as error:
-                if not self.accelerator or not self.accelerator.is_full(error):
-                    raise
-            self.weights.pager.reset()
-            self._shrink()
+        for pager in self.weights.pagers:
+            yield from pager.load()
 
     def homes(self) -> Homes:
         resident = self.weights.pager.homes()
@@ -134,14 +94,10 @@ class LocalStage:
 
     def pass_tokens(self) -> int:
         # A long prompt may take half of what is flexible, as resident weights are worth little while it runs.
-        idle_bytes, taken_bytes = self._tier.idle_bytes, self._tier.flexible_bytes // 2
-        if self.accelerator:  # but those that leave a card must cross PCIe twice more
-            tokens = _RESIDENT_TOKENS if idle_bytes >= 0 else _STREAMING_TOKENS
-            taken_bytes = min(taken_bytes, tokens * self._info.token_bytes)
-        return budget.pass_tokens(self._info, max(idle_bytes, taken_bytes), self.accelerator is not None)
+        free_bytes = max(self._tier.idle_bytes, self._tier.flexible_bytes // 2)
+        return budget.pass_tokens(self._info, free_bytes, accelerated=False)
 
     def forward(self, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
-        card_step = self.card_step
         runs = self.store.begin(batch)
         if not self.layers:
             return hidden
@@ -154,11 +110,9 @@ class LocalStage:
             self._states[run.sequence].advance(len(batch[run.span]), batch.tentative)
         self._read_further(len(runs) >= _BATCH_SEQUENCES and self._tier.idle_bytes < 0)
         self._reserve(len(batch))
-        if card_step and (out := card_step.forward(runs, hidden, self._hooks.first_call(batch))) is not None:
+        if (out := self._run_fused(runs, hidden, batch)) is not None:
             return out
         hidden = hidden.to(self.weights.device, self.weights.dtype)
-        if self.fused and len(batch) <= fused.MAX_TOKENS:
-            return self.fused.forward(self.layers, runs, hidden, self._hooks.first_call(batch))
         calls = self._calls(batch)
         alone = [calls] if len(runs) == 1 else [self._calls(batch[run.span]) for run in recurrent_runs]
         for index in self.layers:
@@ -199,33 +153,19 @@ class LocalStage:
         self._states.clear()
         for pager in self.weights.pagers:
             pager.reset()
-        if error and self.accelerator and self.accelerator.is_full(error):
-            traceback.clear_frames(error.__traceback__)  # which hold the failed pass's tensors
-            self._shrink()
-            raise StateLostError(f"{self.accelerator.name} ran out of memory.") from error
 
     def close(self) -> None:
         self.store.clear()
         self._states.clear()
-        self.card_step = self.card_head = None
         for pager in self.weights.pagers:
             pager.close()
-        if self.accelerator:
-            self.accelerator.release()
-            self.accelerator.limit(None)
 
-    def _shrink(self) -> None:
-        """Plan for less of the accelerator's memory than there seemed to be."""
-        assert self.accelerator
-        if self._tier.flexible_bytes < self._pass_bytes(budget.LEAST_PASS_TOKENS):
-            raise BudgetError(
-                f"{self.accelerator.name} keeps running out of memory. Close other programs that use it, "
-                "lower --vram, or pass --device cpu."
-            )
-        self._tier.shrink()
-        self._decoded_tokens = 0
-        self._reserve(0)
-        self.accelerator.release()
+    def _run_fused(self, runs: list[Run], hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor | None:
+        """The output of fused layers, if there are some that take this pass."""
+        if not self.fused or len(batch) > fused.MAX_TOKENS:
+            return None
+        hidden = hidden.to(self.weights.device, self.weights.dtype)
+        return self.fused.forward(self.layers, runs, hidden, self._hooks.first_call(batch))
 
     def _read_further(self, wanted: bool) -> None:
         """Deepen the read-ahead. A batch's attention uses no weights for a long while, and the disk should not idle."""
@@ -238,16 +178,13 @@ class LocalStage:
     def _reserve(self, tokens: int) -> None:
         copies = sum(1 if state.snapshot is None else 2 for state in self._states.values())
         states_bytes = max(0, copies - 1) * self._state_bytes  # the first is among the fixed bytes
-        if self.accelerator and tokens <= FEW_TOKENS:  # drafts vary in size, and weights must not come and go with them
-            tokens = self._decoded_tokens = max(tokens, self._decoded_tokens)
         self._tier.reserve(self, self._pass_bytes(tokens) + states_bytes)
 
     def _pass_bytes(self, tokens: int) -> int:
         return budget.pass_bytes(self._info, self.store.read_bytes, tokens)
 
     def _calls(self, batch: ForwardBatch) -> dict[int, Call]:
-        calls = self._hooks.calls(batch, self.layers)
-        return moved(calls, self.weights.device, self.weights.dtype) if self.accelerator else calls
+        return self._hooks.calls(batch, self.layers)
 
     def _attend(self, index: int, runs: list[Run], hidden: torch.Tensor, call: Call) -> torch.Tensor:
         uses = itertools.count()  # some layers attend more than once

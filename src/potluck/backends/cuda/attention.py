@@ -117,4 +117,5 @@ class AttentionKernels:
                 mean = mean * (lse - rule.sinks.view(heads.groups, -1, 1)).sigmoid()[..., None]
             return mean.permute(2, 0, 1, 3)
 
-        return Trial(fast, plain, 0.05)
+        # With so short a context a race would time only Python. The fused layer's race includes these kernels.
+        return Trial(fast, plain, 0.05, raced_length=None)

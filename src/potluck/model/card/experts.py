@@ -117,7 +117,7 @@ class CardExperts:
         if len(hidden_states) > FEW_TOKENS:
             if not is_grouped:
                 return self._paged(*routing)
-            return self._launch(routing).add_(self._paged.without(table.present, *routing))
+            return self._launch(routing).add_(self.stream_absent(routing))
         in_ram = self.inbox.receive(routing)
         received = self._card.mark_compute()
         absent = set(range(len(table.matrices))) - table.present
@@ -130,6 +130,10 @@ class CardExperts:
         """Whether one launch can multiply by all the experts on the card."""
         table = self.table
         return not any(map(self._paged.is_transposed, table.matrices[0])) and table.can_launch(dtype)
+
+    def stream_absent(self, routing: Routing) -> torch.Tensor:
+        """What the experts that the card lacked at the last launch add."""
+        return self._paged.without(self.table.present, *routing)
 
     def compute_absent(self, received: Mark, routing: Routing, out: torch.Tensor) -> None:
         """Once `routing` has reached RAM, write what the experts that the card lacks add. Then let experts move."""

@@ -38,6 +38,12 @@ class PagedKVCache(KVCache):
         self._pagings.clear()
         return super().begin(batch)
 
+    def bring_back(self, runs: Sequence[Run]) -> None:
+        """Call it once a pass has its room. One page that has left the card keeps the kernels from the whole batch."""
+        if self._pages.has_left_card:
+            tables = [table for run in runs for table in self._sequences[run.sequence].tables.values()]
+            self._pages.bring_back(page for table in tables for page in table.blocks)
+
     def reserve(self, runs: Sequence[Run], layers: Sequence[Hashable], row_bytes: int) -> Addresses | None:
         """Make room for rows that a kernel will write. None if the kernels cannot take this pass."""
         if not can_page(spans_of(runs)):
@@ -113,7 +119,7 @@ class PagedKVCache(KVCache):
 
 
 def open_kv_cache(weights: Weights, info: ModelInfo) -> KVCache:
-    """Pages for a card with attention kernels, and else blocks that grow."""
+    """Pages for an accelerator with attention kernels, and else blocks that grow."""
     card, block_bytes = weights.placement.accelerator, max(min(weights.tile_bytes, _BLOCK_BYTES), info.kv_bytes)
     if not card or not card.kernels:
         return KVCache(BlockStore(weights.levels, block_bytes), weights.backend)

@@ -111,7 +111,8 @@ class Mixture:
         if not is_split:
             return [route, launch, partial(self._mix, space, None)]
         if space.tokens > FEW_TOKENS:
-            return [route, OnHost(lambda: space.change.copy_(self.experts(*routing)))]
+            stream = OnHost(lambda: space.change.add_(self.experts.stream_absent(routing)))
+            return [route, OnHost(self._mark), launch, partial(self._mix, space, None), stream]
         inbox, outbox = self.experts.inbox, space.outbox
         in_ram = inbox.places(routing)
         return [

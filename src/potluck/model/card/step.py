@@ -15,6 +15,7 @@ from potluck.model.card.workspace import Workspace
 from potluck.model.kv_cache import Run
 from potluck.model.layer_hooks import Call
 from potluck.model.meta_model import MetaModel
+from potluck.model.paged import PagedLinear
 from potluck.model.weights import Weights
 
 
@@ -38,7 +39,9 @@ class CardStep:
         self.workspace = self._new_workspace(FEW_TOKENS)
         self._spaces: dict[int, Workspace] = {}
         self._graphs: defaultdict[DevicePager, Graphs] = defaultdict(partial(Graphs, self._card))
-        self.replays = False  # whether to use graphs
+        self._linears = [one for index in calls for one in meta.layers[index].modules() if isinstance(one, PagedLinear)]
+        self._adapters = [linear.lora for linear in self._linears]
+        self.replays: bool | None = None  # whether to use graphs, once they have been tried
         self.last_ids: torch.Tensor | None = None  # the last layer's choice of experts, for its trial
 
     def can_launch(self) -> bool:
@@ -64,13 +67,17 @@ class CardStep:
         is_split = not all(table.is_complete for table in tables)
         make_steps, pager = partial(self._steps, space, paging, is_split), self._weights.pager_in_use
         assert isinstance(pager, DevicePager)
-        if self.replays and space.tokens <= FEW_TOKENS and pager.has_all_dense:
+        if self.replays and space.tokens <= FEW_TOKENS and pager.has_all_dense and not self._has_other_adapters():
             memory = pager.changes[None], len(self._batch.pages)
             self._graphs[pager].run((space.tokens, is_split), memory, make_steps)
         else:
             run_all(make_steps())
         self.last_ids = space.ids if tables else None
         return space.hidden + space.change
+
+    def _has_other_adapters(self) -> bool:
+        """A pool's member applies each client's own, which no graph may keep or leave out."""
+        return [linear.lora for linear in self._linears] != self._adapters
 
     def _space(self, tokens: int) -> Workspace:
         if tokens > FEW_TOKENS:

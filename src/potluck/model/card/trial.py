@@ -1,6 +1,6 @@
 """Checking the fused layers, and their graphs, against the stock layers on the user's own card."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -34,21 +34,31 @@ def checked_step(
     )
     if not _for_both_copies(step.can_launch):
         return None
-    replays = True
+    for index, name in _samples(step, meta, weights):
+        if not card.trusts(f"fused {name}", _LayerTrials(meta, hooks, weights, store, run_stock, index).against_stock):
+            return None
+    return step
+
+
+def trusts_graphs(
+    step: CardStep, meta: MetaModel, hooks: LayerHooks, weights: Weights, store: PagedKVCache, run_stock: RunStock
+) -> bool:
+    """Whether a replayed layer of each kind agrees with one that is launched. The dense weights must be resident."""
+    card = weights.placement.accelerator
+    assert card
+    return all(
+        card.trusts(f"graph of a {name}", _LayerTrials(meta, hooks, weights, store, run_stock, index).replayed)
+        for index, name in _samples(step, meta, weights)
+    )
+
+
+def _samples(step: CardStep, meta: MetaModel, weights: Weights) -> Iterator[tuple[int, str]]:
+    """A layer of each kind, and a name for all that its verdicts depend on."""
     for kind in dict.fromkeys(type(layer.mlp) for layer in step.layers.values()):
         alike = [index for index, layer in step.layers.items() if type(layer.mlp) is kind]
         index = alike[len(alike) // 2]  # the first and last layers have outliers, which magnify rounding
-        shapes = {name: tuple(weight.shape) for name, weight in meta.layers[index].named_parameters()}
-        name = (
-            f"{meta.family} layer ({step.layers[index].mlp}, {step.heads}, {weights.dtype}, {digest(repr(shapes))[:8]})"
-        )
-        trials = _LayerTrials(meta, hooks, weights, store, run_stock, index)
-        if not card.trusts(f"fused {name}", trials.against_stock):
-            return None
-        if not card.trusts(f"graph of a {name}", trials.replayed):
-            replays = False
-    step.replays = replays
-    return step
+        shapes = digest(repr({name: weight.shape for name, weight in meta.layers[index].named_parameters()}))
+        yield index, f"{meta.family} layer ({step.layers[index].mlp}, {step.heads}, {weights.dtype}, {shapes[:8]})"
 
 
 def checked_head(meta: MetaModel, hooks: LayerHooks, weights: Weights) -> CardHead | None:
@@ -96,7 +106,10 @@ class _LayerTrials:
         self._tolerance = _TOLERANCES[weights.dtype]
 
     def against_stock(self) -> Trial:
-        return Trial(self._fused, self._stock, self._tolerance)
+        """If either way must wait for weights or for the CPU's experts, a race would time only that."""
+        pager = self._weights.pager_in_use
+        is_resident = all(pager.keeps(tile) for matrix in self._weights.matrices for tile in matrix.tiles)
+        return Trial(self._fused, self._stock, self._tolerance, 1 if is_resident else None)
 
     def replayed(self) -> Trial:
         def replay(length: int) -> torch.Tensor:

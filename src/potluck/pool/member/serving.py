@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from potluck.errors import PotluckError, StateLostError, UsageError
 from potluck.memory.blocks import BlockStore
 from potluck.memory.disk import Reader
 from potluck.memory.process import trim_heap
+from potluck.memory.tier import Tier
 from potluck.model.assemble import assemble, choose_read_mode, load_weights, residency_of
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.kv_cache import KVCache
@@ -74,6 +76,7 @@ class InferenceSession:
     def __init__(self, served: LoadedLayers, session: Session) -> None:
         self._served, self._pipeline, self._session, self._worker = served, served.pipeline, session, session.worker
         self._numbers: dict[int, int] = {}  # the pipeline's sequence number for each of the client's
+        self._card_bytes: Counter[Tier] = Counter()  # of the adapter
         self._slots = KVCache(BlockStore((), 0), HOST)  # the same sequences with no rows, to try steps on
         self._adapter: dict[PagedLinear, Lora] = {}
         self._adapter_bytes = 0
@@ -177,7 +180,9 @@ class InferenceSession:
         linear: Any = dict(served.meta.model.named_modules()).get(factors.module)
         if not isinstance(linear, PagedLinear) or served.meta.layer_of(factors.module) not in served.layers:
             raise ProtocolError("it sent an adapter for a module that is not here")
-        self._compute(partial(self._reserve, 4 * factors.rank * (linear.in_features + linear.out_features)))
+        size_bytes = 4 * factors.rank * (linear.in_features + linear.out_features)
+        self._compute(partial(self._reserve, size_bytes))
+        self._compute(partial(self._reserve_on_card, linear.weights.placement.tier, size_bytes))
         lora = Lora(linear.in_features, linear.out_features, factors.rank, factors.scale, 0.0)
         for name, blank in list(lora.named_parameters()):
             parts = [values_of(self._session.inbox.get(), size) for _, size in cut([(0, 4 * blank.numel())])]
@@ -192,6 +197,14 @@ class InferenceSession:
         served.adapter_bytes += more_bytes
         self._adapter_bytes += more_bytes
         self._pipeline.ram.reserve(self, served.client_bytes + self._adapter_bytes)
+
+    def _reserve_on_card(self, tier: Tier, more_bytes: int) -> None:
+        if tier is self._pipeline.ram:
+            return
+        if self._card_bytes[tier] + more_bytes > tier.room_for(self) // 2:
+            raise UsageError("its card has no room for the adapter. Fold that into the model with `potluck export`.")
+        self._card_bytes[tier] += more_bytes
+        tier.reserve(self, self._card_bytes[tier])
 
     @contextlib.contextmanager
     def _adapted(self) -> Iterator[None]:
@@ -209,7 +222,8 @@ class InferenceSession:
         self._adapter.clear()
         self._served.adapter_bytes -= self._adapter_bytes
         trim_heap()
-        self._pipeline.ram.release(self)
+        for tier in (self._pipeline.ram, *self._card_bytes):
+            tier.release(self)
 
 
 def _joined(parts: list[torch.Tensor], shape: torch.Size, device: torch.device) -> torch.Tensor:
