@@ -26,10 +26,12 @@ test: .venv/installed-dev
 test-kernels: .venv/installed-dev
 	PYTHONPATH=tests TRITON_CACHE_DIR=build/triton $(BIN)/python tests/compile_kernels.py --all
 
-# The CPU kernels on an emulated ARM processor. Each script in tests/emulators/ says what it needs.
+# The CPU kernels and two tiny models on an emulated ARM processor. Each script in tests/emulators/ says what it needs.
 test-arm: .venv/installed-dev
 	PYTHON=$(BIN)/python tests/emulators/arm.sh -q -W error::RuntimeWarning \
-		tests/backends/test_quantised.py tests/backends/test_openmp.py tests/backends/test_arm.py -k "not for_a_mac"
+		tests/backends/test_quantised.py tests/backends/test_openmp.py tests/backends/test_arm.py -k "not for_a_mac" \
+		tests/test_api.py::test_an_answer_is_that_of_stock_transformers \
+		"tests/model/test_quantised.py::test_logits_are_those_of_stock_with_weights_rounded_by_gguf[llama3-int4-0.15]"
 
 # The tests for one machine, on a Windows Python under wine. ARGS chooses among them: make test-wine ARGS=tests/memory
 test-wine: .venv/installed-dev

@@ -50,7 +50,7 @@ def test_the_kernels_for_a_mac_hold_sdot():
 
 @pytest.mark.skipif("QEMU_CPU" not in os.environ, reason="make test-arm chooses the processor")
 def test_sdot_is_used_if_the_processor_has_it():
-    has_sdot = {"neoverse-n1": True, "cortex-a72": False}[os.environ["QEMU_CPU"]]
+    has_sdot = {"neoverse-n1": True, "a64fx": False}[os.environ["QEMU_CPU"]]
     assert target.rounds_activations(Q4_K) == has_sdot
 
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # pytest on an ARM Python, under qemu-user. It needs micromamba, and Debian's qemu-user and libstdc++6-arm64-cross.
-# QEMU_CPU=cortex-a72 is a processor without sdot.
+# QEMU_CPU=a64fx is a processor without sdot.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 prefix=$PWD/build/arm
