@@ -120,13 +120,14 @@ def never_launched(card):
     return sorted(function.__name__ for function in unlaunched if function.__name__ not in called)
 
 
-def check(name, thorough, modules):
+def check(name, thorough, modules, has_every_module):
     """Yield this target's faults."""
     card = CompilingCard(name, thorough)
     for module in modules:
         if "launches" in module:
             module["launches"](card)
-    yield from (f"{name}: no launches() reaches {kernel}" for kernel in never_launched(card))
+    if has_every_module:
+        yield from (f"{name}: no launches() reaches {kernel}" for kernel in never_launched(card))
     for variant in share_of(card):
         try:
             compiled = card.compile(variant)
@@ -146,7 +147,8 @@ def main():
     options = parser.parse_args()
     paths = sorted((Path(__file__).parent / "backends" / "cuda").glob(options.modules))
     modules = [runpy.run_path(str(path)) for path in paths]
-    faults = [fault for name in options.targets for fault in check(name, options.all, modules)]
+    has_every_module = options.modules == parser.get_default("modules")
+    faults = [fault for name in options.targets for fault in check(name, options.all, modules, has_every_module)]
     sys.exit("\n".join(faults) or None)
 
 
