@@ -20,11 +20,13 @@ parser = argparse.ArgumentParser(prog="make gpu ARGS=", description="Test and ti
 parser.add_argument("names", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
 parser.add_argument("--report", type=Path, default=ROOT / "build" / "gpu-report", help="a folder")
 parser.add_argument("--work", type=Path, default=ROOT / "build" / "gpu", help="a folder with 48 GB free")
-parser.add_argument("--seconds", type=float, default=TOTAL_S, help="for all the parts. Their own limits scale with it")
+parser.add_argument("--seconds", type=float, help=f"for all the parts, whose limits scale with it (default: {TOTAL_S})")
 parser.add_argument("--rehearse", action="store_true", help="with tiny models on the CPU. Tests are only collected")
 options = parser.parse_args()
 if unknown := set(options.names) - set(PARTS):
     parser.error(f"there is no part named {min(unknown)}. Choose from {', '.join(PARTS)}")
+if options.seconds is None:
+    options.seconds = TOTAL_S * (3 if options.rehearse else 1)  # with few cores, the first parts take turns
 if not options.seconds > 0:
     parser.error("--seconds must be more than 0")
 

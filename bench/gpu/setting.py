@@ -17,7 +17,7 @@ class Row:
     vram_bytes: int | None = None
     ram_bytes: int | None = None
     tokens: int = 128  # that are timed, after as many that are not
-    cut_vram_bytes: int | None = None  # leaves about as large a share of the cut model off the card
+    cut_vram_bytes: int | None = None  # leaves a part of the cut model off the card
 
     def path(self, folder: Path) -> Path:
         return folder / (f"{self.shape.name}-Q4_K_M.gguf" if self.is_gguf else f"{self.shape.name}-bf16")
