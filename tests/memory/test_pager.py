@@ -144,6 +144,20 @@ def test_an_expert_moves_to_the_card_only_after_several_uses(path):
     assert [one for one in absent if pager.keeps(one[0].tiles[0])] == absent[:1]
 
 
+def test_a_few_experts_make_way_with_no_download_and_their_places_must_be_earned(path, monkeypatch):
+    (matrices, experts), card, vram = make_experts(path, 12), LazyCard(), Tier(300 * KIB)
+    pager = DevicePager(matrices, Pager(matrices, Reader(), Tier(MIB)), card, vram)
+    vram.rebalance()
+    list(pager.load())
+    monkeypatch.setattr(pager.below, "put", None)
+    for size_kib in (100, 0):
+        vram.reserve("KV cache", size_kib * KIB)
+    before = card.copies
+    for one in experts:
+        pager.follow_use({one: 1})
+    assert card.copies == before and not all(map(pager.keeps, pager._resident_tiles()))
+
+
 def test_weights_that_leave_the_card_go_to_ram_and_come_back_with_no_read(path):
     matrices, reader, ram, vram = make_matrices(path, [80] * 20), Reader(), Tier(2 * MIB), Tier(1600 * KIB)
     pager = DevicePager(matrices, Pager(matrices, reader, ram), LazyCard(), vram)

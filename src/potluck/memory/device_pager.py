@@ -16,6 +16,10 @@ from potluck.memory.pager import Pager, Phase
 from potluck.memory.popularity import ON_CARD, Popularity
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile, residency_units
+from potluck.units import MIB
+
+# Experts that make way for a growing KV cache are read again when they are next chosen, as a download would wait.
+_DROPPED_BYTES = 128 * MIB
 
 
 class DevicePager:
@@ -107,7 +111,7 @@ class DevicePager:
         units = {self._unit_of[matrices[0].tiles[0]]: matrices for matrices in shares}
         self._popularity.record(zip(units, shares.values(), strict=True))
         for unit, matrices in units.items():
-            if all(map(self.keeps, unit.offsets)) or not self._lanes.is_free:
+            if all(map(self.keeps, unit.offsets)) or not self._popularity.is_proven(unit) or not self._lanes.is_free:
                 continue
             if unit.rank < self._slabs.count:
                 return self._bring(unit, matrices, None)
@@ -173,8 +177,9 @@ class DevicePager:
         if start < stop:
             leaving = self._forget(self._order[start:stop])
             self.below.leave_above(self._tiles_before[start])
-            for tile, data in leaving.items():
-                self.below.put(tile, data)
+            if start < self._dense_count or sum(map(len, leaving.values())) > _DROPPED_BYTES:
+                for tile, data in leaving.items():
+                    self.below.put(tile, data)
 
     def _home(self, tile: Tile) -> torch.Tensor:
         unit = self._unit_of[tile]

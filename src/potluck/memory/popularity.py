@@ -46,6 +46,10 @@ class Popularity(Generic[Item]):
     def residents_changed(self) -> None:
         self._coldest = None
 
+    def is_proven(self, item: Item) -> bool:
+        """Whether it would displace an item that is never used."""
+        return self._uses[item] > self._policy.lead
+
     def displaced_by(self, item: Item, busy: Callable[[Item], bool]) -> Item | None:
         """A resident of the same size that should give its place to `item`, if there is one."""
         if self._coldest is None:

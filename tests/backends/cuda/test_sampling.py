@@ -158,7 +158,8 @@ def test_a_pass_takes_one_wait_and_gives_the_cpus_text(card, tiny, monkeypatch, 
                 rows.append(len(wanted))
                 return card.upload(real(tokens, batch, wanted, *rest))
 
-            pipeline.forward, pipeline.head_backend = forward, card
+            pipeline.forward = forward
+        monkeypatch.setattr(type(pipeline), "head_backend", card)
         waits, downloads = count_calls(monkeypatch, card, "host_waits"), count_calls(monkeypatch, card, "download")
         assert [answer.token_ids for answer in model.generate(prompts, **options)] == expected
     assert (len(waits), max(rows) > 1) == (len(rows), True)
