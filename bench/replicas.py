@@ -89,7 +89,8 @@ class Network:
                 optimizers.orthogonalise(direction := optimizers.muon_direction(grad, self._moments[name][0], update))
                 optimizers.muon_step(value.data, direction, update)
             else:
-                optimizers.adamw_step(value.data, grad, *self._moments[name], update)
+                mean, square = self._moments[name]
+                optimizers.adamw_step([value.data], [grad], [mean], [square], update)
 
     @torch.no_grad()
     def held_out_loss(self) -> float:

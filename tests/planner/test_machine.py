@@ -170,9 +170,12 @@ def test_a_card_that_fills_up_while_loading_holds_less_or_gets_a_message_that_na
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     with_rates(monkeypatch, card := LazyCard())
-    card.failures = 1000
+    card.failures = 2
     with potluck.load(tiny("llama")) as model:
-        assert list(model.placement) == ["RAM"]
+        assert model._loaded.pipeline.stages[0]._tier.capacity_bytes < 0.7 * card.size_bytes
+    card.failures = 1000
+    with pytest.raises(potluck.BudgetError, match=r"out of memory.*--vram"):
+        potluck.load(tiny("llama"))
     monkeypatch.setattr("potluck.model.assemble.page", run_out)  # where there is nothing to give up
     with pytest.raises(potluck.BudgetError, match=r"out of memory.*--vram"):
         potluck.load(tiny("llama"))
@@ -219,7 +222,8 @@ def test_a_macs_gpu_counts_once_towards_ram(monkeypatch, device):
 
 def test_a_budget_that_cannot_hold_metals_slack_is_for_the_cpu(monkeypatch):
     with_rates(monkeypatch, SharedCard(size_bytes=8 * GIB))
-    ram_bytes = process.resident_bytes() + 250 * MIB
+    monkeypatch.setattr(process, "resident_bytes", lambda: GIB)  # which else falls as earlier tests' memory is freed
+    ram_bytes = GIB + 250 * MIB
     mac = machine.Machine(Resources(ram_bytes))
     mac.check(INFO)
     assert not mac.plan(INFO, range(4), Workload()).accelerated

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from potluck.backends.accelerator import Accelerator
+from potluck.backends.limits import FEW_TOKENS
 
-FEW_TOKENS = 64  # a pass with up to this many is a decoding step: its shapes repeat, and it cannot fill a card
 NO_LIMIT = 2**31 - 1
 TREE_SLOTS = 256  # the most slots from a draft tree's first fork to its end
 # The columns of a plan. Kernels take an item, some tokens of one sequence, at a time: item i is in row i.

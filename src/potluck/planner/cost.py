@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import Literal
 
-from potluck.backends.paging import FEW_TOKENS
+from potluck.backends.limits import FEW_TOKENS
 from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.units import MIB
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from potluck.backends.paging import FEW_TOKENS
+from potluck.backends.limits import FEW_TOKENS
 from potluck.memory.lanes import LANES
 from potluck.planner import budget
 from potluck.planner.cost import Hardware, Processor

@@ -6,7 +6,8 @@ import triton
 from potluck.backends.accelerator import Accelerator
 from potluck.backends.cuda import attention_kernels as kernels
 from potluck.backends.generic.attention import MASKED, BlockAttention, Rule
-from potluck.backends.paging import FEW_TOKENS, NO_LIMIT, Heads, PagedBatch, Paging, Rotary, Span
+from potluck.backends.limits import FEW_TOKENS
+from potluck.backends.paging import NO_LIMIT, Heads, PagedBatch, Paging, Rotary, Span
 from potluck.backends.verdicts import Trial
 
 _MOST_SPLITS = 32
@@ -44,8 +45,7 @@ class AttentionKernels:
             GROUPS=heads.groups,
             PAGE_ROWS=heads.page_rows,
             QUERIES=heads.queries(tokens),
-            KEYS=max(16, min(64, _KEY_BLOCK_BYTES // (sizes["PADDED"] * query.itemsize))),
-            num_stages=2,
+            **self._tuning(heads.queries(tokens), sizes["PADDED"], query.dtype),
             **sizes,
         )
         if partials is not None:
@@ -78,6 +78,12 @@ class AttentionKernels:
         grid = (len(moves), triton.cdiv(row_bytes // 2, _MOVED_WORDS))
         on_card = self._card.upload(moves.contiguous())
         self._card.launch(kernels.move_rows, grid, on_card, moves.shape[1], row_bytes // 2, WORDS=_MOVED_WORDS)
+
+    def _tuning(self, queries: int, padded_size: int, dtype: torch.dtype) -> dict[str, int]:
+        """Without NVIDIA's tensor cores, a product keeps its operands in registers, and larger blocks would spill."""
+        if self._card.has_bf16 and not self._card.is_amd and dtype != torch.float32:
+            return {"KEYS": min(64, _KEY_BLOCK_BYTES // (padded_size * dtype.itemsize)), "num_stages": 2}
+        return {"KEYS": 16, "num_stages": 1, "num_warps": 8}
 
     def _moving_trial(self) -> Trial:
         rows = torch.randn(66, 1100, generator=torch.Generator().manual_seed(0)).to(self._card.device)

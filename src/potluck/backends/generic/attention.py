@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import torch
 from torch.nn import functional
-from torch.nn.attention.bias import causal_lower_right
 
 from potluck.backends.verdicts import Trial
 
@@ -74,6 +73,8 @@ def suits_fused_kernels(query: torch.Tensor, values: torch.Tensor, rule: Rule) -
 
 
 def _causal(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float) -> torch.Tensor:
+    from torch.nn.attention.bias import causal_lower_right  # which takes seconds to import
+
     # Never expand the keys: with a stride of 0 and a mask, CUDA's kernel is wrong at some lengths (pytorch#191937).
     tokens, slots = query.shape[2], keys.shape[2]
     mask = causal_lower_right(tokens, slots) if tokens > 1 else None

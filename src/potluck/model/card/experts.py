@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from potluck.backends.accelerator import Accelerator, Mark
-from potluck.backends.paging import FEW_TOKENS
+from potluck.backends.limits import FEW_TOKENS
 from potluck.memory.device_pager import DevicePager
 from potluck.memory.tiles import Matrix
 from potluck.model.experts import PagedExperts, expert_names

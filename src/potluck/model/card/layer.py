@@ -9,7 +9,8 @@ from potluck.backends.accelerator import Mark
 from potluck.backends.generic.attention import Rule
 from potluck.backends.generic.matmul import Part
 from potluck.backends.generic.quantise import dtype_of
-from potluck.backends.paging import FEW_TOKENS, Paging, Rotary
+from potluck.backends.limits import FEW_TOKENS
+from potluck.backends.paging import Paging, Rotary
 from potluck.formats import FLOAT_FORMATS
 from potluck.model.card.experts import DOWN, UP, CardExperts, Routing
 from potluck.model.card.graphs import OnHost, Step

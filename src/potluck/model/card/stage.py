@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from potluck.backends.accelerator import Accelerator
-from potluck.backends.paging import FEW_TOKENS
+from potluck.backends.limits import FEW_TOKENS
 from potluck.errors import BudgetError, StateLostError
 from potluck.memory.device_pager import DevicePager
 from potluck.model.card.kv_cache import PagedKVCache, open_kv_cache

@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from potluck.backends.paging import FEW_TOKENS, Heads, PagedBatch, Paging
+from potluck.backends.limits import FEW_TOKENS
+from potluck.backends.paging import Heads, PagedBatch, Paging
 from potluck.memory.device_pager import DevicePager
 from potluck.model.card.graphs import Graphs, Step, run_all
 from potluck.model.card.kv_cache import PagedKVCache, spans_of

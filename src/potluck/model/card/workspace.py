@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from potluck.backends.accelerator import Accelerator
-from potluck.backends.paging import FEW_TOKENS, Heads
+from potluck.backends.limits import FEW_TOKENS
+from potluck.backends.paging import Heads
 
 
 class Workspace:
