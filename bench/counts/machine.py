@@ -39,18 +39,20 @@ def machine_with(card: StandIn, weights: Path) -> Iterator[None]:
         return needed_bytes
 
     replacements = {
-        "planner.machine.find_accelerators": lambda device: [card],
-        "planner.machine.measure_card": lambda card, format, dtype, room_bytes, *_: Processor(room_bytes, **CARD),
-        "planner.machine.measure_cpu": lambda format, room_bytes, *_: Processor(room_bytes, **CPU),
-        "planner.machine.measure_disk": lambda weights=None: DISK,
-        "memory.process.available_bytes": lambda: RAM_BYTES,
-        "memory.disk_file.DiskFile.read": read,
+        "potluck.planner.machine.find_accelerators": lambda device: [card],
+        "potluck.planner.machine.measure_card": lambda card, format, dtype, room_bytes, *_: Processor(
+            room_bytes, **CARD
+        ),
+        "potluck.planner.machine.measure_cpu": lambda format, room_bytes, *_: Processor(room_bytes, **CPU),
+        "potluck.planner.machine.measure_disk": lambda weights=None: DISK,
+        "potluck.memory.process.available_bytes": lambda: RAM_BYTES,
+        "potluck.memory.disk_file.DiskFile.read": read,
         # It is a flag to CUDA's kernel, in a subclass of tensors that cannot be made while operations are counted.
-        "backends.generic.attention.causal_lower_right": lambda tokens, slots: None,
+        "torch.nn.attention.bias.causal_lower_right": lambda tokens, slots: None,
     }
     with contextlib.ExitStack() as stack:
         for name, replacement in replacements.items():
-            stack.enter_context(mock.patch(f"potluck.{name}", replacement))
+            stack.enter_context(mock.patch(name, replacement))
         stack.enter_context(counting(card))
         yield
 
