@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from potluck.backends.backend import Backend
+from potluck.backends.limits import CARD_ALIGNMENT
 from potluck.memory.tiles import Tile
 from potluck.units import GIB, round_up
 
-_ALIGNMENT = 256  # of a tile, for kernels' wide loads
 _LARGEST_BYTES = GIB
 
 
@@ -19,7 +19,7 @@ class Unit:
     """Tiles that come and go together: one dense tile, or all of an expert's."""
 
     def __init__(self, tiles: Sequence[Tile], rank: int) -> None:
-        sizes = [round_up(tile.stored.size_bytes, _ALIGNMENT) for tile in tiles]
+        sizes = [round_up(tile.stored.size_bytes, CARD_ALIGNMENT) for tile in tiles]
         self.offsets = dict(zip(tiles, itertools.accumulate(sizes, initial=0), strict=False))
         self.size_bytes = sum(sizes)
         self.sizes = tuple(tile.stored.size_bytes for tile in tiles)

@@ -117,9 +117,8 @@ class Pipeline:
             for span in self._spans(len(batch)):
                 hidden = self._pass(tokens[span], batch[span], rows)
                 for part, own in zip(hidden.split(rows), torch.tensor(targets[span]).split(rows), strict=True):
-                    results.append(
-                        self._head(part).log_softmax(1).gather(1, own[:, None].to(self.head_backend.device))[:, 0].cpu()
-                    )
+                    indices = own[:, None].to(self.head_backend.device)
+                    results.append(self._head(part).log_softmax(1).gather(1, indices)[:, 0].cpu())
         return torch.cat(results)
 
     def carry(self, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 
 from potluck.backends.accelerator import Accelerator
 from potluck.backends.generic.attention import Rule
+from potluck.backends.limits import CARD_ALIGNMENT
 from potluck.backends.paging import Heads, PagedBatch, Paging, Span, can_page
 from potluck.memory.blocks import BlockStore
 from potluck.memory.pages import PageStore
@@ -18,7 +19,6 @@ from potluck.planner.model_info import ModelInfo
 from potluck.units import MIB, round_up
 
 _PAGE_ROWS = 64
-_ALIGNMENT = 256  # of a page, for kernels' wide loads
 _SLAB_BYTES = 32 * MIB
 _BLOCK_BYTES = 16 * MIB  # a block starts at a fraction of this, for each layer of each sequence
 Addresses = list[list[list[int]]]  # of pages, for each run and each layer
@@ -124,7 +124,7 @@ def open_kv_cache(weights: Weights, info: ModelInfo) -> KVCache:
     if not card or not card.kernels:
         return KVCache(BlockStore(weights.levels, block_bytes), weights.backend)
     row_bytes = info.kv_bytes * weights.dtype.itemsize // torch.float32.itemsize
-    page_bytes = round_up(min(_PAGE_ROWS * row_bytes, block_bytes), _ALIGNMENT)
+    page_bytes = round_up(min(_PAGE_ROWS * row_bytes, block_bytes), CARD_ALIGNMENT)
     pages = PageStore(weights.levels, page_bytes, min(weights.tile_bytes, _SLAB_BYTES))
     return PagedKVCache(pages, card, block_bytes)
 
