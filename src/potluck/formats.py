@@ -42,6 +42,22 @@ Q5_K = Format("q5_k", 176, 256)
 Q6_K = Format("q6_k", 210, 256)
 # A byte of exponent, and then places in a table, laid out as in Q4_0.
 MXFP4 = Format("mxfp4", 17, 32)
+# As Q4_0 and Q5_0, with a float16 offset after the scale, in place of the 8 or 16.
+Q4_1 = Format("q4_1", 20, 32)
+Q5_1 = Format("q5_1", 24, 32)
+# A 4-bit scale and minimum for each 16 values, two bits a value, and two float16 factors.
+Q2_K = Format("q2_k", 84, 256)
+# The third bits, the low two, a 6-bit scale for each 16 values, and a float16 factor.
+Q3_K = Format("q3_k", 110, 256)
+# Places in a table of 16 integers. IQ4_NL is laid out as Q4_0. IQ4_XS has a factor, and a 6-bit scale for each 32.
+IQ4_NL = Format("iq4_nl", 18, 32)
+IQ4_XS = Format("iq4_xs", 136, 256)
+# A float16 factor, 4-bit scales, signs, and places in a grid whose entries are 4 (IQ3) or 8 (IQ2) magnitudes.
+IQ3_S = Format("iq3_s", 110, 256)
+IQ3_XXS = Format("iq3_xxs", 98, 256)
+IQ2_S = Format("iq2_s", 82, 256)
+IQ2_XS = Format("iq2_xs", 74, 256)
+IQ2_XXS = Format("iq2_xxs", 66, 256)
 
 # Checkpoints that keep scales apart from values are read into these: a scale, and then the values as they are stored.
 MXFP4_PAIRS = Format("mxfp4_pairs", 17, 32)  # neighbours share a byte, the first in its low half
