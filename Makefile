@@ -2,6 +2,8 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 REPORT ?= build/gpu-report
+# llama.cpp's source, with its programs in build/bin. To use a build that you have, name its folder.
+export LLAMA_CPP ?= build/llama.cpp
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
@@ -42,7 +44,7 @@ test-nat: .venv/installed-dev
 	$(BIN)/pytest -q tests/namespaces
 
 # ARGS chooses benchmarks and their options: make bench ARGS="decode --rounds 1"
-bench: .venv/installed-dev .venv-peers/installed
+bench: .venv/installed-dev .venv-peers/installed $(LLAMA_CPP)/build/bin/llama-server
 	$(BIN)/python -m bench $(ARGS)
 
 # Launches, waits and bytes on a stand-in for a card: make counts ARGS="dense --layers 2 --lines 20"
@@ -64,9 +66,11 @@ gpu-wheels:
 	$(BIN)/python $(INSTALL) --editable '.$(EXTRAS)'
 	touch $@ .venv/installed
 
-# llama.cpp is compiled here, for this processor: a portable build would be slower.
 .venv-peers/installed: constraints.txt
 	$(PYTHON) -m venv .venv-peers
 	$(PEERS)/python $(INSTALL) torch transformers accelerate peft gguf sentencepiece protobuf matplotlib
-	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(PEERS)/python $(INSTALL) --no-binary llama-cpp-python llama-cpp-python
 	touch $@
+
+# It needs cmake and a C++ compiler.
+$(LLAMA_CPP)/build/bin/llama-server: | .venv-peers/installed
+	bench/peers/build_llama.sh $(PEERS)/python $(LLAMA_CPP)

@@ -40,7 +40,7 @@ def run(options: Namespace) -> None:
                     if plain:
                         runs[peer][kind].append(tools.peer(peer, prompt, options.peer_tokens, cap, settings))
                     try:
-                        drafting = tools.with_draft(peer, settings, small)
+                        drafting = tools.with_draft(peer, PROMPTS["story"], cap, small)
                         result = tools.peer(peer, prompt, options.peer_draft_tokens, cap, drafting)
                         runs[f"{peer} with {small.name}"][kind].append(result)
                     except RunFailed as failure:

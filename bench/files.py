@@ -7,13 +7,14 @@ from argparse import Namespace
 from pathlib import Path
 from statistics import median
 
-from bench import report
+from bench import llama, report
 from bench.cap import run_json
 from bench.decode import PROMPT
 from bench.prompt import text_of
-from bench.tools import PEER_PYTHON, ROOT, WORK, Tools, log
+from bench.tools import ROOT, WORK, Tools, log
 
 _QUESTION = "What is the capital of Spain?"
+_ANSWER_TOKENS = 200
 
 
 def run(options: Namespace) -> None:
@@ -27,8 +28,7 @@ def run(options: Namespace) -> None:
         job, key = ("a long prompt", "prompt_tokens_per_s") if prompt is long else ("decoding", "decode_tokens_per_s")
         settings, ours, theirs = tools.best_settings("llama.cpp", prompt, cap, format, key), [], []
         for _ in range(options.rounds):
-            one = tools.potluck(prompt, count, cap, format=format, first_run=bool(cap))
-            ours.append(one | {"prompt_tokens_per_s": one["prompt_tokens"] / one["first_token_s"]})
+            ours.append(tools.potluck(prompt, count, cap, format=format, first_run=bool(cap)))
             theirs.append(
                 tools.peer(
                     "llama.cpp", prompt, min(count, options.peer_tokens) if cap else count, cap, settings, format
@@ -46,18 +46,23 @@ def run(options: Namespace) -> None:
 
 
 def _hand_over(tools: Tools) -> None:
-    potluck, chat = [sys.executable, "-m", "potluck"], [PEER_PYTHON, ROOT / "bench" / "peers" / "chat_llama.py"]
+    potluck = [sys.executable, "-m", "potluck"]
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
         adapter, file = Path(scratch, "pirate"), Path(scratch, "pirate.gguf")
         run_json(
             [*potluck, "train", tools.folder, "--data", ROOT / "examples" / "pirate.jsonl", "--out", adapter, "--json"]
         )
         subprocess.run([*potluck, "export", adapter, "--out", file, "--quant", "int8"], check=True, capture_output=True)
-        asking = [_QUESTION, "--temperature", 0, "--max-tokens", 200, "--json"]
+        asking = [_QUESTION, "--temperature", 0, "--max-tokens", _ANSWER_TOKENS, "--json"]
         answers = {
-            "llama.cpp, the base": run_json([*chat, tools.gguf("Q8_0"), _QUESTION]),
+            "llama.cpp, the base": _llama_answer(tools.gguf("Q8_0")),
             "potluck, the adapter": run_json([*potluck, "run", tools.folder, "--adapter", adapter, *asking]),
-            "llama.cpp, the exported file": run_json([*chat, file, _QUESTION]),
+            "llama.cpp, the exported file": _llama_answer(file),
         }
     rows = [[name, repr(one["text"][:100]), one["finish_reason"]] for name, one in answers.items()]
     report.table(_QUESTION, ["", "Answer", "End"], rows)
+
+
+def _llama_answer(file: Path) -> dict[str, str]:
+    with llama.serving(file, 2 * _ANSWER_TOKENS) as server:
+        return server.chat(_QUESTION, _ANSWER_TOKENS)

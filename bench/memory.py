@@ -24,7 +24,7 @@ def run(options: Namespace) -> None:
         peers = {}
         for peer in options.peers:
             peers[peer] = peer, tools.best_settings(peer, _PROMPT, cap), options.peer_tokens
-            peers[f"{peer} with a draft"] = peer, tools.with_draft(*peers[peer][:2], small), options.peer_draft_tokens
+            peers[f"{peer} with a draft"] = peer, tools.with_draft(peer, _PROMPT, cap, small), options.peer_draft_tokens
         runs = defaultdict(list)
         for _ in range(options.rounds):
             for name, checkout in checkouts.items():

@@ -1,6 +1,11 @@
-"""Tables in Markdown, ready for the docs."""
+"""Tables in Markdown, ready for the docs, and notes on the way to them."""
 
+import sys
 from collections.abc import Sequence
+
+
+def log(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

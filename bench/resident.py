@@ -26,9 +26,7 @@ def run(options: Namespace) -> None:
         settings, speeds = tools.best_settings("llama.cpp", prompt, None, format, key), defaultdict(list)
         for _ in range(options.rounds):
             ours = tools.potluck(prompt, count, None, *(["--quant", quant] if quant else []))
-            speeds["potluck"].append(
-                (ours | {"prompt_tokens_per_s": ours["prompt_tokens"] / ours["first_token_s"]})[key]
-            )
+            speeds["potluck"].append(ours[key])
             speeds["llama.cpp"].append(tools.peer("llama.cpp", prompt, count, None, settings, format)[key])
             log(f"  {name}: " + ", ".join(f"{tool} {values[-1]:.2f}" for tool, values in speeds.items()))
         mine, theirs = map(median, speeds.values())

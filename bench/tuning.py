@@ -1,0 +1,66 @@
+"""Finding a peer's fastest settings by trial. Every trial is recorded, and none is repeated."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.cap import RunFailed
+from bench.report import log
+
+Settings = dict[str, Any]
+_CLEAR_GAIN = 1.02  # a smaller one is noise, and the peer's own default is then the better guess
+
+
+def fastest(record: Path, start: Settings, changes: Sequence[Settings], speed: Callable[[Settings], float]) -> Settings:
+    """Try each change in turn, on top of those that have helped so far."""
+    trials = json.loads(record.read_text()) if record.exists() else {}
+    best, best_speed = start, 0.0
+    for change in [{}, *changes]:
+        settings = best | change
+        name = json.dumps(settings, sort_keys=True)
+        if name not in trials:
+            try:
+                trials[name] = speed(settings)
+                log(f"  trying {name}: {trials[name]:.2f} tokens/s")
+            except RunFailed as failure:
+                log(f"  trying {name}: {failure}")
+                trials[name] = 0.0
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.write_text(json.dumps(trials, indent=1))
+        if trials[name] > _CLEAR_GAIN * best_speed:
+            best, best_speed = settings, trials[name]
+    if not best_speed:
+        record.unlink()
+        raise RunFailed(f"{record.stem} ran with none of its settings")
+    return best
+
+
+def llama_choices(capped: bool, long_prompt: bool) -> tuple[Settings, list[Settings]]:
+    """llama-server's flags to start from, and the changes to try."""
+    threads = torch.get_num_threads()
+    start = {"--threads": threads, "--flash-attn": "on"}
+    changes: list[Settings] = [{"--flash-attn": "off"}]
+    if long_prompt:
+        changes += [{"--ubatch-size": 128}, {"--ubatch-size": 1024}]
+    if not capped:
+        return start, [*changes, {"--load-mode": "none"}, {"--no-repack": True}]
+    # Repacked weights cannot be paged out, and warming up would read the whole file.
+    start |= {"--no-repack": True, "--no-warmup": True}
+    return start, [{"--threads": max(1, threads // 2)}, {"--threads": 2 * threads}, *changes, {"--no-repack": False}]
+
+
+def llama_draft_choices(draft: Path) -> tuple[Settings, list[Settings]]:
+    start = {"--model-draft": str(draft), "--spec-type": "draft-simple", "--spec-draft-n-max": 7}
+    lengths = [{"--spec-draft-n-max": count} for count in (3, 15)]
+    return start, [*lengths, {"--spec-draft-n-max": 15, "--spec-draft-p-min": 0.5}]
+
+
+def accelerate_choices(cap_mib: int | None) -> tuple[Settings, list[Settings]]:
+    if not cap_mib:
+        return {"dtype": "bfloat16"}, [{"dtype": "float32"}]
+    # The interpreter takes about 400 MiB of the cap, and the layer being streamed needs room as well.
+    first, *others = [{"max_memory": f"{cap_mib - spare}MiB"} for spare in (500, 624, 760) if cap_mib > spare]
+    return {"dtype": "bfloat16"} | first, others
