@@ -16,6 +16,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from potluck.cache import remember
+from potluck.checkpoint.joined import Joined
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UsageError
 from potluck.model.lora import is_factor
@@ -36,6 +37,8 @@ class Source:
 
     @classmethod
     def of(cls, stored: StoredTensor) -> "Source":
+        if isinstance(stored, Joined):
+            return cls(stored.shape, stored.parts)
         columns = stored.shape[-1] if len(stored.shape) > 1 else 1
         rows = math.prod(stored.shape[:-1] if len(stored.shape) > 1 else stored.shape)
         shape = (*stored.shape[:-2], *stored.shape[:-3:-1]) if stored.transposed else stored.shape

@@ -9,6 +9,7 @@ from potluck.checkpoint.tensors import StoredTensor
 FAMILIES = {
     "llama": "llama", "mistral3": "mistral", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe",
     "gemma2": "gemma2", "gemma3": "gemma3_text", "phi3": "phi3", "gpt-oss": "gpt_oss",
+    "granite": "granite", "granitemoe": "granitemoe", "smollm3": "smollm3",
 }  # fmt: skip
 YARN = {
     "factor": "factor", "original_context_length": "original_max_position_embeddings", "yarn_truncate": "truncate",
@@ -60,6 +61,15 @@ def config_of(fields: Mapping[str, Any], tensors: Tensors, values: ReadValues) -
             config |= {"moe_intermediate_size": tensors["blk.0.ffn_up_exps.weight"].shape[1], "norm_topk_prob": True}
         elif kind == "llama":
             config["model_type"] = "mixtral"
+    if kind.startswith("granite"):
+        if own.get("rope.scaling.finetuned") is False:
+            raise NotImplementedError("attention without positions")
+        config |= {
+            "attention_multiplier": own.get("attention.scale") or config["head_dim"] ** -0.5,
+            "embedding_multiplier": own.get("embedding_scale") or 1.0,
+            "residual_multiplier": own.get("residual_scale") or 1.0,
+            "logits_scaling": own["logit_scale"],
+        }
     if kind in _WINDOW_PERIODS:
         config["layer_types"] = _layer_types(own, _WINDOW_PERIODS[kind])
     if kind in _LAYERS_OF_27B:

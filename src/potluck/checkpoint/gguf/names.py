@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from potluck.checkpoint.joined import join
 from potluck.checkpoint.recipes import Alternating, LessOne, Unpaired, made
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.formats import F32
@@ -18,7 +19,8 @@ INSIDE = {
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
 }
 HEAD_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
-PAIRED_FAMILIES = ("llama", "mistral", "mixtral", "ministral3")  # whose queries and keys llama.cpp reorders
+# whose queries and keys llama.cpp reorders
+PAIRED_FAMILIES = ("llama", "mistral", "mixtral", "ministral3", "granite", "granitemoe", "smollm3")
 _GEMMA = {
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
@@ -31,6 +33,11 @@ _OWN = {
     | {f"ffn_{part}_exps": f"mlp.experts.*.{part}_proj" for part in ("gate", "up", "down")},
     "mixtral": {"ffn_gate_inp": "block_sparse_moe.gate"}
     | {f"ffn_{part}_exps": f"block_sparse_moe.experts.*.w{n}" for n, part in enumerate(("gate", "down", "up"), 1)},
+    "granitemoe": {
+        "ffn_gate_inp": "block_sparse_moe.router",
+        "ffn_gate_exps": "block_sparse_moe.experts.gate_up_proj",
+        "ffn_down_exps": "block_sparse_moe.experts.down_proj",
+    },
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA | HEAD_NORMS,
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
@@ -57,7 +64,7 @@ def renamed(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> d
     family, found = config["model_type"], dict[str, StoredTensor]()
     inside = INSIDE | _OWN.get(family, {})
     for name, tensor in tensors.items():
-        if name.startswith("rope_f") or (family == "gpt_oss" and ".ffn_up_exps." in name):
+        if name.startswith("rope_f") or (family in ("gpt_oss", "granitemoe") and ".ffn_up_exps." in name):
             continue
         layer, part, kind = match.groups() if (match := _NAME.fullmatch(name)) else ("", "", "")
         known = part in (inside if layer else OUTSIDE) and int(layer or 0) < config["num_hidden_layers"]
@@ -66,6 +73,11 @@ def renamed(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> d
         stem = f"model.layers.{layer}.{inside[part]}" if layer else OUTSIDE[part]
         if "*" in stem:
             found |= {f"{stem.replace('*', str(n))}.{kind}": tensor.item(n) for n in range(config["num_local_experts"])}
+        elif part.endswith("_exps") and family == "granitemoe":
+            halves = [tensor, tensors[name.replace("gate", "up")]] if "gate" in part else [tensor]
+            experts, rows, columns = tensor.shape
+            pieces = (half.item(expert) for expert in range(experts) for half in halves)
+            found[stem] = join((experts, rows * len(halves), columns), pieces)
         elif part.endswith("_exps"):
             tensor = _alternating(tensor, tensors[name.replace("gate", "up")]) if "gate" in part else tensor
             found[f"{stem}_bias" if kind == "bias" else stem] = replace(tensor, transposed=kind == "weight")
