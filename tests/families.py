@@ -86,17 +86,21 @@ FAMILIES = {
 def write_checkpoint(folder, model_type, settings, dtype, **saving):
     config = transformers.AutoConfig.for_model(model_type, **COMMON | settings)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        # The stock initialisation is so small, and its biases so zero, that wrong attention would hardly show.
-        for weight in model.parameters():
-            if weight.dim() > 1:
-                weight.normal_(std=0.12)
-            else:
-                weight += 0.2 * torch.randn_like(weight)
+    model = randomise(transformers.AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(folder, **saving)
     write_tokenizer(folder)
     return folder
+
+
+@torch.no_grad()
+def randomise(model):
+    """The stock initialisation is so small, and its biases so zero, that wrong attention would hardly show."""
+    for weight in model.parameters():
+        if weight.dim() > 1:
+            weight.normal_(std=0.12)
+        else:
+            weight += 0.2 * torch.randn_like(weight)
+    return model
 
 
 def write_tokenizer(folder):
