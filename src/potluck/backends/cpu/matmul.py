@@ -31,9 +31,7 @@ class Operand:
 
     def multiply(self, weights: int, format: Format, rows: int, out: int, out_stride: int) -> None:
         """Write x @ W.T at the address `out`, for the rows at the address `weights`."""
-        rounded = rounds_activations(format)
-        as_panels = self._tokens > (_ROUNDED_GEMV_TOKENS if rounded else _GEMV_TOKENS)
-        layout = _rounded_layout(format, as_panels) if rounded else None
+        as_panels, layout = choose_kernel(format, self._tokens)
         if layout not in self._forms:
             self._forms[layout] = self._make_form(layout, as_panels)
         tile = (weights, rows, self._columns, format.size_bytes(self._columns))
@@ -44,10 +42,17 @@ class Operand:
         if layout is None:
             return pack(self._x) if as_panels else self._x
         blocks = self._columns // BLOCK
-        rounded = torch.zeros(_rounded_bytes(layout, self._tokens, blocks), dtype=torch.uint8)
+        rounded = torch.zeros(rounded_bytes(layout, self._tokens, blocks), dtype=torch.uint8)
         run = get_kernel("rounding").run if self._tokens > PANEL else get_kernel("rounding").run_alone
         run(self._x.data_ptr(), self._tokens, blocks, rounded.data_ptr(), layout)
         return rounded
+
+
+def choose_kernel(format: Format, tokens: int) -> tuple[bool, int | None]:
+    """Whether `gemm` multiplies, rather than `gemv`, and the layout of rounded activations if it takes those."""
+    rounded = rounds_activations(format)
+    as_panels = tokens > (_ROUNDED_GEMV_TOKENS if rounded else _GEMV_TOKENS)
+    return as_panels, _rounded_layout(format, as_panels) if rounded else None
 
 
 def _rounded_layout(format: Format, as_panels: bool) -> int:
@@ -56,7 +61,7 @@ def _rounded_layout(format: Format, as_panels: bool) -> int:
     return target.AS_SPANS if format.block == BLOCK else target.AS_LONG_BLOCKS
 
 
-def _rounded_bytes(layout: int, tokens: int, blocks: int) -> int:
+def rounded_bytes(layout: int, tokens: int, blocks: int) -> int:
     if layout == target.AS_PANELS:
         return -(-tokens // PANEL) * blocks * target.PANEL_BLOCK_BYTES
     if layout == target.AS_SPANS:
