@@ -8,6 +8,7 @@ from potluck.formats import FP8, MXFP4, MXFP4_PAIRS, NF4, TABLES, Format
 
 # Where the float16 factors of ggml's blocks are, if not at the start.
 _FACTORS = {"q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,), "q2_k": (80, 82), "q3_k": (108,), "q4_1": (0, 2)}
+_FACTORS["q5_1"] = (0, 2)
 Q2_K, Q3_K, IQ4_NL = Format("q2_k", 84, 256), Format("q3_k", 110, 256), Format("iq4_nl", 18, 32)
 
 

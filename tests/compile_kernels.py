@@ -16,6 +16,7 @@ import tempfile
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -70,7 +71,9 @@ class CompilingCard(Accelerator):
         self.variants.setdefault((kernel, repr((specialisation, extras))), variant)
 
     def compile(self, variant):
-        return triton.compile(variant.source, self.target.gpu, variant.options.__dict__)
+        with mock.patch("triton.language.target_info.driver") as driver:  # which a kernel asks for its target
+            driver.active.get_current_target.return_value = self.target.gpu
+            return triton.compile(variant.source, self.target.gpu, variant.options.__dict__)
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,16 @@ from blocks import Q2_K, random_weights
 from cards import DTYPE, REAL, kernel_card
 from potluck.backends.generic.matmul import Part
 from potluck.backends.generic.quantise import dtype_of
-from potluck.formats import BF16, F16, F32, FUSED_FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
+from potluck.formats import BF16, F16, F32, FP8, FUSED_FORMATS, IQ2_S, IQ4_XS, MXFP4, NF4, Q3_K, Q4_0, Q4_K, Q6_K, Q8_0
 
 pytest.importorskip("triton")
 
 from potluck.backends.cuda import matmul
 from potluck.backends.cuda.matmul_trial import make_trial
+
+# All products read a format by the same code, so that a few formats serve for most: one for each way of reading.
+SAMPLE = (F32, BF16, Q8_0, Q4_0, Q4_K, Q6_K, Q3_K, IQ4_XS, IQ2_S, MXFP4, NF4, FP8)
+AFFORDABLE = FUSED_FORMATS if REAL else SAMPLE
 
 
 def each(formats):
@@ -55,7 +59,7 @@ def cases(*rows):
 
 @cases(
     *((format, 1, torch.float32) for format in FUSED_FORMATS),
-    *((format, 5, DTYPE) for format in FUSED_FORMATS),
+    *((format, 5, DTYPE) for format in AFFORDABLE),
     *((format, 2, DTYPE) for format in (BF16, Q4_K)),
     *((format, 17, torch.float32) for format in (F32, Q4_0)),
     (F16, 65, DTYPE),
@@ -72,7 +76,7 @@ def test_parts_are_written_to_their_own_columns(card, format, tokens, dtype):
     assert_close(out, expected, dtype)
 
 
-@cases(*((format, 65, DTYPE) for format in FUSED_FORMATS), (Q4_0, 1, DTYPE), (Q4_0, 17, torch.float32))
+@cases(*((format, 65, DTYPE) for format in AFFORDABLE), (Q4_0, 1, DTYPE), (Q4_0, 17, torch.float32))
 def test_a_transposed_product_is_added(card, format, tokens, dtype):
     data, values = tile(card, format, 70, width(format))
     x, out = normal(card, tokens, 75, dtype=dtype), normal(card, tokens, width(format), dtype=dtype)
@@ -166,7 +170,7 @@ def launches(card):
     for way, tokens in ways + large_ways:
         way(Q4_K, tokens)
     dense(Q4_K, 512, torch.float32)
-    for index, format in enumerate(FUSED_FORMATS):
+    for index, format in enumerate(FUSED_FORMATS if card.thorough else SAMPLE):
         for way, tokens in ways + large_ways if card.thorough else [ways[index % len(ways)]]:
             way(format, tokens)
     if card.thorough:

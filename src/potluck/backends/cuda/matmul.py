@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -11,9 +12,10 @@ from potluck.backends.accelerator import Accelerator
 from potluck.backends.cuda import matmul_kernels
 from potluck.backends.cuda.matmul_shapes import Shape, Shapes, pairs_in_block
 from potluck.backends.cuda.matmul_trial import make_trial
+from potluck.backends.cuda.unpack_tables import make_table
 from potluck.backends.generic.matmul import UNPACKED_BYTES, Part
 from potluck.backends.verdicts import Trial
-from potluck.formats import FUSED_FORMATS, NF4, TABLES, Format
+from potluck.formats import F32, FUSED_FORMATS, Format
 
 _FEW_TOKENS = 64  # up to here a launch costs more than the library's GEMM can gain
 _PARTS = 3  # in one launch
@@ -32,14 +34,15 @@ class MatmulKernels:
     def __init__(self, card: Accelerator, programs: int | None = None) -> None:
         """`programs` is how many fill the card."""
         self._card, self._programs = card, programs or card.multiprocessors
-        self._table = card.upload(torch.tensor(TABLES[NF4], dtype=torch.float32))
-        self._no_data = self._table.view(torch.uint8)
+        self._table = cache(lambda format: card.upload(make_table(format)))
+        self._no_data = self._table(F32).view(torch.uint8)
         self._taken: dict[tuple[Format, int, torch.dtype], bool] = {}
 
     def takes(self, format: Format, columns: int, dtype: torch.dtype) -> bool:
         """Whether the other methods may be given such weights and activations. The first call may try them out."""
         key = format, columns, dtype
         if key not in self._taken:
+            self._table(format)  # now, as a graph cannot hold its upload
             readable = format in FUSED_FORMATS and columns % format.block == 0
             computable = self._card.has_bf16 if dtype == torch.bfloat16 else dtype in (torch.float16, torch.float32)
             path = f"matmul of {str(dtype).removeprefix('torch.')} with {columns} columns of {format.name}"
@@ -69,7 +72,7 @@ class MatmulKernels:
             shape = shapes.for_transposed(tokens)
             grid = -(-tokens // shape.tokens), -(-columns // shape.depth)
             sizes = part.rows, tokens, columns, x.stride(0), out.stride(0)
-            arguments = x[:, part.span], out, part.data, self._table, *sizes
+            arguments = x[:, part.span], out, part.data, self._table(part.format), *sizes
             self._launch(matmul_kernels.multiply_transposed, grid, arguments, part.format, shape)
 
     def group(self, ids: torch.Tensor, experts: int) -> Grouping:
@@ -102,7 +105,7 @@ class MatmulKernels:
         shape = Shapes(self._card, format, x.dtype).for_experts(size, columns)
         grid = blocks, -(-rows // shape.rows), addresses.shape[1]
         sizes = rows, columns, ids.shape[1] if per_token else 1, addresses.stride(0), out.stride(0)
-        arguments = x, out, ids, slots, addresses, self._table, *sizes
+        arguments = x, out, ids, slots, addresses, self._table(format), *sizes
         self._launch(matmul_kernels.multiply_experts, grid, arguments, format, shape)
 
     def _multiply_together(self, x: torch.Tensor, parts: list[Part], out: torch.Tensor, shapes: Shapes) -> None:
@@ -111,7 +114,7 @@ class MatmulKernels:
         data, rows, firsts = zip(*places, *[(self._no_data, 0, 0)] * (_PARTS - len(parts)), strict=True)
         shape = shapes.for_parts(tokens, sum(rows), columns, self._programs)
         blocks = sum(-(-own // shape.rows) for own in rows) * -(-tokens // shape.tokens)
-        arguments = x, out, *data, self._table, *rows, *firsts, tokens, columns, out.stride(0)
+        arguments = x, out, *data, self._table(shapes.format), *rows, *firsts, tokens, columns, out.stride(0)
         self._launch(matmul_kernels.multiply_parts, (blocks,), arguments, shapes.format, shape)
 
     def _unpacked(self, parts: list[Part], columns: int, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Tensor]]:
@@ -124,7 +127,7 @@ class MatmulKernels:
             values = part.data.new_empty((pieces[0].rows, columns), dtype=dtype)
             for piece in pieces:
                 grid = -(-piece.rows // 16), -(-columns // 256)
-                arguments = values, piece.data, self._table, piece.rows, columns
+                arguments = values, piece.data, self._table(part.format), piece.rows, columns
                 format = {"FORMAT": part.format.name, "BYTES": part.format.size_bytes(256)}
                 self._card.launch(matmul_kernels.unpack, grid, *arguments, **format, ROWS=16, DEPTH=256)
                 yield piece.span, values[: piece.rows]

@@ -8,7 +8,7 @@ from potluck.backends.accelerator import Accelerator
 from potluck.backends.generic.matmul import Matmul, Part
 from potluck.backends.generic.quantise import dtype_of
 from potluck.backends.verdicts import AWKWARD_LENGTHS, Trial
-from potluck.formats import FP8, MXFP4, MXFP4_PAIRS, NF4, Q4_K, Q5_K, Q6_K, Format
+from potluck.formats import FP8, MXFP4, MXFP4_PAIRS, NF4, Q2_K, Q3_K, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Format
 
 if TYPE_CHECKING:
     from potluck.backends.cuda.matmul import MatmulKernels
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 _ROWS = 80  # in each of two tiles, which also stand for two experts
 _LENGTHS = (*AWKWARD_LENGTHS, 9, 17)  # between them they take every shape
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # the user may have allowed torch TF32
-_FACTORS = {Q4_K: slice(0, 4), Q5_K: slice(0, 4), Q6_K: slice(208, 210), NF4: slice(0, 4), FP8: slice(0, 4)}
+_FACTORS = {Q2_K: slice(80, 84), Q3_K: slice(108, 110), Q6_K: slice(208, 210)}
+_FACTORS |= dict.fromkeys((Q4_1, Q5_1, Q4_K, Q5_K, NF4, FP8), slice(0, 4))
 
 
 def make_trial(kernels: "MatmulKernels", card: Accelerator, format: Format, columns: int, dtype: torch.dtype) -> Trial:

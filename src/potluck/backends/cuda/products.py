@@ -5,7 +5,8 @@
 import triton
 import triton.language as tl
 
-from potluck.backends.cuda.unpack import join_four, read_strips, strip_column
+from potluck.backends.cuda.unpack import read_strips, strip_column
+from potluck.backends.cuda.words import join_four
 
 
 @triton.jit
@@ -67,7 +68,7 @@ def read_block(starts, first, columns, table, FORMAT: tl.constexpr, WIDTH: tl.co
     """Weights, as (rows, WIDTH). Beyond the last column they are finite, and mean nothing."""
     if starts.dtype.element_ty == tl.uint8:
         strip = tl.minimum(first // 32 + tl.arange(0, WIDTH // 32), columns // 32 - 1)[None, :]
-        words, scales, offsets = read_strips(starts, strip, FORMAT)
+        words, scales, offsets = read_strips(starts, strip, table, FORMAT)
         if FORMAT == "fp8" or FORMAT == "nf4" or FORMAT == "mxfp4" or FORMAT == "mxfp4_pairs":
             values = _decoded(words, table, FORMAT) * scales[:, :, :, None]
         else:
@@ -82,7 +83,7 @@ def read_block(starts, first, columns, table, FORMAT: tl.constexpr, WIDTH: tl.co
 
 @triton.jit
 def _strip_products(starts, strip, x, table, FORMAT: tl.constexpr):
-    words, scales, offsets = read_strips(starts, strip, FORMAT)
+    words, scales, offsets = read_strips(starts, strip, table, FORMAT)
     tl.debug_barrier()  # or the assembler saves registers by delaying each load, and waits for memory again and again
     inputs = tl.join(_run_inputs(x + strip_column(strip, 0, FORMAT)), _run_inputs(x + strip_column(strip, 1, FORMAT)))
     inputs = tl.permute(inputs, 0, 1, 3, 2).to(tl.float32)  # (1, strips, 2, 16)

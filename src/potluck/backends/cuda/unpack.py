@@ -10,13 +10,31 @@ further axes are made by `tl.join`, which keeps them within a thread.
 import triton
 import triton.language as tl
 
+from potluck.backends.cuda.unpack_iq import read_grid, read_iq4
+from potluck.backends.cuda.words import (
+    align,
+    cut,
+    funnel,
+    load_bits,
+    load_loose_word,
+    load_loose_words,
+    load_number,
+    load_pair,
+    load_pairs,
+    load_vector,
+    load_words,
+    low_half,
+    split_four,
+    spread_bits,
+)
+
 NIBBLES = tl.constexpr(0x0F0F0F0F)
 
 
 @triton.jit
 def strip_column(strip, run, FORMAT: tl.constexpr):
     """The column at which a run starts."""
-    if FORMAT == "q4_k" or FORMAT == "q5_k":
+    if FORMAT == "q2_k" or FORMAT == "q3_k" or FORMAT == "q4_k" or FORMAT == "q5_k":
         column = strip // 2 * 64 + strip % 2 * 16 + run * 32
     elif FORMAT == "q6_k":
         column = strip // 4 * 128 + strip % 4 * 16 + run * 64
@@ -26,7 +44,7 @@ def strip_column(strip, run, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def read_strips(row, strip, FORMAT: tl.constexpr):
+def read_strips(row, strip, table, FORMAT: tl.constexpr):
     """Words as (rows, strips, 4, 2), and scales and offsets as (rows, strips, 2). The last axis is the run."""
     # Triton's versions differ on which axis a load's threads go along, so the loads are left only one.
     row, strip = tl.broadcast(row, strip)
@@ -40,11 +58,24 @@ def read_strips(row, strip, FORMAT: tl.constexpr):
     elif FORMAT == "q6_k":
         words, scales = _q6_k(row + strip // 8 * 210, strip % 8)
         offsets = scales * -32
+    elif FORMAT == "q2_k":
+        words, scales, offsets = _q2_k(row + strip // 8 * 84, (strip % 8).to(tl.uint32))
+    elif FORMAT == "q3_k":
+        words, scales, offsets = _q3_k(row + strip // 8 * 110, (strip % 8).to(tl.uint32))
+    elif FORMAT == "q4_1" or FORMAT == "q5_1":
+        words, scale, offset = _with_offset(row, strip, FORMAT)
+        scales, offsets = tl.join(scale, scale), tl.join(offset, offset)
+    elif FORMAT == "iq4_nl" or FORMAT == "iq4_xs":
+        words, scales = read_iq4(row, strip, table, FORMAT)
+        offsets = scales * -128
+    elif FORMAT == "iq3_s" or FORMAT == "iq3_xxs" or FORMAT == "iq2_s" or FORMAT == "iq2_xs" or FORMAT == "iq2_xxs":
+        words, scales = read_grid(row, strip, table, FORMAT)
+        offsets = scales * -64
     else:
         words, scale, zero_level = _short_block(row, strip, FORMAT)
         scales = tl.join(scale, scale)
         offsets = scales * -zero_level
-    if FORMAT == "q4_0" or FORMAT == "q4_k":  # their high nibbles are left where they lie
+    if FORMAT == "q4_0" or FORMAT == "q4_1" or FORMAT == "q4_k":  # their high nibbles are left where they lie
         scales *= tl.where(tl.arange(0, 2) == 0, 1.0, 0.0625)
     return words.reshape(ROWS, STRIPS, 4, 2), scales.reshape(ROWS, STRIPS, 2), offsets.reshape(ROWS, STRIPS, 2)
 
@@ -54,119 +85,101 @@ def _short_block(row, strip, FORMAT: tl.constexpr):
     zero_level = 0.0
     if FORMAT == "q8_0":
         block = row + strip * 34
-        aligned, shift = _align(block + 2)
-        words = tl.join(_cut(aligned, shift, None), _cut(aligned + 4, shift, shift != 0)) ^ 0x80808080
-        scale, zero_level = _number(block, tl.float16), 128.0
+        aligned, shift = align(block + 2)
+        words = tl.join(cut(aligned, shift, None), cut(aligned + 4, shift, shift != 0)) ^ 0x80808080
+        scale, zero_level = load_number(block, tl.float16), 128.0
     elif FORMAT == "q4_0":
         block = row + strip * 18
-        words = _nibbles_in_place(_loose_words(block + 2))
-        scale, zero_level = _number(block, tl.float16), 8.0
+        words = _nibbles_in_place(load_loose_words(block + 2))
+        scale, zero_level = load_number(block, tl.float16), 8.0
     elif FORMAT == "q5_0":
         block = row + strip * 22
-        fifths = tl.join(_fifth_bits(block + 2), _fifth_bits(block + 4))
-        words = _nibbles(_loose_words(block + 6)) | fifths
-        scale, zero_level = _number(block, tl.float16), 16.0
+        words = _nibbles(load_loose_words(block + 6)) | spread_bits(load_loose_word(block + 2), 4)
+        scale, zero_level = load_number(block, tl.float16), 16.0
     elif FORMAT == "fp8":
         block = row + strip * 36
-        words = tl.join(_words(block + 4), _words(block + 20))
-        scale = _number(block, tl.float32)
+        words = tl.join(load_words(block + 4), load_words(block + 20))
+        scale = load_number(block, tl.float32)
     elif FORMAT == "nf4":
         block = row + strip * 20
-        packed = _words(block + 4)
+        packed = load_words(block + 4)
         words = _neighbours((packed >> 4) & NIBBLES | (packed & NIBBLES) << 4)
-        scale = _number(block, tl.float32)
+        scale = load_number(block, tl.float32)
     else:
         block = row + strip * 17
-        places = _nibbles(_loose_words(block + 1)) if FORMAT == "mxfp4" else _neighbours(_loose_words(block + 1))
+        places = (
+            _nibbles(load_loose_words(block + 1)) if FORMAT == "mxfp4" else _neighbours(load_loose_words(block + 1))
+        )
         words = (places & 0x07070707) << 2 | (places & 0x08080808) << 4  # as E4M3, 64 times too small
         scale = tl.maximum(tl.load(block).to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     return words, scale, zero_level
 
 
 @triton.jit
+def _with_offset(row, strip, FORMAT: tl.constexpr):
+    if FORMAT == "q4_1":
+        block = row + strip * 20
+        factors, words = load_bits(block, tl.uint32), _nibbles_in_place(load_words(block + 4))
+    else:
+        block = row + strip * 24
+        factors, fifths = load_pair(block)
+        words = _nibbles(load_pairs(block + 8)) | spread_bits(fifths, 4)
+    return words, low_half(factors), low_half(factors >> 16)
+
+
+@triton.jit
+def _q2_k(block, strip):
+    """The second run's levels are left where they lie, four times too large."""
+    packed = load_words(block + 16 + strip // 4 * 32 + strip % 2 * 16) >> ((strip & 2) * 2)[:, :, None]
+    both = load_bits(block + strip // 2 * 4, tl.uint32) >> strip % 2 * 8  # in its first byte and its third
+    factors = load_bits(block + 80, tl.uint32)
+    scales = _scaled_bytes(both & 0x0F | both >> 8 & 0x0F00, low_half(factors))
+    offsets = _scaled_bytes(both >> 4 & 0x0F | both >> 12 & 0x0F00, -low_half(factors >> 16))
+    return (
+        tl.join(packed & 0x03030303, packed & 0x0C0C0C0C),
+        scales * tl.where(tl.arange(0, 2) == 0, 1.0, 0.25),
+        offsets,
+    )
+
+
+@triton.jit
+def _q3_k(block, strip):
+    """So are these."""
+    aligned, shift = align(block)
+    high = cut(aligned + strip % 2 * 4, shift + (strip & 6), None)
+    low = cut(aligned + (8 + strip // 4 * 8 + strip % 2 * 4), shift + (strip & 2) * 2, None)
+    words = tl.join(low & 0x03030303 | high << 2 & 0x04040404, low & 0x0C0C0C0C | high << 3 & 0x10101010)
+    nibbles, last = aligned + (24 + strip // 2 % 2), tl.load(aligned + 27)
+    lows = funnel(tl.load(nibbles), tl.load(nibbles + 1), shift + strip % 2 * 8 + (strip & 4))
+    highs = funnel(tl.load(aligned + 26), last, shift + strip % 2 * 8 + (strip & 6))
+    both, factor = lows & 0x0F000F | highs << 4 & 0x300030, low_half(last >> shift)
+    scales = _scaled_bytes(both | both >> 8, factor) - 32 * factor[:, :, None]
+    return words, scales * tl.where(tl.arange(0, 2) == 0, 1.0, 0.25), scales * -4
+
+
+@triton.jit
 def _q4_k(block, strip, FIFTH_BITS: tl.constexpr):
     if FIFTH_BITS:
-        fifths = _vector(block + 16 + strip % 2 * 16) >> (strip // 2 * 2).to(tl.uint32)[:, :, None]
-        words = _nibbles(_vector(block + 48 + strip * 16)) | tl.join(fifths << 4, fifths << 3) & 0x10101010
+        fifths = load_vector(block + 16 + strip % 2 * 16) >> (strip // 2 * 2).to(tl.uint32)[:, :, None]
+        words = _nibbles(load_vector(block + 48 + strip * 16)) | tl.join(fifths << 4, fifths << 3) & 0x10101010
     else:
-        words = _nibbles_in_place(_vector(block + 16 + strip * 16))
-    factors, scales, minimums, shared = _split_four(_vector(block))
+        words = _nibbles_in_place(load_vector(block + 16 + strip * 16))
+    factors, scales, minimums, shared = split_four(load_vector(block))
     shift = (strip // 2 % 2 * 16).to(tl.uint32)
     scales, minimums, shared = scales >> shift, minimums >> shift, shared >> shift
     scales = tl.where(strip < 4, scales & 0x3F3F, shared & 0x0F0F | (scales >> 2) & 0x3030)
     minimums = tl.where(strip < 4, minimums & 0x3F3F, (shared >> 4) & 0x0F0F | (minimums >> 2) & 0x3030)
-    return words, _scaled_bytes(scales, _low_half(factors)), _scaled_bytes(minimums, -_low_half(factors >> 16))
+    return words, _scaled_bytes(scales, low_half(factors)), _scaled_bytes(minimums, -low_half(factors >> 16))
 
 
 @triton.jit
 def _q6_k(block, strip):
-    aligned, shift = _align(block)
-    high = _cut(aligned + (32 + strip // 4 * 8 + strip % 2 * 4), shift + (strip & 2).to(tl.uint32), None)
-    words = _nibbles(_cut(aligned + strip * 4, shift, None)) | tl.join(high << 4, high) & 0x30303030
+    aligned, shift = align(block)
+    high = cut(aligned + (32 + strip // 4 * 8 + strip % 2 * 4), shift + (strip & 2).to(tl.uint32), None)
+    words = _nibbles(cut(aligned + strip * 4, shift, None)) | tl.join(high << 4, high) & 0x30303030
     scale = block + (192 + strip // 4 * 8 + strip % 4)
-    scales = tl.join(_number(scale, tl.int8), _number(scale + 4, tl.int8))
-    return words, scales * _number(block + 208, tl.float16)[:, :, None]
-
-
-@triton.jit
-def join_four(first, second, third, fourth):
-    """Stack on a new last axis."""
-    return tl.reshape(tl.join(tl.join(first, third), tl.join(second, fourth)), first.shape + [4])  # noqa: RUF005
-
-
-@triton.jit
-def _split_four(words):
-    even, odd = tl.split(tl.reshape(words, words.shape[0], words.shape[1], 2, 2))
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
-    return first, second, third, fourth
-
-
-@triton.jit
-def _vector(start):
-    """Four words at a multiple of 16 bytes, in one load."""
-    words = tl.multiple_of(start.to(tl.pointer_type(tl.uint32)), [16, 16])
-    return tl.load(words[:, :, None] + tl.arange(0, 4))
-
-
-@triton.jit
-def _words(start):
-    """Four words at a multiple of 4 bytes."""
-    words = start.to(tl.pointer_type(tl.uint32))
-    return join_four(tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3))
-
-
-@triton.jit
-def _loose_words(start):
-    """Four words at any address. No aligned word is read that has none of their bytes, as the tile may end there."""
-    aligned, shift = _align(start)
-    return _cut(aligned, shift, shift != 0)
-
-
-@triton.jit
-def _align(start):
-    """The aligned word that holds a byte, and the number of bits below the byte."""
-    address = start.to(tl.int64)
-    return (address & -4).to(tl.pointer_type(tl.uint32)), (address.to(tl.uint32) & 3) * 8
-
-
-@triton.jit
-def _cut(words, shift, has_fifth):
-    """Four words, from `shift` bits into five aligned ones."""
-    first, second, third, fourth = tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
-    low = join_four(first, second, third, fourth)
-    high = join_four(second, third, fourth, tl.load(words + 4, has_fifth))
-    return ((high.to(tl.uint64) << 32 | low) >> shift[:, :, None]).to(tl.uint32)
-
-
-@triton.jit
-def _number(start, DTYPE: tl.constexpr):
-    return tl.load(start.to(tl.pointer_type(DTYPE))).to(tl.float32)
-
-
-@triton.jit
-def _low_half(word):
-    return word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    scales = tl.join(load_number(scale, tl.int8), load_number(scale + 4, tl.int8))
+    return words, scales * load_number(block + 208, tl.float16)[:, :, None]
 
 
 @triton.jit
@@ -194,10 +207,3 @@ def _neighbours(words):
     pairs = (halves | halves << 8) & 0x00FF00FF
     in_order = tl.reshape((pairs | pairs << 4) & NIBBLES, words.shape[0], words.shape[1], 2, 4)
     return tl.permute(in_order, 0, 1, 3, 2)
-
-
-@triton.jit
-def _fifth_bits(start):
-    """Sixteen bits, each moved to the fifth bit of a byte."""
-    bits = tl.load(start.to(tl.pointer_type(tl.uint16))).to(tl.uint32)
-    return (join_four(bits, bits >> 4, bits >> 8, bits >> 12) & 15) * 0x02040810 & 0x10101010
