@@ -4,12 +4,14 @@ With no names it rewrites the tables in docs/models.md. With names it only print
 """
 
 import argparse
+import gc
 import itertools
 import os
 import tempfile
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -55,6 +57,12 @@ def _auto_class(family):
     return transformers.AutoModelForCausalLM
 
 
+def _without_timm(config, build=transformers.AutoModel.from_config, **options):
+    """Gemma 3n's vision tower needs timm, which is not installed. Text never reaches it."""
+    return torch.nn.Module() if config.model_type == "gemma3n_vision" else build(config, **options)
+
+
+@mock.patch.object(transformers.AutoModel, "from_config", _without_timm)
 def prepare(family, folder):
     """Write a tiny checkpoint, and return stock's logits for the two texts."""
     truth = folder / "logits.pt"
@@ -134,6 +142,7 @@ def main():
     parser.add_argument("--keep", type=Path, help="a folder that keeps the checkpoints for the next run")
     parser.add_argument("--verbose", action="store_true", help="print tracebacks")
     arguments = parser.parse_args()
+    gc.freeze()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")

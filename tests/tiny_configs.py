@@ -14,7 +14,7 @@ LAYERS = 4
 _SIZES = [
     (VOCABULARY, "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab ngram_vocab_size_base"),
     (256, "max_position_embeddings n_positions n_ctx max_seq_len context_length"),
-    (64, "hidden_size n_embd d_model emb_dim embedding_dim"),
+    (64, "hidden_size n_embd d_model emb_dim embedding_dim adapter_in_dim adapter_out_dim adapter_input_size"),
     (96, "intermediate_size ffn_dim dff dim_ff ffn_hidden_size intermediate_size_mlp dense_intermediate_size"),
     (96, "first_dense_intermediate_size mlp_only_intermediate_size feed_forward_size"),
     (32, "moe_intermediate_size shared_expert_intermediate_size shared_experts_intermediate_size"),
@@ -41,10 +41,42 @@ _SIZES = [
 _SMALL = {name: size for size, names in _SIZES for name in names.split()}
 _TOKENS = {"bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 257}
 _PER_LAYER = ("layer_types", "mlp_layer_types", "indexer_types", "layers_block_type")
+_LATENT_WINDOW = {
+    "swa_num_attention_heads": 2,
+    "swa_num_key_value_heads": 2,
+    "swa_q_lora_rank": 32,
+    "swa_kv_lora_rank": 32,
+    "swa_head_dim": 24,
+    "swa_qk_nope_head_dim": 16,
+    "swa_v_head_dim": 16,
+}
 _INDEXED = {"indexer_kv_heads": 1, "indexer_compress_ratio": 2}
 
 # What a family needs besides: sizes that must agree, and features that its default config leaves off.
 SETTINGS = {
+    "bailing_hybrid": {"n_group": 3, "topk_group": 2, "num_experts": 12, "head_dim": 16},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
+    },
+    "dots3_note_text": {"head_dim": 24, "sliding_window": WINDOW, **_LATENT_WINDOW},
+    "dots3_note_audio": {"downsample_hidden_size": 8},
+    "inkling2_text": {"unpadded_vocab_size": 264, "n_layers_per_attn_res_block": 2},
+    "inkling2_loop_text": {
+        "unpadded_vocab_size": 264,
+        "n_layers_per_attn_res_block": 2,
+        "loop_layer_index_start": 2,
+        "loop_layer_index_end": 4,
+    },
+    "kolibri1_1": {
+        "index_num_heads": 2,
+        "index_pool_size": 8,
+        "index_compression": 2,
+        "index_num_local_tokens": 2,
+        "index_num_sink_tokens": 1,
+    },
+    "dory": {"n_input_layers": 1, "n_output_layers": 1},
+    "dots1": {"n_shared_experts": 1},
+    "emu3": {"vocabulary_map": {"<image>": 270, "<|extra_200|>": 271}},
     "bamba": {"attn_layer_indices": [1]},
     "codegen": {"n_head": 8},
     "dbrx": {
@@ -83,9 +115,9 @@ def _shrunk(default):
     settings |= {name: token for name, token in _TOKENS.items() if name in fields}
     settings |= {name: _shrunk(part) for name in default.sub_configs if (part := values.get(name))}
     if "kv_lora_rank" in fields:
-        settings.pop("head_dim", None)
+        settings |= {"head_dim": settings["qk_rope_head_dim"]} if "head_dim" in fields else {}
         settings["num_key_value_heads"] = settings["num_attention_heads"]
-    if values.get("n_group"):
+    if (values.get("n_group") or 0) > 1:
         settings |= {"n_group": 3, "topk_group": 2}
     if patterns := {name: values[name] for name in _PER_LAYER if values.get(name)}:
         chosen = _of_each_kind(list(zip(*patterns.values(), strict=True)))

@@ -69,6 +69,7 @@ def test_weights_that_do_not_match(llama_copy, change, message):
         ("granite", {"logits_scaling": 3.0, "embedding_multiplier": 2.0}),
         ("opt", {"ffn_dim": 96}),
         ("olmoe", {"num_experts": 8}),
+        ("bloom", {}),
     ],
 )
 def test_another_family_runs_after_its_self_check(tmp_path, family, settings):
@@ -85,12 +86,6 @@ def test_a_family_that_would_run_wrongly_fails_its_self_check(tmp_path, monkeypa
         attention_hooks, "Rule", lambda scale, *rest, rule=attention_hooks.Rule: rule(scale * 1.05, *rest)
     )
     with pytest.raises(potluck.UnsupportedError, match=r"granite family.*differ"):
-        potluck.load(tmp_path)
-
-
-def test_a_family_with_its_own_attention_is_refused_by_name(tmp_path):
-    write_checkpoint(tmp_path, "bloom", {}, torch.bfloat16)
-    with pytest.raises(potluck.UnsupportedError, match="cannot run the bloom family"):
         potluck.load(tmp_path)
 
 

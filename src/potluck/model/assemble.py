@@ -69,7 +69,7 @@ def page_model(
     for weights in placed:
         layers = weights.placement.layers
         for index in layers:
-            page(meta, meta.layers[index], f"{meta.layers_name}.{index}.", sources, weights, reader)
+            page(meta, meta.layers[index], meta.layer_prefix(index), sources, weights, reader)
         weights.placement.tier.reserve((weights, "fixed"), sum(info.layers[index].fixed_bytes for index in layers))
     # What is outside the layers runs on the CPU, but the head's matrix is the end of the last stage's cycle.
     # A machine that holds only layers runs what comes before them for their arguments, and never the head.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from potluck.errors import UnsupportedError
-from potluck.model.attention_hooks import IMPLEMENTATION, check_mask
+from potluck.model.attention_hooks import check_mask
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.meta_model import MetaModel
 from potluck.model.paged import embeddings_muted
@@ -131,11 +131,11 @@ class LayerHooks:
         """The whole stock forward, with the family's own attention."""
         model = self._meta.model
         self._visit, self._lengths = None, (len(tokens),) * len(tokens)
-        model.config._attn_implementation = "eager"
+        usual, model.config._attn_implementation = model.config._attn_implementation, "eager"
         try:
             return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
         finally:
-            model.config._attn_implementation = IMPLEMENTATION
+            model.config._attn_implementation = usual
 
     def _trace(
         self, batch: ForwardBatch, count: int, tokens: Sequence[int] | None = None

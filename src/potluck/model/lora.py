@@ -24,7 +24,7 @@ class Lora(nn.Module):
 
 
 def is_linear(module: nn.Module) -> bool:
-    return type(module).forward is nn.Linear.forward or type(module).__name__ == "Conv1D"
+    return type(module).forward is nn.Linear.forward or type(module).__name__ in ("Conv1D", "FalconLinear")
 
 
 def is_transposed(module: nn.Module) -> bool:

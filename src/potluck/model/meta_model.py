@@ -1,6 +1,6 @@
 """A stock transformers model without weights, built from a checkpoint's config, or a refusal that names the family."""
 
-import copy
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,32 @@ from potluck.checkpoint.packed import check_scheme
 from potluck.checkpoint.safetensors import read_json
 from potluck.errors import RemoteCodeError, UnsupportedError, UsageError, first_line
 from potluck.formats import BF16, F32, FLOAT_FORMATS
+from potluck.model import wrappers
 from potluck.model.attention_hooks import IMPLEMENTATION
+from potluck.model.mixers import find_mixers
+from potluck.model.whole import WholeBody, WholeState
 
 _STATELESS = ("full_attention", "sliding_attention", "attention", "moe", "mlp")
-_RECURRENT = ("linear_attention", "mamba", "conv")
-_WRAPPERS = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")  # whose text model is all that text goes through
+_RECURRENT = ("linear_attention", "mamba", "conv", "hybrid")
+# These take the general path, as do all that bypass the attention interface. Their layers hand each other more than
+# a hidden state, run more than once, or change the attention's scores.
+_WHOLE = {
+    "doge",
+    "dory",
+    "git",
+    "hrm_text",
+    "inkling_text",
+    "inkling2_text",
+    "inkling2_loop_text",
+    "rwkv",
+    "xlstm",
+    "zamba",
+    "zamba2",
+    "zaya",
+}
+_UNCACHED = {"openai-gpt", "recurrent_gemma", "xlm"}  # stock has no cache, or none that a sequence can own
+# Their makers' code is needed for the tokenizer at most. The model is built as this family of transformers' own.
+_BUILT_IN = {"kimi_k2": "deepseek_v3", "kimi_k25": "kimi_k25", "kimi_linear": "kimi_linear"}
 _CAUSAL_NAMES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -24,7 +45,9 @@ def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
     settings = read_json(folder / "config.json")
     family = str(settings.get("model_type", "unnamed"))
     check_scheme(settings, name)
-    own_code = "AutoModelForCausalLM" in (settings.get("auto_map") or ())
+    built_in = _BUILT_IN.get(family) if _BUILT_IN.get(family) in transformers.CONFIG_MAPPING else None
+    family = built_in or family
+    own_code = not built_in and "AutoModelForCausalLM" in (settings.get("auto_map") or ())
     if family not in transformers.CONFIG_MAPPING and not (own_code and trust_remote_code):
         if own_code:
             raise RemoteCodeError(f"{name} runs its own code. If you trust its authors, pass --trust-remote-code.")
@@ -34,10 +57,13 @@ def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
     try:
         if own_code and trust_remote_code:
             return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if built_in:
+            config = transformers.CONFIG_MAPPING[family].from_dict(_without_code(settings) | {"model_type": family})
+        else:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise UsageError(f"cannot use the config.json of {name}: {first_line(error)}.") from error
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(_unwrapped(config)), None)
+    causal = _stock_class(wrappers.unwrapped(config))
     saved_as = config.architectures[0] if config.architectures else None
     if (
         causal is None
@@ -54,24 +80,30 @@ class MetaModel:
     """`model` has its parameters on the meta device, and real buffers."""
 
     def __init__(self, config: Any, trust_remote_code: bool = False) -> None:
-        self.wrapper: str | None = config.model_type if config.model_type in _WRAPPERS else None
-        config = _unwrapped(config)
-        self.family: str = config.model_type
+        self.wrapper: str | None = (
+            config.model_type if config.model_type in wrappers.UNWRAPPED | wrappers.PRUNED else None
+        )
+        config = wrappers.unwrapped(config)
+        self.family: str = (config.text_config if self.wrapper in wrappers.PRUNED else config).model_type
         stated = str(config.dtype).removeprefix("torch.") if config.dtype else F32.name
         self.stated_format = next((format for format in FLOAT_FORMATS if format.name == stated), BF16)
         try:
-            self.model = _build(config, trust_remote_code)
+            self.is_whole = _takes_general_path(config)
+            self.model = _build(config, "eager" if self.is_whole else IMPLEMENTATION, trust_remote_code)
         except Exception as error:
             raise self.refusal(f"building it without weights failed ({first_line(error)})") from error
         self.config = self.model.config.get_text_config(decoder=True)
         self.parameters = sum(parameter.numel() for parameter in self.model.parameters())
-        self.layers_name, self.layers = self._find_layers()
-        kinds = getattr(self.config, "layer_types", None) or ["full_attention"] * len(self.layers)
-        if unknown := set(kinds) - {*_STATELESS, *_RECURRENT}:
-            raise self.refusal(f"it has layers of the kind {min(unknown)}")
-        self.recurrent = [kind in _RECURRENT for kind in kinds]
-        if not all(self.recurrent) and not self.model._can_set_attn_implementation():
-            raise self.refusal("it does not use transformers' attention interface")
+        self.mixers: list[list[nn.Module]]
+        if self.is_whole:
+            self.layers_name, body = next(item for item in self.model.named_children() if hasattr(item[1], "config"))
+            self.layers: list[Any] = [body]
+            self.mixers = [[WholeBody(self.model, body, self.config.hidden_size, self.family not in _UNCACHED)]]
+        else:
+            self.layers_name, self.layers = self._find_layers()
+            self.mixers = [find_mixers(layer) for layer in self.layers]
+            self._check_layers()
+        self.recurrent = [bool(mixers) for mixers in self.mixers]
 
     def refusal(self, reason: str) -> UnsupportedError:
         return UnsupportedError(f"potluck cannot run the {self.family} family: {reason}.")
@@ -101,17 +133,34 @@ class MetaModel:
 
     def stock_name(self, name: str) -> str:
         """A module's or a parameter's, in the model that transformers opens from the checkpoint, wrapper and all."""
-        stays_wrapped = self.wrapper in ("gemma3", "mistral3") and name.startswith("model.")
-        return f"model.language_model.{name.removeprefix('model.')}" if stays_wrapped else name
+        return wrappers.wrapped_name(self.wrapper, name)
 
     def layer_of(self, name: str) -> int | None:
         """The layer that a parameter or a module is in."""
         prefix = f"{self.layers_name}."
-        return int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None
+        if not name.startswith(prefix):
+            return None
+        return 0 if self.is_whole else int(name.removeprefix(prefix).partition(".")[0])
+
+    def layer_prefix(self, index: int) -> str:
+        return f"{self.layers_name}." if self.is_whole else f"{self.layers_name}.{index}."
 
     def new_cache(self) -> Any:
         """transformers' own cache, which holds one sequence's recurrent state."""
+        if self.is_whole:
+            return WholeState()
+        if self.family == "minimax":
+            return sys.modules[type(self.model).__module__].MiniMaxCache()
         return transformers.DynamicCache(config=self.config)
+
+    def _check_layers(self) -> None:
+        kinds = getattr(self.config, "layer_types", None) or ["full_attention"] * len(self.layers)
+        if unknown := set(kinds) - {*_STATELESS, *_RECURRENT}:
+            raise self.refusal(f"it has layers of the kind {min(unknown)}")
+        if any(kind in _RECURRENT and not mixers for kind, mixers in zip(kinds, self.mixers, strict=False)):
+            raise self.refusal("it keeps a recurrent state of an unknown kind")
+        if not all(self.mixers) and not self.model._can_set_attn_implementation():
+            raise self.refusal("it does not use transformers' attention interface")
 
     def _find_layers(self) -> tuple[str, list[Any]]:
         count = getattr(self.config, "num_hidden_layers", None)
@@ -122,21 +171,27 @@ class MetaModel:
         return max(found, key=lambda item: sum(weight.numel() for layer in item[1] for weight in layer.parameters()))
 
 
-def _unwrapped(config: Any) -> Any:
-    """A copy of the text model's config. The head is the wrapper's, which says whether it is tied."""
-    if config.model_type not in _WRAPPERS:
-        return copy.deepcopy(config)
-    text = copy.deepcopy(config.text_config)
-    text.tie_word_embeddings, text.dtype = config.tie_word_embeddings, config.dtype or text.dtype
-    text.eos_token_id = getattr(config, "eos_token_id", None) or text.eos_token_id
-    return text
+def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
+    own = {name: value for name, value in settings.items() if name != "auto_map"}
+    return own | {"text_config": _without_code(own["text_config"])} if own.get("text_config") else own
 
 
-def _build(config: Any, trust_remote_code: bool) -> Any:
+def _stock_class(config: Any) -> Any:
+    return wrappers.auto_class(config)._model_mapping.get(type(config), None)
+
+
+def _takes_general_path(config: Any) -> bool:
+    stock = _stock_class(config)
+    return config.model_type in _WHOLE | _UNCACHED or bool(stock and not stock._can_set_attn_implementation())
+
+
+def _build(config: Any, attention: str, trust_remote_code: bool) -> Any:
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, attn_implementation=IMPLEMENTATION, trust_remote_code=trust_remote_code
+        model = wrappers.auto_class(config).from_config(
+            config, dtype=torch.float32, attn_implementation=attention, trust_remote_code=trust_remote_code
         )
+    if config.model_type in wrappers.PRUNED:
+        wrappers.prune(model)
     # As from_pretrained does: give buffers memory, then let the family's initialiser fill them.
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):

@@ -1,6 +1,7 @@
 """Paged replacements for a model's linear, embedding and expert modules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 
 from potluck.errors import UnsupportedError
 from potluck.memory.disk import Reader
+from potluck.model.direct import PagedWeight
 from potluck.model.experts import PagedExperts, expert_names, is_experts
 from potluck.model.lora import Lora, is_linear
 from potluck.model.meta_model import MetaModel
@@ -26,16 +28,46 @@ class PagedLinear(nn.Module):
         super().__init__()
         self.transposed = not isinstance(stock, nn.Linear)  # GPT-2's Conv1D stores (inputs, outputs)
         self.out_features, self.in_features = source.shape[::-1] if self.transposed else source.shape
-        self.weight, self.bias = _placeholder(source.shape, weights.dtype), stock.bias
+        self.weight, self.bias = PagedWeight.of(self, source.shape, weights.dtype), stock.bias
         self.weights = weights
         self.matrix = weights.add(name, source)[0]
+        self._stored_transposed = source.parts[0].transposed
         self.lora: Lora | None = getattr(stock, "lora", None)
+        self._expanded: torch.Tensor | None = None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        out = self.weights.multiply(x.reshape(-1, x.shape[-1]), self.matrix, self.transposed, self.lora)
+        out = self._product(x.reshape(-1, x.shape[-1]), self.transposed, self.lora)
         if self.bias is not None:
             out += self.bias
         return out.view(*x.shape[:-1], self.out_features)
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        """x @ weight.T"""
+        return self._product(x.reshape(-1, x.shape[-1]).contiguous(), False).view(*x.shape[:-1], -1)
+
+    def expand(self) -> torch.Tensor:
+        """The whole matrix. As a product with the identity it works for every format, and has a gradient."""
+        rows, columns = self.weight.shape
+        identity = torch.eye(min(rows, columns), dtype=self.weights.dtype, device=self.weights.device)
+        identity.requires_grad_(torch.is_grad_enabled())
+        return self._product(identity, True) if rows < columns else self._product(identity, False).T.contiguous()
+
+    @contextmanager
+    def expanded(self) -> Iterator[None]:
+        """Read a small matrix once for many calls."""
+        self._expanded = self.expand()
+        try:
+            yield
+        finally:
+            self._expanded = None
+
+    def _product(self, x: torch.Tensor, transposed: bool, lora: Lora | None = None) -> torch.Tensor:
+        if self._expanded is None:
+            return self.weights.multiply(x, self.matrix, transposed != self._stored_transposed, lora)
+        out = x @ (self._expanded if transposed else self._expanded.T).to(x)
+        if lora:
+            lora.add(x, out)
+        return out
 
 
 class PagedEmbedding(nn.Embedding):
@@ -46,7 +78,7 @@ class PagedEmbedding(nn.Embedding):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if embeddings_muted.get():
-            return torch.zeros(()).expand(*input.shape, self.embedding_dim)
+            return torch.zeros(*input.shape, self.embedding_dim)
         ids = input.flatten().tolist()
         if outside := [index for index in ids if not 0 <= index < self.num_embeddings]:
             raise UnsupportedError(
@@ -79,7 +111,10 @@ def page(
         device, dtype = _target(meta, weights, prefix + name)
         value: torch.Tensor = tensor
         if source := sources.get(prefix + name):
-            value = torch.cat([reader.read_small(part).to(tensor.dtype) for part in source.parts]).view(source.shape)
+            value = torch.cat([reader.read_small(part).to(tensor.dtype) for part in source.parts])
+            if source.parts[0].transposed:
+                value = value.view(source.transpose().shape).mT.contiguous()
+            value = value.view(source.shape)
         if name in module._buffers:
             module._buffers[name] = value.to(device)
         else:

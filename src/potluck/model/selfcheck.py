@@ -44,14 +44,13 @@ def self_check(meta: MetaModel, sources: Sources, info: ModelInfo, ram_bytes: in
 
 
 def _disagreement(pipeline: Pipeline, vocabulary: int) -> float:
-    """Feed a text in two steps, each after some of another sequence, and compare with the text fed whole."""
+    """Feed a text as two sequences, each in two steps, and compare with the text fed whole."""
     tokens = [(index * 37 + 11) % vocabulary for index in range(_TOKENS)]
     with torch.inference_mode():
         expected = pipeline.hooks.stock_logits(tokens)
-    other, text = pipeline.new_sequence(), pipeline.new_sequence()
-    most = _TOKENS - 1
-    batch = ForwardBatch.text(other, 0, 2) + ForwardBatch.text(text, 0, most)
-    first = pipeline.forward(tokens[-2:] + tokens[:most], batch, range(2, 2 + most))
-    batch = ForwardBatch.text(other, 2, 2) + ForwardBatch.text(text, most, 1)
-    last = pipeline.forward(tokens[:2] + tokens[most:], batch, [2])
-    return float((torch.cat([first, last]) - expected).abs().max() / expected.std())
+    halved, decoded = (ForwardBatch.text(pipeline.new_sequence(), 0, _TOKENS) for _ in range(2))
+    half, most = _TOKENS // 2, _TOKENS - 1
+    first = pipeline.forward(tokens[:half] + tokens[:most], halved[:half] + decoded[:most], range(half, half + most))
+    last = pipeline.forward(tokens[half:] + tokens[most:], halved[half:] + decoded[most:], range(half + 1))
+    differences = torch.cat([first - expected[:most], last - torch.cat([expected[half:], expected[most:]])])
+    return float(differences.abs().max() / expected.std())

@@ -60,7 +60,13 @@ def model_info(
     outside = [module for module in meta.model.modules() if module not in inside]
     layers, widest, wide_values = [], config.hidden_size, 0
     for layer, recurrent in zip(meta.layers, meta.recurrent, strict=True):
-        sides = [side for weight in layer.parameters() if weight.dim() > 1 for side in weight.shape[-2:]]
+        own_weights = [
+            weight
+            for part in layer.modules()
+            if not isinstance(part, nn.Embedding)
+            for weight in part.parameters(False)
+        ]
+        sides = [side for weight in own_weights if weight.dim() > 1 for side in weight.shape[-2:]]
         width = max([config.hidden_size, *sides])
         widest = max(widest, width)
         wide_values = max(wide_values, width * (_RECURRENT_WIDE_COPIES if recurrent else _WIDE_COPIES))

@@ -1,6 +1,5 @@
 """A stage: a range of a model's layers, with the state that they keep for each sequence."""
 
-import copy
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +9,6 @@ import torch
 
 from potluck.backends.cpu.backend import HOST
 from potluck.backends.generic.attention import Rule
-from potluck.errors import UnsupportedError
 from potluck.memory.blocks import BlockStore
 from potluck.memory.pager import Pager
 from potluck.model import fused
@@ -20,8 +18,9 @@ from potluck.model.forward_batch import ForwardBatch
 from potluck.model.kv_cache import KVCache, Run
 from potluck.model.layer_hooks import Call, LayerHooks
 from potluck.model.meta_model import MetaModel
-from potluck.model.recurrent import RecurrentState
+from potluck.model.recurrent import Recurrence
 from potluck.model.weights import Weights
+from potluck.model.whole import whole_bytes
 from potluck.planner import budget
 from potluck.planner.model_info import ModelInfo
 
@@ -67,7 +66,7 @@ class LocalStage:
         self.store = store or KVCache(BlockStore(weights.levels, max(weights.tile_bytes, info.kv_bytes)), HOST)
         self._meta, self._hooks, self._info, self._tier = meta, hooks, info, weights.placement.tier
         self._state_bytes = sum(info.layers[index].fixed_bytes for index in layers if meta.recurrent[index])
-        self._states: dict[int, RecurrentState] = {}
+        self._recurrence = Recurrence(meta, layers)
         self._reads_further = False
         self.fused = None
         if layers and not accelerator and fused.can_fuse(meta):
@@ -101,62 +100,45 @@ class LocalStage:
         runs = self.store.begin(batch)
         if not self.layers:
             return hidden
-        recurrent_runs = runs if self._state_bytes else []
-        for run in recurrent_runs:
-            if run.ancestry:
-                raise UnsupportedError("recurrent layers cannot check a tree of tokens, only a chain.")
-            if run.sequence not in self._states:
-                self._states[run.sequence] = RecurrentState(self._meta.new_cache())
-            self._states[run.sequence].advance(len(batch[run.span]), batch.tentative)
+        self._recurrence.advance(runs, batch.tentative)
         self._read_further(len(runs) >= _BATCH_SEQUENCES and self._tier.idle_bytes < 0)
         self._reserve(len(batch))
         if (out := self._run_fused(runs, hidden, batch)) is not None:
             return out
         hidden = hidden.to(self.weights.device, self.weights.dtype)
         calls = self._calls(batch)
-        alone = [calls] if len(runs) == 1 else [self._calls(batch[run.span]) for run in recurrent_runs]
-        for index in self.layers:
-            if self._meta.recurrent[index]:
-                # These layers would carry state from one sequence into the next, so each runs alone.
-                parts = zip(runs, alone, strict=True)
-                hidden = torch.cat([self._recur(index, run, hidden[run.span], own[index]) for run, own in parts])
-            else:
+        with self._recurrence.running(runs):
+            for index in self.layers:
                 hidden = self._attend(index, runs, hidden, calls[index])
         return hidden
 
     def can_keep(self, sequence: int, length: int) -> bool:
-        return sequence not in self._states or self._states[sequence].can_keep(length)
+        return self._recurrence.can_keep(sequence, length)
 
     def keep(self, sequence: int, slots: Sequence[int]) -> None:
         self.store.keep(sequence, slots)
-        if state := self._states.get(sequence):
-
-            def replay(index: int, start: int, hidden: torch.Tensor) -> None:
-                call = self._calls(ForwardBatch.text(sequence, start, len(hidden)))[index]
-                self._hooks.run_layer(index, hidden, call, state.cache)
-
-            state.keep(len(slots), replay)
+        self._recurrence.keep(sequence, len(slots))
 
     def fork(self, source: int, target: int) -> None:
         self.free(target)
         self.store.fork(source, target)
-        if source in self._states:
-            self._states[target] = copy.deepcopy(self._states[source])
+        if self._state_bytes:
+            self._recurrence.fork(source, target)
             self._reserve(0)
 
     def free(self, sequence: int) -> None:
         self.store.free(sequence)
-        self._states.pop(sequence, None)
+        self._recurrence.free(sequence)
 
     def reset(self, error: BaseException | None) -> None:
         self.store.clear()
-        self._states.clear()
+        self._recurrence.clear()
         for pager in self.weights.pagers:
             pager.reset()
 
     def close(self) -> None:
         self.store.clear()
-        self._states.clear()
+        self._recurrence.clear()
         for pager in self.weights.pagers:
             pager.close()
 
@@ -176,8 +158,10 @@ class LocalStage:
             self._reads_further = wanted
 
     def _reserve(self, tokens: int) -> None:
-        copies = sum(1 if state.snapshot is None else 2 for state in self._states.values())
-        states_bytes = max(0, copies - 1) * self._state_bytes  # the first is among the fixed bytes
+        lengths = self._recurrence.lengths
+        states_bytes = max(0, len(lengths) - 1) * self._state_bytes  # the first is among the fixed bytes
+        if self._meta.is_whole:
+            states_bytes += whole_bytes(self._meta.config, lengths, tokens)
         self._tier.reserve(self, self._pass_bytes(tokens) + states_bytes)
 
     def _pass_bytes(self, tokens: int) -> int:
@@ -198,8 +182,3 @@ class LocalStage:
             return self._hooks.run_layer(index, hidden, call, NoCache())
         finally:
             attention_in_use.reset(token)
-
-    def _recur(self, index: int, run: Run, hidden: torch.Tensor, call: Call) -> torch.Tensor:
-        state = self._states[run.sequence]
-        state.record(index, hidden)
-        return self._hooks.run_layer(index, hidden, call, state.cache)

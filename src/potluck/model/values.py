@@ -32,9 +32,13 @@ def read_rows(source: Source) -> Iterator[torch.Tensor]:
         return
     rows, columns = source.shape[-2:]
     step = max(1, _TRANSPOSED_BYTES // (4 * columns))
-    for expert in source.split(source.shape[0]):
+    for expert in _matrices(source):
         for first in range(0, rows, step):
             yield torch.cat([one[:, first : first + step].T.clone() for one in stored_rows(expert.parts)], dim=1)
+
+
+def _matrices(source: Source) -> list[Source]:
+    return source.split(source.shape[0]) if len(source.shape) > 2 else [source]
 
 
 def stored_rows(parts: Sequence[StoredTensor], piece_bytes: int = _PIECE_BYTES) -> Iterator[torch.Tensor]:
@@ -54,7 +58,7 @@ def read_whole(source: Source) -> torch.Tensor:
 def read_span(reader: Reader, source: Source, start: int, count: int) -> torch.Tensor:
     """A slice of a flattened parameter, in float32."""
     if source.parts[0].transposed:
-        size, experts = math.prod(source.shape[1:]), source.split(source.shape[0])
+        size, experts = math.prod(source.shape[-2:]), _matrices(source)
         values = [read_whole(expert).flatten() for expert in experts[start // size : -(-(start + count) // size)]]
         return torch.cat(values)[start % size :][:count]
     pieces, top = [], 0

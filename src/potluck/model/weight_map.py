@@ -4,10 +4,10 @@ Its conversions are followed here on offsets, not on values, so that weights sta
 """
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,10 +19,10 @@ from potluck.cache import remember
 from potluck.checkpoint.joined import Joined
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UsageError
+from potluck.model import wrappers
 from potluck.model.lora import is_factor
 from potluck.model.meta_model import MetaModel
-
-_WRAPPED = re.compile(r"^(language_model\.model|model\.language_model)\.")
+from potluck.model.rearranged import rearrange
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ class Source:
         rows = math.prod(stored.shape[:-1] if len(stored.shape) > 1 else stored.shape)
         shape = (*stored.shape[:-2], *stored.shape[:-3:-1]) if stored.transposed else stored.shape
         return cls(shape, (replace(stored, shape=(rows, columns)),))
+
+    def transpose(self) -> "Source":
+        """The same bytes, with the last two dimensions exchanged."""
+        parts = tuple(replace(part, transposed=not part.transposed) for part in self.parts)
+        return Source((*self.shape[:-2], *self.shape[:-3:-1]), parts)
 
     def split(self, count: int) -> list["Source"]:
         """Equal pieces along the first dimension."""
@@ -67,7 +72,7 @@ class _Converter(NamedTuple):
 
     source_patterns: Sequence[str]
     target_patterns: Sequence[str]
-    operations: Sequence[tuple[str, int | None]]  # the name and the dimension of each
+    operations: Sequence[tuple[str, Any]]  # the name and the dimensions of each
 
 
 def renamer(meta: MetaModel) -> Callable[[str], tuple[str, str | None]]:
@@ -76,7 +81,7 @@ def renamer(meta: MetaModel) -> Callable[[str], tuple[str, str | None]]:
     renamings, converters = (_transforms(meta, kind) for kind in (loading.WeightRenaming, loading.WeightConverter))
 
     def rename(saved: str) -> tuple[str, str | None]:
-        saved = _WRAPPED.sub("model.", saved).removeprefix("language_model.") if meta.wrapper else saved
+        saved = wrappers.text_name(saved) if meta.wrapper in wrappers.UNWRAPPED else saved
         name, pattern = loading.rename_source_key(saved, renamings, converters, model.base_model_prefix, wanted)
         return (saved, None) if name not in wanted and saved in wanted else (name, pattern)
 
@@ -101,7 +106,7 @@ def _read_index(meta: MetaModel, saved_names: Sequence[str]) -> dict[str, Any]:
         rename = renamer(meta)
         converters = {}
         for one in _transforms(meta, loading.WeightConverter):
-            operations = [(type(operation).__name__, getattr(operation, "dim", None)) for operation in one.operations]
+            operations = list(map(_describe, one.operations))
             for pattern in one.source_patterns:
                 converters[pattern] = _Converter(one.source_patterns, one.target_patterns, operations)
         ordered = sorted(saved_names, key=loading.dot_natural_key)  # experts must come in numeric order
@@ -109,7 +114,7 @@ def _read_index(meta: MetaModel, saved_names: Sequence[str]) -> dict[str, Any]:
 
     if meta.model.is_custom_code():
         return make()
-    code = (transformers.__version__, Path(__file__).read_text("utf-8"))
+    code = (transformers.__version__, *(Path(file).read_text("utf-8") for file in (__file__, wrappers.__file__)))
     model = (meta.wrapper, meta.model.config.to_json_string(), list(meta.model.state_dict()))
     return remember("starts", repr((code, model, saved_names)), make)
 
@@ -126,9 +131,10 @@ def find_sources(meta: MetaModel, tensors: Mapping[str, StoredTensor]) -> dict[s
             sources[name] = Source.of(tensors[saved])
         elif name in wanted and pattern:
             groups[name][pattern].append(Source.of(tensors[saved]))
+    stock_converters = cache(partial(_transforms, meta, loading.WeightConverter))
     for name, group in groups.items():
         converter = _Converter(*index["converters"][next(iter(group))])
-        sources |= _convert(meta, name, converter, group)
+        sources |= _convert(meta, name, converter, group) or _rearrange(meta, name, stock_converters(), group)
 
     ties = list(model.all_tied_weights_keys.items())
     for one, other in ties + [(source, target) for target, source in ties]:
@@ -144,6 +150,7 @@ def find_sources(meta: MetaModel, tensors: Mapping[str, StoredTensor]) -> dict[s
 
 
 def _convert(meta: MetaModel, name: str, converter: _Converter, group: Mapping[str, list[Source]]) -> dict[str, Source]:
+    """The common conversions, which need nothing of transformers'. It is empty for the others."""
     inputs = [group[pattern] for pattern in converter.source_patterns if pattern in group]
     targets = converter.target_patterns
     match converter.operations:
@@ -157,7 +164,32 @@ def _convert(meta: MetaModel, name: str, converter: _Converter, group: Mapping[s
         case [("Chunk", 0)] if len(targets) > 1 and targets[0] in name:
             pieces = inputs[0][0].split(len(targets))
             return {name.replace(targets[0], target): piece for target, piece in zip(targets, pieces, strict=True)}
-    raise meta.refusal(f"its {name} must be rearranged on loading, and so cannot be read in place")
+        case [("Transpose", dimensions)] if dimensions == [len(inputs[0][0].shape) - 2, len(inputs[0][0].shape) - 1]:
+            return {name: inputs[0][0].transpose()}
+        case [("TransposeIfNeeded", _)]:
+            fits = inputs[0][0].shape == meta.model.get_parameter(name).shape
+            return {name: inputs[0][0] if fits else inputs[0][0].transpose()}
+    return {}
+
+
+def _rearrange(
+    meta: MetaModel, name: str, converters: Sequence[Any], group: Mapping[str, list[Source]]
+) -> dict[str, Source]:
+    converter = next(one for one in converters if next(iter(group)) in one.source_patterns)
+    rows = {pattern: [(source.shape, source.parts) for source in sources] for pattern, sources in group.items()}
+    try:
+        return {target: Source(*own) for target, own in rearrange(meta.model, name, converter, rows).items()}
+    except Exception as error:
+        raise meta.refusal(f"its {name} must be rearranged on loading, and so cannot be read in place") from error
+
+
+def _describe(operation: Any) -> tuple[str, Any]:
+    name = type(operation).__name__
+    if name != "Transpose":
+        return name, getattr(operation, "dim", None)
+    return "TransposeIfNeeded" if getattr(operation, "check_dims", False) else name, sorted(
+        [operation.dim0, operation.dim1]
+    )
 
 
 def _join(name: str, sources: Sequence[Source]) -> Source:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from potluck.errors import UsageError
+from potluck.errors import UnsupportedError, UsageError
 from potluck.model.lora import attach, is_linear
 from potluck.model.meta_model import MetaModel
 from potluck.training.options import Options
@@ -12,6 +12,10 @@ ALL = "all-linear"
 
 def attach_adapter(meta: MetaModel, options: Options) -> list[str]:
     """Attach a new LoRA adapter to the meta model, and return the names of the modules that it changes."""
+    if meta.is_whole:
+        raise UnsupportedError(
+            f"potluck runs the {meta.family} family but cannot train it: its layers cannot be cut apart."
+        )
     targets = [] if options.full else choose_targets(meta, options.target_modules or ())
     for name in targets:
         scale = options.lora_alpha / options.lora_rank

@@ -1,0 +1,56 @@
+"""Multimodal wrappers. Text goes through their text model alone, and their towers are neither built nor read."""
+
+import copy
+import re
+from typing import Any
+
+import transformers
+
+# Those whose text model is a causal model in its own right, and is built in their place.
+UNWRAPPED = frozenset({
+    "dots3_note", "emu3", "fuyu", "gemma3", "gemma3n", "gemma4", "gemma4_unified", "got_ocr2", "kimi_k25", "lfm2_vl",
+    "llama4", "minimax_m3_vl", "mistral3", "moss_transcribe_diarize", "nemotron_h_omni", "qwen3_5", "qwen3_5_moe",
+    "qwen4", "qwen4_exp", "qwen4_moe",
+})  # fmt: skip
+# Those whose text model has no head. The wrapper is built, and then loses its towers.
+PRUNED = frozenset({"glm4v", "glm4v_moe", "glm5_next", "mistral_large4", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"})
+
+_INSIDE = re.compile(r"^((language|text)_model\.model|model\.(language|text)_model)\.")
+_OUTSIDE = re.compile(r"^(language|text)_model\.")
+
+
+def unwrapped(config: Any) -> Any:
+    """A copy of the config to build. The head is the wrapper's, which says whether it is tied."""
+    if config.model_type not in UNWRAPPED:
+        return copy.deepcopy(config)
+    text = copy.deepcopy(config.get_text_config())
+    text.tie_word_embeddings = getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
+    text.dtype = config.dtype or text.dtype
+    text.eos_token_id = getattr(config, "eos_token_id", None) or text.eos_token_id
+    return text
+
+
+def auto_class(config: Any) -> Any:
+    return (
+        transformers.AutoModelForImageTextToText if config.model_type in PRUNED else transformers.AutoModelForCausalLM
+    )
+
+
+def prune(wrapper: Any) -> None:
+    for name, child in list(wrapper.model.named_children()):
+        if child is not wrapper.model.language_model:
+            setattr(wrapper.model, name, None)
+
+
+def text_name(saved: str) -> str:
+    """A tensor's name in a wrapper's checkpoint, as its text model would have saved it."""
+    return _OUTSIDE.sub("", _INSIDE.sub("model.", saved))
+
+
+def wrapped_name(wrapper: str | None, name: str) -> str:
+    """A name in the text model, as it is in the model that transformers opens from the wrapper's checkpoint."""
+    if wrapper not in UNWRAPPED or not name.startswith("model."):
+        return name
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(transformers.CONFIG_MAPPING[wrapper], None)
+    opens_text_model = causal and causal.config_class.model_type != wrapper
+    return name if opens_text_model else f"model.language_model.{name.removeprefix('model.')}"
