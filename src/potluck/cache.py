@@ -26,6 +26,7 @@ KINDS = {  # its folders
     "checks": "families that passed their check",
     "verdicts": "checks of accelerators' fast paths",
     "starts": "indexes of models' weights",
+    "experts": "counts of how often experts were used",
     "spill": "spill files",
     POOLED: "parts of pools' models",
     DERIVED: "settings and tokenizers from GGUF files",

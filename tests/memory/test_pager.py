@@ -214,32 +214,6 @@ def use(pager, matrices, share):
         read(pager, matrix)
 
 
-def test_the_experts_used_most_become_resident_and_a_prompt_leaves_them_so(path):
-    experts, reader = make_matrices(path, [15] * 100, offset=12, sparse=range(100)), Reader()
-    tier = Tier(400 * KIB)
-    pager = Pager(experts, reader, tier)
-    tier.rebalance()
-    list(pager.load())
-    popular = [expert for expert in experts if expert.tiles[0] not in pager.homes()][:8]
-    for turn in range(100):
-        use(pager, [popular[turn % 8], experts[turn * 7 % 100]], share=1)
-    for _ in range(5):
-        use(pager, experts, share=0.06)
-    before = reader.bytes_read
-    use(pager, popular, share=1)
-    assert reader.bytes_read == before
-
-
-def test_a_right_guess_is_not_read_twice(path):
-    experts, reader = make_matrices(path, [16] * 4, sparse=range(4)), Reader()
-    pager = Pager(experts, reader, Tier(0))
-    pager.expect({experts[0]: 1, experts[1]: 0})
-    read(pager, experts[0])
-    pager._on_demand._pending[experts[1].tiles[0]][0].result()
-    use(pager, experts[1:], share=1)
-    assert reader.bytes_read == 4 * 16 * KIB
-
-
 def test_the_next_tiles_are_read_while_one_is_in_use(path):
     matrices, reader = make_matrices(path, [16] * 10), Reader()
     next(Pager(matrices, reader, Tier(0)).read(matrices[0]))

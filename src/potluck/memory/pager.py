@@ -1,8 +1,8 @@
 """Keeps a fixed set of tiles in RAM and streams the rest from disk.
 
 Dense weights are used in a cycle, where a cache of the most recently used never hits. So the resident set is a prefix
-of one fixed order, and it changes only when the tier gives the pager more or less room. Experts come last in
-that order, and trade places there as they are used.
+of one fixed order, and it changes only when the tier gives the pager more or less room. Experts get the room that is
+left after them, in a cache of their own.
 """
 
 import bisect
@@ -14,9 +14,9 @@ from enum import IntEnum
 
 import torch
 
-from potluck.memory.buffers import ALIGNMENT, allocate, span_bytes
+from potluck.memory.buffers import ALIGNMENT, allocate
 from potluck.memory.disk import Reader
-from potluck.memory.popularity import IN_RAM, Popularity
+from potluck.memory.expert_cache import ExpertCache
 from potluck.memory.preload import Extent, Preload, Slab
 from potluck.memory.readahead import DEPTH, ReadAhead
 from potluck.memory.tier import Tier
@@ -48,21 +48,18 @@ class Pager:
 
     def __init__(self, matrices: Sequence[Matrix], reader: Reader, tier: Tier | None, pinned: bool = False) -> None:
         self._pinned = pinned
-        order = residency_order(matrices)
+        dense = [matrix for matrix in matrices if not matrix.sparse]
+        order = residency_order(dense)
         slot_bytes = max((tile.span_bytes for tile in order), default=0)
-        self._sparse = {tile for matrix in matrices if matrix.sparse for tile in matrix.tiles}
-        self._slabs = _fill_slabs(order, slot_bytes, self._sparse)
-        self._popularity = Popularity(
-            lambda: self._sparse.intersection(self.homes()), lambda tile: tile.stored.size_bytes, IN_RAM
-        )
+        self._slabs = _fill_slabs(order, slot_bytes)
         self._slab_of = {tile: index for index, slab in enumerate(self._slabs) for tile in slab.offsets}
         self._ends = [0, *itertools.accumulate(slab.size_bytes for slab in self._slabs)]
         self._first = self._last = 0  # the slabs in this range are resident, or will be once they are read
         self._loaded: dict[Tile, torch.Tensor] = {}
         self._slab_bytes = 0
         self.above: Callable[[Tile], bool] = lambda tile: False  # whether a faster tier has a tile, so it is not needed
+        self._moves = 0
 
-        dense = [matrix for matrix in matrices if not matrix.sparse]
         # The order of use starts as a guess, and is corrected by each pass.
         self._after: dict[tuple[Matrix, Phase], tuple[Matrix, Phase]] = {}
         for phase in Phase:
@@ -70,8 +67,9 @@ class Pager:
             self._after.update(zip(uses, uses[1:] + uses[:1], strict=True))
         self._previous: tuple[Matrix, Phase] | None = None
         self._cycle = ReadAhead(reader, slot_bytes, self._needed, self._home)
-        self._on_demand = ReadAhead(reader, slot_bytes, self._needed, self._home)
-        self._ring_bytes = DEPTH * slot_bytes * len({matrix.sparse for matrix in matrices})
+        self._ring_bytes = DEPTH * slot_bytes
+        spare_bytes = DEPTH * max((tile.span_bytes for matrix in matrices for tile in matrix.tiles), default=0)
+        self.experts = ExpertCache(matrices, reader, lambda tile: self.above(tile), spare_bytes, tier is not None)
         self._tier = tier
         if tier:
             self.resize(self.least_bytes)
@@ -79,55 +77,63 @@ class Pager:
 
     @property
     def full_bytes(self) -> int:
-        return self._ends[-1] - self._ends[self._first] + (self._ring_bytes if self._first else 0)
+        return self._dense_bytes + self.experts.full_bytes
 
     @property
     def least_bytes(self) -> int:
-        return self.full_bytes if self._pinned else min(self._ring_bytes, self.full_bytes)
+        return self.full_bytes if self._pinned else min(self._ring_bytes, self._dense_bytes) + self.experts.least_bytes
 
     @property
     def held_bytes(self) -> int:
-        return self._slab_bytes + self._cycle.held_bytes + self._on_demand.held_bytes
+        return self._slab_bytes + self._cycle.held_bytes + self.experts.held_bytes
+
+    @property
+    def moves(self) -> int:
+        """A count that grows whenever a resident tile leaves its place."""
+        return self._moves + self.experts.moves
+
+    @property
+    def _dense_bytes(self) -> int:
+        ring_bytes = self._ring_bytes if self._first else 0
+        return self._ends[-1] - self._ends[self._first] + ring_bytes
 
     def homes(self) -> dict[Tile, str]:
         """Where each resident tile is."""
-        return {tile: "RAM" for slab in self._slabs[self._first : self._last] for tile in slab.offsets}
+        return dict.fromkeys(self._dense_homes() + self.experts.homes(), "RAM")
 
     def keeps(self, tile: Tile) -> bool:
         """Whether the bytes that were just served for a tile stay valid."""
-        return tile in self._loaded
+        return self.peek(tile) is not None and (tile in self._loaded or self.experts.has_room_for_all)
 
     def peek(self, tile: Tile) -> torch.Tensor | None:
         """A tile's bytes, if they are resident."""
-        return self._loaded.get(tile)
+        return self.experts.peek(tile) if tile in self.experts else self._loaded.get(tile)
 
     @torch.inference_mode()  # its home may have been made in a pass
     def put(self, tile: Tile, data: torch.Tensor) -> None:
         """Take a tile from a faster tier, if it has a home here."""
-        being_read = tile in self._cycle or tile in self._on_demand
-        if tile not in self._loaded and not being_read and (home := self._home(tile)) is not None:
+        if tile in self.experts:
+            self.experts.put(tile, data)
+        elif tile not in self._loaded and tile not in self._cycle and (home := self._home(tile)) is not None:
             self._loaded[tile] = home[: len(data)].copy_(data)
 
     def trade(self, pairs: Iterable[tuple[Tile, Tile]]) -> None:
         """Exchange the places of experts' tiles of one size, as a faster tier has swapped them."""
-        self._on_demand.drop()
-        self._popularity.residents_changed()
-        for one, other in pairs:
-            self._loaded.pop(other, None)
-            self._swap(one, other)
+        self.experts.trade(pairs)
 
     def resize(self, allowed_bytes: int) -> None:
-        if allowed_bytes >= self.full_bytes:
+        """Dense tiles come first, as each saves a read in every pass."""
+        room_bytes = allowed_bytes - self.experts.least_bytes
+        self.experts.resize(max(self.experts.least_bytes, allowed_bytes - self._dense_bytes))
+        if room_bytes >= self._dense_bytes:
             last = len(self._slabs)
         else:
-            room = self._ends[self._first] + max(0, allowed_bytes - self._ring_bytes)
+            room = self._ends[self._first] + max(0, room_bytes - self._ring_bytes)
             last = bisect.bisect_right(self._ends, room) - 1
             if last == self._last + 1:  # not worth a read if noise in the gauge would take it back
                 last = self._last
         if last == len(self._slabs) > self._last:
-            self.reset()  # the ring's memory is part of the room
-        if last != self._last:
-            self._popularity.residents_changed()
+            self._reset_cycle()  # the ring's memory is part of the room
         self._evict(range(last, self._last))
         self._last = last
 
@@ -137,54 +143,43 @@ class Pager:
             return
         sizes = itertools.accumulate(len(slab.offsets) for slab in self._slabs)
         first = bisect.bisect_right(list(sizes), count)
-        if first != self._first:
+        if self.experts.leave_above(max(0, count - len(self._slab_of))) or first != self._first:
             self._evict(range(self._first, min(first, self._last)))
-            self._popularity.residents_changed()
             self._first, self._last = first, max(first, self._last)
             self._tier.rebalance()
 
     def read(self, matrix: Matrix, phase: Phase = Phase.FORWARD) -> Iterator[tuple[Tile, torch.Tensor]]:
         """Each tile of a matrix with its bytes, which are valid until the next is asked for."""
-        ahead = self._on_demand if matrix.sparse else self._cycle
-        if not matrix.sparse:
-            if self._previous:
-                self._after[self._previous] = matrix, phase
-            self._previous = matrix, phase
+        return self.experts.read(matrix.tiles) if matrix.sparse else self._read_dense(matrix, phase)
+
+    def _read_dense(self, matrix: Matrix, phase: Phase) -> Iterator[tuple[Tile, torch.Tensor]]:
+        if self._previous:
+            self._after[self._previous] = matrix, phase
+        self._previous = matrix, phase
         for index, tile in enumerate(matrix.tiles):
             if self.above(tile):
                 continue
-            if tile not in self._loaded and tile not in ahead:
-                rest = matrix.tiles[index:]
-                ahead.follow(self._absent(rest) if matrix.sparse else self._laps(matrix, phase, index))
-            yield from self._serve(tile, ahead)
+            if tile not in self._loaded and tile not in self._cycle:
+                self._cycle.follow(self._laps(matrix, phase, index))
+            yield from self._serve(tile)
 
     def read_further(self, size_bytes: int) -> None:
         """Read this much further ahead than usual. The caller must have reserved it in the tier."""
         self._cycle.extend(size_bytes)
 
     def expect(self, shares: Mapping[Matrix, float]) -> None:
-        """Start on the sparse matrices that will be read next, in this order.
-
-        Each comes with the share of the pass's tokens that use it, which is 0 for a guess.
-        """
-        tiles = {tile: share for matrix, share in shares.items() for tile in matrix.tiles}
-        self._popularity.record(tiles.items())
-        ahead = self._on_demand
-        for tile in self._absent(tiles):
-            if tiles[tile] and self._slab_of[tile] >= self._last and tile not in ahead:
-                resident = self._popularity.displaced_by(tile, lambda other: other in tiles or other in ahead)
-                if resident:
-                    self._swap(resident, tile)
-        ahead.redirect(list(self._absent(tiles)))
+        """Start on the sparse matrices that will be read next, in this order, each with its share of the tokens."""
+        self.experts.expect(shares)
 
     def load(self) -> Iterator[int]:
         """Read the resident set now, and yield the size of each tile."""
-        return (tile.stored.size_bytes for tile, _ in self.read_once(list(self._absent(self.homes()))))
+        yield from (tile.stored.size_bytes for tile, _ in self.read_once(list(self._absent(self._dense_homes()))))
+        yield from (tile.stored.size_bytes for tile in self.experts.load())
 
     def resident_slabs(self) -> dict[Slab, _Slab]:
         """The resident slabs that are plain copies of ranges of files, by those ranges."""
         slabs = self._slabs[self._first : self._last]
-        plain = [slab for slab in slabs if all(map(self._is_plain, slab.offsets))]
+        plain = [slab for slab in slabs if all(map(_is_plain, slab.offsets))]
         return {tuple(map(_extent, slab.offsets)): slab for slab in plain}
 
     def adopt(self, preload: Preload) -> None:
@@ -195,43 +190,47 @@ class Pager:
                 continue
             if slab.memory is None:
                 self._slab_bytes += slab.size_bytes
+            self._moves += 1
             slab.memory = torch.frombuffer(memory, dtype=torch.uint8)
             for tile, offset in slab.offsets.items():
                 start = offset + tile.stored.offset % ALIGNMENT
                 self._loaded[tile] = slab.memory[start : start + tile.stored.size_bytes]
 
     def read_once(self, tiles: Sequence[Tile]) -> Iterator[tuple[Tile, torch.Tensor]]:
-        """Like `read`, for any tiles, outside a pass. They come in the order of their files."""
-        tiles = sorted(tiles, key=lambda tile: (tile.stored.path, tile.stored.offset))
-        self._on_demand.drop()  # two reads into one home would disturb each other
-        self._cycle.follow(self._absent(tiles))
-        for tile in tiles:
-            yield from self._serve(tile, self._cycle)
+        """Like `read`, for any tiles, outside a pass. Dense ones come first, in the order of their files."""
+        dense = [tile for tile in tiles if tile not in self.experts]
+        dense.sort(key=lambda tile: (tile.stored.path, tile.stored.offset))
+        self._cycle.follow(self._absent(dense))
+        for tile in dense:
+            yield from self._serve(tile)
+        yield from self.experts.read([tile for tile in tiles if tile in self.experts])
 
     def reset(self) -> None:
         """Abandon the reads in flight."""
-        self._cycle.reset()
-        self._on_demand.reset()
-        self._previous = None
+        self._reset_cycle()
+        self.experts.reset()
 
     def close(self) -> None:
-        self.reset()
+        self._reset_cycle()
         self._evict(range(len(self._slabs)))
+        self.experts.close()
 
-    def _serve(self, tile: Tile, ahead: ReadAhead) -> Iterator[tuple[Tile, torch.Tensor]]:
+    def _reset_cycle(self) -> None:
+        self._cycle.reset()
+        self._previous = None
+
+    def _dense_homes(self) -> list[Tile]:
+        return [tile for slab in self._slabs[self._first : self._last] for tile in slab.offsets]
+
+    def _serve(self, tile: Tile) -> Iterator[tuple[Tile, torch.Tensor]]:
         if (data := self._loaded.get(tile)) is not None:
             yield tile, data
             return
-        data, at_home = ahead.take(tile)
+        data, at_home = self._cycle.take(tile)
         if at_home:
             self._loaded[tile] = data
         yield tile, data
-        ahead.release()
-
-    def _is_plain(self, tile: Tile) -> bool:
-        """Whether it stays in its place, and is used as it lies in its file."""
-        stored = tile.stored
-        return tile not in self._sparse and not stored.recipe and stored.offset % stored.format.alignment == 0
+        self._cycle.release()
 
     def _needed(self, tile: Tile) -> bool:
         return tile not in self._loaded and not self.above(tile)
@@ -259,36 +258,32 @@ class Pager:
             self._slab_bytes += slab.size_bytes
         return slab.memory[slab.offsets[tile] : slab.offsets[tile] + tile.span_bytes]
 
-    def _swap(self, resident: Tile, tile: Tile) -> None:
-        """Exchange two tiles' places in the order. The newcomer is then read straight into its home."""
-        self._loaded.pop(resident, None)
-        here, there = self._slabs[self._slab_of[resident]], self._slabs[self._slab_of[tile]]
-        here.offsets[tile], there.offsets[resident] = here.offsets.pop(resident), there.offsets.pop(tile)
-        self._slab_of[tile], self._slab_of[resident] = self._slab_of[resident], self._slab_of[tile]
-
     def _evict(self, indices: range) -> None:
         for slab in self._slabs[indices.start : indices.stop]:
             for tile in slab.offsets:
                 self._loaded.pop(tile, None)
-                for ahead in (self._cycle, self._on_demand):
-                    if tile in ahead:
-                        ahead.drop()
+                if tile in self._cycle:
+                    self._cycle.drop()
             if slab.memory is not None:
+                self._moves += 1
                 slab.memory = None
                 self._slab_bytes -= slab.size_bytes
+
+
+def _is_plain(tile: Tile) -> bool:
+    """Whether it is used as it lies in its file."""
+    return not tile.stored.recipe and tile.stored.offset % tile.stored.format.alignment == 0
 
 
 def _extent(tile: Tile) -> Extent:
     return os.path.abspath(tile.stored.path), tile.stored.offset // ALIGNMENT * ALIGNMENT, tile.span_bytes
 
 
-def _fill_slabs(tiles: Sequence[Tile], slab_bytes: int, sparse: set[Tile]) -> list[_Slab]:
+def _fill_slabs(tiles: Sequence[Tile], slab_bytes: int) -> list[_Slab]:
     slabs: list[_Slab] = []
     for tile in tiles:
-        # A sparse tile's place must suit any other of its size, however that lies in its file.
-        size_bytes = span_bytes(ALIGNMENT - 1, tile.stored.size_bytes) if tile in sparse else tile.span_bytes
-        if not slabs or slabs[-1].size_bytes + size_bytes > slab_bytes:
+        if not slabs or slabs[-1].size_bytes + tile.span_bytes > slab_bytes:
             slabs.append(_Slab())
         slabs[-1].offsets[tile] = slabs[-1].size_bytes
-        slabs[-1].size_bytes += size_bytes
+        slabs[-1].size_bytes += tile.span_bytes
     return slabs

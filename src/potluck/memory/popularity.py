@@ -1,4 +1,4 @@
-"""The eviction policy for experts: least frequently used, with counts that decay."""
+"""The eviction policy for experts on a card: least frequently used, with counts that decay."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -18,7 +18,6 @@ class Policy:
     review_every: int  # requests
 
 
-IN_RAM = Policy(0.5, 1.0, 64)  # the newcomer has to be read anyway, so a swap is free
 ON_CARD = Policy(3.0, 1.25, 1024)  # a swap costs a copy across PCIe, which only many later uses repay
 
 

@@ -1,8 +1,7 @@
 """Reading tiles before they are needed, through a ring of reused buffers."""
 
-import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
@@ -52,16 +51,6 @@ class ReadAhead:
         """Forget what was expected, and expect these."""
         self.drop()
         self._upcoming = tiles
-        self._top_up()
-
-    def redirect(self, tiles: Sequence[Tile]) -> None:
-        """Expect these, but keep the reads that have begun on them if they come first."""
-        begun = list(itertools.takewhile(self._pending.__contains__, tiles))
-        for tile in reversed(list(self._pending)):
-            if tile not in begun:
-                self._discard(tile)
-        self._pending = {tile: self._pending[tile] for tile in begun}
-        self._upcoming, self._next = iter(tiles[len(begun) :]), None
         self._top_up()
 
     def take(self, tile: Tile) -> tuple[torch.Tensor, bool]:

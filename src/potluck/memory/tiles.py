@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.memory.buffers import ALIGNMENT, span_bytes
-from potluck.units import round_up
+from potluck.units import MIB, round_up
 
+WHOLE_EXPERT_BYTES = 16 * MIB  # a larger expert is paged a tile at a time
 _T = TypeVar("_T")
 
 
@@ -51,25 +52,28 @@ def cut(parts: Sequence[StoredTensor], tile_bytes: int, sparse: bool = False, wh
     return Matrix(top, parts[0].shape[1], tuple(tiles), sparse)
 
 
-def residency_order(matrices: Iterable[Matrix]) -> list[Tile]:
+def residency_order(matrices: Sequence[Matrix]) -> list[Tile]:
     """All tiles, so that every prefix is spread evenly over a pass, and the disk has work throughout it."""
     return [tile for unit in residency_units(matrices) for tile in unit]
 
 
-def residency_units(matrices: Iterable[Matrix]) -> list[tuple[Tile, ...]]:
+def residency_units(matrices: Sequence[Matrix]) -> list[tuple[Tile, ...]]:
     """That order, as single dense tiles and then whole experts. Keeping a dense tile saves a read in every pass."""
-    dense: list[Tile] = []
-    experts: defaultdict[Hashable, tuple[Tile, ...]] = defaultdict(tuple)
+    dense = [tile for matrix in matrices if not matrix.sparse for tile in matrix.tiles]
+    small = max((tile.span_bytes for tile in dense), default=0) // 16  # a poor use of a read, and cheap to keep
+    dense = sorted(spread(dense), key=lambda tile: tile.span_bytes > small)
+    return [(tile,) for tile in dense] + spread([tiles for layer in group_experts(matrices) for tiles in layer])
+
+
+def group_experts(matrices: Iterable[Matrix]) -> list[list[tuple[Tile, ...]]]:
+    """For each layer that has experts, the tiles of each."""
+    layers: defaultdict[str | None, defaultdict[Hashable, tuple[Tile, ...]]] = defaultdict(lambda: defaultdict(tuple))
     for matrix in matrices:
         if matrix.sparse:
-            experts[(matrix.layer, matrix.expert) if matrix.layer else matrix] += matrix.tiles
-        else:
-            dense += matrix.tiles
-    small = max((tile.span_bytes for tile in dense), default=0) // 16  # a poor use of a read, and cheap to keep
-    dense = sorted(_spread(dense), key=lambda tile: tile.span_bytes > small)
-    return [(tile,) for tile in dense] + _spread(list(experts.values()))
+            layers[matrix.layer][matrix.expert if matrix.layer else matrix] += matrix.tiles
+    return [list(experts.values()) for experts in layers.values()]
 
 
-def _spread(items: list[_T]) -> list[_T]:
+def spread(items: list[_T]) -> list[_T]:
     golden = (5**0.5 - 1) / 2  # its multiples fall more evenly round a circle than any other number's
     return [items[index] for index in sorted(range(len(items)), key=lambda index: index * golden % 1)]

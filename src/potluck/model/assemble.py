@@ -133,6 +133,8 @@ def load_weights(stages: Sequence[LocalStage], progress: Progress, preload: Prel
     """Read the resident weights, but for those that `preload` has."""
     pagers = [pager for stage in stages for pager in stage.weights.pagers]
     in_ram = [pager for pager in pagers if isinstance(pager, Pager)]
+    for pager in in_ram:
+        pager.experts.recall_use()
     if preload:
         for pager in in_ram:
             pager.adopt(preload)

@@ -1,18 +1,19 @@
 """Paged mixture-of-experts layers: only routed experts are read, and the next layer's are predicted and prefetched."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from potluck.memory.tiles import Matrix
+from potluck.backends.limits import FEW_TOKENS
+from potluck.memory.expert_cache import ExpertCache
+from potluck.memory.pager import Pager
+from potluck.memory.tiles import WHOLE_EXPERT_BYTES, Matrix
+from potluck.model.expert_guesses import Guesser
 from potluck.model.weights import Weights
 
-_PREFETCHED_EXPERTS = 2  # about what the ring of buffers holds
-_MAX_PREFETCH_TOKENS = 4  # with more in a pass, there is plenty to read without prefetching
-_MIN_ACCURACY = 0.6  # the share of predictions that must be right for prefetching to pay
-_DECAY = 0.9  # of the accuracy's moving average
+_PREFETCHED_EXPERTS = 3  # enough to keep the disk busy until the next router has run
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -31,10 +32,21 @@ class PagedExperts:
     def __init__(self, stock: Any, weights: Weights, ups: list[Matrix], downs: list[Matrix]) -> None:
         self.matrices = list(zip(ups, downs, strict=True))
         self.stock, self._weights = stock, weights
-        self._router: Any = None
+        self._guesser: Guesser | None = None
         self._following: PagedExperts | None = None
-        self._predicted: list[int] = []
-        self._accuracy = _MIN_ACCURACY
+        self._on_cpu = False  # and generating, so that the order of experts is free
+
+    @property
+    def comes_in_waves(self) -> bool:
+        """Whether `waves` can be used. That does not depend on the budget."""
+        sizes = (sum(tile.stored.size_bytes for matrix in pair for tile in matrix.tiles) for pair in self.matrices)
+        return max(sizes) <= WHOLE_EXPERT_BYTES
+
+    @property
+    def _cache(self) -> ExpertCache:
+        pager = self._weights.pager_in_use
+        assert isinstance(pager, Pager)
+        return pager.experts
 
     def __call__(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -45,36 +57,69 @@ class PagedExperts:
         self, skipped: Container[int], hidden_states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
         """Run each other expert that any token chose, once, on all of its tokens."""
-        choices, order = ids.flatten().sort(stable=True)
+        choices, pairs = ids.flatten().sort(stable=True)
         experts, counts = (part.tolist() for part in choices.cpu().unique_consecutive(return_counts=True))
-        picks = dict(zip(experts, (order // ids.shape[1]).split(counts), strict=True))
-        scales = dict(zip(experts, weights.flatten()[order, None].split(counts), strict=True))
+        picks = dict(zip(experts, (pairs // ids.shape[1]).split(counts), strict=True))
+        scales = dict(zip(experts, weights.flatten()[pairs, None].split(counts), strict=True))
         experts = [expert for expert in experts if expert not in skipped]
-        hits = [expert for expert in self._predicted if expert in picks]
-        if self._predicted:
-            self._accuracy = _DECAY * self._accuracy + (1 - _DECAY) * len(hits) / len(self._predicted)
-            self._predicted = []
-        experts = hits + [expert for expert in experts if expert not in hits]  # as they will arrive
-        shares = {
-            matrix: len(picks[expert]) / len(hidden_states) for expert in experts for matrix in self.matrices[expert]
-        }
-        self._weights.expect(shares | (self._following.predict(hidden_states) if self._following else {}))
+        order = self._expect({expert: len(picks[expert]) for expert in experts}, hidden_states)
 
+        def compute(expert: int) -> torch.Tensor:
+            return (self.run(expert, hidden_states[picks[expert]]) * scales[expert]).to(hidden_states.dtype)
+
+        # The sum's order is fixed, so that it does not depend on which experts are resident.
+        early = {expert: compute(expert) for expert in order} if order != experts else {}
         out = torch.zeros_like(hidden_states)
         for expert in experts:
-            x = self.run(expert, hidden_states[picks[expert]])
-            out.index_add_(0, picks[expert], (x * scales[expert]).to(out.dtype))
+            out.index_add_(0, picks[expert], early[expert] if early else compute(expert))
         return out
 
-    def predict(self, earlier: torch.Tensor) -> dict[Matrix, float]:
-        """The matrices to prefetch, from running this layer's router on the previous layer's input, which is close."""
-        if self._router is None or len(earlier) > _MAX_PREFETCH_TOKENS:
-            return {}
-        weight = self._router.weight
-        logits = nn.functional.linear(earlier.to(weight), weight, getattr(self._router, "bias", None))
-        self._predicted = logits.amax(0).topk(min(_PREFETCHED_EXPERTS, len(self.matrices))).indices.tolist()
-        prefetched = self._predicted if self._accuracy >= _MIN_ACCURACY else []
-        return {matrix: 0.0 for expert in prefetched for matrix in self.matrices[expert]}
+    def waves(
+        self,
+        counts: Mapping[int, int],
+        tokens: int,
+        hidden: torch.Tensor | None = None,
+        ranking: Sequence[int] | None = None,
+    ) -> Iterator[dict[int, tuple[int, ...]]]:
+        """The chosen experts with the addresses of their tiles: first the resident ones, then others as they arrive.
+
+        `counts` has the tokens that chose each. A wave is valid until the next is asked for. The next layer's experts
+        are prefetched by their `ranking`, or else by its router on `hidden`, which is this layer's input.
+        """
+        cache, in_use = self._cache, self._weights.in_use
+        experts = {cache.entry_of(in_use(self.matrices[expert][0])): expert for expert in counts}
+        shares = {entry: counts[expert] / tokens for entry, expert in experts.items()}
+        guesses = [cache.entry_of(up) for up, _ in self._guess_next(counts, hidden, ranking)]
+        for wave in cache.waves(shares, tokens, guesses):
+            yield {experts[entry]: entry.addresses for entry in wave}
+
+    def _expect(self, counts: Mapping[int, int], hidden: torch.Tensor) -> list[int]:
+        """Start reading the chosen experts. Return them in the order to compute them in."""
+        order, tokens = list(counts), len(hidden)
+        is_paged_here = self._on_cpu and not self._cache.has_room_for_all
+        if is_paged_here and tokens <= FEW_TOKENS:  # as their outputs must all be held
+            entries = {expert: self._cache.entry_of(self.matrices[expert][0]) for expert in order}
+            order.sort(key=lambda expert: (not entries[expert].addresses, entries[expert].slot is None))
+        shares = {matrix: counts[expert] / tokens for expert in order for matrix in self.matrices[expert]}
+        if is_paged_here:
+            guesses = {matrix: 0.0 for pair in self._guess_next(counts, hidden, None) for matrix in pair}
+            self._cache.expect(shares | guesses, tokens)
+        else:
+            self._weights.expect(shares)
+        return order
+
+    def _guess_next(
+        self, chosen: Container[int], hidden: torch.Tensor | None, ranking: Sequence[int] | None
+    ) -> list[tuple[Matrix, Matrix]]:
+        """The next layer's likely experts: those that should stay resident, and the first few to prefetch."""
+        cache, following = self._cache, self._following
+        if self._guesser:
+            self._guesser.check(chosen)
+        if cache.has_room_for_all or not following or not following._guesser:
+            return []
+        likely = [following.matrices[expert] for expert in following._guesser.guess(hidden, ranking)]
+        resident = [pair for pair in likely if cache.entry_of(pair[0]).addresses]
+        return resident + [pair for pair in likely if pair not in resident][:_PREFETCHED_EXPERTS]
 
     def is_transposed(self, matrix: Matrix) -> bool:
         """Whether its rows are its inputs."""
@@ -92,14 +137,15 @@ class PagedExperts:
 
 
 def link_experts(layers: list[nn.Module], width: int) -> None:
-    """Tell the experts of a stage's layers about their router, and about those that follow them."""
+    """Tell the experts of a CPU stage's layers about their router, and about those that follow them."""
     previous = None
     for block in (module for layer in layers for module in layer.modules()):
         for paged in (child.forward for child in block.children() if isinstance(child.forward, PagedExperts)):
+            paged._on_cpu = True
             for sibling in block.children():
                 weight = sibling._parameters.get("weight")
                 if weight is not None and weight.shape == (len(paged.matrices), width):
-                    paged._router = sibling
+                    paged._guesser = Guesser(sibling)
             if previous:
                 previous._following = paged
             previous = paged

@@ -94,7 +94,7 @@ def model_info(
 def _sum(
     modules: Iterable[nn.Module], config: Any, formats: Mapping[tuple[nn.Module, str], Format], fixed_bytes: int
 ) -> LayerInfo:
-    paged_bytes = active_bytes = expert_bytes = inputs = outputs = weights = 0
+    paged_bytes = active_bytes = expert_bytes = one_bytes = inputs = outputs = weights = 0
     for module in modules:
         paged = paged_names(module)
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
@@ -107,6 +107,7 @@ def _sum(
                 if is_experts(module):
                     uses = _first(config, "num_experts_per_tok") or 1
                     expert_bytes += size_bytes
+                    one_bytes += size_bytes // len(tensor)
                     active_bytes += size_bytes * min(uses, len(tensor) - 1) // len(tensor)
                 else:
                     active_bytes += size_bytes
@@ -114,7 +115,7 @@ def _sum(
                 inputs += uses * columns
                 outputs += uses * rows
                 weights += uses * rows * columns
-    return LayerInfo(paged_bytes, active_bytes, fixed_bytes, inputs, outputs, False, expert_bytes, weights)
+    return LayerInfo(paged_bytes, active_bytes, fixed_bytes, inputs, outputs, False, expert_bytes, weights, one_bytes)
 
 
 def _state_bytes(config: Any, width: int) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from potluck.memory.readahead import DEPTH
+from potluck.memory.tiles import WHOLE_EXPERT_BYTES
 from potluck.planner.model_info import LayerInfo, ModelInfo
 from potluck.units import MIB, round_up
 
@@ -82,7 +83,10 @@ def pager_buffers(info: ModelInfo) -> int:
 def working_bytes(info: ModelInfo, tile_bytes: int) -> int:
     """The least that a tier needs beside the process itself and the weights that are never paged."""
     buffers = pager_buffers(info) + 1  # and one for the spill file
-    return buffers * tile_bytes + pass_bytes(info, tile_bytes, LEAST_PASS_TOKENS) + logits_bytes(info, 1)
+    whole = [layer.one_expert_bytes for layer in info.layers if layer.one_expert_bytes <= WHOLE_EXPERT_BYTES]
+    spare_bytes = max(0, 2 * max(whole, default=0) - DEPTH * tile_bytes)  # their ring holds at least two whole ones
+    activations_bytes = pass_bytes(info, tile_bytes, LEAST_PASS_TOKENS) + logits_bytes(info, 1)
+    return buffers * tile_bytes + spare_bytes + activations_bytes
 
 
 def least_room_bytes(info: ModelInfo, cards: int, needed_bytes: int = 0) -> int:

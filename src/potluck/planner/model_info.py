@@ -15,6 +15,7 @@ class LayerInfo:
     recurrent: bool = False
     expert_bytes: int = 0  # of its matrices
     weights: int = 0  # that one token is multiplied by, if their formats differ
+    one_expert_bytes: int = 0
 
 
 @dataclass(frozen=True)

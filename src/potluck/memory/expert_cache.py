@@ -1,0 +1,342 @@
+"""The experts that are in RAM, and reads of the others.
+
+An absent expert is read straight into the slot of the one that is expected to wait longest for its next use. All of a
+layer's reads are queued at once, and behind them those of the next layer's likely experts.
+"""
+
+import bisect
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from potluck.cache import file_stamp
+from potluck.memory.buffers import ALIGNMENT, span_bytes
+from potluck.memory.disk import Reader
+from potluck.memory.expert_slots import Slots
+from potluck.memory.expert_use import ExpertUse
+from potluck.memory.readahead import DEPTH
+from potluck.memory.tiles import WHOLE_EXPERT_BYTES, Matrix, Tile, group_experts, spread
+
+_THREADS = 4  # so that the disk has a request while some wait for Python's lock
+_WINDOW = 12  # entries that are being read at once. Each has evicted another, so a small cache has fewer
+_EXPECTED_TILES = 256  # of a long list, at a time
+_EMPTY = -1
+_FREE = 1e9  # the wait of an empty slot, which is above any expert's
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """What is read and evicted together: an expert, or one tile of a large one."""
+
+    number: int
+    tiles: tuple[Tile, ...]
+    size_bytes: int  # of its slot
+    rank: int = 0  # in the order of residency
+    slot: int | None = None
+    data: dict[Tile, torch.Tensor] = field(default_factory=dict)  # the tiles that have arrived
+    addresses: tuple[int, ...] = ()  # of its tiles, once they all have
+
+
+class ExpertCache:
+    """Serves sparse `matrices`. If `whole`, the tiles of an expert that is not too large come and go together."""
+
+    def __init__(
+        self, matrices: Sequence[Matrix], reader: Reader, above: Callable[[Tile], bool], ring_bytes: int, whole: bool
+    ) -> None:
+        self._reader, self._above = reader, above
+        self.moves = 0  # counts the entries that have left
+        self._entries: list[Entry] = []
+        by_expert: list[list[Entry]] = []
+        counts: list[int] = []
+        for experts in group_experts(matrices):
+            before = len(self._entries)
+            for tiles in experts:
+                together = whole and sum(tile.stored.size_bytes for tile in tiles) <= WHOLE_EXPERT_BYTES
+                by_expert.append([self._new_entry(own) for own in ([tiles] if together else zip(tiles, strict=True))])
+            counts.append(len(self._entries) - before)
+        self.use = ExpertUse(counts)
+        self._entry_of = {tile: entry for entry in self._entries for tile in entry.tiles}
+        self._order = list(itertools.chain.from_iterable(spread(by_expert)))
+        for rank, entry in enumerate(self._order):
+            entry.rank = rank
+        self._tiles_before = [0, *itertools.accumulate(len(entry.tiles) for entry in self._order)]
+        self._first = 0  # the entries before this rank belong to a faster tier, and only pass through spare slots
+
+        # A faster tier takes from the front of the order, and slots go from the back.
+        sizes = [entry.size_bytes for entry in reversed(self._order)]
+        self._slots = Slots(sizes, min(max(2, ring_bytes // max(sizes)), DEPTH) if sizes else 0)
+        self._occupants = np.full(len(self._slots.sizes), _EMPTY)
+        self._full = range(self._slots.spare, len(self._slots.sizes))
+        self._start()
+
+    def _new_entry(self, tiles: tuple[Tile, ...]) -> Entry:
+        # Its slot must suit any other of its size, however that lies in its file.
+        size_bytes = sum(span_bytes(ALIGNMENT - 1, tile.stored.size_bytes) for tile in tiles)
+        self._entries.append(Entry(len(self._entries), tiles, size_bytes))
+        return self._entries[-1]
+
+    def _start(self) -> None:
+        self._threads = ThreadPoolExecutor(_THREADS, "potluck-read")
+        self._reads: dict[Entry, dict[Tile, Future[torch.Tensor]]] = {}
+        self._expected: dict[Entry, None] = {}  # in order. They keep their slots until they have been served
+        self._waiting: dict[Entry, None] = {}  # those of them whose reads are not queued yet
+        self._served: list[Entry] = []  # in the caller's use
+
+    @property
+    def full_bytes(self) -> int:
+        return self._slots.bytes_of(self._full)
+
+    @property
+    def least_bytes(self) -> int:
+        return min(self._slots.bytes_of(range(self._slots.spare)), self.full_bytes)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._slots.held_bytes
+
+    @property
+    def has_room_for_all(self) -> bool:
+        return self._slots.usable == self._full
+
+    def resize(self, allowed_bytes: int) -> None:
+        before = self._slots.usable
+        usable = self._full if allowed_bytes >= self.full_bytes else self._slots.fitting(allowed_bytes)
+        if usable != before:
+            for number in self._occupants[[slot for slot in before if slot not in usable]]:
+                if number != _EMPTY:
+                    self._evict(self._entries[number])
+            self._slots.use(usable)
+
+    def leave_above(self, tiles: int) -> bool:
+        """Keep no room for the first `tiles` of the order of residency. Return whether that is a change."""
+        first = bisect.bisect_right(self._tiles_before, tiles) - 1
+        if first == self._first:
+            return False
+        for entry in self._order[self._first : first]:
+            self._evict(entry)
+        self._first, slots = first, self._slots
+        self._full = range(0 if first else slots.spare, slots.whole_slabs(len(slots.sizes) - first))
+        return True
+
+    def entry_of(self, matrix: Matrix) -> Entry:
+        """That of its first tile."""
+        return self._entry_of[matrix.tiles[0]]
+
+    def __contains__(self, tile: Tile) -> bool:
+        return tile in self._entry_of
+
+    def peek(self, tile: Tile) -> torch.Tensor | None:
+        return self._entry_of[tile].data.get(tile)
+
+    def put(self, tile: Tile, data: torch.Tensor) -> None:
+        """Take a tile from a faster tier, if a slot is free."""
+        entry, spare = self._entry_of[tile], self._slots.spare
+        if entry.slot is None and entry.rank >= self._first:
+            own = slice(spare, self._slots.usable.stop)
+            free = np.flatnonzero((self._occupants[own] == _EMPTY) & (self._slots.sizes[own] == entry.size_bytes))
+            if len(free):
+                self._place(entry, spare + int(free[0]))
+        if entry.slot is not None and tile not in entry.data and entry not in self._reads:
+            self._arrived(entry, tile, self._buffer(entry, tile)[: len(data)].copy_(data))
+
+    def trade(self, pairs: Iterable[tuple[Tile, Tile]]) -> None:
+        """A faster tier has taken the first tile of each pair, in place of the second."""
+        for taken, displaced in {(self._entry_of[one], self._entry_of[other]) for one, other in pairs}:
+            self._evict(taken)
+            taken.rank, displaced.rank = displaced.rank, taken.rank
+            self._order[taken.rank], self._order[displaced.rank] = taken, displaced
+
+    def homes(self) -> list[Tile]:
+        """The tiles that are resident, or that `load` would choose for the empty slots."""
+        kept = [entry for entry in self._entries if entry.slot is not None and entry.slot >= self._slots.spare]
+        return [tile for entry in kept + self._for_empty_slots() for tile in entry.tiles]
+
+    def load(self) -> Iterator[Tile]:
+        """Fill the empty slots, with the most used experts first. If not all fit, unused ones are not worth a wait."""
+        entries = [one for one in self._for_empty_slots() if self.has_room_for_all or self.use.shares[one.number]]
+        return (tile for tile, _ in self.read([tile for entry in entries for tile in entry.tiles]))
+
+    def expect(self, shares: Mapping[Matrix, float], tokens: int = 1) -> None:
+        """Start on the matrices that will be read next, in this order. Each has its share of the pass's tokens."""
+        entries = {self._entry_of[tile]: share for matrix, share in shares.items() for tile in matrix.tiles}
+        self._record(entries, tokens)
+        self._follow(entry for entry in entries if not all(map(self._above, entry.tiles)))
+
+    def read(self, tiles: Sequence[Tile]) -> Iterator[tuple[Tile, torch.Tensor]]:
+        """Each tile that no faster tier has, with its bytes, which are valid until the next is asked for."""
+        for index, tile in enumerate(tiles):
+            if self._above(tile):
+                continue
+            entry = self._entry_of[tile]
+            if self._served != [entry]:
+                if entry not in self._expected and not entry.addresses:
+                    coming = tiles[index : index + _EXPECTED_TILES]
+                    self._follow(self._entry_of[later] for later in coming if not self._above(later))
+                self._serve([entry])
+            if tile not in entry.data:
+                self._fetch(entry)
+            yield tile, entry.data[tile]
+
+    def waves(self, shares: Mapping[Entry, float], tokens: int, guesses: Sequence[Entry]) -> Iterator[list[Entry]]:
+        """Groups of these entries: first the resident ones, and then the others as they arrive.
+
+        A group is valid until the next is asked for. `guesses` are read after them, unless the next call comes first.
+        """
+        self._record(shares, tokens)
+        self._follow([*shares, *guesses])
+        left = list(shares)
+        while left:
+            self._collect()
+            if not any(entry.addresses for entry in left):
+                self._serve([next((entry for entry in self._reads if entry in left), left[0])])
+                self._fetch(self._served[0])
+                self._collect()
+            wave, left = [one for one in left if one.addresses], [one for one in left if not one.addresses]
+            self._serve(wave)
+            yield wave
+
+    def reset(self) -> None:
+        """Abandon the reads in flight, and free the spare slots. This is safe after an exception at any point."""
+        self._threads.shutdown(cancel_futures=True)
+        self._start()
+        for entry in self._entries:
+            if entry.slot is not None and (not entry.addresses or entry.slot < self._slots.spare):
+                self._evict(entry)
+        self._slots.free(range(self._slots.spare))
+
+    def recall_use(self) -> None:
+        """Start from the use that the last run of these files saw, and add this run's to it."""
+        if self._entries:
+            stored = self._entries[0].tiles[0].stored
+            self.use.recall(repr((str(stored.path.resolve()), file_stamp(stored.path), stored.offset)))
+
+    def close(self) -> None:
+        self.reset()
+        self.use.store()
+        for entry in self._entries:
+            self._evict(entry)
+        self._slots.free(self._slots.usable)
+
+    def _record(self, shares: Mapping[Entry, float], tokens: int) -> None:
+        if used := {entry.number: share for entry, share in shares.items() if share}:
+            self.use.record(list(used), list(used.values()), tokens)
+
+    def _for_empty_slots(self) -> list[Entry]:
+        own = slice(self._slots.spare, self._slots.usable.stop)
+        empty = Counter(self._slots.sizes[own][self._occupants[own] == _EMPTY].tolist())
+        shares = self.use.shares.tolist()
+        absent = [entry for entry in self._order[self._first :] if entry.slot is None]
+        chosen = []
+        for entry in sorted(absent, key=lambda entry: -shares[entry.number]):
+            if empty[entry.size_bytes]:
+                empty[entry.size_bytes] -= 1
+                chosen.append(entry)
+        return chosen
+
+    def _follow(self, entries: Iterable[Entry]) -> None:
+        """Forget what was expected, and expect these."""
+        self._expected, self._served = dict.fromkeys(entries), []
+        for entry, reads in self._reads.items():
+            if entry not in self._expected:
+                for future in reads.values():
+                    future.cancel()
+        self._collect()
+        self._waiting = {entry: None for entry in self._expected if not entry.addresses}
+        self._top_up()
+
+    def _serve(self, entries: list[Entry]) -> None:
+        """Hand these to the caller, who is done with the last ones."""
+        self._served = entries
+        for entry in entries:
+            self._expected.pop(entry, None)
+        self._top_up()
+
+    def _top_up(self) -> None:
+        """Queue the next reads, as far as there are slots that nobody needs."""
+        waits, window = None, min(_WINDOW, max(DEPTH, len(self._slots.usable) // 8))
+        while self._waiting and len(self._reads) < window:
+            entry = next(iter(self._waiting))
+            if entry.slot is None:
+                waits = self._waits() if waits is None else waits
+                slot = self._best_slot(entry, waits)
+                if not waits[slot]:
+                    return
+                waits[slot] = 0
+                self._place(entry, slot)
+            self._queue(entry)
+
+    def _waits(self) -> np.ndarray:
+        """For each slot, how long it would stay unused. That is 0 for one that is needed."""
+        occupants = self._occupants[: self._slots.usable.stop]
+        waits = np.where(occupants == _EMPTY, _FREE, self.use.waits(occupants))
+        waits[: self._slots.spare] -= occupants[: self._slots.spare] == _EMPTY  # another is better, as it lasts
+        needed = itertools.chain(self._expected, self._served, self._reads)
+        waits[[entry.slot for entry in needed if entry.slot is not None]] = 0
+        return waits
+
+    def _best_slot(self, entry: Entry, waits: np.ndarray) -> int:
+        slots = self._slots
+        suitable = slots.sizes[: len(waits)] == (entry.size_bytes if entry.rank >= self._first else 0)
+        suitable[: slots.spare] = not slots.usable.start
+        return int(np.where(suitable, waits, -1).argmax())
+
+    def _place(self, entry: Entry, slot: int) -> None:
+        if (number := self._occupants[slot]) != _EMPTY:
+            self._evict(self._entries[number])
+        entry.slot = slot
+        self._occupants[slot] = entry.number
+
+    def _buffer(self, entry: Entry, tile: Tile) -> torch.Tensor:
+        assert entry.slot is not None
+        start = sum(earlier.span_bytes for earlier in entry.tiles[: entry.tiles.index(tile)])
+        return self._slots.memory(entry.slot, start, tile.span_bytes)
+
+    def _queue(self, entry: Entry) -> None:
+        self._waiting.pop(entry, None)
+        reads = self._reads.setdefault(entry, {})
+        for tile in entry.tiles:
+            if tile not in entry.data and (tile not in reads or reads[tile].cancelled()):
+                reads[tile] = self._threads.submit(self._reader.read_into, tile.stored, self._buffer(entry, tile))
+
+    def _fetch(self, entry: Entry) -> None:
+        """Wait for an entry. If every slot is needed, it takes one all the same."""
+        if entry.slot is None:
+            self._place(entry, self._best_slot(entry, self._waits()))
+        self._queue(entry)
+        start = time.perf_counter()
+        for tile, future in reversed(self._reads[entry].items()):  # the last first, to wake only once
+            self._arrived(entry, tile, future.result())
+        self._reader.waited_s += time.perf_counter() - start
+        del self._reads[entry]
+        self._top_up()
+
+    def _collect(self) -> None:
+        """Take the reads that have ended. One that failed is left for whoever needs it, who gets the error."""
+        for entry in [entry for entry, reads in self._reads.items() if all(map(Future.done, reads.values()))]:
+            for tile, future in self._reads.pop(entry).items():
+                if not future.cancelled() and not future.exception():
+                    self._arrived(entry, tile, future.result())
+            if not entry.data:
+                self._evict(entry)
+
+    def _arrived(self, entry: Entry, tile: Tile, data: torch.Tensor) -> None:
+        entry.data[tile] = data
+        if len(entry.data) == len(entry.tiles):
+            entry.addresses = tuple(entry.data[own].data_ptr() for own in entry.tiles)
+
+    def _evict(self, entry: Entry) -> None:
+        if entry.slot is None:
+            return
+        self.moves += 1
+        entry.addresses = ()
+        entry.data.clear()
+        if reads := self._reads.pop(entry, None):
+            wait([future for future in reads.values() if not future.cancel()])
+        self._occupants[entry.slot] = _EMPTY
+        entry.slot = None
