@@ -10,7 +10,7 @@ from families import FAMILIES, random_tokens, stock_greedy, stock_logits, write_
 from pipelines import LazyCard, greedy, open_meta_model, open_pipeline
 from potluck.backends.accelerator import Accelerator
 from potluck.errors import Abandoned, BudgetError, StateLostError, UnsupportedError
-from potluck.model import fused, stage
+from potluck.model import cached_attention, fused
 from potluck.model.forward_batch import ForwardBatch
 from potluck.planner.budget import pass_bytes
 from potluck.units import GIB, KIB
@@ -113,7 +113,7 @@ def test_a_card_that_runs_out_shrinks_and_gives_the_same_tokens(tiny, stock, fam
 
 
 def test_sequences_recover_from_an_interrupted_pass(tiny, stock, monkeypatch):
-    def interrupt(store, runs, layer, *rest, attend=stage.attend_rows):
+    def interrupt(store, runs, layer, *rest, attend=cached_attention.attend_rows):
         if layer[0] == 2:
             raise KeyboardInterrupt
         return attend(store, runs, layer, *rest)
@@ -122,7 +122,7 @@ def test_sequences_recover_from_an_interrupted_pass(tiny, stock, monkeypatch):
         victim, one, other = greedy(pipeline, TEXT), greedy(pipeline, TEXT[:10]), greedy(pipeline, TEXT[:20])
         pairs = [(next(one), next(other))]
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(stage, "attend_rows", interrupt)
+            patch.setattr(cached_attention, "attend_rows", interrupt)
             next(victim)
         pairs += [(next(one), next(other)) for _ in range(3)]
         assert pipeline.epoch == 1  # neither sequence's recovery disturbs the other

@@ -29,6 +29,7 @@ from potluck.model.meta_model import MetaModel, read_config
 from potluck.model.quantised import quantised_sources
 from potluck.model.selfcheck import TESTED_FAMILIES, self_check
 from potluck.model.sizes import model_info, quantised_formats
+from potluck.model.structure import is_latent
 from potluck.model.values import fingerprint
 from potluck.model.weight_map import Source, Sources, find_sources
 from potluck.planner.model_info import ModelInfo
@@ -94,7 +95,7 @@ class ModelFiles:
 
     def compile(self, quant: str | None) -> None:
         """The compiler's memory counts towards the budget, so it must be spent before the budget is checked."""
-        transposed = any(map(is_transposed, self.meta.model.modules()))
+        transposed = any(is_transposed(module) or is_latent(module) for module in self.meta.model.modules())
         drop_library_code()
         for format in self.formats_in_use(quant):
             compile_kernels(format, transposed)

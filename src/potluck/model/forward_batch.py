@@ -18,6 +18,7 @@ class ForwardBatch:
     lengths: tuple[int, ...] = ()  # of the whole text that the token is part of, which picks longrope's frequencies
     tentative: bool = False  # whether `keep` may take these tokens back, which costs recurrent layers a snapshot
     stand_in: bool = False  # whether to use the self-draft's weights. The name is part of the pools' protocol
+    tokens: tuple[int, ...] = ()  # the ids, which the pipeline adds only if layers need them
 
     @classmethod
     def text(cls, sequence: int, start: int, count: int, tentative: bool = False) -> "ForwardBatch":
@@ -37,6 +38,7 @@ class ForwardBatch:
             self.lengths + other.lengths,
             self.tentative or other.tentative,
             self.stand_in or other.stand_in,
+            self.tokens + other.tokens,
         )
 
     def __getitem__(self, span: slice) -> "ForwardBatch":
@@ -46,6 +48,7 @@ class ForwardBatch:
             positions=self.positions[span],
             parents=self.parents[span],
             lengths=self.lengths[span],
+            tokens=self.tokens[span],
         )
 
     def runs(self) -> list[tuple[int, slice]]:

@@ -34,11 +34,12 @@ class Run:
 
 @dataclass(eq=False)
 class BlockTable:
-    """One layer's keys and values for a sequence, with a row for each slot."""
+    """One layer's keys and values for a sequence, with a row for each `stride` slots."""
 
     row_bytes: int
     block_rows: int
     blocks: list[Block] = field(default_factory=list)
+    stride: int = 1
 
 
 @dataclass
@@ -82,10 +83,25 @@ class KVCache:
             runs.append(Run(number, span, start, _ancestry(sequence, start) if sequence.branches else None))
         return runs
 
-    def append(self, run: Run, layer: Hashable, rows: torch.Tensor) -> None:
-        """Store a run's rows, (tokens, width), for one layer."""
-        data = rows.view(torch.uint8)
-        self._write(self._table(run, layer, data.shape[1]), run.start, data)
+    def append(self, run: Run, layer: Hashable, rows: torch.Tensor, stride: int = 1) -> None:
+        """Store a run's rows for one layer: one for each token, or for each group of `stride` that it completes."""
+        table = self._table(run, layer, rows.shape[1] * rows.itemsize)
+        table.stride = stride
+        if len(rows):
+            self._write(table, run.start // stride, rows.view(torch.uint8))
+
+    def row_bytes(self, run: Run, layer: Hashable) -> int:
+        return self._sequences[run.sequence].tables[layer].row_bytes
+
+    def rows(self, run: Run, layer: Hashable, first: int, stop: int) -> torch.Tensor:
+        """A copy of some rows' bytes, on this cache's processor."""
+        row_bytes = self.row_bytes(run, layer)
+        out = self.backend.allocate((stop - first) * row_bytes).view(stop - first, row_bytes)
+        for base, data in self.read(run, layer, first):
+            low, high = max(first, base), min(stop, base + len(data))
+            if low < high:
+                out[low - first : high - first] = data[low - base : high - base]
+        return out
 
     def read(self, run: Run, layer: Hashable, first_slot: int) -> Iterator[tuple[int, torch.Tensor]]:
         """The blocks from the one with `first_slot` on: each one's first slot, and its bytes as (slots, row_bytes)."""
@@ -141,7 +157,7 @@ class KVCache:
         """Leave the first `unmoved` rows, followed by those in the slots `moved`."""
         for table in tables:
             rows = [self._row(table, slot) for slot in moved]
-            self._truncate(table, unmoved)
+            self._truncate(table, unmoved // table.stride)
             if rows:
                 self._write(table, unmoved, torch.stack(rows))
 

@@ -3,8 +3,9 @@ whatever comes before the layers, whatever comes after them, and the making of e
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,11 @@ import torch
 from potluck.errors import UnsupportedError
 from potluck.model.attention_hooks import check_mask
 from potluck.model.forward_batch import ForwardBatch
+from potluck.model.hidden_rows import StockShape
 from potluck.model.meta_model import MetaModel
-from potluck.model.paged import embeddings_muted
+from potluck.model.mixers import parameter_names
+from potluck.model.paged import PagedLinear, embeddings_muted
+from potluck.model.structure import HANDED_PREFIX, LAYER_INPUT, needs_tokens
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "layer_past")
 
@@ -25,6 +29,7 @@ class Call:
 
     positional: tuple[Any, ...]
     named: dict[str, Any]
+    handed: list[Any] = field(default_factory=lambda: [None])  # one for a pass: the last output of the last layer run
 
 
 def moved(calls: dict[int, Call], device: torch.device, dtype: torch.dtype) -> dict[int, Call]:
@@ -41,7 +46,7 @@ def moved(calls: dict[int, Call], device: torch.device, dtype: torch.dtype) -> d
             copies[id(value)] = value.to(device, dtype if value.is_floating_point() else value.dtype)
         return copies.get(id(value), value)
 
-    return {index: Call(move(call.positional), move(call.named)) for index, call in calls.items()}
+    return {index: Call(move(call.positional), move(call.named), call.handed) for index, call in calls.items()}
 
 
 class _StopForward(Exception):
@@ -57,6 +62,11 @@ class LayerHooks:
         self._lengths: Sequence[int] = ()
         self._embedded: tuple[ForwardBatch, Call] | None = None
         self._is_direct: bool | None = None  # whether `embed_directly` agreed with `embed` on its first use
+        self.layout, self._shape = meta.row_layout, StockShape()
+        self._names = parameter_names(type(meta.layers[0]))
+        self.needs_tokens = needs_tokens(meta.stock_layers)
+        self.asks_cache_for_positions: bool = getattr(meta.config, "attn_temperature_tuning", False)
+        self._prologue: set[PagedLinear] = set()  # what makes only the rows, and so runs only in `embed`
         for index, layer in enumerate(meta.layers):
             layer.forward = partial(self._hook, index)
         if switch := meta.rope_switch:
@@ -67,9 +77,13 @@ class LayerHooks:
 
     def embed(self, tokens: Sequence[int], batch: ForwardBatch) -> torch.Tensor:
         """The first layer's input, (tokens, width)."""
-        _, hidden, call = self._trace(batch, 1, tokens)[0]
-        self._embedded = batch, call
-        return hidden[0]
+        seen = self._trace(batch, len(self._forwards) if self.layout.input_width else 1, tokens)
+        _, hidden, first = seen[0]
+        streams = self._shape.from_stock(hidden)
+        if self.layout.input_width:
+            return torch.cat([streams, *(call.named[LAYER_INPUT][0] for _, _, call in seen)], dim=1)
+        self._embedded = batch, first
+        return streams
 
     def embed_directly(self, tokens: Sequence[int], batch: ForwardBatch) -> torch.Tensor:
         """`embed` for fused layers, which need only rotary tables. It skips most of the stock forward's Python."""
@@ -86,7 +100,12 @@ class LayerHooks:
         return hidden[0]
 
     def calls(self, batch: ForwardBatch, layers: range) -> dict[int, Call]:
-        return {index: call for index, _, call in self._trace(batch, layers.stop) if index >= layers.start}
+        handed = [None]
+        calls = {}
+        for index, _, call in self._trace(batch, layers.stop)[layers.start :]:
+            call.named.pop(LAYER_INPUT, None)  # which comes with the rows
+            calls[index] = Call(call.positional, call.named, handed)
+        return calls
 
     def first_call(self, batch: ForwardBatch) -> Call:
         """A call with the rotary tables, which embedding the batch has usually made already."""
@@ -94,14 +113,20 @@ class LayerHooks:
 
     def run_layer(self, index: int, hidden: torch.Tensor, call: Call, cache: Any) -> torch.Tensor:
         named = call.named | {name: cache for name in _CACHE_NAMES if name in call.named}
-        output = self._forwards[index](hidden[None], *call.positional, **named)
-        return (output[0] if isinstance(output, tuple) else output)[0]
+        named |= {name: call.handed[0] for name in named if name.startswith(HANDED_PREFIX)}
+        layout = self.layout
+        if layout.input_width:
+            named[LAYER_INPUT] = layout.layer_input(hidden, index)[None]
+        output = self._forwards[index](self._shape.to_stock(layout.streams(hidden)), *call.positional, **named)
+        if isinstance(output, tuple):
+            output, call.handed[0] = output[0], output[-1]
+        return layout.with_streams(hidden, self._shape.from_stock(output))
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
         """Logits from the last layer's output."""
-        given = hidden[None]
+        given = self._shape.to_stock(self.layout.streams(hidden))
         zeros = (0,) * len(hidden)
-        return self._forward(lambda *_: given, ForwardBatch(zeros, zeros, zeros, zeros))
+        return self._forward(lambda *_: given, ForwardBatch(zeros, zeros, zeros, zeros, tokens=zeros))
 
     def before_head(self, hidden: torch.Tensor) -> torch.Tensor:
         """The input of the head's matmul, from the last layer's output."""
@@ -117,7 +142,7 @@ class LayerHooks:
 
     def after_head(self, raw_logits: torch.Tensor) -> torch.Tensor:
         """Logits from the head's matmul, for any tokens and any slice of the vocabulary: soft-capping and scaling."""
-        return self._around_head(torch.zeros(1, self._meta.config.hidden_size), lambda _: raw_logits[None])
+        return self._around_head(torch.zeros(1, self.layout.width), lambda _: raw_logits[None])
 
     def _around_head(self, hidden: torch.Tensor, forward: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         module = self._meta.model.get_output_embeddings()
@@ -161,10 +186,16 @@ class LayerHooks:
     ) -> torch.Tensor:
         positions = torch.tensor([batch.positions])
         self._visit, self._lengths = visit, batch.lengths
+        ids = batch.tokens if tokens is None else tokens
+        if self.needs_tokens and not ids:
+            raise UnsupportedError("its layers need the token ids")
+        muted = self._prologue if tokens is None else ()
+        for linear in muted:
+            linear.__dict__["forward"] = partial(_zeros, linear.out_features)
         embeddings_muted.set(tokens is None)
         try:
             return self._meta.model(
-                input_ids=torch.zeros_like(positions) if tokens is None else torch.tensor([tokens]),
+                input_ids=torch.tensor([ids]) if ids else torch.zeros_like(positions),
                 position_ids=positions,
                 attention_mask=torch.ones_like(positions),  # without one, restarting positions mean packed examples
                 use_cache=False,
@@ -172,31 +203,51 @@ class LayerHooks:
         finally:
             self._visit = None
             embeddings_muted.set(False)
+            for linear in muted:
+                del linear.__dict__["forward"]
 
     def _hook(self, index: int, *positional: Any, **named: Any) -> Any:
         if self._visit is None:
             return self._forwards[index](*positional, **named)
         hidden = positional[0] if positional else named.pop("hidden_states")
-        hidden = self._visit(index, hidden, Call(positional[1:], named))
+        positional = positional[1:]
+        if self.layout.input_width:
+            named |= zip(self._names[1:], positional, strict=False)
+            positional = ()
+        hidden = self._visit(index, hidden, Call(positional, named))
         return hidden if self._extra_outputs is None else (hidden, *[None] * self._extra_outputs)
 
     def _probe(self) -> None:
         """Find what layers must return, and check that each one's output goes untouched to the next."""
-        count = len(self._forwards)
+        count, batch = len(self._forwards), replace(ForwardBatch.text(0, 0, 3), tokens=(0, 0, 0))
+        if self.layout.input_width:
+            self._find_prologue(batch)
         for self._extra_outputs in (None, 1, 2):
             try:
-                seen = self._trace(ForwardBatch.text(0, 0, 3), count)
+                seen = self._trace(batch, count)
             except (IndexError, TypeError, ValueError):  # the stock forward expects another form of output
                 continue
-            if [index for index, hidden, _ in seen if hidden is seen[0][1]] == list(range(count)):
+            if [index for index, hidden, _ in seen if _is_same(hidden, seen[0][1])] == list(range(count)):
                 break
         else:
             raise UnsupportedError("its layers are not a plain chain")
-        if seen[0][1].shape[:-1] != (1, 3):
-            raise UnsupportedError("its hidden state is not one vector for each token")
+        shape = StockShape.of(seen[0][1], len(batch))
+        if not shape or (len(shape.others) > 2 and math.prod(shape.others) != self.layout.streams_width):
+            raise UnsupportedError("its hidden state is not one vector, or a stated number of them, for each token")
+        self._shape = shape
         for _, _, call in seen:
             for argument in (*call.positional, *call.named.values()):
                 check_mask(argument)
+
+    def _find_prologue(self, batch: ForwardBatch) -> None:
+        """The linear modules that run before the first layer. All are muted meanwhile, so none reads a weight."""
+        found: set[PagedLinear] = set()
+        self._prologue = {module for module in self._meta.model.modules() if isinstance(module, PagedLinear)}
+        with contextlib.ExitStack() as hooks:
+            for module in self._prologue:
+                hooks.enter_context(module.register_forward_pre_hook(lambda linear, _: found.add(linear)))
+            self._trace(batch, 1)
+        self._prologue = found
 
     def _longrope(
         self, forward: Callable[..., Sequence[torch.Tensor]], switch: int, x: torch.Tensor, position_ids: torch.Tensor
@@ -206,3 +257,12 @@ class LayerHooks:
         long = forward(x, torch.cat([position_ids, torch.tensor([[switch]])], dim=1))
         is_long = (torch.tensor(self._lengths) > switch)[:, None]
         return tuple(torch.where(is_long, far[:, :-1], near) for near, far in zip(short, long, strict=True))
+
+
+def _is_same(one: object, other: torch.Tensor) -> bool:
+    """Whether it is that tensor, or a view of all of it."""
+    return isinstance(one, torch.Tensor) and one.is_set_to(other)
+
+
+def _zeros(width: int, x: torch.Tensor) -> torch.Tensor:
+    return x.new_zeros(*x.shape[:-1], width)

@@ -14,10 +14,14 @@ from potluck.errors import RemoteCodeError, UnsupportedError, UsageError, first_
 from potluck.formats import BF16, F32, FLOAT_FORMATS
 from potluck.model import wrappers
 from potluck.model.attention_hooks import IMPLEMENTATION
+from potluck.model.hidden_rows import RowLayout
+from potluck.model.latent import split_expansions
 from potluck.model.mixers import find_mixers
 from potluck.model.whole import WholeBody, WholeState
 
-_STATELESS = ("full_attention", "sliding_attention", "attention", "moe", "mlp")
+_STATELESS = ("full_attention", "sliding_attention", "attention", "moe", "mlp", "chunked_attention")
+_INDEXED = ("indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention")
+_INDEXER_SETTINGS = ("index_topk", "index_topk_blocks", "indexer_budget")
 _RECURRENT = ("linear_attention", "mamba", "conv", "hybrid")
 # These take the general path, as do all that bypass the attention interface. Their layers hand each other more than
 # a hidden state, run more than once, or change the attention's scores.
@@ -29,6 +33,7 @@ _WHOLE = {
     "inkling_text",
     "inkling2_text",
     "inkling2_loop_text",
+    "kolibri1_1",
     "rwkv",
     "xlstm",
     "zamba",
@@ -94,6 +99,9 @@ class MetaModel:
             raise self.refusal(f"building it without weights failed ({first_line(error)})") from error
         self.config = self.model.config.get_text_config(decoder=True)
         self.parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        if getattr(self.config, "split_kv_b", False):
+            split_expansions(self.model)
+        self.row_layout = RowLayout(self.config.hidden_size) if self.is_whole else RowLayout.of(self.config)
         self.mixers: list[list[nn.Module]]
         if self.is_whole:
             self.layers_name, body = next(item for item in self.model.named_children() if hasattr(item[1], "config"))
@@ -104,6 +112,11 @@ class MetaModel:
             self.mixers = [find_mixers(layer) for layer in self.layers]
             self._check_layers()
         self.recurrent = [bool(mixers) for mixers in self.mixers]
+
+    @property
+    def stock_layers(self) -> list[Any]:
+        """The layers that potluck runs one by one: none on the general path."""
+        return [] if self.is_whole else self.layers
 
     def refusal(self, reason: str) -> UnsupportedError:
         return UnsupportedError(f"potluck cannot run the {self.family} family: {reason}.")
@@ -155,7 +168,7 @@ class MetaModel:
 
     def _check_layers(self) -> None:
         kinds = getattr(self.config, "layer_types", None) or ["full_attention"] * len(self.layers)
-        if unknown := set(kinds) - {*_STATELESS, *_RECURRENT}:
+        if unknown := set(kinds) - {*_STATELESS, *_INDEXED, *_RECURRENT}:
             raise self.refusal(f"it has layers of the kind {min(unknown)}")
         if any(kind in _RECURRENT and not mixers for kind, mixers in zip(kinds, self.mixers, strict=False)):
             raise self.refusal("it keeps a recurrent state of an unknown kind")
@@ -182,6 +195,9 @@ def _stock_class(config: Any) -> Any:
 
 def _takes_general_path(config: Any) -> bool:
     stock = _stock_class(config)
+    has_indexers = any(getattr(config.get_text_config(), name, None) for name in _INDEXER_SETTINGS)
+    if has_indexers and not hasattr(transformers.Cache, "update_compressed_states"):  # which potluck stands in for
+        return True
     return config.model_type in _WHOLE | _UNCACHED or bool(stock and not stock._can_set_attn_implementation())
 
 

@@ -13,6 +13,7 @@ from potluck.errors import UnsupportedError
 from potluck.memory.disk import Reader
 from potluck.model.direct import PagedWeight
 from potluck.model.experts import PagedExperts, expert_names, is_experts
+from potluck.model.grouped import is_grouped, multiply_groups
 from potluck.model.lora import Lora, is_linear
 from potluck.model.meta_model import MetaModel
 from potluck.model.weight_map import Source, Sources
@@ -33,9 +34,14 @@ class PagedLinear(nn.Module):
         self.matrix = weights.add(name, source)[0]
         self._stored_transposed = source.parts[0].transposed
         self.lora: Lora | None = getattr(stock, "lora", None)
+        self.grouped = is_grouped(stock)
         self._expanded: torch.Tensor | None = None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.grouped:
+            rows = x.reshape(-1, *x.shape[-2:])
+            out = multiply_groups(self.weights, self.matrix, self.weights.read(self.matrix), rows)
+            return out.view(*x.shape[:-1], -1)
         out = self._product(x.reshape(-1, x.shape[-1]), self.transposed, self.lora)
         if self.bias is not None:
             out += self.bias
@@ -97,7 +103,7 @@ def paged_names(module: nn.Module) -> tuple[str, ...]:
     """Which of a stock module's own parameters are read from the checkpoint as they are needed."""
     if is_experts(module):
         return expert_names(module)
-    return ("weight",) if is_linear(module) or isinstance(module, nn.Embedding) else ()
+    return ("weight",) if is_linear(module) or is_grouped(module) or isinstance(module, nn.Embedding) else ()
 
 
 def page(

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -38,14 +39,14 @@ class Pipeline:
     ) -> None:
         self.stages, self.hooks = stages, hooks
         self.context, self.rope_switch = meta.context, meta.rope_switch
-        self.vocabulary, self.takes_trees = info.vocabulary, not any(meta.recurrent)
+        self.vocabulary, self.takes_trees = info.vocabulary, not any(meta.recurrent) and not info.scored_bytes
         self.passes = 0  # forward passes, not counting the self-draft's
         self.stage_seconds = dict.fromkeys(stages, 0.0)
         self.epoch = 0  # counts the times that every sequence was dropped
         layers = zip(info.layers, meta.recurrent, strict=True)
         self._state_bytes = sum(layer.fixed_bytes for layer, recurrent in layers if recurrent)
         self._running: Stage | None = None
-        self._width: int = meta.config.hidden_size
+        self._width = hooks.layout.width
         self._info, self.ram, self.reader = info, ram, reader
         self._numbers = itertools.count()
         self._lock = threading.RLock()
@@ -75,7 +76,7 @@ class Pipeline:
     def most_held_tokens(self) -> int:
         """The tokens that a batch should hold. Past this, a pass reads more KV cache from disk than weights."""
         info = self._info
-        return (max(0, self.ram.flexible_bytes) + info.paged_bytes) // (info.kv_bytes * len(info.layers))
+        return (max(0, self.ram.flexible_bytes) + info.paged_bytes) // max(1, sum(map(info.kv_bytes_of, info.layers)))
 
     @contextmanager
     def lend(self, size_bytes: int) -> Iterator[None]:
@@ -176,6 +177,8 @@ class Pipeline:
 
     def _pass(self, tokens: Sequence[int], batch: ForwardBatch, logit_rows: int) -> torch.Tensor:
         self._prepare(len(batch), logit_rows)
+        if self.hooks.needs_tokens:
+            batch = replace(batch, tokens=tuple(tokens))
         embed = self.hooks.embed_directly if self._info.fused or self._info.fused_on_card else self.hooks.embed
         return self._through_stages(embed(tokens, batch), batch)
 

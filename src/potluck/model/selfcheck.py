@@ -25,9 +25,9 @@ _TOLERANCE = 2e-3  # of the logits' spread
 def self_check(meta: MetaModel, sources: Sources, info: ModelInfo, ram_bytes: int) -> None:
     """Refuse the family unless it passes. It takes three passes, in float32 on the CPU, and uses `meta` up."""
     ram = Tier(ram_bytes)
-    # The last layer is a stage of its own, to catch layers that hand each other more than the hidden state.
-    last = len(info.layers) - 1
-    placements = [Placement(layers, ram) for layers in (range(last), range(last, last + 1)) if layers]
+    # The last layers are a stage of their own, to catch layers that hand each other more than the hidden state.
+    last, count = info.cuts[-2:]
+    placements = [Placement(layers, ram) for layers in (range(last), range(last, count)) if layers]
     pipeline, _ = assemble(meta, sources, info, Allocation(placements, ram, least_tile_bytes(info)), Reader())
     try:
         error = _disagreement(pipeline, info.vocabulary)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from potluck.formats import F32, FUSED_FORMATS, Q8_0, Format
+from potluck.model import structure
 from potluck.model.card.layer import can_fuse_on_card
 from potluck.model.experts import is_experts
 from potluck.model.fused import can_fuse
@@ -19,6 +20,7 @@ from potluck.planner.model_info import LayerInfo, ModelInfo
 
 # Activations alive at once, in multiples of a layer's widest matrix and of the hidden size. Tests measure each family.
 _WIDE_COPIES, _RECURRENT_WIDE_COPIES, _HIDDEN_COPIES = 5, 18, 12
+_INPUT_COPIES = 6  # of the per-layer inputs, while the embedding makes them
 _LEAST_QUANTISED_ROWS = 32
 _NONE: Mapping[str, Format] = {}
 
@@ -59,7 +61,11 @@ def model_info(
     inside = {module for layer in meta.layers for module in layer.modules()}
     outside = [module for module in meta.model.modules() if module not in inside]
     layers, widest, wide_values = [], config.hidden_size, 0
-    for layer, recurrent in zip(meta.layers, meta.recurrent, strict=True):
+    heads = _first(config, "num_attention_heads") or 1
+    groups = _first(config, "num_key_value_heads") or heads
+    head_size = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // heads
+    usual_values, row = 2 * groups * head_size, meta.row_layout
+    for layer, recurrent, borrows in zip(meta.layers, meta.recurrent, structure.borrowers(meta.layers), strict=True):
         own_weights = [
             weight
             for part in layer.modules()
@@ -70,24 +76,28 @@ def model_info(
         width = max([config.hidden_size, *sides])
         widest = max(widest, width)
         wide_values = max(wide_values, width * (_RECURRENT_WIDE_COPIES if recurrent else _WIDE_COPIES))
+        wide_values = max(wide_values, structure.attention_values(layer))
         sizes = _sum(layer.modules(), config, formats, _state_bytes(config, width) if recurrent else 0)
-        layers.append(replace(sizes, recurrent=recurrent))
-    heads = _first(config, "num_attention_heads") or 1
-    groups = _first(config, "num_key_value_heads") or heads
-    head_size = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // heads
+        kv_bytes = 0 if meta.is_whole else 4 * structure.cached_values(layer, 0 if recurrent else usual_values)
+        layers.append(replace(sizes, recurrent=recurrent, kv_bytes=kv_bytes, borrows=borrows))
+    latent = [module.kv_b_proj for module in inside if structure.is_latent(module)]
+    held = [formats[one, "weight"].size_bytes(one.weight.numel()) for one in latent if (one, "weight") in formats]
+    hidden_values = _HIDDEN_COPIES * row.streams_width + _INPUT_COPIES * (row.width - row.streams_width)
     return ModelInfo(
         layers=tuple(layers),
         head=_sum(outside, config, formats, 0),
         format=quant if quant and gains(format, quant) else format,
         row_bytes=math.ceil(widest * max(one.value_bytes for one in (format, *own.values()))),
-        token_bytes=4 * (wide_values + _HIDDEN_COPIES * config.hidden_size),
-        kv_bytes=2 * groups * head_size * 4,
+        token_bytes=4 * (wide_values + hidden_values),
+        kv_bytes=max(layer.kv_bytes or 0 for layer in layers) or 4 * usual_values,
         vocabulary=config.vocab_size,
-        width=config.hidden_size,
+        width=row.width,
         fused=can_fuse(meta),
         fused_on_card=can_fuse_on_card(meta),
         family=meta.family,
         parameters=meta.parameters,
+        held_bytes=max(held, default=0),
+        scored_bytes=4 * max(map(structure.scored_values, meta.stock_layers), default=0),
     )
 
 
@@ -105,7 +115,7 @@ def _sum(
                 paged_bytes += size_bytes
                 uses = 1
                 if is_experts(module):
-                    uses = _first(config, "num_experts_per_tok") or 1
+                    uses = _first(config, "num_experts_per_tok", "top_k_experts") or 1
                     expert_bytes += size_bytes
                     one_bytes += size_bytes // len(tensor)
                     active_bytes += size_bytes * min(uses, len(tensor) - 1) // len(tensor)

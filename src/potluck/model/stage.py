@@ -1,6 +1,5 @@
 """A stage: a range of a model's layers, with the state that they keep for each sequence."""
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
@@ -8,12 +7,12 @@ from typing import Protocol
 import torch
 
 from potluck.backends.cpu.backend import HOST
-from potluck.backends.generic.attention import Rule
+from potluck.errors import UnsupportedError
 from potluck.memory.blocks import BlockStore
 from potluck.memory.pager import Pager
 from potluck.model import fused
-from potluck.model.attention import attend_rows
 from potluck.model.attention_hooks import NoCache, attention_in_use
+from potluck.model.cached_attention import CachedAttention, hook_attention
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.kv_cache import KVCache, Run
 from potluck.model.layer_hooks import Call, LayerHooks
@@ -68,6 +67,9 @@ class LocalStage:
         self._state_bytes = sum(info.layers[index].fixed_bytes for index in layers if meta.recurrent[index])
         self._recurrence = Recurrence(meta, layers)
         self._reads_further = False
+        if layers and layers.start not in info.cuts:
+            raise UnsupportedError(f"layer {layers.start} needs more of the layers before it than a stage is given.")
+        hook_attention(meta.stock_layers[layers.start : layers.stop])
         self.fused = None
         if layers and not accelerator and fused.can_fuse(meta):
             self.fused = fused.checked_layers(meta, hooks, weights, self.store, self._attend)
@@ -100,6 +102,10 @@ class LocalStage:
         runs = self.store.begin(batch)
         if not self.layers:
             return hidden
+        if self._info.scored_bytes:
+            if any(run.ancestry for run in runs):
+                raise UnsupportedError("layers with indexers cannot check a tree of tokens, only a chain.")
+            self._tier.reserve((self, "indexer"), self._info.scored_bytes * max(run.stop for run in runs))
         self._recurrence.advance(runs, batch.tentative)
         self._read_further(len(runs) >= _BATCH_SEQUENCES and self._tier.idle_bytes < 0)
         self._reserve(len(batch))
@@ -171,14 +177,8 @@ class LocalStage:
         return self._hooks.calls(batch, self.layers)
 
     def _attend(self, index: int, runs: list[Run], hidden: torch.Tensor, call: Call) -> torch.Tensor:
-        uses = itertools.count()  # some layers attend more than once
-
-        def attention(rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-            rows = torch.cat([key.flatten(1), value.flatten(1)], dim=1).to(query.dtype)
-            return attend_rows(self.store, runs, (index, next(uses)), rule, query, rows, key.shape[1])
-
-        token = attention_in_use.set(attention)
+        token = attention_in_use.set(CachedAttention(self.store, runs, index))
         try:
-            return self._hooks.run_layer(index, hidden, call, NoCache())
+            return self._hooks.run_layer(index, hidden, call, NoCache(call.named.get("position_ids")))
         finally:
             attention_in_use.reset(token)

@@ -51,7 +51,7 @@ def choose_tile_bytes(info: ModelInfo, room_bytes: int, accelerated: bool) -> in
 def pass_bytes(info: ModelInfo, tile_bytes: int, tokens: int) -> int:
     """The working memory of a pass: activations, and a tile's worth for each of attention's temporaries."""
     blocks = 1 if tokens == 1 else 4
-    return tokens * info.token_bytes + blocks * tile_bytes
+    return tokens * info.token_bytes + blocks * tile_bytes + info.held_bytes
 
 
 def logits_bytes(info: ModelInfo, rows: int) -> int:
@@ -61,7 +61,8 @@ def logits_bytes(info: ModelInfo, rows: int) -> int:
 
 def pass_tokens(info: ModelInfo, room_bytes: int, accelerated: bool) -> int:
     """The most tokens for one pass. Past the cap, arithmetic hides the reading of weights on any likely machine."""
-    return max(LEAST_PASS_TOKENS, min(8192 if accelerated else 1024, room_bytes // info.token_bytes))
+    is_long = accelerated and not info.scored_bytes  # a layer with an indexer builds a mask of tokens by tokens
+    return max(LEAST_PASS_TOKENS, min(8192 if is_long else 1024, room_bytes // info.token_bytes))
 
 
 def most_rows(info: ModelInfo, room_bytes: int, state_bytes: int) -> int:

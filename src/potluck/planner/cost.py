@@ -133,12 +133,13 @@ class Load:
         chosen = sum(part.active_bytes for part in parts) - dense
         weights = sum(part.weights or part.active_bytes / info.format.value_bytes for part in parts)
         cached = context * sum(not layer.recurrent for layer in layers)
+        kv_bytes = context * sum(map(info.kv_bytes_of, layers))
         outside = _OUTSIDE_CALLS if head else 0
         stock = len(layers) * _STOCK_CALLS + outside
         fused = len(layers) * _FUSED_CALLS + outside if info.fused else stock
         mixtures = sum(1 for layer in layers if layer.expert_bytes)
         launches = (len(layers) - mixtures) * _DENSE_LAUNCHES + mixtures * _MIXTURE_LAUNCHES
-        sizes = dense, experts, chosen, weights, cached * info.kv_bytes, cached * 2 * info.width
+        sizes = dense, experts, chosen, weights, kv_bytes, cached * 2 * info.width
         return cls(*sizes, fused, stock, launches if info.fused_on_card else 0, len(layers), mixtures)
 
     @property

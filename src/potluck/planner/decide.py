@@ -3,6 +3,7 @@
 `decide` is a pure function of sizes and rates. `plan` prints its result, and loading obeys it.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -105,19 +106,22 @@ def _plans(info: ModelInfo, hardware: Hardware, workload: Workload, draft: Draft
 def _card_plans(
     info: ModelInfo, hardware: Hardware, workload: Workload, draft: Draft | None, tile_bytes: int
 ) -> Iterator[Plan]:
-    kv_bytes = int(info.kv_bytes * workload.tokens * max(card.kv_share for card in hardware.cards))
-    sizes = [layer.paged_bytes + layer.fixed_bytes + kv_bytes for layer in info.layers]
+    cached = workload.tokens * max(card.kv_share for card in hardware.cards)
+    sizes = [layer.paged_bytes + layer.fixed_bytes + int(cached * info.kv_bytes_of(layer)) for layer in info.layers]
     head_bytes = info.head.paged_bytes
     if draft and not draft.name:  # each layer brings its copy
         copy = draft.info
         sizes = [size + budget.pinned_bytes(layer) for size, layer in zip(sizes, copy.layers, strict=False)]
         head_bytes += budget.draft_bytes(copy.only(range(0), True))
+    cuts = info.cuts
+    sizes = [sum(sizes[start:stop]) for start, stop in itertools.pairwise(cuts)]  # layers that stay together are one
     # To decode, a card gains more from every layer's dense weights and most used experts than from whole layers.
     takes_all = info.has_experts and workload.new_tokens > 0
     small = draft if draft and draft.name else None
     for draft_card in [*range(len(hardware.cards)), None] if small else [None]:
         empty = make_plan(info, hardware, [], tile_bytes, small, draft_card).hardware
-        for spans in place(sizes, head_bytes, empty.cpu.room_bytes, empty.cards, hardware.forced):
+        for placed in place(sizes, head_bytes, empty.cpu.room_bytes, empty.cards, hardware.forced):
+            spans = [Span(range(cuts[span.layers.start], cuts[span.layers.stop]), span.card) for span in placed]
             if takes_all and any(span.card is None for span in spans):
                 continue
             plan = make_plan(info, hardware, spans, tile_bytes, draft, draft_card)

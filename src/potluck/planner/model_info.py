@@ -16,6 +16,8 @@ class LayerInfo:
     expert_bytes: int = 0  # of its matrices
     weights: int = 0  # that one token is multiplied by, if their formats differ
     one_expert_bytes: int = 0
+    kv_bytes: int | None = None  # that one token adds to its KV cache, in float32. Without it, the model's figure
+    borrows: bool = False  # whether it needs an earlier layer's keys or indexer, and so cannot start a stage
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,27 @@ class ModelInfo:
     format: Format  # of most weights, as they are multiplied
     row_bytes: int  # the longest row of any matrix, and so the smallest tile
     token_bytes: int  # a bound on the activations alive at once, for each token of a pass
-    kv_bytes: int  # an estimate of the keys and values that one token adds to one layer, in float32
+    kv_bytes: int  # the most that one token adds to one layer's KV cache, in float32
     vocabulary: int
-    width: int = 0
+    width: int = 0  # of what passes between stages for each token: the residual streams, and any per-layer inputs
     fused: bool = False  # whether a few kernel calls replace a layer on the CPU
     fused_on_card: bool = False  # the same on a card that has Triton's kernels
     stored_format: Format = BF16  # of most weights, in the checkpoint
     native_format: Format = BF16  # that it was trained in. If its weights are quantised and do not say, bf16
     family: str = ""
     parameters: int = 0
+    held_bytes: int = 0  # of a matrix that a layer holds while it attends
+    scored_bytes: int = 0  # that an indexer works with, for each token of the context. 0 if there are none
+
+    def kv_bytes_of(self, layer: LayerInfo) -> int:
+        if layer.kv_bytes is not None:
+            return layer.kv_bytes
+        return 0 if layer.recurrent else self.kv_bytes
+
+    @property
+    def cuts(self) -> list[int]:
+        """Where a stage may start or end."""
+        return [*(index for index, layer in enumerate(self.layers) if not layer.borrows), len(self.layers)]
 
     def read_bytes(self, tile_bytes: int) -> int:
         """The size of a usual tile. None spans two matrices, and a layer has about seven."""

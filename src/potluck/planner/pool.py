@@ -1,5 +1,6 @@
 """Which member of a pool holds which layers. These are pure functions of sizes and measured rates."""
 
+import bisect
 import functools
 import itertools
 import math
@@ -85,13 +86,16 @@ def pipeline_cost(
     return cost
 
 
-def even_split(layers: int, members: int) -> list[range]:
-    return [range(layers * number // members, layers * (number + 1) // members) for number in range(members)]
+def even_split(cuts: Sequence[int], members: int) -> list[range]:
+    """Each range ends at the last of the `cuts` within its share of the layers, so some may be empty."""
+    edges = [cuts[bisect.bisect_right(cuts, cuts[-1] * number // members) - 1] for number in range(members + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 def assign_alike(info: ModelInfo, offer: Offer, members: int) -> list[range]:
     """What `assign` does with members that are all alike, for any number of them."""
-    splits = [even_split(len(info.layers), count) for count in range(1, min(members, len(info.layers)) + 1)]
+    splits = [even_split(info.cuts, count) for count in range(1, min(members, len(info.layers)) + 1)]
+    splits = [split for split in splits if all(split)]
     times = [pipeline_cost(info, [offer] * len(split), split).seconds for split in splits]
     return [split for split, seconds in zip(splits, times, strict=True) if seconds <= _tolerated(min(times))][-1]
 
@@ -106,7 +110,7 @@ class _Costs:
         files = [0, *itertools.accumulate(pool_model.file_bytes)]
         self.layers = len(info.layers)
         self.links = [hop_cost(info.width, 1, offer.round_trip_s, offer.link_rate).seconds for offer in offers]
-        spans = list(itertools.combinations(range(self.layers + 1), 2))
+        spans = list(itertools.combinations(info.cuts, 2))
         loads = [Load.of(info, info.layers[start:stop], _HELD_TOKENS) for start, stop in spans]
         seconds = functools.cache(lambda load, offer: member_cost(load, offer).seconds)  # most layers are alike
         self.stages = [

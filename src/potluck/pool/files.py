@@ -56,9 +56,10 @@ class PoolFiles(ModelFiles):
         return sources
 
     def _tables(self) -> set[str]:
-        """The embedding and the head, whose modules a member has and never reads."""
+        """The embeddings and the head, whose modules a member has and never reads."""
         model = self.meta.model
-        tables = model.get_input_embeddings(), model.get_output_embeddings()
+        per_layer = getattr(model.get_decoder(), "embed_tokens_per_layer", None)
+        tables = model.get_input_embeddings(), per_layer, model.get_output_embeddings()
         return {
             f"{prefix}.{name}" for prefix, one in model.named_modules() if one in tables for name in paged_names(one)
         }

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from potluck.errors import UnsupportedError, UsageError
 from potluck.model.lora import attach, is_linear
 from potluck.model.meta_model import MetaModel
+from potluck.model.structure import has_indexers, needs_tokens
 from potluck.training.options import Options
 
 ALL = "all-linear"
@@ -12,15 +13,26 @@ ALL = "all-linear"
 
 def attach_adapter(meta: MetaModel, options: Options) -> list[str]:
     """Attach a new LoRA adapter to the meta model, and return the names of the modules that it changes."""
-    if meta.is_whole:
-        raise UnsupportedError(
-            f"potluck runs the {meta.family} family but cannot train it: its layers cannot be cut apart."
-        )
+    check_trainable(meta)
     targets = [] if options.full else choose_targets(meta, options.target_modules or ())
     for name in targets:
         scale = options.lora_alpha / options.lora_rank
         attach(meta.model.get_submodule(name), options.lora_rank, scale, options.lora_dropout or 0.0)
     return targets
+
+
+def check_trainable(meta: MetaModel) -> None:
+    reason = None
+    if meta.is_whole:
+        reason = "its layers cannot be cut apart"
+    elif has_indexers(meta.layers):
+        reason = "its attention has an indexer, which next-token loss does not train"
+    elif needs_tokens(meta.layers):
+        reason = "its layers need the token ids"
+    elif getattr(meta.config, "split_kv_b", False):
+        reason = "this file splits the matrices of its latent attention. Train its transformers folder"
+    if reason:
+        raise UnsupportedError(f"potluck runs the {meta.family} family but cannot train it: {reason}.")
 
 
 def choose_targets(meta: MetaModel, wanted: Sequence[str]) -> list[str]:

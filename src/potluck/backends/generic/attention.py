@@ -24,6 +24,22 @@ class Rule:
     softcap: float | None = None
     sinks: torch.Tensor | None = None  # (heads,): a logit for each head that takes weight and adds no value
     dropout: float = 0.0  # only in training
+    chunk: int | None = None  # a token sees only its own chunk of this many positions
+    value_size: int | None = None  # if the cache holds only keys, the first so many of which are the values
+
+    def first_seen(self, position: int) -> int:
+        """The first position that a token at this one sees."""
+        in_window = max(0, position - self.window + 1) if self.window else 0
+        return max(in_window, position - position % self.chunk) if self.chunk else in_window
+
+    def sees(self, positions: torch.Tensor, distance: torch.Tensor) -> torch.Tensor:
+        """Whether tokens at these positions see what is `distance`, (tokens, slots), before them."""
+        sees = distance >= 0
+        if self.window:
+            sees &= distance < self.window
+        if self.chunk:
+            sees &= distance <= positions[:, None] % self.chunk
+        return sees
 
 
 class BlockAttention:
@@ -69,7 +85,8 @@ class BlockAttention:
 
 
 def suits_fused_kernels(query: torch.Tensor, values: torch.Tensor, rule: Rule) -> bool:
-    return rule.softcap is None and values.shape[-1] == query.shape[-1]
+    """Many heads that share one latent vector are faster as the rows of a plain matmul."""
+    return rule.softcap is None and rule.value_size is None and values.shape[-1] == query.shape[-1]
 
 
 def _causal(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float) -> torch.Tensor:

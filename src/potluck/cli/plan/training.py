@@ -120,7 +120,7 @@ class TrainingAdvisor:
         sending = hop_cost(job.info.width, 2 * job.step_tokens, 2 * testbed.round_trip_s, testbed.link_rate)
         steps: dict[int, Cost] = {}
         for count in {math.ceil(layers / most) for most in range(math.ceil(layers / machines), layers + 1)}:
-            member = self._on_a_member(_part(job, max(even_split(layers, count), key=len), False))
+            member = self._on_a_member(_part(job, max(even_split(job.info.cuts, count), key=len), False))
             batches = math.ceil(min(job.step_tokens, member.chunking.sweep_tokens) / member.chunking.micro_tokens)
             filling = (member.step.cost + sending) * ((count - 1) / batches)
             steps[count] = slowest(member.step.cost, sending, client) + filling

@@ -60,6 +60,8 @@ class PagedKVCache(KVCache):
         tables = [self._sequences[run.sequence].tables[layer] for run in runs]
         heads = Heads(query.shape[1], groups, query.shape[2], tables[0].block_rows)
         is_even = tables[0].row_bytes == 2 * groups * heads.size * query.itemsize  # values are as wide as keys
+        if rule.chunk and max(run.stop for run in runs) > rule.chunk:
+            return None
         if not is_even or not can_page(spans_of(runs)) or not self._kernels.takes(heads, query.dtype, rule):
             return None
         if (addresses := _addresses([[table] for table in tables])) is None:

@@ -40,7 +40,7 @@ class RemoteStage:
     def __init__(self, host_client: HostClient, meta: MetaModel, adapter: Mapping[str, Adaptation]) -> None:
         self.layers = range(len(meta.layers))
         self._host_client, self._adapter = host_client, adapter
-        self._width = meta.config.hidden_size
+        self._width = meta.row_layout.width
         self._recurrent = any(meta.recurrent)
         self._ring: Ring | None = None
         self._described = ""

@@ -66,7 +66,7 @@ class TrainingSession:
         self._lesson, options = lesson, lesson.options
         machine = self._new_machine()
         self._files = files = self._open_files()
-        self._width, self._context = files.meta.config.hidden_size, files.meta.context
+        self._width, self._context = files.meta.row_layout.width, files.meta.context
         path, held = self._held.find(lesson.mark, lesson.layout, files.layers)
         self._setup = set_up_as_told(machine, files, lesson, path)
         self._layout, whole = self._setup.own_layout, self._setup.layout

@@ -75,5 +75,6 @@ def check_step(step: ForwardBatch, most_tokens: int, context: int | None) -> Non
         and all(0 <= length <= 2 * context for length in step.lengths)
         and min(step.parents) >= -1
         and not step.stand_in
+        and len(step.tokens) in (0, len(step))
     ):
         raise ProtocolError("it sent a step that makes no sense")

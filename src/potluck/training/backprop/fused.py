@@ -31,7 +31,8 @@ def fused_layer(ops: TrainOps, tape: Tape, layer: Any, hidden: torch.Tensor, arg
     value = attention.v_proj(normed).view(key.shape)
     dropout = attention.attention_dropout if attention.training else 0.0
     rule = Rule(attention.scaling, arguments["attention_mask"].window, dropout=dropout)
-    attended = attention_in_use.get()(rule, query, key, value).flatten(1)
+    query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
+    attended = attention_in_use.get()(None, rule, query, key, value, None).flatten(1)
     hidden = _Add.apply(ops, attention.o_proj(attended), hidden)
     normed = _norm(ops, layer.post_attention_layernorm, hidden)
     gated = _SwiGLU.apply(ops, mlp.gate_proj(normed), mlp.up_proj(normed))

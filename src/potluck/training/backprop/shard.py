@@ -62,6 +62,9 @@ class Shard:
         """The context in which the stages run."""
         if self.meta.model.training != dropout:
             self.meta.model.train(dropout)
+            for module in self.meta.model.modules():
+                if hasattr(module, "correction_coefs"):  # AltUp has no dropout, and would clip its paged weights
+                    module.training = False
         # Autograd's own threads would see neither the attention in use nor Ctrl-C.
         with ExitStack() as stack, torch.autograd.set_multithreading_enabled(False), torch.no_grad():
             for stage in self.stages:

@@ -14,7 +14,7 @@ from typing import Protocol
 
 import torch
 
-from potluck.model.attention_hooks import attention_in_use
+from potluck.model.attention_hooks import NoCache, attention_in_use
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.layer_hooks import Call, LayerHooks, moved
 from potluck.planner.train_memory import Allotment
@@ -129,11 +129,17 @@ class LocalTrainStage:
     def _backward_layer(self, index: int, number: int) -> None:
         device = self.weights.device
         hidden = self._store.take(("input", index, number), device).requires_grad_(index > 0 or self.weights.full)
+        # Keys and values that layers share gather gradients, which the layer that made them takes on.
+        shared = self.pending[number][1][index].named.get("shared_kv_states", {})
+        leaves = {name: [one.requires_grad_() for one in pair] for name, pair in shared.items()}
         with torch.enable_grad():
             out = self._run(index, number, hidden, self._tape_name(index, number))
-        gradient = self._store.take(("gradient", index + 1, number), device)
-        if out.requires_grad:
-            out.backward(gradient)
+        ends = [(out, self._store.take(("gradient", index + 1, number), device))]
+        for name in [name for name in leaves if shared[name][0] is not leaves[name][0]]:
+            remade = zip(shared.pop(name), leaves[name], strict=True)
+            ends += [(one, leaf.grad) for one, leaf in remade if leaf.grad is not None]
+        if ends := [(one, gradient) for one, gradient in ends if one.requires_grad]:
+            torch.autograd.backward([one for one, _ in ends], [gradient for _, gradient in ends])
         self._parameters.collect(index)
         if hidden.grad is not None:
             self._put(("gradient", index, number), hidden.grad)
@@ -148,7 +154,8 @@ class LocalTrainStage:
             return (self.fused or self._stock)(index, hidden, calls[index])
 
     def _stock(self, index: int, hidden: torch.Tensor, call: Call) -> torch.Tensor:
-        return self._hooks.run_layer(index, hidden.clone(), call, None)  # which may change its input
+        cache = NoCache(call.named["position_ids"]) if self._hooks.asks_cache_for_positions else None
+        return self._hooks.run_layer(index, hidden.clone(), call, cache)  # which may change its input
 
     @contextmanager
     def _running(self, step: ForwardBatch, tape: Hashable | None) -> Iterator[None]:
