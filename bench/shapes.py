@@ -1,17 +1,21 @@
-"""The shapes of two well-known models, and GGUF files of them with llama.cpp's Q4_K_M mix of types."""
+"""The shapes of well-known models, and sparse checkpoints of them. GGUF files have llama.cpp's Q4_K_M mix of types."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
 import numpy as np
-from tokenizers import pre_tokenizers
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from potluck.checkpoint.gguf.header import read_header
 from potluck.checkpoint.gguf.model import open_here
 from potluck.checkpoint.tensors import StoredTensor
-from potluck.formats import F32, Q4_K, Q6_K, Format
+from potluck.checkpoint.writer import create_model
+from potluck.formats import BF16, F32, Q4_K, Q6_K, Format
 from potluck.units import round_up
 
 EPSILON, ROPE_BASE = 1e-5, 5e5
@@ -34,26 +38,78 @@ class Shape:
 
 LLAMA_8B = Shape("8B", 32, 4096, 14336, 32, 8, 128, 128256)
 QWEN_30B = Shape("30B-A3B", 48, 2048, 768, 32, 4, 128, 151936, experts=128, top_k=8)
+LLAMA_70B = Shape("70B", 80, 8192, 28672, 64, 8, 128, 128256)
+QWEN_235B = Shape("235B-A22B", 94, 4096, 1536, 64, 4, 128, 151936, experts=128, top_k=8)
 SMALL_LLAMA = Shape("small", 2, 256, 512, 4, 2, 64, 512)
 SMALL_QWEN = Shape("small-mixture", 2, 256, 256, 4, 2, 64, 512, experts=16, top_k=4)
 
 
-def lay_out_gguf(path: Path, shape: Shape) -> list[StoredTensor]:
+def lay_out_gguf(path: Path, shape: Shape, parts: int = 1) -> list[StoredTensor]:
     """Write the header of a sparse file, whose tensors read as zeros. Each byte of a text is a token."""
-    writer = gguf.GGUFWriter(path, "qwen3moe" if shape.experts else "llama")
+    tensors = _tensors(shape)
+    each = math.ceil(len(tensors) / parts) if parts > 1 else 0
+    writer = gguf.GGUFWriter(path, "qwen3moe" if shape.experts else "llama", split_max_tensors=each)
     _describe(writer, shape)
-    sizes = []
-    for name, (dimensions, format) in _tensors(shape).items():
-        sizes.append(format.size_bytes(math.prod(dimensions)))
+    for name, (dimensions, format) in tensors.items():
         kind = gguf.GGMLQuantizationType["F32" if format == F32 else format.name.upper()]
-        writer.add_tensor_info(name, dimensions, np.dtype(np.float32), sizes[-1], kind)
+        writer.add_tensor_info(name, dimensions, np.dtype(np.float32), format.size_bytes(math.prod(dimensions)), kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     writer.close()
-    with path.open("r+b") as file:
-        file.truncate(sum(round_up(size, _ALIGNMENT) for size in (path.stat().st_size, *sizes)))
-    return stored_tensors(path)
+    paths = writer.format_shard_names(path)
+    for part, own in zip(paths, writer.tensors, strict=True):
+        sizes = [part.stat().st_size, *(tensor.nbytes for tensor in own.values())]
+        os.truncate(part, sum(round_up(size, _ALIGNMENT) for size in sizes))
+    return [tensor for part in paths for tensor in stored_tensors(part)]
+
+
+def lay_out_folder(folder: Path, shape: Shape, shard_bytes: int | None = None) -> list[StoredTensor]:
+    """The same for a transformers folder, in bf16."""
+    config = config_of(shape)
+    config.save_pretrained(folder)
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary_of(shape))}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>").save_pretrained(folder)
+    with torch.device("meta"):
+        state = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    specs = {saved: (size, BF16) for name, one in state.items() for saved, size in _as_saved(name, tuple(one.shape))}
+    tensors = list(create_model(folder, specs, shard_bytes).values())
+    for tensor in {one.path: one for one in sorted(tensors, key=lambda one: one.offset)}.values():
+        os.truncate(tensor.path, tensor.offset + tensor.size_bytes)
+    return tensors
+
+
+def _as_saved(name: str, size: tuple[int, ...]) -> list[tuple[str, tuple[int, ...]]]:
+    """Each expert's matrices are tensors of their own."""
+    if len(size) < 3:
+        return [(name, size)]
+    module, _, fused = name.rpartition(".")
+    matrices = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
+    own = (size[1] // len(matrices), size[2])
+    return [(f"{module}.{expert}.{matrix}.weight", own) for expert in range(size[0]) for matrix in matrices]
+
+
+def config_of(shape: Shape) -> transformers.PreTrainedConfig:
+    settings = {
+        "vocab_size": shape.vocabulary,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.inner,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_size,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": EPSILON,
+        "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_BASE},
+        "bos_token_id": None,
+        "eos_token_id": 256,
+        "dtype": "bfloat16",
+    }
+    if not shape.experts:
+        return transformers.LlamaConfig(**settings)
+    mixture = {"num_experts": shape.experts, "num_experts_per_tok": shape.top_k, "moe_intermediate_size": shape.inner}
+    return transformers.Qwen3MoeConfig(**settings, **mixture, norm_topk_prob=True)
 
 
 def stored_tensors(path: Path) -> list[StoredTensor]:

@@ -14,7 +14,7 @@ import transformers
 from bench.gpu import models
 from bench.gpu.meters import Figures
 from bench.gpu.setting import Row, Setting
-from bench.shapes import Shape, stored_tensors
+from bench.shapes import Shape, config_of, stored_tensors
 from potluck import start
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.model.forward_batch import ForwardBatch
@@ -60,7 +60,7 @@ def stock_model(path: Path, row: Row, device: torch.device, dtype: torch.dtype) 
     if not row.is_gguf:
         return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype).to(device)
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(models.config_of(row.shape), dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_config(config_of(row.shape), dtype=dtype)
     model.load_state_dict(_state_of(path, row.shape, tuple(model.state_dict())))
     return model.eval()
 

@@ -14,14 +14,11 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
-import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from bench import routing
 from bench.gpu.setting import Row
-from bench.shapes import EPSILON, ROPE_BASE, Shape, lay_out_gguf, vocabulary_of
+from bench.shapes import Shape, lay_out_folder, lay_out_gguf
 from potluck.checkpoint.tensors import StoredTensor
-from potluck.checkpoint.writer import create_model
 from potluck.formats import BF16, Q4_K, Format
 
 _POOL_BLOCKS, _POOL_VALUES = 160_001, 4_000_037  # primes above any number of rows, so that no two rows are equal
@@ -33,41 +30,8 @@ def write(row: Row, folder: Path) -> Path:
     """The checkpoint appears only once it is whole, as a hole would read as zeros."""
     path = row.path(folder)
     partial = path.with_name(f"partial-{path.name}")
-    _fill(lay_out_gguf(partial, row.shape) if row.is_gguf else _lay_out_folder(partial, row.shape), row.shape)
+    _fill(lay_out_gguf(partial, row.shape) if row.is_gguf else lay_out_folder(partial, row.shape), row.shape)
     return partial.rename(path)
-
-
-def config_of(shape: Shape) -> transformers.PreTrainedConfig:
-    settings = {
-        "vocab_size": shape.vocabulary,
-        "hidden_size": shape.width,
-        "intermediate_size": shape.inner,
-        "num_hidden_layers": shape.layers,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_size,
-        "max_position_embeddings": 8192,
-        "rms_norm_eps": EPSILON,
-        "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_BASE},
-        "bos_token_id": None,
-        "eos_token_id": 256,
-        "dtype": "bfloat16",
-    }
-    if not shape.experts:
-        return transformers.LlamaConfig(**settings)
-    mixture = {"num_experts": shape.experts, "num_experts_per_tok": shape.top_k, "moe_intermediate_size": shape.inner}
-    return transformers.Qwen3MoeConfig(**settings, **mixture, norm_topk_prob=True)
-
-
-def _lay_out_folder(folder: Path, shape: Shape) -> list[StoredTensor]:
-    config = config_of(shape)
-    config.save_pretrained(folder)
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary_of(shape))}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>").save_pretrained(folder)
-    with torch.device("meta"):
-        state = transformers.AutoModelForCausalLM.from_config(config).state_dict()
-    return list(create_model(folder, {name: (tuple(one.shape), BF16) for name, one in state.items()}).values())
 
 
 def _fill(tensors: list[StoredTensor], shape: Shape) -> None:

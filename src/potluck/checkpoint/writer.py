@@ -37,13 +37,13 @@ def create_file(path: Path, specs: Specs) -> dict[str, StoredTensor]:
     return places
 
 
-def create_model(folder: Path, specs: Specs) -> dict[str, StoredTensor]:
+def create_model(folder: Path, specs: Specs, shard_bytes: int | None = None) -> dict[str, StoredTensor]:
     """The same for a checkpoint, in shards with an index if it is large."""
     shards: list[list[str]] = [[]]
     sizes = {name: format.size_bytes(math.prod(shape)) for name, (shape, format) in specs.items()}
     filled = 0
     for name in specs:
-        if shards[-1] and filled + sizes[name] > SHARD_BYTES:
+        if shards[-1] and filled + sizes[name] > (shard_bytes or SHARD_BYTES):
             shards.append([])
             filled = 0
         shards[-1].append(name)
