@@ -22,6 +22,7 @@ NEVER_BELOW = 0.95  # times --draft none, on any one prompt
 def run(options: Namespace) -> None:
     """Under a cap and without a draft, every token reads the same bytes, so a few tokens of two prompts suffice."""
     tools, small = Tools(options.model), Tools(options.draft)
+    tools.make_self_draft()
     for cap in options.caps:
         ours = {f"potluck --draft {small.name}": small.folder} if cap == 1024 else {}
         ours |= {"potluck --draft auto": "auto"}

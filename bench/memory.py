@@ -20,6 +20,7 @@ def run(options: Namespace) -> None:
     speeds: dict[str, dict[int, float]] = defaultdict(dict)
     peaks = []
     checkouts = {"potluck": None, "baseline": options.baseline} if options.baseline else {"potluck": None}
+    tools.make_self_draft()
     for cap in CAPS_MIB:
         peers = {}
         for peer in options.peers:

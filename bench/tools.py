@@ -69,6 +69,10 @@ class Tools:
             lines = run_json_lines(command, cap_mib, prompt, variables)
         return [one | {"prompt_tokens_per_s": one["prompt_tokens"] / one["first_token_s"]} for one in lines]
 
+    def make_self_draft(self) -> None:
+        """Or the first run that drafts from the 4-bit copy would make it as it decodes."""
+        self.potluck("Hi", 1, None, "--quant", "int4")
+
     def peer(
         self, peer: str, prompt: str, count: int, cap_mib: int | None, settings: Settings, format: str = "BF16"
     ) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
@@ -44,13 +44,18 @@ class StoredTensor:
 
     def rows(self, first: int, count: int) -> "StoredTensor":
         """The slice [first : first + count] of the first dimension."""
-        inner = self.shape[1:]
-        offset = self.offset + self.format.size_bytes(first * math.prod(inner))
-        return replace(self, shape=(count, *inner), offset=offset)
+        if not first and count == self.shape[0]:
+            return self
+        return self._at_row(first, (count, *self.shape[1:]))
 
     def item(self, index: int) -> "StoredTensor":
         """The tensor at [index]."""
-        return replace(self.rows(index, 1), shape=self.shape[1:])
+        return self._at_row(index, self.shape[1:])
+
+    def _at_row(self, first: int, shape: tuple[int, ...]) -> "StoredTensor":
+        """A large mixture has tens of thousands of these, and `dataclasses.replace` is several times slower."""
+        offset = self.offset + self.format.size_bytes(first * math.prod(self.shape[1:]))
+        return StoredTensor(self.name, shape, self.format, self.path, offset, self.recipe, self.transposed)
 
     def units(self) -> range:
         """The units of its recipe that it overlaps."""

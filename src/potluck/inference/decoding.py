@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from potluck.errors import StateLostError
+from potluck.inference.backlog import Backlog
 from potluck.inference.prefix_cache import CachedSequence
 from potluck.inference.sampler import Choice, Draw, choose, sampling_card
 from potluck.inference.sampling import Score
@@ -42,12 +43,21 @@ class RequestState:
 
 class Decoder:
     def __init__(self, pipeline: Pipeline, drafter: Drafter | None = None) -> None:
-        self.pipeline, self._drafter = pipeline, drafter
+        self.pipeline, self.drafter = pipeline, drafter
+        self.backlog = Backlog()
+        self._step_s = 0.0  # of the last step
         self._controller = DraftController(pipeline.most_rows())
         sampling_card(pipeline.head_backend, pipeline.vocabulary)  # checked now, or it would count as a pass's time
 
     def advance(self, states: Sequence[RequestState], progress: Progress = silent) -> None:
         """Add at least one token to each request."""
+        if self._step_s:
+            self.backlog.take_turn(self._step_s)
+        start = time.perf_counter()
+        self._advance(states, progress)
+        self._step_s = time.perf_counter() - start
+
+    def _advance(self, states: Sequence[RequestState], progress: Progress) -> None:
         while True:
             try:
                 if len(states) == 1:
@@ -94,10 +104,10 @@ class Decoder:
     def _draft(self, state: RequestState) -> Tree:
         controller, length = self._controller, len(state.tokens)
         depth = min(state.limit - length - 1, self.pipeline.room_after(length))
-        if not self._drafter or not controller.known or depth < 1 or not controller.most_nodes:
+        if not self.drafter or not controller.known or depth < 1 or not controller.most_nodes:
             return Tree()
         start = time.perf_counter()
-        tree = self._drafter.propose(DraftRequest(state.cached, state.tokens, state.sampling, depth, controller))
+        tree = self.drafter.propose(DraftRequest(state.cached, state.tokens, state.sampling, depth, controller))
         # A first draft may have had to read the prompt, which says nothing about the next ones.
         spent_s = min(time.perf_counter() - start, 2 * controller.seconds(1))
         count, _ = controller.choose([tree.nodes[index].path_prob for index in tree.ranked()], spent_s)

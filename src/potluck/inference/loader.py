@@ -12,6 +12,7 @@ from potluck.checkpoint.adapter import Adapter
 from potluck.checkpoint.locate import Checkpoint, LocatedModel, local_copy
 from potluck.data.prompts import Prompt
 from potluck.errors import PotluckError, UsageError
+from potluck.inference.backlog import Backlog, Job
 from potluck.inference.decoding import Decoder
 from potluck.inference.defaults import read_defaults
 from potluck.inference.prefix_cache import PrefixCache
@@ -20,9 +21,10 @@ from potluck.inference.speculative import candidates
 from potluck.inference.speculative.candidates import DRAFT_QUANT, SELF_DRAFT_QUANT
 from potluck.inference.speculative.drafters import Drafter, ModelDrafter, NgramDrafter, SelfDrafter
 from potluck.memory.disk import Reader
-from potluck.model.assemble import assemble, choose_read_mode, load_weights, residency_of
+from potluck.model.assemble import assemble, choose_read_mode, load_weights, residency_of, resume_loading
 from potluck.model.files import ModelFiles
 from potluck.model.pipeline import Pipeline
+from potluck.model.quantised import QuantisedCopy
 from potluck.model.stage import LocalStage, Stage
 from potluck.model.weight_map import Source
 from potluck.options import GenerationOptions
@@ -31,6 +33,10 @@ from potluck.planner.machine import Machine
 from potluck.planner.model_info import ModelInfo
 from potluck.planner.plan import Draft
 from potluck.progress import Reporter
+from potluck.units import GIB, MIB
+
+# The most weights that the CPU reads, and quantises for a self-draft, before the first pass. The rest is a backlog.
+_EARLY_READ_BYTES, _EARLY_COPY_BYTES = 4 * GIB, 512 * MIB
 
 
 class Remote(Protocol):
@@ -70,6 +76,7 @@ class Loader:
         ends = [getattr(self.files.meta.config, "eos_token_id", None), self.prompter.end_token]
         self._defaults = read_defaults(self.files.settings_folder, ends)
         self._draft = candidates.open_draft(model.draft, self.files) if model.draft else None
+        self._unmade: QuantisedCopy | None = None  # the self-draft's weights, if they are still to be made
         self._check_budget()
 
     def request(self, prompt: Prompt, options: GenerationOptions) -> Request:
@@ -97,6 +104,9 @@ class Loader:
             # The disk is timed on the model's own file, but not on a pool's partial copy, which has holes.
             weights_file = None if self._remote else next(iter(sources.values())).parts[0].path
             plan = machine.plan(info, files.layers, workload, [draft] if draft else [], weights_file)
+            if self._unmade and plan.accelerated:
+                self._unmade.finish(progress)
+                self._unmade = None
             reader = resources.enter_context(contextlib.closing(Reader(watch=not self._remote)))
             choose_read_mode(reader, sources, info, plan)
             allocation = machine.allocate(plan, files.layers, info)
@@ -117,14 +127,42 @@ class Loader:
             elif self_draft:
                 homes = dict.fromkeys("RAM" if span.card is None else "VRAM" for span in plan.spans)
                 drafter, drafts_from = SelfDrafter(), f"a 4-bit copy in {' and '.join(homes)}"
-            load_weights([*small_stages, *stages], progress, machine.preload)
+            backlog = self._load_early([*small_stages, *stages], plan.accelerated)
 
             decoder = Decoder(pipeline, drafter)
+            if self._unmade:
+                decoder.drafter = NgramDrafter()
+                backlog = [partial(self._make_self_draft, self._unmade, stages, decoder)]
+                self._reporter.note("Answers are slower until the copy for drafts is made. That is done only once.")
+            decoder.backlog = Backlog(backlog)
             prefixes = PrefixCache(pipeline, kept_prefixes)
             load_s = time.perf_counter() - self._started
             new_scheduler = partial(Scheduler, decoder, prefixes, self.prompter.decode, load_s)
             residency = residency_of(stages)
             return Loaded(pipeline, drafter, drafts_from, residency, model_bytes, new_scheduler, resources.pop_all())
+
+    def _load_early(self, stages: list[LocalStage], accelerated: bool) -> list[Job]:
+        """Read what may be read before the first pass, and return the job of reading the rest."""
+        preload = self.machine.preload
+        if self._unmade:
+            preload.discard()  # it may hold holes of the copy
+            return []
+        is_loaded = load_weights(stages, self._reporter.progress, preload, None if accelerated else _EARLY_READ_BYTES)
+        return [] if is_loaded else [partial(resume_loading, stages)]
+
+    def _make_self_draft(
+        self, copy: QuantisedCopy, stages: list[LocalStage], decoder: Decoder, must_stop: Callable[[], bool]
+    ) -> bool:
+        try:
+            if not copy.advance(must_stop):
+                return False
+        except PotluckError as error:
+            self._reporter.warn(f"{error} Going on with simpler drafts.")
+            return True
+        if not resume_loading(stages, must_stop):
+            return False
+        decoder.drafter = SelfDrafter()
+        return True
 
     def _check_budget(self) -> ModelInfo:
         self.files.compile(self.spec.quant)
@@ -146,7 +184,7 @@ class Loader:
             match chosen.draft:
                 case Draft(name=None, info=copy):
                     files.compile(SELF_DRAFT_QUANT)
-                    return Draft(None, copy, required=True), files.sources(SELF_DRAFT_QUANT)
+                    return Draft(None, copy, required=True), self._prepare_copy(chosen.accelerated)
                 case Draft(name=str(name), download_bytes=0):
                     checkpoint = Checkpoint(str(local_copy(name)), progress=self._reporter.progress, shown_as=name)
                     try:
@@ -159,6 +197,14 @@ class Loader:
         except PotluckError as error:
             self._reporter.warn(f"{error} Going on with simpler drafts.")
         return None, None
+
+    def _prepare_copy(self, accelerated: bool) -> Mapping[str, Source]:
+        copy = self.files.quantised_copy(SELF_DRAFT_QUANT)
+        if accelerated or copy.original_bytes <= _EARLY_COPY_BYTES:
+            copy.finish(self._reporter.progress)
+        elif not copy.advance(must_stop=lambda: True):  # which only looks, and checks that there is room
+            self._unmade = copy
+        return copy.sources
 
     def _prepare_model(self, draft: ModelFiles) -> tuple[Draft, Mapping[str, Source]]:
         draft.fetch()

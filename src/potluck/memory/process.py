@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import mmap
+import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -135,3 +136,12 @@ def _unmodified_library_pages() -> list[tuple[int, int]]:
             elif fields[0] == "VmFlags:" and candidate:
                 ranges.append((int(candidate[0], 16), int(candidate[1], 16)))
     return ranges
+
+
+def allow_many_files() -> None:
+    """Raise the limit on open files, for a model in many shards or a host of many volunteers."""
+    if os.name == "posix":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(10240, hard if hard > 0 else 10240)), hard))

@@ -1,8 +1,9 @@
 """Building a pipeline from a meta model, its weights' places, and a decision on where each range of layers runs."""
 
+import contextlib
 import platform
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -129,8 +130,10 @@ def choose_read_mode(reader: Reader, sources: Sources, info: ModelInfo, plan: Pl
         reader.direct = remember("rates", key, lambda: reader.choose_mode(samples))
 
 
-def load_weights(stages: Sequence[LocalStage], progress: Progress, preload: Preload | None = None) -> None:
-    """Read the resident weights, but for those that `preload` has."""
+def load_weights(
+    stages: Sequence[LocalStage], progress: Progress, preload: Preload | None = None, most_bytes: int | None = None
+) -> bool:
+    """Read the resident weights, but for those that `preload` has. Return False if `most_bytes` cut that short."""
     pagers = [pager for stage in stages for pager in stage.weights.pagers]
     in_ram = [pager for pager in pagers if isinstance(pager, Pager)]
     for pager in in_ram:
@@ -140,13 +143,35 @@ def load_weights(stages: Sequence[LocalStage], progress: Progress, preload: Prel
             pager.adopt(preload)
         preload.discard()
     done, total = 0, sum(tile.stored.size_bytes for pager in pagers for tile in pager.homes())
-    for stage in stages:
-        for size in stage.load():
-            done += size
-            progress("Loading", min(done, total - 1), total)
+    total = total if most_bytes is None else min(total, most_bytes)
+
+    def is_enough(size_bytes: int) -> bool:
+        nonlocal done
+        done += size_bytes
+        progress("Loading", min(done, total - 1), total)
+        return most_bytes is not None and done >= most_bytes
+
+    is_loaded = _load_until(stages, is_enough)
     progress("Loading", 1, 1)
     if preload:
         preload.remember([slab for pager in in_ram for slab in pager.resident_slabs()])
+    return is_loaded
+
+
+def resume_loading(stages: Sequence[LocalStage], must_stop: Callable[[], bool]) -> bool:
+    """Read more of the resident weights, between two passes. Return whether they are all there."""
+    return _load_until(stages, lambda size_bytes: must_stop())
+
+
+def _load_until(stages: Sequence[LocalStage], is_enough: Callable[[int], bool]) -> bool:
+    for stage in stages:
+        with contextlib.ExitStack() as unfinished:
+            for pager in stage.weights.pagers:
+                unfinished.callback(pager.reset)
+            if any(map(is_enough, stage.load())):
+                return False
+            unfinished.pop_all()
+    return True
 
 
 def residency_of(stages: Sequence[LocalStage]) -> dict[str, int]:

@@ -21,18 +21,20 @@ from potluck.data.prompts import Prompter
 from potluck.data.text import checked, open_text
 from potluck.errors import UsageError
 from potluck.formats import BF16, F16, FLOAT_FORMATS, FUSED_FORMATS, QUANT_FORMATS, Format
-from potluck.memory.process import drop_library_code
+from potluck.memory.process import allow_many_files, drop_library_code
 from potluck.model.adapted import fit_adapter
 from potluck.model.fused import can_fuse
 from potluck.model.lora import is_factor, is_transposed
 from potluck.model.meta_model import MetaModel, read_config
-from potluck.model.quantised import quantised_sources
+from potluck.model.quantised import QuantisedCopy
 from potluck.model.selfcheck import TESTED_FAMILIES, self_check
 from potluck.model.sizes import model_info, quantised_formats
 from potluck.model.structure import is_latent
 from potluck.model.values import fingerprint
 from potluck.model.weight_map import Source, Sources, find_sources
 from potluck.planner.model_info import ModelInfo
+
+_MANY_FILES = 32  # each is opened twice, and macOS allows 256 at first
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,9 @@ class ModelFiles:
         self.adapted = fit_adapter(self.meta, adapter, self.name) if adapter else {}
         self.formats = [self.meta.stated_format]  # of its matrices, the commonest first; a guess until `fetch`
         self._formats_by_name: dict[str, Format] = {}
-        if self.checkpoint.gguf:
-            self._note_formats(find_sources(self.meta, self.checkpoint.headers()))
+        self._gguf_sources = find_sources(self.meta, self.checkpoint.headers()) if self.checkpoint.gguf else None
+        if self._gguf_sources:
+            self._note_formats(self._gguf_sources)
 
     @cached_property
     def prompter(self) -> Prompter:
@@ -159,14 +162,22 @@ class ModelFiles:
             remember("checks", repr((versions, str(self.folder), self._config.to_json_string())), check)
 
     def sources(self, quant: str | None) -> Sources:
-        sources = self._stored | self.adapted
         if not quant:
-            return sources
-        return quantised_sources(sources, self._quantised(quant), self.name, quant, self._progress)
+            return self._stored | self.adapted
+        copy = self.quantised_copy(quant)
+        copy.finish(self._progress)
+        return copy.sources
+
+    def quantised_copy(self, quant: str) -> QuantisedCopy:
+        """It may still have to be made."""
+        return QuantisedCopy(self._stored | self.adapted, self._quantised(quant), self.name, quant)
 
     @cached_property
     def _stored(self) -> dict[str, Source]:
-        return find_sources(self.meta, self.checkpoint.tensors())
+        tensors = self.checkpoint.tensors()
+        if len({tensor.path for tensor in tensors.values()}) > _MANY_FILES:
+            allow_many_files()
+        return self._gguf_sources or find_sources(self.meta, tensors)
 
     def _note_formats(self, stored: Sources) -> None:
         sources = {**stored, **{name: source for name, source in self.adapted.items() if not is_factor(name)}}

@@ -10,10 +10,8 @@ import errno
 import json
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import filelock
 import torch
@@ -36,80 +34,125 @@ _PIECE_BYTES = MIB
 _COMMIT_BYTES = 64 * MIB
 
 
-def quantised_sources(
-    sources: Sources, formats: Mapping[str, Format], model: str, label: str, progress: Progress, origin: str = ""
-) -> dict[str, Source]:
-    """`sources`, with those named in `formats` replaced by their copies.
+class QuantisedCopy:
+    """Copies of the `sources` that `formats` names. They have their places at once, and are made in one go or in turns.
 
     `origin` names the originals' contents, for those that have been verified in files that may still grow.
     """
-    originals = {part: formats[name] for name in sorted(formats) for part in floating_parts(sources[name])}
-    if not originals:
-        return dict(sources)
-    files = [] if origin else sorted({part.path.resolve() for part in originals})
-    folder = cache_folder() / QUANTISED / f"{label}-{digest(origin or repr(files))}"
-    copies, offset = {}, 0
-    for part, format in originals.items():
-        copies[part] = replace(part, format=format, path=folder / "weights.bin", offset=offset, recipe=None)
-        offset = round_up(offset + copies[part].size_bytes, ALIGNMENT)
-    recipe = [(part.name, part.shape, part.offset, format.name) for part, format in originals.items()]
-    source_digest = digest(repr((recipe, [file_stamp(file) for file in files])))
-    identity = {"version": VERSION, "model": model, "quant": label, "source": source_digest}
-    task = f"Making an {label} copy of {model}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        progress(task, 0, 0)
-        with filelock.FileLock(folder / "lock"):
-            for done in _complete(folder, identity, copies):
-                progress(task, done, offset)
-    except OSError as error:
-        cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
-        raise PotluckError(
-            f"cannot write the {format_size(offset)} {label} copy of {model} to {folder.parent}: {cause}. "
-            "Free some space, or set POTLUCK_CACHE to a folder on another disk."
-        ) from error
-    finally:
-        progress(task, 1, 1)
-    copied = {
-        name: replace(sources[name], parts=tuple(copies[part] for part in sources[name].parts)) for name in formats
-    }
-    return {**sources, **copied}
+
+    def __init__(
+        self, sources: Sources, formats: Mapping[str, Format], model: str, label: str, origin: str = ""
+    ) -> None:
+        originals = {part: formats[name] for name in sorted(formats) for part in floating_parts(sources[name])}
+        files = [] if origin else sorted({path.resolve() for path in {part.path for part in originals}})
+        self._folder = cache_folder() / QUANTISED / f"{label}-{digest(origin or repr(files))}"
+        self._path, self._model, self._label = self._folder / "weights.bin", model, label
+        self._copies: dict[StoredTensor, StoredTensor] = {}
+        self._size_bytes = 0
+        for part, format in originals.items():
+            self._copies[part] = copy = replace(
+                part, format=format, path=self._path, offset=self._size_bytes, recipe=None
+            )
+            self._size_bytes = round_up(copy.offset + copy.size_bytes, ALIGNMENT)
+        recipe = [(part.name, part.shape, part.offset, format.name) for part, format in originals.items()]
+        source_digest = digest(repr((recipe, [file_stamp(file) for file in files])))
+        self._identity = {"version": VERSION, "quant": label, "source": source_digest}
+        self.original_bytes = sum(part.size_bytes for part in originals)
+        self.sources = dict(sources)
+        for name in formats:
+            self.sources[name] = replace(sources[name], parts=tuple(self._copies[part] for part in sources[name].parts))
+
+    def finish(self, progress: Progress) -> None:
+        if not self._copies:
+            return
+        task = f"Making an {self._label} copy of {self._model}"
+        try:
+            progress(task, 0, 0)
+            with self._locked(wait=True):
+                self._fill(lambda: False, lambda done: progress(task, done, self._size_bytes))
+        finally:
+            progress(task, 1, 1)
+
+    def advance(self, must_stop: Callable[[], bool]) -> bool:
+        """Do some of the work, unless another process is at it. Return whether the copy is whole."""
+        if not self._copies:
+            return True
+        with contextlib.suppress(filelock.Timeout), self._locked(wait=False):
+            return self._fill(must_stop, lambda done: None)
+        return False
+
+    @contextlib.contextmanager
+    def _locked(self, wait: bool) -> Iterator[None]:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(self._folder / "lock", blocking=wait):
+                yield
+        except filelock.Timeout:
+            raise
+        except OSError as error:
+            cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
+            raise PotluckError(
+                f"cannot write the {format_size(self._size_bytes)} {self._label} copy of {self._model} to "
+                f"{self._folder.parent}: {cause}. Free some space, or set POTLUCK_CACHE to a folder on another disk."
+            ) from error
+
+    def _fill(self, must_stop: Callable[[], bool], report: Callable[[int], None]) -> bool:
+        checksums, is_trusted = self._read_manifest()
+        if is_trusted and len(checksums) == len(self._copies):
+            return True
+        if not checksums:
+            self._path.unlink(missing_ok=True)  # not overwritten, as a running process may be reading an older copy
+        self._path.open("ab").close()  # touching it would change its stamp
+        if self._size_bytes - self._path.stat().st_size > shutil.disk_usage(self._folder).free:
+            raise OSError(errno.ENOSPC, "no space")
+        if must_stop():
+            return False
+        with self._path.open("r+b", buffering=0) as raw:
+            file, committed = DiskFile(raw, direct=False), 0
+            pairs = list(enumerate(self._copies.items()))
+            for index, (original, copy) in pairs[len(checksums) if is_trusted else 0 :]:
+                if index == len(checksums):
+                    checksums.append(_write(file, original, copy))
+                elif checksums[index] != _checksum(file, copy):
+                    checksums[index] = _write(file, original, copy)
+                if copy.offset + copy.size_bytes - committed >= _COMMIT_BYTES:
+                    committed = copy.offset + copy.size_bytes
+                    _flush(file)
+                    self._write_manifest(checksums, None)
+                report(copy.offset)
+                if index + 1 == len(checksums) and must_stop():  # the stamp vouches for every checksum
+                    break
+            _flush(file)
+        self._write_manifest(checksums, file_stamp(self._path))
+        return len(checksums) == len(self._copies)
+
+    def _read_manifest(self) -> tuple[list[int], bool]:
+        """The checksums of the finished matrices, and whether the file is as it was then."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            manifest = json.loads((self._folder / MANIFEST).read_bytes())
+            if all(manifest[key] == value for key, value in self._identity.items()):
+                stamp = manifest["stamp"] or manifest.get("paused")
+                return list(manifest["checksums"])[: len(self._copies)], stamp == file_stamp(self._path)
+        return [], False
+
+    def _write_manifest(self, checksums: list[int], stamp: list[int] | None) -> None:
+        fields: dict[str, object] = {"model": self._model, "checksums": checksums, "stamp": None}
+        fields["stamp" if len(checksums) == len(self._copies) else "paused"] = stamp
+        write_whole(self._folder / MANIFEST, json.dumps(self._identity | fields))
 
 
-def _complete(folder: Path, identity: dict[str, Any], copies: Mapping[StoredTensor, StoredTensor]) -> Iterator[int]:
-    """Bring an entry up to date, and yield how far into its file the work is."""
-    path, checksums = folder / "weights.bin", []
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if all(manifest[key] == value for key, value in identity.items() if key != "model"):  # names vary
-            stamp, checksums = file_stamp(path), list(manifest["checksums"])
-            if manifest["stamp"] == stamp and len(checksums) == len(copies):
-                return
-    if not checksums:
-        path.unlink(missing_ok=True)  # not overwritten, as a running process may be reading an older copy
-    path.touch()
-    last = list(copies.values())[-1]
-    if last.offset + last.size_bytes - path.stat().st_size > shutil.disk_usage(folder).free:
-        raise OSError(errno.ENOSPC, "no space")
+def quantised_sources(
+    sources: Sources, formats: Mapping[str, Format], model: str, label: str, progress: Progress, origin: str = ""
+) -> dict[str, Source]:
+    """`sources`, with those named in `formats` replaced by their finished copies."""
+    copy = QuantisedCopy(sources, formats, model, label, origin)
+    copy.finish(progress)
+    return copy.sources
 
-    def commit(stamp: list[int] | None) -> None:
-        write_whole(folder / MANIFEST, json.dumps(identity | {"checksums": checksums, "stamp": stamp}))
 
-    committed = 0
-    with path.open("r+b", buffering=0) as raw:
-        file = DiskFile(raw, direct=False)
-        for index, (original, copy) in enumerate(copies.items()):
-            if index == len(checksums):
-                checksums.append(_write(file, original, copy))
-            elif checksums[index] != _checksum(file, copy):
-                checksums[index] = _write(file, original, copy)
-            if copy.offset + copy.size_bytes - committed >= _COMMIT_BYTES or copy is last:
-                file.sync()
-                file.forget(0, 0)
-                committed = copy.offset + copy.size_bytes
-                commit(None)
-            yield copy.offset
-    commit(file_stamp(path))
+def _flush(file: DiskFile) -> None:
+    file.sync()
+    file.forget(0, 0)
 
 
 def _write(file: DiskFile, original: StoredTensor, copy: StoredTensor) -> int:

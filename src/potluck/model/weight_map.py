@@ -39,6 +39,8 @@ class Source:
     def of(cls, stored: StoredTensor) -> "Source":
         if isinstance(stored, Joined):
             return cls(stored.shape, stored.parts)
+        if len(stored.shape) == 2 and not stored.transposed:  # as are the tens of thousands of a large mixture
+            return cls(stored.shape, (stored,))
         columns = stored.shape[-1] if len(stored.shape) > 1 else 1
         rows = math.prod(stored.shape[:-1] if len(stored.shape) > 1 else stored.shape)
         shape = (*stored.shape[:-2], *stored.shape[:-3:-1]) if stored.transposed else stored.shape

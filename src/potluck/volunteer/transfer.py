@@ -1,6 +1,5 @@
 """Files over a link, in small parts, so that many transfers at once take little memory."""
 
-import os
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -63,12 +62,3 @@ def receive_file(link: Link, path: Path, size_bytes: int) -> int:
             received += sent
             offset += len(data)
     return received
-
-
-def allow_many_files() -> None:
-    """Raise the limit on open files, as each volunteer takes a few descriptors."""
-    if os.name == "posix":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(10240, hard if hard > 0 else 10240)), hard))

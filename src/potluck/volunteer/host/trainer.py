@@ -14,6 +14,7 @@ from potluck.checkpoint.locate import Checkpoint
 from potluck.data import tokenfile
 from potluck.data.examples import Example
 from potluck.errors import PotluckError
+from potluck.memory.process import allow_many_files
 from potluck.model.files import ModelFiles
 from potluck.net.membership.admission import SERVING_BYTES
 from potluck.net.membership.catalogue import Catalogue
@@ -43,7 +44,7 @@ from potluck.volunteer.outer_step import BASE, OuterStep, link_or_copy
 from potluck.volunteer.pacing import RATE_FACTOR, RECEIVING, SENDING
 from potluck.volunteer.rounds import Length, Rounds
 from potluck.volunteer.store import Store
-from potluck.volunteer.transfer import PART_BYTES, allow_many_files
+from potluck.volunteer.transfer import PART_BYTES
 from potluck.volunteer.weights import LearnerWeights, sizes_of, sources_in, write_flat
 
 _LEDGER_FILE, _LEDGER_VERSION = "ledger.json", 1
