@@ -9,9 +9,12 @@ from bench import (
     batch,
     decode,
     distant,
+    divergence,
     drafting,
     experts,
     files,
+    first_token,
+    formats,
     fortnight,
     full,
     jointly,
@@ -34,6 +37,7 @@ from bench import (
 
 MODULES = (decode, prompt, large, drafting, memory, resident, files, perplexity, batch, experts, lora, full, scaling)
 MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight, serving, planning, starting)
+MODULES += (formats, divergence, first_token)
 BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
 CAPS = {"1024": 1024, "2560": 2560, "none": None}
 PEERS = ("llama.cpp", "accelerate")
@@ -42,6 +46,12 @@ parser = argparse.ArgumentParser(prog="make bench ARGS=", description="Measure p
 parser.add_argument("names", nargs="*", metavar="BENCHMARK", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--mixture", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+parser.add_argument("--formats", nargs="*", default=formats.DENSE, help="of --model, for formats and divergence")
+parser.add_argument("--mixture-formats", nargs="*", default=formats.MIXTURE, help="the same of --mixture")
+parser.add_argument("--windows", type=int, default=2, help=f"of {divergence.WINDOW} tokens, for divergence")
+parser.add_argument("--shapes", nargs="+", choices=first_token.SHAPES, default=first_token.SHAPES)
+parser.add_argument("--containers", nargs="+", choices=first_token.CONTAINERS, default=first_token.CONTAINERS)
 parser.add_argument("--caps", nargs="+", choices=CAPS, default=CAPS, help="in MiB, for decode and drafting")
 parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="for decode, drafting and memory")
 parser.add_argument("--baseline", type=Path, help="for memory: another checkout of potluck, which takes turns too")

@@ -21,12 +21,14 @@ from potluck.checkpoint.tensors import StoredTensor
 
 # The size of a shard as each is published, and the number of parts in GGUF.
 SPLITS = {LLAMA_70B: (5_000_000_000, 2), QWEN_235B: (4_000_000_000, 3)}
+SHAPES = {shape.name: shape for shape in SPLITS}
+CONTAINERS = ("safetensors", "gguf")
 _CAP = "4GiB"
 
 
 def run(options: Namespace) -> None:
     rows = []
-    for shape in (one for one in SPLITS if one.name in options.shapes):
+    for shape in map(SHAPES.get, options.shapes):
         for kind in options.containers:
             with tempfile.TemporaryDirectory(dir=WORK) as scratch:
                 cache = _cache_with_kernels(Path(scratch), shape, kind)

@@ -94,6 +94,7 @@ def test_a_large_self_draft_is_made_between_tokens_and_changes_none(llama_copy, 
         assert not steps
         model.generate("Hi", max_tokens=1, **GREEDY)
         assert len(steps) == 2
+    monkeypatch.setattr(backlog, "_LEAST_TURN_S", 4000)
     with potluck.load(llama_copy, device="cpu") as model:
         assert isinstance(decoder_of(model).drafter, NgramDrafter)
         assert model.generate("Hi", max_tokens=40, **GREEDY).token_ids == expected
