@@ -4,12 +4,11 @@ import gguf
 import numpy as np
 import torch
 
-from potluck.formats import FP8, MXFP4, MXFP4_PAIRS, NF4, TABLES, Format
+from potluck.formats import FP8, MXFP4, MXFP4_PAIRS, NF4, Q2_K, Q3_K, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, TABLES, Format
 
 # Where the float16 factors of ggml's blocks are, if not at the start.
-_FACTORS = {"q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,), "q2_k": (80, 82), "q3_k": (108,), "q4_1": (0, 2)}
-_FACTORS["q5_1"] = (0, 2)
-Q2_K, Q3_K, IQ4_NL = Format("q2_k", 84, 256), Format("q3_k", 110, 256), Format("iq4_nl", 18, 32)
+_FACTORS = {Q6_K: (208,), Q2_K: (80, 82), Q3_K: (108,)} | dict.fromkeys((Q4_1, Q5_1, Q4_K, Q5_K), (0, 2))
+IQ1_S = Format("iq1_s", 50, 256)  # which has no kernels
 
 
 def kind_of(format):
@@ -23,7 +22,7 @@ def random_weights(format, rows, columns, seed=0, spread=1.0):
     if format in (MXFP4, MXFP4_PAIRS):
         blocks[:, 0] = random.integers(124, 127, len(blocks)) + round(np.log2(spread))
     else:
-        dtype, places = (np.float32, (0,)) if format in (NF4, FP8) else (np.float16, _FACTORS.get(format.name, (0,)))
+        dtype, places = (np.float32, (0,)) if format in (NF4, FP8) else (np.float16, _FACTORS.get(format, (0,)))
         blocks[:, 4:][(blocks[:, 4:] & 127 == 127) & (format == FP8)] = 0  # NaN
         factors = random.uniform(0.5, 1, (len(places), len(blocks), 1))
         for _ in range(2):
@@ -31,6 +30,17 @@ def random_weights(format, rows, columns, seed=0, spread=1.0):
                 blocks[:, place : place + own.itemsize] = own.view(np.uint8)
             factors *= spread / _expand(blocks, format).square().mean().sqrt().item()
     return torch.from_numpy(blocks).view(rows, -1), _expand(blocks, format).view(rows, columns)
+
+
+def uniform_weights(format):
+    """A row of 256 weights for each byte, which fills all of it but the factors. So some rows have extreme levels."""
+    blocks = np.arange(256, dtype=np.uint8).repeat(format.size_bytes(256)).reshape(-1, format.block_bytes)
+    if format == MXFP4:
+        blocks[:, 0] = 120
+    else:
+        for place in _FACTORS.get(format, (0,)):
+            blocks[:, place : place + 2] = np.float16([1 / 256]).view(np.uint8)
+    return torch.from_numpy(blocks).view(256, -1), _expand(blocks, format).view(256, 256)
 
 
 def _expand(blocks, format):

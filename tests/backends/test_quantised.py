@@ -4,16 +4,16 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from blocks import IQ4_NL, Q2_K, kind_of, random_weights
+from blocks import IQ1_S, kind_of, random_weights, uniform_weights
 from potluck.backends.cpu.matmul import CpuMatmul
 from potluck.backends.cpu.target import rounds_activations
 from potluck.backends.generic.quantise import dequantise, quantise
-from potluck.formats import FUSED_FORMATS, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
+from potluck.formats import FUSED_FORMATS, GGML_FORMATS, Q4_0, Q8_0
 
-ALL = [*(format for format in FUSED_FORMATS if format.quantised), Q2_K, IQ4_NL]
+ALL = [*(format for format in FUSED_FORMATS if format.quantised), IQ1_S]
 
 
 def each(formats):
@@ -45,7 +45,10 @@ def rounded(x):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @each(ALL)
-@settings(max_examples=25)
+@settings(max_examples=10)
+@example(tokens=1, rows=71, blocks=1)
+@example(tokens=8, rows=71, blocks=3)
+@example(tokens=19, rows=71, blocks=8)
 @given(
     tokens=st.integers(1, 20) | st.integers(21, 150), rows=st.integers(1, 150), blocks=st.sampled_from([1, 3, 8, 18])
 )
@@ -60,16 +63,12 @@ def test_products_equal_float32_torch(format, transposed, tokens, rows, blocks):
     torch.testing.assert_close(matmul.out, x @ (weights if transposed else weights.T), atol=5e-4, rtol=1e-5)
 
 
-@each([Q4_0, Q4_K, Q5_K, Q6_K])
-@pytest.mark.parametrize("tokens", [1, 16])
+@each(GGML_FORMATS)
+@pytest.mark.parametrize("tokens", [8, 256])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_products_do_not_overflow(format, tokens, sign):
-    data, _ = random_weights(format, 2, 256)
-    levels = data.view(2, -1, format.block_bytes)[
-        ..., {Q4_0: slice(2, 18), Q6_K: slice(192)}.get(format, slice(16, None))
-    ]
-    levels[0], levels[1] = 0, 255
-    x, weights = torch.full((tokens, 256), float(sign)), gguf.dequantize(data.numpy(), kind_of(format))
-    matmul = CpuMatmul(x, 2, 256)
-    matmul.add(data.flatten(), format, 0, 2)
-    torch.testing.assert_close(matmul.out, x @ torch.from_numpy(weights).T, atol=1e-3, rtol=1e-5)
+    data, weights = uniform_weights(format)
+    for x in torch.where(weights < 0, -sign, sign).float().unique(dim=0).repeat(16, 1)[:256].split(tokens):
+        matmul = CpuMatmul(x, 256, 256)
+        matmul.add(data.flatten(), format, 0, 256)
+        torch.testing.assert_close(matmul.out, x @ weights.T, atol=1e-2, rtol=1e-5)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import potluck
-from blocks import IQ4_NL, Q2_K
+from blocks import IQ1_S
 from families import FAMILIES, load_stock, random_tokens, stock_greedy, stock_logits, write_checkpoint
 from ggufs import AS_PUBLISHED, write_gguf
 from learning import assert_same, examples, gradients, learn, open_learner, stock_loss, with_peft
@@ -59,7 +59,7 @@ def test_each_family_equals_its_original(published, tmp_path, family):
 MIXES = {
     "Q4_K_M": lambda name: Q6_K if "attn_v" in name or "embd" in name else Q4_K,
     "Q8_0": lambda name: Q8_0,
-    "without kernels": lambda name: Q2_K if "attn" in name else IQ4_NL,
+    "without kernels": lambda name: IQ1_S,
 }
 
 
@@ -68,7 +68,7 @@ def test_quantised_files_agree_with_transformers_reading_them(published, tmp_pat
     path = write_gguf(published("llama", **WIDE), tmp_path / "a.gguf", MIXES[mix])
     expected = stock_logits(by_transformers(path), TOKENS)
     error = (logits_of(path, TOKENS, ram_bytes=0) - expected).norm() / expected.norm()
-    assert error < (0.03 if mix == "Q4_K_M" and rounds_activations(Q4_K) else 1e-4)
+    assert error < (0.03 if mix != "without kernels" and rounds_activations(Q4_K) else 1e-4)
 
 
 def test_gpt_oss_reads_its_mxfp4_experts_in_place(published, tmp_path):
@@ -83,7 +83,9 @@ def test_gpt_oss_reads_its_mxfp4_experts_in_place(published, tmp_path):
         }
         values = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
         places[tensor.name.split("_")[1]].data.copy_(values.transpose(1, 2))
-    torch.testing.assert_close(logits_of(path, TOKENS, ram_bytes=0), stock_logits(stock, TOKENS), atol=3e-4, rtol=0)
+    expected = stock_logits(stock, TOKENS)
+    errors = (logits_of(path, TOKENS, ram_bytes=0) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < (0.02 if rounds_activations(MXFP4) else 1e-4)  # rounding may change a token's experts
 
 
 def test_lora_gradients_equal_pefts_over_the_expanded_weights(published, tmp_path):
@@ -128,12 +130,12 @@ def test_damaged_settings_in_the_cache_are_made_again(plain):
     assert {path: path.read_bytes() for path in files} == files
 
 
-def test_a_format_without_a_kernel_is_named_and_can_be_converted(tiny, tmp_path, recwarn):
-    path = write_gguf(tiny("llama"), tmp_path / "a.gguf", lambda name: IQ4_NL)
+def test_a_format_without_a_kernel_is_named_and_can_be_converted(published, tmp_path, recwarn):
+    path = write_gguf(published("llama", **WIDE), tmp_path / "a.gguf", lambda name: IQ1_S)
     for quant in ("int8", None):
         with potluck.load(path, device="cpu", draft="none", quant=quant) as model:
             assert bool(model._loaded.pipeline.stages[0].fused) == bool(quant)
-        assert any("IQ4_NL" in str(one.message) for one in recwarn) == (not quant)
+        assert any("IQ1_S" in str(one.message) for one in recwarn) == (not quant)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from blocks import Q2_K, random_weights
+from blocks import IQ1_S, random_weights
 from cards import DTYPE, REAL, kernel_card
 from potluck.backends.generic.matmul import Part
 from potluck.backends.generic.quantise import dtype_of
@@ -132,7 +132,7 @@ def test_a_sound_kernel_passes_its_trial(card, format, length):
     assert_close(trial.fast(length), trial.plain(length).cpu().double())
 
 
-@each([Q4_0, Q2_K])
+@each([Q4_0, IQ1_S])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_card_multiplies_tile_by_tile(card, format, transposed):
     data, values = tile(card, format, 20, 256)

@@ -42,23 +42,19 @@ class Operand:
         if layout is None:
             return pack(self._x) if as_panels else self._x
         blocks = self._columns // BLOCK
-        rounded = torch.zeros(rounded_bytes(layout, self._tokens, blocks), dtype=torch.uint8)
+        rounded = torch.empty(rounded_bytes(layout, self._tokens, blocks), dtype=torch.uint8)
         run = get_kernel("rounding").run if self._tokens > PANEL else get_kernel("rounding").run_alone
         run(self._x.data_ptr(), self._tokens, blocks, rounded.data_ptr(), layout)
         return rounded
 
 
 def choose_kernel(format: Format, tokens: int) -> tuple[bool, int | None]:
-    """Whether `gemm` multiplies, rather than `gemv`, and the layout of rounded activations if it takes those."""
-    rounded = rounds_activations(format)
-    as_panels = tokens > (_ROUNDED_GEMV_TOKENS if rounded else _GEMV_TOKENS)
-    return as_panels, _rounded_layout(format, as_panels) if rounded else None
-
-
-def _rounded_layout(format: Format, as_panels: bool) -> int:
-    if as_panels:
-        return target.AS_PANELS
-    return target.AS_SPANS if format.block == BLOCK else target.AS_LONG_BLOCKS
+    """Whether it is `gemm`, which takes panels, and the layout of the activations if they are rounded."""
+    if not rounds_activations(format):
+        return tokens > _GEMV_TOKENS, None
+    if tokens > _ROUNDED_GEMV_TOKENS:
+        return True, target.AS_PANELS
+    return False, target.AS_LONG_BLOCKS if format.block == target.LONG else target.AS_SPANS
 
 
 def rounded_bytes(layout: int, tokens: int, blocks: int) -> int:

@@ -5,7 +5,7 @@ import os
 
 from llvmlite import binding
 
-from potluck.formats import Q4_0, Q4_K, Q5_K, Q6_K, Format
+from potluck.formats import GGML_FORMATS, Format
 
 TRIPLE = binding.get_process_triple()
 CPU_NAME = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
@@ -45,7 +45,7 @@ def has_feature(name: str) -> bool:
     return f"+{name}" in FEATURES + UNREPORTED_FEATURES or TRIPLE.startswith(name)
 
 
-_ROUNDING_FORMATS = (Q4_0, Q4_K, Q5_K, Q6_K) if has_feature("avx2") or has_feature("dotprod") else ()
+_ROUNDING_FORMATS = GGML_FORMATS if has_feature("avx2") or has_feature("dotprod") else ()
 
 
 def rounds_activations(format: Format) -> bool:
@@ -56,17 +56,19 @@ def rounds_activations(format: Format) -> bool:
 LANES = 8
 WIDE_LANES = 16 if has_feature("avx512bw") else LANES  # for the kernels that arithmetic limits
 BLOCK = 32  # kernels take this many columns at a time, which is also a block of quantised values
+HALF = BLOCK // 2
+LONG = 256  # the values in a long block, such as a K-quant's
 PANEL = 2 * LANES  # tokens
 
 # Rounded activations have three layouts.
 AS_SPANS, AS_LONG_BLOCKS, AS_PANELS = range(3)
-# A span is as many blocks of Q4_0 as a vector holds of their packed weights. For one token it is four vectors, in which
-# each block has 16 bytes: its first half, its second half, its scale, and each lane's share of the offset.
+# A span is as many blocks as a vector holds halves of. For one token it is five vectors, in which each block has 16
+# bytes: its first half, its second half, its scale, and each lane's share of the negated, scaled sum of either half.
 SPAN_BLOCKS = WIDE_LANES // 4
-SPAN_BYTES = 4 * WIDE_LANES * 4
-# One token's inputs for a K-quant's block: 256 bytes, and then three times 16 floats. They are the eight parts' scales
-# and negated sums; the scale of each half part; and each half part's share of Q6_K's offset.
-LONG_SCALES, LONG_HALF_SCALES, LONG_OFFSETS, LONG_BYTES = 256, 320, 384, 448
+SPAN_BYTES = 5 * WIDE_LANES * 4
+# One token's inputs for a long block: the first two vectors of each of its spans, and then the scales and the negated,
+# scaled sums of its groups. Those are at these places, for groups of either size.
+LONG_GROUPS, LONG_BYTES = {BLOCK: (256, 288), HALF: (320, 384)}, 448
 # A block of a panel has 12 rows, with 4 bytes for each token: 8 of values, the two 16-bit sums of each half of the
 # block (as `multiply_pairs` pairs them), the scale, and the scaled sum.
 PANEL_HALF_SUMS, PANEL_SCALES, PANEL_SUMS = 8, 10, 11

@@ -4,9 +4,10 @@ from functools import cache
 
 import torch
 
-from potluck.formats import FP8, FUSED_FORMATS, MXFP4, NF4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, TABLES, Format
+from potluck.formats import FP8, MXFP4, MXFP4_PAIRS, NF4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, TABLES, Format
 
 _EXPANDED_VALUES = 1 << 17  # at a time: the gguf package takes tens of bytes for each
+_UNPACKED = (Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, MXFP4, MXFP4_PAIRS, NF4, FP8)  # in torch, and so on any device
 _Unpacked = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # levels, and their float32 scales and offsets
 
 
@@ -34,7 +35,7 @@ def dequantise(data: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.
     if not format.quantised:
         return data.view(dtype_of(format)).to(dtype)
     blocks = data.view(-1, format.block_bytes)
-    if format not in FUSED_FORMATS:
+    if format not in _UNPACKED:
         return _expand(blocks, format).to(data.device, dtype)
     levels, scales, offsets = _unpack(blocks, format)
     if dtype == torch.float32:  # in place, as a CPU would make a second copy to mix dtypes

@@ -4,19 +4,15 @@ A few rows of weights are dequantised into L1, and used there for whole panels o
 never copies a tile to memory, which is most of the cost for tens of tokens.
 """
 
-from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
-from llvmlite import ir
-
 from potluck.backends.cpu import target as layouts
-from potluck.backends.cpu.codegen import integer
-from potluck.backends.cpu.codegen.blocks import CENTRES, WITH_MINIMUM, Block
+from potluck.backends.cpu.codegen.blocks import Block
+from potluck.backends.cpu.codegen.gemm_integer import PanelProduct
 from potluck.backends.cpu.codegen.intrinsics import fields, floats, inline, next_task, stack_floats
-from potluck.backends.cpu.codegen.vectors import FLOAT, I8, I16, I32, I64, Grid, Value, Vectors
+from potluck.backends.cpu.codegen.vectors import FLOAT, I64, Value, Vectors
 from potluck.backends.cpu.target import BLOCK, PANEL, WIDE_LANES, rounds_activations
-from potluck.formats import Q6_K, Format
+from potluck.formats import Format
 
 _VECTORS = PANEL // WIDE_LANES  # of tokens in a panel
 _ROWS = 12 // _VECTORS  # 12 sums are what 16 registers hold
@@ -29,28 +25,19 @@ _TASK_ROWS = _ROWS * _GROUPS
 _SUMS = _ROWS * PANEL
 _TASK_SUMS = _GROUPS * _PANELS * _SUMS
 _BUFFER_VALUES = _ROWS * _PITCH
-_Fetch = Callable[[int, Value], None]  # prefetches a row of the next weights, at a column
 
 
 def _emit_dequantise(v: Vectors, format: Format, row: Value, first: Value, count: Value, out: Value) -> None:
-    """Unpack part of a row. For integer math a block is its levels, its scale, and a second scale or its centre."""
-    size = max(BLOCK, format.block)
-    with v.loop(count, size) as start:
-        long = Block(v, format, row, v.at(first, start)).address
-        for part in range(0, size, BLOCK):
-            block = Block(v, format, long, I64(part))
-            target = v.at(out, v.at(start, part), 4)
-            if not rounds_activations(format):
-                for lane in range(0, BLOCK, v.lanes):
-                    v.store(block.weights(lane), v.at(target, lane, 4))
-                continue
-            v.store(block.levels, target)
-            scale = block.scale()
-            v.store(scale, v.at(target, BLOCK))
-            if format in WITH_MINIMUM:
-                v.store(v.b.fsub(v.b.fmul(scale, FLOAT(CENTRES[format])), block.minimum()), v.at(target, BLOCK + 4))
-            elif format == Q6_K:
-                v.store(block.scale(BLOCK // 2), v.at(target, BLOCK + 4))
+    """Unpack part of a row, into four bytes for each column."""
+    if rounds_activations(format):
+        with v.loop(count, max(BLOCK, format.block)) as start:
+            block = Block(v, format, row, v.at(first, start)).address
+            PanelProduct(v, format).unpack(block, v.at(out, start, 4))
+        return
+    with v.loop(count, BLOCK) as start:
+        part = Block(v, format, row, v.at(first, start))
+        for lane in range(0, BLOCK, v.lanes):
+            v.store(part.weights(lane), v.at(out, v.at(start, lane), 4))
 
 
 def _emit_multiply(
@@ -65,7 +52,11 @@ def _emit_multiply(
 
     places = [[v.at(sums, row * PANEL + vector * v.lanes, 4) for vector in range(_VECTORS)] for row in range(_ROWS)]
     if rounds_activations(format):
-        _multiply_rounded(v, format, buffer, panel, count, places, fetch)
+        with v.loop(count, BLOCK) as start:
+            rows = [v.at(buffer, v.at(start, row * _PITCH), 4) for row in range(_ROWS)]
+            for row in range(_ROWS):
+                fetch(row, start)
+            PanelProduct(v, format).multiply(rows, v.at(panel, start, layouts.PANEL_BLOCK_BYTES // BLOCK), places)
         return
     totals = [[v.variable(v.load(place)) for place in own] for own in places]
     steps = BLOCK // _UNROLLED  # in a block
@@ -86,54 +77,6 @@ def _emit_multiply(
     for own, variables in zip(places, totals, strict=True):
         for place, variable in zip(own, variables, strict=True):
             v.store(v.b.load(variable), place)
-
-
-def _multiply_rounded(
-    v: Vectors, format: Format, buffer: Value, panel: Value, count: Value, places: Grid, fetch: _Fetch
-) -> None:
-    """Products that share a scale are summed as integers. Taken from the levels' centre, they fit in 16 bits."""
-    b = v.b
-    bytes_, words = ir.VectorType(I8, 4 * v.lanes), ir.VectorType(I16, 2 * v.lanes)
-    by_fours = integer.has_dot_product()
-    spans = [(0,), (1,)] if format == Q6_K else [(0, 1)]  # the halves of a block that share a scale
-    with v.loop(count, BLOCK) as start:
-        inputs = v.at(panel, start, layouts.PANEL_BLOCK_BYTES // BLOCK)
-        rows = [v.at(buffer, v.at(start, row * _PITCH), 4) for row in range(_ROWS)]
-
-        def part(group: Value | int, vector: int, kind: Any = None) -> Value:
-            return v.load(v.at(v.at(inputs, group, PANEL * 4), vector, v.lanes * 4), kind)
-
-        def offset(halves: tuple[int, ...], vector: int) -> Value:
-            sums = reduce(b.add, (part(layouts.PANEL_HALF_SUMS + half, vector, words) for half in halves))
-            sums = b.mul(sums, words(-CENTRES[format]))
-            return integer.add_pairs(v, sums) if by_fours else sums
-
-        def add(total: Value, levels: Value, values: Value) -> Value:
-            if by_fours:
-                return integer.multiply_fours(v, total, levels, values)
-            return b.add(total, integer.multiply_pairs(v, levels, values))
-
-        for halves in spans:
-            totals = [[v.variable(offset(halves, vector)) for vector in range(_VECTORS)] for _ in rows]
-            # LLVM would unroll a loop of known length, and reorder the sums until they no longer fit in registers.
-            with v.loop(v.opaque(I64(4 * len(halves)))) as step:
-                group = v.at(step, 4 * halves[0])
-                values = [part(group, vector, bytes_) for vector in range(_VECTORS)]
-                for row, own in zip(rows, totals, strict=True):
-                    levels = b.bitcast(v.splat(v.load(v.at(row, group, 4), I32)), bytes_)
-                    for total, value in zip(own, values, strict=True):
-                        b.store(add(b.load(total), levels, value), total)
-            for index, (row, own, targets) in enumerate(zip(rows, totals, places, strict=True)):
-                if not halves[0]:
-                    fetch(index, start)
-                first, second = (v.splat(v.load(v.at(row, BLOCK + at), FLOAT)) for at in (0, 4))
-                for vector, target in enumerate(targets):
-                    whole = b.load(own[vector]) if by_fours else integer.add_pairs(v, b.load(own[vector]))
-                    scale = b.fmul(second if halves[0] else first, part(layouts.PANEL_SCALES, vector))
-                    total = v.multiply_add(b.sitofp(whole, v.floats), scale, v.load(target))
-                    if format in WITH_MINIMUM:
-                        total = v.multiply_add(second, part(layouts.PANEL_SUMS, vector), total)
-                    v.store(total, target)
 
 
 def _emit_clear(v: Vectors, address: Value, count: Value) -> None:

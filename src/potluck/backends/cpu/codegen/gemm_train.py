@@ -39,8 +39,9 @@ def _emit_transpose(
     b, lanes = v.b, v.lanes
     rows = [v.at(top, b.select(b.icmp_signed("<", last, I64(row)), last, I64(row)), row_bytes) for row in range(lanes)]
     with v.loop(count, BLOCK) as start:
+        blocks = [Block(v, format, row, v.at(first, start)) for row in rows]
         for lane in range(0, BLOCK, lanes):
-            square = [Block(v, format, row, v.at(first, start)).weights(lane) for row in rows]
+            square = [block.weights(lane) for block in blocks]
             for span in (1 << bit for bit in range(lanes.bit_length() - 1)):
                 low = v.ints([lanes + index - span if index & span else index for index in range(lanes)])
                 high = v.ints([lanes + index if index & span else index + span for index in range(lanes)])

@@ -1,13 +1,18 @@
 """GEMV: matmul for a few tokens, which is memory-bound. Each weight is dequantised in a register and used at once."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
+
+from llvmlite import ir
 
 from potluck.backends.cpu.codegen import integer
 from potluck.backends.cpu.codegen.blocks import Block
+from potluck.backends.cpu.codegen.decoders import decoder_for
+from potluck.backends.cpu.codegen.decoders.base import part_at
+from potluck.backends.cpu.codegen.decoders.long import LongDecoder
 from potluck.backends.cpu.codegen.intrinsics import fields, inline, next_task
 from potluck.backends.cpu.codegen.vectors import FLOAT, I64, Grid, Value, Vectors
-from potluck.backends.cpu.target import BLOCK, LONG_BYTES, SPAN_BLOCKS, SPAN_BYTES, WIDE_LANES, rounds_activations
+from potluck.backends.cpu.target import BLOCK, LONG, LONG_BYTES, SPAN_BLOCKS, SPAN_BYTES, WIDE_LANES, rounds_activations
 from potluck.formats import Format
 
 _TASK_ROWS = 64
@@ -17,6 +22,9 @@ _AHEAD_BYTES = 512
 def _dot(v: Vectors, format: Format, rows: int, tokens: int, *work: Value) -> None:
     """out[token, row] = x[token] . weights[row], for `rows` rows that are `gap` apart. All sums stay in registers."""
     weights, row_bytes, gap, x, first_token, columns, out, out_stride = work
+    if format.block == LONG:
+        _dot_long(v, format, rows, tokens, *work)
+        return
     if format.quantised and rows * tokens > v.lanes:  # unpacking needs registers too
         for row in (0, rows // 2):
             half = v.at(weights, row, v.b.mul(gap, row_bytes))
@@ -25,9 +33,7 @@ def _dot(v: Vectors, format: Format, rows: int, tokens: int, *work: Value) -> No
         return
     starts = [v.at(weights, row, v.b.mul(gap, row_bytes)) for row in range(rows)]
     sums = [[v.variable(v.floats(None)) for _ in range(tokens)] for _ in range(rows)]
-    if rounds_activations(format) and format.block > BLOCK:
-        _add_long_blocks(v, format, starts, x, first_token, columns, sums)
-    elif rounds_activations(format):
+    if rounds_activations(format):
         _add_rounded(v, format, starts, x, first_token, columns, sums)
     else:
         with v.loop(columns, BLOCK) as first:
@@ -35,20 +41,20 @@ def _dot(v: Vectors, format: Format, rows: int, tokens: int, *work: Value) -> No
             for block in blocks:
                 v.prefetch(v.at(block.address, _AHEAD_BYTES))
             places = [v.at(first, v.at(first_token, token), columns) for token in range(tokens)]
-            _add_exact(v, format, blocks, x, places, sums)
+            _add_exact(v, blocks, x, places, sums)
     for row in range(rows):
         for token in range(tokens):
             v.store(v.total(v.b.load(sums[row][token])), v.at(v.at(out, token, out_stride), gap, row * 4))
 
 
-def _add_exact(v: Vectors, format: Format, blocks: list[Block], x: Value, places: list[Value], sums: Grid) -> None:
-    if format.block == BLOCK and len(places) == 1:  # scale each block's sum, rather than its weights
+def _add_exact(v: Vectors, blocks: list[Block], x: Value, places: list[Value], sums: Grid) -> None:
+    if blocks[0].has_one_scale and len(places) == 1:  # scale each block's sum, rather than its weights
         inputs = {lane: v.load(v.at(x, v.at(places[0], lane), 4)) for lane in range(0, BLOCK, v.lanes)}
         for block, (total,) in zip(blocks, sums, strict=True):
             part = v.floats(-0.0)
             for lane, input in inputs.items():
-                part = v.multiply_add(block.unscaled(lane), input, part)
-            v.accumulate(total, part, v.splat(block.scale()))
+                part = v.multiply_add(block.decoder.unscaled(block.part, lane), input, part)
+            v.accumulate(total, part, v.splat(block.decoder.scale(block.part, 0)))
         return
     for lane in range(0, BLOCK, v.lanes):
         activations = [v.load(v.at(x, v.at(place, lane), 4)) for place in places]
@@ -67,11 +73,13 @@ def _add_rounded(
 
     def add(span: Value, place: Callable[[Value], Value]) -> None:
         indices = [place(v.at(b.mul(span, size), index)) for index in range(SPAN_BLOCKS)]
-        rows = [[v.at(start, index, format.block_bytes) for index in indices] for start in starts]
-        for row in rows:
-            v.prefetch(v.at(row[0], _AHEAD_BYTES))
         places = [v.at(span, v.at(first_token, token), spans) for token in range(len(sums[0]))]
-        integer.add_span(v, rows, [v.at(x, place, SPAN_BYTES) for place in places], sums)
+        inputs = [v.at(x, place, SPAN_BYTES) for place in places]
+        for start, totals in zip(starts, sums, strict=True):
+            parts = [part_at(v, format, start, index) for index in indices]
+            for line in range(0, int(format.value_bytes * BLOCK * SPAN_BLOCKS), 64):
+                v.prefetch(v.at(parts[0].block, _AHEAD_BYTES + line))
+            integer.add_span(v, decoder_for(v, format), parts, inputs, totals)
 
     with v.loop(whole) as span:
         add(span, lambda index: index)
@@ -79,17 +87,30 @@ def _add_rounded(
         add(whole, lambda index: b.select(b.icmp_unsigned("<", index, blocks), index, I64(0)))
 
 
-def _add_long_blocks(
-    v: Vectors, format: Format, starts: list[Value], x: Value, first_token: Value, columns: Value, sums: Grid
-) -> None:
-    blocks = v.b.udiv(columns, I64(format.block))
-    with v.loop(blocks) as index:
-        places = [v.at(index, v.at(first_token, token), blocks) for token in range(len(sums[0]))]
-        for start, totals in zip(starts, sums, strict=True):
-            block = v.at(start, index, format.block_bytes)
-            for line in range(0, format.block_bytes, 64):
-                v.prefetch(v.at(block, _AHEAD_BYTES + line))
-            integer.add_long_block(v, format, block, [v.at(x, one, LONG_BYTES) for one in places], totals)
+def _dot_long(v: Vectors, format: Format, rows: int, tokens: int, *work: Value) -> None:
+    """As `_dot`. A long block is so much code that the rows share it, in a loop, and keep their sums on the stack."""
+    weights, row_bytes, gap, x, first_token, columns, out, out_stride = work
+    b, blocks = v.b, v.b.udiv(columns, I64(LONG))
+    slots = v.variable(ir.ArrayType(v.floats, rows * tokens)(None))
+
+    def sums_of(row: Value) -> list[Value]:
+        return [b.gep(slots, [I64(0), v.at(I64(token), row, tokens)]) for token in range(tokens)]
+
+    with v.loop(blocks) as index, v.loop(v.opaque(I64(rows))) as row:
+        block = v.at(v.at(weights, row, b.mul(gap, row_bytes)), index, format.block_bytes)
+        for line in range(0, format.block_bytes, 64):
+            v.prefetch(v.at(block, _AHEAD_BYTES + line))
+        places = [v.at(index, v.at(first_token, token), blocks) for token in range(tokens)]
+        if rounds_activations(format):
+            decoder = cast(LongDecoder, decoder_for(v, format))
+            integer.add_long_block(v, decoder, block, [v.at(x, one, LONG_BYTES) for one in places], sums_of(row))
+        else:
+            with v.loop(I64(LONG), BLOCK) as first:
+                own = [v.at(first, one, LONG) for one in places]
+                _add_exact(v, [Block(v, format, block, first)], x, own, [sums_of(row)])
+    with v.loop(I64(rows)) as row:
+        for token, total in enumerate(sums_of(row)):
+            v.store(v.total(b.load(total)), v.at(v.at(out, token, out_stride), b.mul(gap, row), 4))
 
 
 def gemv_kernel(format: Format) -> Any:
@@ -133,18 +154,19 @@ def _add_rows(v: Vectors, format: Format, rows: int, *work: Value) -> None:
     factors = [v.splat(v.load(v.at(x, row, 4), FLOAT)) for row in range(rows)]
     with v.loop(count, BLOCK) as offset:
         column = v.at(first, offset)
+        blocks = [Block(v, format, v.at(weights, row, row_bytes), column) for row in range(rows)]
         for lane in range(0, BLOCK, v.lanes):
             place = v.at(out, v.at(column, lane), 4)
             total = v.load(place)
-            for row in range(rows):
-                block = Block(v, format, v.at(weights, row, row_bytes), column)
-                total = v.multiply_add(block.weights(lane), factors[row], total)
+            for block, factor in zip(blocks, factors, strict=True):
+                total = v.multiply_add(block.weights(lane), factor, total)
             v.store(total, place)
 
 
 def transposed_gemv_kernel(format: Format) -> Any:
     """out += x @ weights. A task is a strip of `strip` columns."""
-    add_1_row, add_8_rows = (inline(_add_rows, format, rows) for rows in (1, 8))
+    most = 1 if format.block == LONG else 8  # rows at a time. Unpacking a long block leaves no registers for more
+    add_1_row, add_rows = (inline(_add_rows, format, rows) for rows in (1, most))
 
     def transposed_dot(job: Any) -> None:
         weights, rows, columns, row_bytes, x, x_stride, tokens, out, strip = fields(job, 9)
@@ -155,12 +177,12 @@ def transposed_gemv_kernel(format: Format) -> Any:
             count = min(strip, columns - first)
             row = 0
             while row < rows:
-                height = 8 if rows - row >= 8 else 1
+                height = most if rows - row >= most else 1
                 for token in range(tokens):
                     inputs = x + token * x_stride + row * 4
                     block = (weights + row * row_bytes, row_bytes, inputs, first, count, out + token * columns * 4)
-                    if height == 8:
-                        add_8_rows(*block)
+                    if height > 1:
+                        add_rows(*block)
                     else:
                         add_1_row(*block)
                 row += height

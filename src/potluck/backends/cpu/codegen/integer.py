@@ -1,23 +1,32 @@
-"""Integer arithmetic for Q4_0 and the K-quants, on activations that `rounding` has made 8-bit.
+"""Integer arithmetic for block formats, on activations that `rounding` has made 8-bit.
 
-Weights are multiplied as they are stored, unsigned. What that adds for their offset depends on the activations
-alone, so it is worked out once, when they are rounded. No level is above 63, so ARM's signed `sdot` serves too.
+Levels are multiplied as they are stored. What that adds for their centre and minimum needs only the activations' sums,
+which are worked out once, when they are rounded. x86 multiplies unsigned bytes by signed ones, so a level's sign moves
+to the activation. ARM's `sdot` takes two signed bytes.
 """
+
+from collections.abc import Sequence
+from functools import reduce
 
 from llvmlite import ir
 
 from potluck.backends.cpu import target as layouts
-from potluck.backends.cpu.codegen.blocks import levels_of
-from potluck.backends.cpu.codegen.vectors import FLOAT, I8, I16, I32, I64, Value, Vectors
-from potluck.backends.cpu.target import BLOCK, LANES, WIDE_LANES, has_feature
-from potluck.formats import Q6_K, Format
+from potluck.backends.cpu.codegen.decoders.base import Decoder, Part
+from potluck.backends.cpu.codegen.decoders.long import LongDecoder
+from potluck.backends.cpu.codegen.vectors import I16, Value, Vectors
+from potluck.backends.cpu.target import BLOCK, HALF, LANES, LONG, SPAN_BLOCKS, WIDE_LANES, has_feature
 
-_SIXTEEN = ir.VectorType(FLOAT, 16)
+_Levels = tuple[Value, Value | None]  # and the signs that the activations must take
 
 
 def has_dot_product() -> bool:
     """Whether `multiply_fours` is one instruction: x86's VNNI or ARM's `sdot`."""
     return has_feature("dotprod") or has_feature("avx512vnni" if WIDE_LANES == 16 else "avxvnni")
+
+
+def fits_16_bits(level: int, products: int) -> bool:
+    """Whether a sum of so many products of such a level with activations does."""
+    return level * 127 * products < 1 << 15
 
 
 def multiply_fours(v: Vectors, total: Value, unsigned: Value, signed: Value) -> Value:
@@ -42,63 +51,83 @@ def add_pairs(v: Vectors, words: Value) -> Value:
     return v.call(f"llvm.x86.{name}", v.ints, words, words.type(1))
 
 
-def add_span(v: Vectors, rows: list[list[Value]], inputs: list[Value], sums: list[list[Value]]) -> None:
-    """sums[row][token] += a row's span, given as its blocks' addresses, times a token's."""
-    b, kind = v.b, ir.VectorType(I8, 4 * v.lanes)
-    for blocks, totals in zip(rows, sums, strict=True):
-        packed = v.join([v.load(v.at(block, 2), ir.VectorType(I32, 4)) for block in blocks])
-        halves = [b.bitcast(b.and_(half, v.ints(0x0F0F0F0F)), kind) for half in (packed, b.lshr(packed, v.ints(4)))]
-        scales = v.splat(v.half(blocks[0]))
-        for index, block in enumerate(blocks[1:], 1):
-            own = v.vector(ir.IntType(1))([lane // 4 == index for lane in range(v.lanes)])
-            scales = b.select(own, v.splat(v.half(block)), scales)
-        for total, input in zip(totals, inputs, strict=True):
-            first, second, factor, offset = (v.at(input, part, 4 * v.lanes) for part in range(4))
-            products = b.sitofp(_multiply_nibbles(v, halves, [first, second]), v.floats)
-            v.accumulate(total, v.multiply_add(products, v.load(factor), v.load(offset)), scales)
+def with_signs(v: Vectors, values: Value, signs: Value) -> Value:
+    """Negate the bytes whose `signs` are negative. Where those are zero, the result does not matter."""
+    if v.lanes == LANES:
+        return v.call("llvm.x86.avx2.psign.b", values.type, values, signs)
+    return v.b.select(v.b.icmp_signed("<", signs, signs.type(0)), v.b.sub(values.type(0), values), values)
 
 
-def _multiply_nibbles(v: Vectors, halves: list[Value], inputs: list[Value]) -> Value:
-    """The sum of two `multiply_fours`, with the bytes at two addresses. Products of 4-bit levels add up in 16 bits."""
-    operands = [(half, v.load(input, half.type)) for half, input in zip(halves, inputs, strict=True)]
-    if has_feature("dotprod"):
-        return multiply_fours(v, multiply_fours(v, v.ints(None), *operands[0]), *operands[1])
-    return add_pairs(v, v.b.add(*(multiply_pairs(v, *pair) for pair in operands)))
+def _levels(decoder: Decoder, parts: Sequence[Part]) -> list[_Levels]:
+    if decoder.lowest < 0 and not has_feature("dotprod"):
+        return [decoder.magnitudes(parts, half) for half in range(2)]
+    return [(decoder.levels(parts, half), None) for half in range(2)]
 
 
-def add_long_block(v: Vectors, format: Format, block: Value, inputs: list[Value], sums: list[Value]) -> None:
-    """sums[token] += a K-quant's block times a token's inputs."""
-    b, size = v.b, 4 * v.lanes
-    factors = _factors(v, format, block)
-    parts = [[I64(part) for part in range(at // BLOCK, (at + size) // BLOCK)] for at in range(0, format.block, size)]
-    levels = [levels_of(v, format, block, own) for own in parts]
-    place, scaled = (layouts.LONG_HALF_SCALES, 16) if format == Q6_K else (layouts.LONG_SCALES, BLOCK)
+def _products(v: Vectors, decoder: Decoder, halves: list[_Levels], inputs: Value) -> list[Value]:
+    """A span's levels times its activations, as float32: a vector for each of a part's groups, with 4 lanes a part."""
+    operands = []
+    for half, (levels, signs) in enumerate(halves):
+        values = v.load(v.at(inputs, half, 4 * v.lanes), levels.type)
+        operands.append((levels, values if signs is None else with_signs(v, values, signs)))
+
+    def total(pairs: list[tuple[Value, Value]]) -> Value:
+        if has_dot_product() or not fits_16_bits(max(decoder.highest, -decoder.lowest), 2 * len(pairs)):
+            return reduce(lambda total, pair: multiply_fours(v, total, *pair), pairs, v.ints(None))
+        return add_pairs(v, reduce(v.b.add, (multiply_pairs(v, *pair) for pair in pairs)))
+
+    groups = [operands] if decoder.group == BLOCK else [operands[:1], operands[1:]]
+    return [v.b.sitofp(total(pairs), v.floats) for pairs in groups]
+
+
+def add_span(v: Vectors, decoder: Decoder, parts: list[Part], inputs: list[Value], sums: list[Value]) -> None:
+    """sums[token] += a span of a row's short blocks times a token's."""
+    b, halves, groups = v.b, _levels(decoder, parts), range(BLOCK // decoder.group)
+    scales = [_spread(v, [decoder.scale(part, group) for part in parts]) for group in groups]
+    minimums = [_spread(v, [decoder.minimum(part, group) for part in parts]) for group in groups if decoder.has_minimum]
     for total, input in zip(sums, inputs, strict=True):
-        scales = b.fmul(factors, v.load(v.at(input, place), _SIXTEEN))
-        if format == Q6_K:
-            offsets = b.fmul(factors, v.load(v.at(input, layouts.LONG_OFFSETS), _SIXTEEN))
-        else:
-            offsets = b.shuffle_vector(_SIXTEEN(-0.0), scales, ir.VectorType(I32, 16)([*range(8), *range(24, 32)]))
-        result = offsets if v.lanes == 16 else b.fadd(v.pick(offsets, range(8)), v.pick(offsets, range(8, 16)))
-        for at, own in zip(range(0, format.block, size), levels, strict=True):
-            products = b.sitofp(multiply_fours(v, v.ints(None), own, v.load(v.at(input, at), own.type)), v.floats)
-            lanes = ((at + 4 * lane) // scaled for lane in range(v.lanes))
-            result = v.multiply_add(products, v.pick(scales, lanes), result)
+        factor, *negated = (v.load(v.at(input, vector, 4 * v.lanes)) for vector in range(2, 5))
+        negated = [b.fadd(*negated)] if decoder.group == BLOCK else negated
+        for group, products in enumerate(_products(v, decoder, halves, input)):
+            offset = b.fmul(negated[group], v.floats(float(decoder.centre))) if decoder.centre else v.floats(-0.0)
+            v.accumulate(total, v.multiply_add(products, factor, offset), scales[group])
+            if decoder.has_minimum:
+                v.accumulate(total, negated[group], minimums[group])
+
+
+def _spread(v: Vectors, numbers: list[Value]) -> Value:
+    """Each of them in four lanes."""
+    result = v.splat(numbers[0])
+    for index, number in enumerate(numbers[1:], 1):
+        own = v.vector(ir.IntType(1))([lane // 4 == index for lane in range(v.lanes)])
+        result = v.b.select(own, v.splat(number), result)
+    return result
+
+
+def add_long_block(v: Vectors, decoder: LongDecoder, block: Value, inputs: list[Value], sums: list[Value]) -> None:
+    """sums[token] += a long block times a token's inputs."""
+    b, wide, groups = v.b, decoder.wide, BLOCK // decoder.group
+    places = layouts.LONG_GROUPS[decoder.group]
+    factors = decoder.scales(block)
+    scales = [b.fmul(factors, wide.load(v.at(input, places[0]))) for input in inputs]
+    offsets = b.fmul(factors, wide.floats(float(decoder.centre))) if decoder.centre else wide.floats(-0.0)
+    offsets = b.fadd(offsets, decoder.minimums(block)) if decoder.has_minimum else offsets
+    results = [v.floats(-0.0)] * len(inputs)
+    if decoder.centre or decoder.has_minimum:
+        results = [_folded(v, b.fmul(offsets, wide.load(v.at(input, places[1])))) for input in inputs]
+    for first in range(0, LONG // BLOCK, SPAN_BLOCKS):
+        halves = _levels(decoder, [Part(block, first + index) for index in range(SPAN_BLOCKS)])
+        for token, input in enumerate(inputs):
+            for group, products in enumerate(_products(v, decoder, halves, v.at(input, first, 2 * HALF))):
+                own = v.pick(scales[token], ((first + lane // 4) * groups + group for lane in range(v.lanes)))
+                results[token] = v.multiply_add(products, own, results[token])
+    for total, result in zip(sums, results, strict=True):
         b.store(b.fadd(b.load(total), result), total)
 
 
-def _factors(v: Vectors, format: Format, block: Value) -> Value:
-    """Q6_K's 16 scales, or another's eight and then its eight minimums."""
-    b, wide = v.b, Vectors(v.b, 16)
-    if format == Q6_K:
-        own = b.sext(v.load(v.at(block, 192), wide.vector(I8)), wide.ints)
-        return b.fmul(b.sitofp(own, _SIXTEEN), wide.splat(v.half(v.at(block, 208))))
-
-    def field(words: list[int], shifts: list[int], masks: list[int]) -> Value:
-        chosen = v.pick(v.load(block, ir.VectorType(I32, 4)), (word for word in words for _ in range(4)))
-        moved = b.lshr(chosen, wide.ints([shift + 8 * byte for shift in shifts for byte in range(4)]))
-        return b.and_(moved, wide.ints([mask for mask in masks for _ in range(4)]))
-
-    own = b.or_(field([1, 3, 2, 3], [0, 0, 0, 4], [63, 15, 63, 15]), field([1, 1, 2, 2], [2] * 4, [0, 48, 0, 48]))
-    first = wide.vector(ir.IntType(1))([lane < 8 for lane in range(16)])
-    return b.fmul(b.sitofp(own, _SIXTEEN), b.select(first, *(wide.splat(v.half(v.at(block, at))) for at in (0, 2))))
+def _folded(v: Vectors, values: Value) -> Value:
+    """A vector of the kernel's width with the same sum."""
+    count = values.type.count
+    if count < v.lanes:
+        return v.join([values, values.type(0.0)])
+    return reduce(v.b.fadd, (v.pick(values, range(first, first + v.lanes)) for first in range(0, count, v.lanes)))

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from llvmlite import ir
+
 from potluck.backends.cpu import target as layouts
-from potluck.backends.cpu.codegen.blocks import BYTES, CENTRES
-from potluck.backends.cpu.codegen.intrinsics import fields, inline, next_task
-from potluck.backends.cpu.codegen.vectors import FLOAT, FLOATS, I16, I32, INTS, Value, Vectors
-from potluck.backends.cpu.target import BLOCK, LANES, PANEL, has_feature
-from potluck.formats import Q4_0, Q6_K
+from potluck.backends.cpu.codegen.intrinsics import fields, floats, inline, next_task, stack_floats
+from potluck.backends.cpu.codegen.vectors import FLOAT, FLOATS, I8, I16, I32, I64, INTS, Value, Vectors
+from potluck.backends.cpu.target import BLOCK, HALF, LANES, PANEL, has_feature
 
 
 def _round(v: Vectors, source: Value) -> tuple[Value, Value, list[Value]]:
@@ -20,7 +20,8 @@ def _round(v: Vectors, source: Value) -> tuple[Value, Value, list[Value]]:
     largest = v.call(f"llvm.vector.reduce.fmax.v{LANES}f32", FLOAT, largest)
     factor = v.splat(b.fdiv(FLOAT(127), largest))
     whole = [_nearest(v, b.fmul(part, factor)) for part in parts]
-    return b.trunc(v.join(whole), BYTES), b.fdiv(largest, FLOAT(127)), [b.add(*whole[:2]), b.add(*whole[2:])]
+    values = b.trunc(v.join(whole), ir.VectorType(I8, BLOCK))
+    return values, b.fdiv(largest, FLOAT(127)), [b.add(*whole[:2]), b.add(*whole[2:])]
 
 
 def _nearest(v: Vectors, values: Value) -> Value:
@@ -42,22 +43,26 @@ def _scaled_sum(v: Vectors, lanes: Value, times: int, scale: Value) -> Value:
 def _span_block(v: Vectors, source: Value, target: Value) -> None:
     values, scale, halves = _round(v, source)
     words = v.b.bitcast(values, INTS)
-    offset = _scaled_sum(v, v.b.add(*halves), -CENTRES[Q4_0] // 4, scale)  # shared between 4 lanes
-    for part, (vector, first) in enumerate([(words, 0), (words, 4), (v.splat(scale), 0), (v.splat(offset), 0)]):
-        v.store(v.pick(vector, range(first, first + 4)), v.at(target, part, layouts.SPAN_BYTES // 4))
+    shares = [v.splat(v.b.fmul(_scaled_sum(v, half, -1, scale), FLOAT(1 / 4))) for half in halves]
+    for part, (vector, first) in enumerate(
+        [(words, 0), (words, 4), (v.splat(scale), 0), *((one, 0) for one in shares)]
+    ):
+        v.store(v.pick(vector, range(first, first + 4)), v.at(target, part, layouts.SPAN_BLOCKS * HALF))
 
 
 @inline
 def _long_part(v: Vectors, source: Value, target: Value, part: Value) -> None:
+    b, size = v.b, I64(layouts.SPAN_BLOCKS)
     values, scale, halves = _round(v, source)
-    v.store(values, v.at(target, part, BLOCK))
-    place = v.at(v.at(target, layouts.LONG_SCALES), part, 4)
-    v.store(scale, place)
-    v.store(_scaled_sum(v, v.b.add(*halves), -1, scale), v.at(place, 8, 4))
-    for index, half in enumerate(halves):
-        place = v.at(v.at(target, part, 8), index, 4)
-        v.store(scale, v.at(place, layouts.LONG_HALF_SCALES))
-        v.store(_scaled_sum(v, half, -CENTRES[Q6_K], scale), v.at(place, layouts.LONG_OFFSETS))
+    place = v.at(v.at(target, b.udiv(part, size), layouts.SPAN_BLOCKS * BLOCK), b.urem(part, size), HALF)
+    for half in range(2):
+        v.store(v.pick(values, range(half * HALF, (half + 1) * HALF)), v.at(place, half, layouts.SPAN_BLOCKS * HALF))
+    for group, totals in (BLOCK, [b.add(*halves)]), (HALF, halves):
+        scales, sums = layouts.LONG_GROUPS[group]
+        for index, total in enumerate(totals):
+            place = v.at(v.at(target, part, 4 * len(totals)), index, 4)
+            v.store(scale, v.at(place, scales))
+            v.store(_scaled_sum(v, total, -1, scale), v.at(place, sums))
 
 
 @inline
@@ -74,23 +79,23 @@ def _panel_block(v: Vectors, source: Value, target: Value) -> None:
 
 
 def rounding_kernel(job: Any) -> None:
-    """Round contiguous x into memory that is all zeros."""
+    """Round contiguous x. The last panel, or a token's last span, is filled up with zeros."""
     x, tokens, blocks, out, layout = fields(job, 5)
+    zeros, spans = stack_floats(BLOCK), (blocks + layouts.SPAN_BLOCKS - 1) // layouts.SPAN_BLOCKS
+    for index in range(BLOCK):
+        floats(zeros)[index] = 0
     while True:
         first = next_task(job) * PANEL
         if first >= tokens:
             return
-        for token in range(first, min(tokens, first + PANEL)):
-            for block in range(blocks):
-                source = x + (token * blocks + block) * BLOCK * 4
+        for token in range(first, first + PANEL if layout == layouts.AS_PANELS else min(tokens, first + PANEL)):
+            for block in range(spans * layouts.SPAN_BLOCKS if layout == layouts.AS_SPANS else blocks):
+                source = x + (token * blocks + block) * BLOCK * 4 if token < tokens and block < blocks else zeros
                 if layout == layouts.AS_PANELS:
                     target = out + (first // PANEL * blocks + block) * layouts.PANEL_BLOCK_BYTES + token % PANEL * 4
                     _panel_block(source, target)
                 elif layout == layouts.AS_LONG_BLOCKS:
                     _long_part(source, out + (token * blocks + block) // 8 * layouts.LONG_BYTES, block % 8)
                 else:
-                    span = (
-                        token * ((blocks + layouts.SPAN_BLOCKS - 1) // layouts.SPAN_BLOCKS)
-                        + block // layouts.SPAN_BLOCKS
-                    )
-                    _span_block(source, out + span * layouts.SPAN_BYTES + block % layouts.SPAN_BLOCKS * 16)
+                    span = token * spans + block // layouts.SPAN_BLOCKS
+                    _span_block(source, out + span * layouts.SPAN_BYTES + block % layouts.SPAN_BLOCKS * HALF)

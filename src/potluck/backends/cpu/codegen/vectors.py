@@ -4,7 +4,7 @@ The vectors are LLVM's generic ones, so the same code becomes AVX-512, AVX2, SSE
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +16,6 @@ from potluck.backends.cpu.target import FEATURES, LANES, UNREPORTED_FEATURES, ha
 
 Value = Any  # an llvmlite value
 Grid = list[list[Value]]  # a value for each row of weights and each token, or vector of tokens
-_HALVES = "potluck.halves"
 FLOAT = ir.FloatType()
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
@@ -34,8 +33,13 @@ class Vectors:
 
     def at(self, address: Value, index: Value | int, stride_bytes: Value | int = 1) -> Value:
         """address + index * stride_bytes"""
-        index, stride_bytes = (I64(n) if isinstance(n, int) else n for n in (index, stride_bytes))
-        return self.b.add(address, self.b.mul(index, stride_bytes))
+        if isinstance(index, int) and isinstance(stride_bytes, int):  # less for LLVM to read
+            return self.b.add(address, I64(index * stride_bytes)) if index else address
+        return self.b.add(address, self.b.mul(self.integer(index), self.integer(stride_bytes)))
+
+    @staticmethod
+    def integer(number: Value | int) -> Value:
+        return I64(number) if isinstance(number, int) else number
 
     def opaque(self, value: Value) -> Value:
         """The same integer, with its origin hidden: LLVM can neither unroll on it nor fold it into an address."""
@@ -43,6 +47,24 @@ class Vectors:
 
     def load(self, address: Value, kind: Any = None) -> Value:
         return self.b.load(self.b.inttoptr(address, (kind or self.floats).as_pointer()), align=1)
+
+    def index(self, address: Value, kind: Any) -> Value:
+        """Load an unsigned integer, as 64 bits."""
+        return self.b.zext(self.load(address, kind), I64)
+
+    def on_stack(self, vector: Value) -> Value:
+        """The address of a copy. Loading its lanes is faster than extracting them, as LLVM would if it saw through."""
+        slot = cgutils.alloca_once(self.b, vector.type)
+        self.b.store(vector, slot)
+        return self.opaque(self.b.ptrtoint(slot, I64))
+
+    def table(self, name: str, values: Callable[[], Any], dtype: str) -> Value:
+        """The address of an array that is part of the kernel's code."""
+        symbol = f"potluck.{name}"
+        if symbol not in self.b.module.globals:
+            data = bytearray(np.asarray(values()).astype(dtype).tobytes())
+            cgutils.global_constant(self.b, symbol, cgutils.make_bytearray(data)).align = 64
+        return self.b.ptrtoint(self.b.module.globals[symbol], I64)
 
     def store(self, value: Value, address: Value) -> None:
         self.b.store(value, self.b.inttoptr(address, value.type.as_pointer()), align=1)
@@ -78,6 +100,15 @@ class Vectors:
     def pick(self, vector: Value, lanes: Iterable[int]) -> Value:
         order = list(lanes)
         return self.b.shuffle_vector(vector, vector, ir.VectorType(I32, len(order))(order))
+
+    def vector_of(self, scalars: Sequence[Value]) -> Value:
+        vector = ir.VectorType(scalars[0].type, len(scalars))(ir.Undefined)
+        for lane, scalar in enumerate(scalars):
+            vector = self.b.insert_element(vector, scalar, I32(lane))
+        return vector
+
+    def as_bytes(self, integers: Value) -> Value:
+        return self.b.bitcast(integers, ir.VectorType(I8, integers.type.count * integers.type.element.width // 8))
 
     def join(self, parts: list[Value]) -> Value:
         """Vectors of one type end to end. Their number is a power of two."""
@@ -124,13 +155,9 @@ class Vectors:
 
     def half(self, address: Value) -> Value:
         """Load a float16 as a float32. A lookup table spares the vector units, which are the bottleneck."""
-        b = self.b
-        if _HALVES not in b.module.globals:
-            with np.errstate(invalid="ignore"):  # ARM reports the signalling NaNs
-                values = bytearray(np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32).tobytes())
-            cgutils.global_constant(b, _HALVES, cgutils.make_bytearray(values))
-        table = b.ptrtoint(b.module.globals[_HALVES], I64)
-        return self.load(self.at(table, b.zext(self.load(address, I16), I64), 4), FLOAT)
+        with np.errstate(invalid="ignore"):  # ARM reports the signalling NaNs
+            table = self.table("halves", lambda: np.arange(1 << 16, dtype=np.uint16).view(np.float16), "float32")
+        return self.load(self.at(table, self.index(address, I16), 4), FLOAT)
 
     def look_up(self, table: Sequence[float], places: Value) -> Value:
         """table[places], for a table of 16 values."""
@@ -140,10 +167,22 @@ class Vectors:
         if has_feature("avx2"):
             halves = (self.call("llvm.x86.avx2.permps", FLOATS, FLOATS(table[at : at + 8]), places) for at in (0, 8))
             return b.select(b.icmp_unsigned("<", places, INTS(8)), *halves)
-        values, whole = self.floats(ir.Undefined), ir.VectorType(FLOAT, 16)(table)
-        for lane in map(I32, range(self.lanes)):
-            values = b.insert_element(values, b.extract_element(whole, b.extract_element(places, lane)), lane)
-        return values
+        return self._look_up_each(ir.VectorType(FLOAT, 16)(table), places)
+
+    def look_up_bytes(self, table: Sequence[int], places: Value) -> Value:
+        """table[places], for a table of 16 bytes, and places that are bytes."""
+        count, sixteen = places.type.count, ir.VectorType(I8, 16)
+        if has_feature("aarch64") or has_feature("arm64"):
+            runs = self._split(places, count // 16)
+            return self.join([self.call("llvm.aarch64.neon.tbl1.v16i8", sixteen, sixteen(table), run) for run in runs])
+        if has_feature("ssse3"):
+            name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[count]
+            return self.call(f"llvm.x86.{name}", places.type, places.type([*table] * (count // 16)), places)
+        return self._look_up_each(sixteen(table), places)
+
+    def _look_up_each(self, table: Value, places: Value) -> Value:
+        lanes = (self.b.extract_element(places, I32(lane)) for lane in range(places.type.count))
+        return self.vector_of([self.b.extract_element(table, place) for place in lanes])
 
     def from_half(self, bits: Value) -> Value:
         if any(map(has_feature, ("f16c", "aarch64", "arm64"))):

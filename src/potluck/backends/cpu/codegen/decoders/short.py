@@ -1,0 +1,116 @@
+"""Decoders for short blocks, whose scales are read one at a time. `potluck.formats` gives the layouts."""
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from potluck import formats
+from potluck.backends.cpu.codegen.decoders.base import Decoder, Part
+from potluck.backends.cpu.codegen.vectors import FLOAT, I8, I16, I32, Value
+from potluck.backends.cpu.target import HALF
+from potluck.formats import IQ4_LEVELS, TABLES, Format
+
+
+class Q80(Decoder):
+    lowest, highest = -128, 127
+
+    def levels(self, parts: Sequence[Part], half: int) -> Value:
+        return self.load(parts, 2 + HALF * half)
+
+
+class Q40(Decoder):
+    centre = 8
+    body = 2  # where the levels start
+
+    def levels(self, parts: Sequence[Part], half: int) -> Value:
+        return self.nibbles(self.load(parts, self.body), half)
+
+
+class Q41(Q40):
+    centre, body, has_minimum = 0, 4, True
+
+    def minimum(self, part: Part, half: int) -> Value:
+        return self.b.fneg(self.v.half(self.v.at(part.block, 2)))
+
+
+class Q50(Q40):
+    highest, centre, body = 31, 16, 6
+
+    def levels(self, parts: Sequence[Part], half: int) -> Value:
+        v, low = self.v, super().levels(parts, half)
+        fifths = v.vector_of([v.load(v.at(part.block, self.body - 4), I32) for part in parts])
+        return self.b.or_(low, self.b.select(self.flags(v.as_bytes(fifths), half), low.type(16), low.type(0)))
+
+
+class Q51(Q50, Q41):
+    centre, body = 0, 8
+
+
+class Iq4Nl(Q40):
+    lowest, highest, centre = min(IQ4_LEVELS), max(IQ4_LEVELS), 0
+
+    def levels(self, parts: Sequence[Part], half: int) -> Value:
+        return self.v.look_up_bytes(IQ4_LEVELS, super().levels(parts, half))
+
+
+class Mxfp4(Q40):
+    """Its values are doubled to make them whole, and its scales are halved."""
+
+    highest, centre, body = 24, 12, 1
+
+    def levels(self, parts: Sequence[Part], half: int) -> Value:
+        table = [int(2 * value) + self.centre for value in TABLES[formats.MXFP4]]
+        return self.v.look_up_bytes(table, super().levels(parts, half))
+
+    def scale(self, part: Part, half: int) -> Value:
+        v = self.v
+        table = v.table("halved powers", lambda: [2.0 ** (exponent - 128) for exponent in range(256)], "float32")
+        return v.load(v.at(table, v.index(part.block, I8), 4), FLOAT)
+
+
+class Nf4(Decoder):
+    table: Sequence[float] = TABLES[formats.NF4]
+    body = 4
+    high_first = 1  # whether the first of two neighbours is in the high half of their byte
+
+    def unscaled(self, part: Part, lane: int) -> Value:
+        v, b = self.v, self.b
+        words = v.load(v.at(part.block, self.body + lane // 2), ir.VectorType(I32, v.lanes // 8))
+        shifts = v.ints([4 * (index % 8 ^ self.high_first) for index in range(v.lanes)])
+        places = b.and_(b.lshr(v.pick(words, (index // 8 for index in range(v.lanes))), shifts), v.ints(15))
+        return v.look_up(self.table, places)
+
+    def scale(self, part: Part, half: int) -> Value:
+        return self.v.load(part.block, FLOAT)
+
+
+class Mxfp4Pairs(Nf4):
+    table, body, high_first = tuple(2 * value for value in TABLES[formats.MXFP4_PAIRS]), 1, 0
+
+    def scale(self, part: Part, half: int) -> Value:
+        return Mxfp4(self.v).scale(part, half)
+
+
+class Fp8(Decoder):
+    def unscaled(self, part: Part, lane: int) -> Value:
+        """Its bits, moved into a float16, are 256 times too small."""
+        v, b, words = self.v, self.b, self.v.vector(I16)
+        bits = b.shl(b.sext(v.load(v.at(part.block, 4 + lane), v.vector(I8)), words), words(7))
+        return b.fmul(v.from_half(b.and_(bits, words(~0x4000))), v.floats(256.0))
+
+    def scale(self, part: Part, half: int) -> Value:
+        return self.v.load(part.block, FLOAT)
+
+
+DECODERS: dict[Format, type[Decoder]] = {
+    formats.Q8_0: Q80,
+    formats.Q4_0: Q40,
+    formats.Q4_1: Q41,
+    formats.Q5_0: Q50,
+    formats.Q5_1: Q51,
+    formats.IQ4_NL: Iq4Nl,
+    formats.MXFP4: Mxfp4,
+    formats.MXFP4_PAIRS: Mxfp4Pairs,
+    formats.NF4: Nf4,
+    formats.FP8: Fp8,
+}
