@@ -24,6 +24,7 @@ from potluck.errors import UnsupportedError, first_line
 from potluck.model.files import ModelFiles
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.selfcheck import self_check
+from potluck.model.wrappers import PRUNED, UNWRAPPED
 from potluck.units import GIB, MIB
 from tiny_configs import tiny_config
 
@@ -42,6 +43,10 @@ NOT_CAUSAL_TEXT = {
     "a draft head for another model": "gemma4_assistant gemma4_unified_assistant",
     "a permutation model": "xlnet",
 }
+
+
+# Multimodal wrappers that transformers does not list as causal models. They are swept, but not counted.
+OTHER_WRAPPERS = sorted(name for name in (UNWRAPPED | PRUNED) - set(CAUSAL) if name in transformers.CONFIG_MAPPING)
 
 
 def causal_families():
@@ -71,7 +76,10 @@ def prepare(family, folder):
         with torch.device("meta"):
             assert (count := auto.from_config(config).num_parameters()) < 3e7, f"{count} parameters are not tiny"
         torch.manual_seed(0)
-        randomise(auto.from_config(config)).to(torch.bfloat16).save_pretrained(folder)
+        model = randomise(auto.from_config(config))
+        for weight in model.parameters():
+            weight.data = weight.data.bfloat16()
+        model.save_pretrained(folder)
         stock = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
         logits = [stock_logits(stock, tokens) for tokens in (LONG, SHORT)]
         assert logits[0].isfinite().all(), "stock's logits are not finite"
@@ -106,7 +114,7 @@ def comparisons(pipeline, long, short):
 
 def compare(folder, long, short):
     meta, sources, info = open_meta_model(folder)
-    cuts = tuple(getattr(info, "cuts", None) or range(1, len(info.layers)))
+    cuts = info.cuts[1:-1]
     arrangements = {"resident": {"tile_bytes": MIB}, "paged and split": {"ram_bytes": 0, "cuts": cuts}}
     for arrangement, options in arrangements.items():
         with open_pipeline(folder, **options) as pipeline:

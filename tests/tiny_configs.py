@@ -54,6 +54,9 @@ _INDEXED = {"indexer_kv_heads": 1, "indexer_compress_ratio": 2}
 
 # What a family needs besides: sizes that must agree, and features that its default config leaves off.
 SETTINGS = {
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "num_res_blocks": 1, "codebook_size": 8},
+    "zaya": {"num_experts_per_tok": 1},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
     "bailing_hybrid": {"n_group": 3, "topk_group": 2, "num_experts": 12, "head_dim": 16},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}

@@ -17,9 +17,8 @@ _PREFETCHED_EXPERTS = 3  # enough to keep the disk busy until the next router ha
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether a module follows transformers' interface for fused experts, in a form that `PagedExperts` computes."""
-    flags = all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed", "down_proj"))
-    return flags and not getattr(module, "has_post_expert_norm", False)
+    """Whether a module follows transformers' interface for fused experts."""
+    return all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed", "down_proj"))
 
 
 def expert_names(module: Any) -> tuple[str, str]:
@@ -123,7 +122,7 @@ class PagedExperts:
 
     def is_transposed(self, matrix: Matrix) -> bool:
         """Whether its rows are its inputs."""
-        return self.stock.is_transposed and not matrix.tiles[0].stored.transposed
+        return self.stock.is_transposed != matrix.tiles[0].stored.transposed
 
     def run(self, expert: int, x: torch.Tensor) -> torch.Tensor:
         stock = self.stock
@@ -133,7 +132,11 @@ class PagedExperts:
             x += getattr(stock, f"{expert_names(stock)[0]}_bias")[expert]
         x = stock._apply_gate(x) if stock.has_gate else stock.act_fn(x)
         x = self._weights.multiply(x, down, self.is_transposed(down))
-        return x + stock.down_proj_bias[expert] if stock.has_bias else x
+        if stock.has_bias:
+            x = x + stock.down_proj_bias[expert]
+        if getattr(stock, "has_post_expert_norm", False):
+            x = stock._apply_post_expert_norm(x, x.new_full(x.shape[:1], expert, dtype=torch.long))
+        return x
 
 
 def link_experts(layers: list[nn.Module], width: int) -> None:

@@ -14,6 +14,7 @@ from potluck.errors import RemoteCodeError, UnsupportedError, UsageError, first_
 from potluck.formats import BF16, F32, FLOAT_FORMATS
 from potluck.model import wrappers
 from potluck.model.attention_hooks import IMPLEMENTATION
+from potluck.model.dense_experts import route_dense_experts
 from potluck.model.hidden_rows import RowLayout
 from potluck.model.latent import split_expansions
 from potluck.model.mixers import find_mixers
@@ -26,21 +27,15 @@ _RECURRENT = ("linear_attention", "mamba", "conv", "hybrid")
 # These take the general path, as do all that bypass the attention interface. Their layers hand each other more than
 # a hidden state, run more than once, or change the attention's scores.
 _WHOLE = {
-    "doge",
-    "dory",
-    "git",
-    "hrm_text",
-    "inkling_text",
-    "inkling2_text",
-    "inkling2_loop_text",
-    "kolibri1_1",
-    "rwkv",
-    "xlstm",
-    "zamba",
-    "zamba2",
-    "zaya",
-}
+    "doge", "dory", "git", "hrm_text", "inkling_text", "inkling2_text", "inkling2_loop_text", "kolibri1_1", "rwkv",
+    "xlstm", "zamba", "zamba2", "zaya",
+}  # fmt: skip
 _UNCACHED = {"openai-gpt", "recurrent_gemma", "xlm"}  # stock has no cache, or none that a sequence can own
+_REFUSED = {
+    "blt": "it groups bytes into patches, and a patch's end depends on the bytes that follow",
+    "cpmant": "each token of a prompt attends to all the others",
+    "reformer": "its hashed attention is random, and depends on the tokens that follow",
+}
 # Their makers' code is needed for the tokenizer at most. The model is built as this family of transformers' own.
 _BUILT_IN = {"kimi_k2": "deepseek_v3", "kimi_k25": "kimi_k25", "kimi_linear": "kimi_linear"}
 _CAUSAL_NAMES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -92,6 +87,8 @@ class MetaModel:
         self.family: str = (config.text_config if self.wrapper in wrappers.PRUNED else config).model_type
         stated = str(config.dtype).removeprefix("torch.") if config.dtype else F32.name
         self.stated_format = next((format for format in FLOAT_FORMATS if format.name == stated), BF16)
+        if self.family in _REFUSED:
+            raise self.refusal(_REFUSED[self.family])
         try:
             self.is_whole = _takes_general_path(config)
             self.model = _build(config, "eager" if self.is_whole else IMPLEMENTATION, trust_remote_code)
@@ -99,6 +96,7 @@ class MetaModel:
             raise self.refusal(f"building it without weights failed ({first_line(error)})") from error
         self.config = self.model.config.get_text_config(decoder=True)
         self.parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        route_dense_experts(self.model)
         if getattr(self.config, "split_kv_b", False):
             split_expansions(self.model)
         self.row_layout = RowLayout(self.config.hidden_size) if self.is_whole else RowLayout.of(self.config)
@@ -176,7 +174,7 @@ class MetaModel:
             raise self.refusal("it does not use transformers' attention interface")
 
     def _find_layers(self) -> tuple[str, list[Any]]:
-        count = getattr(self.config, "num_hidden_layers", None)
+        count = getattr(self.config, "num_layers", None) or getattr(self.config, "num_hidden_layers", None)
         lists = [(name, module) for name, module in self.model.named_modules() if isinstance(module, nn.ModuleList)]
         found = [(name, list(module)) for name, module in lists if len(module) == count]
         if not found or not count:
