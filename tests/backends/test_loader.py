@@ -48,7 +48,7 @@ def output(process):
 
 @pytest.fixture(scope="module")
 def compiled():
-    return compiler.compile_kernel("swiglu", None)
+    return compiler.compile_kernel("bias", None)
 
 
 @pytest.fixture
@@ -61,9 +61,9 @@ def compilations(compiled, tmp_path, monkeypatch):
 
 
 def load_and_check():
-    both, out = torch.randn(1, 16), torch.empty(1, 8)
-    Kernel("swiglu").run_alone(both.data_ptr(), out.data_ptr(), 1, 8)
-    torch.testing.assert_close(out, torch.nn.functional.silu(both[:, :8]) * both[:, 8:])
+    out, bias = torch.ones(8), torch.randn(8)
+    Kernel("bias").run_alone(out.data_ptr(), 32, 1, bias.data_ptr(), 8)
+    torch.testing.assert_close(out, 1 + bias)
 
 
 def test_a_second_process_multiplies_without_numba(tmp_path):
@@ -100,21 +100,21 @@ def test_a_damaged_file_is_rebuilt(compilations, tmp_path, damage):
     path.write_text(DAMAGE[damage](path.read_text()))
     load_and_check()
     load_and_check()
-    assert compilations == ["swiglu"] * 2
+    assert compilations == ["bias"] * 2
 
 
 def test_an_unwritable_cache_only_costs_time(compilations, tmp_path):
     (tmp_path / "cache").touch()
     load_and_check()
     load_and_check()
-    assert compilations == ["swiglu"] * 2
+    assert compilations == ["bias"] * 2
 
 
 def test_code_with_another_digest_is_not_used(compilations, monkeypatch):
     load_and_check()
     monkeypatch.setattr(loader, "kernels_digest", lambda: "other")
     load_and_check()
-    assert compilations == ["swiglu"] * 2
+    assert compilations == ["bias"] * 2
 
 
 def test_the_digest_follows_the_source_and_the_settings_but_not_the_folder(tmp_path):
@@ -152,4 +152,4 @@ def test_numba_compiles_for_the_features_that_callers_are_told_of(setting, tmp_p
 def test_code_for_other_features_is_refused(monkeypatch):
     monkeypatch.setattr(compiler, "FEATURES", ["+other"])
     with pytest.raises(PotluckError, match="another processor"):
-        compiler.compile_kernel("swiglu", None)
+        compiler.compile_kernel("bias", None)

@@ -134,7 +134,7 @@ def test_a_format_without_a_kernel_is_named_and_can_be_converted(published, tmp_
     path = write_gguf(published("llama", **WIDE), tmp_path / "a.gguf", lambda name: IQ1_S)
     for quant in ("int8", None):
         with potluck.load(path, device="cpu", draft="none", quant=quant) as model:
-            assert bool(model._loaded.pipeline.stages[0].fused) == bool(quant)
+            assert model._loaded.pipeline.stages[0].fused
         assert any("IQ1_S" in str(one.message) for one in recwarn) == (not quant)
 
 

@@ -9,6 +9,7 @@ from families import FAMILIES, LONGROPE_SWITCH, WINDOW, random_tokens, stock_gre
 from pipelines import LazyCard, greedy, open_pipeline
 from potluck.backends.cuda.backend import Cuda
 from potluck.backends.metal import Metal
+from potluck.model.cpu import shapes
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.selfcheck import TESTED_FAMILIES
 from potluck.units import KIB, MIB
@@ -62,7 +63,7 @@ def test_logits_and_greedy_tokens_equal_stock(tiny, stock, family, arrangement):
         tokens = list(itertools.islice(greedy(pipeline, SHORT), 10))
         assert tokens == stock_greedy(stock(family), SHORT, 10)
 
-        fusable = FAMILIES[family][0] in ("llama", "mistral", "qwen2", "qwen3")
+        fusable = FAMILIES[family][0] in shapes.FAMILIES
         assert all(bool(stage.fused) == (fusable and not stage.accelerator) for stage in pipeline.stages)
         if arrangement.startswith("paged"):
             assert any(block.extent is not None for stage in pipeline.stages for block in stage.store.blocks._blocks)

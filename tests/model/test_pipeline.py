@@ -118,7 +118,7 @@ def test_sequences_recover_from_an_interrupted_pass(tiny, stock, monkeypatch):
             raise KeyboardInterrupt
         return attend(store, runs, layer, *rest)
 
-    with open_pipeline(tiny("olmo2"), ram_bytes=0) as pipeline:
+    with open_pipeline(tiny("gpt2"), ram_bytes=0) as pipeline:
         victim, one, other = greedy(pipeline, TEXT), greedy(pipeline, TEXT[:10]), greedy(pipeline, TEXT[:20])
         pairs = [(next(one), next(other))]
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -126,11 +126,11 @@ def test_sequences_recover_from_an_interrupted_pass(tiny, stock, monkeypatch):
             next(victim)
         pairs += [(next(one), next(other)) for _ in range(3)]
         assert pipeline.epoch == 1  # neither sequence's recovery disturbs the other
-    assert pairs == list(zip(*(stock_greedy(stock("olmo2"), TEXT[:length], 4) for length in (10, 20)), strict=True))
+    assert pairs == list(zip(*(stock_greedy(stock("gpt2"), TEXT[:length], 4) for length in (10, 20)), strict=True))
 
 
 def test_a_fused_layer_that_disagrees_with_stock_is_not_used(tiny, stock, monkeypatch):
-    monkeypatch.setattr(fused, "Rule", lambda scale, window, rule=fused.Rule: rule(scale * 1.01, window))
+    monkeypatch.setattr(fused, "Rule", lambda scale, *rest, rule=fused.Rule: rule(scale * 1.01, *rest))
     with open_pipeline(tiny("llama")) as pipeline:
         assert not pipeline.stages[0].fused
         assert_follows(feed(pipeline, 0, 0, TEXT), stock("llama"), TEXT)

@@ -1,6 +1,6 @@
 """Paged mixture-of-experts layers: only routed experts are read, and the next layer's are predicted and prefetched."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class PagedExperts:
         self.matrices = list(zip(ups, downs, strict=True))
         self.stock, self._weights = stock, weights
         self._guesser: Guesser | None = None
+        self.fused: Callable[..., torch.Tensor] | None = None  # the CPU's native call, which a stage gives it
         self._following: PagedExperts | None = None
         self._on_cpu = False  # and generating, so that the order of experts is free
 
@@ -50,6 +51,8 @@ class PagedExperts:
     def __call__(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
+        if self.fused:
+            return self.fused(hidden_states, top_k_index, top_k_weights)
         return self.without((), hidden_states, top_k_index, top_k_weights)
 
     def without(

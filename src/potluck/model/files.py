@@ -23,7 +23,7 @@ from potluck.errors import UsageError
 from potluck.formats import BF16, F16, FLOAT_FORMATS, FUSED_FORMATS, QUANT_FORMATS, Format
 from potluck.memory.process import allow_many_files, drop_library_code
 from potluck.model.adapted import fit_adapter
-from potluck.model.fused import can_fuse
+from potluck.model.fused import load_step_kernels
 from potluck.model.lora import is_factor, is_transposed
 from potluck.model.meta_model import MetaModel, read_config
 from potluck.model.quantised import QuantisedCopy
@@ -103,8 +103,7 @@ class ModelFiles:
         for format in self.formats_in_use(quant):
             compile_kernels(format, transposed)
         load_kernels("attention")
-        if can_fuse(self.meta):
-            load_kernels("norm", "rotary", "swiglu")
+        load_step_kernels(self.meta)
 
     @property
     def settings_folder(self) -> Path:

@@ -103,6 +103,27 @@ class KVCache:
                 out[low - first : high - first] = data[low - base : high - base]
         return out
 
+    def block_rows(self, row_bytes: int) -> int:
+        return self.blocks.block_bytes // row_bytes
+
+    def rows_in_place(self, runs: Sequence[Run], layer: Hashable, row_bytes: int) -> list[int] | None:
+        """Make room for rows that the caller will write itself, and return the address of each run's every block.
+
+        If one is on the disk the result is None, and the rows must be given to `append`.
+        """
+        found = []
+        for run in runs:
+            table = self._table(run, layer, row_bytes)
+            blocks, rows, stop = table.blocks, table.block_rows, run.stop
+            for index in range(run.start // rows, -(-stop // rows)):
+                if index == len(blocks):
+                    blocks.append(self.blocks.new())
+                first, end = max(0, run.start - index * rows), min(rows, stop - index * rows)
+                blocks[index] = self.blocks.extend(blocks[index], first * row_bytes, end * row_bytes)
+            found += blocks
+        addresses = [block.memory.data_ptr() for block in found if block.memory is not None]
+        return addresses if len(addresses) == len(found) else None
+
     def read(self, run: Run, layer: Hashable, first_slot: int) -> Iterator[tuple[int, torch.Tensor]]:
         """The blocks from the one with `first_slot` on: each one's first slot, and its bytes as (slots, row_bytes)."""
         table = self._sequences[run.sequence].tables[layer]
@@ -150,7 +171,7 @@ class KVCache:
     def _table(self, run: Run, layer: Hashable, row_bytes: int) -> BlockTable:
         tables = self._sequences[run.sequence].tables
         if layer not in tables:
-            tables[layer] = BlockTable(row_bytes, self.blocks.block_bytes // row_bytes)
+            tables[layer] = BlockTable(row_bytes, self.block_rows(row_bytes))
         return tables[layer]
 
     def _compact(self, tables: Sequence[BlockTable], unmoved: int, moved: Sequence[int]) -> None:

@@ -21,7 +21,7 @@ from potluck.model.card.stage import CardStage
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.layer_hooks import LayerHooks
 from potluck.model.meta_model import MetaModel
-from potluck.model.stage import Stage
+from potluck.model.stage import LocalStage, Stage
 from potluck.model.weights import self_draft_in_use
 from potluck.planner import budget
 from potluck.planner.model_info import ModelInfo
@@ -53,6 +53,8 @@ class Pipeline:
         self._threads = ThreadChooser(torch.get_num_threads())
         self._closed = self._streams = False
         self._last_tokens = 0
+        steps = [stage.fused if isinstance(stage, LocalStage) else None for stage in stages]
+        self._fused = steps[-1] if steps and all(steps) else None  # whose embedding and head then serve too
 
     @property
     def head_backend(self) -> Backend:
@@ -177,6 +179,8 @@ class Pipeline:
 
     def _pass(self, tokens: Sequence[int], batch: ForwardBatch, logit_rows: int) -> torch.Tensor:
         self._prepare(len(batch), logit_rows)
+        if self._fused and self._fused.embedding:
+            return self._through_stages(self._fused.embedding(tokens), batch)
         if self.hooks.needs_tokens:
             batch = replace(batch, tokens=tuple(tokens))
         embed = self.hooks.embed_directly if self._info.fused or self._info.fused_on_card else self.hooks.embed
@@ -195,6 +199,8 @@ class Pipeline:
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
         if stage := self._head_stage:
             return stage.logits(hidden)
+        if self._fused and self._fused.head:
+            return self._fused.head(hidden)
         return self.hooks.head(hidden.to("cpu", torch.float32))
 
     def _prepare(self, tokens: int, logit_rows: int) -> None:

@@ -71,8 +71,8 @@ class LocalStage:
             raise UnsupportedError(f"layer {layers.start} needs more of the layers before it than a stage is given.")
         hook_attention(meta.stock_layers[layers.start : layers.stop])
         self.fused = None
-        if layers and not accelerator and fused.can_fuse(meta):
-            self.fused = fused.checked_layers(meta, hooks, weights, self.store, self._attend)
+        if layers and not accelerator:
+            self.fused = fused.fuse(meta, hooks, weights, self.store, self._attend)
 
     def load(self) -> Iterator[int]:
         """Read the resident weights, and yield the size of each tile."""
@@ -150,10 +150,10 @@ class LocalStage:
 
     def _run_fused(self, runs: list[Run], hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor | None:
         """The output of fused layers, if there are some that take this pass."""
-        if not self.fused or len(batch) > fused.MAX_TOKENS:
+        if not self.fused:
             return None
         hidden = hidden.to(self.weights.device, self.weights.dtype)
-        return self.fused.forward(self.layers, runs, hidden, self._hooks.first_call(batch))
+        return self.fused.layers.forward(self.layers, runs, hidden, batch)
 
     def _read_further(self, wanted: bool) -> None:
         """Deepen the read-ahead. A batch's attention uses no weights for a long while, and the disk should not idle."""

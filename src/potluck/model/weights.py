@@ -11,7 +11,7 @@ from potluck.backends.generic.matmul import Matmul
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UnsupportedError
 from potluck.formats import FLOAT_FORMATS
-from potluck.memory.pager import Phase
+from potluck.memory.pager import Pager, Phase
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile, cut
 from potluck.model.lora import Lora
@@ -52,6 +52,8 @@ class Weights:
         self.names: dict[Matrix, str] = {}
         self.self_draft: dict[Matrix, Matrix] = {}
         self.tile_bytes, self._self_draft_sources = tile_bytes, self_draft
+        self._addresses: dict[Pager, tuple[int, dict[Tile, int]]] = {}  # with the pager's count of moves
+        self._absent: dict[Pager, Tile] = {}  # one that was not resident, and probably still is not
 
     @property
     def pagers(self) -> list[TileSource]:
@@ -73,6 +75,24 @@ class Weights:
     def in_use(self, matrix: Matrix) -> Matrix:
         """The matrix, or its 4-bit copy in a pass of the self-draft."""
         return matrix if self.pager_in_use is self.pager else self.self_draft[matrix]
+
+    def resident_addresses(self) -> Mapping[Tile, int] | None:
+        """The address of each tile in use, if all are in RAM. The result is the same object until one moves."""
+        pager = self.pager_in_use
+        assert isinstance(pager, Pager)
+        if pager in self._addresses and self._addresses[pager][0] == pager.moves:
+            return self._addresses[pager][1]
+        if pager in self._absent and pager.peek(self._absent[pager]) is None:
+            return None
+        addresses = {}
+        for matrix in self.matrices:
+            for tile in self.in_use(matrix).tiles:
+                if (data := pager.peek(tile)) is None:
+                    self._absent[pager] = tile
+                    return None
+                addresses[tile] = data.data_ptr()
+        self._addresses[pager] = pager.moves, addresses
+        return addresses
 
     def read(self, matrix: Matrix) -> Tiles:
         return self.pager_in_use.read(self.in_use(matrix))

@@ -26,15 +26,15 @@ class Kernel:
     """A compiled kernel. `codegen` has its source, as `<name>_kernel`."""
 
     def __init__(self, name: str, format: Format | None = None) -> None:
-        self._engine, self._address = load_code(name, format)
-        self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
+        self._engine, self.address = load_code(name, format)
+        self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
     def run(self, *fields: int) -> None:
         """Run on every thread, with `fields` as job[1], job[2] and so on."""
         job = _job(fields)
         threads = torch.get_num_threads()
         if parallel := openmp.parallel():
-            parallel(self._address, job, threads, 0)
+            parallel(self.address, job, threads, 0)
             return
         helpers = [_helpers().submit(self._call, job) for _ in range(threads - 1)]
         try:

@@ -3,12 +3,22 @@
 import numba
 from numba import types
 
-from potluck.backends.cpu.codegen import fused_ops, fused_ops_train, gemm, gemm_train, gemv, rounding
+from potluck.backends.cpu.codegen import (
+    attention,
+    fused_ops,
+    fused_ops_train,
+    gemm,
+    gemm_train,
+    gemv,
+    program,
+    rounding,
+    routing,
+)
 from potluck.backends.cpu.target import FEATURES
 from potluck.errors import PotluckError
 from potluck.formats import Format
 
-_MODULES = (fused_ops, fused_ops_train, gemm, gemm_train, gemv, rounding)
+_MODULES = (attention, fused_ops, fused_ops_train, gemm, gemm_train, gemv, program, rounding, routing)
 
 
 def compile_kernel(name: str, format: Format | None) -> tuple[bytes, str, list[str]]:

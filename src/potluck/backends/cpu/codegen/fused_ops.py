@@ -1,22 +1,34 @@
-"""RMSNorm, RoPE, SwiGLU and attention of a llama-shaped layer, for a few tokens. Widths are multiples of LANES."""
+"""The fused step's work between matmuls: norms, RoPE and activations. Widths are multiples of LANES.
 
-import math
+A float is passed by its address, and an address of zero leaves its part out.
+"""
+
 from typing import Any
 
-from potluck.backends.cpu.codegen.intrinsics import fields, floats, inline, next_task, stack_floats
+from potluck.backends.cpu import steps
+from potluck.backends.cpu.codegen.intrinsics import fields, floats, inline, next_task, words
 from potluck.backends.cpu.codegen.vectors import FLOAT, FLOATS, Value, Vectors
-from potluck.backends.cpu.target import LANES
-
-_TASK_HEADS = 8
-_SLOTS = 32  # scored at a time
-_SCORES = _TASK_HEADS * _SLOTS
-_AHEAD_SLOTS = 2
+from potluck.backends.cpu.target import LANES, PANEL
 
 
 @inline
-def _add(v: Vectors, target: Value, source: Value, count: Value) -> None:
+def clear(v: Vectors, target: Value, count: Value) -> None:
     with v.loop(count, LANES) as index:
-        v.store(v.b.fadd(v.load(v.at(target, index, 4)), v.load(v.at(source, index, 4))), v.at(target, index, 4))
+        v.store(FLOATS(None), v.at(target, index, 4))
+
+
+@inline
+def copy(v: Vectors, target: Value, source: Value, count: Value) -> None:
+    with v.loop(count, LANES) as index:
+        v.store(v.load(v.at(source, index, 4)), v.at(target, index, 4))
+
+
+@inline
+def add_scaled(v: Vectors, target: Value, source: Value, factor: Value, count: Value) -> None:
+    factor = v.splat(v.load(factor, FLOAT))
+    with v.loop(count, LANES) as index:
+        place = v.at(target, index, 4)
+        v.store(v.multiply_add(v.load(v.at(source, index, 4)), factor, v.load(place)), place)
 
 
 @inline
@@ -50,110 +62,118 @@ def swiglu(v: Vectors, gate: Value, up: Value, count: Value, out: Value) -> None
         v.store(b.fmul(silu, v.load(v.at(up, index, 4))), v.at(out, index, 4))
 
 
-@inline
-def _score(v: Vectors, query: Value, key: Value, count: Value, ahead: Value, out: Value) -> None:
-    total = v.variable(FLOATS(None))
-    with v.loop(count, 2 * LANES) as index:
-        v.prefetch(v.at(v.at(key, index, 4), ahead))
-        for place in (index, v.at(index, LANES)):
-            v.accumulate(total, v.load(v.at(query, place, 4)), v.load(v.at(key, place, 4)))
-    v.store(v.total(v.b.load(total)), out)
+def _emit_gate(v: Vectors, layout: int, both: Value, count: Value, constants: Value, out: Value) -> None:
+    b = v.b
+    limit, slope, cubic, offset = (v.splat(v.load(v.at(constants, index, 4), FLOAT)) for index in range(4))
+
+    def at_most(x: Value) -> Value:
+        return b.select(b.fcmp_ordered(">", x, limit), limit, x)
+
+    with v.loop(count, LANES) as index:
+        if layout == steps.INTERLEAVED:
+            pairs = v.join([v.load(v.at(v.at(both, index, 8), half, LANES * 4)) for half in (0, 1)])
+            gate, up = (v.pick(pairs, range(first, 2 * LANES, 2)) for first in (0, 1))
+        else:
+            gate, up = (v.load(v.at(both, v.at(index, half, count), 4)) for half in (0, 1))
+        gate, up = at_most(gate), b.fadd(v.maximum(b.fneg(limit), at_most(up)), offset)
+        power = v.exp(b.fneg(b.fmul(gate, v.multiply_add(b.fmul(gate, gate), cubic, slope))))
+        v.store(b.fmul(b.fdiv(gate, b.fadd(FLOATS(1), power)), up), v.at(out, index, 4))
+
+
+_gate_halves, _gate_interleaved = (inline(_emit_gate, layout) for layout in (steps.HALVES, steps.INTERLEAVED))
 
 
 @inline
-def _exp_scores(v: Vectors, scores: Value, scale: Value, top: Value) -> None:
-    """scores = exp(scores * scale - top)"""
-    scale, top = v.splat(v.load(scale, FLOAT)), v.splat(v.load(top, FLOAT))
-    for lane in range(0, _SLOTS, LANES):
-        v.store(v.exp(v.b.fsub(v.b.fmul(v.load(v.at(scores, lane, 4)), scale), top)), v.at(scores, lane, 4))
-
-
-@inline
-def _add_value(v: Vectors, out: Value, value: Value, count: Value, ahead: Value, weight: Value) -> None:
-    factor = v.splat(v.load(weight, FLOAT))
-    with v.loop(count, 2 * LANES) as index:
-        v.prefetch(v.at(v.at(value, index, 4), ahead))
-        for place in (index, v.at(index, LANES)):
-            target = v.at(out, place, 4)
-            v.store(v.multiply_add(v.load(v.at(value, place, 4)), factor, v.load(target)), target)
+def _squared_relu(v: Vectors, x: Value, count: Value, out: Value) -> None:
+    with v.loop(count, LANES) as index:
+        positive = v.maximum(FLOATS(0), v.load(v.at(x, index, 4)))
+        v.store(v.b.fmul(positive, positive), v.at(out, index, 4))
 
 
 def norm_kernel(job: Any) -> None:
-    """hidden += addend, if there is one; then out = RMSNorm(hidden). Run it alone."""
-    hidden, addend, weight, epsilon, out, tokens, width = fields(job, 7)
-    for offset in range(0, tokens * width * 4, width * 4):
-        if addend:
-            _add(hidden + offset, addend + offset, width)
-        rms_norm(hidden + offset, weight, epsilon, width, out + offset)
+    """hidden += factor * change, after the change's own norm; then out = RMSNorm(hidden)."""
+    hidden, change, change_weight, factor, weight, epsilon, out, tokens, width = fields(job, 9)
+    while True:
+        offset = next_task(job) * width * 4
+        if offset >= tokens * width * 4:
+            return
+        if change_weight:
+            rms_norm(change + offset, change_weight, epsilon, width, change + offset)
+        if change:
+            add_scaled(hidden + offset, change + offset, factor, width)
+        if weight:
+            rms_norm(hidden + offset, weight, epsilon, width, out + offset)
 
 
 def rotary_kernel(job: Any) -> None:
-    """Rotate each token's query and key heads in place, after their norms if they have any. Run it alone."""
-    heads, stride, tokens, queries, keys, size, cos, sin, query_norm, key_norm, epsilon = fields(job, 11)
-    for token in range(tokens):
-        for index in range(queries + keys):
-            head = heads + token * stride + index * size * 4
-            if query_norm:
-                rms_norm(head, query_norm if index < queries else key_norm, epsilon, size, head)
-            rotate(head, cos + token * size * 4, sin + token * size * 4, size // 2)
+    """Norm and rotate each token's queries and keys in place, and copy its keys and values to the KV cache.
 
-
-def swiglu_kernel(job: Any) -> None:
-    """out = silu(gate) * up, where each token's gate and up lie side by side. Run it alone."""
-    both, out, tokens, width = fields(job, 4)
-    for token in range(tokens):
-        gate = both + token * width * 8
-        swiglu(gate, gate + width * 4, width, out + token * width * 4)
-
-
-def attention_kernel(job: Any) -> None:
-    """One token's attention over a block of rows of keys and values. The size of a head is a multiple of 2 * LANES.
-
-    `state` carries the online softmax from block to block: each head's largest score and sum of weights. After the
-    last block, `out` is final.
+    The first 2 * `half` values of a head turn, by the cosines and then sines at `offset` in the token's tables. With
+    `is_whole`, a norm covers all heads at once. `steps` describes the table of tokens.
     """
-    query, heads, groups, size, scale, rows, count, row_bytes, out, state, is_first, is_last = fields(job, 12)
-    scores = stack_floats(_SCORES)
-    head_bytes, ahead = size * 4, _AHEAD_SLOTS * row_bytes
-    shared = heads // groups  # query heads for each KV head
-    tops, sums, result = floats(state), floats(state + heads * 4), floats(out)
+    qkv, stride, table, heads, groups, size, tokens, half, offset, query_norm, key_norm = fields(job, 15)[:11]
+    is_whole, epsilon, blocks, block_rows = fields(job, 15)[11:]
     while True:
-        low = next_task(job) * _TASK_HEADS
-        if low >= heads:
+        number = next_task(job)
+        if number >= tokens:
             return
-        high = min(heads, low + _TASK_HEADS)
-        if is_first:
-            for head in range(low, high):
-                tops[head], sums[head] = -1e30, 0
-            for index in range(low * size, high * size):
-                result[index] = 0
-        for start in range(0, count, _SLOTS):
-            slots = min(_SLOTS, count - start)
-            for slot in range(slots):
-                for head in range(low, high):
-                    key = rows + (start + slot) * row_bytes + head // shared * head_bytes
-                    _score(query + head * head_bytes, key, size, ahead, scores + ((head - low) * _SLOTS + slot) * 4)
-            for head in range(low, high):
-                address = scores + (head - low) * _SLOTS * 4
-                own, top = floats(address), tops[head]
-                for slot in range(slots):
-                    top = max(top, own[slot] * floats(scale)[0])
-                if top > tops[head]:
-                    rescale = math.exp(tops[head] - top)
-                    tops[head], sums[head] = top, sums[head] * rescale
-                    for index in range(head * size, (head + 1) * size):
-                        result[index] *= rescale
-                _exp_scores(address, scale, state + head * 4)
-                total = sums[head]
-                for slot in range(slots):
-                    total += own[slot]
-                sums[head] = total
-            for slot in range(slots):
-                for head in range(low, high):
-                    value = rows + (start + slot) * row_bytes + (groups + head // shared) * head_bytes
-                    _add_value(out + head * head_bytes, value, size, ahead, scores + ((head - low) * _SLOTS + slot) * 4)
-        if is_last:
-            for head in range(low, high):
-                total = sums[head]
-                for index in range(head * size, (head + 1) * size):
-                    result[index] /= total
+        token, queries = words(table + number * steps.TOKEN_BYTES), qkv + number * stride
+        keys, cos = queries + heads * size * 4, token[steps.TOKEN_ROTARY] + offset
+        if query_norm and is_whole:
+            rms_norm(queries, query_norm, epsilon, heads * size, queries)
+            rms_norm(keys, key_norm, epsilon, groups * size, keys)
+        for index in range(heads + groups):
+            head = queries + index * size * 4
+            if query_norm and not is_whole:
+                rms_norm(head, query_norm if index < heads else key_norm, epsilon, size, head)
+            rotate(head, cos, cos + half * 4, half)
+        if words(blocks)[0]:
+            slot, values = token[steps.TOKEN_SLOT], 2 * groups * size
+            block = words(blocks)[token[steps.TOKEN_BLOCKS] + slot // block_rows]
+            copy(block + slot % block_rows * values * 4, keys, values)
+
+
+def activation_kernel(job: Any) -> None:
+    """An MLP's activation. A gated one is gate * sigmoid(gate * (slope + cubic * gate**2)) * (up + offset).
+
+    The `constants` are a limit, which bounds the gate from above and `up` from both sides, and then those three.
+    """
+    x, tokens, width, layout, constants, out = fields(job, 6)
+    while True:
+        offset = next_task(job) * width * 4
+        if offset >= tokens * width * 4:
+            return
+        if layout == steps.HALVES:
+            _gate_halves(x + 2 * offset, width, constants, out + offset)
+        elif layout == steps.INTERLEAVED:
+            _gate_interleaved(x + 2 * offset, width, constants, out + offset)
+        else:
+            _squared_relu(x + offset, width, out + offset)
+
+
+def bias_kernel(job: Any) -> None:
+    """out += bias, for any width."""
+    out, stride, tokens, bias, width = fields(job, 5)
+    while True:
+        token = next_task(job)
+        if token >= tokens:
+            return
+        row = floats(out + token * stride)
+        for index in range(width):
+            row[index] += floats(bias)[index]
+
+
+def pack_kernel(job: Any) -> None:
+    """(tokens, columns) to (panels, columns, PANEL), padded with zeros."""
+    x, tokens, columns, out = fields(job, 4)
+    while True:
+        first = next_task(job) * PANEL
+        if first >= tokens:
+            return
+        count, source, target = min(PANEL, tokens - first), x + first * columns * 4, out + first * columns * 4
+        if count < PANEL:
+            clear(target, columns * PANEL)
+        for left in range(0, columns, 16):  # a line of the cache
+            for lane in range(count):
+                for column in range(left, left + 16):
+                    floats(target)[column * PANEL + lane] = floats(source)[lane * columns + column]

@@ -5,7 +5,7 @@ from typing import Any
 
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from potluck.backends.cpu.codegen.vectors import FLOAT, I64, Value, Vectors
 from potluck.backends.cpu.target import LANES
@@ -42,14 +42,17 @@ def next_task(typing_context: Any, job: Any) -> Any:
     return types.int64(job), generate
 
 
-@intrinsic
-def floats(typing_context: Any, address: Any) -> Any:
-    """An address as a pointer to float32."""
+def _pointer_to(element: Any) -> Any:
+    """An intrinsic that turns an address into a pointer."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], FLOAT.as_pointer())
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
 
-    return types.CPointer(types.float32)(types.int64), generate
+    return intrinsic(lambda _, address: (types.CPointer(element)(types.int64), generate))
+
+
+floats, words, ints, flags = map(_pointer_to, (types.float32, types.int64, types.int32, types.uint8))
+subroutine = register_jitable(error_model="numpy", _nrt=False)  # makes a function callable from kernels
 
 
 @intrinsic(prefer_literal=True)

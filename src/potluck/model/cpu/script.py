@@ -1,0 +1,147 @@
+"""A program for a number of tokens, with the pauses at which Python finds paged weights or does what no kernel does."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from potluck.backends.cpu import steps
+from potluck.backends.cpu.matmul import PANEL_TOKENS, gemm_is_faster
+from potluck.backends.cpu.program import Builder, Program, Rows, Variable
+from potluck.formats import FUSED_FORMATS
+from potluck.memory.buffers import allocate
+from potluck.memory.tiles import Matrix, Tile
+from potluck.model.weights import Weights
+from potluck.units import MIB
+
+FIRST_VARIABLE = steps.SCRATCH + 1  # the number of the first that `run` is given
+Addresses = Mapping[Tile, int]
+
+
+class Script(Builder):
+    """It is written for the weights that are in use, and then run many times.
+
+    If every tile is resident and no pause is `always` needed, a run is one native call.
+    """
+
+    def __init__(self, weights: Weights, tokens: int) -> None:
+        super().__init__()
+        self.tokens, self._weights = tokens, weights
+        self.resident: Addresses | None = None  # in this run, if every tile is
+        self.when_resident: list[Callable[[Addresses], None]] = []
+        self._pauses: list[Callable[[], None]] = []
+        self._always_pauses = False
+        self._tiles: list[tuple[int, Tile]] = []  # each with its step
+        self._variables: Sequence[int] = ()
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(self)
+
+    def rows(self, name: str, width: int) -> Variable:
+        """A buffer of float32, (tokens, width)."""
+        return self.buffer(name, self.tokens * width * 4)
+
+    def pause(self, action: Callable[[], None], always: bool = False) -> None:
+        """The action runs the program as far as it needs."""
+        self._pauses.append(action)
+        self._always_pauses |= always
+
+    def address(self, variable: Variable) -> int:
+        return self._variables[variable.number - 1] + variable.offset
+
+    def tensor(self, variable: Variable, width: int) -> torch.Tensor:
+        """A view of (tokens, width) float32, during a run."""
+        values = (ctypes.c_float * (self.tokens * width)).from_address(self.address(variable))
+        return torch.frombuffer(values, dtype=torch.float32).view(self.tokens, width)
+
+    def project(self, x: Variable, linears: Sequence[Any], out: Variable) -> None:
+        """Write paged linear layers' outputs side by side."""
+        columns, width = linears[0].in_features, sum(linear.out_features for linear in linears)
+        firsts = [sum(linear.out_features for linear in linears[:index]) for index in range(len(linears))]
+        matrices = [self._weights.in_use(linear.matrix) for linear in linears]
+        if not all(self._has_kernel(tile) for matrix in matrices for tile in matrix.tiles):
+            self.pause(partial(self._project_in_python, len(self), x, linears, out, width), always=True)
+            return
+        tiles = [(tile, first) for matrix, first in zip(matrices, firsts, strict=True) for tile in matrix.tiles]
+        parts = [Rows(0, tile.stored.format, first + tile.first, tile.stored.shape[0]) for tile, first in tiles]
+        numbers = self.multiply(x, self.tokens, self.tokens, columns, parts, out, width * 4)
+        self._tiles += zip(numbers, (tile for tile, _ in tiles), strict=True)
+        step = numbers.start
+        for linear, matrix in zip(linears, matrices, strict=True):
+            self.pause(partial(self._read, step, linear.matrix, matrix.tiles))
+            step += len(matrix.tiles)
+        for linear, first in zip(linears, firsts, strict=True):
+            if linear.lora:
+                self.pause(partial(self._adapt, len(self), x, linear, out, first, width), always=True)
+            if linear.bias is not None:
+                self.add("bias", out.plus(first * 4), width * 4, self.tokens, linear.bias.data_ptr(), len(linear.bias))
+
+    def run(self, variables: Sequence[int], pausing: bool = False) -> None:
+        """`variables` are those from FIRST_VARIABLE on."""
+        program, resident = self.program, self._weights.resident_addresses()
+        if resident is not self.resident and resident is not None:
+            program.point_always((step, resident[tile]) for step, tile in self._tiles)
+            for fill in self.when_resident:
+                fill(resident)
+        self.resident = resident
+        size_bytes = self.scratch_bytes
+        scratch = allocate(size_bytes) if size_bytes >= 4 * MIB else torch.empty(size_bytes, dtype=torch.uint8)
+        self._variables = [scratch.data_ptr(), *variables]
+        program.start(self._variables)
+        if pausing or self._always_pauses or resident is None:
+            for action in self._pauses:
+                action()
+        program.run()
+
+    def _has_kernel(self, tile: Tile) -> bool:
+        """Whether one of potluck's is the fastest way."""
+        format = tile.stored.format
+        if format not in FUSED_FORMATS or tile.stored.transposed:
+            return False
+        return format.quantised or self.tokens <= PANEL_TOKENS or not gemm_is_faster()
+
+    def _read(self, first_step: int, matrix: Matrix, tiles: Sequence[Tile]) -> None:
+        """Point a matrix's steps at its tiles. Only a tile that streams has to be used before the next is read."""
+        if self.resident is not None:
+            return
+        program, keeps = self.program, self._weights.pager_in_use.keeps
+        if not all(map(keeps, tiles)):
+            program.run(first_step)
+        for step, (tile, data) in enumerate(self._weights.read(matrix), first_step):
+            program.point(step, data.data_ptr())
+            if not keeps(tile):
+                program.run(step + 1)
+
+    def _project_in_python(self, step: int, x: Variable, linears: Sequence[Any], out: Variable, width: int) -> None:
+        self.program.run(step)
+        parts = self.tensor(out, width).split([linear.out_features for linear in linears], 1)
+        for linear, part in zip(linears, parts, strict=True):
+            part.copy_(linear(self.tensor(x, linear.in_features)))
+
+    def _adapt(self, step: int, x: Variable, linear: Any, out: Variable, first: int, width: int) -> None:
+        self.program.run(step)
+        linear.lora.add(
+            self.tensor(x, linear.in_features), self.tensor(out, width)[:, first:][:, : linear.out_features]
+        )
+
+
+class Scripts:
+    """The scripts that were used last, by their tokens, their weights and whatever else `write` takes."""
+
+    def __init__(self, weights: Weights, write: Callable[..., None], most: int) -> None:
+        self._weights, self._write, self._most = weights, write, most
+        self._scripts: dict[tuple[object, ...], Script] = {}
+
+    def get(self, tokens: int, *settings: int) -> Script:
+        key = (self._weights.pager_in_use, tokens, *settings)
+        script = self._scripts.pop(key, None)
+        if script is None:
+            script = Script(self._weights, tokens)
+            self._write(script, *settings)
+            if len(self._scripts) == self._most:
+                del self._scripts[next(iter(self._scripts))]
+        self._scripts[key] = script
+        return script
