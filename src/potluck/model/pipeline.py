@@ -19,6 +19,7 @@ from potluck.memory.process import trim_heap
 from potluck.memory.tier import Tier
 from potluck.model.card.stage import CardStage
 from potluck.model.forward_batch import ForwardBatch
+from potluck.model.fused import FusedStep
 from potluck.model.layer_hooks import LayerHooks
 from potluck.model.meta_model import MetaModel
 from potluck.model.stage import LocalStage, Stage
@@ -53,8 +54,6 @@ class Pipeline:
         self._threads = ThreadChooser(torch.get_num_threads())
         self._closed = self._streams = False
         self._last_tokens = 0
-        steps = [stage.fused if isinstance(stage, LocalStage) else None for stage in stages]
-        self._fused = steps[-1] if steps and all(steps) else None  # whose embedding and head then serve too
 
     @property
     def head_backend(self) -> Backend:
@@ -67,6 +66,12 @@ class Pipeline:
         """The last stage, if it computes the whole head on its card."""
         last = self.stages[-1]
         return last if isinstance(last, CardStage) and last.head else None
+
+    @property
+    def _fused(self) -> FusedStep | None:
+        """The last stage's fused step, if every stage has one. Its embedding and its head then serve too."""
+        steps = [stage.fused if isinstance(stage, LocalStage) else None for stage in self.stages]
+        return steps[-1] if all(steps) else None
 
     def new_sequence(self) -> int:
         return next(self._numbers)
@@ -179,8 +184,8 @@ class Pipeline:
 
     def _pass(self, tokens: Sequence[int], batch: ForwardBatch, logit_rows: int) -> torch.Tensor:
         self._prepare(len(batch), logit_rows)
-        if self._fused and self._fused.embedding:
-            return self._through_stages(self._fused.embedding(tokens), batch)
+        if (step := self._fused) and step.embedding:
+            return self._through_stages(step.embedding(tokens), batch)
         if self.hooks.needs_tokens:
             batch = replace(batch, tokens=tuple(tokens))
         embed = self.hooks.embed_directly if self._info.fused or self._info.fused_on_card else self.hooks.embed
@@ -199,8 +204,8 @@ class Pipeline:
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
         if stage := self._head_stage:
             return stage.logits(hidden)
-        if self._fused and self._fused.head:
-            return self._fused.head(hidden)
+        if (step := self._fused) and step.head:
+            return step.head(hidden)
         return self.hooks.head(hidden.to("cpu", torch.float32))
 
     def _prepare(self, tokens: int, logit_rows: int) -> None:

@@ -28,7 +28,9 @@ def self_check(meta: MetaModel, sources: Sources, info: ModelInfo, ram_bytes: in
     # The last layers are a stage of their own, to catch layers that hand each other more than the hidden state.
     last, count = info.cuts[-2:]
     placements = [Placement(layers, ram) for layers in (range(last), range(last, count)) if layers]
-    pipeline, _ = assemble(meta, sources, info, Allocation(placements, ram, least_tile_bytes(info)), Reader())
+    pipeline, stages = assemble(meta, sources, info, Allocation(placements, ram, least_tile_bytes(info)), Reader())
+    for stage in stages:
+        stage.run_plainly()
     try:
         error = _disagreement(pipeline, info.vocabulary)
     except UnsupportedError as failure:

@@ -13,6 +13,7 @@ from potluck.memory.pager import Pager
 from potluck.model import fused
 from potluck.model.attention_hooks import NoCache, attention_in_use
 from potluck.model.cached_attention import CachedAttention, hook_attention
+from potluck.model.experts import PagedExperts
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.kv_cache import KVCache, Run
 from potluck.model.layer_hooks import Call, LayerHooks
@@ -73,6 +74,13 @@ class LocalStage:
         self.fused = None
         if layers and not accelerator:
             self.fused = fused.fuse(meta, hooks, weights, self.store, self._attend)
+
+    def run_plainly(self) -> None:
+        """From now on use the stock layers, and round no activations: that would magnify the smallest difference."""
+        self.fused, self.weights.exact = None, True
+        for module in (module for index in self.layers for module in self._meta.layers[index].modules()):
+            if isinstance(module.forward, PagedExperts):
+                module.forward.fused = None
 
     def load(self) -> Iterator[int]:
         """Read the resident weights, and yield the size of each tile."""

@@ -42,7 +42,7 @@ class Weights:
     pager: TileSource
     self_draft_pager: TileSource | None = None
     _whole_pages = False
-    _exact = False  # whether matmuls must leave activations unrounded
+    exact = False  # whether matmuls must leave activations unrounded
 
     def __init__(self, placement: Placement, ram: Tier, tile_bytes: int, self_draft: Sources | None = None) -> None:
         self.placement, self.device, self.dtype = placement, placement.device, placement.dtype
@@ -113,7 +113,7 @@ class Weights:
     def matmul(
         self, x: torch.Tensor, rows: int, columns: int, transposed: bool = False, onto: torch.Tensor | None = None
     ) -> Matmul:
-        return self.backend.matmul(x, rows, columns, transposed, onto, self._exact)
+        return self.backend.matmul(x, rows, columns, transposed, onto, self.exact)
 
     def _apply(
         self, x: torch.Tensor, matrix: Matrix, transposed: bool, tiles: Tiles, onto: torch.Tensor | None = None

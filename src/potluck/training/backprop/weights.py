@@ -21,7 +21,7 @@ from potluck.training.backprop.tape import Tape
 class TrainWeights(Weights):
     """A stage's matrices. With `masters` they are trained themselves, and their tiles are pieces of that state."""
 
-    _exact = True
+    exact = True
 
     def __init__(
         self, placement: Placement, ram: Tier, tile_bytes: int, gradients: Gradients, masters: TrainState | None
