@@ -144,7 +144,7 @@ def best_flags(file: Path, tokens: list[int], cap_mib: int | None, key: str = "d
     return tuning.fastest(
         WORK / "trials" / f"llama.cpp-{file.stem}-{cap_mib}-{key}.json",
         *tuning.llama_choices(cap_mib is not None, long_prompt),
-        lambda flags: llama.generate(file, tokens if long_prompt else tokens[-8:], count, cap_mib, flags)[key],
+        lambda flags: llama.generate(file, tokens, count, cap_mib, flags)[key],
     )
 
 

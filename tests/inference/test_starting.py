@@ -8,14 +8,18 @@ from types import SimpleNamespace
 
 import filelock
 import pytest
+import torch
 
 import potluck
 from bench.first_token import lay_out
 from bench.shapes import SMALL_LLAMA, SMALL_QWEN
+from families import write_checkpoint
+from potluck.checkpoint.locate import Checkpoint
 from potluck.inference import backlog, loader
 from potluck.inference.speculative.drafters import NgramDrafter, SelfDrafter
 from potluck.memory.disk_file import DiskFile
-from potluck.model import quantised
+from potluck.model import attention_hooks, files, quantised
+from potluck.model.selfcheck import self_check
 from potluck.planner import decide
 from potluck.units import MIB
 
@@ -81,6 +85,31 @@ def test_each_expert_costs_a_few_calls(tmp_path, monkeypatch, kind):
     few, many = 16, 256
     matrices = 3 * SMALL_QWEN.layers * (many - few)
     assert (calls(many) - calls(few)) / matrices < 200
+
+
+@pytest.mark.parametrize(("family", "settings"), [("granite", {}), ("olmoe", {"num_experts": 8}), ("bloom", {})])
+def test_a_large_self_check_reads_a_sample_of_the_layers(tmp_path, monkeypatch, disk, family, settings):
+    write_checkpoint(tmp_path, family, settings | {"num_hidden_layers": 24}, torch.bfloat16)
+    monkeypatch.setattr(files, "_WHOLE_CHECK_BYTES", 0)
+    monkeypatch.setattr(files, "TESTED_FAMILIES", ())
+    files.ModelFiles(Checkpoint(str(tmp_path))).check_family(0)
+    assert 0 < sum(disk) < (tmp_path / "model.safetensors").stat().st_size
+
+
+def test_the_sample_has_a_layer_that_is_unlike_the_others(tmp_path, monkeypatch):
+    kinds = ["full_attention"] * 5 + ["sliding_attention"] + ["full_attention"] * 2
+    settings = {"num_hidden_layers": 8, "layer_types": kinds, "sliding_window": 4, "use_sliding_window": True}
+    write_checkpoint(tmp_path, "qwen3", settings, torch.bfloat16)
+    model = files.ModelFiles(Checkpoint(str(tmp_path)))
+    self_check(model.new_meta_model(), model.sources(None), model.info(None), 0, sampled=True)
+
+    def wrong_in_windows(*arguments, rule=attention_hooks.Rule, **named):
+        right = rule(*arguments, **named)
+        return replace(right, scale=2 * right.scale) if right.window else right
+
+    monkeypatch.setattr(attention_hooks, "Rule", wrong_in_windows)
+    with pytest.raises(potluck.UnsupportedError, match="differ"):
+        self_check(model.new_meta_model(), model.sources(None), model.info(None), 0, sampled=True)
 
 
 def test_a_large_self_draft_is_made_between_tokens_and_changes_none(llama_copy, monkeypatch, drafting_itself):

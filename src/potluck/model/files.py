@@ -19,7 +19,7 @@ from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE, Checkpoint
 from potluck.checkpoint.safetensors import MAX_JSON_BYTES, read_json
 from potluck.data.prompts import Prompter
 from potluck.data.text import checked, open_text
-from potluck.errors import UsageError
+from potluck.errors import UnsupportedError, UsageError
 from potluck.formats import BF16, F16, FLOAT_FORMATS, FUSED_FORMATS, QUANT_FORMATS, Format
 from potluck.memory.process import allow_many_files, drop_library_code
 from potluck.model.adapted import fit_adapter
@@ -33,7 +33,9 @@ from potluck.model.structure import is_latent
 from potluck.model.values import fingerprint
 from potluck.model.weight_map import Source, Sources, find_sources
 from potluck.planner.model_info import ModelInfo
+from potluck.units import GIB
 
+_WHOLE_CHECK_BYTES = GIB  # a larger model's self-check takes a sample of its layers
 _MANY_FILES = 32  # each is opened twice, and macOS allows 256 at first
 
 
@@ -150,7 +152,16 @@ class ModelFiles:
         def check() -> bool:
             task = f"Checking the {self.meta.family} family against transformers"
             self._progress(task, 0, 1)
-            self_check(self.new_meta_model(), sources or self._stored, self.info(None), room_bytes)
+            stored, info = sources or self._stored, self.info(None)
+            sampled = info.paged_bytes > _WHOLE_CHECK_BYTES
+            try:
+                self_check(self.new_meta_model(), stored, info, room_bytes, sampled)
+            except UnsupportedError:
+                if not sampled:
+                    raise
+                self_check(
+                    self.new_meta_model(), stored, info, room_bytes
+                )  # it may have needed a layer that was left out
             self._progress(task, 1, 1)
             return True
 

@@ -7,6 +7,7 @@ from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
 from potluck.model.assemble import assemble
 from potluck.model.forward_batch import ForwardBatch
+from potluck.model.layer_sample import keep_sample
 from potluck.model.meta_model import MetaModel
 from potluck.model.pipeline import Pipeline
 from potluck.model.weight_map import Sources
@@ -22,8 +23,13 @@ _TOKENS = 8
 _TOLERANCE = 2e-3  # of the logits' spread
 
 
-def self_check(meta: MetaModel, sources: Sources, info: ModelInfo, ram_bytes: int) -> None:
-    """Refuse the family unless it passes. It takes three passes, in float32 on the CPU, and uses `meta` up."""
+def self_check(meta: MetaModel, sources: Sources, info: ModelInfo, ram_bytes: int, sampled: bool = False) -> None:
+    """Refuse the family unless it passes. It takes three passes, in float32 on the CPU, and uses `meta` up.
+
+    If `sampled`, the passes go through one layer of each kind.
+    """
+    if sampled:
+        keep_sample(meta)
     ram = Tier(ram_bytes)
     # The last layers are a stage of their own, to catch layers that hand each other more than the hidden state.
     last, count = info.cuts[-2:]
