@@ -1,4 +1,4 @@
-"""Finding a peer's fastest settings by trial. Every trial is recorded, and none is repeated."""
+"""Finding a peer's fastest settings by trial. Trials are recorded, so later runs need none."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -15,24 +15,31 @@ _CLEAR_GAIN = 1.02  # a smaller one is noise, and the peer's own default is then
 
 
 def fastest(record: Path, start: Settings, changes: Sequence[Settings], speed: Callable[[Settings], float]) -> Settings:
-    """Try each change in turn, on top of those that have helped so far."""
-    trials = json.loads(record.read_text()) if record.exists() else {}
-    best, best_speed = start, 0.0
-    for change in [{}, *changes]:
-        settings = best | change
+    """Try each change in turn, on top of those that have helped so far.
+
+    A busy machine only ever slows a trial, so settings count by their best one. A winner must also win a second time.
+    """
+    trials: dict[str, list[float]] = json.loads(record.read_text()) if record.exists() else {}
+
+    def best_of(count: int, settings: Settings) -> float:
         name = json.dumps(settings, sort_keys=True)
-        if name not in trials:
+        speeds = trials.setdefault(name, [])
+        while len(speeds) < count:
             try:
-                trials[name] = speed(settings)
-                log(f"  trying {name}: {trials[name]:.2f} tokens/s")
+                speeds.append(speed(settings))
+                log(f"  trying {name}: {speeds[-1]:.2f} tokens/s")
             except RunFailed as failure:
+                speeds.append(0.0)
                 log(f"  trying {name}: {failure}")
-                trials[name] = 0.0
             record.parent.mkdir(parents=True, exist_ok=True)
             record.write_text(json.dumps(trials, indent=1))
-        if trials[name] > _CLEAR_GAIN * best_speed:
-            best, best_speed = settings, trials[name]
-    if not best_speed:
+        return max(speeds[:count])
+
+    best = start
+    for change in changes:
+        if all(_CLEAR_GAIN * best_of(count, best) < best_of(count, best | change) for count in (1, 2)):
+            best = best | change
+    if not best_of(1, best):
         record.unlink()
         raise RunFailed(f"{record.stem} ran with none of its settings")
     return best
@@ -44,7 +51,7 @@ def llama_choices(capped: bool, long_prompt: bool) -> tuple[Settings, list[Setti
     start = {"--threads": threads, "--flash-attn": "on"}
     changes: list[Settings] = [{"--flash-attn": "off"}]
     if long_prompt:
-        changes += [{"--ubatch-size": 128}, {"--ubatch-size": 1024}]
+        changes += [{"--ubatch-size": 128}, {"--ubatch-size": 256}]
     if not capped:
         return start, [*changes, {"--load-mode": "none"}, {"--no-repack": True}]
     # Repacked weights cannot be paged out, and warming up would read the whole file.
