@@ -4,7 +4,24 @@ import gguf
 import numpy as np
 import torch
 
-from potluck.formats import FP8, MXFP4, MXFP4_PAIRS, NF4, Q2_K, Q3_K, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, TABLES, Format
+from potluck.formats import (
+    AFFINE_FORMATS,
+    FP8,
+    HEADED_FORMATS,
+    MXFP4,
+    MXFP4_PAIRS,
+    NF4,
+    NVFP4_PAIRS,
+    Q2_K,
+    Q3_K,
+    Q4_1,
+    Q4_K,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    TABLES,
+    Format,
+)
 
 # Where the float16 factors of ggml's blocks are, if not at the start.
 _FACTORS = {Q6_K: (208,), Q2_K: (80, 82), Q3_K: (108,)} | dict.fromkeys((Q4_1, Q5_1, Q4_K, Q5_K), (0, 2))
@@ -21,6 +38,13 @@ def random_weights(format, rows, columns, seed=0, spread=1.0):
     blocks = random.integers(256, size=(rows * columns // format.block, format.block_bytes), dtype=np.uint8)
     if format in (MXFP4, MXFP4_PAIRS):
         blocks[:, 0] = random.integers(124, 127, len(blocks)) + round(np.log2(spread))
+    elif format in HEADED_FORMATS:
+        heads, codes = blocks.view(np.float32), blocks[:, 4:8] % 127
+        heads[:, 0] = np.float16(random.uniform(0.5, 1, len(blocks)))
+        heads[:, 1] = -heads[:, 0] * random.integers(16, size=len(blocks))
+        blocks[:, 4:8] = codes if format == NVFP4_PAIRS else blocks[:, 4:8]
+        unit = 2.0 ** round(np.log2(spread / _expand(blocks, format).square().mean().sqrt().item()))
+        heads[:, : 1 if format == NVFP4_PAIRS else 2] *= unit
     else:
         dtype, places = (np.float32, (0,)) if format in (NF4, FP8) else (np.float16, _FACTORS.get(format, (0,)))
         blocks[:, 4:][(blocks[:, 4:] & 127 == 127) & (format == FP8)] = 0  # NaN
@@ -44,6 +68,16 @@ def uniform_weights(format):
 
 
 def _expand(blocks, format):
+    if format in HEADED_FORMATS:
+        head, body = torch.from_numpy(blocks[:, :8].copy()), torch.from_numpy(blocks[:, 8:].copy())
+        scales, offsets = head.view(torch.float32).split(1, dim=1)
+        levels = (
+            body.view(torch.int8) if format in AFFINE_FORMATS[8] else torch.stack([body & 15, body >> 4], 2).flatten(1)
+        )
+        if format != NVFP4_PAIRS:
+            return levels * scales + offsets
+        scales = scales * head[:, 4:].view(torch.float8_e4m3fn).float()
+        return torch.tensor(TABLES[format])[levels.long()] * scales.repeat_interleave(16, 1)
     if format == MXFP4_PAIRS:
         places = np.stack([blocks[:, 1:] & 15, blocks[:, 1:] >> 4], axis=2).reshape(-1, 32)
         return _expand(np.hstack([blocks[:, :1], places[:, :16] | places[:, 16:] << 4]), MXFP4)

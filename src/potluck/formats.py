@@ -63,6 +63,15 @@ IQ2_XXS = Format("iq2_xxs", 66, 256)
 MXFP4_PAIRS = Format("mxfp4_pairs", 17, 32)  # neighbours share a byte, the first in its low half
 NF4 = Format("nf4", 20, 32)  # the scale is float32, and the first of two neighbours is in the high half
 FP8 = Format("fp8", 36, 32)  # the scale is float32, and the values are E4M3
+# These have a head of 8 bytes, and then values in order: nibbles as in MXFP4_PAIRS, or signed bytes. NVFP4's head is a
+# float32 factor and an E4M3 scale for each 16 values. The others' is a float32 scale and a float32 offset.
+HEAD_BYTES = 8
+NVFP4_PAIRS = Format("nvfp4_pairs", 40, 64)
+AFFINE_FORMATS = {
+    bits: tuple(Format(f"affine{bits}_{block}", HEAD_BYTES + block * bits // 8, block) for block in blocks)
+    for bits, blocks in ((4, (128, 64, 32)), (8, (64, 32)))
+}
+HEADED_FORMATS = (*AFFINE_FORMATS[4], *AFFINE_FORMATS[8], NVFP4_PAIRS)
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 _NORMAL_QUANTILES = (
@@ -70,7 +79,9 @@ _NORMAL_QUANTILES = (
     -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
-TABLES = {MXFP4: _E2M1, MXFP4_PAIRS: _E2M1, NF4: _NORMAL_QUANTILES}
+TABLES = {MXFP4: _E2M1, MXFP4_PAIRS: _E2M1, NVFP4_PAIRS: _E2M1, NF4: _NORMAL_QUANTILES}
+# The magnitude of each byte as an E4M3 number. A scale has no sign.
+E4M3 = tuple((code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(128)) * 2
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 # Those that the kernels take. ggml's others are expanded by the gguf package.
@@ -79,5 +90,5 @@ GGML_FORMATS = (
     *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K),
     *(IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS),
 )
-FUSED_FORMATS = (*FLOAT_FORMATS, *GGML_FORMATS, MXFP4_PAIRS, NF4, FP8)
+FUSED_FORMATS = (*FLOAT_FORMATS, *GGML_FORMATS, MXFP4_PAIRS, NF4, FP8, *HEADED_FORMATS)
 QUANT_FORMATS = {"int8": Q8_0, "int4": Q4_0}

@@ -151,23 +151,6 @@ def test_bitsandbytes_nf4(copy):
     torch.testing.assert_close(span, tensors[name].flatten()[70:1070])
 
 
-@pytest.mark.parametrize(
-    ("scheme", "name"),
-    [
-        ({"quant_method": "gptq"}, "gptq"),
-        ({"quant_method": "awq"}, "awq"),
-        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "bitsandbytes int8"),
-        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes fp4"),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "pack-quantized"),
-        ({"bits": 4, "group_size": 64}, "MLX"),
-    ],
-)
-def test_other_schemes_are_refused_by_name(llama_copy, scheme, name):
-    edit_config(llama_copy, quantization_config=scheme)
-    with pytest.raises(potluck.UnsupportedError, match=f"quantised with .*{name}"):
-        potluck.load(llama_copy)
-
-
 @pytest.mark.parametrize("form", ["zip", "before torch 1.6", "sharded"])
 def test_pytorch_model_bin(llama_copy, stock, form):
     (llama_copy / "model.safetensors").unlink()

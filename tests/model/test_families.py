@@ -97,7 +97,7 @@ def test_a_family_that_would_run_wrongly_fails_its_self_check(tmp_path, monkeypa
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal"),
         ({"is_causal": False}, "llama family: its attention is not causal"),
         ({"model_type": "newfangled"}, "does not know .* newfangled"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
     ],
 )
 def test_other_kinds_of_model(llama_copy, settings, message):

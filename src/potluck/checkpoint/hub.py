@@ -19,7 +19,9 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from potluck.checkpoint.gguf import sets
 from potluck.checkpoint.gguf.model import open_here
-from potluck.checkpoint.packed import NF4_STATE, unpack
+from potluck.checkpoint.packed.floats import NF4_STATE
+from potluck.checkpoint.packed.index import unpack
+from potluck.checkpoint.packed.schemes import MODELOPT_FILE
 from potluck.checkpoint.safetensors import index_file, index_header, read_json
 from potluck.checkpoint.shards import entry_among, files_behind, is_pickled, no_weights
 from potluck.checkpoint.tensors import Read, StoredTensor
@@ -58,7 +60,7 @@ class Repository:
             if not (entry := entry_among(files)):
                 raise no_weights(name, files)
             self.folder = Path(self._download("config.json", self._revision, tqdm_class=self._bar())).parent
-            patterns = [*_SETTINGS, *_TEMPLATES, "tokenizer.json"]
+            patterns = [*_SETTINGS, *_TEMPLATES, "tokenizer.json", MODELOPT_FILE]
             if entry.endswith(".json"):
                 patterns.append(entry)
             if with_code or "tokenizer.json" not in files:

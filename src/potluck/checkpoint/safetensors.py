@@ -21,6 +21,7 @@ DTYPES = {
     "F64": Format("float64", 8),
     "I64": Format("int64", 8),
     "I32": Format("int32", 4),
+    "U32": Format("uint32", 4),
     "I16": Format("int16", 2),
     "I8": Format("int8", 1),
     "U8": Format("uint8", 1),

@@ -48,7 +48,7 @@ def is_pickled(file: str) -> bool:
 
 def index_folder(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of the checkpoint in `folder`, by its name there."""
-    from potluck.checkpoint.packed import unpack  # and with it numpy
+    from potluck.checkpoint.packed.index import unpack  # and with it numpy
 
     paths = [folder / name for name in weight_files(folder)]
     files = [index_pickled(path) if is_pickled(path.name) else index_file(path) for path in paths]

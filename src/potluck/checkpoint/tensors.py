@@ -23,6 +23,11 @@ class Recipe(Protocol):
     @property
     def unit_bytes(self) -> int: ...
     def inputs(self, first: int, count: int) -> list["StoredTensor"]: ...
+
+
+class Maker(Recipe, Protocol):
+    """One that needs no compiled kernels."""
+
     def make(self, first: int, count: int, inputs: list[Bytes]) -> Bytes: ...
 
 

@@ -6,16 +6,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 
 from potluck.backends.generic.quantise import dequantise
+from potluck.checkpoint.packed.repacking import Turned, sorted_by
 from potluck.checkpoint.safetensors import DTYPES
-from potluck.checkpoint.tensors import Bytes, StoredTensor
+from potluck.checkpoint.tensors import Bytes, Maker, StoredTensor
 from potluck.errors import ReadError
 from potluck.memory.buffers import ALIGNMENT, allocate, span_bytes
 from potluck.memory.disk_file import DiskFile
+from potluck.memory.repack import column_order, sort_columns, turn
 from potluck.units import MIB
 
 _MADE_BYTES = MIB  # of a recipe's, at a time
@@ -79,8 +82,14 @@ class Reader:
         else:
             self._read(stored, False, stored.offset, data, len(data))
         if stored.format.quantised:
-            return dequantise(data, stored.format, torch.float32).view(stored.shape)
+            return unsorted(dequantise(data, stored.format, torch.float32).view(stored.shape), self.order_of(stored))
         return data.view(getattr(torch, stored.format.name)).view(stored.shape)
+
+    def order_of(self, stored: StoredTensor) -> torch.Tensor | None:
+        """The model's columns in the order in which `read_into` gives them, unless that is their own."""
+        groups = sorted_by(stored)
+        order = column_order(stored, self.read_small(_as_bytes(groups)).numpy()) if groups else None
+        return None if order is None else torch.from_numpy(order)
 
     def choose_mode(self, samples: Sequence[StoredTensor]) -> bool:
         """Time direct against buffered reads, each on its own samples. Keep the better, and say if it is direct."""
@@ -104,12 +113,17 @@ class Reader:
         self._files.clear()
 
     def _make(self, stored: StoredTensor, into: torch.Tensor, read: Callable[[StoredTensor], Bytes]) -> torch.Tensor:
-        assert stored.recipe
-        recipe, units, target = stored.recipe, stored.units(), into.numpy()
+        if isinstance(stored.recipe, Turned):
+            turn(stored, into.numpy(), read)
+            return into
+        recipe, units, target = cast(Maker, stored.recipe), stored.units(), into.numpy()
         step = max(1, _MADE_BYTES // recipe.unit_bytes)
         for first in units[::step]:
             count, start = min(step, units.stop - first), first * recipe.unit_bytes - stored.offset
-            made = recipe.make(first, count, [read(one) for one in recipe.inputs(first, count)])
+            inputs = [read(one) for one in recipe.inputs(first, count)]
+            made = recipe.make(first, count, inputs)
+            if sorted_by(stored):
+                sort_columns(stored, made, inputs[-1])
             if 0 <= start <= len(target) - made.size:
                 np.copyto(target[start : start + made.size].reshape(made.shape), made)
             else:
@@ -144,5 +158,10 @@ class Reader:
         return file
 
 
+def unsorted(values: torch.Tensor, order: torch.Tensor | None) -> torch.Tensor:
+    """Whole rows, with their columns back in the model's order."""
+    return values if order is None else values.index_select(-1, order.argsort())
+
+
 def _as_bytes(stored: StoredTensor) -> StoredTensor:
-    return StoredTensor(stored.name, (stored.size_bytes,), DTYPES["U8"], stored.path, stored.offset)
+    return StoredTensor(stored.name, (stored.size_bytes,), DTYPES["U8"], stored.path, stored.offset, stored.recipe)

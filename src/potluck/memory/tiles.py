@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
+
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.memory.buffers import ALIGNMENT, span_bytes
 from potluck.units import MIB, round_up
@@ -31,6 +33,7 @@ class Matrix:
     sparse: bool = False
     layer: str | None = None  # for an expert's: the name of its module of experts
     expert: int = 0  # and its number there
+    order: torch.Tensor | None = None  # for one in act-order: the model's columns, as its tiles have them
 
 
 def cut(parts: Sequence[StoredTensor], tile_bytes: int, sparse: bool = False, whole_pages: bool = False) -> Matrix:

@@ -16,12 +16,15 @@ from potluck.backends.cpu.matmul import compile_kernels
 from potluck.cache import remember
 from potluck.checkpoint.adapter import Adapter
 from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE, Checkpoint, local_copy
+from potluck.checkpoint.packed.repacking import costly_scales, whole_bytes
 from potluck.checkpoint.safetensors import MAX_JSON_BYTES, read_json
+from potluck.checkpoint.tensors import StoredTensor
 from potluck.data.prompts import Prompter
 from potluck.data.text import checked, open_text
 from potluck.errors import UnsupportedError, UsageError
 from potluck.formats import BF16, F16, FLOAT_FORMATS, FUSED_FORMATS, QUANT_FORMATS, Format
 from potluck.memory.process import allow_many_files, drop_library_code
+from potluck.memory.repack import REPACKING_KERNELS
 from potluck.model.adapted import fit_adapter
 from potluck.model.fused import load_step_kernels
 from potluck.model.lora import is_factor, is_transposed
@@ -62,6 +65,7 @@ class ModelFiles:
         self.adapted = fit_adapter(self.meta, adapter, self.name) if adapter else {}
         self.formats = [self.meta.stated_format]  # of its matrices, the commonest first; a guess until `fetch`
         self._formats_by_name: dict[str, Format] = {}
+        self._repacked: list[StoredTensor] = []  # the parts that kernels rearrange as they are read
         self._gguf_sources = find_sources(self.meta, self.checkpoint.headers()) if self.checkpoint.gguf else None
         if self._gguf_sources:
             self._note_formats(self._gguf_sources)
@@ -85,6 +89,7 @@ class ModelFiles:
         native = self.formats[0]
         if native.quantised:
             native = F16 if self.meta.stated_format == F16 else BF16
+        info = replace(info, row_bytes=max(info.row_bytes, 0 if format else whole_bytes(self._repacked)))
         return replace(info, stored_format=self.formats[0], native_format=native)
 
     def formats_in_use(self, quant: str | None) -> set[Format]:
@@ -104,7 +109,7 @@ class ModelFiles:
         drop_library_code()
         for format in self.formats_in_use(quant):
             compile_kernels(format, transposed)
-        load_kernels("attention")
+        load_kernels("attention", *(REPACKING_KERNELS if self._repacked else ()))
         load_step_kernels(self.meta)
 
     @property
@@ -192,6 +197,7 @@ class ModelFiles:
     def _note_formats(self, stored: Sources) -> None:
         sources = {**stored, **{name: source for name, source in self.adapted.items() if not is_factor(name)}}
         self.formats = formats_by_size(sources.values()) or self.formats
+        self._repacked = [part for source in sources.values() for part in source.parts if costly_scales(part)]
         self._formats_by_name = {name: source.parts[0].format for name, source in sources.items()}
 
     def _check_base(self, adapter: Adapter) -> None:

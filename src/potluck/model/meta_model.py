@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import nn
 
-from potluck.checkpoint.packed import check_scheme
+from potluck.checkpoint.packed.schemes import check_scheme, stated_config
 from potluck.checkpoint.safetensors import read_json
 from potluck.errors import RemoteCodeError, UnsupportedError, UsageError, first_line
 from potluck.formats import BF16, F32, FLOAT_FORMATS
@@ -44,7 +44,7 @@ _CAUSAL_NAMES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
     settings = read_json(folder / "config.json")
     family = str(settings.get("model_type", "unnamed"))
-    check_scheme(settings, name)
+    check_scheme(stated_config(folder), name)
     built_in = _BUILT_IN.get(family) if _BUILT_IN.get(family) in transformers.CONFIG_MAPPING else None
     family = built_in or family
     own_code = not built_in and "AutoModelForCausalLM" in (settings.get("auto_map") or ())

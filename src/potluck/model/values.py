@@ -9,11 +9,12 @@ from dataclasses import replace
 import torch
 
 from potluck.backends.generic.quantise import dequantise, dtype_of, quantise
+from potluck.checkpoint.packed.repacking import costly_scales, sorted_by, whole_bytes
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UsageError
 from potluck.formats import BF16, F16, Format
 from potluck.memory.buffers import allocate, span_bytes
-from potluck.memory.disk import Reader, write_streaming
+from potluck.memory.disk import Reader, unsorted, write_streaming
 from potluck.memory.tiles import cut
 from potluck.model.meta_model import MetaModel
 from potluck.model.weight_map import Source, Sources
@@ -43,12 +44,15 @@ def _matrices(source: Source) -> list[Source]:
 
 def stored_rows(parts: Sequence[StoredTensor], piece_bytes: int = _PIECE_BYTES) -> Iterator[torch.Tensor]:
     """The same, as they are stored, whether transposed or not."""
-    tiles = cut(parts, int(piece_bytes * min(1, parts[0].format.value_bytes / 2))).tiles
+    piece_bytes = int(piece_bytes * min(1, parts[0].format.value_bytes / 2))
+    tiles = cut(parts, max(piece_bytes, whole_bytes(parts))).tiles
     buffer = allocate(max(tile.span_bytes for tile in tiles))
     with contextlib.closing(Reader()) as reader:
         for tile in tiles:
-            data = reader.read_into(tile.stored, buffer)
-            yield dequantise(data, tile.stored.format, torch.float32).view(tile.stored.shape)
+            stored, order = tile.stored, reader.order_of(tile.stored)
+            rows = reader.read_into(stored, buffer).view(stored.shape[0], -1)
+            for piece in rows.split(max(1, piece_bytes // rows.shape[1])):
+                yield unsorted(dequantise(piece.flatten(), stored.format, torch.float32).view(len(piece), -1), order)
 
 
 def read_whole(source: Source) -> torch.Tensor:
@@ -63,13 +67,14 @@ def read_span(reader: Reader, source: Source, start: int, count: int) -> torch.T
         return torch.cat(values)[start % size :][:count]
     pieces, top = [], 0
     for part in source.parts:
-        size, block = math.prod(part.shape), part.format.block
+        size, block = math.prod(part.shape), part.shape[1] if sorted_by(part) else part.format.block
         first, end = max(start - top, 0), min(start + count - top, size)
         if first < end:
             low = first // block * block
             piece = replace(part, shape=(size,)).rows(low, round_up(end, block) - low)
             data = reader.read_into(piece, allocate(span_bytes(piece.offset, piece.size_bytes)))
-            pieces.append(dequantise(data, part.format, torch.float32)[first - low : end - low])
+            blocks = unsorted(dequantise(data, part.format, torch.float32).view(-1, block), reader.order_of(part))
+            pieces.append(blocks.flatten()[first - low : end - low])
         top += size
     return torch.cat(pieces)
 
@@ -138,5 +143,6 @@ def sampled_rows(sources: Sources) -> list[StoredTensor]:
     """The rows that `fingerprint` reads."""
     names = sorted(name for name, source in sources.items() if len(source.shape) > 1)
     parts = [sources[name].parts[0] for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]]
+    parts = [costly_scales(part) or part for part in parts]
     rows = [part.item(min(5, part.shape[0] - 1)) for part in parts]
     return [row.rows(0, min(round_up(_SAMPLED_VALUES, row.format.block), row.shape[0])) for row in rows]

@@ -1,6 +1,7 @@
 """The matrices of one stage, and matmuls with them."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Protocol
@@ -8,9 +9,12 @@ from typing import Protocol
 import torch
 
 from potluck.backends.generic.matmul import Matmul
+from potluck.checkpoint.packed.repacking import sorted_by
+from potluck.checkpoint.packed.schemes import READ
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UnsupportedError
 from potluck.formats import FLOAT_FORMATS
+from potluck.memory.disk import Reader, unsorted
 from potluck.memory.pager import Pager, Phase
 from potluck.memory.tier import Tier
 from potluck.memory.tiles import Matrix, Tile, cut
@@ -95,6 +99,11 @@ class Weights:
         return addresses
 
     def read(self, matrix: Matrix) -> Tiles:
+        """For those who multiply by themselves, and so take columns to be in the model's order."""
+        if self.in_use(matrix).order is not None:
+            raise UnsupportedError(
+                f"{self.names[matrix]} is in act-order, which its layer cannot use. Use the original."
+            )
         return self.pager_in_use.read(self.in_use(matrix))
 
     def expect(self, shares: Mapping[Matrix, float]) -> None:
@@ -105,7 +114,7 @@ class Weights:
         self, x: torch.Tensor, matrix: Matrix, transposed: bool = False, lora: Lora | None = None
     ) -> torch.Tensor:
         """x @ matrix.T, or x @ matrix, for x as (tokens, width). The result is on x's device, in x's dtype."""
-        out = self._apply(x, matrix, transposed, self.read(matrix))
+        out = self._apply(x, matrix, transposed, self.pager_in_use.read(self.in_use(matrix)))
         if lora:
             lora.add(x, out)
         return out
@@ -120,6 +129,17 @@ class Weights:
     ) -> torch.Tensor:
         if x.shape[1] != (matrix.rows if transposed else matrix.columns):
             raise ValueError(f"cannot multiply {tuple(x.shape)} with a matrix of {matrix.rows} by {matrix.columns}")
+        order = self.in_use(matrix).order
+        if order is not None and transposed:
+            out = unsorted(self._product(x, matrix, True, tiles), order.to(x.device))
+            return out if onto is None else onto.add_(out)
+        return self._product(
+            x if order is None else x.index_select(1, order.to(x.device)), matrix, transposed, tiles, onto
+        )
+
+    def _product(
+        self, x: torch.Tensor, matrix: Matrix, transposed: bool, tiles: Tiles, onto: torch.Tensor | None = None
+    ) -> torch.Tensor:
         matmul = self.matmul(x.to(self.device, self.dtype), matrix.rows, matrix.columns, transposed, onto)
         for tile, data in tiles:
             matmul.add(data, tile.stored.format, tile.first, tile.stored.shape[0])
@@ -127,11 +147,23 @@ class Weights:
 
     def _cut(self, name: str, source: Source) -> list[Matrix]:
         if len(source.shape) != 3:
-            return [cut(floating_parts(source), self.tile_bytes, False, self._whole_pages)]
+            return [self._matrix(source, False)]
         pieces = source.split(source.shape[0])
-        matrices = [cut(floating_parts(piece), self.tile_bytes, True, self._whole_pages) for piece in pieces]
+        matrices = [self._matrix(piece, True) for piece in pieces]
         layer = name.rpartition(".")[0]
         return [replace(matrix, layer=layer, expert=expert) for expert, matrix in enumerate(matrices)]
+
+    def _matrix(self, source: Source, sparse: bool) -> Matrix:
+        matrix = cut(floating_parts(source), self.tile_bytes, sparse, self._whole_pages)
+        if not any(map(sorted_by, source.parts)):
+            return matrix
+        with closing(Reader()) as reader:
+            first, *others = map(reader.order_of, source.parts)
+        if any(one is not first and (one is None or first is None or not one.equal(first)) for one in others):
+            raise UnsupportedError(
+                f"{source.parts[0].name} is joined to a matrix in another act-order. Use the original."
+            )
+        return matrix if first is None else replace(matrix, order=first.to(self.device))
 
 
 def floating_parts(source: Source) -> tuple[StoredTensor, ...]:
@@ -139,6 +171,6 @@ def floating_parts(source: Source) -> tuple[StoredTensor, ...]:
         if not part.format.quantised and part.format not in FLOAT_FORMATS:
             raise UnsupportedError(
                 f"{part.name} is stored as {part.format.name}, in no scheme that potluck knows. It reads float32, "
-                "float16, bfloat16, MXFP4, FP8, bitsandbytes NF4 and GGUF."
+                f"float16, bfloat16, {READ}."
             )
     return source.parts

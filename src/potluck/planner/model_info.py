@@ -25,7 +25,7 @@ class ModelInfo:
     layers: tuple[LayerInfo, ...]
     head: LayerInfo  # everything outside the layers but the embedding, whose rows are read on demand
     format: Format  # of most weights, as they are multiplied
-    row_bytes: int  # the longest row of any matrix, and so the smallest tile
+    row_bytes: int  # the smallest tile: the longest row of any matrix, or the largest matrix that is read whole
     token_bytes: int  # a bound on the activations alive at once, for each token of a pass
     kv_bytes: int  # the most that one token adds to one layer's KV cache, in float32
     vocabulary: int

@@ -45,7 +45,7 @@ def normal(card, *shape, dtype=DTYPE, seed=0):
 
 def width(format):
     """No multiple of a kernel's step, and a row's size is as unaligned as it can be."""
-    return {1: 77, 32: 160, 256: 768}[format.block]
+    return {1: 77, 32: 160, 64: 192, 128: 384, 256: 768}[format.block]
 
 
 def assert_close(actual, expected, dtype=DTYPE):

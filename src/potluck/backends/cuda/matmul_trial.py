@@ -8,7 +8,22 @@ from potluck.backends.accelerator import Accelerator
 from potluck.backends.generic.matmul import Matmul, Part
 from potluck.backends.generic.quantise import dtype_of
 from potluck.backends.verdicts import AWKWARD_LENGTHS, Trial
-from potluck.formats import FP8, MXFP4, MXFP4_PAIRS, NF4, Q2_K, Q3_K, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Format
+from potluck.formats import (
+    FP8,
+    HEADED_FORMATS,
+    MXFP4,
+    MXFP4_PAIRS,
+    NF4,
+    NVFP4_PAIRS,
+    Q2_K,
+    Q3_K,
+    Q4_1,
+    Q4_K,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Format,
+)
 
 if TYPE_CHECKING:
     from potluck.backends.cuda.matmul import MatmulKernels
@@ -72,6 +87,9 @@ def random_tile(format: Format, columns: int, random: torch.Generator) -> torch.
     blocks = torch.randint(256, (count, format.block_bytes), generator=random, dtype=torch.uint8)
     if format in (MXFP4, MXFP4_PAIRS):
         blocks[:, 0] = 124 + blocks[:, 0] % 3
+    elif format in HEADED_FORMATS:
+        blocks[:, :8] = torch.rand(count, 2, generator=random).add(1).div(1024).view(torch.uint8)
+        blocks[:, 4:8] &= 0x7B if format == NVFP4_PAIRS else 0xFF
     else:
         factors = blocks[:, _FACTORS.get(format, slice(0, 2))]
         kind = torch.float32 if format in (NF4, FP8) else torch.float16

@@ -10,7 +10,7 @@ further axes are made by `tl.join`, which keeps them within a thread.
 import triton
 import triton.language as tl
 
-from potluck.backends.cuda.unpack_iq import read_grid, read_iq4
+from potluck.backends.cuda.unpack_iq import look_up_nibbles, read_grid, read_iq4
 from potluck.backends.cuda.words import (
     align,
     cut,
@@ -24,6 +24,7 @@ from potluck.backends.cuda.words import (
     load_vector,
     load_words,
     low_half,
+    pick_bytes,
     split_four,
     spread_bits,
 )
@@ -65,6 +66,15 @@ def read_strips(row, strip, table, FORMAT: tl.constexpr):
     elif FORMAT == "q4_1" or FORMAT == "q5_1":
         words, scale, offset = _with_offset(row, strip, FORMAT)
         scales, offsets = tl.join(scale, scale), tl.join(offset, offset)
+    elif FORMAT == "nvfp4_pairs":
+        words, scales = _nvfp4(row + strip // 2 * 40, strip % 2, table)
+        offsets = scales * -128
+    elif FORMAT == "affine4_32" or FORMAT == "affine4_64" or FORMAT == "affine4_128":
+        words, scales, offsets = _affine(
+            row, strip, 4, 1 if FORMAT == "affine4_32" else 2 if FORMAT == "affine4_64" else 4
+        )
+    elif FORMAT == "affine8_32" or FORMAT == "affine8_64":
+        words, scales, offsets = _affine(row, strip, 8, 1 if FORMAT == "affine8_32" else 2)
     elif FORMAT == "iq4_nl" or FORMAT == "iq4_xs":
         words, scales = read_iq4(row, strip, table, FORMAT)
         offsets = scales * -128
@@ -125,6 +135,30 @@ def _with_offset(row, strip, FORMAT: tl.constexpr):
         factors, fifths = load_pair(block)
         words = _nibbles(load_pairs(block + 8)) | spread_bits(fifths, 4)
     return words, low_half(factors), low_half(factors >> 16)
+
+
+@triton.jit
+def _affine(row, strip, BITS: tl.constexpr, STRIPS: tl.constexpr):
+    block = row + strip // STRIPS * (8 + 4 * BITS * STRIPS)
+    body = block + 8 + strip % STRIPS * 4 * BITS
+    scale, offset = load_pair(block)
+    scale, offset = scale.to(tl.float32, bitcast=True), offset.to(tl.float32, bitcast=True)
+    if BITS == 4:
+        words = _neighbours(load_pairs(body))
+    else:
+        words = tl.join(load_pairs(body), load_pairs(body + 16)) ^ 0x80808080
+        offset -= 128 * scale
+    return words, tl.join(scale, scale), tl.join(offset, offset)
+
+
+@triton.jit
+def _nvfp4(block, strip, table):
+    """Its table has twice its values, plus 128."""
+    factor, both = load_pair(block)
+    first, second = look_up_nibbles(load_pairs(block + 8 + strip * 16), table)
+    both >>= (strip * 16).to(tl.uint32)
+    small = (tl.join(both << 20, both << 12) & 0x07F00000).to(tl.float32, bitcast=True)  # E4M3 in float32's places
+    return _in_order(first, second), small * 2.0**119 * factor.to(tl.float32, bitcast=True)[:, :, None]
 
 
 @triton.jit
@@ -203,7 +237,11 @@ def _nibbles_in_place(words):
 @triton.jit
 def _neighbours(words):
     """Like `_nibbles`, where a byte holds two neighbours, the first in its low half."""
-    halves = tl.join(words & 0xFFFF, words >> 16)
-    pairs = (halves | halves << 8) & 0x00FF00FF
-    in_order = tl.reshape((pairs | pairs << 4) & NIBBLES, words.shape[0], words.shape[1], 2, 4)
-    return tl.permute(in_order, 0, 1, 3, 2)
+    even, odd = words & NIBBLES, words >> 4 & NIBBLES
+    return _in_order(pick_bytes(even, odd, 0x5140), pick_bytes(even, odd, 0x7362))
+
+
+@triton.jit
+def _in_order(first, second):
+    """A strip, from the first and the second four levels of each eight."""
+    return tl.permute(tl.reshape(tl.join(first, second), first.shape[0], first.shape[1], 2, 4), 0, 1, 3, 2)

@@ -32,10 +32,16 @@ def read_iq4(row, strip, table, FORMAT: tl.constexpr):
         head, lows = load_pair(block)
         level = lows >> strip * 4 & 15 | head >> 12 + strip * 2 & 0x30
         scale = low_half(head) * (level.to(tl.float32) - 32)
+    first, second = look_up_nibbles(places, table)
+    return tl.join(pick_bytes(first, second, 0x6420), pick_bytes(first, second, 0x7531)), tl.join(scale, scale)
+
+
+@triton.jit
+def look_up_nibbles(places, table):
+    """The levels of each word's low four nibbles, and of its high four, from a table of 16 bytes."""
     levels = table.to(tl.pointer_type(tl.uint32))
     within, halves = places & 0x77777777, places >> 1 & 0x44444444 | 0x32103210
-    first, second = _look_up(levels, within, halves), _look_up(levels, within >> 16, halves >> 16)
-    return tl.join(pick_bytes(first, second, 0x6420), pick_bytes(first, second, 0x7531)), tl.join(scale, scale)
+    return _look_up(levels, within, halves), _look_up(levels, within >> 16, halves >> 16)
 
 
 @triton.jit

@@ -4,10 +4,40 @@ from functools import cache
 
 import torch
 
-from potluck.formats import FP8, MXFP4, MXFP4_PAIRS, NF4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, TABLES, Format
+from potluck.formats import (
+    AFFINE_FORMATS,
+    E4M3,
+    FP8,
+    HEAD_BYTES,
+    HEADED_FORMATS,
+    MXFP4,
+    MXFP4_PAIRS,
+    NF4,
+    NVFP4_PAIRS,
+    Q4_0,
+    Q4_K,
+    Q5_0,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    TABLES,
+    Format,
+)
 
 _EXPANDED_VALUES = 1 << 17  # at a time: the gguf package takes tens of bytes for each
-_UNPACKED = (Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, MXFP4, MXFP4_PAIRS, NF4, FP8)  # in torch, and so on any device
+_UNPACKED = (
+    Q8_0,
+    Q4_0,
+    Q5_0,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    MXFP4,
+    MXFP4_PAIRS,
+    NF4,
+    FP8,
+    *HEADED_FORMATS,
+)  # in torch, on any device
 _Unpacked = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # levels, and their float32 scales and offsets
 
 
@@ -65,12 +95,24 @@ def _unpack(blocks: torch.Tensor, format: Format) -> _Unpacked:
         levels = _fields(low, 4).add_(_fields(high, 2), alpha=16).view(torch.int8).sub_(32)
         scales = blocks[:, 192:208].view(torch.int8) * _numbers(blocks[:, 208:]).float()
         return levels.view(-1, 16, 16), scales[..., None], None
+    if format in HEADED_FORMATS:
+        return _unpack_headed(blocks[:, :HEAD_BYTES], blocks[:, HEAD_BYTES:], format)
     if format == FP8:  # its bits, moved into a float16, are 256 times too small
         bits = blocks[:, 4:].view(torch.int8).short().mul_(128).bitwise_and_(~0x4000)
         return bits.view(torch.float16), _numbers(blocks[:, :4], torch.float32) * 256, None
     pairs = _pairs(format, blocks.device).index_select(0, blocks[:, -16:].int().flatten()).view(-1, 16, 2)
     scales = _numbers(blocks[:, :4], torch.float32) if format == NF4 else blocks[:, :1].float().sub_(127).exp2_()
     return pairs.mT if format == MXFP4 else pairs, scales[..., None], None
+
+
+def _unpack_headed(head: torch.Tensor, body: torch.Tensor, format: Format) -> _Unpacked:
+    factors = _numbers(head, torch.float32)
+    if format == NVFP4_PAIRS:
+        values = _pairs(format, body.device).index_select(0, body.int().flatten()).view(-1, 4, 16)
+        scales = _constant(E4M3, torch.float32, body.device)[head[:, 4:].int()] * factors[:, :1]
+        return values, scales[..., None], None
+    levels = body.view(torch.int8) if format in AFFINE_FORMATS[8] else _fields(body[..., None], 4).flatten(1)
+    return levels, factors[:, :1], factors[:, 1:]
 
 
 def _unpack_q4_k(blocks: torch.Tensor, fifth_bits: bool) -> _Unpacked:

@@ -42,6 +42,7 @@ class ExpertTable:
 
     def __init__(self, matrices: Sequence[Sequence[Matrix]], pager: DevicePager, card: Accelerator) -> None:
         self.matrices, self.pager, self._card = matrices, pager, card
+        self._is_sorted = any(matrix.order is not None for pair in matrices for matrix in pair)
         self._tiles = [[tile for matrix in pair for tile in matrix.tiles] for pair in matrices]
         self._layer, self._changes = matrices[0][UP].layer, -1
         self.present: set[int] = set()
@@ -68,7 +69,7 @@ class ExpertTable:
 
     def can_launch(self, dtype: torch.dtype) -> bool:
         kernels = self._card.kernels
-        if not kernels or not self._is_even:
+        if not kernels or not self._is_even or self._is_sorted:
             return False
         return all(kernels.matmul.takes(t.stored.format, t.stored.shape[1], dtype) for t in self._tiles[0])
 

@@ -40,6 +40,8 @@ class Projection:
 
     def can_launch(self) -> bool:
         matrices = [self._weights.in_use(linear.matrix) for linear in self._linears]
+        if any(matrix.order is not None for matrix in matrices):
+            return False
         kinds = {(tile.stored.format, matrix.columns) for matrix in matrices for tile in matrix.tiles}
         return all(self._matmul.takes(format, columns, self._weights.dtype) for format, columns in kinds)
 

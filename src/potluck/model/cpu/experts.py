@@ -111,6 +111,8 @@ def _shape(paged: PagedExperts, matrices: list[tuple[Matrix, Matrix]]) -> Expert
     up, down = matrices[0]
     if paged.is_transposed(up) or paged.is_transposed(down) or up.columns % BLOCK or down.columns % BLOCK:
         return None
+    if any(matrix.order is not None for pair in matrices for matrix in pair):
+        return None
     tilings = {(_tiling(up), _tiling(down)) for up, down in matrices}
     activation = experts_activation(paged.stock, down.columns)
     if len(tilings) > 1 or not activation or down.rows != up.columns or len(matrices) > steps.MOST_EXPERTS:

@@ -62,7 +62,8 @@ class Script(Builder):
         columns, width = linears[0].in_features, sum(linear.out_features for linear in linears)
         firsts = [sum(linear.out_features for linear in linears[:index]) for index in range(len(linears))]
         matrices = [self._weights.in_use(linear.matrix) for linear in linears]
-        if not all(self._has_kernel(tile) for matrix in matrices for tile in matrix.tiles):
+        is_sorted = any(matrix.order is not None for matrix in matrices)
+        if is_sorted or not all(self._has_kernel(tile) for matrix in matrices for tile in matrix.tiles):
             self.pause(partial(self._project_in_python, len(self), x, linears, out, width), always=True)
             return
         tiles = [(tile, first) for matrix, first in zip(matrices, firsts, strict=True) for tile in matrix.tiles]

@@ -18,7 +18,8 @@ from typing import Any
 from potluck.cache import digest, remember, write_whole
 from potluck.checkpoint import hub
 from potluck.checkpoint.locate import GENERATION_FILE, TOKENIZER_FILES, Checkpoint, config_digest
-from potluck.checkpoint.safetensors import INDEX_FILE, MAX_JSON_BYTES, SINGLE_FILE, index_file, read_json
+from potluck.checkpoint.packed.schemes import settings_of, stated_config
+from potluck.checkpoint.safetensors import INDEX_FILE, MAX_JSON_BYTES, SINGLE_FILE, index_file
 from potluck.checkpoint.shards import is_pickled
 from potluck.errors import PotluckError, RemoteCodeError, UsageError
 from potluck.formats import FLOAT_FORMATS
@@ -55,7 +56,7 @@ class Catalogue:
                 f"`potluck export {name} --out DIR --dtype bfloat16` makes."
             )
         self._paths = _settings_files(files, shards) | shards
-        plain = not checkpoint.gguf and "quantization_config" not in read_json(files.folder / "config.json")
+        plain = not checkpoint.gguf and not settings_of(stated_config(files.folder))
         can_stay_on_hub = repository and plain and files.meta.family in TESTED_FAMILIES
         sizes = {file: path.stat().st_size for file, path in self._paths.items() if file not in shards}
         if not weights:

@@ -24,7 +24,7 @@ from potluck.cache import digest, disk_bytes, file_stamp, write_whole
 from potluck.checkpoint import hub
 from potluck.checkpoint.gguf import sets
 from potluck.checkpoint.gguf.model import GgufModel
-from potluck.checkpoint.packed import NF4_STATE
+from potluck.checkpoint.packed.floats import NF4_STATE
 from potluck.checkpoint.safetensors import MAX_JSON_BYTES, index_file
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import PotluckError, UsageError

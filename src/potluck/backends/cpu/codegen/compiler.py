@@ -11,6 +11,7 @@ from potluck.backends.cpu.codegen import (
     gemm_train,
     gemv,
     program,
+    repack,
     rounding,
     routing,
 )
@@ -18,7 +19,7 @@ from potluck.backends.cpu.target import FEATURES
 from potluck.errors import PotluckError
 from potluck.formats import Format
 
-_MODULES = (attention, fused_ops, fused_ops_train, gemm, gemm_train, gemv, program, rounding, routing)
+_MODULES = (attention, fused_ops, fused_ops_train, gemm, gemm_train, gemv, program, repack, rounding, routing)
 
 
 def compile_kernel(name: str, format: Format | None) -> tuple[bytes, str, list[str]]:
