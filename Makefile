@@ -11,7 +11,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --con
 unexport PYTHONDONTWRITEBYTECODE
 WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoTokenizer, LlamaForCausalLM; import hivemind, peft'
 
-.PHONY: demo test test-kernels test-arm test-wine test-nat bench counts gpu gpu-wheels
+.PHONY: demo test test-kernels test-processors test-arm test-wine test-nat bench counts gpu gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --draft $(DRAFT) --ram 1GiB --device cpu --max-tokens 96
@@ -27,6 +27,13 @@ test: .venv/installed-dev
 # Every variant of every Triton kernel, compiled for five kinds of card. It needs no card.
 test-kernels: .venv/installed-dev
 	PYTHONPATH=tests TRITON_CACHE_DIR=build/triton $(BIN)/python tests/compile_kernels.py --all
+
+# The CPU kernels' arithmetic for AVX-512, VNNI and ARM's sdot, simulated on a processor with AVX2, and then for SSE2.
+test-processors: .venv/installed-dev
+	for name in avx512 vnni512 vnni256 sdot; do \
+		SIMULATED=$$name PYTHONPATH=tests $(BIN)/pytest -q -p simulated tests/backends/test_quantised.py -k products || exit; \
+	done
+	NUMBA_CPU_NAME=generic $(BIN)/pytest -q tests/backends/test_quantised.py -k products
 
 # The CPU kernels and two tiny models on an emulated ARM processor. Each script in tests/emulators/ says what it needs.
 test-arm: .venv/installed-dev

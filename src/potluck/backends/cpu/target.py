@@ -66,9 +66,9 @@ AS_SPANS, AS_LONG_BLOCKS, AS_PANELS = range(3)
 # bytes: its first half, its second half, its scale, and each lane's share of the negated, scaled sum of either half.
 SPAN_BLOCKS = WIDE_LANES // 4
 SPAN_BYTES = 5 * WIDE_LANES * 4
-# One token's inputs for a long block: the first two vectors of each of its spans, and then the scales and the negated,
-# scaled sums of its groups. Those are at these places, for groups of either size.
-LONG_GROUPS, LONG_BYTES = {BLOCK: (256, 288), HALF: (320, 384)}, 448
+# One token's inputs for a long block: the first two vectors of each of its spans, and then its parts' scales, its
+# parts' 32-bit sums, and their halves' 16-bit sums.
+LONG_SCALES, LONG_SUMS, LONG_HALF_SUMS, LONG_BYTES = 256, 288, 320, 384
 # A block of a panel has 12 rows, with 4 bytes for each token: 8 of values, the two 16-bit sums of each half of the
 # block (as `multiply_pairs` pairs them), the scale, and the scaled sum.
 PANEL_HALF_SUMS, PANEL_SCALES, PANEL_SUMS = 8, 10, 11

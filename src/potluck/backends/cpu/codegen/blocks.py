@@ -1,8 +1,8 @@
 """Exact dequantising of 32 columns of a row of weights, in any of the fused formats."""
 
 from potluck.backends.cpu.codegen.decoders import decoder_for
-from potluck.backends.cpu.codegen.decoders.base import Decoder, Part, part_at
-from potluck.backends.cpu.codegen.vectors import I16, I64, Value, Vectors
+from potluck.backends.cpu.codegen.decoders.base import part_at
+from potluck.backends.cpu.codegen.vectors import I16, I64, Grid, Value, Vectors
 from potluck.backends.cpu.target import BLOCK, HALF
 from potluck.formats import F16, F32, Format
 
@@ -25,7 +25,9 @@ class Block:
         """A vector of dequantised weights, from `lane` on, as float32."""
         v, format = self._v, self._format
         if format.quantised:
-            return dequantise(v, self.decoder, self.part, lane)
+            decoder, part, half = self.decoder, self.part, lane // HALF
+            values = v.b.fmul(decoder.unscaled(part, lane), v.splat(decoder.scale(part, half)))
+            return v.b.fsub(values, v.splat(decoder.minimum(part, half))) if decoder.has_minimum else values
         if format == F32:
             return v.load(v.at(self.address, lane, 4))
         bits = v.load(v.at(self.address, lane, 2), v.vector(I16))
@@ -34,6 +36,19 @@ class Block:
         return v.b.bitcast(v.b.shl(v.b.zext(bits, v.ints), v.ints(16)), v.floats)
 
 
-def dequantise(v: Vectors, decoder: Decoder, part: Part, lane: int) -> Value:
-    values = v.b.fmul(decoder.unscaled(part, lane), v.splat(decoder.scale(part, lane // HALF)))
-    return v.b.fsub(values, v.splat(decoder.minimum(part, lane // HALF))) if decoder.has_minimum else values
+def add_exact(v: Vectors, blocks: list[Block], x: Value, places: list[Value], sums: Grid) -> None:
+    """sums[row][token] += a row's block times the float32 values of x from a token's place on."""
+    if blocks[0].has_one_scale and len(places) == 1:  # scale each block's sum, rather than its weights
+        inputs = {lane: v.load(v.at(x, v.at(places[0], lane), 4)) for lane in range(0, BLOCK, v.lanes)}
+        for block, (total,) in zip(blocks, sums, strict=True):
+            part = v.floats(-0.0)
+            for lane, input in inputs.items():
+                part = v.multiply_add(block.decoder.unscaled(block.part, lane), input, part)
+            v.accumulate(total, part, v.splat(block.decoder.scale(block.part, 0)))
+        return
+    for lane in range(0, BLOCK, v.lanes):
+        activations = [v.load(v.at(x, v.at(place, lane), 4)) for place in places]
+        for block, totals in zip(blocks, sums, strict=True):
+            values = block.weights(lane)
+            for total, input in zip(totals, activations, strict=True):
+                v.accumulate(total, values, input)

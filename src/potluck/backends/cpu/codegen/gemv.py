@@ -1,18 +1,23 @@
 """GEMV: matmul for a few tokens, which is memory-bound. Each weight is dequantised in a register and used at once."""
 
 from collections.abc import Callable
-from typing import Any, cast
-
-from llvmlite import ir
+from typing import Any
 
 from potluck.backends.cpu.codegen import integer
-from potluck.backends.cpu.codegen.blocks import Block
+from potluck.backends.cpu.codegen.blocks import Block, add_exact
 from potluck.backends.cpu.codegen.decoders import decoder_for
 from potluck.backends.cpu.codegen.decoders.base import part_at
-from potluck.backends.cpu.codegen.decoders.long import LongDecoder
+from potluck.backends.cpu.codegen.gemv_long import long_gemv_kernel
 from potluck.backends.cpu.codegen.intrinsics import fields, inline, next_task
 from potluck.backends.cpu.codegen.vectors import FLOAT, I64, Grid, Value, Vectors
-from potluck.backends.cpu.target import BLOCK, LONG, LONG_BYTES, SPAN_BLOCKS, SPAN_BYTES, WIDE_LANES, rounds_activations
+from potluck.backends.cpu.target import (
+    BLOCK,
+    LONG,
+    SPAN_BLOCKS,
+    SPAN_BYTES,
+    WIDE_LANES,
+    rounds_activations,
+)
 from potluck.formats import Format
 
 _TASK_ROWS = 64
@@ -22,9 +27,6 @@ _AHEAD_BYTES = 512
 def _dot(v: Vectors, format: Format, rows: int, tokens: int, *work: Value) -> None:
     """out[token, row] = x[token] . weights[row], for `rows` rows that are `gap` apart. All sums stay in registers."""
     weights, row_bytes, gap, x, first_token, columns, out, out_stride = work
-    if format.block == LONG:
-        _dot_long(v, format, rows, tokens, *work)
-        return
     if format.quantised and rows * tokens > v.lanes:  # unpacking needs registers too
         for row in (0, rows // 2):
             half = v.at(weights, row, v.b.mul(gap, row_bytes))
@@ -41,27 +43,10 @@ def _dot(v: Vectors, format: Format, rows: int, tokens: int, *work: Value) -> No
             for block in blocks:
                 v.prefetch(v.at(block.address, _AHEAD_BYTES))
             places = [v.at(first, v.at(first_token, token), columns) for token in range(tokens)]
-            _add_exact(v, blocks, x, places, sums)
+            add_exact(v, blocks, x, places, sums)
     for row in range(rows):
         for token in range(tokens):
             v.store(v.total(v.b.load(sums[row][token])), v.at(v.at(out, token, out_stride), gap, row * 4))
-
-
-def _add_exact(v: Vectors, blocks: list[Block], x: Value, places: list[Value], sums: Grid) -> None:
-    if blocks[0].has_one_scale and len(places) == 1:  # scale each block's sum, rather than its weights
-        inputs = {lane: v.load(v.at(x, v.at(places[0], lane), 4)) for lane in range(0, BLOCK, v.lanes)}
-        for block, (total,) in zip(blocks, sums, strict=True):
-            part = v.floats(-0.0)
-            for lane, input in inputs.items():
-                part = v.multiply_add(block.decoder.unscaled(block.part, lane), input, part)
-            v.accumulate(total, part, v.splat(block.decoder.scale(block.part, 0)))
-        return
-    for lane in range(0, BLOCK, v.lanes):
-        activations = [v.load(v.at(x, v.at(place, lane), 4)) for place in places]
-        for block, totals in zip(blocks, sums, strict=True):
-            values = block.weights(lane)
-            for total, input in zip(totals, activations, strict=True):
-                v.accumulate(total, values, input)
 
 
 def _add_rounded(
@@ -87,34 +72,10 @@ def _add_rounded(
         add(whole, lambda index: b.select(b.icmp_unsigned("<", index, blocks), index, I64(0)))
 
 
-def _dot_long(v: Vectors, format: Format, rows: int, tokens: int, *work: Value) -> None:
-    """As `_dot`. A long block is so much code that the rows share it, in a loop, and keep their sums on the stack."""
-    weights, row_bytes, gap, x, first_token, columns, out, out_stride = work
-    b, blocks = v.b, v.b.udiv(columns, I64(LONG))
-    slots = v.variable(ir.ArrayType(v.floats, rows * tokens)(None))
-
-    def sums_of(row: Value) -> list[Value]:
-        return [b.gep(slots, [I64(0), v.at(I64(token), row, tokens)]) for token in range(tokens)]
-
-    with v.loop(blocks) as index, v.loop(v.opaque(I64(rows))) as row:
-        block = v.at(v.at(weights, row, b.mul(gap, row_bytes)), index, format.block_bytes)
-        for line in range(0, format.block_bytes, 64):
-            v.prefetch(v.at(block, _AHEAD_BYTES + line))
-        places = [v.at(index, v.at(first_token, token), blocks) for token in range(tokens)]
-        if rounds_activations(format):
-            decoder = cast(LongDecoder, decoder_for(v, format))
-            integer.add_long_block(v, decoder, block, [v.at(x, one, LONG_BYTES) for one in places], sums_of(row))
-        else:
-            with v.loop(I64(LONG), BLOCK) as first:
-                own = [v.at(first, one, LONG) for one in places]
-                _add_exact(v, [Block(v, format, block, first)], x, own, [sums_of(row)])
-    with v.loop(I64(rows)) as row:
-        for token, total in enumerate(sums_of(row)):
-            v.store(v.total(b.load(total)), v.at(v.at(out, token, out_stride), b.mul(gap, row), 4))
-
-
 def gemv_kernel(format: Format) -> Any:
     """out = x @ weights.T, for x that is contiguous, and rounded if the format takes it so."""
+    if format.block == LONG:
+        return long_gemv_kernel(format)
     dot_1x1 = inline(_dot, format, 1, 1, lanes=WIDE_LANES)
     dot_4x1, dot_4x2, dot_4x3 = (inline(_dot, format, 4, tokens, lanes=WIDE_LANES) for tokens in (1, 2, 3))
 

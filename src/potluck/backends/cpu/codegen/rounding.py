@@ -57,12 +57,10 @@ def _long_part(v: Vectors, source: Value, target: Value, part: Value) -> None:
     place = v.at(v.at(target, b.udiv(part, size), layouts.SPAN_BLOCKS * BLOCK), b.urem(part, size), HALF)
     for half in range(2):
         v.store(v.pick(values, range(half * HALF, (half + 1) * HALF)), v.at(place, half, layouts.SPAN_BLOCKS * HALF))
-    for group, totals in (BLOCK, [b.add(*halves)]), (HALF, halves):
-        scales, sums = layouts.LONG_GROUPS[group]
-        for index, total in enumerate(totals):
-            place = v.at(v.at(target, part, 4 * len(totals)), index, 4)
-            v.store(scale, v.at(place, scales))
-            v.store(_scaled_sum(v, total, -1, scale), v.at(place, sums))
+    v.store(scale, v.at(v.at(target, layouts.LONG_SCALES), part, 4))
+    sums = [_sum(v, half) for half in halves]
+    v.store(b.add(*sums), v.at(v.at(target, layouts.LONG_SUMS), part, 4))
+    v.store(v.vector_of([b.trunc(total, I16) for total in sums]), v.at(v.at(target, layouts.LONG_HALF_SUMS), part, 4))
 
 
 @inline

@@ -18,6 +18,7 @@ Value = Any  # an llvmlite value
 Grid = list[list[Value]]  # a value for each row of weights and each token, or vector of tokens
 FLOAT = ir.FloatType()
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+WORDS = ir.VectorType(I16, 2 * LANES)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
 
 
@@ -45,6 +46,12 @@ class Vectors:
         """The same integer, with its origin hidden: LLVM can neither unroll on it nor fold it into an address."""
         return self.b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False)
 
+    def settled(self, vector: Value) -> Value:
+        """The same vector, in one x86 register. LLVM cannot move shuffles across it, which often multiplies them."""
+        if not has_feature("avx2"):
+            return vector
+        return self.b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], side_effect=False)
+
     def load(self, address: Value, kind: Any = None) -> Value:
         return self.b.load(self.b.inttoptr(address, (kind or self.floats).as_pointer()), align=1)
 
@@ -52,10 +59,10 @@ class Vectors:
         """Load an unsigned integer, as 64 bits."""
         return self.b.zext(self.load(address, kind), I64)
 
-    def on_stack(self, vector: Value) -> Value:
-        """The address of a copy. Loading its lanes is faster than extracting them, as LLVM would if it saw through."""
-        slot = cgutils.alloca_once(self.b, vector.type)
-        self.b.store(vector, slot)
+    def stack(self, size_bytes: int) -> Value:
+        """The address of some bytes. LLVM cannot see through it, so what is stored there is really loaded again."""
+        slot = cgutils.alloca_once(self.b, I8, size=size_bytes)
+        slot.align = 64
         return self.opaque(self.b.ptrtoint(slot, I64))
 
     def table(self, name: str, values: Callable[[], Any], dtype: str) -> Value:
@@ -172,9 +179,10 @@ class Vectors:
     def look_up_bytes(self, table: Sequence[int], places: Value) -> Value:
         """table[places], for a table of 16 bytes, and places that are bytes."""
         count, sixteen = places.type.count, ir.VectorType(I8, 16)
+        if count > 16 and not has_feature("avx2"):
+            return self.join([self.look_up_bytes(table, run) for run in self._split(places, count // 16)])
         if has_feature("aarch64") or has_feature("arm64"):
-            runs = self._split(places, count // 16)
-            return self.join([self.call("llvm.aarch64.neon.tbl1.v16i8", sixteen, sixteen(table), run) for run in runs])
+            return self.call("llvm.aarch64.neon.tbl1.v16i8", sixteen, sixteen(table), places)
         if has_feature("ssse3"):
             name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[count]
             return self.call(f"llvm.x86.{name}", places.type, places.type([*table] * (count // 16)), places)

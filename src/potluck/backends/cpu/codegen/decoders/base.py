@@ -96,9 +96,13 @@ class Decoder:
         """The low (0) or high (1) four bits of each byte."""
         return self.field(packed, [4 * half], 4)
 
-    def flags(self, packed: Value, half: int) -> Value:
-        """A boolean for each weight in a half of some parts, from their four bytes each, lowest bit first."""
+    def own_bits(self, packed: Value, half: int) -> Value:
+        """A byte for each weight in a half of some parts, with only its own bit of its part's four bytes, in place."""
         count = packed.type.count // 4 * HALF
         spread = self.v.pick(packed, (4 * (place // HALF) + 2 * half + place % HALF // 8 for place in range(count)))
-        masks = ir.VectorType(I8, count)([1 << place % 8 for place in range(count)])
-        return self.b.icmp_unsigned("==", self.b.and_(spread, masks), masks)
+        return self.b.and_(spread, ir.VectorType(I8, count)([1 << place % 8 for place in range(count)]))
+
+    def flags(self, packed: Value, half: int) -> Value:
+        """The same as booleans."""
+        bits = self.own_bits(packed, half)
+        return self.b.icmp_unsigned("==", bits, bits.type([1 << place % 8 for place in range(bits.type.count)]))

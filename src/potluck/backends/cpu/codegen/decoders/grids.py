@@ -8,9 +8,11 @@ from llvmlite import ir
 from potluck import formats
 from potluck.backends.cpu.codegen.decoders.base import Decoder, Part
 from potluck.backends.cpu.codegen.decoders.long import LongDecoder
-from potluck.backends.cpu.codegen.vectors import I8, I16, I32, INTS, Value
+from potluck.backends.cpu.codegen.vectors import FLOAT, I8, I16, I32, INTS, WORDS, Value
 from potluck.backends.cpu.target import BLOCK, HALF
 from potluck.formats import Format
+
+_SIGNS = 128  # the place of the staged signs, after the places
 
 
 def _grid(format: Format) -> Any:
@@ -24,6 +26,7 @@ def _grid(format: Format) -> Any:
 class GridDecoder(LongDecoder):
     format: Format
     lowest, highest = -43, 43
+    staged_bytes = _SIGNS + 32
     run = 8  # the weights in an entry
     unit = 1 / 8  # a scale is `factor * (2 * stored + 1) * unit`
 
@@ -37,40 +40,51 @@ class GridDecoder(LongDecoder):
 
     def stored_scales(self, block: Value) -> Value:
         """Unless a decoder says otherwise, they are the nibbles that end the block."""
-        count = self.wide.lanes
-        return self.small_numbers(block, self.format.block_bytes - count // 2, 4, range(0, 4 * count, 4))
+        end = self.v.at(block, self.format.block_bytes)
+        if self.group == BLOCK:
+            return self.small_numbers(self.v.at(end, -4), 4)
+        pairs = self.b.zext(self.bytes_at(end, -8, 8), INTS)
+        return self.b.bitcast(self.b.and_(self.b.or_(pairs, self.b.shl(pairs, INTS(12))), INTS(0x000F000F)), WORDS)
 
-    def scales(self, block: Value) -> Value:
-        wide = self.wide
-        stored = self.b.sitofp(self.stored_scales(block), wide.floats)
-        units = wide.multiply_add(stored, wide.floats(2.0 * self.unit), wide.floats(self.unit))
-        return self.b.fmul(units, wide.splat(self.v.half(block)))
+    def whole_scales(self, block: Value) -> Value:
+        stored = self.stored_scales(block)
+        return self.b.add(self.b.add(stored, stored), stored.type(1))
+
+    def factor(self, block: Value) -> Value:
+        return self.b.fmul(super().factor(block), FLOAT(self.unit))
 
     def levels(self, parts: Sequence[Part], half: int) -> Value:
         entries = self._entries(parts, half)
-        return self.b.select(self._negative(parts, half), self.b.sub(entries.type(0), entries), entries)
+        return self.b.select(self.flags(self._signs_of(parts), half), self.b.sub(entries.type(0), entries), entries)
 
     def magnitudes(self, parts: Sequence[Part], half: int) -> tuple[Value, Value]:
-        entries = self._entries(parts, half)
-        return entries, self.b.select(self._negative(parts, half), entries.type(-1), entries.type(1))
+        bits = self.own_bits(self._signs_of(parts), half)
+        carries = bits.type([max(1, 128 - (1 << place % 8)) for place in range(bits.type.count)])  # into the sign
+        return self._entries(parts, half), self.b.add(bits, carries)
 
     def _entries(self, parts: Sequence[Part], half: int) -> Value:
-        v, kind = self.v, ir.IntType(8 * self.run)
+        """Loaded one by one, as gathers are slower on most processors. As doubles, two take one instruction less."""
+        v, kind = self.v, ir.DoubleType() if self.run == 8 else I32
         grid = v.table(self.format.name, lambda: _grid(self.format), "uint8")
-        places = v.at(self._once(self._stored_places, parts[0].block), parts[0].index, 2 * BLOCK // self.run)
+        places = v.at(self._once(self._staged, parts[0].block), parts[0].index, 2 * BLOCK // self.run)
         columns = (part * BLOCK + half * HALF + at for part in range(len(parts)) for at in range(0, HALF, self.run))
         numbers = (v.index(v.at(places, column // self.run, 2), I16) for column in columns)
-        return v.as_bytes(v.vector_of([v.load(v.at(grid, number, self.run), kind) for number in numbers]))
+        entries = v.vector_of([v.load(v.at(grid, number, self.run), kind) for number in numbers])
+        return self.b.bitcast(entries, ir.VectorType(I8, HALF * len(parts)))
 
-    def _negative(self, parts: Sequence[Part], half: int) -> Value:
-        signs = self.v.at(self._once(self._stored_signs, parts[0].block), parts[0].index, 4)
-        return self.flags(self.bytes_at(signs, 0, 4 * len(parts)), half)
+    def _signs_of(self, parts: Sequence[Part]) -> Value:
+        staged = self._once(self._staged, parts[0].block)
+        return self.bytes_at(self.v.at(staged, parts[0].index, 4), _SIGNS, 4 * len(parts))
 
-    def _stored_places(self, block: Value) -> Value:
-        return self.v.on_stack(self.places(block))
+    def stage(self, block: Value, target: Value) -> None:
+        self.v.store(self.places(block), target)
+        self.v.store(self.signs(block), self.v.at(target, _SIGNS))
 
-    def _stored_signs(self, block: Value) -> Value:
-        return self.v.on_stack(self.signs(block))
+    def _staged(self, block: Value) -> Value:
+        if self.staged:
+            return self.staged
+        self.stage(block, target := self.v.stack(self.staged_bytes))
+        return target
 
     def widened(self, bytes_: Value) -> Value:
         return self.b.zext(bytes_, ir.VectorType(I16, bytes_.type.count))
@@ -79,14 +93,16 @@ class GridDecoder(LongDecoder):
         """Bytes as 16-bit numbers. Their further bits are packed in 8 bytes, in order."""
         b, count = self.b, low.type.count
         bits, kind = 64 // count, ir.VectorType(I16, count)
-        spread = self.widened(self.v.pick(packed, (index * bits // 8 for index in range(count))))
+        pairs = ir.VectorType(I32, 2 * count)([place for index in range(count) for place in (index * bits // 8, 8)])
+        spread = b.bitcast(b.shuffle_vector(packed, packed.type(0), pairs), kind)
         moved = b.mul(spread, kind([256 >> index * bits % 8 for index in range(count)]))  # AVX2 has no such shift
         return b.or_(self.widened(low), b.and_(moved, kind((1 << bits) - 1 << 8)))
 
     def with_parity(self, sevens: Value) -> Value:
         """Seven signs of eight are stored. The last makes the number of negative ones even."""
-        counts = self.v.call(f"llvm.ctpop.v{BLOCK}i8", sevens.type, sevens)
-        return self.b.or_(sevens, self.field(counts, [0], 1, to=7))
+        v, b = self.v, self.b
+        folded = self.nibbles(b.xor(sevens, v.as_bytes(b.lshr(b.bitcast(sevens, INTS), INTS(4)))), 0)
+        return b.or_(sevens, v.look_up_bytes([number.bit_count() % 2 * 128 for number in range(16)], folded))
 
 
 class Iq2S(GridDecoder):

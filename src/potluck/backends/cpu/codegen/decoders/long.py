@@ -7,47 +7,61 @@ from llvmlite import ir
 
 from potluck import formats
 from potluck.backends.cpu.codegen.decoders.base import Decoder, Part
-from potluck.backends.cpu.codegen.vectors import I8, I32, Value, Vectors
+from potluck.backends.cpu.codegen.vectors import I8, I32, INTS, WORDS, Value, Vectors
 from potluck.backends.cpu.target import BLOCK, HALF, LONG
 from potluck.formats import IQ4_LEVELS, Format
 
 
 class LongDecoder(Decoder):
-    """The parts given to `levels` are neighbours in one block."""
+    """A scale is a small integer times the block's factor, and so is a minimum. `levels` takes neighbouring parts."""
+
+    factors_at = 0  # the place of the scales' float16 factor, which the minimums' follows
+    staged_bytes = 0  # what `stage` writes
+    staged: Value = None  # where, if the kernel has called it for the block
 
     def __init__(self, v: Vectors) -> None:
         super().__init__(v)
         self.wide = Vectors(v.b, LONG // self.group)  # a lane for each group
         self._once: Callable[..., Value] = cache(lambda read, block: read(block))
 
-    def scales(self, block: Value) -> Value:
-        """A float32 for each group."""
+    def whole_scales(self, block: Value) -> Value:
+        """A signed integer for each group: of 32 bits for a part, or of 16 for half of one."""
         raise NotImplementedError
 
-    def minimums(self, block: Value) -> Value:
+    def whole_minimums(self, block: Value) -> Value:
         raise NotImplementedError
+
+    def stage(self, block: Value, target: Value) -> None:
+        """Unpack into memory what must be read from there. A kernel may do so a block ahead, to hide the wait."""
+
+    def factor(self, block: Value) -> Value:
+        return self.v.half(self.v.at(block, self.factors_at))
+
+    def minimum_factor(self, block: Value) -> Value:
+        return self.v.half(self.v.at(block, self.factors_at + 2))
 
     def scale(self, part: Part, half: int) -> Value:
-        return self._own(self._once(self.scales, part.block), part, half)
+        return self._own(self._once(self._scales, part.block), part, half)
 
     def minimum(self, part: Part, half: int) -> Value:
-        return self._own(self._once(self.minimums, part.block), part, half)
+        return self._own(self._once(self._minimums, part.block), part, half)
+
+    def _scales(self, block: Value) -> Value:
+        whole = self.b.sitofp(self.whole_scales(block), self.wide.floats)
+        return self.b.fmul(whole, self.wide.splat(self.factor(block)))
+
+    def _minimums(self, block: Value) -> Value:
+        whole = self.b.sitofp(self.whole_minimums(block), self.wide.floats)
+        return self.b.fmul(whole, self.wide.splat(self.minimum_factor(block)))
 
     def _own(self, values: Value, part: Part, half: int) -> Value:
         first = self.v.at(self.v.integer(half * HALF // self.group), part.index, BLOCK // self.group)
         return self.b.extract_element(values, first)
 
-    def times_factor(self, whole: Value, block: Value, place: int) -> Value:
-        """An integer for each group, times the float16 at a place in the block."""
-        factor = self.wide.splat(self.v.half(self.v.at(block, place)))
-        return self.b.fmul(self.b.sitofp(whole, self.wide.floats), factor)
-
-    def small_numbers(self, block: Value, start: int, bits: int, first_bits: Sequence[int]) -> Value:
-        """For each group, the `bits` that start so many bits after byte `start`. None may cross a 32-bit word."""
-        v, wide = self.v, self.wide
-        count = 1 << (max(first_bits) // 32).bit_length()
-        words = v.pick(v.load(v.at(block, start), ir.VectorType(I32, count)), (bit // 32 for bit in first_bits))
-        return self.b.and_(self.b.lshr(words, wide.ints([bit % 32 for bit in first_bits])), wide.ints((1 << bits) - 1))
+    def small_numbers(self, address: Value, bits: int) -> Value:
+        """Eight numbers of so many bits, from the 32-bit word at an address."""
+        word = self.wide.splat(self.v.load(address, I32))
+        return self.b.and_(self.b.lshr(word, INTS([*range(0, 8 * bits, bits)])), INTS((1 << bits) - 1))
 
     def bytes_at(self, block: Value, start: int, count: int) -> Value:
         return self.v.load(self.v.at(block, start), ir.VectorType(I8, count))
@@ -63,31 +77,32 @@ class LongDecoder(Decoder):
 
 
 class Q2K(LongDecoder):
-    highest, group, has_minimum = 3, HALF, True
+    highest, group, has_minimum, factors_at = 3, HALF, True, 80
 
     def levels(self, parts: Sequence[Part], half: int) -> Value:
         return self.two_bits(parts, half, 16)
 
-    def scales(self, block: Value) -> Value:
-        both = self.b.zext(self.bytes_at(block, 0, 16), self.wide.ints)
-        return self.times_factor(self.b.and_(both, self.wide.ints(15)), block, 80)
+    def whole_scales(self, block: Value) -> Value:
+        return self.b.and_(self._once(self._both, block), WORDS(15))
 
-    def minimums(self, block: Value) -> Value:
-        both = self.b.zext(self.bytes_at(block, 0, 16), self.wide.ints)
-        return self.times_factor(self.b.lshr(both, self.wide.ints(4)), block, 82)
+    def whole_minimums(self, block: Value) -> Value:
+        return self.b.lshr(self._once(self._both, block), WORDS(4))
+
+    def _both(self, block: Value) -> Value:
+        return self.v.settled(self.b.zext(self.bytes_at(block, 0, 16), WORDS))
 
 
 class Q3K(LongDecoder):
-    highest, centre, group = 7, 4, HALF
+    highest, centre, group, factors_at = 7, 4, HALF, 108
 
     def levels(self, parts: Sequence[Part], half: int) -> Value:
         return self.b.or_(self.two_bits(parts, half, 32), self.one_bit(parts, half, 0, to=2))
 
-    def scales(self, block: Value) -> Value:
+    def whole_scales(self, block: Value) -> Value:
         v, b = self.v, self.b
         low = self.field(v.pick(self.bytes_at(block, 96, 8), [*range(8)] * 2), [0, 4], 4)
         high = self.field(v.pick(self.bytes_at(block, 104, 4), [*range(4)] * 4), [0, 2, 4, 6], 2, to=4)
-        return self.times_factor(b.sext(b.sub(b.or_(low, high), low.type(32)), self.wide.ints), block, 108)
+        return b.sub(b.zext(b.or_(low, high), WORDS), WORDS(32))
 
 
 class Q4K(LongDecoder):
@@ -97,19 +112,20 @@ class Q4K(LongDecoder):
         packed = self.load(parts, self.body + HALF * half, lambda part: self.bits_of(part, 1, 2, 32))
         return self.field(packed, [self.bits_of(part, 0, 1, 4) for part in parts], 4)
 
-    def scales(self, block: Value) -> Value:
-        return self.times_factor(self._six_bits(block, 0), block, 0)
+    def whole_scales(self, block: Value) -> Value:
+        return self._six_bits(block, 0)
 
-    def minimums(self, block: Value) -> Value:
-        return self.times_factor(self._six_bits(block, 1), block, 2)
+    def whole_minimums(self, block: Value) -> Value:
+        return self._six_bits(block, 1)
 
     def _six_bits(self, block: Value, which: int) -> Value:
         """The scales (0) or minimums (1). Parts 0-3 have a byte each; 4-7, a nibble and those bytes' top bits."""
-        v, b, kind = self.v, self.b, ir.VectorType(I32, 4)
-        words = v.load(block, kind)
-        low = b.and_(b.lshr(v.pick(words, [1, 3, 2, 3]), kind([0, 0, 0, 4])), kind([0x3F3F3F3F, 0x0F0F0F0F] * 2))
-        high = b.and_(b.lshr(v.pick(words, [1, 1, 2, 2]), kind(2)), kind([0, 0x30303030] * 2))
-        return b.zext(v.pick(v.as_bytes(b.or_(low, high)), range(8 * which, 8 * which + 8)), self.wide.ints)
+        v, b = self.wide, self.b
+        whole = v.splat(v.load(v.at(block, 4 + 4 * which), I32))
+        shared = v.splat(v.load(v.at(block, 12), I32))
+        places = INTS([0, 8, 16, 24] * 2)
+        own = b.and_(b.lshr(whole, b.add(places, INTS([0] * 4 + [2] * 4))), INTS([63] * 4 + [48] * 4))
+        return b.or_(own, b.and_(b.lshr(shared, b.add(places, INTS(4 * which))), INTS([0] * 4 + [15] * 4)))
 
 
 class Q5K(Q4K):
@@ -120,7 +136,7 @@ class Q5K(Q4K):
 
 
 class Q6K(LongDecoder):
-    highest, centre, group = 63, 32, HALF
+    highest, centre, group, factors_at = 63, 32, HALF, 208
 
     def levels(self, parts: Sequence[Part], half: int) -> Value:
         def place(part: Part) -> Value:
@@ -129,8 +145,8 @@ class Q6K(LongDecoder):
         low = self.field(self.load(parts, HALF * half, place), [self.bits_of(part, 1, 1, 4) for part in parts], 4)
         return self.b.or_(low, self.two_bits(parts, half, 128, to=4))
 
-    def scales(self, block: Value) -> Value:
-        return self.times_factor(self.b.sext(self.bytes_at(block, 192, 16), self.wide.ints), block, 208)
+    def whole_scales(self, block: Value) -> Value:
+        return self.b.sext(self.bytes_at(block, 192, 16), WORDS)
 
 
 class Iq4Xs(LongDecoder):
@@ -140,10 +156,9 @@ class Iq4Xs(LongDecoder):
         packed = self.bytes_at(self.v.at(parts[0].block, parts[0].index, HALF), 8, HALF * len(parts))
         return self.v.look_up_bytes(IQ4_LEVELS, self.nibbles(packed, half))
 
-    def scales(self, block: Value) -> Value:
-        b, ints = self.b, self.wide.ints
-        low, high = self.small_numbers(block, 4, 4, range(0, 32, 4)), self.small_numbers(block, 0, 2, range(16, 32, 2))
-        return self.times_factor(b.sub(b.or_(low, b.shl(high, ints(4))), ints(32)), block, 0)
+    def whole_scales(self, block: Value) -> Value:
+        low, high = self.small_numbers(self.v.at(block, 4), 4), self.small_numbers(self.v.at(block, 2), 2)
+        return self.b.sub(self.b.or_(low, self.b.shl(high, INTS(4))), INTS(32))
 
 
 DECODERS: dict[Format, type[Decoder]] = {
