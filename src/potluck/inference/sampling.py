@@ -30,6 +30,11 @@ def score(logits: torch.Tensor, token: int, count: int) -> Score:
 
 def sample(logits: torch.Tensor, sampling: Sampling, history: Sequence[int]) -> int:
     """The token that follows `history`."""
+    if sampling.temperature == 0 and sampling.repetition_penalty == 1:
+        values = logits.numpy()
+        token = int(values.argmax())  # which finds a NaN too
+        check_peak(values[token])
+        return token
     return int(noisy_scores(logits, sampling, history).argmax())
 
 

@@ -76,14 +76,18 @@ class Reader:
 
     def read_small(self, stored: StoredTensor) -> torch.Tensor:
         """A tensor of a few KB, such as a norm or one row of an embedding. These go through the page cache."""
+        data = self.read_small_bytes(stored)
+        if stored.format.quantised:
+            return unsorted(dequantise(data, stored.format, torch.float32).view(stored.shape), self.order_of(stored))
+        return data.view(getattr(torch, stored.format.name)).view(stored.shape)
+
+    def read_small_bytes(self, stored: StoredTensor) -> torch.Tensor:
         data = torch.empty(stored.size_bytes, dtype=torch.uint8)
         if stored.recipe:
             self._make(stored, data, lambda one: self.read_small(_as_bytes(one)).numpy())
         else:
             self._read(stored, False, stored.offset, data, len(data))
-        if stored.format.quantised:
-            return unsorted(dequantise(data, stored.format, torch.float32).view(stored.shape), self.order_of(stored))
-        return data.view(getattr(torch, stored.format.name)).view(stored.shape)
+        return data
 
     def order_of(self, stored: StoredTensor) -> torch.Tensor | None:
         """The model's columns in the order in which `read_into` gives them, unless that is their own."""

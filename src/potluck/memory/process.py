@@ -39,7 +39,13 @@ def forget_helper(pid: int) -> None:
 def resident_bytes() -> int:
     """Helpers count by their peaks, with room to grow, as their memory cannot be taken back."""
     helpers = _helpers_peak_bytes() + _HELPERS_GROWTH_BYTES if _helper_peaks else 0
-    return psutil.Process().memory_info().rss + helpers
+    return _process(os.getpid()).memory_info().rss + helpers
+
+
+@cache
+def _process(pid: int) -> psutil.Process:
+    """Making one takes longer than asking it, and each pass asks."""
+    return psutil.Process(pid)
 
 
 def peak_resident_bytes() -> int:

@@ -54,13 +54,12 @@ class FusedStep:
     """The ends are checked on their first use, as a pool's member may lack their weights."""
 
     def __init__(self, layers: FusedLayers, meta: MetaModel, hooks: LayerHooks, weights: Weights) -> None:
-        self.layers = layers
+        self.layers, self._embedding = layers, Embedding(meta)  # whose kernel is compiled before weights are read
         self._meta, self._hooks, self._weights = meta, hooks, weights
 
     @cached_property
     def embedding(self) -> Embedding | None:
-        embedding = Embedding(self._meta)
-        return embedding if embedding.agrees(self._hooks) else None
+        return self._embedding if self._embedding.agrees(self._hooks) else None
 
     @cached_property
     def head(self) -> Head | None:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from potluck.errors import UnsupportedError
+from potluck.formats import Format
 from potluck.memory.disk import Reader
 from potluck.model.direct import PagedWeight
 from potluck.model.experts import PagedExperts, expert_names, is_experts
@@ -80,6 +81,8 @@ class PagedEmbedding(nn.Embedding):
     """An embedding that reads rows on demand. It goes beneath a family's own subclass, which may scale its result."""
 
     read_row: Callable[[int], torch.Tensor]
+    read_row_bytes: Callable[[int], torch.Tensor]
+    format: Format
     learn: Callable[[list[int], torch.Tensor], None] | None = None  # takes the ids and their rows' gradients
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -140,6 +143,8 @@ def page(
         module.__class__ = paged_class
         table = floating_parts(sources[prefix + "weight"])[0]
         module.__dict__["read_row"] = lambda index: reader.read_small(table.item(index))
+        module.__dict__["read_row_bytes"] = lambda index: reader.read_small_bytes(table.item(index))
+        module.__dict__["format"] = table.format
     else:
         return PagedLinear(module, prefix + "weight", sources[prefix + "weight"], weights)
     for name in paged:

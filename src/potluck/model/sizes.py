@@ -77,6 +77,8 @@ def model_info(
         widest = max(widest, width)
         wide_values = max(wide_values, width * (_RECURRENT_WIDE_COPIES if recurrent else _WIDE_COPIES))
         wide_values = max(wide_values, structure.attention_values(layer))
+        if any(map(is_experts, layer.modules())):  # each expert's output is kept until all have run
+            wide_values = max(wide_values, width * _WIDE_COPIES + _chosen_experts(config) * config.hidden_size)
         sizes = _sum(layer.modules(), config, formats, _state_bytes(config, width) if recurrent else 0)
         kv_bytes = 0 if meta.is_whole else 4 * structure.cached_values(layer, 0 if recurrent else usual_values)
         layers.append(replace(sizes, recurrent=recurrent, kv_bytes=kv_bytes, borrows=borrows))
@@ -115,7 +117,7 @@ def _sum(
                 paged_bytes += size_bytes
                 uses = 1
                 if is_experts(module):
-                    uses = _first(config, "num_experts_per_tok", "top_k_experts") or 1
+                    uses = _chosen_experts(config)
                     expert_bytes += size_bytes
                     one_bytes += size_bytes // len(tensor)
                     active_bytes += size_bytes * min(uses, len(tensor) - 1) // len(tensor)
@@ -133,6 +135,10 @@ def _state_bytes(config: Any, width: int) -> int:
     if heads := _first(config, "linear_num_value_heads"):
         return 4 * (heads * config.linear_key_head_dim * config.linear_value_head_dim + 8 * width)
     return 4 * width * ((_first(config, "mamba_d_state", "ssm_state_size", "state_size") or 0) + 8)
+
+
+def _chosen_experts(config: Any) -> int:
+    return _first(config, "num_experts_per_tok", "top_k_experts") or 1
 
 
 def _first(config: Any, *names: str) -> int | None:

@@ -28,7 +28,6 @@ _TASK_HEADS = 8
 _HEAD_PAIRS = 2 * _TASK_HEADS
 _SLOTS = 32  # scored at a time
 _SCORES = _TASK_HEADS * _SLOTS
-_AHEAD_SLOTS = 2
 _LEAST = -1e30  # the largest score before any has been seen
 _VECTORS = PANEL // WIDE_LANES  # of tokens in a panel
 _ROWS = 8 // _VECTORS  # eight sums keep the multipliers busy
@@ -39,7 +38,7 @@ _PANEL_VALUES, _CHUNK_VALUES, _PANEL_SCORES = MOST_HEAD_SIZE * PANEL, MOST_HEAD_
 def _score(v: Vectors, query: Value, key: Value, count: Value, ahead: Value, out: Value) -> None:
     total = v.variable(FLOATS(None))
     with v.loop(count, 2 * LANES) as index:
-        v.prefetch(v.at(v.at(key, index, 4), ahead))
+        v.prefetch(v.at(v.at(key, index, 4), ahead), near=False)
         for place in (index, v.at(index, LANES)):
             v.accumulate(total, v.load(v.at(query, place, 4)), v.load(v.at(key, place, 4)))
     v.store(v.total(v.b.load(total)), out)
@@ -69,7 +68,7 @@ def _exp_scores(v: Vectors, scores: Value, top: Value) -> None:
 def _add_value(v: Vectors, out: Value, value: Value, count: Value, ahead: Value, weight: Value) -> None:
     factor = v.splat(v.load(weight, FLOAT))
     with v.loop(count, 2 * LANES) as index:
-        v.prefetch(v.at(v.at(value, index, 4), ahead))
+        v.prefetch(v.at(v.at(value, index, 4), ahead), near=False)
         for place in (index, v.at(index, LANES)):
             target = v.at(out, place, 4)
             v.store(v.multiply_add(v.load(v.at(value, place, 4)), factor, v.load(target)), target)
@@ -89,7 +88,8 @@ def _add_slots(work: tuple[int, ...], scale: int, cap: int, rows: int, count: in
     `tops` and `sums` carry each head's largest score and sum of weights from call to call.
     """
     query, low, high, shared, groups, size, out, tops, sums = work
-    scores, head_bytes, ahead = stack_floats(_SCORES), size * 4, _AHEAD_SLOTS * row_bytes
+    scores, head_bytes = stack_floats(_SCORES), size * 4
+    to_value, to_next_key = groups * head_bytes, _SLOTS * row_bytes - groups * head_bytes  # which are prefetched
     offsets = words(stack_floats(_HEAD_PAIRS))
     for head in range(low, high):
         offsets[head - low] = head // shared * head_bytes
@@ -99,7 +99,7 @@ def _add_slots(work: tuple[int, ...], scale: int, cap: int, rows: int, count: in
         for slot in range(slots):
             for head in range(low, high):
                 key = rows + (start + slot) * row_bytes + offsets[head - low]
-                _score(query + head * head_bytes, key, size, ahead, scores + ((head - low) * _SLOTS + slot) * 4)
+                _score(query + head * head_bytes, key, size, to_value, scores + ((head - low) * _SLOTS + slot) * 4)
         _scale_scores(scores, (high - low) * _SLOTS, scale, cap)
         for head in range(low, high):
             address = scores + (head - low) * _SLOTS * 4
@@ -118,7 +118,9 @@ def _add_slots(work: tuple[int, ...], scale: int, cap: int, rows: int, count: in
         for slot in range(slots):
             for head in range(low, high):
                 value = rows + (start + slot) * row_bytes + groups * head_bytes + offsets[head - low]
-                _add_value(out + head * head_bytes, value, size, ahead, scores + ((head - low) * _SLOTS + slot) * 4)
+                _add_value(
+                    out + head * head_bytes, value, size, to_next_key, scores + ((head - low) * _SLOTS + slot) * 4
+                )
 
 
 @subroutine
