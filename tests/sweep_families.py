@@ -79,6 +79,11 @@ def prepare(family, folder):
         model = randomise(auto.from_config(config))
         for weight in model.parameters():
             weight.data = weight.data.bfloat16()
+        for name, buffer in model.named_buffers():
+            if name.endswith("tid2eid"):  # each token's experts
+                buffer.copy_(torch.rand(len(buffer), config.n_routed_experts).topk(buffer.shape[1]).indices)
+            elif name.endswith(("layer_scalar", "correction_bias", "expert_bias")):
+                buffer += 0.1 * torch.randn_like(buffer)
         model.save_pretrained(folder)
         stock = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
         logits = [stock_logits(stock, tokens) for tokens in (LONG, SHORT)]

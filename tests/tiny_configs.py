@@ -15,6 +15,7 @@ _SIZES = [
     (VOCABULARY, "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab ngram_vocab_size_base"),
     (256, "max_position_embeddings n_positions n_ctx max_seq_len context_length"),
     (64, "hidden_size n_embd d_model emb_dim embedding_dim adapter_in_dim adapter_out_dim adapter_input_size"),
+    (64, "hidden_size_global projector_hidden_size vision_hidden_size"),
     (96, "intermediate_size ffn_dim dff dim_ff ffn_hidden_size intermediate_size_mlp dense_intermediate_size"),
     (96, "first_dense_intermediate_size mlp_only_intermediate_size feed_forward_size"),
     (32, "moe_intermediate_size shared_expert_intermediate_size shared_experts_intermediate_size"),
@@ -51,25 +52,45 @@ _LATENT_WINDOW = {
     "swa_v_head_dim": 16,
 }
 _INDEXED = {"indexer_kv_heads": 1, "indexer_compress_ratio": 2}
+_NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "split_ngram_parts": 2}
+_INKLING = {"unpadded_vocab_size": 264, "n_layers_per_attn_res_block": 2}
+_SHARING = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_CONVOLVING = {"layer_types": ["conv", "full_attention", "conv", "conv"]}
+
+
+def _mrope(*section):
+    return {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(section)}
+
 
 # What a family needs besides: sizes that must agree, and features that its default config leaves off.
 SETTINGS = {
-    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "num_res_blocks": 1, "codebook_size": 8},
-    "zaya": {"num_experts_per_tok": 1},
-    "reformer": {"is_decoder": True, "axial_pos_embds": False},
-    "bailing_hybrid": {"n_group": 3, "topk_group": 2, "num_experts": 12, "head_dim": 16},
-    "cohere_compass_text": {
-        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
+    "bailing_hybrid": {"num_experts": 12, "head_dim": 16},
+    "bamba": {"attn_layer_indices": [1]},
+    "codegen": {"n_head": 8},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _mrope(4, 2, 2)}},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
     },
-    "dots3_note_text": {"head_dim": 24, "sliding_window": WINDOW, **_LATENT_WINDOW},
+    "doge": {"keep_window_size": WINDOW},
+    "dory": {"n_input_layers": 1, "n_output_layers": 1, "initializer_range": 0.5},  # which divides its scales
+    "dots1": {"n_shared_experts": 1},
     "dots3_note_audio": {"downsample_hidden_size": 8},
-    "inkling2_text": {"unpadded_vocab_size": 264, "n_layers_per_attn_res_block": 2},
-    "inkling2_loop_text": {
-        "unpadded_vocab_size": 264,
-        "n_layers_per_attn_res_block": 2,
-        "loop_layer_index_start": 2,
-        "loop_layer_index_end": 4,
-    },
+    "dots3_note_text": {"head_dim": 24, "sliding_window": WINDOW, **_LATENT_WINDOW},
+    "emu3": {"vocabulary_map": {"<image>": 270, "<|extra_200|>": 271}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "num_res_blocks": 1, "codebook_size": 8},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "gemma3n_text": _SHARING,
+    "gemma4_text": _SHARING,
+    "glm4v_moe_text": {"rope_parameters": _mrope(2, 1, 1)},
+    "glm4v_text": {"rope_parameters": _mrope(4, 2, 2)},
+    "glm5_next_text": {"index_kpool": 2, "qk_rope_head_dim": 0, "index_n_heads": 32},
+    "glm5_next_vision": {"projection_intermediate_size": 64, "out_hidden_size": 64},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba", "mamba"]},
+    "inkling2_loop_text": _INKLING | {"loop_layer_index_start": 2, "loop_layer_index_end": 4},
+    "inkling2_text": _INKLING,
+    "jamba": {"attn_layer_period": 4, "attn_layer_offset": 1},
     "kolibri1_1": {
         "index_num_heads": 2,
         "index_pool_size": 8,
@@ -77,33 +98,29 @@ SETTINGS = {
         "index_num_local_tokens": 2,
         "index_num_sink_tokens": 1,
     },
-    "dory": {"n_input_layers": 1, "n_output_layers": 1},
-    "dots1": {"n_shared_experts": 1},
-    "emu3": {"vocabulary_map": {"<image>": 270, "<|extra_200|>": 271}},
-    "bamba": {"attn_layer_indices": [1]},
-    "codegen": {"n_head": 8},
-    "dbrx": {
-        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
-        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
-    },
-    "doge": {"keep_window_size": WINDOW},
-    "falcon_h1": {"mamba_d_ssm": 128},
-    "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
-    "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
-    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba", "mamba"]},
-    "jamba": {"attn_layer_period": 4, "attn_layer_offset": 1},
-    "lfm2": {"layer_types": ["conv", "full_attention", "conv", "conv"]},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv", "conv"]},
+    "lfm2": _CONVOLVING,
+    "lfm2_moe": _CONVOLVING,
     "llama4_text": {"floor_scale": 8, "interleave_moe_layer_step": 2},
     "longcat_flash": {"num_layers": 2, "moe_topk": 3, "zero_expert_num": 4},
     "mamba2": {"num_heads": 8},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "indexed_attention"] * 2,
+        "index_n_heads": 2,
+        "index_block_size": 3,
+        "index_topk_blocks": 3,
+    },
     "modernbert-decoder": {"local_attention": 2 * WINDOW},
     "nemotron_h": {"moe_latent_size": 32},
-    "qwen4_exp_text": _INDEXED,
-    "qwen4_moe_text": _INDEXED,
+    "qwen2_5_vl_text": {"rope_parameters": _mrope(4, 2, 2)},
+    "qwen4_exp_text": _INDEXED | _NGRAMS,
+    "qwen4_moe_text": _INDEXED | _NGRAMS,
     "qwen4_text": _INDEXED,
+    "radio": {"video_temporal_patch_size": 2, "max_img_size": 64},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
     "xlm": {"causal": True},
+    "xlstm": {"qk_dim_factor": 1.0},
+    "youtu": {"pad_token_id": None},  # stock zeroes that token's row after loading it
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 

@@ -1,4 +1,4 @@
-"""Multimodal wrappers. Text goes through their text model alone, and their towers are neither built nor read."""
+"""Multimodal wrappers. Text goes through their text model alone, and their towers are not read."""
 
 import copy
 import re
@@ -8,15 +8,16 @@ import transformers
 
 # Those whose text model is a causal model in its own right, and is built in their place.
 UNWRAPPED = frozenset({
-    "dots3_note", "emu3", "fuyu", "gemma3", "gemma3n", "gemma4", "gemma4_unified", "got_ocr2", "kimi_k25", "lfm2_vl",
-    "llama4", "minimax_m3_vl", "mistral3", "moss_transcribe_diarize", "nemotron_h_omni", "qwen3_5", "qwen3_5_moe",
-    "qwen4", "qwen4_exp", "qwen4_moe",
+    "dots3_note", "fuyu", "gemma3", "gemma3n", "gemma4", "gemma4_unified", "got_ocr2", "lfm2_vl", "llama4", "mistral3",
+    "moss_transcribe_diarize", "nemotron_h_omni", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_exp", "qwen4_moe",
 })  # fmt: skip
-# Those whose text model has no head. The wrapper is built, and then loses its towers.
-PRUNED = frozenset({"glm4v", "glm4v_moe", "glm5_next", "mistral_large4", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"})
+# Those that hold the head, or convert the text model's weights, themselves. They are built, and lose their towers.
+PRUNED = frozenset({
+    "emu3", "glm4v", "glm4v_moe", "glm5_next", "kimi_k25", "minimax_m3_vl", "mistral_large4", "qwen2_5_vl", "qwen3_vl",
+    "qwen3_vl_moe",
+})  # fmt: skip
 
-_INSIDE = re.compile(r"^((language|text)_model\.model|model\.(language|text)_model)\.")
-_OUTSIDE = re.compile(r"^(language|text)_model\.")
+_INSIDE = re.compile(r"^(language_model\.model|model\.language_model)\.")
 
 
 def unwrapped(config: Any) -> Any:
@@ -37,14 +38,13 @@ def auto_class(config: Any) -> Any:
 
 
 def prune(wrapper: Any) -> None:
-    for name, child in list(wrapper.model.named_children()):
-        if child is not wrapper.model.language_model:
-            setattr(wrapper.model, name, None)
+    for name in dict(wrapper.model.named_children()).keys() - {"language_model", "text_model"}:
+        setattr(wrapper.model, name, None)
 
 
 def text_name(saved: str) -> str:
     """A tensor's name in a wrapper's checkpoint, as its text model would have saved it."""
-    return _OUTSIDE.sub("", _INSIDE.sub("model.", saved))
+    return _INSIDE.sub("model.", saved).removeprefix("language_model.")
 
 
 def wrapped_name(wrapper: str | None, name: str) -> str:
