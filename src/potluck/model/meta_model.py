@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from potluck.checkpoint.packed.schemes import check_scheme, stated_config
 from potluck.checkpoint.safetensors import read_json
@@ -30,11 +31,10 @@ _WHOLE = {
     "doge", "dory", "git", "hrm_text", "inkling_text", "inkling2_text", "inkling2_loop_text", "kolibri1_1", "rwkv",
     "xlstm", "zamba", "zamba2", "zaya",
 }  # fmt: skip
-_UNCACHED = {"openai-gpt", "recurrent_gemma", "xlm"}  # stock has no cache, or none that a sequence can own
+_UNCACHED = {"blt", "openai-gpt", "recurrent_gemma", "xlm"}  # stock has no cache, or none that a sequence can own
 _REFUSED = {
-    "blt": "it groups bytes into patches, and a patch's end depends on the bytes that follow",
     "cpmant": "each token of a prompt attends to all the others",
-    "reformer": "its hashed attention is random, and depends on the tokens that follow",
+    "reformer": "its hashed attention draws new random numbers in every pass",
 }
 # Their makers' code is needed for the tokenizer at most. The model is built as this family of transformers' own.
 _BUILT_IN = {"kimi_k2": "deepseek_v3", "kimi_k25": "kimi_k25", "kimi_linear": "kimi_linear"}
@@ -65,10 +65,11 @@ def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
         raise UsageError(f"cannot use the config.json of {name}: {first_line(error)}.") from error
     causal = _stock_class(wrappers.unwrapped(config))
     saved_as = config.architectures[0] if config.architectures else None
+    saved_whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(family)
     if (
         causal is None
         or config.is_encoder_decoder
-        or (saved_as and saved_as != causal.__name__ and not saved_as.endswith(_CAUSAL_NAMES))
+        or (saved_as and saved_as not in (causal.__name__, saved_whole) and not saved_as.endswith(_CAUSAL_NAMES))
     ):
         raise UnsupportedError(
             f"{name} is a {saved_as or family}, not a causal language model. potluck runs models that continue text."
