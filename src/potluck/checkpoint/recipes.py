@@ -26,56 +26,6 @@ def _covering(flat: StoredTensor, indices: NDArray[np.int64]) -> StoredTensor:
 
 
 @dataclass(frozen=True)
-class Unpaired:
-    """Query or key rows, from llama.cpp's interleaved RoPE pairs to transformers' two halves. A unit is a head."""
-
-    stored: StoredTensor
-    head_rows: int
-
-    @property
-    def unit_bytes(self) -> int:
-        return self.stored.rows(0, self.head_rows).size_bytes
-
-    def inputs(self, first: int, count: int) -> list[StoredTensor]:
-        return [self.stored.rows(first * self.head_rows, count * self.head_rows)]
-
-    def make(self, first: int, count: int, inputs: list[Bytes]) -> Bytes:
-        return inputs[0].reshape(count, self.head_rows // 2, 2, -1).swapaxes(1, 2)
-
-
-@dataclass(frozen=True)
-class LessOne:
-    """Gemma's norms multiply by one plus their weight, and GGUF stores the sum. A unit is a float32 value."""
-
-    stored: StoredTensor
-    unit_bytes = 4
-
-    def inputs(self, first: int, count: int) -> list[StoredTensor]:
-        return [self.stored.rows(first, count)]
-
-    def make(self, first: int, count: int, inputs: list[Bytes]) -> Bytes:
-        return (as_floats(inputs[0], self.stored.format.name) - 1).view(np.uint8)
-
-
-@dataclass(frozen=True)
-class Alternating:
-    """The rows of two tensors, interleaved. A unit is a pair of rows."""
-
-    even: StoredTensor
-    odd: StoredTensor
-
-    @property
-    def unit_bytes(self) -> int:
-        return 2 * self.even.rows(0, 1).size_bytes
-
-    def inputs(self, first: int, count: int) -> list[StoredTensor]:
-        return [self.even.rows(first, count), self.odd.rows(first, count)]
-
-    def make(self, first: int, count: int, inputs: list[Bytes]) -> Bytes:
-        return np.stack([one.reshape(count, -1) for one in inputs], axis=1)
-
-
-@dataclass(frozen=True)
 class Scaled:
     """Quantised values and their scales, stored apart, as blocks that each start with their scale. A unit is a row.
 

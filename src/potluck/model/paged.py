@@ -77,6 +77,29 @@ class PagedLinear(nn.Module):
         return out
 
 
+class PermutedLinear(PagedLinear):
+    """One whose rows or columns are stored in another order than the model's."""
+
+    def __init__(self, stock: Any, name: str, source: Source, weights: Weights) -> None:
+        super().__init__(stock, name, source, weights)
+        assert source.permutation
+        self._of_columns = source.permutation.of_columns
+        self._places = torch.tensor(source.permutation.indices(), device=weights.device)
+        self._sources = self._places.argsort()
+
+    def _product(self, x: torch.Tensor, transposed: bool, lora: Lora | None = None) -> torch.Tensor:
+        if self._expanded is not None:
+            return super()._product(x, transposed, lora)
+        if self._of_columns != transposed:
+            ordered = x.index_select(1, self._sources.to(x.device))
+            out = super()._product(ordered, transposed).clone()  # training may keep it, and it is added to
+        else:
+            out = super()._product(x, transposed).index_select(1, self._places.to(x.device))
+        if lora:
+            lora.add(x, out)
+        return out
+
+
 class PagedEmbedding(nn.Embedding):
     """An embedding that reads rows on demand. It goes beneath a family's own subclass, which may scale its result."""
 
@@ -146,7 +169,8 @@ def page(
         module.__dict__["read_row_bytes"] = lambda index: reader.read_small_bytes(table.item(index))
         module.__dict__["format"] = table.format
     else:
-        return PagedLinear(module, prefix + "weight", sources[prefix + "weight"], weights)
+        matrix = sources[prefix + "weight"]
+        return (PermutedLinear if matrix.permutation else PagedLinear)(module, prefix + "weight", matrix, weights)
     for name in paged:
         _, dtype = _target(meta, weights, prefix + name)
         module._parameters[name] = nn.Parameter(_placeholder(sources[prefix + name].shape, dtype), requires_grad=False)

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -28,8 +28,12 @@ _SAMPLED_TENSORS, _SAMPLED_VALUES = 256, 64
 
 def read_rows(source: Source) -> Iterator[torch.Tensor]:
     """A parameter's rows in float32, in order. Each piece is valid until the next is asked for."""
+    if source.permutation and source.permutation.of_columns:
+        places = torch.tensor(source.permutation.indices())
+        yield from (rows.index_select(1, places) for rows in stored_rows(source.parts))
+        return
     if not source.parts[0].transposed:
-        yield from stored_rows(source.parts)
+        yield from stored_rows(source.in_order().parts)
         return
     rows, columns = source.shape[-2:]
     step = max(1, _TRANSPOSED_BYTES // (4 * columns))
@@ -61,6 +65,8 @@ def read_whole(source: Source) -> torch.Tensor:
 
 def read_span(reader: Reader, source: Source, start: int, count: int) -> torch.Tensor:
     """A slice of a flattened parameter, in float32."""
+    if source.permutation:
+        return read_whole(source).flatten()[start : start + count]
     if source.parts[0].transposed:
         size, experts = math.prod(source.shape[-2:]), _matrices(source)
         values = [read_whole(expert).flatten() for expert in experts[start // size : -(-(start + count) // size)]]
@@ -77,6 +83,19 @@ def read_span(reader: Reader, source: Source, start: int, count: int) -> torch.T
             pieces.append(blocks.flatten()[first - low : end - low])
         top += size
     return torch.cat(pieces)
+
+
+def regrouped(pieces: Iterator[torch.Tensor], sizes: Iterable[int]) -> Iterator[torch.Tensor]:
+    """The same values, flat, in pieces of these sizes."""
+    left = torch.empty(0)
+    for size in sizes:
+        group, done = torch.empty(size), 0
+        while done < size:
+            left = left if len(left) else next(pieces).flatten()
+            taken, left = left[: size - done], left[size - done :]
+            group[done : done + len(taken)] = taken
+            done += len(taken)
+        yield group
 
 
 def write_values(

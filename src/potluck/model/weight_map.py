@@ -16,7 +16,8 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from potluck.cache import remember
-from potluck.checkpoint.joined import Joined
+from potluck.checkpoint.gguf.names import GgufTensors
+from potluck.checkpoint.joined import Joined, Permutation
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UsageError
 from potluck.model import wrappers
@@ -34,11 +35,12 @@ class Source:
 
     shape: tuple[int, ...]
     parts: tuple[StoredTensor, ...]
+    permutation: Permutation | None = None  # of a linear layer's matrix, if the parts have it in another order
 
     @classmethod
     def of(cls, stored: StoredTensor) -> "Source":
         if isinstance(stored, Joined):
-            return cls(stored.shape, stored.parts)
+            return cls(stored.shape, stored.parts, stored.permutation)
         if len(stored.shape) == 2 and not stored.transposed:  # as are the tens of thousands of a large mixture
             return cls(stored.shape, (stored,))
         columns = stored.shape[-1] if len(stored.shape) > 1 else 1
@@ -50,6 +52,12 @@ class Source:
         """The same bytes, with the last two dimensions exchanged."""
         parts = tuple(replace(part, transposed=not part.transposed) for part in self.parts)
         return Source((*self.shape[:-2], *self.shape[:-3:-1]), parts)
+
+    def in_order(self) -> "Source":
+        """The same with its rows in the model's order, in as many parts as that takes."""
+        if not self.permutation or self.permutation.of_columns:
+            return self
+        return Source(self.shape, self.permutation.rows_in_order(self.parts))
 
     def split(self, count: int) -> list["Source"]:
         """Equal pieces along the first dimension."""
@@ -125,6 +133,29 @@ def find_sources(meta: MetaModel, tensors: Mapping[str, StoredTensor]) -> dict[s
     """A source for every parameter but an adapter's, and for those buffers that were saved."""
     model = meta.model
     wanted = model.state_dict()
+    if isinstance(tensors, GgufTensors):
+        stored = tensors.parameters({name: tuple(one.shape) for name, one in wanted.items()})
+        sources = {name: Source.of(one) for name, one in stored.items()}
+    else:
+        sources = _saved_sources(meta, wanted, tensors)
+
+    ties = list(model.all_tied_weights_keys.items())
+    for one, other in ties + [(source, target) for target, source in ties]:
+        if one in sources:
+            sources.setdefault(other, sources[one])
+    for name, _ in model.named_parameters(remove_duplicate=False):
+        if name not in sources and not is_factor(name):
+            raise _mismatch(f"they have no {name}")
+    for name, source in sources.items():
+        if source.shape != tuple(wanted[name].shape):
+            raise _mismatch(f"{name} has the shape {list(source.shape)}, not {list(wanted[name].shape)}")
+    return sources
+
+
+def _saved_sources(
+    meta: MetaModel, wanted: Mapping[str, Any], tensors: Mapping[str, StoredTensor]
+) -> dict[str, Source]:
+    """From tensors under the names that transformers saves them by."""
     index = _read_index(meta, list(tensors))
     sources: dict[str, Source] = {}
     groups: dict[str, dict[str, list[Source]]] = defaultdict(lambda: defaultdict(list))
@@ -137,17 +168,6 @@ def find_sources(meta: MetaModel, tensors: Mapping[str, StoredTensor]) -> dict[s
     for name, group in groups.items():
         converter = _Converter(*index["converters"][next(iter(group))])
         sources |= _convert(meta, name, converter, group) or _rearrange(meta, name, stock_converters(), group)
-
-    ties = list(model.all_tied_weights_keys.items())
-    for one, other in ties + [(source, target) for target, source in ties]:
-        if one in sources:
-            sources.setdefault(other, sources[one])
-    for name, _ in model.named_parameters(remove_duplicate=False):
-        if name not in sources and not is_factor(name):
-            raise _mismatch(f"they have no {name}")
-    for name, source in sources.items():
-        if source.shape != tuple(wanted[name].shape):
-            raise _mismatch(f"{name} has the shape {list(source.shape)}, not {list(wanted[name].shape)}")
     return sources
 
 

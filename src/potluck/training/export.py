@@ -1,5 +1,6 @@
 """One ordinary model from an adapter and its base, or from a model in another format, inside the budget."""
 
+import copy
 import math
 from collections.abc import Iterator
 
@@ -15,7 +16,7 @@ from potluck.model.values import Values, read_whole, untied_names
 from potluck.model.weight_map import Source, Sources
 from potluck.options import Resources
 from potluck.planner.machine import Machine
-from potluck.training import outputs, start
+from potluck.training import latents, outputs, start
 from potluck.training.export_request import ExportTarget
 from potluck.training.gguf_export import GgufExport
 from potluck.training.staging import check_disk, staged
@@ -32,7 +33,8 @@ def export(checkpoint: Checkpoint, adapter: Adapter | None, target: ExportTarget
     meta = files.new_meta_model()
     ties = meta.model.all_tied_weights_keys.items()
     adapted = {one for one, other in ties if _factors(one, sources) or _factors(other, sources)}
-    weights = outputs.Weights(meta, _folded(files.meta, sources), target.dtype, untied_names(meta, sources) | adapted)
+    values = latents.in_either_form(_folded(files.meta, sources), meta.config)
+    weights = outputs.Weights(_stock(meta), values, target.dtype, untied_names(meta, sources) | adapted)
     format = QUANT_FORMATS[target.quant] if target.quant else outputs.format_named(target.dtype)
     if gguf and modelfile:
         with staged(out.parent, out.name) as staging:
@@ -43,6 +45,15 @@ def export(checkpoint: Checkpoint, adapter: Adapter | None, target: ExportTarget
         outputs.write_model(staging, base, weights, checkpoint.progress)
         template = files.prompter.tokenizer.chat_template
         outputs.write_text_settings(staging, base, files.settings_folder, template, [files.prompter.end_token])
+
+
+def _stock(meta: MetaModel) -> MetaModel:
+    """The model with the parameters that transformers gives it."""
+    if not getattr(meta.config, "split_kv_b", False):
+        return meta
+    config = copy.deepcopy(meta.config)
+    config.split_kv_b = False
+    return MetaModel(config)
 
 
 def _factors(name: str, sources: Sources) -> list[Source]:

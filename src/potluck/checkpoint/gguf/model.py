@@ -9,9 +9,10 @@ import numpy as np
 
 from potluck.cache import DERIVED, cache_folder, digest, recall, store, write_whole
 from potluck.checkpoint.gguf import vocabulary
-from potluck.checkpoint.gguf.config import FAMILIES, config_of
+from potluck.checkpoint.gguf.config import config_of
+from potluck.checkpoint.gguf.families import ARCHITECTURES
 from potluck.checkpoint.gguf.header import Header, read_header
-from potluck.checkpoint.gguf.names import renamed
+from potluck.checkpoint.gguf.names import GgufTensors, refusal
 from potluck.checkpoint.recipes import as_floats
 from potluck.checkpoint.tensors import Read, StoredTensor
 from potluck.errors import PotluckError, UnsupportedError, UsageError, first_line
@@ -43,13 +44,11 @@ class GgufModel:
         fields, tensors = headers[0].fields, {one.name: one for header in headers for one in header.tensors}
         self._check_kind(headers)
         with self._explained():
-            config = config_of(fields, tensors, self._values)
-            try:
-                self.tensors = renamed(tensors, config)
-            except LookupError as error:
-                raise NotImplementedError(f"the tensor {str(error.args[0])[:200]}") from error
+            family, config = config_of(fields, tensors, self._values)
+            self.tensors = GgufTensors(tensors, family, config, fields[f"{family.architecture}.block_count"])
             text = json.dumps(config, indent=2)
             self.folder = cache_folder() / DERIVED / digest(repr((VERSION, headers[0].digest, text)))
+            vocabulary.check(fields)
             self._write_settings(fields)
             self._write("config.json", text)
 
@@ -82,9 +81,9 @@ class GgufModel:
         if (role := fields.get("general.type", "model")) != "model" or kind == "clip":
             what = "a LoRA adapter, which potluck reads in peft's format" if role == "adapter" else "no language model"
             raise UnsupportedError(f"{path} is {what}.")
-        if not isinstance(kind, str) or kind not in FAMILIES:
+        if not isinstance(kind, str) or kind not in ARCHITECTURES:
             raise UnsupportedError(
-                f"{path} is of the {str(kind)[:40]} family. In GGUF, potluck reads {', '.join(FAMILIES)}. "
+                f"{path} is of the {str(kind)[:40]} family. In GGUF, potluck reads {', '.join(ARCHITECTURES)}. "
                 "Try the model's safetensors version."
             )
 
@@ -128,8 +127,7 @@ class GgufModel:
         except PotluckError:
             raise
         except NotImplementedError as error:
-            advice = "Try a newer GGUF of the model, or its safetensors version."
-            raise UnsupportedError(f"{path} has {first_line(error)}, which potluck cannot follow. {advice}") from error
+            raise refusal(path, first_line(error)) from error
         except KeyError as error:
             raise UsageError(f"{path} lacks {first_line(error)}, which a model has. Download it again.") from error
         except Exception as error:  # any setting may be of any type, and `tokenizers` raises bare exceptions

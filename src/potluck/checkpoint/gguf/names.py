@@ -1,98 +1,139 @@
-"""GGUF's tensors under the names, and in the arrangement, that transformers saves them in."""
+"""Which of a GGUF file's tensors make each parameter of a transformers model."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
-from potluck.checkpoint.joined import join
-from potluck.checkpoint.recipes import Alternating, LessOne, Unpaired, made
+from potluck.checkpoint.gguf.arrangements import Arrangement, Shape
+from potluck.checkpoint.gguf.families import Family
+from potluck.checkpoint.gguf.rules import AS_IS, COMMON, MERGED, Rule
+from potluck.checkpoint.gguf.settings import Config, Tensors
 from potluck.checkpoint.tensors import StoredTensor
-from potluck.formats import F32
+from potluck.errors import UnsupportedError, UsageError
 
-OUTSIDE = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-INSIDE = {
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "attn_output": "self_attn.o_proj",
-    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
-    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-}
-HEAD_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
-# whose queries and keys llama.cpp reorders
-PAIRED_FAMILIES = ("llama", "mistral", "mixtral", "ministral3", "granite", "granitemoe", "smollm3")
-_GEMMA = {
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
-_OWN = {
-    "qwen3": HEAD_NORMS,
-    "qwen3_moe": HEAD_NORMS
-    | {"ffn_gate_inp": "mlp.gate"}
-    | {f"ffn_{part}_exps": f"mlp.experts.*.{part}_proj" for part in ("gate", "up", "down")},
-    "mixtral": {"ffn_gate_inp": "block_sparse_moe.gate"}
-    | {f"ffn_{part}_exps": f"block_sparse_moe.experts.*.w{n}" for n, part in enumerate(("gate", "down", "up"), 1)},
-    "granitemoe": {
-        "ffn_gate_inp": "block_sparse_moe.router",
-        "ffn_gate_exps": "block_sparse_moe.experts.gate_up_proj",
-        "ffn_down_exps": "block_sparse_moe.experts.down_proj",
-    },
-    "gemma2": _GEMMA,
-    "gemma3_text": _GEMMA | HEAD_NORMS,
-    "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
-    "gpt_oss": {
-        "post_attention_norm": "post_attention_layernorm",
-        "attn_sinks": "self_attn.sinks",
-        "ffn_gate_inp": "mlp.router",
-        "ffn_gate_exps": "mlp.experts.gate_up_proj",
-        "ffn_down_exps": "mlp.experts.down_proj",
-    },
-}
-_NAME = re.compile(r"(?:blk\.([0-9]{1,6})\.)?(\w+)\.(weight|bias)")
-_ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_output")
-_BIASED: dict[str, tuple[str, ...]] = {
-    "llama": (*_ATTENTION, "ffn_gate", "ffn_up", "ffn_down"),
-    "qwen2": _ATTENTION[:3],
-    "qwen3": _ATTENTION,
-    "gpt_oss": (*INSIDE, *_OWN["gpt_oss"]),
-}
+_IN_LAYER = re.compile(r"model\.layers\.([0-9]+)\.(.*)")
+_IN_BLOCK = re.compile(r"blk\.([0-9]{1,6})\.(.*)")
+_KINDS = (".weight", ".bias")
 
 
-def renamed(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> dict[str, StoredTensor]:
-    """Tensors by transformers' names. An unknown one raises LookupError, as dropping it would change the answers."""
-    family, found = config["model_type"], dict[str, StoredTensor]()
-    inside = INSIDE | _OWN.get(family, {})
-    for name, tensor in tensors.items():
-        if name.startswith("rope_f") or (family in ("gpt_oss", "granitemoe") and ".ffn_up_exps." in name):
-            continue
-        layer, part, kind = match.groups() if (match := _NAME.fullmatch(name)) else ("", "", "")
-        known = part in (inside if layer else OUTSIDE) and int(layer or 0) < config["num_hidden_layers"]
-        if not known or (kind == "bias" and part not in _BIASED.get(family, ())):
-            raise LookupError(name)
-        stem = f"model.layers.{layer}.{inside[part]}" if layer else OUTSIDE[part]
-        if "*" in stem:
-            found |= {f"{stem.replace('*', str(n))}.{kind}": tensor.item(n) for n in range(config["num_local_experts"])}
-        elif part.endswith("_exps") and family == "granitemoe":
-            halves = [tensor, tensors[name.replace("gate", "up")]] if "gate" in part else [tensor]
-            experts, rows, columns = tensor.shape
-            pieces = (half.item(expert) for expert in range(experts) for half in halves)
-            found[stem] = join((experts, rows * len(halves), columns), pieces)
-        elif part.endswith("_exps"):
-            tensor = _alternating(tensor, tensors[name.replace("gate", "up")]) if "gate" in part else tensor
-            found[f"{stem}_bias" if kind == "bias" else stem] = replace(tensor, transposed=kind == "weight")
-        elif part in ("attn_q", "attn_k") and family in PAIRED_FAMILIES and not tensor.shape[0] % config["head_dim"]:
-            found[f"{stem}.{kind}"] = made(tensor, Unpaired(tensor, config["head_dim"]))
-        elif part.endswith("norm") and family.startswith("gemma") and not tensor.format.quantised:
-            found[f"{stem}.{kind}"] = made(tensor, LessOne(tensor), format=F32)
-        else:
-            found[stem if part == "attn_sinks" else f"{stem}.{kind}"] = tensor
-    return found
+@dataclass(frozen=True)
+class Place:
+    """Where a parameter is in a GGUF file."""
+
+    shapes: dict[str, Shape]  # of its tensors, by their names
+    arrangement: Arrangement
 
 
-def _alternating(gate: StoredTensor, up: StoredTensor) -> StoredTensor:
-    if (gate.shape, gate.format) != (up.shape, up.format):
-        raise LookupError(f"{up.name} in another shape or type than {gate.name}")
-    experts, rows, *columns = gate.shape
-    even, odd = (replace(one, shape=(experts * rows, *columns)) for one in (gate, up))
-    return made(gate, Alternating(even, odd), shape=(experts, 2 * rows, *columns))
+def places_of(
+    family: Family, config: Config, parameters: Mapping[str, Shape], present: Iterable[str] = ()
+) -> dict[str, Place]:
+    """A place for each parameter that GGUF has a name for. `present` are the file's tensors, if it exists."""
+    rules, present, places = COMMON | family.rules, set(present), {}
+
+    @cache
+    def rule_for(name: str) -> Rule:
+        rule = next((rules[end] for end in reversed(rules) if name.endswith(end)), Rule())
+        return rule if rule.names else replace(rule, names=_look_up(family, name))
+
+    for name, shape in parameters.items():
+        inside = _IN_LAYER.fullmatch(name)
+        rule = rule_for(f"model.layers.0.{inside[2]}" if inside else name)
+        prefix = f"blk.{inside[1]}." if inside else ""
+        if prefix + rule.whole in present:
+            rule = Rule(rule.whole, AS_IS)
+        if names := [prefix + one for one in rule.names.split()]:
+            shapes = rule.arrangement.shapes(shape, config)
+            places[name] = Place(dict(zip(names, shapes, strict=True)), rule.arrangement)
+    return places
+
+
+class GgufTensors(dict[str, StoredTensor]):
+    """A file's tensors by their own names. Which parameters they make is known once the model has been built."""
+
+    def __init__(self, tensors: Tensors, family: Family, config: Config, blocks: int) -> None:
+        super().__init__(tensors)
+        self._family, self._config, self._blocks = family, config, blocks
+        self._path = next(iter(tensors.values())).path
+
+    def parameters(self, shapes: Mapping[str, Shape]) -> dict[str, StoredTensor]:
+        """Those that the file has. A tensor that is left over is refused, as dropping it would change the answers."""
+        places = places_of(self._family, self._config, shapes, self)
+        wanted = {name: shape for place in places.values() for name, shape in place.shapes.items()}
+        tensors = self._unmerged(wanted)
+        try:
+            for name in sorted(tensors.keys() - wanted.keys()):
+                if not self._is_spare(name):
+                    raise NotImplementedError(f"the tensor {name[:200]}")
+            found = {}
+            for name, place in places.items():
+                if place.shapes.keys() <= tensors.keys():
+                    stored = [_fitted(tensors[own], shape) for own, shape in place.shapes.items()]
+                    found[name] = place.arrangement.read(stored, shapes[name], self._config)
+            return found
+        except NotImplementedError as error:
+            raise refusal(self._path, str(error)) from error
+
+    def _unmerged(self, wanted: Mapping[str, Shape]) -> dict[str, StoredTensor]:
+        tensors = dict(self)
+        for name in self.keys() - wanted.keys():
+            stem, _, kind = name.rpartition(".")
+            block, _, part = stem.rpartition(".")
+            pieces = [piece for one in MERGED.get(part, ()) if (piece := f"{block}.{one}.{kind}") in wanted]
+            if pieces and sum(wanted[piece][0] for piece in pieces) == self[name].shape[0]:
+                merged, top = tensors.pop(name), 0
+                for piece in pieces:
+                    tensors[piece] = merged.rows(top, wanted[piece][0])
+                    top += wanted[piece][0]
+        return tensors
+
+    def _is_spare(self, name: str) -> bool:
+        """Whether llama.cpp does not compute with it either, or it has gone into the config."""
+        if not (inside := _IN_BLOCK.fullmatch(name)):
+            return name.startswith("rope_f") and "rope_parameters" in self._config
+        layer, part, layers = int(inside[1]), inside[2], self._config["num_hidden_layers"]
+        if layer >= layers:
+            return layer < self._blocks
+        if part.startswith("indexer.") and "indexer_types" in self._config:
+            return self._config["indexer_types"][layer] == "shared"
+        if part == "attn_kv_b.weight":
+            return self._config.get("split_kv_b", False)
+        borrows = layer >= layers - self._config.get("num_kv_shared_layers", 0)
+        return borrows and part in ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")
+
+
+def refusal(path: object, what: str) -> UnsupportedError:
+    advice = "Try a newer GGUF of the model, or its safetensors version."
+    return UnsupportedError(f"{path} has {what}, which potluck cannot follow. {advice}")
+
+
+def _fitted(stored: StoredTensor, shape: Shape) -> StoredTensor:
+    """Axes of length one come and go in llama.cpp's tools."""
+    same = [size for size in stored.shape if size != 1] == [size for size in shape if size != 1]
+    if not same or shape[-1] % stored.format.block:
+        raise UsageError(
+            f"the settings in {stored.path} do not match its weights: {stored.name} has the shape "
+            f"{list(stored.shape)}, not {list(shape)}. Download it again."
+        )
+    return replace(stored, shape=shape)
+
+
+def _look_up(family: Family, name: str) -> str:
+    """The name within its layer that the `gguf` package's table has for a parameter, if any."""
+    for own, saved in family.saved_as.items():
+        name = name.replace(own, saved)
+    found = _table(family.table or family.architecture).get_name(name, _KINDS)
+    if not found:
+        return ""
+    return found.removeprefix("blk.0.") + ("" if found.endswith(_KINDS) else ".weight")
+
+
+@cache
+def _table(architecture: str) -> Any:
+    import gguf
+
+    known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    if architecture not in known:
+        raise UnsupportedError(f"the gguf package that is installed does not know {architecture}. Upgrade it.")
+    return gguf.get_tensor_name_map(known[architecture], 1)

@@ -6,6 +6,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from potluck.checkpoint.gguf.settings import require
+
 Fields = Mapping[str, Any]
 
 
@@ -33,6 +35,26 @@ def _cased_words(digits: str, ending: str) -> tuple[str]:
     return (rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
 
 
+def _han_apart() -> tuple[str]:
+    upper, lower = (rf"[{letters}&&[^\p{{Han}}]]" for letters in (_UPPER, _LOWER))
+    words = f"{_LEAD}{upper}*{lower}+(?i:{_ENDINGS})?|{_LEAD}{upper}+{lower}*(?i:{_ENDINGS})?"
+    return (rf"\p{{Han}}+|{words}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
+
+
+_DEEPSEEK_2 = (
+    r"[\r\n]",
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}]+",
+    r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]+",
+    r"\s+\z",
+    r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+",
+    r"\p{N}+",
+)
+_DEEPSEEK_3 = (
+    r"\p{N}{1,3}",
+    r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+)
+
 # By llama.cpp's name: the patterns that split a text, and whether a piece that is a token is taken without merging.
 SPLITS = {
     "gpt-2": ((_GPT2,), False),
@@ -43,22 +65,41 @@ SPLITS = {
     "qwen35": (_words("", r"\p{L}\p{M}"), False),
     "tekken": (_cased_words("", ""), True),
     "gpt-4o": (_cased_words("{1,3}", f"(?i:{_ENDINGS})?"), True),
+    "minimax-m2": (_cased_words("{1,3}", f"(?i:{_ENDINGS})?"), False),
+    "kimi-k2": (_han_apart(), False),
+    "deepseek-llm": (_DEEPSEEK_2, False),
+    "deepseek-v3": (_DEEPSEEK_3, False),
 }
 _SAME = {
-    **dict.fromkeys(("phi-2", "mpt", "olmo"), "gpt-2"),
+    **dict.fromkeys(("phi-2", "mpt", "olmo", "granite-docling", "gigachat"), "gpt-2"),
     **dict.fromkeys(("starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"), "smollm"),
-    **dict.fromkeys(("llama3", "llama-v3", "falcon3"), "llama-bpe"),
+    **dict.fromkeys(("llama3", "llama-v3", "falcon3", "lfm2", "glm4", "glm5"), "llama-bpe"),
     **dict.fromkeys(("deepseek-r1-qwen", "megrez", "stablelm2"), "qwen2"),
-    "smaug-bpe": "dbrx",
+    **dict.fromkeys(("smaug-bpe", "chatglm-bpe"), "dbrx"),
     "pixtral": "tekken",
     "llama4": "gpt-4o",
 }
 # The header has room for few end tokens, and llama.cpp knows the rest by name.
 END_NAMES = (
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<eos>", "<|end|>",
-    "<|return|>", "<|call|>",
+    "<|return|>", "<|call|>", "<|eot|>", "[EOT]", "[EOS]", "<turn|>", "<|tool_response>", "[e~[",
+    "<\uff5cend▁of▁sentence\uff5c>",
 )  # fmt: skip
 END_KEYS = ("eos", "eot", "eom")
+_STARTING = ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2", "tekken", "pixtral")  # add a start token by default
+_NOT_FOLLOWED = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces", "precompiled_charsmap")
+
+
+def check(fields: Fields) -> None:
+    """Raise NotImplementedError for a tokenizer that cannot be made, without the seconds that making it takes."""
+    model = fields.get("tokenizer.ggml.model")
+    require(model in (None, "none", "gpt2", "llama", "gemma4"), f"a tokenizer of the kind {str(model)[:40]}")
+    for key in _NOT_FOLLOWED:
+        require(not fields.get(f"tokenizer.ggml.{key}"), f"the key tokenizer.ggml.{key}")
+    if model == "gpt2":
+        name = str(fields.get("tokenizer.ggml.pre", "default"))
+        require(name != "default", "a tokenizer that does not say how it splits text")
+        require(_SAME.get(name, name) in SPLITS, f"the pre-tokenizer {name[:40]}")
 
 
 def splitter(name: str) -> Any:
@@ -86,7 +127,7 @@ def tokenizer_of(fields: Fields) -> Tokenizer:
     vocabulary = {token: index for index, token in enumerate(tokens) if kinds[index] != Kind.UNUSED}
     if model == "gpt2":
         tokenizer, adds_bos = _byte_pairs(fields, vocabulary)
-    elif model == "llama":
+    elif model in ("llama", "gemma4"):
         tokenizer, adds_bos = _sentence_pieces(fields, vocabulary, kinds), True
     else:
         raise NotImplementedError(f"a tokenizer of the kind {model}")
@@ -111,36 +152,41 @@ def _ids(fields: Fields) -> dict[str, int]:
 
 
 def _byte_pairs(fields: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
-    name = str(fields.get("tokenizer.ggml.pre", "default"))
-    if (name := _SAME.get(name, name)) not in SPLITS:
-        raise NotImplementedError(
-            "a tokenizer that does not say how it splits text" if name == "default" else f"the pre-tokenizer {name}"
-        )
-    merges = fields["tokenizer.ggml.merges"].values() if "tokenizer.ggml.merges" in fields else []
-    pairs = [tuple(merge.split(" ", 1)) for merge in merges]
-    tokenizer = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=SPLITS[name][1]))
+    stated = str(fields["tokenizer.ggml.pre"])
+    name = _SAME.get(stated, stated)
+    tokenizer = Tokenizer(models.BPE(vocabulary, _merges(fields), ignore_merges=SPLITS[name][1]))
     tokenizer.pre_tokenizer, tokenizer.decoder = splitter(name), decoders.ByteLevel()
-    if name.startswith("qwen"):
+    if fields.get("tokenizer.ggml.normalizer.nfc", name.startswith("qwen") or name == "minimax-m2"):
         tokenizer.normalizer = normalizers.NFC()
-    return tokenizer, name in ("llama-bpe", "tekken")
+    return tokenizer, stated in _STARTING
 
 
-def _sentence_pieces(fields: Fields, vocabulary: dict[str, int], kinds: list[int]) -> Tokenizer:
+def _merges(fields: Fields) -> list[tuple[str, str]]:
+    merges = fields["tokenizer.ggml.merges"].values() if "tokenizer.ggml.merges" in fields else []
+    return [(merge[: merge.index(" ", 1)], merge[merge.index(" ", 1) + 1 :]) for merge in merges]
+
+
+def _scored_merges(fields: Fields, vocabulary: dict[str, int], kinds: list[int]) -> list[tuple[str, str]]:
     """SentencePiece as BPE: any two tokens merge if together they make a third, the highest score first."""
     scores = fields["tokenizer.ggml.scores"].values()
     plain = [token for token, index in vocabulary.items() if kinds[index] == Kind.NORMAL]
-    pairs = [
+    return [
         (token[:cut], token[cut:])
         for token in sorted(plain, key=lambda token: -scores[vocabulary[token]])
         for cut in range(min(len(token), 64) - 1, 0, -1)
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
+
+
+def _sentence_pieces(fields: Fields, vocabulary: dict[str, int], kinds: list[int]) -> Tokenizer:
+    is_scored = fields["tokenizer.ggml.model"] == "llama"  # Gemma 4 lists its merges
+    pairs = _scored_merges(fields, vocabulary, kinds) if is_scored else _merges(fields)
     unknown = next((token for token, index in vocabulary.items() if kinds[index] == Kind.UNKNOWN), None)
     settings = {"unk_token": unknown} if unknown else {}
     tokenizer = Tokenizer(models.BPE(vocabulary, pairs, byte_fallback=True, fuse_unk=True, **settings))
     encoding: list[Any] = [normalizers.Replace(" ", "▁")]
     decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if fields.get("tokenizer.ggml.add_space_prefix", True):
+    if fields.get("tokenizer.ggml.add_space_prefix", is_scored):
         encoding.insert(0, normalizers.Prepend("▁"))
         decoding.append(decoders.Strip(" ", 1, 0))
     tokenizer.normalizer = normalizers.Sequence(encoding)

@@ -1,0 +1,91 @@
+"""Every GGUF family against llama.cpp's own converter and server, with stock transformers as the truth."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+
+from bench import llama
+from families import VOCABULARY, load_stock, random_tokens, stock_logits
+from gguf_cases import CASES, write_case
+from learning import export
+from pipelines import logits_of
+from potluck.checkpoint.gguf.rules import MERGED
+
+TOKENS = random_tokens(41, seed=1)
+EXACT = {"--flash-attn": "off", "--cache-type-k": "f32", "--cache-type-v": "f32", "--threads": 1, "--no-warmup": True}
+PIECES = MERGED | {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}
+pytestmark = [pytest.mark.parametrize("name", CASES), pytest.mark.filterwarnings("ignore:the model has")]
+
+
+@pytest.fixture(scope="module")
+def folders(request, tmp_path_factory):
+    """The checkpoints of the tests that were chosen, each with the converter's file beside it."""
+    root = Path(os.environ.get("CONVERTED") or tmp_path_factory.mktemp("converted"))
+    names = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
+    new = [write_case(root / name, name) for name in sorted(names) if not (root / f"{name}.gguf").exists()]
+    if new:
+        subprocess.run([sys.executable, Path(__file__).with_name("convert.py"), llama.FOLDER, *new], check=True)
+    return root
+
+
+@pytest.fixture
+def converted(folders, name):
+    assert (folders / f"{name}.gguf").exists(), (folders / f"{name}.error").read_text()
+    return folders / f"{name}.gguf"
+
+
+@pytest.fixture(scope="module")
+def exported(folders, tmp_path_factory):
+    def write(name):
+        folder = tmp_path_factory.mktemp(name)
+        (folder / "tiny").symlink_to(folders / name)  # by the name phi3, llama.cpp would look for Phi-3's tokens
+        export(folder / "tiny", folder / "a.gguf")
+        return folder / "a.gguf"
+
+    return functools.cache(write)
+
+
+def served(path, prompt, count=4):
+    """llama-server's log-probabilities after each of a prompt's last tokens."""
+    request = {"n_predict": 1, "n_probs": VOCABULARY, "temperature": 0, "cache_prompt": False}
+    request["logit_bias"] = [[64, 100]]  # a letter, as the server reports nothing for part of a character
+    with llama.serving(path, len(prompt) + count, flags=EXACT) as server:
+        steps = [
+            server.ask("/completion", request | {"prompt": prompt[: len(prompt) - back]})
+            for back in reversed(range(count))
+        ]
+    tops = [step["completion_probabilities"][0]["top_logprobs"] for step in steps]
+    return torch.tensor([[one["logprob"] for one in sorted(top, key=lambda one: one["id"])] for top in tops])
+
+
+def test_the_converters_file_gives_stock_logits(folders, converted, name):
+    expected = stock_logits(load_stock(folders / name), TOKENS)
+    tolerance = 2e-3 if name == "gemma3n" else 3e-4  # it has 25 layers
+    torch.testing.assert_close(logits_of(converted, TOKENS, ram_bytes=0), expected, atol=tolerance, rtol=0)
+
+
+def test_export_writes_the_converters_tensors(converted, exported, name):
+    ours, theirs = (
+        {one.name: torch.tensor(one.data).squeeze() for one in gguf.GGUFReader(path).tensors}
+        for path in (exported(name), converted)
+    )
+    for merged in theirs.keys() - ours.keys():  # which the newest converter merges for speed
+        block, part, _ = merged.rsplit(".", 2)
+        ours[merged] = torch.cat([ours.pop(f"{block}.{piece}.weight") for piece in PIECES[part]], dim=-2)
+    torch.testing.assert_close({name: one for name, one in ours.items() if name in theirs or one.any()}, theirs)
+
+
+def test_llama_server_runs_the_export_as_stock_does(folders, exported, name):
+    tokens = TOKENS[:5] if name == "phi3" else TOKENS  # llama.cpp has no window for it, so its context ends there
+    stock = load_stock(folders / name)
+    if name == "gpt_oss":  # llama.cpp rounds the ends of YaRN's ramp, which this family does not
+        stock.config.rope_parameters["truncate"] = True
+        stock.model.rotary_emb = type(stock.model.rotary_emb)(stock.config)
+    expected = stock_logits(stock, tokens).log_softmax(-1)[-4:]
+    torch.testing.assert_close(served(exported(name), tokens), expected, atol=5e-3, rtol=0)
