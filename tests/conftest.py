@@ -13,6 +13,7 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when transformers first imports it
 
+from attention_families import write_family
 from families import FAMILIES, load_stock, write_checkpoint
 from unsupported import LEFT_OUT, reason_to_skip
 
@@ -63,6 +64,18 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def stock(tiny):
     return functools.cache(lambda name: load_stock(tiny(name)))
+
+
+@pytest.fixture(scope="session")
+def written(tmp_path_factory):
+    """The folder and the stock model of a family in `attention_families`."""
+
+    @functools.cache
+    def write(name):
+        folder = write_family(tmp_path_factory.mktemp(name), name)
+        return folder, load_stock(folder)
+
+    return write
 
 
 @pytest.fixture

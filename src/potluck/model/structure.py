@@ -40,11 +40,15 @@ def handed_names(layer: nn.Module) -> list[str]:
     return [name for name in parameter_names(type(layer)) if name.startswith(HANDED_PREFIX)]
 
 
+def lenders(layers: Sequence[nn.Module]) -> list[int]:
+    """The layers that leave their keys and values for later ones."""
+    return [index for index, layer in enumerate(layers) if _has_flag(layer, "store_full_length_kv")]
+
+
 def borrowers(layers: Sequence[nn.Module]) -> list[bool]:
     """For each layer, whether it or a later one uses more of an earlier layer than the hidden state."""
-    lenders = [index for index, layer in enumerate(layers) if _has_flag(layer, "store_full_length_kv")]
     sharers = [index for index, layer in enumerate(layers) if _has_flag(layer, "is_kv_shared_layer")]
-    sharing = range(lenders[0] + 1, sharers[-1] + 1) if lenders and sharers else range(0)
+    sharing = range(min(lenders(layers), default=0) + 1, sharers[-1] + 1) if sharers else range(0)
     return [index in sharing or (index > 0 and _uses_handed(layer)) for index, layer in enumerate(layers)]
 
 

@@ -98,7 +98,8 @@ def taped_values(job: Job, layer: LayerInfo) -> int:
 
 def working_bytes(job: Job, chunking: Chunking) -> int:
     """What a step needs beside the step store."""
-    return _heap_bytes(job, chunking) + _transfer_bytes(job, chunking) + chunking.sweep_tokens * _ARGUMENT_BYTES
+    argument_bytes = _ARGUMENT_BYTES + 2 * job.info.shared_bytes  # shared keys and values have gradients too
+    return _heap_bytes(job, chunking) + _transfer_bytes(job, chunking) + chunking.sweep_tokens * argument_bytes
 
 
 def _heap_bytes(job: Job, chunking: Chunking) -> int:
