@@ -68,7 +68,7 @@ def test_quantised_files_agree_with_transformers_reading_them(published, tmp_pat
     path = write_gguf(published("llama", **WIDE), tmp_path / "a.gguf", MIXES[mix])
     expected = stock_logits(by_transformers(path), TOKENS)
     error = (logits_of(path, TOKENS, ram_bytes=0) - expected).norm() / expected.norm()
-    assert error < (0.03 if mix != "without kernels" and rounds_activations(Q4_K) else 1e-4)
+    assert error < (0.03 if mix == "Q4_K_M" and rounds_activations(Q4_K) else 1e-4)
 
 
 def test_gpt_oss_reads_its_mxfp4_experts_in_place(published, tmp_path):

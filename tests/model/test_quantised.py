@@ -41,7 +41,7 @@ def entry(llama_copy, own_cache, monkeypatch):
     return make
 
 
-@pytest.mark.parametrize(("quant", "tolerance"), [("int8", 0.15), ("int4", 0.15)])
+@pytest.mark.parametrize(("quant", "tolerance"), [("int8", 1e-3), ("int4", 0.15)])
 @pytest.mark.parametrize("family", ["llama3", "gpt2", "mixtral", "gpt_oss"])
 def test_logits_are_those_of_stock_with_weights_rounded_by_gguf(tiny, family, quant, tolerance):
     stock = load_stock(tiny(family))
@@ -56,7 +56,7 @@ def test_logits_are_those_of_stock_with_weights_rounded_by_gguf(tiny, family, qu
             weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.detach().numpy(), kind), kind))
     with potluck.load(tiny(family), device="cpu", quant=quant) as model:
         logits = model._loaded.pipeline.forward(TOKENS, ForwardBatch.text(0, 0, 20), range(20))
-    # Activations are rounded too, which may send a token to other experts.
+    # int4 also rounds activations, which may send a token to other experts.
     assert (logits - stock_logits(stock, TOKENS)).abs().amax(1).median() < tolerance
 
 

@@ -5,7 +5,7 @@ import os
 
 from llvmlite import binding
 
-from potluck.formats import GGML_FORMATS, HEADED_FORMATS, Format
+from potluck.formats import GGML_FORMATS, HEADED_FORMATS, Q8_0, Format
 
 TRIPLE = binding.get_process_triple()
 CPU_NAME = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
@@ -45,7 +45,9 @@ def has_feature(name: str) -> bool:
     return f"+{name}" in FEATURES + UNREPORTED_FEATURES or TRIPLE.startswith(name)
 
 
-_ROUNDING_FORMATS = (*GGML_FORMATS, *HEADED_FORMATS) if has_feature("avx2") or has_feature("dotprod") else ()
+_MULTIPLIES_BYTES = has_feature("avx2") or has_feature("dotprod")
+# Q8_0 is promised to give exact tokens. RAM limits its decoding, so rounding would gain little there.
+_ROUNDING_FORMATS = {*GGML_FORMATS, *HEADED_FORMATS} - {Q8_0} if _MULTIPLIES_BYTES else set()
 
 
 def rounds_activations(format: Format) -> bool:
