@@ -24,6 +24,7 @@ from bench import (
     merging,
     perplexity,
     planning,
+    policies,
     pooled,
     prompt,
     rates,
@@ -37,7 +38,7 @@ from bench import (
 
 MODULES = (decode, prompt, large, drafting, memory, resident, files, perplexity, batch, experts, lora, full, scaling)
 MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight, serving, planning, starting)
-MODULES += (formats, divergence, first_token)
+MODULES += (formats, divergence, first_token, policies)
 BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
 CAPS = {"1024": 1024, "2560": 2560, "none": None}
 PEERS = ("llama.cpp", "accelerate")
@@ -49,6 +50,7 @@ parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--mixture", default="ibm-granite/granite-3.1-1b-a400m-instruct")
 parser.add_argument("--formats", nargs="*", default=formats.DENSE, help="of --model, for formats and divergence")
 parser.add_argument("--mixture-formats", nargs="*", default=formats.MIXTURE, help="the same of --mixture")
+parser.add_argument("--paged", nargs="+", choices=experts.ROWS, default=experts.ROWS, help="the models for experts")
 parser.add_argument("--windows", type=int, default=2, help=f"of {divergence.WINDOW} tokens, for divergence")
 parser.add_argument("--shapes", nargs="+", choices=first_token.SHAPES, default=first_token.SHAPES)
 parser.add_argument("--containers", nargs="+", choices=first_token.CONTAINERS, default=first_token.CONTAINERS)

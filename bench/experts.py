@@ -1,75 +1,101 @@
-"""A mixture of experts four times the size of its budget, fed random tokens one at a time."""
+"""Mixtures of experts that do not fit their caps, beside llama-server: Granite, and a random one of 18 GB."""
 
-import json
 import sys
-import time
 from argparse import Namespace
-from collections import defaultdict
+from pathlib import Path
 from statistics import median
+from typing import Any
 
-import torch
+from bench import llama, rates, report, tuning
+from bench.cap import drop_from_page_cache, run_json_lines
+from bench.gpu import models
+from bench.gpu.setting import Row
+from bench.shapes import QWEN_30B
+from bench.tools import WORK, Tools
 
-import potluck
-from bench import rates, report
-from bench.cap import drop_from_page_cache, run_json
-from potluck.memory.process import peak_resident_bytes
-from potluck.model.experts import PagedExperts
-from potluck.model.forward_batch import ForwardBatch
-
-CAP_MIB = 1024
-TOKENS = 128
-SHAPE = {
-    "hidden_size": 2048,
-    "moe_intermediate_size": 768,
-    "num_experts": 64,
-    "num_experts_per_tok": 4,
-    "num_hidden_layers": 7,
+GRANITE_CAP_MIB, SHAPED_CAP_MIB = 1024, 4096
+PROMPTS = {
+    "prose": "Explain why the sky is blue, in two paragraphs.",
+    "code": "Write a Python class for a least recently used cache.",
 }
+ROWS = ("granite", "shaped")
+_TRIAL_TOKENS = 8
 
 
 def run(options: Namespace) -> None:
-    import transformers  # not at the top, as the process that is measured imports this file too
+    if "granite" in options.paged:
+        _granite(options)
+    if "shaped" in options.paged:
+        _shaped(options)
 
-    from bench.checkpoints import random_checkpoint
-    from bench.tools import Tools
 
-    with random_checkpoint(transformers.Qwen3MoeConfig(**SHAPE), Tools(options.model).tokenizer) as tools:
-        runs, disk = [], []
+def _granite(options: Namespace) -> None:
+    """Greedy answers with no drafts. Each tool starts cold, and has read the prompt before its decoding is timed."""
+    tools, cap_mib, rows = Tools(options.mixture), GRANITE_CAP_MIB, []
+    flags = tools.best_settings("llama.cpp", PROMPTS["prose"], cap_mib)
+    for name, prompt in PROMPTS.items():
+        exact = tools.potluck(prompt, options.tokens, None)["token_ids"]
+        ours, theirs = [], []
         for _ in range(options.rounds):
-            drop_from_page_cache(tools.files)
-            disk.append(rates.disk_rate(tools.files))
-            runs.append(run_json([sys.executable, "-m", "bench.experts", tools.folder], CAP_MIB))
-    read, active = median(one["bytes_read"] for one in runs), runs[0]["active_bytes"]
-    share = median(one["bytes_read"] / one["seconds"] for one in runs) / median(disk)
-    row = [
-        f"{tools.size_bytes / 1e9:.1f} GB",
-        str(min(one["experts_used"] for one in runs)),
-        f"{TOKENS / median(one['seconds'] for one in runs):.1f}",
-        f"{read / TOKENS / active:.2f}x (target at most 1.20x{'' if read / TOKENS <= 1.2 * active else ', MISSED'})",
-        report.against(share, 0.7, "{:.0%}") + f" of {median(disk) / 1e9:.1f} GB/s",
-        report.peak(runs, CAP_MIB),
+            ours.append(tools.potluck(prompt, options.tokens, cap_mib))
+            theirs.append(tools.peer("llama.cpp", prompt, options.peer_tokens, cap_mib, flags))
+        same = "yes" if all(one["token_ids"] == exact for one in ours) else "NO"
+        rows.append([name, *_speeds(ours, theirs, 2.5), same, report.peak(ours, cap_mib)])
+    header = ["Text", "Tokens/s", "llama.cpp", "Ratio", "Tokens as with no cap", "Peak RAM"]
+    report.table(f"{tools.name} in bf16 and {cap_mib} MiB, medians of {options.rounds}", header, rows)
+
+
+def _shaped(options: Namespace) -> None:
+    """Both tools sample at temperature 1 with no filter, as greedy decoding of random weights repeats itself."""
+    row, cap_mib = Row(QWEN_30B, is_gguf=True), SHAPED_CAP_MIB
+    WORK.mkdir(parents=True, exist_ok=True)
+    file = row.path(WORK) if row.path(WORK).exists() else models.write(row, WORK)
+    flags = tuning.fastest(
+        WORK / "trials" / f"llama.cpp-{file.stem}-{cap_mib}-sampled.json",
+        *tuning.llama_choices(capped=True, long_prompt=False),
+        lambda flags: sample_llama(file, _TRIAL_TOKENS, flags, seed=0)["decode_tokens_per_s"],
+    )
+    ours, theirs, disk = [], [], []
+    for seed in range(1, options.rounds + 1):
+        disk.append(rates.disk_rate([file]))
+        ours.append(sample_potluck(file, options.tokens, seed))
+        theirs.append(sample_llama(file, options.peer_tokens, flags, seed))
+    variety = min(len(set(one["token_ids"])) / len(one["token_ids"]) for one in ours + theirs)
+    share = median(map(read_rate, ours)) / median(disk)
+    cells = [
+        *_speeds(ours, theirs, 3.0),
+        f"{median(one['bytes_read'] / one['passes'] for one in ours) / 1e6:.0f} MB",
+        report.against(share, 0.75, "{:.0%}") + f" of {median(disk) / 1e9:.1f} GB/s",
+        f"{variety:.0%}",
+        report.peak(ours, cap_mib),
     ]
-    header = ["Size", "Fewest experts used in a layer", "Tokens/s", "Read against active weights", "Rate", "Peak RAM"]
-    report.table(f"64 experts, 4 active, in {CAP_MIB} MiB, medians of {options.rounds}", header, [row])
+    header = ["Tokens/s", "llama.cpp", "Ratio", "Read for a token", "Rate", "Distinct tokens", "Peak RAM"]
+    report.table(f"{file.stem}, random, in {cap_mib} MiB, medians of {options.rounds}", header, [cells])
 
 
-def _measure(folder: str) -> dict:
-    used, compute = defaultdict(set), PagedExperts.run
-    PagedExperts.run = lambda layer, expert, x: used[layer].add(expert) or compute(layer, expert, x)
-    with potluck.load(folder, ram=f"{CAP_MIB}MiB", device="cpu", draft="none") as model:
-        pipeline = model._loaded.pipeline
-        tokens = torch.randint(pipeline.vocabulary, (TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
-        before, start = pipeline.reader.bytes_read, time.perf_counter()
-        for position, token in enumerate(tokens):
-            pipeline.forward([token], ForwardBatch.text(0, position, 1), [0])
-        return {
-            "seconds": time.perf_counter() - start,
-            "bytes_read": pipeline.reader.bytes_read - before,
-            "active_bytes": sum(layer.active_bytes for layer in (*pipeline._info.layers, pipeline._info.head)),
-            "experts_used": min(map(len, used.values())),
-            "peak_ram_bytes": peak_resident_bytes(),
-        }
+def sample_potluck(file: Path, count: int, seed: int) -> Any:
+    command = [sys.executable, "-m", "potluck", "run", file, "--json", "--device", "cpu", "--draft", "none", "--raw"]
+    command += ["--temperature", 1, "--top-k", 0, "--top-p", 1, "--seed", seed, "--ignore-eos", "--max-tokens", count]
+    drop_from_page_cache([file])
+    variables = {"POTLUCK_CACHE": str(WORK / "cache")}
+    return run_json_lines([*command, "--ram", f"{SHAPED_CAP_MIB}MiB"], SHAPED_CAP_MIB, "a", variables)[0]
 
 
-if __name__ == "__main__":
-    print(json.dumps(_measure(sys.argv[1])))
+def sample_llama(file: Path, count: int, flags: llama.Flags, seed: int) -> Any:
+    """It has no record of earlier runs, so a first answer, which is not timed, fills its page cache."""
+    request = {"samplers": ["temperature"], "temperature": 1, "ignore_eos": True, "return_tokens": True}
+    with llama.serving(file, count + _TRIAL_TOKENS, SHAPED_CAP_MIB, flags) as server:
+        server.ask("/completion", request | {"prompt": [1], "n_predict": _TRIAL_TOKENS // 2, "seed": 1000 + seed})
+        reply = server.ask("/completion", request | {"prompt": [0], "n_predict": count, "seed": seed})
+    return {"token_ids": reply["tokens"], "decode_tokens_per_s": reply["timings"]["predicted_per_second"]}
+
+
+def read_rate(answer: dict[str, Any]) -> float:
+    """Bytes a second, wrong prefetches included. The prompt is one token, so every pass is a decoding step."""
+    decoding_s = (len(answer["token_ids"]) - 1) / answer["decode_tokens_per_s"]
+    return answer["bytes_read"] / (answer["first_token_s"] + decoding_s)
+
+
+def _speeds(ours: list[Any], theirs: list[Any], target: float) -> list[str]:
+    own, peer = (median(one["decode_tokens_per_s"] for one in runs) for runs in (ours, theirs))
+    return [f"{own:.2f}", f"{peer:.2f}", report.against(own / peer, target, "{:.1f}x")]
