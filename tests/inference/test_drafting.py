@@ -9,6 +9,7 @@ import torch
 
 import potluck
 from families import FAMILIES, random_tokens, stock_greedy, write_checkpoint
+from pipelines import open_pipeline
 from potluck.checkpoint import hub
 from potluck.inference.speculative import candidates
 from potluck.inference.speculative.controller import DraftController
@@ -94,6 +95,22 @@ def test_the_size_of_a_tree_follows_its_cost_and_its_chances(reading_s, chance, 
         controller.record_pass(rows, math.hypot(reading_s, rows * 0.02))
     assert controller.seconds(32) == pytest.approx(math.hypot(reading_s, 32 * 0.02), rel=0.05)
     assert controller.choose([chance**depth for depth in range(1, 64)], spent_s=0)[0] in sizes
+
+
+def test_a_mixture_gets_a_smaller_tree_before_any_has_been_timed(tiny):
+    with open_pipeline(tiny("qwen3_moe"), ram_bytes=0) as pipeline:
+        assert pipeline.reach(1) == 1 < pipeline.reach(2) < pipeline.reach(16) < 16
+
+    def reach(rows):  # 8 of 128
+        return 16 * (1 - (15 / 16) ** rows)
+
+    dense, mixture = DraftController(64), DraftController(64, reach)
+    for controller in dense, mixture:
+        controller.record_prompt(200, math.hypot(reach(200), 200 * 0.02))
+        controller.record_pass(1, math.hypot(1, 0.02))
+    assert mixture.seconds(6) == pytest.approx(math.hypot(reach(6), 6 * 0.02), rel=0.05)
+    chances = [0.6**depth for depth in range(1, 64)]
+    assert mixture.choose(chances, spent_s=0)[0] == 0 < dense.choose(chances, spent_s=0)[0]
 
 
 def test_calibration_follows_how_drafts_have_fared():

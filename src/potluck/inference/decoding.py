@@ -46,7 +46,7 @@ class Decoder:
         self.pipeline, self.drafter = pipeline, drafter
         self.backlog = Backlog()
         self._step_s = 0.0  # of the last step
-        self._controller = DraftController(pipeline.most_rows())
+        self._controller = DraftController(pipeline.most_rows(), pipeline.reach)
         sampling_card(pipeline.head_backend, pipeline.vocabulary)  # checked now, or it would count as a pass's time
 
     def advance(self, states: Sequence[RequestState], progress: Progress = silent) -> None:

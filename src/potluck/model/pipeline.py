@@ -29,7 +29,7 @@ from potluck.planner.model_info import ModelInfo
 from potluck.planner.threads import ThreadChooser
 from potluck.progress import Progress, silent
 
-_STREAMING_SHARE = 0.02  # of the weights: a pass that reads less hardly waits for the disk
+_STREAMING_SHARE = 0.02  # of a token's weights: a pass that reads less hardly waits for the disk
 
 
 class Pipeline:
@@ -53,6 +53,7 @@ class Pipeline:
         self._lock = threading.RLock()
         self._threads = ThreadChooser(torch.get_num_threads())
         self._closed = self._streams = False
+        self._streaming_bytes = info.touched_bytes(1) * _STREAMING_SHARE
         self._last_tokens = 0
 
     @property
@@ -79,6 +80,16 @@ class Pipeline:
     def most_rows(self) -> int:
         """The most logits to ask one pass for."""
         return budget.most_rows(self._info, self.ram.flexible_bytes, self._state_bytes)
+
+    def reach(self, tokens: int) -> float:
+        """The weights that a pass of this many tokens reads, against one token's. More tokens choose more experts."""
+        info = self._info
+        if not any(layer.expert_bytes for layer in info.layers):
+            return 1.0
+        # If only experts wait on the disk, they alone set the pace.
+        room_bytes = self.ram.flexible_bytes
+        dense = not info.touched_bytes(0) <= room_bytes < info.paged_bytes
+        return info.touched_bytes(tokens, dense) / info.touched_bytes(1, dense)
 
     def most_held_tokens(self) -> int:
         """The tokens that a batch should hold. Past this, a pass reads more KV cache from disk than weights."""
@@ -227,7 +238,7 @@ class Pipeline:
                     measures.enter_context(self._best_threads())
             yield
         if not batch.stand_in:
-            self._streams = self.reader.bytes_read - before > self._info.paged_bytes * _STREAMING_SHARE
+            self._streams = self.reader.bytes_read - before > self._streaming_bytes
 
     @contextmanager
     def _best_threads(self) -> Iterator[None]:

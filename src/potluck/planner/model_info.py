@@ -67,6 +67,15 @@ class ModelInfo:
     def fixed_bytes(self) -> int:
         return self.head.fixed_bytes + sum(layer.fixed_bytes for layer in self.layers)
 
+    def touched_bytes(self, tokens: int, dense: bool = True) -> float:
+        """The weights that a pass of a few tokens uses, if each token chooses its experts at random."""
+        total = 0.0
+        for part in (*self.layers, self.head):
+            dense_bytes = part.paged_bytes - part.expert_bytes
+            share = (part.active_bytes - dense_bytes) / max(1, part.expert_bytes)
+            total += part.expert_bytes * (1 - (1 - share) ** tokens) + (dense_bytes if dense else 0)
+        return total
+
     @property
     def has_experts(self) -> bool:
         return any(layer.active_bytes < layer.paged_bytes for layer in self.layers)

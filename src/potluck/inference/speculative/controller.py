@@ -1,9 +1,10 @@
 """Choosing how many draft tokens to verify, from measured pass times and acceptance rates."""
 
+import functools
 import itertools
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 # Rows in a pass. Kernels work on 3 or 16 tokens at a time, so sizes between these cost as much as the next one.
 _SIZES = (1, 2, 3, 6, 9, 12, 16, 32, 48, 64)
@@ -13,11 +14,16 @@ _PRIOR_TOKENS = 3.0
 
 
 class Timing:
-    """A cost model: a pass of n rows lasts hypot(reading, n * arithmetic) seconds, as the two partly overlap."""
+    """A cost model: a pass of n rows lasts hypot(reach(n) * reading, n * arithmetic) seconds, as the two overlap.
 
-    def __init__(self) -> None:
-        self._passes: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_PASSES)
-        self._prompt: tuple[int, float] | None = None
+    `reach` is the weights that n rows read, against those of one row. It is 1 unless the model has experts.
+    """
+
+    def __init__(self, reach: Callable[[int], float] = lambda rows: 1.0) -> None:
+        self._reach = functools.cache(reach)
+        # Rows and seconds are kept divided by the reach, so that one straight line fits their squares.
+        self._passes: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED_PASSES)
+        self._prompt: tuple[float, float] | None = None
         self._reading_s = self._row_s = 0.0
 
     @property
@@ -25,16 +31,16 @@ class Timing:
         return bool(self._passes)
 
     def seconds(self, rows: int) -> float:
-        return math.hypot(self._reading_s, rows * self._row_s)
+        return math.hypot(self._reach(rows) * self._reading_s, rows * self._row_s)
 
     def record_prompt(self, rows: int, seconds: float) -> None:
         """Record a prefill, which is the first evidence of what many rows cost."""
         if rows >= 8:
-            self._prompt = rows, seconds
+            self._prompt = rows / self._reach(rows), seconds / self._reach(rows)
 
     def record_pass(self, rows: int, seconds: float) -> None:
         """Record a pass and refit: least squares on relative errors, for seconds squared against rows squared."""
-        self._passes.append((rows, seconds))
+        self._passes.append((rows / self._reach(rows), seconds / self._reach(rows)))
         fastest = min(seconds for _, seconds in self._passes)
         hint = self._prompt or (16, 4 * fastest)
         points = [(rows**2, seconds**2, seconds**-4) for rows, seconds in self._passes]
@@ -52,8 +58,8 @@ class Timing:
 class DraftController(Timing):
     """The cost of the target model's passes, and the acceptance rate of the drafts that they have verified."""
 
-    def __init__(self, most_rows: int) -> None:
-        super().__init__()
+    def __init__(self, most_rows: int, reach: Callable[[int], float] = lambda rows: 1.0) -> None:
+        super().__init__(reach)
         self._sizes = [size for size in _SIZES if size <= most_rows]
         self.most_nodes = self._sizes[-1] - 1
         self._expected = self._accepted = 0.0
