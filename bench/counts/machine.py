@@ -32,6 +32,8 @@ def machine_with(card: StandIn, weights: Path) -> Iterator[None]:
     real_read, inode = DiskFile.read, weights.stat().st_ino
 
     def read(file: DiskFile, offset: int, into: Any, needed_bytes: int) -> int:
+        if isinstance(into, memoryview):
+            into = torch.frombuffer(into, dtype=torch.uint8)
         if os.fstat(file._file.fileno()).st_ino != inode or not _is_page_aligned(into):
             return real_read(file, offset, into, needed_bytes)
         if card.experts:

@@ -2,6 +2,7 @@ import ctypes
 import itertools
 import random
 import threading
+from concurrent.futures import wait
 from dataclasses import replace
 
 import pytest
@@ -39,12 +40,12 @@ class Watched(Reader):
         self.offsets, self.failing, self.going = [], set(), threading.Event()
         self.going.set()
 
-    def read_into(self, stored, buffer):
+    def read_view(self, stored, buffer):
         assert self.going.wait(30)
         self.offsets.append(stored.offset)
         if stored.offset in self.failing:
             raise ReadError("the disk failed")
-        return super().read_into(stored, buffer)
+        return super().read_view(stored, buffer)
 
 
 class Mixture:
@@ -86,10 +87,7 @@ class Mixture:
             assert served == [(tile, bytes_of(tile)) for tile in matrix.tiles]
 
     def finish_reads(self):
-        self.cache._threads.submit(int).result()
-        for reads in self.cache._reads.values():
-            for future in reads.values():
-                future.cancelled() or future.exception()
+        wait([future for future in self.cache._reads.values() if not future.cancelled()])
 
 
 def bytes_of(tile):
@@ -170,10 +168,11 @@ def test_a_wrong_guess_that_has_not_begun_is_not_read(path):
     mixture.use(1, [9])
     mixture.reader.going.clear()
     mixture.use(0, [1], guesses=[2, 3, 4, 5])
+    assert len(mixture.cache._reads) == 4 > expert_cache._THREADS
     mixture.use(1, [9])
     mixture.reader.going.set()
     mixture.finish_reads()
-    assert len(mixture.reader.offsets) <= 6 + expert_cache._THREADS
+    assert len(mixture.reader.offsets) <= 6 + 3 * expert_cache._THREADS
 
 
 def test_a_failed_read_is_an_error_only_once_its_expert_is_chosen(path):

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from potluck.units import MIB
 
 _MADE_BYTES = MIB  # of a recipe's, at a time
 _CACHED_BYTES = 32 * MIB  # written and not yet flushed
+_Buffer = TypeVar("_Buffer", torch.Tensor, memoryview)
 
 
 @contextlib.contextmanager
@@ -61,18 +62,13 @@ class Reader:
         """Read through an aligned buffer of at least `span_bytes`, and return the part of it that is the tensor."""
         if stored.recipe:
             return self._make(stored, buffer[: stored.size_bytes], self._read_aside)
-        skip, size = stored.offset % ALIGNMENT, stored.size_bytes
-        span = buffer[: span_bytes(stored.offset, size)]
-        file = self._read(stored, self.direct, stored.offset - skip, span, skip + size)
-        if not file.direct:
-            file.forget(stored.offset - skip, len(span))
-        data = span[skip : skip + size]
-        # Writers pad a header to 8 bytes, but old ones did not, and torch cannot view a misaligned address.
-        if shift := skip % stored.format.alignment:
-            array = span.numpy()
-            array[skip - shift : skip - shift + size] = array[skip : skip + size]
-            data = span[skip - shift : skip - shift + size]
-        return data
+        return self._read_plain(stored, buffer)
+
+    def read_view(self, stored: StoredTensor, buffer: memoryview) -> memoryview:
+        """The same without torch, each of whose calls would pass Python's lock to another thread and wait for it."""
+        if stored.recipe:
+            return self.read_into(stored, torch.frombuffer(buffer, dtype=torch.uint8)).numpy().data
+        return self._read_plain(stored, buffer)
 
     def read_small(self, stored: StoredTensor) -> torch.Tensor:
         """A tensor of a few KB, such as a norm or one row of an embedding. These go through the page cache."""
@@ -116,6 +112,18 @@ class Reader:
             file.close()
         self._files.clear()
 
+    def _read_plain(self, stored: StoredTensor, buffer: _Buffer) -> _Buffer:
+        skip, size = stored.offset % ALIGNMENT, stored.size_bytes
+        span = buffer[: span_bytes(stored.offset, size)]
+        file = self._read(stored, self.direct, stored.offset - skip, span, skip + size)
+        if not file.direct:
+            file.forget(stored.offset - skip, len(span))
+        # Writers pad a header to 8 bytes, but old ones did not, and torch cannot view a misaligned address.
+        if shift := skip % stored.format.alignment:
+            array = np.asarray(span)
+            array[skip - shift : skip - shift + size] = array[skip : skip + size]
+        return span[skip - shift : skip - shift + size]
+
     def _make(self, stored: StoredTensor, into: torch.Tensor, read: Callable[[StoredTensor], Bytes]) -> torch.Tensor:
         if isinstance(stored.recipe, Turned):
             turn(stored, into.numpy(), read)
@@ -145,7 +153,7 @@ class Reader:
                 self._files[path, direct] = DiskFile(path.open("rb", buffering=0), direct)
             return self._files[path, direct]
 
-    def _read(self, stored: StoredTensor, direct: bool, offset: int, into: torch.Tensor, needed_bytes: int) -> DiskFile:
+    def _read(self, stored: StoredTensor, direct: bool, offset: int, into: _Buffer, needed_bytes: int) -> DiskFile:
         try:
             file = self._open(stored.path, direct)
             count = file.read(offset, into, needed_bytes)

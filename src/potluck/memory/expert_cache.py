@@ -5,6 +5,7 @@ layer's reads are queued at once, and behind them those of the next layer's like
 """
 
 import bisect
+import ctypes
 import itertools
 import time
 from collections import Counter
@@ -23,7 +24,7 @@ from potluck.memory.expert_use import ExpertUse
 from potluck.memory.readahead import DEPTH
 from potluck.memory.tiles import WHOLE_EXPERT_BYTES, Matrix, Tile, group_experts, spread
 
-_THREADS = 4  # so that the disk has a request while some wait for Python's lock
+_THREADS = 3  # so that the disk has a request while some wait for Python's lock
 _WINDOW = 12  # entries that are being read at once. Each has evicted another, so a small cache has fewer
 _EXPECTED_TILES = 256  # of a long list, at a time
 _EMPTY = -1
@@ -39,8 +40,13 @@ class Entry:
     size_bytes: int  # of its slot
     rank: int = 0  # in the order of residency
     slot: int | None = None
-    data: dict[Tile, torch.Tensor] = field(default_factory=dict)  # the tiles that have arrived
-    addresses: tuple[int, ...] = ()  # of its tiles, once they all have
+    data: dict[Tile, memoryview] = field(default_factory=dict)  # the tiles that are here
+    addresses: tuple[int, ...] = ()  # of its tiles, once they all are
+
+    def add(self, data: dict[Tile, memoryview]) -> None:
+        self.data |= data
+        if len(self.data) == len(self.tiles):
+            self.addresses = tuple(ctypes.addressof(ctypes.c_char.from_buffer(self.data[tile])) for tile in self.tiles)
 
 
 class ExpertCache:
@@ -83,7 +89,7 @@ class ExpertCache:
 
     def _start(self) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, "potluck-read")
-        self._reads: dict[Entry, dict[Tile, Future[torch.Tensor]]] = {}
+        self._reads: dict[Entry, Future[dict[Tile, memoryview]]] = {}
         self._expected: dict[Entry, None] = {}  # in order. They keep their slots until they have been served
         self._waiting: dict[Entry, None] = {}  # those of them whose reads are not queued yet
         self._served: list[Entry] = []  # in the caller's use
@@ -132,7 +138,8 @@ class ExpertCache:
         return tile in self._entry_of
 
     def peek(self, tile: Tile) -> torch.Tensor | None:
-        return self._entry_of[tile].data.get(tile)
+        data = self._entry_of[tile].data.get(tile)
+        return None if data is None else _as_tensor(data)
 
     def put(self, tile: Tile, data: torch.Tensor) -> None:
         """Take a tile from a faster tier, if a slot is free."""
@@ -143,7 +150,9 @@ class ExpertCache:
             if len(free):
                 self._place(entry, spare + int(free[0]))
         if entry.slot is not None and tile not in entry.data and entry not in self._reads:
-            self._arrived(entry, tile, self._buffer(entry, tile)[: len(data)].copy_(data))
+            home = self._buffers(entry)[tile][: len(data)]
+            _as_tensor(home).copy_(data)
+            entry.add({tile: home})
 
     def trade(self, pairs: Iterable[tuple[Tile, Tile]]) -> None:
         """A faster tier has taken the first tile of each pair, in place of the second."""
@@ -181,7 +190,8 @@ class ExpertCache:
                 self._serve([entry])
             if tile not in entry.data:
                 self._fetch(entry)
-            yield tile, entry.data[tile]
+                self._top_up()
+            yield tile, _as_tensor(entry.data[tile])
 
     def waves(self, shares: Mapping[Entry, float], tokens: int, guesses: Sequence[Entry]) -> Iterator[list[Entry]]:
         """Groups of these entries: first the resident ones, and then the others as they arrive.
@@ -242,12 +252,11 @@ class ExpertCache:
     def _follow(self, entries: Iterable[Entry]) -> None:
         """Forget what was expected, and expect these."""
         self._expected, self._served = dict.fromkeys(entries), []
-        for entry, reads in self._reads.items():
+        for entry, future in self._reads.items():
             if entry not in self._expected:
-                for future in reads.values():
-                    future.cancel()
+                future.cancel()
         self._collect()
-        self._waiting = {entry: None for entry in self._expected if not entry.addresses}
+        self._waiting = {entry: None for entry in self._expected if not entry.addresses and entry not in self._reads}
         self._top_up()
 
     def _serve(self, entries: list[Entry]) -> None:
@@ -259,76 +268,71 @@ class ExpertCache:
 
     def _top_up(self) -> None:
         """Queue the next reads, as far as there are slots that nobody needs."""
-        waits, window = None, min(_WINDOW, max(DEPTH, len(self._slots.usable) // 8))
-        while self._waiting and len(self._reads) < window:
-            entry = next(iter(self._waiting))
-            if entry.slot is None:
-                waits = self._waits() if waits is None else waits
-                slot = self._best_slot(entry, waits)
-                if not waits[slot]:
-                    return
-                waits[slot] = 0
-                self._place(entry, slot)
-            self._queue(entry)
+        window = min(_WINDOW, max(DEPTH, len(self._slots.usable) // 8))
+        coming = list(itertools.islice(self._waiting, max(0, window - len(self._reads))))
+        for size_bytes, group in itertools.groupby(coming, self._slot_size):
+            entries = list(group)
+            slots = self._victims(size_bytes, len(entries))
+            for entry, slot in zip(entries, slots, strict=False):
+                self._queue(entry, slot)
+            if len(slots) < len(entries):
+                return
 
-    def _waits(self) -> np.ndarray:
-        """For each slot, how long it would stay unused. That is 0 for one that is needed."""
-        occupants = self._occupants[: self._slots.usable.stop]
-        waits = np.where(occupants == _EMPTY, _FREE, self.use.waits(occupants))
-        waits[: self._slots.spare] -= occupants[: self._slots.spare] == _EMPTY  # another is better, as it lasts
-        needed = itertools.chain(self._expected, self._served, self._reads)
-        waits[[entry.slot for entry in needed if entry.slot is not None]] = 0
-        return waits
+    def _slot_size(self, entry: Entry) -> int:
+        """That of the slots which it may have, beside the spare ones."""
+        return entry.size_bytes if entry.rank >= self._first else 0
 
-    def _best_slot(self, entry: Entry, waits: np.ndarray) -> int:
+    def _victims(self, size_bytes: int, count: int, urgent: bool = False) -> list[int]:
+        """The slots that would stay unused longest. Only if it is `urgent` may they be needed for this layer."""
         slots = self._slots
-        suitable = slots.sizes[: len(waits)] == (entry.size_bytes if entry.rank >= self._first else 0)
-        suitable[: slots.spare] = not slots.usable.start
-        return int(np.where(suitable, waits, -1).argmax())
+        occupants = self._occupants[: slots.usable.stop]
+        waits = np.where(occupants == _EMPTY, _FREE, self.use.waits(occupants))
+        waits[: slots.spare] -= occupants[: slots.spare] == _EMPTY  # an empty slot that lasts is better
+        needed = itertools.chain(self._expected, self._served, self._reads)
+        waits[[entry.slot for entry in needed if entry.slot is not None]] = 0 if urgent else -1
+        waits[: slots.usable.start] = -1
+        waits[slots.spare :][slots.sizes[slots.spare : len(waits)] != size_bytes] = -1
+        longest = np.argpartition(waits, -min(count, len(waits)))[-count:].tolist()
+        return [slot for slot in sorted(longest, key=waits.item, reverse=True) if waits[slot] >= 0]
 
     def _place(self, entry: Entry, slot: int) -> None:
+        self._evict(entry)
         if (number := self._occupants[slot]) != _EMPTY:
             self._evict(self._entries[number])
         entry.slot = slot
         self._occupants[slot] = entry.number
 
-    def _buffer(self, entry: Entry, tile: Tile) -> torch.Tensor:
+    def _buffers(self, entry: Entry) -> dict[Tile, memoryview]:
         assert entry.slot is not None
-        start = sum(earlier.span_bytes for earlier in entry.tiles[: entry.tiles.index(tile)])
-        return self._slots.memory(entry.slot, start, tile.span_bytes)
+        memory = self._slots.memory(entry.slot)
+        starts = itertools.accumulate((tile.span_bytes for tile in entry.tiles), initial=0)
+        return {tile: memory[start : start + tile.span_bytes] for tile, start in zip(entry.tiles, starts, strict=False)}
 
-    def _queue(self, entry: Entry) -> None:
+    def _queue(self, entry: Entry, slot: int) -> None:
         self._waiting.pop(entry, None)
-        reads = self._reads.setdefault(entry, {})
-        for tile in entry.tiles:
-            if tile not in entry.data and (tile not in reads or reads[tile].cancelled()):
-                reads[tile] = self._threads.submit(self._reader.read_into, tile.stored, self._buffer(entry, tile))
+        self._place(entry, slot)
+        self._reads[entry] = self._threads.submit(self._read_tiles, self._buffers(entry))
+
+    def _read_tiles(self, buffers: dict[Tile, memoryview]) -> dict[Tile, memoryview]:
+        return {tile: self._reader.read_view(tile.stored, buffer) for tile, buffer in buffers.items()}
 
     def _fetch(self, entry: Entry) -> None:
         """Wait for an entry. If every slot is needed, it takes one all the same."""
-        if entry.slot is None:
-            self._place(entry, self._best_slot(entry, self._waits()))
-        self._queue(entry)
+        if entry not in self._reads:
+            self._queue(entry, self._victims(self._slot_size(entry), 1, urgent=True)[0])
         start = time.perf_counter()
-        for tile, future in reversed(self._reads[entry].items()):  # the last first, to wake only once
-            self._arrived(entry, tile, future.result())
+        entry.add(self._reads[entry].result())
         self._reader.waited_s += time.perf_counter() - start
         del self._reads[entry]
-        self._top_up()
 
     def _collect(self) -> None:
-        """Take the reads that have ended. One that failed is left for whoever needs it, who gets the error."""
-        for entry in [entry for entry, reads in self._reads.items() if all(map(Future.done, reads.values()))]:
-            for tile, future in self._reads.pop(entry).items():
-                if not future.cancelled() and not future.exception():
-                    self._arrived(entry, tile, future.result())
-            if not entry.data:
+        """Take the reads that have ended. One that failed is left to whoever needs it, who then gets the error."""
+        for entry in [entry for entry, future in self._reads.items() if future.done()]:
+            future = self._reads.pop(entry)
+            if future.cancelled() or future.exception():
                 self._evict(entry)
-
-    def _arrived(self, entry: Entry, tile: Tile, data: torch.Tensor) -> None:
-        entry.data[tile] = data
-        if len(entry.data) == len(entry.tiles):
-            entry.addresses = tuple(entry.data[own].data_ptr() for own in entry.tiles)
+            else:
+                entry.add(future.result())
 
     def _evict(self, entry: Entry) -> None:
         if entry.slot is None:
@@ -336,7 +340,11 @@ class ExpertCache:
         self.moves += 1
         entry.addresses = ()
         entry.data.clear()
-        if reads := self._reads.pop(entry, None):
-            wait([future for future in reads.values() if not future.cancel()])
+        if (future := self._reads.pop(entry, None)) and not future.cancel():
+            wait([future])
         self._occupants[entry.slot] = _EMPTY
         entry.slot = None
+
+
+def _as_tensor(data: memoryview) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)

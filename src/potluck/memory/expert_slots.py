@@ -5,9 +5,8 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
-from potluck.memory.buffers import allocate
+from potluck.memory.buffers import allocate_pages
 from potluck.units import MIB
 
 _SLAB_BYTES = 32 * MIB  # so that nearly all of a slab lies on huge pages
@@ -26,7 +25,7 @@ class Slots:
         self.usable = range(spare)
         self.held_bytes = 0
         self._offsets = [0, *itertools.accumulate(self.sizes.tolist())]
-        self._slabs: dict[int, torch.Tensor] = {}  # by their first slots
+        self._slabs: dict[int, memoryview] = {}  # by their first slots
         self._firsts = list(range(spare + 1))  # of each slab, and then the number of slots
         slab_bytes = min(_SLAB_BYTES, sum(sizes) // _LEAST_SLABS)
         for slot in range(spare + 1, len(self.sizes) + 1):
@@ -59,12 +58,11 @@ class Slots:
             self._slabs.pop(first, None)
         self.held_bytes = sum(map(len, self._slabs.values()))
 
-    def memory(self, slot: int, start: int, size_bytes: int) -> torch.Tensor:
-        """A part of a slot."""
+    def memory(self, slot: int) -> memoryview:
         slab = bisect.bisect_right(self._firsts, slot) - 1
         first = self._firsts[slab]
         if first not in self._slabs:
-            self._slabs[first] = allocate(self.bytes_of(range(first, self._firsts[slab + 1])))
+            self._slabs[first] = allocate_pages(self.bytes_of(range(first, self._firsts[slab + 1])))
             self.held_bytes += len(self._slabs[first])
-        start += self._offsets[slot] - self._offsets[first]
-        return self._slabs[first][start : start + size_bytes]
+        start = self._offsets[slot] - self._offsets[first]
+        return self._slabs[first][start : start + self.bytes_of(range(slot, slot + 1))]

@@ -94,6 +94,9 @@ class TrainState(Reader):
             return tensor.flatten().view(torch.uint8)
         return super().read_into(self._on_disk(stored), buffer)
 
+    def read_view(self, stored: StoredTensor, buffer: memoryview) -> memoryview:
+        return self.read_into(stored, torch.frombuffer(buffer, dtype=torch.uint8)).numpy().data
+
     def read_small(self, stored: StoredTensor) -> torch.Tensor:
         """A small tensor's values, only before the first update. Afterwards use `read_row`."""
         assert stored.path != self._name or self._latest == self._saved
