@@ -48,6 +48,12 @@ def test_for_decoding_ram_beats_the_link():
     assert spans(card(8)) == [Span(range(13), None), Span(range(13, 20), 0)]
 
 
+def test_layers_that_borrow_stay_with_their_lender():
+    layers = tuple(replace(LAYER, borrows=12 < index < 16) for index in range(20))
+    plan = decide(replace(SHAPE, layers=layers), machine(card(8)), Workload())
+    assert plan.spans == [Span(range(16), None), Span(range(16, 20), 0)]
+
+
 def test_for_a_long_prompt_the_link_beats_the_cpu():
     assert spans(card(8), workload=Workload(8000, 20)) == [Span(range(20), 0)]
 

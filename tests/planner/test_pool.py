@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from potluck.formats import BF16
 from potluck.planner.model_info import LayerInfo, ModelInfo
-from potluck.planner.pool import Offer, PoolModel, _Costs, assign
+from potluck.planner.pool import Offer, PoolModel, _Costs, assign, assign_alike
 
 GB = 10**9
 LAPTOP = Offer(((20 * GB, 20e9),), 1e9, 100 * GB, 0.001, 1e8)
@@ -59,3 +59,11 @@ def test_every_layer_is_held_once_and_no_split_is_much_faster(members):
     cuts = itertools.combinations_with_replacement(range(7), len(members) - 1)
     best_s = min(costs.of([range(*pair) for pair in itertools.pairwise([0, *cut, 6])])[0] for cut in cuts)
     assert costs.of(split)[0] <= 1.05 * best_s + 0.011
+
+
+def test_layers_that_borrow_stay_with_their_lender():
+    model = pool_model()
+    layers = tuple(replace(layer, borrows=index > 3) for index, layer in enumerate(model.info.layers))
+    info = replace(model.info, layers=layers)
+    assert assign(replace(model, info=info), [with_room(9.1)] * 2) == [range(3), range(3, 12)]
+    assert assign_alike(info, with_room(9.1), 2) == [range(3), range(3, 12)]
