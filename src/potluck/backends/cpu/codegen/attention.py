@@ -5,6 +5,7 @@ the first is zero. `steps` describes their table of tokens.
 """
 
 import math
+from functools import reduce
 from typing import Any
 
 from potluck.backends.cpu import steps
@@ -20,7 +21,7 @@ from potluck.backends.cpu.codegen.intrinsics import (
     subroutine,
     words,
 )
-from potluck.backends.cpu.codegen.vectors import FLOAT, FLOATS, I64, Value, Vectors
+from potluck.backends.cpu.codegen.vectors import FLOAT, FLOATS, I32, I64, INTS, Value, Vectors
 from potluck.backends.cpu.steps import MOST_HEAD_SIZE, TOKEN_BYTES
 from potluck.backends.cpu.target import LANES, PANEL, WIDE_LANES
 
@@ -34,14 +35,72 @@ _ROWS = 8 // _VECTORS  # eight sums keep the multipliers busy
 _PANEL_VALUES, _CHUNK_VALUES, _PANEL_SCORES = MOST_HEAD_SIZE * PANEL, MOST_HEAD_SIZE * _SLOTS, _SLOTS * PANEL
 
 
+def _eight_rows(v: Vectors, first: Value, row_bytes: Value, count: Value) -> list[Value]:
+    """The addresses of LANES rows, of which those past `count` repeat the first."""
+    numbers = (v.b.select(v.b.icmp_signed("<", I64(row), count), I64(row), I64(0)) for row in range(LANES))
+    return [v.at(first, number, row_bytes) for number in numbers]
+
+
 @inline
-def _score(v: Vectors, query: Value, key: Value, count: Value, ahead: Value, out: Value) -> None:
-    total = v.variable(FLOATS(None))
-    with v.loop(count, 2 * LANES) as index:
-        v.prefetch(v.at(v.at(key, index, 4), ahead), near=False)
+def _score(v: Vectors, query: Value, size: Value, out: Value, ahead: Value, *keys: Value) -> None:
+    """A head's products with LANES keys."""
+    rows, totals = _eight_rows(v, *keys), [v.variable(FLOATS(None)) for _ in range(LANES)]
+    with v.loop(size, 2 * LANES) as index:
+        places = index, v.at(index, LANES)
+        parts = [v.load(v.at(query, place, 4)) for place in places]
+        for row, total in zip(rows, totals, strict=True):
+            v.prefetch(v.at(v.at(row, index, 4), ahead), near=False)
+            for part, place in zip(parts, places, strict=True):
+                v.accumulate(total, part, v.load(v.at(row, place, 4)))
+    sums = [v.b.load(total) for total in totals]
+    while len(sums) > 1:
+        pairs = (v.join(sums[first : first + 2]) for first in range(0, len(sums), 2))
+        sums = [v.b.fadd(*(v.pick(pair, range(lane, 2 * LANES, 2)) for lane in (0, 1))) for pair in pairs]
+    v.store(sums[0], out)
+
+
+@inline
+def _add_values(v: Vectors, out: Value, size: Value, weights: Value, ahead: Value, *values: Value) -> None:
+    """Add LANES weighted values to a head."""
+    rows = _eight_rows(v, *values)
+    factors = [v.splat(v.load(v.at(weights, row, 4), FLOAT)) for row in range(LANES)]
+    with v.loop(size, 2 * LANES) as index:
+        for row in rows:
+            v.prefetch(v.at(v.at(row, index, 4), ahead), near=False)
         for place in (index, v.at(index, LANES)):
-            v.accumulate(total, v.load(v.at(query, place, 4)), v.load(v.at(key, place, 4)))
-    v.store(v.total(v.b.load(total)), out)
+            total = v.load(v.at(out, place, 4))
+            for row, factor in zip(rows, factors, strict=True):
+                total = v.multiply_add(v.load(v.at(row, place, 4)), factor, total)
+            v.store(total, v.at(out, place, 4))
+
+
+def _weight(v: Vectors, x: Value) -> Value:
+    """exp(x), or zero if that is negligible: subnormal numbers are slow."""
+    return v.b.select(v.b.fcmp_ordered("<", x, FLOATS(-60)), FLOATS(0), v.exp(x))
+
+
+@inline
+def _softmax(v: Vectors, scores: Value, count: Value, top: Value, total: Value, out: Value, size: Value) -> None:
+    """Turn `count` of a head's _SLOTS scores into weights and the rest into zeros, and shrink what came before."""
+    b, before, limit = v.b, v.splat(v.load(top, FLOAT)), v.splat(v.b.trunc(count, I32))
+    parts = []
+    for first in range(0, _SLOTS, LANES):
+        is_real = b.icmp_signed("<", INTS(list(range(first, first + LANES))), limit)
+        parts.append(b.select(is_real, v.load(v.at(scores, first, 4)), FLOATS(-math.inf)))
+    largest = v.call(f"llvm.vector.reduce.fmax.v{LANES}f32", FLOAT, reduce(v.maximum, parts, before))
+    shrink, *weights = (_weight(v, b.fsub(part, v.splat(largest))) for part in (before, *parts))
+    v.store(v.join(weights), scores)
+    v.store(largest, top)
+    earlier = b.fmul(v.load(total, FLOAT), b.extract_element(shrink, I32(0)))
+    v.store(b.fadd(earlier, v.total(reduce(b.fadd, weights))), total)
+    with v.loop(size, LANES) as index:
+        v.store(b.fmul(v.load(v.at(out, index, 4)), shrink), v.at(out, index, 4))
+
+
+@inline
+def _divide(v: Vectors, out: Value, size: Value, total: Value) -> None:
+    with v.loop(size, LANES) as index:
+        v.store(v.b.fdiv(v.load(v.at(out, index, 4)), v.splat(v.load(total, FLOAT))), v.at(out, index, 4))
 
 
 @inline
@@ -56,24 +115,6 @@ def _scale_scores(v: Vectors, scores: Value, count: Value, scale: Value, cap: Va
         v.store(b.fmul(b.fdiv(b.fsub(power, FLOATS(1)), b.fadd(power, FLOATS(1))), limit), v.at(scores, index, 4))
 
 
-@inline
-def _exp_scores(v: Vectors, scores: Value, top: Value) -> None:
-    """scores = exp(scores - top)"""
-    top = v.splat(v.load(top, FLOAT))
-    for lane in range(0, _SLOTS, LANES):
-        v.store(v.exp(v.b.fsub(v.load(v.at(scores, lane, 4)), top)), v.at(scores, lane, 4))
-
-
-@inline
-def _add_value(v: Vectors, out: Value, value: Value, count: Value, ahead: Value, weight: Value) -> None:
-    factor = v.splat(v.load(weight, FLOAT))
-    with v.loop(count, 2 * LANES) as index:
-        v.prefetch(v.at(v.at(value, index, 4), ahead), near=False)
-        for place in (index, v.at(index, LANES)):
-            target = v.at(out, place, 4)
-            v.store(v.multiply_add(v.load(v.at(value, place, 4)), factor, v.load(target)), target)
-
-
 @subroutine
 def _start_heads(low: int, high: int, size: int, sinks: int, out: int, tops: int, sums: int) -> None:
     for head in range(low, high):
@@ -83,52 +124,36 @@ def _start_heads(low: int, high: int, size: int, sinks: int, out: int, tops: int
 
 @subroutine
 def _add_slots(work: tuple[int, ...], scale: int, cap: int, rows: int, count: int, row_bytes: int) -> None:
-    """Add `count` rows to one token's heads from `low` to `high`. It reads them in memory order.
+    """Add `count` rows to one token's heads from `low` to `high`.
 
     `tops` and `sums` carry each head's largest score and sum of weights from call to call.
     """
     query, low, high, shared, groups, size, out, tops, sums = work
     scores, head_bytes = stack_floats(_SCORES), size * 4
     to_value, to_next_key = groups * head_bytes, _SLOTS * row_bytes - groups * head_bytes  # which are prefetched
-    offsets = words(stack_floats(_HEAD_PAIRS))
-    for head in range(low, high):
-        offsets[head - low] = head // shared * head_bytes
     clear(scores, _SCORES)
     for start in range(0, count, _SLOTS):
         slots = min(_SLOTS, count - start)
-        for slot in range(slots):
+        for slot in range(0, slots, LANES):
             for head in range(low, high):
-                key = rows + (start + slot) * row_bytes + offsets[head - low]
-                _score(query + head * head_bytes, key, size, to_value, scores + ((head - low) * _SLOTS + slot) * 4)
+                keys = rows + (start + slot) * row_bytes + head // shared * head_bytes
+                own = scores + ((head - low) * _SLOTS + slot) * 4
+                _score(query + head * head_bytes, size, own, to_value, keys, row_bytes, slots - slot)
         _scale_scores(scores, (high - low) * _SLOTS, scale, cap)
         for head in range(low, high):
-            address = scores + (head - low) * _SLOTS * 4
-            own, top, total = floats(address), floats(tops)[head], floats(sums)[head]
-            for slot in range(slots):
-                top = max(top, own[slot])
-            if top > floats(tops)[head]:
-                rescale = math.exp(floats(tops)[head] - top)
-                floats(tops)[head], total = top, total * rescale
-                for index in range(head * size, (head + 1) * size):
-                    floats(out)[index] *= rescale
-            _exp_scores(address, tops + head * 4)
-            for slot in range(slots):
-                total += own[slot]
-            floats(sums)[head] = total
-        for slot in range(slots):
+            own = scores + (head - low) * _SLOTS * 4
+            _softmax(own, slots, tops + head * 4, sums + head * 4, out + head * head_bytes, size)
+        for slot in range(0, slots, LANES):
             for head in range(low, high):
-                value = rows + (start + slot) * row_bytes + groups * head_bytes + offsets[head - low]
-                _add_value(
-                    out + head * head_bytes, value, size, to_next_key, scores + ((head - low) * _SLOTS + slot) * 4
-                )
+                values = rows + (start + slot) * row_bytes + (groups + head // shared) * head_bytes
+                own = scores + ((head - low) * _SLOTS + slot) * 4
+                _add_values(out + head * head_bytes, size, own, to_next_key, values, row_bytes, slots - slot)
 
 
 @subroutine
 def _finish_heads(low: int, high: int, size: int, out: int, sums: int) -> None:
     for head in range(low, high):
-        total = floats(sums)[head]
-        for index in range(head * size, (head + 1) * size):
-            floats(out)[index] /= total
+        _divide(out + head * size * 4, size, sums + head * 4)
 
 
 def attention_kernel(job: Any) -> None:
@@ -213,20 +238,16 @@ _score_panel, _weigh_panel = (inline(_emit_multiply, rescales, lanes=WIDE_LANES)
 def _softmax_panel(v: Vectors, scores: Value, count: Value, tops: Value, sums: Value, rescale: Value) -> None:
     """Turn (count, PANEL) scores into weights, and give the factor by which the earlier ones shrink."""
     b = v.b
-
-    def exp(x: Value) -> Value:
-        return b.select(b.fcmp_ordered("<", x, FLOATS(-60)), FLOATS(0), v.exp(x))  # subnormals are slow
-
     for lane in range(0, PANEL * 4, LANES * 4):
         before = v.load(v.at(tops, lane))
         top = v.variable(before)
         with v.loop(count) as slot:
             b.store(v.maximum(v.load(v.at(v.at(scores, lane), slot, PANEL * 4)), b.load(top)), top)
-        shrink = exp(b.fsub(before, b.load(top)))
+        shrink = _weight(v, b.fsub(before, b.load(top)))
         total = v.variable(b.fmul(v.load(v.at(sums, lane)), shrink))
         with v.loop(count) as slot:
             place = v.at(v.at(scores, lane), slot, PANEL * 4)
-            weight = exp(b.fsub(v.load(place), b.load(top)))
+            weight = _weight(v, b.fsub(v.load(place), b.load(top)))
             v.store(weight, place)
             b.store(b.fadd(b.load(total), weight), total)
         for value, target in ((b.load(top), tops), (b.load(total), sums), (shrink, rescale)):
