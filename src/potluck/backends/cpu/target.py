@@ -70,7 +70,10 @@ SPAN_BLOCKS = WIDE_LANES // 4
 SPAN_BYTES = 5 * WIDE_LANES * 4
 # One token's inputs for a long block: the first two vectors of each of its spans, and then its parts' scales, its
 # parts' 32-bit sums, and their halves' 16-bit sums.
-LONG_SCALES, LONG_SUMS, LONG_HALF_SUMS, LONG_BYTES = 256, 288, 320, 384
+# With AVX2 alone the values follow again, woven: 64 bytes for parts 0 and 4, then for 1 and 5, and so on.
+WEAVES = has_feature("avx2") and WIDE_LANES == LANES and not has_feature("avxvnni")
+LONG_SCALES, LONG_SUMS, LONG_HALF_SUMS, LONG_WOVEN = 256, 288, 320, 384
+LONG_BYTES = LONG_WOVEN + LONG if WEAVES else LONG_WOVEN
 # A block of a panel has 12 rows, with 4 bytes for each token: 8 of values, the two 16-bit sums of each half of the
 # block (as `multiply_pairs` pairs them), the scale, and the scaled sum.
 PANEL_HALF_SUMS, PANEL_SCALES, PANEL_SUMS = 8, 10, 11

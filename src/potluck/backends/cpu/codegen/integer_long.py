@@ -34,18 +34,15 @@ class LongProduct:
         self._scales = decoder.whole_scales(block)
         self._largest = max(decoder.highest, -decoder.lowest)
         self._in_words = not integer.has_dot_product() and integer.fits_16_bits(self._largest, 4)
+        self._is_woven = self._in_words and layouts.WEAVES and decoder.weaves
 
     def add(self, inputs: list[Value], totals: list[Value]) -> None:
         """totals[token] += the block times the token's inputs, in 8 lanes."""
         v, b, eight, decoder = self._v, self._v.b, self._eight, self._decoder
-        spans: list[list[list[_Sums]]] = [[] for _ in inputs]
-        for first in range(0, _PARTS, SPAN_BLOCKS):
-            halves = integer.span_levels(decoder, [Part(self._block, first + index) for index in range(SPAN_BLOCKS)])
-            for own, input in zip(spans, inputs, strict=True):
-                own.append(self._products(integer.span_operands(v, halves, v.at(input, first, BLOCK)), first))
+        groups = self._woven_groups(inputs) if self._is_woven else self._groups(inputs)
         factor = eight.splat(decoder.factor(self._block))
-        for own, input, total in zip(spans, inputs, totals, strict=True):
-            whole = self._scaled([self._reduce(list(vectors)) for vectors in zip(*own, strict=True)])
+        for own, input, total in zip(groups, inputs, totals, strict=True):
+            whole = self._scaled(own)
             if decoder.centre:
                 whole = b.sub(whole, b.mul(self._times_sums(self._scales, input), INTS(decoder.centre)))
             values = b.fmul(b.sitofp(whole, eight.floats), factor)
@@ -53,6 +50,29 @@ class LongProduct:
                 offsets = b.sitofp(self._times_sums(decoder.whole_minimums(self._block), input), eight.floats)
                 values = eight.multiply_add(b.fneg(offsets), eight.splat(decoder.minimum_factor(self._block)), values)
             eight.accumulate(total, values, eight.load(v.at(input, layouts.LONG_SCALES)))
+
+    def _groups(self, inputs: list[Value]) -> list[list[_Sums]]:
+        """For each token, its vectors with a lane for each part."""
+        v = self._v
+        spans: list[list[list[_Sums]]] = [[] for _ in inputs]
+        for first in range(0, _PARTS, SPAN_BLOCKS):
+            parts = [Part(self._block, first + index) for index in range(SPAN_BLOCKS)]
+            halves = integer.span_levels(self._decoder, parts)
+            for own, input in zip(spans, inputs, strict=True):
+                own.append(self._products(integer.span_operands(v, halves, v.at(input, first, BLOCK)), first))
+        return [[self._reduce(list(vectors)) for vectors in zip(*own, strict=True)] for own in spans]
+
+    def _woven_groups(self, inputs: list[Value]) -> list[list[_Sums]]:
+        """The same, from a decoder that weaves its packed bytes, which are fewer than their products."""
+        v, b = self._v, self._v.b
+        spans: list[list[_Sums]] = [[] for _ in inputs]
+        for first, levels in enumerate(self._decoder.woven_levels(self._block)):
+            for own, input in zip(spans, inputs, strict=True):
+                place = v.at(input, layouts.LONG_WOVEN + 2 * BLOCK * first)
+                operands = integer.span_operands(v, [(vector, None) for vector in levels], place)
+                words = b.add(*(integer.multiply_pairs(v, *pair) for pair in operands))
+                own.append(_Sums(b.bitcast(words, INTS), [first] * 4 + [first + 4] * 4, 4))
+        return [[self._reduce(own)] for own in spans]
 
     def _products(self, operands: list[integer.Operands], first: int) -> list[_Sums]:
         """A span's products. In 16 bits, a lane has a sum for either half, and in 32 each group has a vector."""
@@ -62,10 +82,7 @@ class LongProduct:
             return [_Sums(values, parts) for values in integer.group_products(v, self._decoder, operands)]
         halves = [integer.multiply_pairs(v, *pair) for pair in operands]
         if self._decoder.group == HALF:
-            count = 2 * v.lanes
-            order = [run + word + count * half for run in range(0, count, 8) for word in range(4) for half in range(2)]
-            masks = (ir.VectorType(I32, count)([place + skip for place in order]) for skip in (0, 4))
-            halves = [b.shuffle_vector(*halves, mask) for mask in masks]
+            halves = v.weave(*halves)
         return [_Sums(b.bitcast(b.add(*halves), v.ints), parts, 4)]
 
     def _reduce(self, vectors: list[_Sums]) -> _Sums:

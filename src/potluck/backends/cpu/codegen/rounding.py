@@ -55,8 +55,12 @@ def _long_part(v: Vectors, source: Value, target: Value, part: Value) -> None:
     b, size = v.b, I64(layouts.SPAN_BLOCKS)
     values, scale, halves = _round(v, source)
     place = v.at(v.at(target, b.udiv(part, size), layouts.SPAN_BLOCKS * BLOCK), b.urem(part, size), HALF)
-    for half in range(2):
-        v.store(v.pick(values, range(half * HALF, (half + 1) * HALF)), v.at(place, half, layouts.SPAN_BLOCKS * HALF))
+    split = [v.pick(values, range(first, first + HALF)) for first in (0, HALF)]
+    for half, own in enumerate(split):
+        v.store(own, v.at(place, half, layouts.SPAN_BLOCKS * HALF))
+    for side, own in enumerate(v.weave(*split) if layouts.WEAVES else ()):
+        place = v.at(v.at(target, b.urem(part, I64(4)), 2 * BLOCK), b.udiv(part, I64(4)), HALF)
+        v.store(own, v.at(place, layouts.LONG_WOVEN + side * BLOCK))
     v.store(scale, v.at(v.at(target, layouts.LONG_SCALES), part, 4))
     sums = [_sum(v, half) for half in halves]
     v.store(b.add(*sums), v.at(v.at(target, layouts.LONG_SUMS), part, 4))

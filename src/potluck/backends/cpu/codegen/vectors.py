@@ -108,6 +108,14 @@ class Vectors:
         order = list(lanes)
         return self.b.shuffle_vector(vector, vector, ir.VectorType(I32, len(order))(order))
 
+    def weave(self, first: Value, second: Value) -> list[Value]:
+        """Alternate 16 bits of each: from the lower halves of every 128 bits, and then from the upper ones."""
+        count = first.type.count * first.type.element.width // 16
+        words = [self.b.bitcast(vector, ir.VectorType(I16, count)) for vector in (first, second)]
+        order = [run + word + count * side for run in range(0, count, 8) for word in range(4) for side in range(2)]
+        masks = (ir.VectorType(I32, count)([place + skip for place in order]) for skip in (0, 4))
+        return [self.b.bitcast(self.b.shuffle_vector(*words, mask), first.type) for mask in masks]
+
     def vector_of(self, scalars: Sequence[Value]) -> Value:
         vector = ir.VectorType(scalars[0].type, len(scalars))(ir.Undefined)
         for lane, scalar in enumerate(scalars):

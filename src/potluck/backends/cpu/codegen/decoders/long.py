@@ -16,6 +16,7 @@ class LongDecoder(Decoder):
     """A scale is a small integer times the block's factor, and so is a minimum. `levels` takes neighbouring parts."""
 
     factors_at = 0  # the place of the scales' float16 factor, which the minimums' follows
+    weaves = False  # whether it has `woven_levels`
     staged_bytes = 0  # what `stage` writes
     staged: Value = None  # where, if the kernel has called it for the block
 
@@ -29,6 +30,10 @@ class LongDecoder(Decoder):
         raise NotImplementedError
 
     def whole_minimums(self, block: Value) -> Value:
+        raise NotImplementedError
+
+    def woven_levels(self, block: Value) -> list[list[Value]]:
+        """For parts 0 and 4, then 1 and 5, and so on: `Vectors.weave` of their two halves' levels."""
         raise NotImplementedError
 
     def stage(self, block: Value, target: Value) -> None:
@@ -71,6 +76,11 @@ class LongDecoder(Decoder):
         packed = self.load(parts, start + HALF * half, lambda part: self.bits_of(part, 2, 1, 32))
         return self.field(packed, [self.bits_of(part, 0, 2, 2) for part in parts], 2, to)
 
+    def woven(self, block: Value, start: int, step: int) -> list[Value]:
+        """The woven halves of 32 bytes for part 0, and of those `step` further on for part 4."""
+        parts = [Part(block), Part(self.v.at(block, step))]
+        return [self.v.settled(one) for one in self.v.weave(*(self.load(parts, start + at) for at in (0, HALF)))]
+
     def one_bit(self, parts: Sequence[Part], half: int, start: int, to: int) -> Value:
         """All eight parts share 32 bytes."""
         return self.field(self.load(parts, start + HALF * half), [part.index for part in parts], 1, to)
@@ -78,9 +88,14 @@ class LongDecoder(Decoder):
 
 class Q2K(LongDecoder):
     highest, group, has_minimum, factors_at = 3, HALF, True, 80
+    weaves = True
 
     def levels(self, parts: Sequence[Part], half: int) -> Value:
         return self.two_bits(parts, half, 16)
+
+    def woven_levels(self, block: Value) -> list[list[Value]]:
+        sides = self.woven(block, 16, 32)
+        return [[self.field(packed, [shift], 2) for packed in sides] for shift in range(0, 8, 2)]
 
     def whole_scales(self, block: Value) -> Value:
         return self.b.and_(self._once(self._both, block), WORDS(15))
@@ -94,9 +109,22 @@ class Q2K(LongDecoder):
 
 class Q3K(LongDecoder):
     highest, centre, group, factors_at = 7, 4, HALF, 108
+    weaves = True
 
     def levels(self, parts: Sequence[Part], half: int) -> Value:
         return self.b.or_(self.two_bits(parts, half, 32), self.one_bit(parts, half, 0, to=2))
+
+    def woven_levels(self, block: Value) -> list[list[Value]]:
+        """Two parts at a time get their third bits, from a table, and are then split as nibbles."""
+        v, b = self.v, self.b
+        pairs: list[list[Value]] = [[], []]
+        for low, high in zip(self.woven(block, 32, 32), self.woven(block, 0, 0), strict=True):
+            high = self.field(high, [0, 4], 4)
+            for first, own in enumerate(pairs):
+                table = [(bits >> first & 1) << 2 | (bits >> first + 2 & 1) << 6 for bits in range(16)]
+                lows = b.and_(b.lshr(b.bitcast(low, INTS), INTS(2 * first)), INTS(0x33333333))
+                own.append(v.settled(b.or_(v.as_bytes(lows), v.look_up_bytes(table, high))))
+        return [[self.nibbles(packed, half) for packed in own] for half in range(2) for own in pairs]
 
     def whole_scales(self, block: Value) -> Value:
         v, b = self.v, self.b
