@@ -11,15 +11,15 @@ from safetensors.torch import load_file, save_file
 from torch.profiler import ProfilerActivity, profile
 
 from attention_families import CONFIGS, INDEXED, TOP_K
-from families import WINDOW, load_stock, random_tokens, stock_logits
 from cards import REAL, kernel_card
+from families import WINDOW, load_stock, random_tokens, stock_logits
 from pipelines import TILE_BYTES, LazyCard, open_meta_model, open_pipeline
 from potluck.backends.cpu.matmul import gemm_is_faster
 from potluck.errors import UnsupportedError
-from potluck.model.forward_batch import ForwardBatch
 from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
 from potluck.model.assemble import assemble
+from potluck.model.forward_batch import ForwardBatch
 from potluck.model.lora import Lora
 from potluck.planner.budget import pass_bytes
 from potluck.planner.machine import Allocation, Placement

@@ -8,7 +8,8 @@ import torch
 from torch.nn import functional
 
 from potluck.backends.generic.attention import BlockAttention
-from potluck.backends.generic.matmul import Matmul
+from potluck.backends.generic.grouped import Grouping
+from potluck.backends.generic.matmul import Matmul, Part
 from potluck.backends.train_ops import Taped, TrainOps
 from potluck.backends.verdicts import Trial
 
@@ -44,6 +45,19 @@ class Backend:
     ) -> Matmul:
         """Start `x @ W.T`, or `x @ W`, for a matrix whose tiles will follow. An `exact` one never rounds x."""
         return Matmul(x, rows, columns, transposed, onto)
+
+    def add_groups(self, x: torch.Tensor, part: Part, grouping: Grouping, out: torch.Tensor, exact: bool) -> None:
+        """One tile's share of a grouped matmul. x and `out`, which starts as zeros, are (groups, tokens, width)."""
+        row_bytes = len(part.data) // part.rows
+        for group, in_tile, in_group, height in grouping.overlaps(part.first, part.rows):
+            span = slice(in_group, in_group + height)
+            if grouping.transposed:
+                matmul = self.matmul(x[group, :, span], height, grouping.columns, True, out[group], exact)
+            else:
+                matmul = self.matmul(x[group], height, grouping.columns, False, None, exact)
+            matmul.add(part.data[in_tile * row_bytes : (in_tile + height) * row_bytes], part.format, 0, height)
+            if not grouping.transposed:
+                out[group, :, span] = matmul.out
 
     def empty(self, x: torch.Tensor, width: int) -> torch.Tensor:
         """An uninitialised result for training, with a row for each of x's."""

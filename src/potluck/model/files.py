@@ -111,6 +111,8 @@ class ModelFiles:
             compile_kernels(format, transposed)
         load_kernels("attention", *(REPACKING_KERNELS if self._repacked else ()))
         load_step_kernels(self.meta)
+        if any(map(is_latent, self.meta.model.modules())):
+            load_kernels("program")
 
     @property
     def settings_folder(self) -> Path:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from potluck.backends.generic.grouped import Grouping
+from potluck.backends.generic.matmul import Part
 from potluck.memory.tiles import Matrix, Tile
 from potluck.model.lora import Lora
 
@@ -31,17 +33,12 @@ def multiply_groups(
     size = matrix.rows // groups
     rows = rows or range(size)
     inputs = x.to(weights.device, weights.dtype).transpose(0, 1).contiguous()
-    matmuls = [weights.matmul(own, len(rows), matrix.columns, transposed) for own in inputs]
+    grouping = Grouping(size, rows, matrix.columns, transposed)
+    results = inputs.new_zeros(groups, len(x), grouping.outputs)
     for tile, data in tiles:
-        count = tile.stored.shape[0]
-        row_bytes = len(data) // count
-        for group in range(tile.first // size, -(-(tile.first + count) // size)):
-            top = group * size + rows.start - tile.first  # where this group's rows start, in the tile
-            first, stop = max(top, 0), min(top + len(rows), count)
-            if first < stop:
-                own = data[first * row_bytes : stop * row_bytes]
-                matmuls[group].add(own, tile.stored.format, first - top, stop - first)
-    out = torch.stack([matmul.out for matmul in matmuls], dim=1).to(x)
+        part = Part(data, tile.stored.format, tile.stored.shape[0], tile.first)
+        weights.backend.add_groups(inputs, part, grouping, results, weights.exact)
+    out = results.transpose(0, 1).to(x)
     if lora:
         a, b = lora.A.to(x), lora.B.to(x).unflatten(0, (groups, size))[:, rows.start : rows.stop]
         change = torch.einsum("tgo,gor->tgr", x, b) @ a if transposed else torch.einsum("tgr,gor->tgo", x @ a.T, b)

@@ -22,7 +22,7 @@ _COMPRESSOR = "compressor"  # transformers' name for compressed keys that are at
 
 
 @dataclass(frozen=True)
-class _Grouping:
+class _Pooling:
     """How an indexer pools tokens into one key."""
 
     size: int
@@ -34,7 +34,7 @@ class _Grouping:
 class Indexer:
     module: Any
     stock_forward: Callable[..., Any]
-    groupings: dict[str, _Grouping] = field(default_factory=dict)  # by the name of the keys, once they are seen
+    poolings: dict[str, _Pooling] = field(default_factory=dict)  # by the name of the keys, once they are seen
 
     def __call__(
         self, store: KVCache, runs: list[Run], layer: Hashable, *positional: Any, **named: Any
@@ -47,7 +47,7 @@ class Indexer:
         with self._projected(bound) if len(pieces) > 1 else contextlib.nullcontext(lambda span: None) as show:
             for piece in pieces:
                 show(piece.span)
-                cache = _Keys(store, piece, layer, self.groupings, hidden)
+                cache = _Keys(store, piece, layer, self.poolings, hidden)
                 outputs.append(_reduced(self._call(bound, piece.span, piece.stop, cache)))
         slots = _joined([slots for slots, _ in outputs])
         stock = outputs[0][1]
@@ -129,7 +129,7 @@ class _Keys:
     store: KVCache
     run: Run
     layer: Hashable
-    groupings: dict[str, _Grouping]
+    poolings: dict[str, _Pooling]
     like: torch.Tensor  # for the device, and the dtype of stored rows
 
     def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> torch.Tensor | None:
@@ -137,11 +137,11 @@ class _Keys:
         start = self.run.start
         if not start:
             return None
-        grouping = self.groupings[name]
-        stop = start - start % grouping.size + grouping.size
-        first = stop - grouping.history
+        pooling = self.poolings[name]
+        stop = start - start % pooling.size + pooling.size
+        first = stop - pooling.history
         rows = self._read((self.layer, name, "inputs"), max(0, first), start)
-        return functional.pad(rows, (0, 0, max(0, -first), stop - start))[None].to(grouping.dtype)
+        return functional.pad(rows, (0, 0, max(0, -first), stop - start))[None].to(pooling.dtype)
 
     def update_compressed_states(
         self,
@@ -157,7 +157,7 @@ class _Keys:
         """Store the keys of the groups that the run completes. Return all keys, (1, groups, size)."""
         run, table = self.run, (self.layer, name)
         if tail is not None and groups is not None:
-            self.groupings[name] = _Grouping(group_size, tail.shape[1], tail.dtype)
+            self.poolings[name] = _Pooling(group_size, tail.shape[1], tail.dtype)
             inputs = torch.cat([groups[0, :, -group_size:].flatten(0, 1), tail[0, -group_size:]])
             self.store.append(run, (*table, "inputs"), self._stored(inputs[run.start % group_size :][: run.tokens]))
         before, after = run.start // group_size, run.stop // group_size

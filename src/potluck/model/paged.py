@@ -42,7 +42,7 @@ class PagedLinear(nn.Module):
         if self.grouped:
             rows = x.reshape(-1, *x.shape[-2:])
             out = multiply_groups(self.weights, self.matrix, self.weights.read(self.matrix), rows)
-            return out.view(*x.shape[:-1], -1)
+            return out.reshape(*x.shape[:-1], -1)
         out = self._product(x.reshape(-1, x.shape[-1]), self.transposed, self.lora)
         if self.bias is not None:
             out += self.bias

@@ -3,10 +3,12 @@
 import torch
 
 from potluck.backends.backend import Backend, for_each_head
+from potluck.backends.cpu import grouped
 from potluck.backends.cpu.attention import CpuAttention
 from potluck.backends.cpu.matmul import CpuMatmul, ExactCpuMatmul
 from potluck.backends.cpu.train_ops import CpuTrainOps, TapedAttention
-from potluck.backends.generic.matmul import Matmul
+from potluck.backends.generic.grouped import Grouping
+from potluck.backends.generic.matmul import Matmul, Part
 from potluck.backends.train_ops import Taped, TrainOps
 
 
@@ -27,6 +29,12 @@ class Cpu(Backend):
         exact: bool = False,
     ) -> Matmul:
         return (ExactCpuMatmul if exact else CpuMatmul)(x, rows, columns, transposed, onto)
+
+    def add_groups(self, x: torch.Tensor, part: Part, grouping: Grouping, out: torch.Tensor, exact: bool) -> None:
+        if exact or not grouped.takes(part.format, grouping, x.shape[1]):
+            super().add_groups(x, part, grouping, out, exact)
+        else:
+            grouped.add_groups(x, part, grouping, out)
 
     def empty(self, x: torch.Tensor, width: int) -> torch.Tensor:
         return ExactCpuMatmul.empty(x, width)
