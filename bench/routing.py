@@ -7,17 +7,12 @@ also choose alike, which this leaves out.
 
 import bisect
 import functools
-from pathlib import Path
 
 import torch
-import transformers
 
-from bench import report
+from bench import report, traces
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BUSIEST_QUARTER = 0.495  # of the choices in a layer of Granite
-_SAMPLES = {"prose": "README.md", "code": "src/potluck/inference/scheduler.py"}
-_TOKENS = 384  # of each sample
 
 
 def preferences(experts: int, top_k: int, generator: torch.Generator) -> torch.Tensor:
@@ -52,23 +47,6 @@ def _fitted_constants(experts: int, top_k: int) -> torch.Tensor:
     return spreads[index] * quantiles
 
 
-def _granite_choices(text: str, model: transformers.PreTrainedModel) -> torch.Tensor:
-    """(layers, tokens, top_k)."""
-    tokens = transformers.AutoTokenizer.from_pretrained(GRANITE)(text, return_tensors="pt").input_ids[:, :_TOKENS]
-    choices = []
-
-    def record(block: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
-        (weight,) = block.router.parameters()
-        choices.append((inputs[0][0].float() @ weight.float().T).topk(model.config.num_experts_per_tok).indices)
-
-    hooks = [layer.block_sparse_moe.register_forward_pre_hook(record) for layer in model.model.layers]
-    with torch.inference_mode():
-        model.model(tokens, use_cache=False)
-    for hook in hooks:
-        hook.remove()
-    return torch.stack(choices)
-
-
 def _shares(choices: torch.Tensor, experts: int) -> list[str]:
     """The mean over the layers. Only the quarter is fitted, so the other parts check the fit."""
     layers, _, top_k = choices.shape
@@ -80,11 +58,10 @@ def _shares(choices: torch.Tensor, experts: int) -> list[str]:
 
 
 def main() -> None:
-    model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16)
-    root = Path(__file__).parent.parent
-    choices = {name: _granite_choices((root / path).read_text(), model) for name, path in _SAMPLES.items()}
-    choices["both"] = torch.cat(list(choices.values()), dim=1)
-    rows = [[name, *_shares(own, model.config.num_local_experts)] for name, own in choices.items()]
+    recorded = traces.record(traces.FITTED)
+    choices = {name: torch.from_numpy(trace.choices).transpose(0, 1) for name, trace in recorded.items()}
+    choices["all"] = torch.cat(list(choices.values()), dim=1)
+    rows = [[name, *_shares(own, recorded["manual"].experts)] for name, own in choices.items()]
     header = ["Text", "Busiest eighth", "Busiest quarter", "Busiest half"]
     report.table("Shares of Granite's choices, and in brackets the fit's", header, rows)
 

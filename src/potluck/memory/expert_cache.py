@@ -25,7 +25,7 @@ from potluck.memory.readahead import DEPTH
 from potluck.memory.tiles import WHOLE_EXPERT_BYTES, Matrix, Tile, group_experts, spread
 
 _THREADS = 3  # so that the disk has a request while some wait for Python's lock
-_WINDOW = 12  # entries that are being read at once. Each has evicted another, so a small cache has fewer
+_WINDOW = 16  # entries that are being read at once. Each has evicted another, so a small cache has fewer
 _EXPECTED_TILES = 256  # of a long list, at a time
 _EMPTY = -1
 _FREE = 1e9  # the wait of an empty slot, which is above any expert's

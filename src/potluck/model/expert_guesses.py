@@ -21,13 +21,13 @@ class Guesser:
         self._accuracies = [_MIN_ACCURACY] * _RANKS
         self._ranking: Sequence[int] = ()
 
-    def guess(self, earlier: torch.Tensor | None, ranking: Sequence[int] | None = None) -> list[int]:
-        """The experts worth prefetching, likeliest first. A caller that has run the router gives its `ranking`."""
-        if ranking is None and earlier is not None:
-            weight = self._router.weight
-            logits = nn.functional.linear(earlier[-FEW_TOKENS:].to(weight), weight, getattr(self._router, "bias", None))
-            ranking = logits.amax(0).topk(min(_RANKS, len(weight))).indices.tolist()
-        self._ranking = (ranking or ())[:_RANKS]
+    def guess(self, earlier: torch.Tensor) -> list[int]:
+        """The experts worth prefetching, likeliest first."""
+        weight = self._router.weight
+        if earlier.shape[1] != weight.shape[1]:  # latent experts have a narrower input than their router
+            return []
+        logits = nn.functional.linear(earlier[-FEW_TOKENS:].to(weight), weight, getattr(self._router, "bias", None))
+        self._ranking = logits.amax(0).topk(min(_RANKS, len(weight))).indices.tolist()
         pairs = zip(self._ranking, self._accuracies, strict=False)
         return [expert for expert, accuracy in pairs if accuracy >= _MIN_ACCURACY]
 

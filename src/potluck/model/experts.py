@@ -1,6 +1,6 @@
 """Paged mixture-of-experts layers: only routed experts are read, and the next layer's are predicted and prefetched."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,8 +12,6 @@ from potluck.memory.pager import Pager
 from potluck.memory.tiles import WHOLE_EXPERT_BYTES, Matrix
 from potluck.model.expert_guesses import Guesser
 from potluck.model.weights import Weights
-
-_PREFETCHED_EXPERTS = 3  # enough to keep the disk busy until the next router has run
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -77,21 +75,17 @@ class PagedExperts:
         return out
 
     def waves(
-        self,
-        counts: Mapping[int, int],
-        tokens: int,
-        hidden: torch.Tensor | None = None,
-        ranking: Sequence[int] | None = None,
+        self, counts: Mapping[int, int], tokens: int, hidden: torch.Tensor
     ) -> Iterator[dict[int, tuple[int, ...]]]:
         """The chosen experts with the addresses of their tiles: first the resident ones, then others as they arrive.
 
         `counts` has the tokens that chose each. A wave is valid until the next is asked for. The next layer's experts
-        are prefetched by their `ranking`, or else by its router on `hidden`, which is this layer's input.
+        are guessed from `hidden`, which is this layer's input.
         """
         cache, in_use = self._cache, self._weights.in_use
         experts = {cache.entry_of(in_use(self.matrices[expert][0])): expert for expert in counts}
         shares = {entry: counts[expert] / tokens for entry, expert in experts.items()}
-        guesses = [cache.entry_of(up) for up, _ in self._guess_next(counts, hidden, ranking)]
+        guesses = [cache.entry_of(up) for up, _ in self._guess_next(counts, hidden)]
         for wave in cache.waves(shares, tokens, guesses):
             yield {experts[entry]: entry.addresses for entry in wave}
 
@@ -104,24 +98,20 @@ class PagedExperts:
             order.sort(key=lambda expert: (not entries[expert].addresses, entries[expert].slot is None))
         shares = {matrix: counts[expert] / tokens for expert in order for matrix in self.matrices[expert]}
         if is_paged_here:
-            guesses = {matrix: 0.0 for pair in self._guess_next(counts, hidden, None) for matrix in pair}
+            guesses = {matrix: 0.0 for pair in self._guess_next(counts, hidden) for matrix in pair}
             self._cache.expect(shares | guesses, tokens)
         else:
             self._weights.expect(shares)
         return order
 
-    def _guess_next(
-        self, chosen: Container[int], hidden: torch.Tensor | None, ranking: Sequence[int] | None
-    ) -> list[tuple[Matrix, Matrix]]:
-        """The next layer's likely experts: those that should stay resident, and the first few to prefetch."""
+    def _guess_next(self, chosen: Container[int], hidden: torch.Tensor) -> list[tuple[Matrix, Matrix]]:
+        """The next layer's likely experts, which should stay resident or be prefetched."""
         cache, following = self._cache, self._following
         if self._guesser:
             self._guesser.check(chosen)
         if cache.has_room_for_all or not following or not following._guesser:
             return []
-        likely = [following.matrices[expert] for expert in following._guesser.guess(hidden, ranking)]
-        resident = [pair for pair in likely if cache.entry_of(pair[0]).addresses]
-        return resident + [pair for pair in likely if pair not in resident][:_PREFETCHED_EXPERTS]
+        return [following.matrices[expert] for expert in following._guesser.guess(hidden)]
 
     def is_transposed(self, matrix: Matrix) -> bool:
         """Whether its rows are its inputs."""
