@@ -11,7 +11,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --con
 unexport PYTHONDONTWRITEBYTECODE
 WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoTokenizer, LlamaForCausalLM; import hivemind, peft'
 
-.PHONY: demo test test-kernels test-processors test-arm test-wine test-nat bench counts gpu gpu-wheels
+.PHONY: demo test test-kernels test-processors test-arm test-wine test-nat test-gguf bench counts gpu gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --draft $(DRAFT) --ram 1GiB --device cpu --max-tokens 96
@@ -49,6 +49,10 @@ test-wine: .venv/installed-dev
 # Pools across NATs, in network namespaces. It needs Linux, root, iproute2 and nftables.
 test-nat: .venv/installed-dev
 	$(BIN)/pytest -q tests/namespaces
+
+# Every GGUF family and tokenizer against llama.cpp's converter and server. ARGS chooses: make test-gguf ARGS="-k gemma"
+test-gguf: .venv/installed-dev $(LLAMA_CPP)/build/bin/llama-server
+	$(BIN)/pytest -q tests/llama_cpp $(ARGS)
 
 # ARGS chooses benchmarks and their options: make bench ARGS="decode --rounds 1"
 bench: .venv/installed-dev .venv-peers/installed $(LLAMA_CPP)/build/bin/llama-server

@@ -1,10 +1,12 @@
 """Tiny checkpoints of every family that GGUF is read for. What GGUF has no key for is as in the published models."""
 
+import copy
 import json
 
 import torch
+import transformers
 
-from families import FAMILIES, VOCABULARY, write_checkpoint
+from families import COMMON, FAMILIES, VOCABULARY, randomise, write_tokenizer
 from ggufs import AS_PUBLISHED
 
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 32}
@@ -60,6 +62,22 @@ CASES = {name: (FAMILIES[name][0], FAMILIES[name][1] | own) for name, own in AS_
     ),
     "deepseek_v3": ("deepseek_v3", _V3),
     "deepseek_v32": ("deepseek_v32", _V3 | _INDEXER),
+    "deepseek_v4": (
+        "deepseek_v4",
+        _EXPERTS
+        | _INDEXER
+        | {"n_routed_experts": 12, "num_key_value_heads": 1, "head_dim": 128, "qk_rope_head_dim": 64, "index_topk": 6}
+        | {"q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "sliding_window": 6, "num_hash_layers": 2}
+        | {"compress_ratios": [0, 4, 128, 4], "rope_parameters": _YARN, "index_head_dim": 128, "swiglu_limit": 1.5},
+    ),
+    "minimax_m3": (
+        "minimax_m3_vl_text",
+        {"head_dim": 16, "rotary_dim": 8, "partial_rotary_factor": 0.5, "scoring_func": "sigmoid"}
+        | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32, "shared_intermediate_size": 32}
+        | {"dense_intermediate_size": 96, "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]}
+        | {"layer_types": ["full_attention", "indexed_attention"] * 2, "index_n_heads": 2, "index_head_dim": 16}
+        | {"index_block_size": 4, "index_topk_blocks": 3},
+    ),
     "kimi_linear": (
         "kimi_linear",
         _HEADS
@@ -81,7 +99,8 @@ CASES = {name: (FAMILIES[name][0], FAMILIES[name][1] | own) for name, own in AS_
     ),
     "llama4": (
         "llama4_text",
-        {"head_dim": 16, "intermediate_size": 32, "intermediate_size_mlp": 96, "interleave_moe_layer_step": 2},
+        {"head_dim": 16, "intermediate_size": 32, "intermediate_size_mlp": 96, "interleave_moe_layer_step": 2}
+        | FAMILIES["llama3"][1],
     ),
     "nemotron_h": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M-*M"}),
     "nemotron_h_moe": (
@@ -95,7 +114,7 @@ CASES = {name: (FAMILIES[name][0], FAMILIES[name][1] | own) for name, own in AS_
     # llama.cpp has the published sizes built in, and with them that the first 20 layers have their own keys.
     "gemma3n": (
         "gemma3n_text",
-        _SLIDING | {"num_hidden_layers": 25, "num_kv_shared_layers": 5, "vocab_size_per_layer_input": VOCABULARY - 8},
+        _SLIDING | {"num_hidden_layers": 25, "intermediate_size": 512, "num_kv_shared_layers": 5, "vocab_size_per_layer_input": VOCABULARY - 8},
     ),
     "gemma4": (
         "gemma4_text",
@@ -111,11 +130,23 @@ CASES = {name: (FAMILIES[name][0], FAMILIES[name][1] | own) for name, own in AS_
         | {"final_logit_softcapping": 30.0},
     ),
 }
+CONVERTED = {model_type for model_type, _ in CASES.values()}
 
 
 def write_case(folder, name, **more):
     model_type, settings = CASES[name]
-    write_checkpoint(folder, model_type, json.loads(json.dumps(settings | more)), torch.float32)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(COMMON | settings | more))
+    torch.manual_seed(0)
+    model = randomise(transformers.AutoModelForCausalLM.from_config(config))
+    for key, tensor in model.state_dict().items():
+        if key.endswith("tid2eid"):  # each token's experts
+            tensor.copy_(torch.rand(VOCABULARY, config.n_routed_experts).topk(tensor.shape[1]).indices)
+        elif key.endswith(("layer_scalar", "e_score_correction_bias", "expert_bias")):
+            tensor += 0.1 * torch.randn_like(tensor)
+        elif name == "gemma3n" and tensor.dim() > 1:  # or its 25 layers magnify every rounding
+            tensor *= 0.25
+    model.save_pretrained(folder)
+    write_tokenizer(folder)
     _fill_vocabulary(folder / "tokenizer.json")
     return folder
 

@@ -206,3 +206,8 @@ def test_a_tag_chooses_files(tag, chosen):
     assert sets.choose_in_repository("a/b", FILES, tag) == [FILES[index] for index in chosen]
     with pytest.raises(UsageError, match=r"has no Q4_K\. .*Q4_K_M, Q4_K_S"):
         sets.choose_in_repository("a/b", FILES, "Q4_K")
+
+
+def test_a_part_that_a_repository_lacks_is_named():
+    with pytest.raises(UsageError, match=r"lacks F16/M-F16-00002-of-00002\.gguf, one of the 2"):
+        sets.choose_in_repository("a/b", FILES[:7], "F16")

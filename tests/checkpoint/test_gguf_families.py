@@ -11,13 +11,14 @@ import transformers
 import potluck
 from blocks import kind_of, random_weights
 from families import load_stock, random_tokens, stock_logits
-from gguf_cases import CASES, write_case
+from gguf_cases import CASES, CONVERTED, write_case
 from ggufs import write_gguf
 from learning import assert_same, examples, export, gradients, learn, open_learner, stock_loss, with_peft
 from pipelines import logits_of, open_meta_model
 from potluck.checkpoint.gguf.families import FAMILIES
 from potluck.formats import Q4_K, Q6_K
 from potluck.model.values import read_whole
+from potluck.training.targets import choose_targets
 
 TOKENS = random_tokens(20, seed=1)
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
@@ -54,7 +55,7 @@ def rewritten(path, new, change=lambda writer: None, data_of=lambda tensor: (ten
 
 
 def test_every_family_has_a_case_for_the_converter():
-    assert {family.model_type for family in FAMILIES} <= {model_type for model_type, _ in CASES.values()}
+    assert {family.model_type for family in FAMILIES} <= CONVERTED
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_moe", "granite4_h_moe", "llama4"])
@@ -94,7 +95,7 @@ def test_heads_out_of_order_are_used_in_place_in_blocks_that_span_them(exported,
     stock.load_state_dict({key: read_whole(source) for key, source in sources.items()})
     expected = stock_logits(stock, TOKENS)
     assert (logits_of(quantised, TOKENS) - expected).norm() / expected.norm() < 0.1
-    model, trained = with_peft(stock, "all-linear")  # in training, activations are not rounded
+    model, trained = with_peft(stock, choose_targets(open_meta_model(folder)[0], ()))  # in training, activations are not rounded
     (loss := stock_loss(model, examples())).backward()
     with open_learner(quantised, full=False) as pipeline:
         assert learn(pipeline, examples()) == pytest.approx(loss.item(), abs=1e-4)

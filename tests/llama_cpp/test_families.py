@@ -51,11 +51,11 @@ def exported(folders, tmp_path_factory):
     return functools.cache(write)
 
 
-def served(path, prompt, count=4):
+def served(path, prompt, flags, count=4):
     """llama-server's log-probabilities after each of a prompt's last tokens."""
     request = {"n_predict": 1, "n_probs": VOCABULARY, "temperature": 0, "cache_prompt": False}
     request["logit_bias"] = [[64, 100]]  # a letter, as the server reports nothing for part of a character
-    with llama.serving(path, len(prompt) + count, flags=EXACT) as server:
+    with llama.serving(path, len(prompt) + count, flags=flags) as server:
         steps = [
             server.ask("/completion", request | {"prompt": prompt[: len(prompt) - back]})
             for back in reversed(range(count))
@@ -64,10 +64,14 @@ def served(path, prompt, count=4):
     return torch.tensor([[one["logprob"] for one in sorted(top, key=lambda one: one["id"])] for top in tops])
 
 
+def by_sample_deviation(x):
+    """Gemma 3n's sparsity as llama.cpp has it: it divides by n - 1, and transformers by n."""
+    return (x - x.mean(-1, keepdim=True) - 1.6448534 * x.std(-1, keepdim=True)).relu()
+
+
 def test_the_converters_file_gives_stock_logits(folders, converted, name):
     expected = stock_logits(load_stock(folders / name), TOKENS)
-    tolerance = 2e-3 if name == "gemma3n" else 3e-4  # it has 25 layers
-    torch.testing.assert_close(logits_of(converted, TOKENS, ram_bytes=0), expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(logits_of(converted, TOKENS, ram_bytes=0), expected, atol=3e-4, rtol=0)
 
 
 def test_export_writes_the_converters_tensors(converted, exported, name):
@@ -87,5 +91,10 @@ def test_llama_server_runs_the_export_as_stock_does(folders, exported, name):
     if name == "gpt_oss":  # llama.cpp rounds the ends of YaRN's ramp, which this family does not
         stock.config.rope_parameters["truncate"] = True
         stock.model.rotary_emb = type(stock.model.rotary_emb)(stock.config)
+    if name == "gemma3n":
+        for layer in stock.model.layers:
+            layer.mlp._gaussian_topk = by_sample_deviation
+    # llama.cpp has MiniMax-M3's sparse attention only as flash attention, which is in float16.
+    flags, tolerance = ({"--flash-attn": "on"}, 5e-2) if name == "minimax_m3" else (EXACT, 5e-3)
     expected = stock_logits(stock, tokens).log_softmax(-1)[-4:]
-    torch.testing.assert_close(served(exported(name), tokens), expected, atol=5e-3, rtol=0)
+    torch.testing.assert_close(served(exported(name), tokens, flags), expected, atol=tolerance, rtol=0)

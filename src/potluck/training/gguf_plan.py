@@ -30,7 +30,7 @@ _NO_EFFECT = """
 _CHECKED_BY_EFFECT = """
     rope_parameters *max_position_embeddings model_max_length tie_word_embeddings *_bias *head_dim *intermediate_size
     block_* full_attn_idxs use_sliding_window max_window_layers no_rope_layer_interval position_embedding_type
-    vocab_size_per_layer_input first_k_dense_replace
+    vocab_size_per_layer_input first_k_dense_replace rope_theta rotary_dim
 """  # on shapes, rotations and other settings
 _OF_EXPERTS = ("*expert*", "moe_*", "n_group", "*topk*", "routed_*")
 

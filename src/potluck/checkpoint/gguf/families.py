@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from potluck.checkpoint.gguf import rules
-from potluck.checkpoint.gguf.features import attention, gemma, granite, mixtures, recurrent
+from potluck.checkpoint.gguf.features import attention, gemma, granite, mixtures, recurrent, sparse
 from potluck.checkpoint.gguf.features.attention import NoWindow, Windows
 from potluck.checkpoint.gguf.features.mixtures import SHARED_WIDTH, SIGMOID, SOFTMAX, ExpertWidth, Gating, experts
 from potluck.checkpoint.gguf.features.rope import Rope
@@ -55,10 +55,41 @@ _QWEN_EXPERTS = (experts("num_experts"), ExpertWidth(), Keys(shared_expert_inter
 _ROUTED = (experts("n_routed_experts"), ExpertWidth(), mixtures.DenseLayers())
 _V3_EXPERTS = (*_ROUTED, mixtures.Routing(), Gating(SIGMOID))
 _LATENT = (attention.Latent(), Rope(betas=True, log_multiplier=0.1), attention.LatentYarn())
-_INDEXER = Keys(
-    index_n_heads="attention.indexer.head_count",
-    index_head_dim="attention.indexer.key_length",
-    index_topk="attention.indexer.top_k",
+_INDEX_HEADS = Keys(index_n_heads="attention.indexer.head_count", index_head_dim="attention.indexer.key_length")
+_INDEXER = (_INDEX_HEADS, Keys(index_topk="attention.indexer.top_k"))
+_DEEPSEEK4 = (
+    Rope(partial=True, betas=True),
+    sparse.Compressed(),
+    *_INDEXER,
+    experts("n_routed_experts"),
+    ExpertWidth(),
+    Gating(mixtures.SQRT_SOFTPLUS),
+    Keys(
+        n_shared_experts="expert_shared_count",
+        routed_scaling_factor=Key("expert_weights_scale", float),
+        norm_topk_prob=Key("expert_weights_norm", bool),
+        q_lora_rank="attention.q_lora_rank",
+        o_lora_rank="attention.output_lora_rank",
+        o_groups="attention.output_group_count",
+        hc_mult="hyper_connection.count",
+        hc_sinkhorn_iters="hyper_connection.sinkhorn_iterations",
+        hc_eps=Key("hyper_connection.epsilon", float),
+    ),
+)
+_MINIMAX = (Rope(partial=True), _LOCAL_EXPERTS, ExpertWidth("intermediate_size"), Gating(SIGMOID))
+_MINIMAX_M3 = (
+    *_MINIMAX,
+    mixtures.DenseLayers(),
+    mixtures.SharedWidth(),
+    sparse.IndexedLayers(),
+    _INDEX_HEADS,
+    Keys(
+        dense_intermediate_size="feed_forward_length",
+        routed_scaling_factor=Key("expert_weights_scale", float, 1),
+        index_topk_blocks="attention.indexer.top_k",
+        index_block_size="attention.indexer.block_size",
+        index_local_blocks="attention.indexer.local_blocks",
+    ),
 )
 _GRANITE = (Rope(divisors=True), granite.Multipliers())
 _GRANITE4 = (*_GRANITE, granite.Granite4())
@@ -162,19 +193,16 @@ FAMILIES = (
         reads=_has_softmax,
     ),
     Family("deepseek2", "deepseek_v3", (*_LATENT, *_V3_EXPERTS), also=("glm4_moe_lite", "kimi_k2")),
-    Family("deepseek32", "deepseek_v32", (*_LATENT, *_V3_EXPERTS, _INDEXER), table="glm-dsa"),
+    Family("deepseek32", "deepseek_v32", (*_LATENT, *_V3_EXPERTS, *_INDEXER), table="glm-dsa"),
     Family(
         "glm-dsa",
         "glm_moe_dsa",
-        (attention.Latent(), Rope(), attention.LatentYarn(), *_V3_EXPERTS, _INDEXER, attention.SharedIndexers()),
+        (attention.Latent(), Rope(), attention.LatentYarn(), *_V3_EXPERTS, *_INDEXER, sparse.SharedIndexers()),
     ),
+    Family("deepseek4", "deepseek_v4", _DEEPSEEK4, rules.DEEPSEEK4, table="deepseek2", head=True),
     Family("kimi-linear", "kimi_linear", _KIMI_LINEAR, rules.KIMI_LINEAR, head=True),
-    Family(
-        "minimax-m2",
-        "minimax_m2",
-        (Rope(partial=True), _LOCAL_EXPERTS, ExpertWidth("intermediate_size"), Gating(SIGMOID)),
-        head=True,
-    ),
+    Family("minimax-m2", "minimax_m2", _MINIMAX, head=True),
+    Family("minimax-m3", "minimax_m3_vl_text", _MINIMAX_M3, rules.MINIMAX_M3, table="deepseek2", head=True),
     Family(
         "granitehybrid",
         "granitemoehybrid",

@@ -16,6 +16,7 @@ MAX_FIELDS, MAX_ITEMS, MAX_NESTING = 10_000, 2_000_000, 4
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _FLOATS = dict(zip((0, 1, 30), FLOAT_FORMATS, strict=True))
 _STRING, _ARRAY = 8, 9
+INT32, EXPERT_NUMBERS = Format("int32", 4), "ffn_gate_tid2eid"  # the one tensor of integers
 _LENGTH = struct.Struct("<Q")
 
 
@@ -79,6 +80,8 @@ def _format(kind: int, name: str, path: Path) -> Format:
 
     if kind in _FLOATS:
         return _FLOATS[kind]
+    if kind == gguf.GGMLQuantizationType.I32 and EXPERT_NUMBERS in name:
+        return INT32
     known = next((one for one in gguf.GGML_QUANT_SIZES if one == kind), None)
     if known is None or known not in gguf.quants._type_traits:
         raise UnsupportedError(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from potluck.checkpoint.gguf.header import Header, read_header
+from potluck.checkpoint.gguf.header import EXPERT_NUMBERS, INT32, Header, read_header
 from potluck.checkpoint.gguf.model import open_here
 from potluck.checkpoint.writer import Specs
 from potluck.formats import BF16, F16, F32, Q8_0, Format
@@ -15,11 +15,13 @@ from potluck.units import round_up
 
 _ALIGNMENT = 32
 # llama.cpp takes tensors with these in their names only as float32, or keeps them so for the sake of routing.
-_IN_FLOAT32 = ("_norm", "ffn_gate_inp", "conv1d", "shortconv.conv", "_coef", "indexer.proj")
+_IN_FLOAT32 = ("_norm", "ffn_gate_inp", "conv1d", "shortconv.conv", "_coef", "indexer.", "hc_", "_ape")
 
 
 def format_for(name: str, shape: tuple[int, ...], format: Format) -> Format:
     """A tensor's format. As with any `--quant`, the head keeps 8 bits. So does the embedding, often tied to it."""
+    if EXPERT_NUMBERS in name:
+        return INT32
     is_matrix = len(shape) > 1 and name.endswith(".weight") and not any(word in name for word in _IN_FLOAT32)
     if not is_matrix or shape[-1] % format.block:
         return F32
@@ -31,7 +33,7 @@ def lay_out(path: Path, fields: Mapping[str, Any], specs: Specs, format: Format)
     import gguf
 
     def kind(one: Format) -> str:
-        return {F32: "F32", F16: "F16", BF16: "BF16"}.get(one, one.name.upper())
+        return {F32: "F32", F16: "F16", BF16: "BF16", INT32: "I32"}.get(one, one.name.upper())
 
     writer = gguf.GGUFWriter(path, fields["general.architecture"])
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if format == F32 else f"MOSTLY_{kind(format)}"])

@@ -1,6 +1,7 @@
 """A GGUF model: its tensors where they lie, and its settings as a transformers folder in the cache."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -77,6 +78,9 @@ class GgufModel:
                     f"{own} is one part of a split model, and its name does not say which. "
                     "Keep the parts together, named as they came, like model-00001-of-00003.gguf."
                 )
+        count = sum(len(header.tensors) for header in headers)
+        if (stated := fields.get("split.tensors.count") or count) != count:
+            raise UsageError(f"{path} and its other parts have {count} tensors of {stated}. Download them all again.")
         kind = fields.get("general.architecture")
         if (role := fields.get("general.type", "model")) != "model" or kind == "clip":
             what = "a LoRA adapter, which potluck reads in peft's format" if role == "adapter" else "no language model"
@@ -94,6 +98,8 @@ class GgufModel:
         return as_floats(np.frombuffer(data, np.uint8), tensor.format.name).tolist()
 
     def _write_settings(self, fields: vocabulary.Fields) -> None:
+        if fields.get("tokenizer.ggml.suppress_tokens"):
+            warnings.warn(f"{self.paths[0]} lists tokens to suppress, and potluck may choose them.", stacklevel=1)
         named, ends = vocabulary.special_tokens(fields)
         template = fields.get("tokenizer.chat_template")
         if isinstance(template, str):

@@ -97,6 +97,8 @@ class GgufTensors(dict[str, StoredTensor]):
             return layer < self._blocks
         if part.startswith("indexer.") and "indexer_types" in self._config:
             return self._config["indexer_types"][layer] == "shared"
+        if part == "exp_probs_b_vl.bias":  # for images
+            return True
         if part == "attn_kv_b.weight":
             return self._config.get("split_kv_b", False)
         borrows = layer >= layers - self._config.get("num_kv_shared_layers", 0)

@@ -83,6 +83,30 @@ GEMMA4: Rules = {
     ".router.scale": Rule("ffn_gate_inp.scale"),
     ".router.per_expert_scale": Rule("ffn_down_exps.scale"),
 }
+MINIMAX_M3: Rules = PLUS_ONE | {
+    ".mlp.gate_up_proj.weight": Rule("ffn_gate.weight ffn_up.weight", ways.Stacked()),
+    ".shared_experts.gate_up_proj.weight": Rule("ffn_gate_shexp.weight ffn_up_shexp.weight", ways.Stacked()),
+    **{f".self_attn.{part}_norm.weight": Rule(f"attn_{part}_norm.weight", ways.PlusOne()) for part in "qk"},
+    **{f".indexer.{part}_norm.weight": Rule(f"indexer.{part}_norm.weight", ways.PlusOne()) for part in "qk"},
+    **{f".{part}_proj.weight": Rule(f"attn_{part}.weight") for part in "kv"},
+    **{f".indexer.{part}_proj.weight": Rule(f"indexer.{part}_proj.weight") for part in "qk"},
+}
+_COMPRESSOR = {"kv_proj.weight": "kv", "gate_proj.weight": "gate", "kv_norm.weight": "norm", "position_bias": "ape"}
+_STREAMS = {".attn_hc.": "hc_attn", ".ffn_hc.": "hc_ffn", ".hc_head.hc_": "output_hc"}
+DEEPSEEK4: Rules = {
+    ".sinks": Rule("attn_sinks.weight"),
+    ".q_a_norm.weight": Rule("attn_q_a_norm.weight"),
+    ".self_attn.kv_proj.weight": Rule("attn_kv.weight"),
+    ".self_attn.kv_norm.weight": Rule("attn_kv_a_norm.weight"),
+    ".o_a_proj.weight": Rule("attn_output_a.weight"),
+    ".o_b_proj.weight": Rule("attn_output_b.weight"),
+    ".indexer.q_b_proj.weight": Rule("indexer.attn_q_b.weight"),
+    ".weights_proj.weight": Rule("indexer.proj.weight"),
+    ".tid2eid": Rule("ffn_gate_tid2eid.weight"),
+    **{f".compressor.{own}": Rule(f"attn_compressor_{part}.weight") for own, part in _COMPRESSOR.items()},
+    **{f".indexer.{own}": Rule(f"indexer_compressor_{part}.weight") for own, part in _COMPRESSOR.items()},
+    **{own + end: Rule(f"{part}_{end}.weight") for own, part in _STREAMS.items() for end in ("fn", "base", "scale")},
+}
 
 # Tensors that a converter may have merged, and those whose rows they hold.
 MERGED = {

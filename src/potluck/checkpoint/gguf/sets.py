@@ -1,7 +1,7 @@
 """Which of the GGUF files in a folder or a repository make one model."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 
 from potluck.errors import UsageError
@@ -29,7 +29,7 @@ def first_parts(files: Iterable[str]) -> list[str]:
     return sorted({parts_of(file)[0] for file in names if not PurePosixPath(file).name.lower().startswith(_NO_MODEL)})
 
 
-def choose_in_repository(name: str, files: Iterable[str], tag: str | None) -> list[str]:
+def choose_in_repository(name: str, files: Collection[str], tag: str | None) -> list[str]:
     """The files of the model that `tag` selects. It is a quantisation, such as Q4_K_M, or a file's name."""
     names = {file: PurePosixPath(file).name for file in first_parts(files)}
     tags = {file: (_TAG.findall(own) or [own])[-1] for file, own in names.items()}
@@ -37,7 +37,10 @@ def choose_in_repository(name: str, files: Iterable[str], tag: str | None) -> li
     exact = [file for file, own in tags.items() if wanted in (own.lower(), names[file].lower())]
     found = exact or [file for file, own in tags.items() if own.lower() == f"ud-{wanted}"] or ([] if tag else [*tags])
     if len({names[file].split("-0000")[0].removesuffix(SUFFIX) for file in found}) == 1:
-        return parts_of(found[0])  # some have one model both whole and split
+        parts = parts_of(found[0])  # some have one model both whole and split
+        if missing := [part for part in parts if part not in files]:
+            raise UsageError(f"{name} lacks {missing[0]}, one of the {len(parts)} files that its model is split into.")
+        return parts
     choices = [names[file] for file in exact] or sorted(set(tags.values()))
     if not choices:
         raise UsageError(f"{name} has no GGUF files, so it takes no :{tag}.")

@@ -64,8 +64,7 @@ SPLITS = {
     "qwen2": (_words(""), False),
     "qwen35": (_words("", r"\p{L}\p{M}"), False),
     "tekken": (_cased_words("", ""), True),
-    "gpt-4o": (_cased_words("{1,3}", f"(?i:{_ENDINGS})?"), True),
-    "minimax-m2": (_cased_words("{1,3}", f"(?i:{_ENDINGS})?"), False),
+    "gpt-4o": (_cased_words("{1,3}", f"(?i:{_ENDINGS})?"), False),
     "kimi-k2": (_han_apart(), False),
     "deepseek-llm": (_DEEPSEEK_2, False),
     "deepseek-v3": (_DEEPSEEK_3, False),
@@ -77,7 +76,7 @@ _SAME = {
     **dict.fromkeys(("deepseek-r1-qwen", "megrez", "stablelm2"), "qwen2"),
     **dict.fromkeys(("smaug-bpe", "chatglm-bpe"), "dbrx"),
     "pixtral": "tekken",
-    "llama4": "gpt-4o",
+    **dict.fromkeys(("llama4", "minimax-m2"), "gpt-4o"),
 }
 # The header has room for few end tokens, and llama.cpp knows the rest by name.
 END_NAMES = (
@@ -156,7 +155,7 @@ def _byte_pairs(fields: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, 
     name = _SAME.get(stated, stated)
     tokenizer = Tokenizer(models.BPE(vocabulary, _merges(fields), ignore_merges=SPLITS[name][1]))
     tokenizer.pre_tokenizer, tokenizer.decoder = splitter(name), decoders.ByteLevel()
-    if fields.get("tokenizer.ggml.normalizer.nfc", name.startswith("qwen") or name == "minimax-m2"):
+    if fields.get("tokenizer.ggml.normalizer.nfc", name.startswith("qwen") or stated == "minimax-m2"):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer, stated in _STARTING
 

@@ -184,18 +184,6 @@ class LatentYarn(Feature):
         return {}
 
 
-class SharedIndexers(Feature):
-    """Layers of GLM-5.2 may reuse an earlier layer's choice of tokens. Its first files say so only by their context."""
-
-    def read(self, file: Settings, config: Config) -> Config:
-        shares = file["context_length"] >= 2**20
-        usual = [not shares or layer < 2 or layer % 4 == 2 for layer in range(file.layers)]
-        return {"indexer_types": ["full" if own else "shared" for own in file.each("attention.indexer.types", usual)]}
-
-    def write(self, config: Config) -> Fields:
-        return {"attention.indexer.types": [kind == "full" for kind in config["indexer_types"]]}
-
-
 class HeadNorms(Feature):
     """Some sizes of GLM-4.5 normalise their queries and keys."""
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from potluck.checkpoint.gguf.settings import Config, Feature, Fields, Key, Keys, Settings
+from potluck.checkpoint.gguf.settings import Config, Feature, Fields, Key, Keys, Settings, require
 
-SOFTMAX, SIGMOID = 1, 2
+SOFTMAX, SIGMOID, SQRT_SOFTPLUS = 1, 2, 4
 EXPERT_WIDTH, SHARED_WIDTH = "expert_feed_forward_length", "expert_shared_feed_forward_length"
 DENSE_LAYERS = Key("leading_dense_block_count", int, 0)
 
@@ -64,7 +64,7 @@ class Routing(Feature):
         return found
 
     def write(self, config: Config) -> Fields:
-        grouped = config.get("topk_method") != "greedy" and (config["n_group"] or 1) > 1
+        grouped = config.get("topk_method") != "greedy" and (config.get("n_group") or 1) > 1
         return {
             "expert_group_count": config["n_group"] if grouped else 1,
             "expert_group_used_count": config["topk_group"] if grouped else 1,
@@ -85,3 +85,15 @@ class DenseLayers(Feature):
     def write(self, config: Config) -> Fields:
         kinds = config.get("mlp_layer_types")
         return {DENSE_LAYERS.name: kinds.count("dense") if kinds else config["first_k_dense_replace"]}
+
+
+class SharedWidth(Feature):
+    """MiniMax-M3 states the width of its shared experts, and GGUF how many of the others' width they make."""
+
+    def read(self, file: Settings, config: Config) -> Config:
+        require(file.get("expert_weights_norm"), "experts whose weights are not normalised")
+        return {"shared_intermediate_size": file["expert_shared_count"] * config["intermediate_size"]}
+
+    def write(self, config: Config) -> Fields:
+        count = config["shared_intermediate_size"] // config["intermediate_size"]
+        return {"expert_shared_count": count, "expert_weights_norm": True}

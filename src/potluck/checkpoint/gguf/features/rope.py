@@ -110,8 +110,9 @@ class Rope(Feature):
 
 
 def global_rope(config: Config) -> Config:
-    """The settings of the layers that have no window."""
-    return config["rope_parameters"].get("full_attention", config["rope_parameters"])
+    """The settings of the attention that reaches beyond any window."""
+    ropes = config["rope_parameters"]
+    return ropes.get("full_attention") or ropes.get("compress") or ropes
 
 
 def switches(config: Config) -> bool:
