@@ -46,7 +46,7 @@ def under_published_names(family, tensors):
     """The same for tensors, of which each is a function that reads it."""
     for name, read in tensors.items():
         if family == "deepseek_v4":
-            name = re.sub(r"^model\.(hc_head\.)?", "", name).replace("embed_tokens", "embed")
+            name = name.removeprefix("model.").replace("hc_head.hc", "hc_head").replace("embed_tokens", "embed")
             yield name.replace("attn.norm", "attn.kv_norm"), read
         elif family == "kimi_linear":
             yield re.sub(r"block_sparse_moe(?=\.(gate|up|down)_proj)", "mlp", name), read
@@ -79,6 +79,7 @@ def use_the_tiny_tokenizer(base):
         return list(tokens), [3 if token.startswith("<|") else 1 for token in tokens], "gpt-2"
 
     base.TextModel.get_vocab_base = vocabulary
+    base.TextModel._set_vocab_sentencepiece = base.TextModel._set_vocab_gpt2
 
 
 def convert(folder):
