@@ -66,7 +66,7 @@ CASES = {name: (FAMILIES[name][0], FAMILIES[name][1] | own) for name, own in AS_
         "deepseek_v4",
         _EXPERTS
         | _INDEXER
-        | {"n_routed_experts": 12, "num_key_value_heads": 1, "head_dim": 128, "qk_rope_head_dim": 64, "index_topk": 6}
+        | {"n_routed_experts": 12, "num_key_value_heads": 1, "head_dim": 192, "qk_rope_head_dim": 64, "index_topk": 6}
         | {"q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "sliding_window": 6, "num_hash_layers": 2}
         | {"compress_ratios": [0, 4, 128, 4], "rope_parameters": _YARN, "index_head_dim": 128, "swiglu_limit": 1.5},
     ),
@@ -114,7 +114,13 @@ CASES = {name: (FAMILIES[name][0], FAMILIES[name][1] | own) for name, own in AS_
     # llama.cpp has the published sizes built in, and with them that the first 20 layers have their own keys.
     "gemma3n": (
         "gemma3n_text",
-        _SLIDING | {"num_hidden_layers": 25, "intermediate_size": 512, "num_kv_shared_layers": 5, "vocab_size_per_layer_input": VOCABULARY - 8},
+        _SLIDING
+        | {
+            "num_hidden_layers": 25,
+            "intermediate_size": 512,
+            "num_kv_shared_layers": 5,
+            "vocab_size_per_layer_input": VOCABULARY - 8,
+        },
     ),
     "gemma4": (
         "gemma4_text",

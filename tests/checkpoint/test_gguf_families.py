@@ -95,7 +95,9 @@ def test_heads_out_of_order_are_used_in_place_in_blocks_that_span_them(exported,
     stock.load_state_dict({key: read_whole(source) for key, source in sources.items()})
     expected = stock_logits(stock, TOKENS)
     assert (logits_of(quantised, TOKENS) - expected).norm() / expected.norm() < 0.1
-    model, trained = with_peft(stock, choose_targets(open_meta_model(folder)[0], ()))  # in training, activations are not rounded
+    model, trained = with_peft(
+        stock, choose_targets(open_meta_model(folder)[0], ())
+    )  # in training, activations are not rounded
     (loss := stock_loss(model, examples())).backward()
     with open_learner(quantised, full=False) as pipeline:
         assert learn(pipeline, examples()) == pytest.approx(loss.item(), abs=1e-4)
