@@ -58,6 +58,7 @@ IQ3_XXS = Format("iq3_xxs", 98, 256)
 IQ2_S = Format("iq2_s", 82, 256)
 IQ2_XS = Format("iq2_xs", 74, 256)
 IQ2_XXS = Format("iq2_xxs", 66, 256)
+GRID_FORMATS = (IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS)
 
 # Checkpoints that keep scales apart from values are read into these: a scale, and then the values as they are stored.
 MXFP4_PAIRS = Format("mxfp4_pairs", 17, 32)  # neighbours share a byte, the first in its low half
@@ -88,7 +89,16 @@ IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 GGML_FORMATS = (
     *(Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, MXFP4),
     *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K),
-    *(IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS),
+    *(IQ4_NL, IQ4_XS, *GRID_FORMATS),
 )
 FUSED_FORMATS = (*FLOAT_FORMATS, *GGML_FORMATS, MXFP4_PAIRS, NF4, FP8, *HEADED_FORMATS)
 QUANT_FORMATS = {"int8": Q8_0, "int4": Q4_0}
+
+
+def grid_of(format: Format) -> list[list[int]]:
+    """Each entry's magnitudes, from the gguf package."""
+    from gguf import quants
+
+    kind = getattr(quants, format.name.upper())
+    kind.init_grid()
+    return kind.grid[0, 0].astype(int).tolist()

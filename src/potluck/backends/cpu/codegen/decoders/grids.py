@@ -1,7 +1,6 @@
 """Decoders for IQ2 and IQ3. A run of 8 or 4 weights is an entry of a fixed grid of magnitudes, with a sign for each."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from llvmlite import ir
 
@@ -10,17 +9,9 @@ from potluck.backends.cpu.codegen.decoders.base import Decoder, Part
 from potluck.backends.cpu.codegen.decoders.long import LongDecoder
 from potluck.backends.cpu.codegen.vectors import FLOAT, I8, I16, I32, INTS, WORDS, Value
 from potluck.backends.cpu.target import BLOCK, HALF
-from potluck.formats import Format
+from potluck.formats import Format, grid_of
 
 _SIGNS = 128  # the place of the staged signs, after the places
-
-
-def _grid(format: Format) -> Any:
-    import gguf
-
-    kind = getattr(gguf.quants, format.name.upper())
-    kind.init_grid()
-    return kind.grid
 
 
 class GridDecoder(LongDecoder):
@@ -65,7 +56,7 @@ class GridDecoder(LongDecoder):
     def _entries(self, parts: Sequence[Part], half: int) -> Value:
         """Loaded one by one, as gathers are slower on most processors. As doubles, two take one instruction less."""
         v, kind = self.v, ir.DoubleType() if self.run == 8 else I32
-        grid = v.table(self.format.name, lambda: _grid(self.format), "uint8")
+        grid = v.table(self.format.name, lambda: grid_of(self.format), "uint8")
         places = v.at(self._once(self._staged, parts[0].block), parts[0].index, 2 * BLOCK // self.run)
         columns = (part * BLOCK + half * HALF + at for part in range(len(parts)) for at in range(0, HALF, self.run))
         numbers = (v.index(v.at(places, column // self.run, 2), I16) for column in columns)
