@@ -8,9 +8,13 @@ import pytest
 import torch
 import transformers
 
+import potluck
 from families import FAMILIES, WINDOW, load_stock, random_tokens, stock_logits, write_checkpoint
+from ggufs import write_gguf
 from pipelines import open_pipeline
 from potluck.backends.cpu.jit import Kernel
+from potluck.errors import UnsupportedError
+from potluck.formats import Q4_0
 from potluck.model.cpu import shapes
 from potluck.model.experts import PagedExperts
 from potluck.model.forward_batch import ForwardBatch
@@ -181,3 +185,18 @@ def test_an_unknown_activation_leaves_the_experts_stock(tmp_path):
     with open_pipeline(tmp_path) as pipeline:
         assert not pipeline.stages[0]._meta.layers[0].mlp.experts.forward.fused
         assert_close(feed(pipeline, 0, 0, 9), stock_logits(load_stock(tmp_path), TEXT[:9]))
+
+
+def test_a_quantised_model_has_fused_ends_and_can_run_plainly_for_its_self_check(tiny, tmp_path):
+    path = write_gguf(tiny("llama"), tmp_path / "a.gguf", lambda name: Q4_0)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, dtype=torch.float32)
+    expected = stock_logits(stock, TEXT)
+    with potluck.load(path, device="cpu", draft="none") as model, torch.inference_mode():
+        pipeline = model._loaded.pipeline
+        stage = pipeline.stages[0]
+        assert_close(stage.fused.embedding(TEXT), stock.model.embed_tokens(torch.tensor(TEXT)))
+        with pytest.raises(UnsupportedError, match="was asked for number 999"):
+            stage.fused.embedding([999])
+        assert (feed(pipeline, 0, 0, 45) - expected).norm() < 0.05 * expected.norm()
+        stage.run_plainly()
+        assert_close(feed(pipeline, 1, 0, 45), expected)

@@ -11,6 +11,7 @@ from torch import nn
 from potluck.formats import F32, FUSED_FORMATS, Q8_0, Format
 from potluck.model import structure
 from potluck.model.card.layer import can_fuse_on_card
+from potluck.model.cpu.shapes import has_fused_step
 from potluck.model.experts import is_experts
 from potluck.model.fused import can_fuse
 from potluck.model.lora import is_transposed
@@ -95,6 +96,7 @@ def model_info(
         vocabulary=config.vocab_size,
         width=row.width,
         fused=can_fuse(meta),
+        fused_on_cpu=has_fused_step(meta),
         fused_on_card=can_fuse_on_card(meta),
         family=meta.family,
         parameters=meta.parameters,

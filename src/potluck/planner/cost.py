@@ -10,7 +10,7 @@ from potluck.units import MIB
 
 Link = Literal["disk", "ram", "vram", "pcie", "compute", "network"]
 USUAL_CALL_S = 2e-5
-_FUSED_CALLS, _STOCK_CALLS, _OUTSIDE_CALLS = 12, 50, 40  # a layer's overhead, in calls of the smallest matmul
+_FUSED_CALLS, _STOCK_CALLS, _OUTSIDE_CALLS = 3, 50, 40  # a layer's overhead, in calls of the smallest matmul
 TILE_CALLS = 5  # the same for a tile that comes from the disk or goes there
 _DENSE_LAUNCHES, _MIXTURE_LAUNCHES, _STAGE_LAUNCHES = 11, 14, 20  # for a fused layer, and around a stage's layers
 _DENSE_MATMULS, _EXPERT_MATMULS = 7, 24  # in a usual layer, and for the experts that a token chooses in one
@@ -136,7 +136,7 @@ class Load:
         kv_bytes = context * sum(map(info.kv_bytes_of, layers))
         outside = _OUTSIDE_CALLS if head else 0
         stock = len(layers) * _STOCK_CALLS + outside
-        fused = len(layers) * _FUSED_CALLS + outside if info.fused else stock
+        fused = len(layers) * _FUSED_CALLS + outside if info.fused_on_cpu else stock
         mixtures = sum(1 for layer in layers if layer.expert_bytes)
         launches = (len(layers) - mixtures) * _DENSE_LAUNCHES + mixtures * _MIXTURE_LAUNCHES
         sizes = dense, experts, chosen, weights, kv_bytes, cached * 2 * info.width

@@ -30,7 +30,8 @@ class ModelInfo:
     kv_bytes: int  # the most that one token adds to one layer's KV cache, in float32
     vocabulary: int
     width: int = 0  # of what passes between stages for each token: the residual streams, and any per-layer inputs
-    fused: bool = False  # whether a few kernel calls replace a layer on the CPU
+    fused: bool = False  # whether its layers are llama's own shape, which training fuses
+    fused_on_cpu: bool = False  # whether the fused step replaces its layers on the CPU
     fused_on_card: bool = False  # the same on a card that has Triton's kernels
     stored_format: Format = BF16  # of most weights, in the checkpoint
     native_format: Format = BF16  # that it was trained in. If its weights are quantised and do not say, bf16

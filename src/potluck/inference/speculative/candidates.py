@@ -36,7 +36,7 @@ class Sibling:
         size_bytes = int(self.parameters * format.value_bytes / self.layers)
         layers = (LayerInfo(size_bytes, size_bytes, 0),) * self.layers
         info = ModelInfo(
-            layers, LayerInfo(0, 0, 0), format, 0, 0, 0, self.vocabularies[0], fused=True, fused_on_card=True
+            layers, LayerInfo(0, 0, 0), format, 0, 0, 0, self.vocabularies[0], fused_on_cpu=True, fused_on_card=True
         )
         folder = local_copy(self.name)
         is_here = folder and (folder / "model.safetensors").exists()

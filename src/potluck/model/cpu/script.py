@@ -13,6 +13,7 @@ from potluck.backends.cpu.program import Builder, Program, Rows, Variable
 from potluck.formats import FUSED_FORMATS
 from potluck.memory.buffers import allocate
 from potluck.memory.tiles import Matrix, Tile
+from potluck.model.paged import PagedLinear
 from potluck.model.weights import Weights
 from potluck.units import MIB
 
@@ -62,8 +63,8 @@ class Script(Builder):
         columns, width = linears[0].in_features, sum(linear.out_features for linear in linears)
         firsts = [sum(linear.out_features for linear in linears[:index]) for index in range(len(linears))]
         matrices = [self._weights.in_use(linear.matrix) for linear in linears]
-        is_sorted = any(matrix.order is not None for matrix in matrices)
-        if is_sorted or not all(self._has_kernel(tile) for matrix in matrices for tile in matrix.tiles):
+        is_plain = all(type(linear) is PagedLinear for linear in linears) and all(one.order is None for one in matrices)
+        if not is_plain or not all(self._has_kernel(tile) for matrix in matrices for tile in matrix.tiles):
             self.pause(partial(self._project_in_python, len(self), x, linears, out, width), always=True)
             return
         tiles = [(tile, first) for matrix, first in zip(matrices, firsts, strict=True) for tile in matrix.tiles]
