@@ -18,6 +18,7 @@ from potluck.formats import Q4_0
 from potluck.model.cpu import shapes
 from potluck.model.experts import PagedExperts
 from potluck.model.forward_batch import ForwardBatch
+from potluck.model.lora import Lora
 from potluck.units import KIB, MIB
 
 TEXT = random_tokens(45, seed=1)
@@ -200,3 +201,16 @@ def test_a_quantised_model_has_fused_ends_and_can_run_plainly_for_its_self_check
         assert (feed(pipeline, 0, 0, 45) - expected).norm() < 0.05 * expected.norm()
         stage.run_plainly()
         assert_close(feed(pipeline, 1, 0, 45), expected)
+
+
+def test_an_adapter_may_come_and_go_between_passes(tiny):
+    """As a pool's member changes it for each client."""
+    lora, adapted = Lora(64, 32, rank=2, scale=1.0, dropout=0.0), load_stock(tiny("llama"))
+    generator = torch.Generator().manual_seed(0)
+    lora.A, lora.B = (torch.nn.Parameter(torch.randn(one.shape, generator=generator) / 4) for one in (lora.A, lora.B))
+    plain = stock_logits(adapted, TEXT[:5])
+    adapted.model.layers[1].self_attn.v_proj.weight.data += lora.B @ lora.A
+    with open_pipeline(tiny("llama"), tile_bytes=MIB, loaded=True) as pipeline:
+        for sequence, own in enumerate((None, lora, None)):
+            pipeline.stages[0]._meta.layers[1].self_attn.v_proj.lora = own
+            assert_close(feed(pipeline, sequence, 0, 5), stock_logits(adapted, TEXT[:5]) if own else plain)

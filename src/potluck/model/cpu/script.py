@@ -24,7 +24,7 @@ Addresses = Mapping[Tile, int]
 class Script(Builder):
     """It is written for the weights that are in use, and then run many times.
 
-    If every tile is resident and no pause is `always` needed, a run is one native call.
+    If every tile is resident, no layer has an adapter and no pause is `always` needed, a run is one native call.
     """
 
     def __init__(self, weights: Weights, tokens: int) -> None:
@@ -35,6 +35,7 @@ class Script(Builder):
         self._pauses: list[Callable[[], None]] = []
         self._always_pauses = False
         self._tiles: list[tuple[int, Tile]] = []  # each with its step
+        self._linears: list[PagedLinear] = []  # a pool's member changes their adapters for each client
         self._variables: Sequence[int] = ()
 
     @cached_property
@@ -71,13 +72,13 @@ class Script(Builder):
         parts = [Rows(0, tile.stored.format, first + tile.first, tile.stored.shape[0]) for tile, first in tiles]
         numbers = self.multiply(x, self.tokens, self.tokens, columns, parts, out, width * 4)
         self._tiles += zip(numbers, (tile for tile, _ in tiles), strict=True)
+        self._linears += linears
         step = numbers.start
         for linear, matrix in zip(linears, matrices, strict=True):
             self.pause(partial(self._read, step, linear.matrix, matrix.tiles))
             step += len(matrix.tiles)
         for linear, first in zip(linears, firsts, strict=True):
-            if linear.lora:
-                self.pause(partial(self._adapt, len(self), x, linear, out, first, width), always=True)
+            self.pause(partial(self._adapt, len(self), x, linear, out, first, width))
             if linear.bias is not None:
                 self.add("bias", out.plus(first * 4), width * 4, self.tokens, linear.bias.data_ptr(), len(linear.bias))
 
@@ -93,7 +94,7 @@ class Script(Builder):
         scratch = allocate(size_bytes) if size_bytes >= 4 * MIB else torch.empty(size_bytes, dtype=torch.uint8)
         self._variables = [scratch.data_ptr(), *variables]
         program.start(self._variables)
-        if pausing or self._always_pauses or resident is None:
+        if pausing or self._always_pauses or resident is None or any(linear.lora for linear in self._linears):
             for action in self._pauses:
                 action()
         program.run()
@@ -124,10 +125,10 @@ class Script(Builder):
             part.copy_(linear(self.tensor(x, linear.in_features)))
 
     def _adapt(self, step: int, x: Variable, linear: Any, out: Variable, first: int, width: int) -> None:
-        self.program.run(step)
-        linear.lora.add(
-            self.tensor(x, linear.in_features), self.tensor(out, width)[:, first:][:, : linear.out_features]
-        )
+        if linear.lora:
+            self.program.run(step)
+            own = self.tensor(out, width)[:, first : first + linear.out_features]
+            linear.lora.add(self.tensor(x, linear.in_features), own)
 
 
 class Scripts:
