@@ -17,6 +17,11 @@ class Q80(Decoder):
     def levels(self, parts: Sequence[Part], half: int) -> Value:
         return self.load(parts, 2 + HALF * half)
 
+    def unscaled(self, part: Part, lane: int) -> Value:
+        """x86 widens bytes as it loads them, if it need not shuffle them first."""
+        v = self.v
+        return self.b.sitofp(self.b.sext(v.load(v.at(part.block, 2 + lane), v.vector(I8)), v.ints), v.floats)
+
 
 class Q40(Decoder):
     centre = 8
