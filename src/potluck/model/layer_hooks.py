@@ -113,14 +113,15 @@ class LayerHooks:
 
     def run_layer(self, index: int, hidden: torch.Tensor, call: Call, cache: Any) -> torch.Tensor:
         named = call.named | {name: cache for name in _CACHE_NAMES if name in call.named}
-        named |= {name: call.handed[0] for name in named if name.startswith(HANDED_PREFIX)}
+        handed = {name: call.handed[0] for name in named if name.startswith(HANDED_PREFIX)}
+        named |= handed
         layout = self.layout
         if layout.input_width:
             named[LAYER_INPUT] = layout.layer_input(hidden, index)[None]
         output = self._forwards[index](self._shape.to_stock(layout.streams(hidden)), *call.positional, **named)
-        if isinstance(output, tuple):
-            output, call.handed[0] = output[0], output[-1]
-        return layout.with_streams(hidden, self._shape.from_stock(output))
+        if handed:
+            call.handed[0] = output[-1]
+        return layout.with_streams(hidden, self._shape.from_stock(output[0] if isinstance(output, tuple) else output))
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
         """Logits from the last layer's output."""

@@ -2,6 +2,7 @@
 
 import inspect
 from functools import cache
+from typing import Any
 
 from torch import nn
 
@@ -25,7 +26,11 @@ def _is_mixer(module: nn.Module) -> bool:
     return has_state and not set(CACHE_NAMES).isdisjoint(parameter_names(type(module)))
 
 
-@cache
-def parameter_names(module_class: type[nn.Module]) -> tuple[str, ...]:
+def parameter_names(module_class: Any) -> tuple[str, ...]:
     """Those of its `forward`, after `self`."""
-    return tuple(inspect.signature(module_class.forward).parameters)[1:]
+    return _names(module_class.forward)
+
+
+@cache
+def _names(function: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)[1:]

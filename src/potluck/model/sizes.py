@@ -100,6 +100,7 @@ def model_info(
         fused_on_card=can_fuse_on_card(meta),
         family=meta.family,
         parameters=meta.parameters,
+        attended=max(2 * config.hidden_size, *map(structure.latent_products, inside)),
         shared_bytes=sum(layers[index].kv_bytes or 0 for index in structure.lenders(meta.layers)),
         held_bytes=max(held, default=0),
         scored_bytes=4 * max(map(structure.scored_values, meta.stock_layers), default=0),

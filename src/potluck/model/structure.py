@@ -67,6 +67,11 @@ def attention_values(layer: nn.Module) -> int:
     return _LATENT_COPIES * max(queries, default=0) + (_CHOICE_COPIES * max(chosen) + _MASK_VALUES if chosen else 0)
 
 
+def latent_products(module: Any) -> int:
+    """The multiplications of latent attention for each token of the context, or 0 for any other module."""
+    return module.num_heads * (2 * module.kv_lora_rank + module.qk_rope_head_dim) if is_latent(module) else 0
+
+
 def scored_values(layer: nn.Module) -> int:
     """The most values that an indexer holds at once for each token of the context: its keys, and one token's scores."""
     indexers: list[Any] = [module for module in layer.modules() if is_indexer(module)]

@@ -139,7 +139,7 @@ class Load:
         fused = len(layers) * _FUSED_CALLS + outside if info.fused_on_cpu else stock
         mixtures = sum(1 for layer in layers if layer.expert_bytes)
         launches = (len(layers) - mixtures) * _DENSE_LAUNCHES + mixtures * _MIXTURE_LAUNCHES
-        sizes = dense, experts, chosen, weights, kv_bytes, cached * 2 * info.width
+        sizes = dense, experts, chosen, weights, kv_bytes, cached * (info.attended or 2 * info.width)
         return cls(*sizes, fused, stock, launches if info.fused_on_card else 0, len(layers), mixtures)
 
     @property

@@ -37,6 +37,7 @@ class ModelInfo:
     native_format: Format = BF16  # that it was trained in. If its weights are quantised and do not say, bf16
     family: str = ""
     parameters: int = 0
+    attended: int = 0  # the values that a layer multiplies for each token of the context. Without it, twice the width
     shared_bytes: int = 0  # of one token's keys and values that later layers use too, in float32
     held_bytes: int = 0  # of a matrix that a layer holds while it attends
     scored_bytes: int = 0  # that an indexer works with, for each token of the context. 0 if there are none

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from potluck.errors import UnsupportedError, UsageError
 from potluck.model.lora import attach, is_linear
 from potluck.model.meta_model import MetaModel
-from potluck.model.structure import has_indexers, needs_tokens
+from potluck.model.structure import handed_names, has_indexers, needs_tokens
 from potluck.training.options import Options
 
 ALL = "all-linear"
@@ -27,8 +27,8 @@ def check_trainable(meta: MetaModel) -> None:
         reason = "its layers cannot be cut apart"
     elif has_indexers(meta.layers):
         reason = "its attention has an indexer, which next-token loss does not train"
-    elif needs_tokens(meta.layers):
-        reason = "its layers need the token ids"
+    elif needs_tokens(meta.layers) or any(map(handed_names, meta.layers)):
+        reason = "its layers need more than the hidden state"
     elif getattr(meta.config, "split_kv_b", False):
         reason = "this file splits the matrices of its latent attention. Train its transformers folder"
     if reason:
