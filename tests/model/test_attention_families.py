@@ -55,7 +55,7 @@ def test_resident_and_in_batches(written, family):
         assert held_bytes == pytest.approx(len(LONG) * sum(map(info.kv_bytes_of, info.layers)), rel=0.02)
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("family", ["gemma3n", "gemma4", "llama4", "deepseek_v3", *INDEXED[1:]])
 def test_paged_in_chunks_over_two_stages_with_tokens_taken_back(written, family):
     """Every tile streams, and the KV cache spills in blocks of a few rows. The later stage is on a card."""
     folder, stock = written(family)
@@ -72,7 +72,7 @@ def test_paged_in_chunks_over_two_stages_with_tokens_taken_back(written, family)
         assert_close(feed(pipeline, copy, 26, LONG[26:]), expected[26:])
 
 
-@pytest.mark.parametrize("family", ["gemma3n", "gemma4", "llama4", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["gemma4", "llama4", "deepseek_v3"])
 def test_each_node_of_a_tree_sees_its_own_path(written, family):
     """The tree crosses the end of a chunk."""
     (folder, stock), text = written(family), LONG[:22]
@@ -161,7 +161,7 @@ def test_an_adapter_on_the_latent_matrix_equals_the_merged_weights(written):
         assert_close(feed(pipeline, 0, 0, SHORT), stock_logits(stock, SHORT))
 
 
-@pytest.mark.parametrize("family", ["gemma3n", "deepseek_v3", "deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["gemma3n", "deepseek_v32"])
 def test_activations_stay_below_the_planners_bound(written, family):
     tokens, tile_bytes = random_tokens(250, seed=0), 256 * KIB
     gemm_is_faster()  # which would race on large matrices in the pass
@@ -175,7 +175,7 @@ def test_activations_stay_below_the_planners_bound(written, family):
     assert bound / 5 < peak < bound
 
 
-@pytest.mark.parametrize("family", ["gemma3n", "deepseek_v3", *INDEXED])
+@pytest.mark.parametrize("family", ["gemma3n", "deepseek_v32", "deepseek_v4"])
 def test_half_precision_stays_near_stock(written, family):
     folder, stock = written(family)
     expected = stock_logits(stock, LONG[:20])

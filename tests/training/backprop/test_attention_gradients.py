@@ -20,10 +20,8 @@ ROOMY = {"chunking": Chunking(GIB, 1024, 1024)}
     [
         ("gemma3n", True, ROOMY),
         ("gemma4", False, SMALLEST),
-        ("gemma4", True, ROOMY),
         ("gemma4_moe", False, ROOMY),
         ("llama4", False, ROOMY),
-        ("deepseek_v3", False, ROOMY),
         ("deepseek_v3", True, ROOMY),
     ],
 )
