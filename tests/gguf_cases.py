@@ -50,6 +50,15 @@ CASES = {name: (FAMILIES[name][0], FAMILIES[name][1] | own) for name, own in AS_
     "qwen3_next": ("qwen3_next", _LINEAR | _QWEN_EXPERTS),
     "qwen3_5": ("qwen3_5_text", _LINEAR | {"rope_parameters": _MROPE}),
     "qwen3_5_moe": ("qwen3_5_moe_text", _LINEAR | _QWEN_EXPERTS | {"rope_parameters": _MROPE}),
+    "qwen4_exp": (
+        "qwen4_exp_text",
+        _LINEAR
+        | _QWEN_EXPERTS
+        | {"rope_parameters": _MROPE, "output_gate_type": "sigmoid", "hc_lowrank": 32, "seed": 7}
+        | {"ple_layer_ids": [1], "heads_per_ngram": 2, "split_ngram_parts": 2, "ngram_vocab_size_base": 300}
+        | {"indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+        | {"indexer_budget": 16, "indexer_compress_ratio": 2},
+    ),
     "glm4_moe": ("glm4_moe", _ROUTED | _DENSE_FIRST | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}),
     "glm4_moe_lite": ("glm4_moe_lite", _LATENT | {"scoring_func": "sigmoid", "rms_norm_eps": 1e-6}),
     "glm_moe_dsa": (

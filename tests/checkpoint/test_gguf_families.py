@@ -144,3 +144,10 @@ def test_a_setting_that_gguf_has_no_key_for_is_not_exported(exported, tmp_path, 
     (tmp_path / "config.json").write_text(json.dumps(config | {key: value}))
     with pytest.raises(potluck.UnsupportedError, match=f"it has {key} = {value}"):
         export(tmp_path, tmp_path / "a.gguf")
+
+
+def test_hash_constants_come_from_the_keys_and_are_never_rounded(exported, tmp_path):
+    folder, path = exported("qwen4_exp")
+    torch.testing.assert_close(logits_of(path, TOKENS), stock_logits(load_stock(folder), TOKENS), atol=3e-4, rtol=0)
+    with pytest.raises(potluck.UnsupportedError, match=r"would round .*layer_multipliers"):
+        export(path, tmp_path / "back")

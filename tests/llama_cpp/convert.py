@@ -23,6 +23,8 @@ def as_published(config):
         config["hybrid_override_pattern"] = "".join(letters.get(kind, "*") for kind in config["layers_block_type"])
         if "E" not in config["hybrid_override_pattern"]:
             del config["num_experts_per_tok"], config["n_routed_experts"], config["n_group"], config["topk_group"]
+    if config["model_type"] == "qwen4_exp_text":
+        config["layer_types"] = [kind.replace("indexed", "full") for kind in config["layer_types"]]
     if config["model_type"] == "deepseek_v4":
         config["compress_ratios"] = [config["compress_rates"].get(kind, 0) for kind in config["layer_types"]]
         config["num_hash_layers"] = config["mlp_layer_types"].count("hash_moe")

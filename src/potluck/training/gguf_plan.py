@@ -12,6 +12,7 @@ import transformers
 from potluck.checkpoint.gguf.arrangements import Shape
 from potluck.checkpoint.gguf.config import config_of, fields_of
 from potluck.checkpoint.gguf.features.attention import SLIDING
+from potluck.checkpoint.gguf.features.qwen4 import HASHES
 from potluck.checkpoint.gguf.features.rope import divisors_of
 from potluck.checkpoint.gguf.names import Place, places_of
 from potluck.checkpoint.gguf.settings import Config, require
@@ -25,12 +26,12 @@ HEAD = "lm_head.weight"
 _NO_EFFECT = """
     *dropout *_pdrop initializer_range *_token_id use_cache pretraining_tp *_loss_coef *_jitter_noise *nextn* mtp_*
     output_router_logits chunk_size mamba_chunk_size use_mamba_kernels *_cache_dtype num_logits_to_keep *_overlap
-    rescale_prenorm_residual time_step_min time_step_max time_step_floor use_bidirectional_attention
+    rescale_prenorm_residual time_step_min time_step_max time_step_floor use_bidirectional_attention split_ngram_parts
 """  # on the logits of text
 _CHECKED_BY_EFFECT = """
     rope_parameters *max_position_embeddings model_max_length tie_word_embeddings *_bias *head_dim *intermediate_size
     block_* full_attn_idxs use_sliding_window max_window_layers no_rope_layer_interval position_embedding_type
-    vocab_size_per_layer_input first_k_dense_replace rope_theta rotary_dim
+    vocab_size_per_layer_input first_k_dense_replace rope_theta rotary_dim seed *ngram_vocab*
 """  # on shapes, rotations and other settings
 _OF_EXPERTS = ("*expert*", "moe_*", "n_group", "*topk*", "routed_*")
 
@@ -109,6 +110,9 @@ def _tensors(places: Mapping[str, Place]) -> dict[str, Shape]:
 def _as_data(meta: MetaModel) -> Config:
     config = meta.config.to_dict()
     config |= {alias: config[name] for alias, name in meta.config.attribute_map.items() if name in config}
+    for name, buffer in meta.model.named_buffers():
+        if (own := name.rpartition(".")[2]) in HASHES:
+            config.setdefault(own, buffer.tolist())
     config["num_hidden_layers"] = meta.config.num_hidden_layers
     if config.get("block_auto_adjust_ff_dim"):  # LFM2 works its width out
         config["intermediate_size"] = meta.layers[0].feed_forward.w1.out_features

@@ -6,10 +6,12 @@ from functools import partial
 
 import torch
 
+from potluck.checkpoint.gguf.arrangements import InConfig
 from potluck.checkpoint.gguf.names import Place
 from potluck.checkpoint.gguf.recipes import Reversible
 from potluck.checkpoint.gguf.settings import Tensors
 from potluck.checkpoint.tensors import StoredTensor
+from potluck.errors import UsageError
 from potluck.formats import FLOAT_FORMATS
 from potluck.model.values import Values, regrouped, write_values
 from potluck.model.weight_map import Source
@@ -28,6 +30,10 @@ def write_weights(
     """Tensors that no parameter fills, and padding, stay zero."""
     sources = {name: Source.of(tensors[name]) for name in plan.divisors}
     for name, place in places.items():
+        if isinstance(place.arrangement, InConfig):
+            if not next(values(name)).flatten().float().equal(torch.tensor(plan.config[place.arrangement.name]).float()):
+                raise UsageError(f"the model's weights do not match its config.json: {name} is not made from its seed.")
+            continue
         stored = [tensors[own] for own in place.shapes]
         sources[name] = Source.of(place.arrangement.read(stored, plan.parameters[name], plan.config))
 

@@ -14,6 +14,7 @@ from potluck.checkpoint import adapter
 from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_FILES
 from potluck.checkpoint.safetensors import read_json
 from potluck.checkpoint.writer import create_file, create_model
+from potluck.errors import UnsupportedError
 from potluck.formats import F32, FLOAT_FORMATS, Format
 from potluck.model.lora import is_transposed
 from potluck.model.meta_model import MetaModel
@@ -24,6 +25,7 @@ from potluck.training.options import Options
 from potluck.training.targets import shortest_names
 
 WRITING = "Writing the result"
+_EXACT_INTEGERS = 2**24  # in float32, which all values pass through
 _GENERATION_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -51,7 +53,11 @@ def write_model(folder: Path, base: Path, weights: Weights, progress: Progress) 
     meta, model = weights.meta, weights.meta.model
     format = format_named(weights.dtype)
     names = weights.names()
-    narrow = {name: format for name in names if not meta.stays_float32(name, dtype_of(format))}
+    integers = {name: one for name, one in model.named_buffers() if name in names and not one.is_floating_point()}
+    for name, buffer in integers.items():
+        if (buffer.abs() > _EXACT_INTEGERS).any():
+            raise UnsupportedError(f"potluck cannot write the {meta.family} family as a folder: it would round {name}.")
+    narrow = {name: format for name in names if name not in integers and not meta.stays_float32(name, dtype_of(format))}
     specs = {
         saved: (shape, own)
         for own in {format, F32}

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from potluck.checkpoint.gguf.recipes import Alternating, LessOne, LogOfMinus, Unpaired
+from potluck.checkpoint.gguf.recipes import Alternating, Given, LessOne, LogOfMinus, Unpaired
 from potluck.checkpoint.gguf.settings import Config, require
 from potluck.checkpoint.joined import Permutation, as_rows, join
 from potluck.checkpoint.recipes import made
 from potluck.checkpoint.tensors import StoredTensor
-from potluck.formats import F32
+from potluck.formats import F32, Format
 
 Shape = tuple[int, ...]
 
@@ -174,6 +175,31 @@ class ByKeyHead(Arrangement):
         kinds = [(0, key), (heads * key, key), (2 * heads * key, value), (stored[0].shape[0], value)]
         runs = [(start + head * size, size) for head in range(heads) for start, size in kinds]
         return join(shape, stored, _permutation(runs, of_columns=False))
+
+
+class QueriesAndKey(Arrangement):
+    """An indexer's query heads, above its one key head."""
+
+    def shapes(self, shape: Shape, config: Config) -> list[Shape]:
+        size = config["indexer_head_dim"]
+        return [(shape[0] - size, shape[1]), (size, shape[1])]
+
+    def read(self, stored: list[StoredTensor], shape: Shape, config: Config) -> StoredTensor:
+        return join(shape, stored)
+
+
+@dataclass(frozen=True)
+class InConfig(Arrangement):
+    """Integers that GGUF has as a key, and not as a tensor."""
+
+    name: str
+
+    def shapes(self, shape: Shape, config: Config) -> list[Shape]:
+        return []
+
+    def read(self, stored: list[StoredTensor], shape: Shape, config: Config) -> StoredTensor:
+        values = tuple(config[self.name])
+        return StoredTensor(self.name, (len(values),), Format("int64", 8), Path(), 0, Given(values))
 
 
 def _permutation(runs: list[tuple[int, int]], of_columns: bool) -> Permutation:

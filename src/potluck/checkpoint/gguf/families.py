@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from potluck.checkpoint.gguf import rules
-from potluck.checkpoint.gguf.features import attention, gemma, granite, mixtures, recurrent, sparse
+from potluck.checkpoint.gguf.features import attention, gemma, granite, mixtures, qwen4, recurrent, sparse
 from potluck.checkpoint.gguf.features.attention import NoWindow, Windows
 from potluck.checkpoint.gguf.features.mixtures import SHARED_WIDTH, SIGMOID, SOFTMAX, ExpertWidth, Gating, experts
 from potluck.checkpoint.gguf.features.rope import Rope
@@ -52,6 +52,21 @@ _LOCAL_EXPERTS = experts("num_local_experts")
 _NORMALISED = Fixed(norm_topk_prob=True)
 _DELTA_NET = (Rope(partial=True), recurrent.DeltaNet())
 _QWEN_EXPERTS = (experts("num_experts"), ExpertWidth(), Keys(shared_expert_intermediate_size=SHARED_WIDTH))
+_QWEN4 = (
+    *_DELTA_NET,
+    attention.Sections(),
+    *_QWEN_EXPERTS,
+    qwen4.PooledIndexer(),
+    qwen4.Ngrams(),
+    Keys(
+        hc_count="hyper_connection.count",
+        hc_lowrank="hyper_connection.low_rank",
+        indexer_n_heads="attention.indexer.head_count",
+        indexer_head_dim="attention.indexer.key_length",
+        indexer_budget="attention.indexer.top_k",
+    ),
+    Fixed(norm_topk_prob=True, output_gate_type="sigmoid"),
+)
 _ROUTED = (experts("n_routed_experts"), ExpertWidth(), mixtures.DenseLayers())
 _V3_EXPERTS = (*_ROUTED, mixtures.Routing(), Gating(SIGMOID))
 _LATENT = (attention.Latent(), Rope(betas=True, log_multiplier=0.1), attention.LatentYarn())
@@ -169,6 +184,7 @@ FAMILIES = (
     Family("qwen3next", "qwen3_next", (*_DELTA_NET, *_QWEN_EXPERTS, _NORMALISED), rules.QWEN3_NEXT),
     Family("qwen35", "qwen3_5_text", (*_DELTA_NET, attention.Sections()), rules.QWEN3_5),
     Family("qwen35moe", "qwen3_5_moe_text", (*_DELTA_NET, attention.Sections(), *_QWEN_EXPERTS), rules.QWEN3_5),
+    Family("qwen4exp", "qwen4_exp_text", _QWEN4, rules.QWEN4, table="qwen35moe"),
     Family(
         "gemma2",
         "gemma2",

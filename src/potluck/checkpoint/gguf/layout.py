@@ -9,6 +9,7 @@ import numpy as np
 
 from potluck.checkpoint.gguf.header import EXPERT_NUMBERS, INT32, Header, read_header
 from potluck.checkpoint.gguf.model import open_here
+from potluck.checkpoint.gguf.settings import Wide
 from potluck.checkpoint.writer import Specs
 from potluck.formats import BF16, F16, F32, Q8_0, Format
 from potluck.units import round_up
@@ -39,7 +40,9 @@ def lay_out(path: Path, fields: Mapping[str, Any], specs: Specs, format: Format)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if format == F32 else f"MOSTLY_{kind(format)}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in fields.items():
-        if value != [] and key != "general.architecture":
+        if isinstance(value, Wide):
+            writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+        elif value != [] and key != "general.architecture":
             whole = gguf.GGUFValueType.UINT32 if type(value) is int else None
             writer.add_key_value(key, value, whole or gguf.GGUFValueType.get_type(value))
     sizes = {name: own.size_bytes(math.prod(shape)) for name, (shape, own) in specs.items()}

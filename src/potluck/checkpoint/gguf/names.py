@@ -40,11 +40,11 @@ def places_of(
     for name, shape in parameters.items():
         inside = _IN_LAYER.fullmatch(name)
         rule = rule_for(f"model.layers.0.{inside[2]}" if inside else name)
-        prefix = f"blk.{inside[1]}." if inside else ""
+        prefix = f"blk.{inside[1]}." if inside and not rule.is_outside else ""
         if prefix + rule.whole in present:
             rule = Rule(rule.whole, AS_IS)
-        if names := [prefix + one for one in rule.names.split()]:
-            shapes = rule.arrangement.shapes(shape, config)
+        names, shapes = [prefix + one for one in rule.names.split()], rule.arrangement.shapes(shape, config)
+        if len(names) == len(shapes):
             places[name] = Place(dict(zip(names, shapes, strict=True)), rule.arrangement)
     return places
 

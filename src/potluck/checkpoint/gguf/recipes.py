@@ -88,4 +88,18 @@ class LogOfMinus(_EachValue):
         return [-np.exp(values)]
 
 
+@dataclass(frozen=True)
+class Given:
+    """Integers that are in the header. A unit is one of them."""
+
+    values: tuple[int, ...]
+    unit_bytes = 8
+
+    def inputs(self, first: int, count: int) -> list[StoredTensor]:
+        return []
+
+    def make(self, first: int, count: int, inputs: list[Bytes]) -> Bytes:
+        return np.array(self.values[first : first + count], np.int64).view(np.uint8)
+
+
 Reversible = Unpaired | Alternating | LessOne | LogOfMinus

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from potluck.checkpoint.gguf import arrangements as ways
 from potluck.checkpoint.gguf.arrangements import Arrangement
+from potluck.checkpoint.gguf.features.qwen4 import HASHES
 
 AS_IS = Arrangement()
 
@@ -13,6 +14,7 @@ class Rule:
     names: str = ""  # of the GGUF tensors within a layer, with spaces between. If there are none, the table has it.
     arrangement: Arrangement = AS_IS
     whole: str = ""  # some files have the parameter as it is, under this name
+    is_outside: bool = False  # whether GGUF has it outside the layers, though the model does not
 
 
 Rules = dict[str, Rule]  # by the end of a parameter's name. The last that fits applies.
@@ -68,6 +70,23 @@ QWEN3_5: Rules = PLUS_ONE | {
     ".dt_bias": Rule("ssm_dt.bias", ways.ValueHeads(AS_IS)),
     ".A_log": Rule("ssm_a", ways.ValueHeads(ways.Vector(is_decay=True))),
 }
+_MIXERS = {"attn_hyper_connection": "hc_attn", "mlp_hyper_connection": "hc_ffn", "hyper_connection_mixer": "output_hc"}
+_MIXING = {"input_mix_weight_down": "down", "input_mix_weight_up": "up", "block_inject_weight": "inject"}
+QWEN4: Rules = QWEN3_5 | {
+    **{f".{own}.hc_norm.weight": Rule(f"{part}_norm.weight", ways.PlusOne()) for own, part in _MIXERS.items()},
+    **{
+        f".{own}.{inner}.weight": Rule(f"{part}_{end}.weight")
+        for own, part in _MIXERS.items()
+        for inner, end in _MIXING.items()
+    },
+    **{f".indexer.{one}_layernorm.weight": Rule(f"indexer.{one}_norm.weight", ways.PlusOne()) for one in "qk"},
+    ".index_qk_proj.weight": Rule("indexer.q_proj.weight indexer.k_proj.weight", ways.QueriesAndKey()),
+    **{f".ple.{one}_proj.weight": Rule(f"ple_{one}.weight") for one in ("key", "value")},
+    **{f".ple.norm_{one}.weight": Rule(f"ple_norm_{one}.weight", ways.PlusOne()) for one in ("key", "query", "conv")},
+    ".ple.conv1d.weight": Rule("ple_conv1d.weight", ways.Convolution()),
+    ".ngram_embedding.weight": Rule("per_layer_token_embd.weight", is_outside=True),
+    **{f".{name}": Rule("", ways.InConfig(name)) for name in HASHES},
+}
 KIMI_LINEAR: Rules = {
     ".conv1d.weight": Rule(" ".join(f"ssm_conv1d_{part}.weight" for part in "qkv"), ways.ThreeConvolutions()),
     ".f_a_proj.weight": Rule("ssm_f_a.weight"),
@@ -112,5 +131,7 @@ DEEPSEEK4: Rules = {
 MERGED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
 }

@@ -14,6 +14,10 @@ ReadValues = Callable[[StoredTensor], list[float]]
 REQUIRED = object()
 
 
+class Wide(list[int]):
+    """A list that is written in 64 bits."""
+
+
 class Settings:
     """The keys of a file's architecture. Those that nobody asks for stay in `unread`."""
 
