@@ -24,7 +24,7 @@ from potluck.training.latents import split_shapes
 HEAD = "lm_head.weight"
 
 _NO_EFFECT = """
-    *dropout *_pdrop initializer_range *_token_id use_cache pretraining_tp *_loss_coef *_jitter_noise *nextn* mtp_*
+    *dropout *_pdrop initializer_range *_token_id use_cache pretraining_tp *_loss_coef *_jitter_noise *nextn* *mtp*
     output_router_logits chunk_size mamba_chunk_size use_mamba_kernels *_cache_dtype num_logits_to_keep *_overlap
     rescale_prenorm_residual time_step_min time_step_max time_step_floor use_bidirectional_attention split_ngram_parts
 """  # on the logits of text

@@ -38,8 +38,9 @@ def places_of(
         return rule if rule.names else replace(rule, names=_look_up(family, name))
 
     for name, shape in parameters.items():
-        inside = _IN_LAYER.fullmatch(name)
-        rule = rule_for(f"model.layers.0.{inside[2]}" if inside else name)
+        unwrapped = name.replace("model.language_model.", "model.")
+        inside = _IN_LAYER.fullmatch(unwrapped)
+        rule = rule_for(f"model.layers.0.{inside[2]}" if inside else unwrapped)
         prefix = f"blk.{inside[1]}." if inside and not rule.is_outside else ""
         if prefix + rule.whole in present:
             rule = Rule(rule.whole, AS_IS)
