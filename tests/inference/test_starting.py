@@ -2,6 +2,7 @@
 
 import cProfile
 import itertools
+import math
 import pstats
 from dataclasses import replace
 from types import SimpleNamespace
@@ -60,6 +61,7 @@ def decoder_of(model):
 @pytest.mark.parametrize("shape", [SMALL_LLAMA, SMALL_QWEN], ids=["dense", "mixture"])
 def test_a_model_that_fits_is_read_after_its_first_token(tmp_path, monkeypatch, disk, shape, kind):
     monkeypatch.setattr(loader, "_EARLY_READ_BYTES", MIB // 4)
+    monkeypatch.setattr(backlog, "_LEAST_TURN_S", math.inf)
     tensors = lay_out(tmp_path / "model", replace(shape, layers=16), kind, 4 * MIB, parts=3)
     size_bytes = sum(tensor.size_bytes for tensor in tensors if "emb" not in tensor.name)
     with potluck.load(tmp_path / "model", device="cpu") as model:
