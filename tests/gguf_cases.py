@@ -8,6 +8,7 @@ import transformers
 
 from families import COMMON, FAMILIES, VOCABULARY, randomise, write_tokenizer
 from ggufs import AS_PUBLISHED
+from tiny_configs import tiny_config
 
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 32}
 _SLIDING = {"head_dim": 16, "sliding_window": 6}
@@ -64,6 +65,21 @@ CASES = {name: (FAMILIES[name][0], FAMILIES[name][1] | own) for name, own in AS_
     "glm_moe_dsa": (
         "glm_moe_dsa",
         _LATENT | _INDEXER | {"rms_norm_eps": 1e-6, "indexer_types": ["full", "shared", "full", "full"]},
+    ),
+    "glm5_next": (
+        "glm5_next_text",
+        _LATENT
+        | _INDEXER
+        | {"qk_rope_head_dim": 0, "index_kpool": 2, "swiglu_limit": 1.5, "mla_use_nope": True}
+        | {"layer_types": ["linear_attention", "indexed_attention"] * 2, "mlp_layer_types": ["dense", *["sparse"] * 3]}
+        | {
+            "linear_attn_config": {
+                "head_dim": 16,
+                "num_heads": 4,
+                "short_conv_kernel_size": 4,
+                "gate_lower_bound": -4.0,
+            }
+        },
     ),
     "deepseek_v2": (
         "deepseek_v2",
@@ -151,8 +167,10 @@ CONVERTED = {model_type for model_type, _ in CASES.values()}
 def write_case(folder, name, **more):
     model_type, settings = CASES[name]
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(COMMON | settings | more))
+    if name == "glm5_next":
+        config = transformers.Glm5NextConfig(text_config=config, vision_config=tiny_config(name).vision_config)
     torch.manual_seed(0)
-    model = randomise(transformers.AutoModelForCausalLM.from_config(config))
+    model = randomise(_auto_class(name).from_config(config))
     for key, tensor in model.state_dict().items():
         if key.endswith("tid2eid"):  # each token's experts
             tensor.copy_(torch.rand(VOCABULARY, config.n_routed_experts).topk(tensor.shape[1]).indices)
@@ -164,6 +182,14 @@ def write_case(folder, name, **more):
     write_tokenizer(folder)
     _fill_vocabulary(folder / "tokenizer.json")
     return folder
+
+
+def load_case(folder, name):
+    return _auto_class(name).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def _auto_class(name):
+    return transformers.AutoModelForImageTextToText if name == "glm5_next" else transformers.AutoModelForCausalLM
 
 
 def _fill_vocabulary(path):

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from bench import llama
-from families import VOCABULARY, load_stock, random_tokens, stock_logits
-from gguf_cases import CASES, write_case
+from families import VOCABULARY, random_tokens, stock_logits
+from gguf_cases import CASES, load_case, write_case
 from learning import export
 from pipelines import logits_of
 from potluck.checkpoint.gguf.rules import MERGED
@@ -70,7 +70,7 @@ def by_sample_deviation(x):
 
 
 def test_the_converters_file_gives_stock_logits(folders, converted, name):
-    expected = stock_logits(load_stock(folders / name), TOKENS)
+    expected = stock_logits(load_case(folders / name, name), TOKENS)
     torch.testing.assert_close(logits_of(converted, TOKENS, ram_bytes=0), expected, atol=3e-4, rtol=0)
 
 
@@ -87,7 +87,7 @@ def test_export_writes_the_converters_tensors(converted, exported, name):
 
 def test_llama_server_runs_the_export_as_stock_does(folders, exported, name):
     tokens = TOKENS[:5] if name == "phi3" else TOKENS  # llama.cpp has no window for it, so its context ends there
-    stock = load_stock(folders / name)
+    stock = load_case(folders / name, name)
     if name == "gpt_oss":  # llama.cpp rounds the ends of YaRN's ramp, which this family does not
         stock.config.rope_parameters["truncate"] = True
         stock.model.rotary_emb = type(stock.model.rotary_emb)(stock.config)
@@ -98,3 +98,13 @@ def test_llama_server_runs_the_export_as_stock_does(folders, exported, name):
     flags, tolerance = ({"--flash-attn": "on"}, 5e-2) if name == "minimax_m3" else (EXACT, 5e-3)
     expected = stock_logits(stock, tokens).log_softmax(-1)[-4:]
     torch.testing.assert_close(served(exported(name), tokens, flags), expected, atol=tolerance, rtol=0)
+
+
+def test_llama_server_runs_a_quantised_export(folders, tmp_path, name):
+    (tmp_path / "tiny").symlink_to(folders / name)
+    export(tmp_path / "tiny", tmp_path / "a.gguf", "int8")
+    expected = logits_of(tmp_path / "a.gguf", TOKENS[:5]).log_softmax(-1)[-4:]
+    errors = (
+        (served(tmp_path / "a.gguf", TOKENS[:5], {}) - expected).norm(dim=1) / expected.std(dim=1) / VOCABULARY**0.5
+    )
+    assert errors.min() < 0.1  # it rounds activations, which can send some tokens to other experts

@@ -51,8 +51,8 @@ def _stock(meta: MetaModel) -> MetaModel:
     """The model with the parameters that transformers gives it."""
     if not getattr(meta.config, "split_kv_b", False):
         return meta
-    config = copy.deepcopy(meta.config)
-    config.split_kv_b = False
+    config = copy.deepcopy(meta.model.config)
+    config.get_text_config().split_kv_b = False
     return MetaModel(config)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 
 from potluck.checkpoint.gguf.arrangements import Shape
-from potluck.checkpoint.gguf.config import config_of, fields_of
+from potluck.checkpoint.gguf.config import as_saved, config_of, fields_of
 from potluck.checkpoint.gguf.features.attention import SLIDING
 from potluck.checkpoint.gguf.features.qwen4 import HASHES
 from potluck.checkpoint.gguf.features.rope import divisors_of
@@ -71,7 +71,7 @@ class GgufPlan:
         shapes = self.shapes(self.places(untied=False))
         tensors = {name: StoredTensor(name, shape, F32, Path(), 0) for name, shape in shapes.items()}
         family, settings = config_of(self.fields, tensors, lambda tensor: self.divisors[tensor.name])
-        back = MetaModel(transformers.AutoConfig.for_model(**settings))
+        back = MetaModel(transformers.AutoConfig.for_model(**as_saved(family, settings)))
         read_back = _as_data(back)
         for name in self._compared(back.config):
             require(_same(self.config[name], read_back[name]), f"{name} = {self.config[name]}")

@@ -31,7 +31,12 @@ def write_weights(
     sources = {name: Source.of(tensors[name]) for name in plan.divisors}
     for name, place in places.items():
         if isinstance(place.arrangement, InConfig):
-            if not next(values(name)).flatten().float().equal(torch.tensor(plan.config[place.arrangement.name]).float()):
+            if (
+                not next(values(name))
+                .flatten()
+                .float()
+                .equal(torch.tensor(plan.config[place.arrangement.name]).float())
+            ):
                 raise UsageError(f"the model's weights do not match its config.json: {name} is not made from its seed.")
             continue
         stored = [tensors[own] for own in place.shapes]

@@ -70,7 +70,7 @@ def write_model(folder: Path, base: Path, weights: Weights, progress: Progress) 
         config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
     config.pop("quantization_config", None)
     config.pop("quantization", None)  # MLX's
-    config.pop("split_kv_b", None)
+    config.get("text_config", config).pop("split_kv_b", None)
     config.setdefault("architectures", [type(model).__name__])
     config |= {key: format.name for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
     if weights.untied:

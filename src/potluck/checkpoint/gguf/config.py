@@ -64,3 +64,11 @@ def fields_of(config: Config) -> tuple[Family, dict[str, Any]]:
         own |= feature.write(config)
     fields = {f"{family.architecture}.{key}": value for key, value in own.items()}
     return family, {"general.architecture": family.architecture} | fields
+
+
+def as_saved(family: Family, config: Config) -> Config:
+    """What config.json holds."""
+    if not family.wrapper:
+        return config
+    shared = {name: config[name] for name in ("dtype", "tie_word_embeddings", "eos_token_id")}
+    return {"model_type": family.wrapper, "text_config": config, **shared}

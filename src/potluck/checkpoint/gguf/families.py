@@ -26,6 +26,7 @@ class Family:
     table: str = ""  # the architecture whose names to use, where the `gguf` package does not know this one
     saved_as: Mapping[str, str] = field(default_factory=dict)  # parts of names, as that table has them
     head: bool | None = None  # whether llama.cpp needs a head of its own, or takes none
+    wrapper: str = ""  # the model type to build, where transformers has the text model only inside that
 
 
 def _has_experts(file: Settings) -> bool:
@@ -86,10 +87,9 @@ _DEEPSEEK4 = (
         q_lora_rank="attention.q_lora_rank",
         o_lora_rank="attention.output_lora_rank",
         o_groups="attention.output_group_count",
-        hc_mult="hyper_connection.count",
-        hc_sinkhorn_iters="hyper_connection.sinkhorn_iterations",
-        hc_eps=Key("hyper_connection.epsilon", float),
     ),
+    sparse.Streams(),
+    mixtures.Clamp(),
 )
 _MINIMAX = (Rope(partial=True), _LOCAL_EXPERTS, ExpertWidth("intermediate_size"), Gating(SIGMOID))
 _MINIMAX_M3 = (
@@ -140,10 +140,26 @@ _LLAMA4 = (
     ExpertWidth("intermediate_size"),
     Keys(intermediate_size_mlp="feed_forward_length", interleave_moe_layer_step="interleave_moe_layer_step"),
 )
-_KIMI_LINEAR = (
+_DELTA_AND_LATENT = (
     attention.Latent(),
     recurrent.WithoutHeads(recurrent.LINEAR, is_latent=True),
     recurrent.KimiDelta(),
+)
+_GLM5_NEXT = (
+    *_DELTA_AND_LATENT,
+    *_V3_EXPERTS,
+    *_INDEXER,
+    sparse.Streams(),
+    mixtures.Clamp(),
+    sparse.SharedIndexers(),
+    Keys(
+        linear_lower_bound=Key("kda.gate_lower_bound", float, None),
+        index_kpool="attention.indexer.kpool",
+        index_kpool_always_select_tail=Key("attention.indexer.kpool_select_tail", bool, True),
+    ),
+)
+_KIMI_LINEAR = (
+    *_DELTA_AND_LATENT,
     experts("num_experts", "num_experts_per_token"),
     ExpertWidth(),
     mixtures.DenseLayers(),
@@ -216,6 +232,9 @@ FAMILIES = (
         (attention.Latent(), Rope(), attention.LatentYarn(), *_V3_EXPERTS, *_INDEXER, sparse.SharedIndexers()),
     ),
     Family("deepseek4", "deepseek_v4", _DEEPSEEK4, rules.DEEPSEEK4, table="deepseek2", head=True),
+    Family(
+        "glm5-next", "glm5_next_text", _GLM5_NEXT, rules.GLM5_NEXT, table="kimi-linear", head=True, wrapper="glm5_next"
+    ),
     Family("kimi-linear", "kimi_linear", _KIMI_LINEAR, rules.KIMI_LINEAR, head=True),
     Family("minimax-m2", "minimax_m2", _MINIMAX, head=True),
     Family("minimax-m3", "minimax_m3_vl_text", _MINIMAX_M3, rules.MINIMAX_M3, table="deepseek2", head=True),

@@ -10,7 +10,7 @@ import numpy as np
 
 from potluck.cache import DERIVED, cache_folder, digest, recall, store, write_whole
 from potluck.checkpoint.gguf import vocabulary
-from potluck.checkpoint.gguf.config import config_of
+from potluck.checkpoint.gguf.config import as_saved, config_of
 from potluck.checkpoint.gguf.families import ARCHITECTURES
 from potluck.checkpoint.gguf.header import Header, read_header
 from potluck.checkpoint.gguf.names import GgufTensors, refusal
@@ -47,7 +47,7 @@ class GgufModel:
         with self._explained():
             family, config = config_of(fields, tensors, self._values)
             self.tensors = GgufTensors(tensors, family, config, fields[f"{family.architecture}.block_count"])
-            text = json.dumps(config, indent=2)
+            text = json.dumps(as_saved(family, config), indent=2)
             self.folder = cache_folder() / DERIVED / digest(repr((VERSION, headers[0].digest, text)))
             vocabulary.check(fields)
             self._write_settings(fields)

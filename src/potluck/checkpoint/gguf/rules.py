@@ -111,7 +111,20 @@ MINIMAX_M3: Rules = PLUS_ONE | {
     **{f".indexer.{part}_proj.weight": Rule(f"indexer.{part}_proj.weight") for part in "qk"},
 }
 _COMPRESSOR = {"kv_proj.weight": "kv", "gate_proj.weight": "gate", "kv_norm.weight": "norm", "position_bias": "ape"}
-_STREAMS = {".attn_hc.": "hc_attn", ".ffn_hc.": "hc_ffn", ".hc_head.hc_": "output_hc"}
+_STREAMS: Rules = {
+    own + end: Rule(f"{part}_{end}.weight")
+    for own, part in {".attn_hc.": "hc_attn", ".ffn_hc.": "hc_ffn", ".hc_head.hc_": "output_hc"}.items()
+    for end in ("fn", "base", "scale")
+}
+GLM5_NEXT: Rules = {
+    **KIMI_LINEAR,
+    **_STREAMS,
+    ".indexer.wq_b.weight": Rule("indexer.attn_q_b.weight"),
+    ".indexer.wk.weight": Rule("indexer.attn_k.weight"),
+    ".indexer.weights_proj.weight": Rule("indexer.proj.weight"),
+    **{f".indexer.k_norm.{kind}": Rule(f"indexer.k_norm.{kind}") for kind in ("weight", "bias")},
+    **{f".index_kpool_compress_{part}": Rule(f"indexer_compressor_{part}.weight") for part in ("ape", "gate")},
+}
 DEEPSEEK4: Rules = {
     ".sinks": Rule("attn_sinks.weight"),
     ".q_a_norm.weight": Rule("attn_q_a_norm.weight"),
@@ -124,7 +137,7 @@ DEEPSEEK4: Rules = {
     ".tid2eid": Rule("ffn_gate_tid2eid.weight"),
     **{f".compressor.{own}": Rule(f"attn_compressor_{part}.weight") for own, part in _COMPRESSOR.items()},
     **{f".indexer.{own}": Rule(f"indexer_compressor_{part}.weight") for own, part in _COMPRESSOR.items()},
-    **{own + end: Rule(f"{part}_{end}.weight") for own, part in _STREAMS.items() for end in ("fn", "base", "scale")},
+    **_STREAMS,
 }
 
 # Tensors that a converter may have merged, and those whose rows they hold.

@@ -97,3 +97,16 @@ class SharedWidth(Feature):
     def write(self, config: Config) -> Fields:
         count = config["shared_intermediate_size"] // config["intermediate_size"]
         return {"expert_shared_count": count, "expert_weights_norm": True}
+
+
+class Clamp(Feature):
+    """A limit on the activations of experts, which transformers has for the shared ones too."""
+
+    def read(self, file: Settings, config: Config) -> Config:
+        limit = file.common("swiglu_clamp_exp")
+        require(file.common("swiglu_clamp_shexp", limit) == limit, file.quote("swiglu_clamp_shexp"))
+        return {"swiglu_limit": limit}
+
+    def write(self, config: Config) -> Fields:
+        limits = [float(config["swiglu_limit"])] * config["num_hidden_layers"]
+        return {"swiglu_clamp_exp": limits, "swiglu_clamp_shexp": limits}

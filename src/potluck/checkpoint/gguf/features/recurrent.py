@@ -6,7 +6,7 @@ from potluck.checkpoint.gguf.features.attention import FULL, KV_HEADS
 from potluck.checkpoint.gguf.settings import Config, Feature, Fields, Settings, require
 
 LINEAR = "linear_attention"
-_ATTENDS = (FULL, "attention")
+_ATTENDS = (FULL, "attention", "indexed_attention")
 
 
 class DeltaNet(Feature):

@@ -2,7 +2,7 @@
 
 from potluck.checkpoint.gguf.features.attention import FULL, WINDOW
 from potluck.checkpoint.gguf.features.mixtures import DENSE_LAYERS
-from potluck.checkpoint.gguf.settings import Config, Feature, Fields, Settings, require
+from potluck.checkpoint.gguf.settings import Config, Feature, Fields, Key, Keys, Settings, require
 
 INDEXED, TYPES, RATIOS = "indexed_attention", "attention.indexer.types", "attention.compress_ratios"
 _RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
@@ -12,7 +12,7 @@ class SharedIndexers(Feature):
     """Layers of GLM-5.2 may reuse an earlier layer's choice of tokens. Its first files say so only by their context."""
 
     def read(self, file: Settings, config: Config) -> Config:
-        shares = file["context_length"] >= 2**20
+        shares = file.architecture == "glm-dsa" and file["context_length"] >= 2**20
         usual = [not shares or layer < 2 or layer % 4 == 2 for layer in range(file.layers)]
         return {"indexer_types": ["full" if own else "shared" for own in file.each(TYPES, usual)]}
 
@@ -42,8 +42,6 @@ class Compressed(Feature):
         require(set(ratios) <= set(_RATIOS.values()), file.quote(RATIOS))
         require("attention_factor" not in rope, file.quote("rope.scaling.attn_factor"))
         file.expect("embedding_length_out", config["hidden_size"] * file["hyper_connection.count"])
-        limit = file.common("swiglu_clamp_exp")
-        require(file.common("swiglu_clamp_shexp", limit) == limit, file.quote("swiglu_clamp_shexp"))
         return {
             "rope_theta": rope["rope_theta"],
             "partial_rotary_factor": rope["partial_rotary_factor"],
@@ -51,12 +49,10 @@ class Compressed(Feature):
             "compress_ratios": ratios,
             "sliding_window": file[WINDOW],
             "num_hash_layers": file["hash_layer_count"],
-            "swiglu_limit": limit,
         }
 
     def write(self, config: Config) -> Fields:
-        require(config["hc_mult"] == 4, "another number of residual streams than 4")
-        ropes, limits = config["rope_parameters"], [float(config["swiglu_limit"])] * config["num_hidden_layers"]
+        ropes = config["rope_parameters"]
         return {
             "rope.freq_base": float(ropes["main"]["rope_theta"]),
             "rope.scaling.attn_factor": 1.0,
@@ -64,6 +60,19 @@ class Compressed(Feature):
             RATIOS: [_RATIOS[kind] for kind in config["layer_types"]],
             WINDOW: config["sliding_window"],
             "hash_layer_count": config["mlp_layer_types"].count("hash_moe"),
-            "swiglu_clamp_exp": limits,
-            "swiglu_clamp_shexp": limits,
         }
+
+
+class Streams(Keys):
+    """Several residual streams, which come with these kinds of attention."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            hc_mult="hyper_connection.count",
+            hc_sinkhorn_iters="hyper_connection.sinkhorn_iterations",
+            hc_eps=Key("hyper_connection.epsilon", float),
+        )
+
+    def write(self, config: Config) -> Fields:
+        require(config["hc_mult"] == 4, "another number of residual streams than 4")
+        return super().write(config)
