@@ -30,9 +30,9 @@ def unpack_grid(blocks: torch.Tensor, format: Format) -> Unpacked:
 def _grid_fields(blocks: torch.Tensor, format: Format) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The places in the grid, a sign bit for each weight, and the 4-bit scales."""
     if format in (IQ3_S, IQ2_S):
-        low, signs, bits = (blocks[:, 2:66], 74, 1) if format == IQ3_S else (blocks[:, 2:34], 34, 2)
+        low, start, bits = (blocks[:, 2:66], 74, 1) if format == IQ3_S else (blocks[:, 2:34], 34, 2)
         places = low.int().add_(fields_in_order(blocks[:, 66:74], bits), alpha=256)
-        return places, fields_in_order(blocks[:, signs : signs + 32], 1), fields_in_order(blocks[:, -4 * bits :], 4)
+        return places, fields_in_order(blocks[:, start : start + 32], 1), fields_in_order(blocks[:, -4 * bits :], 4)
     if format == IQ2_XS:
         low, high = blocks[:, 2:66].unflatten(1, (32, 2)).unbind(2)
         signs = _with_parity(fields(high[..., None], 1)[..., 1:])
