@@ -20,6 +20,7 @@ from potluck.units import round_up
 
 EPSILON, ROPE_BASE = 1e-5, 5e5
 _ALIGNMENT = 32
+_NUL = "\u0100"  # the zero byte, as a byte-level vocabulary spells it
 
 
 @dataclass(frozen=True)
@@ -125,8 +126,8 @@ def token_bytes(tensors: list[StoredTensor], shape: Shape) -> int:
 
 def vocabulary_of(shape: Shape) -> list[str]:
     """The 256 bytes, an end token, and others that no text is cut into."""
-    others = [f"[{index}]" for index in range(257, shape.vocabulary)]
-    return [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|end|>", *others]
+    others = [f"[{index}]" for index in range(258, shape.vocabulary)]
+    return [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|end|>", 2 * _NUL, *others]
 
 
 def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
@@ -138,15 +139,18 @@ def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
     writer.add_key_length(shape.head_size)
+    writer.add_value_length(shape.head_size)
     writer.add_layer_norm_rms_eps(EPSILON)
     writer.add_rope_freq_base(ROPE_BASE)
     if shape.experts:
         writer.add_expert_count(shape.experts)
+        writer.add_expert_feed_forward_length(shape.inner)
         writer.add_expert_used_count(shape.top_k)
     tokens = vocabulary_of(shape)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokens)
+    writer.add_token_merges([f"{_NUL} {_NUL}"])  # llama.cpp needs at least one
     writer.add_token_types(
         [gguf.TokenType.CONTROL if token == "<|end|>" else gguf.TokenType.NORMAL for token in tokens]
     )
