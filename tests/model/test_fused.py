@@ -214,3 +214,10 @@ def test_an_adapter_may_come_and_go_between_passes(tiny):
         for sequence, own in enumerate((None, lora, None)):
             pipeline.stages[0]._meta.layers[1].self_attn.v_proj.lora = own
             assert_close(feed(pipeline, sequence, 0, 5), stock_logits(adapted, TEXT[:5]) if own else plain)
+
+
+def test_memory_that_fusing_took_is_noticed_before_weights_are_read(tiny):
+    """Such as the compiler's, if a kernel was not in the cache."""
+    with open_pipeline(tiny("llama"), ram_bytes=8 * MIB) as pipeline:
+        pipeline.ram._gauge = lambda: 16 * MIB
+        assert not list(pipeline.stages[0].load())

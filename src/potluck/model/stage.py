@@ -84,6 +84,8 @@ class LocalStage:
 
     def load(self) -> Iterator[int]:
         """Read the resident weights, and yield the size of each tile."""
+        if not self.accelerator:
+            self._tier.observe()  # building the stage took memory, and may have compiled a kernel
         self._reserve(1)
         for pager in self.weights.pagers:
             yield from pager.load()
