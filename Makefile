@@ -10,8 +10,10 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --con
 # Compiling every installed file takes minutes. Those that are used are compiled on their first import.
 unexport PYTHONDONTWRITEBYTECODE
 WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoTokenizer, LlamaForCausalLM; import hivemind, peft'
+PACKERS := autoawq==0.2.9 auto-gptq==0.7.1 gptqmodel==7.7.0 compressed-tensors==0.21.0 loguru nvidia-modelopt==0.49.0
+PACKERS += mlx==0.32.5 mlx-cpu==0.32.5 mlx-lm==0.32.2
 
-.PHONY: demo test test-kernels test-processors test-arm test-wine test-nat test-gguf bench counts gpu gpu-wheels
+.PHONY: demo test test-kernels test-packers test-processors test-arm test-wine test-nat test-gguf bench counts gpu gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --draft $(DRAFT) --ram 1GiB --device cpu --max-tokens 96
@@ -27,6 +29,15 @@ test: .venv/installed-dev
 # Every variant of every Triton kernel, compiled for five kinds of card. It needs no card.
 test-kernels: .venv/installed-dev
 	PYTHONPATH=tests TRITON_CACHE_DIR=build/triton $(BIN)/python tests/compile_kernels.py --all
+
+# The readers of quantised folders, against the libraries that write them. MLX's CPU build needs Linux.
+test-packers: .venv/installed-dev build/packers/installed
+	PYTHONPATH=build/packers $(BIN)/pytest -q tests/checkpoint/compare_packers.py
+
+# Only their Python is used, so they go into a folder of their own, without their dependencies or compiled kernels.
+build/packers/installed: | .venv/installed-dev
+	$(BIN)/pip install --no-deps --upgrade --target build/packers $(PACKERS)
+	touch $@
 
 # The CPU kernels' arithmetic for AVX-512, VNNI and ARM's sdot, simulated on a processor with AVX2, and then for SSE2.
 test-processors: .venv/installed-dev

@@ -28,6 +28,7 @@ from bench import (
     pooled,
     prompt,
     rates,
+    repacking,
     resident,
     scaling,
     serving,
@@ -38,7 +39,7 @@ from bench import (
 
 MODULES = (decode, prompt, large, drafting, memory, resident, files, perplexity, batch, experts, lora, full, scaling)
 MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight, serving, planning, starting)
-MODULES += (formats, divergence, first_token, policies)
+MODULES += (formats, divergence, first_token, repacking, policies)
 BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
 CAPS = {"1024": 1024, "2560": 2560, "none": None}
 PEERS = ("llama.cpp", "accelerate")

@@ -13,7 +13,9 @@ from potluck.backends.cpu.target import rounds_activations
 from potluck.backends.generic.quantise import dequantise, quantise
 from potluck.formats import FUSED_FORMATS, GGML_FORMATS, Q4_0, Q8_0
 
-ALL = [*(format for format in FUSED_FORMATS if format.quantised), IQ1_S]
+# Compiling is slow, and these differ from formats that are here only in the length of a block.
+_ALIKE = ("affine4_64", "affine8_32")
+ALL = [*(format for format in FUSED_FORMATS if format.quantised and format.name not in _ALIKE), IQ1_S]
 
 
 def each(formats):

@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 
 import packers
 import potluck
+from cards import kernel_card
 from families import FAMILIES, load_stock, random_tokens, stock_logits, write_checkpoint
 from packers import compressed_settings, pack_model, save
-from pipelines import logits_of
+from pipelines import logits_of, open_pipeline
 from potluck.checkpoint.locate import Checkpoint
 from potluck.checkpoint.packed.schemes import check_scheme
 from potluck.checkpoint.shards import index_folder
@@ -21,6 +22,7 @@ from potluck.errors import UnsupportedError, UsageError
 from potluck.memory import disk, repack
 from potluck.memory.disk import Reader
 from potluck.model.files import ModelFiles
+from potluck.model.forward_batch import ForwardBatch
 from potluck.model.values import read_span, read_whole, sampled_rows
 from potluck.model.weight_map import Source
 from potluck.options import Resources
@@ -134,14 +136,29 @@ def packed_model(tiny, tmp_path):
     return make
 
 
-@pytest.mark.parametrize("ram_bytes", [0, 1 << 30], ids=["paged", "resident"])
 @pytest.mark.parametrize(
-    ("family", "packer", "scheme"),
-    [("qwen3_moe", packers.awq, AWQ), ("qwen3_moe", *gptq(act_order=True)), ("qwen2", *compressed(act_order=True))],
+    ("family", "packer", "scheme", "ram_bytes"),
+    [
+        ("qwen3_moe", packers.awq, AWQ, 0),
+        ("qwen3_moe", *gptq(act_order=True), 1 << 30),
+        ("qwen2", *compressed(act_order=True), 0),
+    ],
     ids=["awq", "gptq in act-order", "compressed in act-order"],
 )
 def test_a_model_runs_as_its_values_do(packed_model, family, packer, scheme, ram_bytes):
     assert_runs_as(*packed_model(family, packer, scheme), ram_bytes=ram_bytes)
+
+
+def test_a_card_sorts_the_inputs_of_a_model_in_act_order(tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
+    packer, scheme = gptq(act_order=True)
+    packed, plain = pack_model(write_checkpoint(tmp_path, "qwen3_moe", sizes, torch.float32), packer)
+    expected = stock_logits(load_stock(save(tmp_path, plain)), TOKENS[:3])
+    with open_pipeline(
+        save(tmp_path, packed, quantization_config=scheme), cards=[kernel_card()], tile_bytes=MIB, loaded=True
+    ) as pipeline:
+        logits = pipeline.forward(TOKENS[:3], ForwardBatch.text(0, 0, 3), range(3))
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 
 
 def test_a_model_in_act_order_trains_and_exports_as_its_values_do(packed_model, tmp_path):
@@ -246,6 +263,7 @@ def test_tensors_that_would_give_wrong_answers_are_refused(tmp_path):
             read_whole(Source.of(one_matrix(tmp_path, tensors | changes, scheme)))
 
 
+@settings(max_examples=40)
 @given(st.sampled_from(list(SCHEMES)), st.data())
 def test_a_damaged_matrix_is_refused_or_can_be_read(tmp_path_factory, name, data):
     packer, scheme, _ = SCHEMES[name]

@@ -70,7 +70,10 @@ class StoredTensor:
 
     def extents(self) -> list["StoredTensor"]:
         """The stored tensors that reading this one needs."""
-        return self.recipe.inputs(self.units().start, len(self.units())) if self.recipe else [self]
+        if not self.recipe:
+            return [self]
+        inputs = self.recipe.inputs(self.units().start, len(self.units()))
+        return [extent for one in inputs for extent in one.extents()]
 
 
 def check_not_a_pointer(path: Path, start: bytes) -> None:

@@ -143,9 +143,16 @@ class Reader:
         return into
 
     def _read_aside(self, stored: StoredTensor) -> Bytes:
-        size_bytes = span_bytes(stored.offset, stored.size_bytes)
-        room = torch.from_numpy(np.empty(size_bytes + ALIGNMENT, np.uint8))
-        return self.read_into(stored, room[-room.data_ptr() % ALIGNMENT :]).numpy()
+        """A recipe makes several of these for each MiB, so they leave out torch, whose calls are slow."""
+        size_bytes, skip = span_bytes(stored.offset, stored.size_bytes), stored.offset % ALIGNMENT
+        room = np.empty(size_bytes + ALIGNMENT, np.uint8)
+        span = room[-room.ctypes.data % ALIGNMENT :][:size_bytes]
+        if stored.recipe:
+            return self.read_into(stored, torch.from_numpy(span)).numpy()
+        file = self._read(stored, self.direct, stored.offset - skip, span.data, skip + stored.size_bytes)
+        if not file.direct:
+            file.forget(stored.offset - skip, size_bytes)
+        return span[skip : skip + stored.size_bytes]
 
     def _open(self, path: Path, direct: bool) -> DiskFile:
         with self._lock:

@@ -11,7 +11,6 @@ from potluck.checkpoint.packed.repacking import (
     TURNED_ROWS,
     Affine,
     Turned,
-    put_factors,
     sorted_by,
 )
 from potluck.checkpoint.tensors import Bytes, StoredTensor
@@ -36,10 +35,9 @@ def turn(stored: StoredTensor, target: Bytes, read: Callable[[StoredTensor], Byt
     step = max(1, _READ_BYTES // recipe.levels.rows(0, stored_rows).size_bytes)
     for first in range(0, blocks.shape[1], step):
         band = blocks[:, first : first + step]
-        _turn_levels(recipe, read(recipe.levels.rows(first * stored_rows, band.shape[1] * stored_rows)), rows, band)
+        levels = read(recipe.levels.rows(first * stored_rows, band.shape[1] * stored_rows))
         groups = np.arange(first, first + band.shape[1]) // span
-        factors = recipe.factors(scales[groups].ravel(), zeros[groups].ravel())
-        put_factors(band, *(values[:, rows.start : rows.stop].T for values in factors))
+        _turn_band(recipe, levels, recipe.heads(scales[groups].ravel(), zeros[groups].ravel()), rows, band)
     if recipe.column_groups:
         sort_columns(stored, blocks, read(recipe.column_groups))
     if made is not target:
@@ -75,16 +73,14 @@ def sort_columns(stored: StoredTensor, blocks: Bytes, groups: Bytes) -> None:
     get_kernel("gather_nibbles").run_alone(blocks.ctypes.data, len(blocks), row_bytes, *addresses)
 
 
-def _turn_levels(recipe: Turned, levels: Bytes, rows: range, band: Bytes) -> None:
+def _turn_band(recipe: Turned, levels: Bytes, heads: Bytes, rows: range, band: Bytes) -> None:
+    """`band` is some blocks of each of the `rows`. The other arrays have those blocks of all the matrix's rows."""
     _, count, block_bytes = band.shape
-    source, target, width = levels.ctypes.data, band.ctypes.data + HEAD_BYTES, recipe.scales.shape[1]
-    turn_words = get_kernel("turn_words").run_alone
-    sizes = count, block_bytes, (block_bytes - HEAD_BYTES) // 4, 0x80808080 if recipe.bits == 8 else 0
-    if not recipe.is_awq:
-        turn_words(source + 4 * rows.start, 4 * width, target, band.strides[0], len(rows), *sizes)
-        return
-    # After this, words have neighbouring columns, and each eighth stored row has those of each eighth of the model's.
-    get_kernel("turn_nibbles").run_alone(source, count * recipe.format.block, width // 2)
-    for row, place in enumerate(AWQ_PLACES):
-        start = source + (place * width + rows.start) // 2
-        turn_words(start, 4 * width, target + row * band.strides[0], 8 * band.strides[0], len(rows) // 8, *sizes)
+    width, step, flip = heads.shape[1], 8 if recipe.is_awq else 1, 0x80808080 if recipe.bits == 8 else 0
+    source, first_head, target = levels.ctypes.data, heads[0, rows.start].ctypes.data, band.ctypes.data
+    if recipe.is_awq:  # after this, a word has neighbouring columns, and a stored row has each eighth of the model's
+        get_kernel("turn_nibbles").run_alone(source, count * recipe.format.block, width // 2)
+    for row, place in enumerate(AWQ_PLACES[:step]):
+        words, row_bytes = source + 4 * (place * width + rows.start) // step, band.strides[0]
+        places = words, first_head + row * HEAD_BYTES, width, target + row * row_bytes, step * row_bytes
+        get_kernel("turn_words").run_alone(*places, step, len(rows) // step, count, block_bytes, flip)

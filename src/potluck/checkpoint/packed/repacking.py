@@ -12,6 +12,7 @@ from potluck.checkpoint.tensors import Bytes, StoredTensor
 from potluck.formats import HEAD_BYTES, NVFP4_PAIRS, Format
 
 Floats: TypeAlias = NDArray[np.float32]
+_CACHED_NUMBERS = 1 << 14
 TURNED_ROWS = 32  # at a time
 AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # of eight neighbouring rows, among the nibbles of an AWQ word
 
@@ -47,14 +48,14 @@ class Affine:
         offsets, span = self._offsets(scales, first, inputs[2:]), self.group // self.format.block
         if span > 1:
             scales, offsets = (values.repeat(span, 1)[:, : blocks.shape[1]] for values in (scales, offsets))
-        put_factors(blocks, scales, offsets)
+        _put_factors(blocks, scales, offsets)
         return blocks
 
     def _offset_inputs(self, first: int, count: int) -> list[StoredTensor]:
         return []
 
     def _offsets(self, scales: Floats, first: int, inputs: list[Bytes]) -> Floats:
-        return scales * np.float32(made_zero(self.bits) - 2 ** (self.bits - 1))
+        return scales * np.float32(_block_zero(self.bits) - 2 ** (self.bits - 1))
 
     def _by_row(self, values: Floats, first: int, count: int) -> Floats:
         return _by_row(values, self.scales, self.levels, first, count)
@@ -71,7 +72,7 @@ class WithZeros(Affine):
 
     def _offsets(self, scales: Floats, first: int, inputs: list[Bytes]) -> Floats:
         zeros = self._by_row(inputs[0].view(np.int8).astype(np.float32), first, len(scales))
-        return scales * (np.float32(made_zero(self.bits) - 2 ** (self.bits - 1)) - zeros)
+        return scales * (np.float32(_block_zero(self.bits) - 2 ** (self.bits - 1)) - zeros)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +88,7 @@ class WithPackedZeros(Affine):
     def _offsets(self, scales: Floats, first: int, inputs: list[Bytes]) -> Floats:
         words, shifts = inputs[0].view(np.uint32).reshape(-1, 1, scales.shape[1]), _shifts(self.bits)[:, None]
         zeros = (words >> shifts & 2**self.bits - 1).reshape(-1, scales.shape[1])[first % len(shifts) :]
-        return scales * (np.float32(made_zero(self.bits)) - zeros[: len(scales)].astype(np.float32))
+        return scales * (np.float32(_block_zero(self.bits)) - zeros[: len(scales)].astype(np.float32))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +102,7 @@ class WithBiases(Affine):
 
     def _offsets(self, scales: Floats, first: int, inputs: list[Bytes]) -> Floats:
         biases = as_floats(inputs[0], self.biases.format.name).reshape(scales.shape)
-        return biases + scales * np.float32(made_zero(self.bits)) if self.bits == 8 else biases
+        return biases + scales * np.float32(_block_zero(self.bits)) if self.bits == 8 else biases
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,8 +138,8 @@ class Turned:
         """Any row has bits all over them."""
         return [self.levels, self.scales, self.zeros, *filter(None, [self.column_groups])]
 
-    def factors(self, scales: Bytes, zeros: Bytes) -> tuple[Floats, Floats]:
-        """Scales and offsets as (groups, rows), from some of the groups."""
+    def heads(self, scales: Bytes, zeros: Bytes) -> Bytes:
+        """Those of blocks, as (groups, rows, bytes), from some of the groups."""
         words, shifts = zeros.view(np.uint32), _shifts(self.bits)
         if self.zeros_less_one:  # which GPTQModel takes from whole words, with borrows
             words = words + np.sum(1 << shifts, dtype=np.uint32)
@@ -146,7 +147,9 @@ class Turned:
         for place, shift in enumerate(shifts[list(AWQ_PLACES)] if self.is_awq else shifts):
             levels[:, place] = words >> shift & 2**self.bits - 1
         values = as_floats(scales, self.scales.format.name).reshape(-1, self.scales.shape[1])
-        return values, values * (np.float32(made_zero(self.bits)) - levels.reshape(values.shape))
+        heads = np.empty((*values.shape, HEAD_BYTES), np.uint8)
+        _put_factors(heads, values, values * (np.float32(_block_zero(self.bits)) - levels.reshape(values.shape)))
+        return heads
 
 
 @dataclass(frozen=True)
@@ -196,12 +199,12 @@ def costly_scales(stored: StoredTensor) -> StoredTensor | None:
     return recipe.scales if isinstance(recipe, Turned) or (isinstance(recipe, Affine) and sorted_by(stored)) else None
 
 
-def made_zero(bits: int) -> int:
+def _block_zero(bits: int) -> int:
     """The stored level that is 0 in a block, whose bytes are signed."""
     return 128 if bits == 8 else 0
 
 
-def put_factors(blocks: Bytes, scales: Floats, offsets: Floats) -> None:
+def _put_factors(blocks: Bytes, scales: Floats, offsets: Floats) -> None:
     """`blocks` is (rows, blocks, bytes)."""
     heads = blocks.view(np.float32)
     heads[..., 0], heads[..., 1] = scales, offsets
@@ -217,10 +220,15 @@ def _widened(packed: Bytes, bits: int) -> Bytes:
     """Levels of fewer bits as nibbles or bytes. Eight are read as one number, whose halves are moved apart."""
     width, kind = (4, np.uint32) if bits < 4 else (8, np.uint64)
     padded = np.concatenate([packed, np.zeros(8, np.uint8)])
-    numbers: NDArray[np.unsignedinteger] = np.ndarray(len(packed) // bits, kind, padded, strides=(bits,))
-    for count in (4, 2, 1):
-        mask = sum((1 << count * bits) - 1 << start for start in range(0, 8 * width, 2 * count * width))
-        numbers = numbers & kind(mask) | numbers << kind(count * (width - bits)) & kind(mask << count * width)
+    numbers: NDArray[np.unsignedinteger] = np.ndarray(len(packed) // bits, kind, padded, strides=(bits,)).copy()
+    masks = {count: sum((1 << count * bits) - 1 << at * width for at in range(0, 8, 2 * count)) for count in (4, 2, 1)}
+    for first in range(0, len(numbers), _CACHED_NUMBERS):
+        lower = numbers[first : first + _CACHED_NUMBERS]
+        for count, mask in masks.items():
+            upper = lower << kind(count * (width - bits))
+            upper &= kind(mask << count * width)
+            lower &= kind(mask)
+            lower |= upper
     return numbers.view(np.uint8)
 
 

@@ -14,7 +14,9 @@ READ = "AWQ, GPTQ, compressed-tensors, NVFP4, MXFP4, FP8, MLX, bitsandbytes NF4 
 # mlx-lm changes some families' values as it converts them, so only those that were compared with it are read.
 MLX_FAMILIES = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "olmo2", "granite", "smollm3"),
-    *("mixtral", "qwen2_moe", "qwen3_moe"),
+    *("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "glm4_moe", "minimax_m2", "deepseek_v2", "gpt_oss"),
+    *("ministral3", "mistral3", "gemma3", "gemma4", "gemma4_text", "gemma", "glm4", "olmo3", "seed_oss"),
+    *("qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_h", "lfm2", "hunyuan_v1_dense", "cohere2"),
 )
 _MLX_BITS = {"affine": (2, 3, 4, 5, 6, 8), "mxfp4": (4,), "nvfp4": (4,)}
 _COMPRESSED_FORMATS = (

@@ -8,7 +8,8 @@ from typing import Any
 from llvmlite import ir
 
 from potluck.backends.cpu.codegen.intrinsics import fields, inline
-from potluck.backends.cpu.codegen.vectors import I8, I32, Value, Vectors
+from potluck.backends.cpu.codegen.vectors import I8, I32, I64, Value, Vectors
+from potluck.formats import HEAD_BYTES
 
 _QUAD = ir.VectorType(I32, 4)
 _LINE_WORDS = 16
@@ -18,21 +19,38 @@ _LINE_WORDS = 16
 def _turn_quads(
     v: Vectors, source: Value, source_stride: Value, target: Value, target_stride: Value, flip: Value
 ) -> None:
-    words = v.join([v.load(v.at(source, row, source_stride), _QUAD) for row in range(4)])
-    flips = Vectors(v.b, 4).splat(v.b.trunc(flip, I32))
+    starts = [v.at(source, row, source_stride) for row in range(4)]
+    words, flips = v.join([v.load(start, _QUAD) for start in starts]), Vectors(v.b, 4).splat(v.b.trunc(flip, I32))
     for row in range(4):
+        v.prefetch(v.at(starts[row], 2 * _LINE_WORDS, 4), near=False)
         v.store(v.b.xor(v.pick(words, range(row, 16, 4)), flips), v.at(target, row, target_stride))
 
 
+@inline
+def _put_head(v: Vectors, head: Value, block: Value, later_block: Value) -> None:
+    v.store(v.load(head, I64), block)
+    v.prefetch(later_block, near=False)
+    v.prefetch(v.at(later_block, 64), near=False)
+
+
 def turn_words_kernel(job: Any) -> None:
-    """Transpose words, XOR `flip`, into rows of blocks that each take `words` of them. Sizes are multiples of 4."""
-    source, source_stride, target, target_stride, rows, blocks, block_bytes, words, flip = fields(job, 9)
+    """Fill rows of blocks from words, XOR `flip`, and heads that have the rows second. Sizes are multiples of 4.
+
+    `width` is the stride of both, in items. Each row takes the next word, and the head that is `step` further.
+    """
+    words, heads, width, target, row_bytes, step, rows, blocks, block_bytes, flip = fields(job, 10)
+    count = (block_bytes - HEAD_BYTES) // 4
     for top in range(0, rows, _LINE_WORDS):
+        bottom = min(top + _LINE_WORDS, rows)
         for block in range(blocks):
-            for word in range(0, words, 4):
-                start, end = source + (block * words + word) * source_stride, target + block * block_bytes + 4 * word
-                for row in range(top, min(top + _LINE_WORDS, rows), 4):
-                    _turn_quads(start + 4 * row, source_stride, end + row * target_stride, target_stride, flip)
+            first = target + block * block_bytes
+            for row in range(top, bottom):
+                start = first + row * row_bytes
+                _put_head(heads + (block * width + row * step) * HEAD_BYTES, start, start + _LINE_WORDS * row_bytes)
+            for word in range(0, count, 4):
+                source, start = words + 4 * (block * count + word) * width, first + HEAD_BYTES + 4 * word
+                for row in range(top, bottom, 4):
+                    _turn_quads(source + 4 * row, 4 * width, start + row * row_bytes, row_bytes, flip)
 
 
 @inline
