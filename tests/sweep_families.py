@@ -7,6 +7,7 @@ import argparse
 import gc
 import itertools
 import os
+import sys
 import tempfile
 import traceback
 import warnings
@@ -18,40 +19,20 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from families import random_tokens, randomise, stock_logits
+from model_tables import BY_LAYER, FAILS, GENERAL, PAGE, REFUSED, UNPAGED, page_with, read_verdicts, swept_families
 from pipelines import open_meta_model, open_pipeline
 from potluck.checkpoint.locate import Checkpoint
 from potluck.errors import UnsupportedError, first_line
 from potluck.model.files import ModelFiles
 from potluck.model.forward_batch import ForwardBatch
+from potluck.model.paged import paged_names
 from potluck.model.selfcheck import self_check
-from potluck.model.wrappers import PRUNED, UNWRAPPED
 from potluck.units import GIB, MIB
 from tiny_configs import tiny_config
 
 LONG, SHORT = random_tokens(29, seed=1), random_tokens(11, seed=2)
 TOLERANCE = 1e-3  # of the logits' spread
-MATCHES, REFUSED, FAILS = "matches", "refused", "fails"
-CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-# Those with a causal head in transformers that are not models which continue text.
-NOT_CAUSAL_TEXT = {
-    "the decoder of an encoder-decoder": "bart bigbird_pegasus blenderbot blenderbot-small marian mbart mvp pegasus "
-    "plbart prophetnet trocr whisper",
-    "an encoder with an optional causal mask": "bert bert-generation big_bird camembert data2vec-text electra ernie "
-    "megatron-bert rembert roberta roberta-prelayernorm roc_bert roformer xlm-roberta xlm-roberta-xl xmod",
-    "a model of audio": "moshi musicgen musicgen_melody",
-    "a draft head for another model": "gemma4_assistant gemma4_unified_assistant",
-    "a permutation model": "xlnet",
-}
-
-
-# Multimodal wrappers that transformers does not list as causal models. They are swept, but not counted.
-OTHER_WRAPPERS = sorted(name for name in (UNWRAPPED | PRUNED) - set(CAUSAL) if name in transformers.CONFIG_MAPPING)
-
-
-def causal_families():
-    left_out = {name for names in NOT_CAUSAL_TEXT.values() for name in names.split()}
-    return sorted(set(CAUSAL) - left_out)
+_MOST_UNPAGED = 0.25  # of the layers' weights
 
 
 def _auto_class(family):
@@ -138,7 +119,7 @@ def try_family(family, folder, verbose=False):
         long, short = prepare(family, folder)
         step = ""
         try:
-            ModelFiles(Checkpoint(str(folder)))
+            meta = ModelFiles(Checkpoint(str(folder))).meta
         except UnsupportedError as error:
             return REFUSED, str(error)
         compare(folder, long, short)
@@ -146,7 +127,16 @@ def try_family(family, folder, verbose=False):
         if verbose:
             traceback.print_exc(limit=-4)
         return FAILS, step + (" ".join(str(error).split())[:240] or first_line(error))
-    return MATCHES, ""
+    return _way_of(meta), ""
+
+
+def _way_of(meta):
+    if meta.is_whole:
+        return GENERAL
+    modules = [module for layer in meta.layers for module in layer.modules()]
+    paged = sum(getattr(module, name).numel() for module in modules for name in paged_names(module))
+    total = sum(weight.numel() for module in modules for weight in module.parameters(recurse=False))
+    return UNPAGED if total - paged > _MOST_UNPAGED * total else BY_LAYER
 
 
 def main():
@@ -154,7 +144,12 @@ def main():
     parser.add_argument("families", nargs="*")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the checkpoints for the next run")
     parser.add_argument("--verbose", action="store_true", help="print tracebacks")
+    parser.add_argument("--tables", action="store_true", help="rewrite the tables with the verdicts that they have")
     arguments = parser.parse_args()
+    if arguments.tables:
+        version, verdicts = read_verdicts()
+        PAGE.write_text(page_with(verdicts, version), "utf-8")
+        return
     gc.freeze()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -163,10 +158,16 @@ def main():
     build = Path(__file__).parent.parent / "build"
     build.mkdir(exist_ok=True)
     os.environ.setdefault("POTLUCK_CACHE", str(build / "families-cache"))
+    verdicts = {}
     with tempfile.TemporaryDirectory(dir=build) as temporary:
-        for family in arguments.families or causal_families():
-            verdict = try_family(family, (arguments.keep or Path(temporary)) / family, arguments.verbose)
-            print(family, *verdict, flush=True)
+        for family in arguments.families or swept_families():
+            verdicts[family], reason = try_family(
+                family, (arguments.keep or Path(temporary)) / family, arguments.verbose
+            )
+            print(f"{family}: {verdicts[family]}. {reason}", flush=True)
+    if not arguments.families:
+        PAGE.write_text(page_with(verdicts, transformers.__version__), "utf-8")
+    sys.exit(FAILS in verdicts.values())
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def _mrope(*section):
 
 # What a family needs besides: sizes that must agree, and features that its default config leaves off.
 SETTINGS = {
-    "bailing_hybrid": {"num_experts": 12, "head_dim": 16},
+    "bailing_hybrid": {"n_group": 3, "topk_group": 2, "num_experts": 12, "head_dim": 16},
     "bamba": {"attn_layer_indices": [1]},
     "codegen": {"n_head": 8},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _mrope(4, 2, 2)}},

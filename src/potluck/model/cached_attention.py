@@ -18,7 +18,7 @@ from potluck.model.latent import attend_latent
 from potluck.model.mixers import parameter_names
 from potluck.model.structure import is_indexer, is_latent
 
-_TABLE = "_potluck_table"  # an attribute of keys that are stored. A layer that is handed them shares their table
+_TABLE = "_potluck_table"  # marks stored keys and values. A layer that is handed them shares their table
 
 
 class CachedAttention:
@@ -44,9 +44,10 @@ class CachedAttention:
         if is_one_row:
             rule = replace(rule, value_size=key.shape[3])
         table: Hashable | None = getattr(key, _TABLE, None)
-        if table is None:
+        if table is None or getattr(value, _TABLE, None) != table:  # DiffLlama pairs its keys with two sets of values
             table = self._layer, next(self._uses)
             setattr(key, _TABLE, table)
+            setattr(value, _TABLE, table)
             parts = [key] if is_one_row and key is value else [key, value]
             rows = torch.cat([part[0].transpose(0, 1).flatten(1) for part in parts], dim=1).to(query.dtype)
             for run in self._runs:

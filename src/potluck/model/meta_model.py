@@ -28,8 +28,8 @@ _RECURRENT = ("linear_attention", "mamba", "conv", "hybrid")
 # These take the general path, as do all that bypass the attention interface. Their layers hand each other more than
 # a hidden state, run more than once, or change the attention's scores.
 _WHOLE = {
-    "doge", "dory", "git", "hrm_text", "inkling_text", "inkling2_text", "inkling2_loop_text", "kolibri1_1", "rwkv",
-    "xlstm", "zamba", "zamba2", "zaya",
+    "doge", "dory", "git", "hrm_text", "inkling_text", "inkling2_text", "inkling2_loop_text", "kolibri1_1", "mllama",
+    "rwkv", "xlstm", "zamba", "zamba2", "zaya",
 }  # fmt: skip
 _UNCACHED = {"blt", "openai-gpt", "recurrent_gemma", "xlm"}  # stock has no cache, or none that a sequence can own
 _REFUSED = {
@@ -96,6 +96,8 @@ class MetaModel:
         except Exception as error:
             raise self.refusal(f"building it without weights failed ({first_line(error)})") from error
         self.config = self.model.config.get_text_config(decoder=True)
+        if not hasattr(self.config, "hidden_size"):  # a model of several stacks, each with its own width
+            self.config.hidden_size = self.model.get_output_embeddings().in_features
         self.parameters = sum(parameter.numel() for parameter in self.model.parameters())
         route_dense_experts(self.model)
         if getattr(self.config, "split_kv_b", False):

@@ -17,7 +17,7 @@ def find_mixers(module: nn.Module) -> list[nn.Module]:
 
 def is_stepwise(module: nn.Module) -> bool:
     """Whether it must be given one token at a time. Mamba 1's scan of several tokens starts from an empty state."""
-    return hasattr(module, "time_step_rank")
+    return hasattr(module, "time_step_rank") and not hasattr(module, "chunk_size")
 
 
 def _is_mixer(module: nn.Module) -> bool:

@@ -21,6 +21,7 @@ from potluck.model.mixers import CACHE_NAMES, is_stepwise, parameter_names
 from potluck.model.paged import PagedLinear
 
 _OUTPUT_PROJECTIONS = ("out_proj", "o_proj")
+_MOST_CHUNK_TOKENS = 64  # Mamba 2 pads to whole chunks, and its work and memory grow with their square
 _MOST_REREADS = 8  # of a stepwise mixer's inner matrices in a pass. Past that they are expanded once
 
 
@@ -48,7 +49,8 @@ class _Mixer:
     """A stock mixer that can run on part of a batch, and leave out its output projection."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.stock = module.forward
+        self.stock, self._module = module.forward, module
+        self._chunk_tokens: int | None = getattr(module, "chunk_size", None)
         self._is_stepwise = is_stepwise(module)
         linears = {name: child for name, child in module.named_children() if isinstance(child, PagedLinear)}
         self._output = next((linears[name] for name in _OUTPUT_PROJECTIONS if name in linears), None)
@@ -76,6 +78,7 @@ class _Mixer:
     def _mix(self, inputs: _Inputs, span: slice, cache: Any) -> torch.Tensor:
         own = inputs[span]
         self._running = inputs, span, own.hidden
+        self._set_chunk(min(len(own), _MOST_CHUNK_TOKENS))
         try:
             out = self.stock(own.hidden, **own.named | {name: cache for name in CACHE_NAMES if name in own.named})
             if isinstance(out, tuple):
@@ -85,6 +88,11 @@ class _Mixer:
             return out
         finally:
             self._running = self._deferred = None
+            self._set_chunk(self._chunk_tokens)
+
+    def _set_chunk(self, tokens: int | None) -> None:
+        if self._chunk_tokens and tokens:
+            self._module.__dict__["chunk_size"] = min(tokens, self._chunk_tokens)
 
     def _project(self, linear: PagedLinear, x: torch.Tensor) -> torch.Tensor:
         if self._running is None:

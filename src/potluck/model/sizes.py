@@ -138,6 +138,10 @@ def _state_bytes(config: Any, width: int) -> int:
     """One sequence's state in a recurrent layer: a matrix for each head, and a few columns for the convolution."""
     if heads := _first(config, "linear_num_value_heads"):
         return 4 * (heads * config.linear_key_head_dim * config.linear_value_head_dim + 8 * width)
+    if heads := _first(config, "linear_num_heads"):
+        return 4 * (heads * config.linear_head_dim**2 + 3 * 8 * width)  # queries, keys and values are all convolved
+    if config.model_type == "minimax":
+        return 4 * width * (_first(config, "head_dim") or config.hidden_size // config.num_attention_heads)
     return 4 * width * ((_first(config, "mamba_d_state", "ssm_state_size", "state_size") or 0) + 8)
 
 

@@ -13,8 +13,8 @@ UNWRAPPED = frozenset({
 })  # fmt: skip
 # Those that hold the head, or convert the text model's weights, themselves. They are built, and lose their towers.
 PRUNED = frozenset({
-    "emu3", "glm4v", "glm4v_moe", "glm5_next", "kimi_k25", "minimax_m3_vl", "mistral_large4", "qwen2_5_vl", "qwen3_vl",
-    "qwen3_vl_moe",
+    "emu3", "glm4v", "glm4v_moe", "glm5_next", "kimi_k25", "minimax_m3_vl", "mistral_large4", "mllama", "qwen2_5_vl",
+    "qwen3_vl", "qwen3_vl_moe",
 })  # fmt: skip
 
 _INSIDE = re.compile(r"^(language_model\.model|model\.language_model)\.")
