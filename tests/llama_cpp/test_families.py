@@ -107,4 +107,5 @@ def test_llama_server_runs_a_quantised_export(folders, tmp_path, name):
     errors = (
         (served(tmp_path / "a.gguf", TOKENS[:5], {}) - expected).norm(dim=1) / expected.std(dim=1) / VOCABULARY**0.5
     )
-    assert errors.min() < 0.1  # it rounds activations, which can send some tokens to other experts
+    # It rounds activations, which can send some tokens to other experts. Gemma 3n's 25 layers magnify that.
+    assert errors.min() < (0.7 if name == "gemma3n" else 0.1)

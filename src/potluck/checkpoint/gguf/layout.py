@@ -15,8 +15,11 @@ from potluck.formats import BF16, F16, F32, Q8_0, Format
 from potluck.units import round_up
 
 _ALIGNMENT = 32
-# llama.cpp takes tensors with these in their names only as float32, or keeps them so for the sake of routing.
-_IN_FLOAT32 = ("_norm", "ffn_gate_inp", "conv1d", "shortconv.conv", "_coef", "indexer.", "hc_", "_ape")
+# llama.cpp takes tensors with these in their names only as float32, or does not round them, as they are small.
+_IN_FLOAT32 = (
+    *("_norm", "ffn_gate_inp", "conv1d", "shortconv.conv", "indexer.", "hc_", "_ape"),
+    *("altup", "laurel", "per_layer_model_proj"),
+)
 
 
 def format_for(name: str, shape: tuple[int, ...], format: Format) -> Format:
