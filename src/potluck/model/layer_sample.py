@@ -35,7 +35,7 @@ def keep_sample(meta: MetaModel) -> None:
         layer.forward = functools.partial(run, layer.forward) if layer in kept else skip
 
 
-def _kind(layer: nn.Module) -> Hashable:
+def _kind(layer: nn.Module) -> tuple[Any, ...]:
     """Its modules' classes and discrete settings, and its parameters' shapes."""
     settings = [
         (prefix, type(module), name, value)

@@ -41,6 +41,8 @@ class _BodyOutput:
 class WholeBody(nn.Module):
     """The mixer of that one layer. Without `caches`, each pass computes its sequences from their first token."""
 
+    _body: Any
+
     def __init__(self, model: Any, body: Any, width: int, caches: bool) -> None:
         super().__init__()
         self._width, self._caches = width, caches
