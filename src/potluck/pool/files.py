@@ -56,10 +56,10 @@ class PoolFiles(ModelFiles):
         return sources
 
     def _tables(self) -> set[str]:
-        """The embeddings and the head, whose modules a member has and never reads."""
+        """The embeddings and the head, which a member never reads, unless they are inside the general path's layer."""
         model = self.meta.model
         per_layer = getattr(model.get_decoder(), "embed_tokens_per_layer", None)
         tables = model.get_input_embeddings(), per_layer, model.get_output_embeddings()
-        return {
-            f"{prefix}.{name}" for prefix, one in model.named_modules() if one in tables for name in paged_names(one)
-        }
+        modules = [(prefix, one) for prefix, one in model.named_modules() if one in tables]
+        names = {f"{prefix}.{name}" for prefix, one in modules for name in paged_names(one)}
+        return {name for name in names if self.meta.layer_of(name) is None}
