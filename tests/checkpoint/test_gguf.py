@@ -16,7 +16,7 @@ from blocks import IQ1_S
 from families import FAMILIES, load_stock, random_tokens, stock_greedy, stock_logits, write_checkpoint
 from ggufs import AS_PUBLISHED, write_gguf
 from learning import assert_same, examples, gradients, learn, open_learner, stock_loss, with_peft
-from pipelines import logits_of
+from pipelines import logits_of, open_meta_model
 from potluck.backends.cpu.target import rounds_activations
 from potluck.checkpoint.gguf import sets
 from potluck.checkpoint.gguf.model import GgufModel
@@ -153,6 +153,37 @@ def test_a_format_without_a_kernel_is_named_and_can_be_converted(published, tmp_
 def test_what_would_run_wrongly_is_refused_by_name(tiny, tmp_path, change, message):
     with pytest.raises(UsageError, match=message):
         potluck.load(write_gguf(tiny("llama"), tmp_path / "a.gguf", change=change))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("qwen3moe.use_parallel_residual", True),
+        ("qwen3moe.expert_weights_norm", True),
+        ("qwen3moe.norm_top_k_prob", True),
+        ("qwen3moe.expert_gating_func", 1),
+        ("qwen3moe.attention.clamp_kqv", 0.0),
+        ("qwen3moe.vision.block_count", 27),
+        ("qwen3moe.mm.tokens_per_image", 256),
+        ("qwen3moe.image_token_id", 7),
+        ("split.tensors.count", 999),  # which a merged set keeps, whatever is done to it later
+    ],
+)
+def test_a_key_that_changes_nothing_is_passed_over(published, tmp_path, key, value):
+    def change(writer):
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    paths = write_gguf(published("qwen3_moe"), tmp_path / "a.gguf", change=change), tmp_path / "b.gguf"
+    write_gguf(published("qwen3_moe"), paths[1])
+    first, second = ((GgufModel([path]).folder / "config.json").read_bytes() for path in paths)
+    assert first == second
+
+
+def test_each_expert_is_a_part_of_its_own(published, tmp_path):
+    """A quantised copy is known by its list of parts, so another list would make it again."""
+    meta, sources, _ = open_meta_model(write_gguf(published("qwen3_moe"), tmp_path / "a.gguf"))
+    down = sources["model.layers.0.mlp.experts.down_proj"]
+    assert [part.shape for part in down.parts] == [down.shape[1:]] * meta.config.num_experts
 
 
 START = b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + struct.pack("<Q", 1) + b"k"

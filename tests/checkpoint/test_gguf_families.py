@@ -125,6 +125,8 @@ def test_yarns_keys_mean_what_llama_cpp_takes_them_to_mean(tmp_path):
     [
         ("llama4", "llama4.attention.novel_scale", 0.5),
         ("llama4", "llama4.expert_weights_scale", 2.5),
+        ("llama4", "llama4.expert_weights_norm", True),
+        ("llama4", "llama4.expert_gating_func", 1),
         ("llama4", "prism.hadamard.version", 1),
         ("llama4", "tokenizer.ggml.normalizer.lowercase", True),
         ("deepseek_v3", "deepseek2.expert_gating_func", 3),
@@ -153,3 +155,15 @@ def test_hash_constants_come_from_the_keys_and_are_never_rounded(exported, tmp_p
     torch.testing.assert_close(logits_of(path, TOKENS), stock_logits(load_stock(folder), TOKENS), atol=3e-4, rtol=0)
     with pytest.raises(potluck.UnsupportedError, match=r"would round .*layer_multipliers"):
         export(path, tmp_path / "back")
+
+
+def test_deepseek_v4_as_it_was_published(exported, tmp_path):
+    """Its first files count a draft layer that is neither in them nor among their blocks."""
+
+    def change(writer):
+        writer.add_nextn_predict_layers(1)
+        writer.add_tokenizer_pre("joyai-llm")
+
+    folder, path = exported("deepseek_v4")
+    meta = open_meta_model(rewritten(path, tmp_path / "a.gguf", change))[0]
+    assert len(meta.layers) == transformers.AutoConfig.from_pretrained(folder).num_hidden_layers

@@ -11,6 +11,7 @@ from potluck.formats import F32
 
 MODELS = llama.FOLDER / "models"
 VOCABULARIES = "command-r deepseek-llm gemma-4 gpt-2 llama-bpe llama-spm mpt phi-3 qwen2 refact starcoder"
+OTHER_NAMES = ("lfm2", "glm4", "chatglm-bpe", "minimax-m2", "granite-docling", "joyai-llm")
 MORE = ["HTTPServer'S don'tStop x²³ 3.14159", "漢字andかな、한글。Ωμέγα — Привет,мир!", "a/b\n\n/c  \n", PROBE]
 
 
@@ -40,7 +41,7 @@ def words():
     return {key: value.values() if isinstance(value, Items) else value for key, value in fields.items()}
 
 
-@pytest.mark.parametrize("name", [*vocabulary.SPLITS, "lfm2", "glm4", "chatglm-bpe", "minimax-m2", "granite-docling"])
+@pytest.mark.parametrize("name", [*vocabulary.SPLITS, *OTHER_NAMES])
 def test_llama_server_splits_text_the_same_way(words, tmp_path, name):
     sizes = {"block_count": 1, "context_length": 64, "embedding_length": 8, "feed_forward_length": 8}
     sizes |= {"attention.head_count": 1, "attention.layer_norm_rms_epsilon": 1e-5}

@@ -118,7 +118,7 @@ class Stacked(Arrangement):
         stored = [replace(one, transposed=self.transposed) for one in stored]
         if len(shape) == 2:
             return join(shape, stored)
-        if self.count == 1:
+        if self.count == 1 and self.transposed:
             return stored[0]
         return join(shape, (one.item(expert) for expert in range(shape[0]) for one in stored))
 

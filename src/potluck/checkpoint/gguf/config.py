@@ -1,6 +1,7 @@
 """A transformers config from a GGUF header, and back. A key that is left out takes llama.cpp's default."""
 
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from potluck.checkpoint.gguf.families import FAMILIES, Family
@@ -12,6 +13,7 @@ _HARMLESS = {
     "vocab_size",
     "pooling_type",
     "tensor_data_layout",
+    "use_parallel_residual",  # early Qwen files have it, and llama.cpp reads it for none of these families
     "rope.scaling.finetuned",
     "attention.value_length",
     "attention.layer_norm_epsilon",
@@ -19,6 +21,7 @@ _HARMLESS = {
     "expert_shared_feed_forward_length",
     *(f"ssm.{size}" for size in ("conv_kernel", "group_count", "inner_size", "state_size", "time_step_rank")),
 }
+_OF_OTHER_MEDIA = ("vision.*", "audio.*", "mm.*", "*_token_id")
 # Keys that converters write for any family, with the values at which they do nothing.
 _NEUTRAL = {
     "expert_count": (0,),
@@ -30,6 +33,7 @@ _NEUTRAL = {
     "attention.sliding_window": (0,),
     "attention.temperature_scale": (0,),
     "attention.max_alibi_bias": (0,),
+    "attention.clamp_kqv": (0,),
     "attn_logit_softcapping": (0,),
     "final_logit_softcapping": (0,),
 }
@@ -47,7 +51,8 @@ def config_of(fields: Mapping[str, Any], tensors: Tensors, values: ReadValues) -
     for feature in family.features:
         config |= feature.read(file, config)
     for key in sorted(file.unread - _HARMLESS):
-        require(file.own[key] in _NEUTRAL.get(key, ()), f"the key {file.quote(key)}")
+        is_for_text = not any(fnmatchcase(key, pattern) for pattern in _OF_OTHER_MEDIA)
+        require(not is_for_text or file.own[key] in _NEUTRAL.get(key, ()), f"the key {file.quote(key)}")
     for key in fields:
         require(not key.startswith(_OTHER_ARITHMETIC), f"the key {key[:200]}")
     return family, config

@@ -51,8 +51,9 @@ _MISTRAL3 = (Rope(divisors=True, betas=True, log_multiplier=1), NoWindow())
 _QWEN = (Rope(), NoWindow())
 _LOCAL_EXPERTS = experts("num_local_experts")
 _NORMALISED = Fixed(norm_topk_prob=True)
+_PLAIN = mixtures.PlainRouting()
 _DELTA_NET = (Rope(partial=True), recurrent.DeltaNet())
-_QWEN_EXPERTS = (experts("num_experts"), ExpertWidth(), Keys(shared_expert_intermediate_size=SHARED_WIDTH))
+_QWEN_EXPERTS = (experts("num_experts"), _PLAIN, ExpertWidth(), Keys(shared_expert_intermediate_size=SHARED_WIDTH))
 _QWEN4 = (
     *_DELTA_NET,
     attention.Sections(),
@@ -174,7 +175,7 @@ _GEMMA4 = (Rope(divisors=True), Windows(6, local_rope=True), gemma.LayerInputs()
 _FINAL_CAP = gemma.SoftCaps(final_logit_softcapping=30)
 
 FAMILIES = (
-    Family("llama", "mixtral", (*_LLAMA, _LOCAL_EXPERTS), PAIRED, _has_experts),
+    Family("llama", "mixtral", (*_LLAMA, _LOCAL_EXPERTS, _PLAIN), PAIRED, _has_experts),
     Family("llama", "llama", _LLAMA, PAIRED, also=("mistral",)),
     Family(
         "mistral3",
@@ -196,7 +197,7 @@ FAMILIES = (
     ),
     Family("qwen2", "qwen2", _QWEN),
     Family("qwen3", "qwen3", _QWEN),
-    Family("qwen3moe", "qwen3_moe", (*_QWEN, _LOCAL_EXPERTS, ExpertWidth(), _NORMALISED)),
+    Family("qwen3moe", "qwen3_moe", (*_QWEN, _LOCAL_EXPERTS, _PLAIN, ExpertWidth(), _NORMALISED)),
     Family("qwen3next", "qwen3_next", (*_DELTA_NET, *_QWEN_EXPERTS, _NORMALISED), rules.QWEN3_NEXT),
     Family("qwen35", "qwen3_5_text", (*_DELTA_NET, attention.Sections()), rules.QWEN3_5),
     Family("qwen35moe", "qwen3_5_moe_text", (*_DELTA_NET, attention.Sections(), *_QWEN_EXPERTS), rules.QWEN3_5),

@@ -79,7 +79,7 @@ class GgufModel:
                     "Keep the parts together, named as they came, like model-00001-of-00003.gguf."
                 )
         count = sum(len(header.tensors) for header in headers)
-        if (stated := fields.get("split.tensors.count") or count) != count:
+        if len(headers) > 1 and (stated := fields.get("split.tensors.count") or count) != count:
             raise UsageError(f"{path} and its other parts have {count} tensors of {stated}. Download them all again.")
         kind = fields.get("general.architecture")
         if (role := fields.get("general.type", "model")) != "model" or kind == "clip":

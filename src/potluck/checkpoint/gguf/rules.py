@@ -24,7 +24,7 @@ COMMON: Rules = {
     "lm_head.weight": Rule("output.weight"),
     ".experts.gate_up_proj": Rule(_GATE_UP_EXPERTS, ways.Stacked(), whole="ffn_gate_up_exps.weight"),
     ".experts.up_proj": Rule("ffn_up_exps.weight"),
-    ".experts.down_proj": Rule("ffn_down_exps.weight"),
+    ".experts.down_proj": Rule("ffn_down_exps.weight", ways.Stacked(1)),
     ".router.weight": Rule("ffn_gate_inp.weight"),
     ".e_score_correction_bias": Rule("exp_probs_b.bias"),
     ".expert_bias": Rule("exp_probs_b.bias"),

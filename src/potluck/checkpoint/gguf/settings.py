@@ -29,6 +29,8 @@ class Settings:
         self.unread = set(own)
         self.blocks = self["block_count"]
         self.layers = self.blocks - self.get("nextn_predict_layers", 0)  # the rest only draft tokens
+        if self.architecture == "deepseek4" and f"blk.{self.layers}.nextn.eh_proj.weight" not in tensors:
+            self.layers = self.blocks  # its first files count a draft layer that they leave out
         if not 0 < self.layers <= self.blocks <= len(tensors) or not 0 <= own.get("expert_count", 0) <= 4096:
             raise ValueError("its layers or experts are past counting")
 

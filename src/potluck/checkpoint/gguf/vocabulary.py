@@ -76,6 +76,7 @@ _SAME = {
     **dict.fromkeys(("deepseek-r1-qwen", "megrez", "stablelm2"), "qwen2"),
     **dict.fromkeys(("smaug-bpe", "chatglm-bpe"), "dbrx"),
     "pixtral": "tekken",
+    "joyai-llm": "deepseek-v3",  # DeepSeek V4's
     **dict.fromkeys(("llama4", "minimax-m2"), "gpt-4o"),
 }
 # The header has room for few end tokens, and llama.cpp knows the rest by name.

@@ -42,6 +42,16 @@ class Gating(Feature):
         return {"expert_gating_func": self.function}
 
 
+class PlainRouting(Feature):
+    """A softmax over the chosen experts, which llama.cpp has built in. Some converters state it all the same."""
+
+    def read(self, file: Settings, config: Config) -> Config:
+        file.expect("expert_gating_func", SOFTMAX, 0)
+        file.expect("expert_weights_norm", True)
+        file.expect("norm_top_k_prob", True)  # Ollama's name
+        return {}
+
+
 @dataclass(frozen=True)
 class Routing(Feature):
     """DeepSeek's: experts are chosen from the best groups, and their weights are scaled."""
