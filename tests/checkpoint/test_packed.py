@@ -1,18 +1,22 @@
 """AWQ, GPTQ, compressed-tensors, NVFP4 and MLX checkpoints, against the values that were packed into them."""
 
+import json
 import shutil
 from functools import partial
 
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import packers
 import potluck
+from attention_families import write_family
 from cards import kernel_card
-from families import FAMILIES, load_stock, random_tokens, stock_logits, write_checkpoint
+from families import FAMILIES, load_stock, random_tokens, stock_logits, write_checkpoint, write_tokenizer
+from hubs import open_hub
 from packers import compressed_settings, pack_model, save
 from pipelines import logits_of, open_pipeline
 from potluck.checkpoint.locate import Checkpoint
@@ -29,6 +33,8 @@ from potluck.options import Resources
 from potluck.planner.budget import least_tile_bytes
 from potluck.training.export import ExportTarget, export
 from potluck.units import MIB
+from processes import forked
+from tiny_configs import tiny_config
 
 TOKENS = random_tokens(20, seed=1)
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False}
@@ -208,6 +214,41 @@ def test_mlx_with_stacked_experts_and_settings_for_single_modules(tiny, tmp_path
     assert_runs_as(save(folder, packed, quantization=scheme), stock, ram_bytes=0)
 
 
+def test_deepseek_v4s_fp8_and_fp4_with_powers_of_two_as_scales(tmp_path):
+    folder = write_family(tmp_path / "model", "deepseek_v4", o_lora_rank=32, moe_intermediate_size=32)
+    plain, packed = load_file(folder / "model.safetensors"), {}
+    for name, tensor in plain.items():
+        module = name.removesuffix(".weight")
+        if ".experts." in name:
+            parts, plain[name] = packers.mxfp4(tensor.shape)
+            packed[name], codes = parts["weight_packed"].view(torch.int8), parts["weight_scale"]
+        elif module.endswith(("wq_a", "wq_b", "wo_a", "wo_b", "w1", "w2", "w3")):
+            codes = torch.randint(118, 122, [size // 32 for size in tensor.shape], dtype=torch.uint8)
+            scales = torch.kron(codes.view(torch.float8_e8m0fnu).float(), torch.ones(32, 32))
+            packed[name] = (tensor / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+            plain[name] = packed[name].float() * scales
+        else:
+            continue
+        packed[f"{module}.scale"] = codes.view(torch.float8_e8m0fnu)
+    assert {torch.int8, torch.float8_e4m3fn} < {one.dtype for one in packed.values()}
+    expected = stock_logits(load_stock(save(folder, plain)), TOKENS)
+    scheme = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [32, 32]}
+    save(folder, plain | packed, quantization_config=scheme, expert_dtype="fp4")
+    torch.testing.assert_close(logits_of(folder, TOKENS, ram_bytes=0), expected, atol=3e-4, rtol=0)
+
+
+def test_an_export_drops_the_scheme_that_a_wrapper_leaves_to_its_text_model(tmp_path):
+    if "kimi_k25" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the family")
+    transformers.AutoModelForImageTextToText.from_config(tiny_config("kimi_k25")).save_pretrained(tmp_path / "model")
+    write_tokenizer(tmp_path / "model")
+    config = json.loads((tmp_path / "model" / "config.json").read_bytes())
+    config["text_config"]["quantization_config"] = compressed()[1]
+    (tmp_path / "model" / "config.json").write_text(json.dumps(config))
+    export(Checkpoint(str(tmp_path / "model")), None, ExportTarget(tmp_path / "plain", "float32"), Resources())
+    assert "quantization" not in (tmp_path / "plain" / "config.json").read_text()
+
+
 INT4 = {"num_bits": 4, "type": "int", "group_size": 128}
 
 
@@ -249,6 +290,22 @@ def test_modelopts_own_file_of_settings_is_checked(tiny, tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4_AWQ"}}')
     with pytest.raises(UnsupportedError, match="NVFP4_AWQ"):
         potluck.load(tmp_path)
+
+
+def test_modelopt_may_quantise_only_the_kv_cache(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}')
+    assert ModelFiles(Checkpoint(str(folder))).sources(None)
+
+
+@pytest.mark.parametrize(("dtype", "words"), [(torch.float8_e5m2, "as F8_E5M2"), (torch.int8, "stored as int8")])
+def test_a_type_that_only_the_headers_show_is_refused_before_the_download(tiny, tmp_path, dtype, words):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    tensors, name = load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    with open_hub(save(folder, tensors | {name: tensors[name].to(dtype)})) as hub:
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub"), "no_proxy": "127.0.0.1"}
+        code, _, err = forked("run", "owner/model", "Hi", "--device", "cpu", env=env)
+    assert (code, words in err, "model.safetensors" in hub.whole) == (2, True, False), err
 
 
 def test_tensors_that_would_give_wrong_answers_are_refused(tmp_path):

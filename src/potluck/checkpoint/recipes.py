@@ -65,6 +65,16 @@ class Scaled:
 
 
 @dataclass(frozen=True)
+class PowerScaled(Scaled):
+    """The same, where a byte stands for a power of two, and the kernels take it as a float32."""
+
+    _bare = False
+
+    def _values(self, first: int, inputs: list[Bytes]) -> NDArray[np.generic]:
+        return np.ldexp(np.float32(1), inputs[0].astype(np.int32) - 127)
+
+
+@dataclass(frozen=True)
 class FlatScaled(Scaled):
     """The same, where a scale's blocks run on from row to row, as in bitsandbytes."""
 

@@ -26,6 +26,7 @@ DTYPES = {
     "I8": Format("int8", 1),
     "U8": Format("uint8", 1),
     "F8_E4M3": Format("float8_e4m3fn", 1),
+    "F8_E8M0": Format("float8_e8m0fnu", 1),
     "BOOL": Format("bool", 1),
 }
 

@@ -29,12 +29,14 @@ from potluck.model.adapted import fit_adapter
 from potluck.model.fused import load_step_kernels
 from potluck.model.lora import is_factor, is_transposed
 from potluck.model.meta_model import MetaModel, read_config
+from potluck.model.paged import paged_names
 from potluck.model.quantised import QuantisedCopy
 from potluck.model.selfcheck import TESTED_FAMILIES, self_check
 from potluck.model.sizes import model_info, quantised_formats
 from potluck.model.structure import is_latent
 from potluck.model.values import fingerprint
 from potluck.model.weight_map import Source, Sources, find_sources
+from potluck.model.weights import floating_parts
 from potluck.planner.model_info import ModelInfo
 from potluck.units import GIB
 
@@ -166,9 +168,8 @@ class ModelFiles:
             except UnsupportedError:
                 if not sampled:
                     raise
-                self_check(
-                    self.new_meta_model(), stored, info, room_bytes
-                )  # it may have needed a layer that was left out
+                # It may have needed a layer that was left out.
+                self_check(self.new_meta_model(), stored, info, room_bytes)
             self._progress(task, 1, 1)
             return True
 
@@ -191,10 +192,21 @@ class ModelFiles:
 
     @cached_property
     def _stored(self) -> dict[str, Source]:
+        if self.download_bytes():
+            self._check_headers()
         tensors = self.checkpoint.tensors()
         if len({tensor.path for tensor in tensors.values()}) > _MANY_FILES:
             allow_many_files()
         return self._gguf_sources or find_sources(self.meta, tensors)
+
+    def _check_headers(self) -> None:
+        """Refuse, before they are downloaded, weights that do not fit the config or are of an unknown type."""
+        if not self.checkpoint.gguf and (tensors := self.checkpoint.headers()):
+            sources = find_sources(self.meta, tensors)
+            modules = self.meta.model.named_modules()
+            paged = {f"{prefix}.{name}" for prefix, module in modules for name in paged_names(module)}
+            for name in sorted(paged & sources.keys()):
+                floating_parts(sources[name])
 
     def _note_formats(self, stored: Sources) -> None:
         sources = {**stored, **{name: source for name, source in self.adapted.items() if not is_factor(name)}}

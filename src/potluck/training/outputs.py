@@ -68,9 +68,9 @@ def write_model(folder: Path, base: Path, weights: Weights, progress: Progress) 
     config = read_json(base / "config.json")
     if config.get("model_type") != model.config.model_type:  # the text model of a larger one
         config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
-    config.pop("quantization_config", None)
-    config.pop("quantization", None)  # MLX's
-    config.get("text_config", config).pop("split_kv_b", None)
+    for own in (config, config.get("text_config") or {}):
+        for key in ("quantization_config", "quantization", "split_kv_b"):  # they say how the base was stored
+            own.pop(key, None)
     config.setdefault("architectures", [type(model).__name__])
     config |= {key: format.name for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
     if weights.untied:

@@ -4,10 +4,20 @@ import json
 import math
 from dataclasses import replace
 
-from potluck.checkpoint.packed.parts import BYTE, E4M3, Tensors, as_byte_rows, as_rows, check_blocks, flat, require
+from potluck.checkpoint.packed.parts import (
+    BYTE,
+    E4M3,
+    E8M0,
+    Tensors,
+    as_byte_rows,
+    as_rows,
+    check_blocks,
+    flat,
+    require,
+)
 from potluck.checkpoint.packed.repacking import Nvfp4
 from potluck.checkpoint.packed.schemes import Settings
-from potluck.checkpoint.recipes import FlatScaled, Scaled, TwiceScaled, made
+from potluck.checkpoint.recipes import FlatScaled, PowerScaled, Scaled, TwiceScaled, made
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UnsupportedError
 from potluck.formats import F32, FLOAT_FORMATS, FP8, MXFP4_PAIRS, NF4, NVFP4_PAIRS
@@ -59,7 +69,7 @@ def fp4_matrix(
 
 def fp8(weight: StoredTensor, rest: Tensors, settings: Settings) -> StoredTensor:
     """An FP8 matrix with a scale for the whole, each row or each block. A scale multiplies, even as `_scale_inv`."""
-    scales = rest.pop(f"{weight.name}_scale_inv", None) or rest.pop(f"{weight.name}_scale")
+    scales = _pop_scales(weight, rest)
     rest.pop(f"{weight.name}_zero_point", None)  # older compressed-tensors saved zeros, as FP8 is always symmetric
     *stacked, rows, columns = weight.shape
     experts = math.prod(stacked)
@@ -69,10 +79,24 @@ def fp8(weight: StoredTensor, rest: Tensors, settings: Settings) -> StoredTensor
         height, width = stated if not stacked or not rows % stated[0] else (0, 0)
     else:
         require(not rows % down and not columns % across)
-    require(height > 0 and scales.format in FLOAT_FORMATS and math.prod(scales.shape) == experts * down * across)
+    require(height > 0 and math.prod(scales.shape) == experts * down * across)
+    require(scales.format in (*FLOAT_FORMATS, E8M0))
     check_blocks(weight.name, columns, width)
     body = replace(weight, shape=(experts * rows, columns // 32, 32), format=BYTE)
-    return made(weight, Scaled(body, flat(scales), width // 32, height), format=FP8)
+    recipe = PowerScaled if scales.format == E8M0 else Scaled
+    return made(weight, recipe(body, flat(scales), width // 32, height), format=FP8)
+
+
+def fp4_beside_fp8(levels: StoredTensor, rest: Tensors) -> StoredTensor:
+    """DeepSeek V4's experts: MXFP4, in a checkpoint whose config says FP8."""
+    scales = as_rows(_pop_scales(levels, rest))
+    require(scales.format == E8M0 and 16 * scales.size_bytes == levels.size_bytes)
+    return fp4_matrix(levels, scales)
+
+
+def _pop_scales(weight: StoredTensor, rest: Tensors) -> StoredTensor:
+    names = (f"{weight.name}_scale_inv", f"{weight.name}_scale", f"{weight.name.removesuffix('.weight')}.scale")
+    return rest.pop(next((name for name in names if name in rest), names[0]))
 
 
 def _block_size(settings: Settings) -> list[int] | None:

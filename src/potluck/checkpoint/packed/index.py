@@ -52,6 +52,8 @@ def _matrix(tensor: StoredTensor, rest: Tensors, settings: Settings) -> StoredTe
         return floats.fp4(tensor, rest)
     if ending == "weight" and format == DTYPES["I8"] and method_of(settings) == "compressed-tensors":
         return integers.compressed(tensor, rest, settings)
+    if ending == "weight" and format == DTYPES["I8"] and method_of(settings) == "fp8":
+        return floats.fp4_beside_fp8(tensor, rest)
     return None
 
 

@@ -9,7 +9,7 @@ from potluck.errors import UnsupportedError
 from potluck.formats import AFFINE_FORMATS, Format
 
 Tensors = dict[str, StoredTensor]
-BYTE, E4M3 = DTYPES["U8"], DTYPES["F8_E4M3"]
+BYTE, E4M3, E8M0 = DTYPES["U8"], DTYPES["F8_E4M3"], DTYPES["F8_E8M0"]
 
 
 def flat(tensor: StoredTensor) -> StoredTensor:

@@ -150,6 +150,8 @@ def _compressed_tensors(settings: Settings, family: str) -> str | None:
 def _modelopt(settings: Settings, family: str) -> str | None:
     settings = settings.get("quantization", settings)
     algorithms = [settings["quant_algo"]]
+    if algorithms == [None]:  # only the KV cache
+        return None
     if algorithms == ["MIXED_PRECISION"]:
         algorithms = [layer["quant_algo"] for layer in settings["quantized_layers"].values()]
     return next((f"({one})" for one in algorithms if one not in _MODELOPT_ALGORITHMS), _family(family))
