@@ -15,7 +15,7 @@ from pipelines import open_pipeline
 from potluck.backends.cpu.jit import Kernel
 from potluck.errors import UnsupportedError
 from potluck.formats import Q4_0
-from potluck.model.cpu import shapes
+from potluck.model.cpu import script, shapes
 from potluck.model.experts import PagedExperts
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.lora import Lora
@@ -221,3 +221,16 @@ def test_memory_that_fusing_took_is_noticed_before_weights_are_read(tiny):
     with open_pipeline(tiny("llama"), ram_bytes=8 * MIB) as pipeline:
         pipeline.ram._gauge = lambda: 16 * MIB
         assert not list(pipeline.stages[0].load())
+
+
+@pytest.mark.parametrize("most_tiles", [100, 1000])
+def test_scripts_take_little_memory_however_many_the_tiles_and_sizes_of_pass(tiny, stock, monkeypatch, most_tiles):
+    """No budget counts them. A step takes about 1 KiB, and a large model in a small budget has 100,000 tiles."""
+    monkeypatch.setattr(script, "_MOST_TILES", most_tiles)
+    monkeypatch.setattr(script, "_KEPT_STEPS", most_tiles)
+    with open_pipeline(tiny("llama"), tile_bytes=KIB // 2) as pipeline:
+        stage = pipeline.stages[0]
+        assert 100 < sum(len(matrix.tiles) for matrix in stage.weights.matrices) < 1000
+        logits = [feed(pipeline, 0, start, stop) for start, stop in ((0, 1), (1, 3), (3, 6), (6, 10))]
+        assert sum(map(len, stage.fused.layers._scripts._scripts.values())) <= most_tiles
+    assert_close(torch.cat(logits), stock_logits(stock("llama"), TEXT[:10]))

@@ -4,6 +4,7 @@ A pass cannot run without its activations, so they come first. State (the KV cac
 read in every pass just as a byte of weights does, and saves a write too. Weights get whatever is left.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -38,6 +39,7 @@ class Tier:
         self.capacity_bytes = capacity_bytes
         self.caches: list[Cache] = []
         self.stores: list[Store] = []
+        self.lock = threading.RLock()  # for all that use what it holds, as a reservation may move any of that
         self._gauge = gauge
         self._reserved: dict[object, int] = {}
         self._base_bytes = self._overhead_bytes = gauge() if gauge else 0

@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -50,7 +49,7 @@ class Pipeline:
         self._width = hooks.layout.width
         self._info, self.ram, self.reader = info, ram, reader
         self._numbers = itertools.count()
-        self._lock = threading.RLock()
+        self._lock = ram.lock  # which a draft model shares
         self._threads = ThreadChooser(torch.get_num_threads())
         self._closed = self._streams = False
         self._streaming_bytes = info.touched_bytes(1) * _STREAMING_SHARE
@@ -106,6 +105,14 @@ class Pipeline:
             finally:
                 trim_heap()
                 self.ram.reserve("lent", 0)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For any use of its weights or its KV cache. Meanwhile no other thread can move them, or close it."""
+        with self._lock:
+            if self._closed:
+                raise UsageError("this model has been closed. Load it again.")
+            yield
 
     def room_after(self, length: int) -> int:
         """How many tokens can follow `length` others in the same batch."""
@@ -254,9 +261,7 @@ class Pipeline:
     @contextmanager
     def _guarded(self, self_draft: bool = False) -> Iterator[None]:
         """Lock the pipeline. Reset it if a pass stops halfway, as on Ctrl-C, since the layers' states then disagree."""
-        with self._lock, torch.inference_mode():
-            if self._closed:
-                raise UsageError("this model has been closed. Load it again.")
+        with self.locked(), torch.inference_mode():
             self_draft_in_use.set(self_draft)
             self._running = None
             try:

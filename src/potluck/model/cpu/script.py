@@ -18,6 +18,8 @@ from potluck.model.weights import Weights
 from potluck.units import MIB
 
 FIRST_VARIABLE = steps.SCRATCH + 1  # the number of the first that `run` is given
+# A step takes about 1 KiB, which no budget counts. Where tiles are so many, Python's time for each does not show.
+_MOST_TILES, _KEPT_STEPS = 2048, 16384
 Addresses = Mapping[Tile, int]
 
 
@@ -65,7 +67,8 @@ class Script(Builder):
         firsts = [sum(linear.out_features for linear in linears[:index]) for index in range(len(linears))]
         matrices = [self._weights.in_use(linear.matrix) for linear in linears]
         is_plain = all(type(linear) is PagedLinear for linear in linears) and all(one.order is None for one in matrices)
-        if not is_plain or not all(self._has_kernel(tile) for matrix in matrices for tile in matrix.tiles):
+        has_kernels = all(self._has_kernel(tile) for matrix in matrices for tile in matrix.tiles)
+        if not is_plain or not has_kernels or self._dense_tiles > _MOST_TILES:
             self.pause(partial(self._project_in_python, len(self), x, linears, out, width), always=True)
             return
         tiles = [(tile, first) for matrix, first in zip(matrices, firsts, strict=True) for tile in matrix.tiles]
@@ -98,6 +101,11 @@ class Script(Builder):
             for action in self._pauses:
                 action()
         program.run()
+
+    @cached_property
+    def _dense_tiles(self) -> int:
+        weights = self._weights
+        return sum(len(weights.in_use(matrix).tiles) for matrix in weights.matrices if not matrix.sparse)
 
     def _has_kernel(self, tile: Tile) -> bool:
         """Whether one of potluck's is the fastest way."""
@@ -144,7 +152,8 @@ class Scripts:
         if script is None:
             script = Script(self._weights, tokens)
             self._write(script, *settings)
-            if len(self._scripts) == self._most:
-                del self._scripts[next(iter(self._scripts))]
+            kept = self._scripts
+            while kept and (len(kept) == self._most or len(script) + sum(map(len, kept.values())) > _KEPT_STEPS):
+                del kept[next(iter(kept))]
         self._scripts[key] = script
         return script
