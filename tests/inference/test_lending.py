@@ -1,14 +1,27 @@
 """The server tokenizes a long prompt on another thread, which moves weights and KV blocks out of RAM to make room."""
 
 import threading
+from contextlib import nullcontext
 
 import pytest
+import torch
 
 import potluck
+from families import random_tokens, stock_logits
+from pipelines import open_pipeline
+from potluck.errors import StateLostError
 from potluck.inference.backlog import Backlog
+from potluck.memory.spill import SpillFile
 from potluck.model.cpu.script import Script
+from potluck.model.forward_batch import ForwardBatch
+from potluck.units import MIB
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "raw": True}
+TEXT = random_tokens(6, seed=1)
+
+
+def feed(pipeline, sequence, start, stop):
+    return pipeline.forward(TEXT[start:stop], ForwardBatch.text(sequence, start, stop - start), range(stop - start))
 
 
 class Borrower:
@@ -65,3 +78,30 @@ def test_a_closed_model_reads_no_more_of_its_backlog(tiny):
     with pytest.raises(potluck.UsageError, match="closed"):
         decoder.advance([])
     assert not turns
+
+
+@pytest.mark.parametrize("by_pipeline", [True, False])
+def test_room_can_be_made_after_the_kv_cache_has_begun_to_spill(tiny, stock, by_pipeline):
+    """A pool's member reserves room for a new client in the tier itself."""
+    with open_pipeline(tiny("llama"), ram_bytes=4 * MIB) as pipeline:
+        pipeline.ram.reserve("others", 4 * MIB)
+        feed(pipeline, 0, 0, 5)
+        pipeline.ram.release("others")
+        feed(pipeline, 1, 0, 5)
+        with pipeline.lend(4 * MIB) if by_pipeline else nullcontext(pipeline.ram.reserve("others", 4 * MIB)):
+            assert not pipeline.ram.state_bytes
+        torch.testing.assert_close(feed(pipeline, 1, 5, 6), stock_logits(stock("llama"), TEXT)[5:], atol=3e-4, rtol=0)
+
+
+def test_sequences_are_dropped_if_making_room_fails_halfway(tiny, monkeypatch):
+    def full(*_):
+        raise potluck.PotluckError("the disk is full")
+
+    with open_pipeline(tiny("llama"), ram_bytes=4 * MIB) as pipeline:
+        feed(pipeline, 0, 0, 5)
+        with monkeypatch.context() as patch, pytest.raises(potluck.PotluckError, match="full"):
+            patch.setattr(SpillFile, "write", full)
+            pipeline.lend(4 * MIB).__enter__()
+        assert pipeline.ram.idle_bytes > 0
+        with pytest.raises(StateLostError):
+            feed(pipeline, 0, 5, 6)

@@ -207,3 +207,12 @@ def test_an_abandoned_prompt_leaves_the_other_sequences(tiny, stock):
             pipeline.forward([5] * 9, ForwardBatch.text(1, 0, 9), [8], stop)
         logits = pipeline.forward([4], ForwardBatch.text(0, 3, 1), [0])
     torch.testing.assert_close(logits[0], stock_logits(stock("llama"), [1, 2, 3, 4])[-1], atol=1e-4, rtol=0)
+
+
+def test_a_batch_runs_when_the_caller_has_taken_more_than_the_whole_budget(tiny):
+    batch = sum((ForwardBatch.text(sequence, 0, 1) for sequence in range(4)), ForwardBatch())
+    with open_pipeline(tiny("llama")) as pipeline:
+        expected = pipeline.forward([1, 2, 3, 4], batch, range(4))
+    with open_pipeline(tiny("llama"), ram_bytes=0) as pipeline:
+        pipeline.ram._gauge = lambda: 2**30
+        torch.testing.assert_close(pipeline.forward([1, 2, 3, 4], batch, range(4)), expected, atol=3e-4, rtol=0)

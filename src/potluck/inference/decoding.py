@@ -52,7 +52,7 @@ class Decoder:
     def advance(self, states: Sequence[RequestState], progress: Progress = silent) -> None:
         """Add at least one token to each request."""
         if self._step_s:
-            with self.pipeline.locked():
+            with self.pipeline.guarded():
                 self.backlog.take_turn(self._step_s)
         start = time.perf_counter()
         self._advance(states, progress)

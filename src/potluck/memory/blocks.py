@@ -38,6 +38,7 @@ class BlockStore:
     def held_in(self, tier: Tier) -> int:
         return sum(held for held, (other, _) in zip(self._held, self._levels, strict=True) if other is tier)
 
+    @torch.inference_mode()  # the buffers that it writes to may have been made in a pass
     def shed(self, tier: Tier, size_bytes: int) -> None:
         goal = self.held_in(tier) - size_bytes
         for block in reversed(list(self._blocks)):

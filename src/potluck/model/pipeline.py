@@ -99,20 +99,13 @@ class Pipeline:
     def lend(self, size_bytes: int) -> Iterator[None]:
         """Make room in RAM for other work, between passes."""
         with self._lock:
-            self.ram.reserve("lent", size_bytes)
             try:
+                with self.guarded():
+                    self.ram.reserve("lent", size_bytes)
                 yield
             finally:
                 trim_heap()
                 self.ram.reserve("lent", 0)
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """For any use of its weights or its KV cache. Meanwhile no other thread can move them, or close it."""
-        with self._lock:
-            if self._closed:
-                raise UsageError("this model has been closed. Load it again.")
-            yield
 
     def room_after(self, length: int) -> int:
         """How many tokens can follow `length` others in the same batch."""
@@ -124,7 +117,7 @@ class Pipeline:
     ) -> torch.Tensor:
         """Feed a batch, in as few passes as the budget allows. Return logits for the ascending indices `wanted`."""
         logits = []
-        with self._guarded(batch.stand_in), self._sharing_cores(batch):
+        with self.guarded(batch.stand_in), self._sharing_cores(batch):
             for span in self._spans(len(batch)):
                 progress("Reading the prompt", span.start, len(batch))
                 hidden = self._pass(tokens[span], batch[span], len(wanted))
@@ -139,7 +132,7 @@ class Pipeline:
     def log_probabilities(self, tokens: Sequence[int], batch: ForwardBatch, targets: Sequence[int]) -> torch.Tensor:
         """Feed a batch, and return the log-probability of each token's target."""
         results, rows = [], self.most_rows()
-        with self._guarded():
+        with self.guarded():
             for span in self._spans(len(batch)):
                 hidden = self._pass(tokens[span], batch[span], rows)
                 for part, own in zip(hidden.split(rows), torch.tensor(targets[span]).split(rows), strict=True):
@@ -150,7 +143,7 @@ class Pipeline:
     def carry(self, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Run the stages alone, for a pipeline that has only some of the layers. The result is float32, in RAM."""
         parts = []
-        with self._guarded(), self._sharing_cores(batch):
+        with self.guarded(), self._sharing_cores(batch):
             for span in self._spans(len(batch)):
                 self._prepare(len(batch[span]), 0)
                 parts.append(self._through_stages(hidden[span], batch[span]).to("cpu", torch.float32))
@@ -164,7 +157,7 @@ class Pipeline:
 
         That is none if a recurrent layer would have to go back past its snapshot.
         """
-        with self._guarded():
+        with self.guarded():
             if not slots or not self.can_keep(sequence, len(slots)):
                 self.free(sequence)
                 return 0
@@ -176,7 +169,7 @@ class Pipeline:
     def fork(self, source: int) -> int:
         """A new sequence that starts as a copy of `source`."""
         target = self.new_sequence()
-        with self._guarded():
+        with self.guarded():
             for stage in self.stages:
                 stage.fork(source, target)
         return target
@@ -259,9 +252,11 @@ class Pipeline:
         self._threads.record(chosen, time.perf_counter() - start)
 
     @contextmanager
-    def _guarded(self, self_draft: bool = False) -> Iterator[None]:
+    def guarded(self, self_draft: bool = False) -> Iterator[None]:
         """Lock the pipeline. Reset it if a pass stops halfway, as on Ctrl-C, since the layers' states then disagree."""
-        with self.locked(), torch.inference_mode():
+        with self._lock, torch.inference_mode():
+            if self._closed:
+                raise UsageError("this model has been closed. Load it again.")
             self_draft_in_use.set(self_draft)
             self._running = None
             try:

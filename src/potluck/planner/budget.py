@@ -73,7 +73,7 @@ def most_rows(info: ModelInfo, room_bytes: int, state_bytes: int) -> int:
 
 def further_bytes(info: ModelInfo, room_bytes: int) -> int:
     """Extra bytes for reading ahead, in passes that leave the weights alone for a while."""
-    return min(max(layer.active_bytes for layer in info.layers) // 4, room_bytes // 8)
+    return min(max(layer.active_bytes for layer in info.layers) // 4, max(0, room_bytes) // 8)
 
 
 def pager_buffers(info: ModelInfo) -> int:
