@@ -20,6 +20,7 @@ from potluck.inference import backlog, loader
 from potluck.inference.speculative.drafters import NgramDrafter, SelfDrafter
 from potluck.memory.disk_file import DiskFile
 from potluck.model import attention_hooks, files, quantised
+from potluck.model.pipeline import Pipeline
 from potluck.model.selfcheck import self_check
 from potluck.planner import decide
 from potluck.units import MIB
@@ -96,6 +97,19 @@ def test_a_large_self_check_reads_a_sample_of_the_layers(tmp_path, monkeypatch, 
     monkeypatch.setattr(files, "TESTED_FAMILIES", ())
     files.ModelFiles(Checkpoint(str(tmp_path))).check_family(0)
     assert 0 < sum(disk) < (tmp_path / "model.safetensors").stat().st_size
+
+
+def test_the_self_check_leaves_room_for_the_process_to_grow(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, "qwen3", {"num_hidden_layers": 40, "intermediate_size": 4096}, torch.bfloat16)
+    model, room_bytes, held = files.ModelFiles(Checkpoint(str(tmp_path))), 48 * MIB, []
+
+    def close(pipeline, close=Pipeline.close):
+        held.append(sum(cache.held_bytes for cache in pipeline.stages[0].weights.placement.tier.caches))
+        close(pipeline)
+
+    monkeypatch.setattr(Pipeline, "close", close)
+    self_check(model.new_meta_model(), model.sources(None), model.info(None), room_bytes)
+    assert 0 < max(held) < 0.6 * room_bytes
 
 
 def test_the_sample_has_a_layer_that_is_unlike_the_others(tmp_path, monkeypatch):

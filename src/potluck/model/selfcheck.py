@@ -30,7 +30,8 @@ def self_check(meta: MetaModel, sources: Sources, info: ModelInfo, ram_bytes: in
     """
     if sampled:
         keep_sample(meta)
-    ram = Tier(ram_bytes)
+    # Nothing measures the process here, and it grows as the first passes bring library code back into memory.
+    ram = Tier(ram_bytes // 2)
     # The last layers are a stage of their own, to catch layers that hand each other more than the hidden state.
     last, count = info.cuts[-2:]
     placements = [Placement(layers, ram) for layers in (range(last), range(last, count)) if layers]
