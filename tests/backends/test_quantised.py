@@ -11,7 +11,7 @@ from blocks import IQ1_S, kind_of, random_weights, uniform_weights
 from potluck.backends.cpu.matmul import CpuMatmul
 from potluck.backends.cpu.target import rounds_activations
 from potluck.backends.generic.quantise import dequantise, quantise
-from potluck.formats import FUSED_FORMATS, GGML_FORMATS, Q4_0, Q8_0
+from potluck.formats import FUSED_FORMATS, GGML_FORMATS, Q4_0, Q4_K, Q8_0
 
 # Compiling is slow, and these differ from formats that are here only in the length of a block.
 _ALIKE = ("affine4_64", "affine8_32")
@@ -63,6 +63,18 @@ def test_products_equal_float32_torch(format, transposed, tokens, rows, blocks):
         matmul.add(data[first : first + 70].flatten(), format, first, min(70, rows - first))
     x = rounded(x) if not transposed and rounds_activations(format) else x
     torch.testing.assert_close(matmul.out, x @ (weights if transposed else weights.T), atol=5e-4, rtol=1e-5)
+
+
+@each([Q4_0, Q4_K])
+@pytest.mark.parametrize("tokens", [2, 40])
+@pytest.mark.parametrize("fault", [float("nan"), -float("nan"), float("inf")])
+def test_rounding_does_not_hide_an_activation_that_is_not_finite(format, tokens, fault):
+    data, _ = random_weights(format, 16, 256)
+    x = torch.ones(tokens, 256)
+    x[1, 37] = fault
+    matmul = CpuMatmul(x, 16, 256)
+    matmul.add(data.flatten(), format, 0, 16)
+    assert matmul.out.isfinite().any(1).tolist() == [token != 1 for token in range(tokens)]
 
 
 @each(GGML_FORMATS)

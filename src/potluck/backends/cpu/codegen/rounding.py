@@ -14,10 +14,11 @@ def _round(v: Vectors, source: Value) -> tuple[Value, Value, list[Value]]:
     """A block of activations as bytes, their scale, and the sum of each half in each lane."""
     b = v.b
     parts = [v.load(v.at(source, lane, 4)) for lane in range(0, BLOCK, LANES)]
-    largest = FLOATS(1e-30)
+    bits = b.bitcast(FLOATS(1e-30), INTS)  # as an integer a NaN is the largest, so it reaches the scale and is not lost
     for part in parts:
-        largest = v.maximum(v.call(f"llvm.fabs.v{LANES}f32", FLOATS, part), largest)
-    largest = v.call(f"llvm.vector.reduce.fmax.v{LANES}f32", FLOAT, largest)
+        size = b.bitcast(v.call(f"llvm.fabs.v{LANES}f32", FLOATS, part), INTS)
+        bits = v.call(f"llvm.smax.v{LANES}i32", INTS, size, bits)
+    largest = b.bitcast(v.call(f"llvm.vector.reduce.smax.v{LANES}i32", I32, bits), FLOAT)
     factor = v.splat(b.fdiv(FLOAT(127), largest))
     whole = [_nearest(v, b.fmul(part, factor)) for part in parts]
     values = b.trunc(v.join(whole), ir.VectorType(I8, BLOCK))
