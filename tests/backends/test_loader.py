@@ -32,7 +32,7 @@ from potluck.backends.cpu.loader import kernels_digest
 print(kernels_digest())
 assert "numba" not in sys.modules
 """
-COMPILE = "from potluck.backends.cpu.loader import load_code; load_code('swiglu', None)"
+COMPILE = "from potluck.backends.cpu.loader import load_code; load_code('bias', None)"
 
 
 def start(program, **variables):

@@ -1,6 +1,7 @@
 """Other systems, forced on Linux. potluck is imported anew, with a stand-in for their standard library."""
 
 import builtins
+import ctypes
 import errno
 import io
 import os
@@ -68,8 +69,12 @@ def windows():
 
 
 def _become(platform, lacking, changes, absent=()):
-    def no_library(name):
-        raise OSError("no such library")
+    def system_library(name):
+        """Only the one that every such system has, and of that only the function that yields a core."""
+        own, function = ("kernel32", "SwitchToThread") if platform == "win32" else (None, "sched_yield")
+        if name != own:
+            raise OSError("no such library")
+        return types.SimpleNamespace(**{function: ctypes.CDLL(None).sched_yield})
 
     def no_folder(real):
         def call(path, *arguments, **options):
@@ -88,7 +93,7 @@ def _become(platform, lacking, changes, absent=()):
             return _StandIn(module, lacking.get(name, ()), changes.get(name, {}))
         return module
 
-    changes |= {"sys": {"platform": platform}, "ctypes": changes.get("ctypes", {}) | {"CDLL": no_library}}
+    changes |= {"sys": {"platform": platform}, "ctypes": changes.get("ctypes", {}) | {"CDLL": system_library}}
     os.stat, io.open = no_folder(os.stat), no_folder(io.open)
     builtins.open = io.open
     builtins.__import__ = importing

@@ -83,7 +83,7 @@ class Pipeline:
     def reach(self, tokens: int) -> float:
         """The weights that a pass of this many tokens reads, against one token's. More tokens choose more experts."""
         info = self._info
-        if not any(layer.expert_bytes for layer in info.layers):
+        if not info.touched_bytes(1, dense=False):
             return 1.0
         # If only experts wait on the disk, they alone set the pace.
         room_bytes = self.ram.flexible_bytes
