@@ -179,6 +179,21 @@ def test_a_key_that_changes_nothing_is_passed_over(published, tmp_path, key, val
     assert first == second
 
 
+def test_in_a_file_that_llama_cpp_saved_only_settings_that_were_never_set_are_passed_over(tiny, tmp_path):
+    def saved(name, softcap):
+        def change(writer):
+            writer.add_uint32("llama.rescale_every_n_layers", 0)
+            writer.add_float32("llama.expert_group_scale", 0.05)
+            writer.add_float32("llama.attn_logit_softcapping", softcap)
+            writer.add_array("xielu.alpha_n", [0.0, 0.0])
+
+        return GgufModel([write_gguf(tiny("llama"), tmp_path / name, change=change)]).folder
+
+    assert "softcap" not in (saved("a.gguf", 50) / "config.json").read_text()
+    with pytest.raises(UsageError, match="attn_logit_softcapping = 20"):
+        saved("b.gguf", 20)
+
+
 def test_each_expert_is_a_part_of_its_own(published, tmp_path):
     """A quantised copy is known by its list of parts, so another list would make it again."""
     meta, sources, _ = open_meta_model(write_gguf(published("qwen3_moe"), tmp_path / "a.gguf"))

@@ -1,11 +1,13 @@
 """A transformers config from a GGUF header, and back. A key that is left out takes llama.cpp's default."""
 
+import math
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from potluck.checkpoint.gguf.families import FAMILIES, Family
 from potluck.checkpoint.gguf.features.attention import Sizes
+from potluck.checkpoint.gguf.header import Items
 from potluck.checkpoint.gguf.settings import Config, ReadValues, Settings, Tensors, require
 
 # Keys that change no logit, or repeat what the shapes of tensors say.
@@ -37,6 +39,23 @@ _NEUTRAL = {
     "attn_logit_softcapping": (0,),
     "final_logit_softcapping": (0,),
 }
+# llama.cpp's settings that do not start as zero.
+_INITIAL = {
+    "activation.situ_beta": 1,
+    "attention.causal": True,
+    "attention.indexer.kpool_select_tail": True,
+    "attention.rope_pattern": 1,
+    "attn_logit_softcapping": 50,
+    "decoder_start_token_id": -1,
+    "deepstack_mapping": -1,
+    "expert_group_scale": 0.05,
+    "final_logit_softcapping": 30,
+    "kda.gate_lower_bound": -math.inf,
+    "rope.freq_base_swa": 10_000,
+    "rope.section_order": "tyxz",
+    "router_logit_softcapping": 30,
+    "token_shift_count": 2,
+}
 _OTHER_ARITHMETIC = ("prism.", "xielu.")  # the starts of keys outside the architecture's that llama.cpp computes with
 
 
@@ -52,10 +71,23 @@ def config_of(fields: Mapping[str, Any], tensors: Tensors, values: ReadValues) -
         config |= feature.read(file, config)
     for key in sorted(file.unread - _HARMLESS):
         is_for_text = not any(fnmatchcase(key, pattern) for pattern in _OF_OTHER_MEDIA)
-        require(not is_for_text or file.own[key] in _NEUTRAL.get(key, ()), f"the key {file.quote(key)}")
-    for key in fields:
-        require(not key.startswith(_OTHER_ARITHMETIC), f"the key {key[:200]}")
+        is_neutral = file.own[key] in _NEUTRAL.get(key, ()) or _was_never_set(file, key, file.own[key])
+        require(is_neutral or not is_for_text, f"the key {file.quote(key)}")
+    for key, value in fields.items():
+        if key.startswith(_OTHER_ARITHMETIC):
+            require(_was_never_set(file, key, value), f"the key {key[:200]}")
     return family, config
+
+
+def _was_never_set(file: Settings, key: str, value: Any) -> bool:
+    """Whether llama.cpp saved the file, and this key has the value that it has for a family which does not use it."""
+    if not file.is_saved:
+        return False
+    if key.endswith("_swa") and value == file.own.get(key.removesuffix("_swa")):
+        return True
+    value = value.values() if isinstance(value, Items) else value
+    values = value if isinstance(value, list) else [value]
+    return all((round(one, 6) if isinstance(one, float) else one) == _INITIAL.get(key, 0) for one in values)
 
 
 def fields_of(config: Config) -> tuple[Family, dict[str, Any]]:

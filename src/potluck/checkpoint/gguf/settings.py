@@ -27,6 +27,8 @@ class Settings:
         own = {key.removeprefix(prefix): value for key, value in fields.items() if key.startswith(prefix)}
         self.own = {key: value.values() if isinstance(value, Items) else value for key, value in own.items()}
         self.unread = set(own)
+        # llama.cpp itself, as in llama-finetune, saves every setting that it has. No converter writes this one, RWKV's.
+        self.is_saved = "rescale_every_n_layers" in own
         self.blocks = self["block_count"]
         self.layers = self.blocks - self.get("nextn_predict_layers", 0)  # the rest only draft tokens
         if self.architecture == "deepseek4" and f"blk.{self.layers}.nextn.eh_proj.weight" not in tensors:

@@ -17,6 +17,8 @@ class QueryScale(Feature):
     layers_of_27b: int  # the one size that scales its queries by another width
 
     def read(self, file: Settings, config: Config) -> Config:
+        if file.is_saved:
+            file.get("attention.scale")  # which llama.cpp works out as here, and never reads
         width = config["hidden_size"] // config["num_attention_heads"]
         return {"query_pre_attn_scalar": width if file.layers == self.layers_of_27b else config["head_dim"]}
 

@@ -47,7 +47,7 @@ class PlainRouting(Feature):
 
     def read(self, file: Settings, config: Config) -> Config:
         file.expect("expert_gating_func", SOFTMAX, 0)
-        file.expect("expert_weights_norm", True)
+        file.expect("expert_weights_norm", not file.is_saved)  # llama.cpp saves False, which it does not use
         file.expect("norm_top_k_prob", True)  # Ollama's name
         return {}
 
