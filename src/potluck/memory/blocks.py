@@ -38,7 +38,6 @@ class BlockStore:
     def held_in(self, tier: Tier) -> int:
         return sum(held for held, (other, _) in zip(self._held, self._levels, strict=True) if other is tier)
 
-    @torch.inference_mode()  # the buffers that it writes to may have been made in a pass
     def shed(self, tier: Tier, size_bytes: int) -> None:
         goal = self.held_in(tier) - size_bytes
         for block in reversed(list(self._blocks)):
@@ -94,6 +93,7 @@ class BlockStore:
             self._spill.close()
             self._spill = None
 
+    @torch.inference_mode()  # the buffers that it writes to may have been made in a pass
     def _put(self, block: Block, offset: int, data: torch.Tensor) -> None:
         if block.memory is not None:
             block.memory[offset : offset + len(data)] = data
