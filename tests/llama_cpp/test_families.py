@@ -104,8 +104,13 @@ def test_llama_server_runs_a_quantised_export(folders, tmp_path, name):
     (tmp_path / "tiny").symlink_to(folders / name)
     export(tmp_path / "tiny", tmp_path / "a.gguf", "int8")
     expected = logits_of(tmp_path / "a.gguf", TOKENS[:5]).log_softmax(-1)[-4:]
-    errors = (
-        (served(tmp_path / "a.gguf", TOKENS[:5], {}) - expected).norm(dim=1) / expected.std(dim=1) / VOCABULARY**0.5
-    )
+
+    def errors(path, flags):
+        return (served(path, TOKENS[:5], flags) - expected).norm(dim=1) / expected.std(dim=1) / VOCABULARY**0.5
+
     # It rounds activations, which can send some tokens to other experts. Gemma 3n's 25 layers magnify that.
-    assert errors.min() < (0.7 if name == "gemma3n" else 0.1)
+    assert errors(tmp_path / "a.gguf", {}).min() < {"gemma3n": 0.7, "minimax_m2": 0.2}.get(name, 0.1)
+    if name == "minimax_m2":  # that rounding alone is the cause
+        paths = tmp_path / "a.gguf", tmp_path / "b.gguf"
+        subprocess.run([llama.FOLDER / "build/bin/llama-quantize", "--allow-requantize", *paths, "F32"], check=True)
+        assert errors(paths[1], EXACT).max() < 5e-3
