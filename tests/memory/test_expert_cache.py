@@ -103,7 +103,7 @@ KINDS = st.sampled_from(["waves", "waves", "waves", "expect", "read", "resize", 
 def test_right_bytes_inside_the_budget_whatever_is_chosen_or_guessed(path, is_large, slots, actions):
     with pytest.MonkeyPatch.context() as patch:
         if is_large:
-            patch.setattr(expert_cache, "WHOLE_EXPERT_BYTES", 22 * KIB)
+            patch.setattr("potluck.memory.tiles.WHOLE_EXPERT_BYTES", 22 * KIB)
         mixture = Mixture(path, slots, wide=[1])
     pager, tiles = mixture.pager, [tile for pair in mixture.pairs.values() for one in pair for tile in one.tiles]
     for kind, number, chosen, guesses in actions:

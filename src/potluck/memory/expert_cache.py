@@ -22,7 +22,7 @@ from potluck.memory.disk import Reader
 from potluck.memory.expert_slots import Slots
 from potluck.memory.expert_use import ExpertUse
 from potluck.memory.readahead import DEPTH
-from potluck.memory.tiles import WHOLE_EXPERT_BYTES, Matrix, Tile, group_experts, spread
+from potluck.memory.tiles import Matrix, Tile, group_experts, is_paged_whole, spread
 
 _THREADS = 3  # so that the disk has a request while some wait for Python's lock
 _WINDOW = 16  # entries that are being read at once. Each has evicted another, so a small cache has fewer
@@ -63,7 +63,7 @@ class ExpertCache:
         for experts in group_experts(matrices):
             before = len(self._entries)
             for tiles in experts:
-                together = whole and sum(tile.stored.size_bytes for tile in tiles) <= WHOLE_EXPERT_BYTES
+                together = whole and is_paged_whole(tiles)
                 by_expert.append([self._new_entry(own) for own in ([tiles] if together else zip(tiles, strict=True))])
             counts.append(len(self._entries) - before)
         self.use = ExpertUse(counts)

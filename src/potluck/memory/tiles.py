@@ -68,6 +68,11 @@ def residency_units(matrices: Sequence[Matrix]) -> list[tuple[Tile, ...]]:
     return [(tile,) for tile in dense] + spread([tiles for layer in group_experts(matrices) for tiles in layer])
 
 
+def is_paged_whole(expert: Iterable[Tile]) -> bool:
+    """Whether an expert's tiles are small enough to be read and evicted together."""
+    return sum(tile.stored.size_bytes for tile in expert) <= WHOLE_EXPERT_BYTES
+
+
 def group_experts(matrices: Iterable[Matrix]) -> list[list[tuple[Tile, ...]]]:
     """For each layer that has experts, the tiles of each."""
     layers: defaultdict[str | None, defaultdict[Hashable, tuple[Tile, ...]]] = defaultdict(lambda: defaultdict(tuple))

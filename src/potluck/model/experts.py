@@ -9,7 +9,7 @@ from torch import nn
 from potluck.backends.limits import FEW_TOKENS
 from potluck.memory.expert_cache import ExpertCache
 from potluck.memory.pager import Pager
-from potluck.memory.tiles import WHOLE_EXPERT_BYTES, Matrix
+from potluck.memory.tiles import Matrix, is_paged_whole
 from potluck.model.expert_guesses import Guesser
 from potluck.model.weights import Weights
 
@@ -37,8 +37,7 @@ class PagedExperts:
     @property
     def comes_in_waves(self) -> bool:
         """Whether `waves` can be used. That does not depend on the budget."""
-        sizes = (sum(tile.stored.size_bytes for matrix in pair for tile in matrix.tiles) for pair in self.matrices)
-        return max(sizes) <= WHOLE_EXPERT_BYTES
+        return all(is_paged_whole(up.tiles + down.tiles) for up, down in self.matrices)
 
     @property
     def _cache(self) -> ExpertCache:
