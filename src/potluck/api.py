@@ -10,7 +10,7 @@ from typing import Any, Self, overload
 from potluck import start
 from potluck.data.prompts import Prompt
 from potluck.inference.loader import Loader
-from potluck.inference.scheduler import Completion, Output
+from potluck.inference.request import Completion, Output
 from potluck.options import GenerationOptions, ModelSpec, Resources, Size
 from potluck.planner.decide import Workload
 from potluck.progress import Progress, Reporter, silent

@@ -11,7 +11,7 @@ from potluck.units import format_size
 
 if TYPE_CHECKING:
     from potluck.inference.loader import Loaded, Loader
-    from potluck.inference.scheduler import Completion, Output
+    from potluck.inference.request import Completion, Output
     from potluck.planner.decide import Workload
 
 

@@ -27,7 +27,7 @@ from potluck.units import MIB, format_size
 
 if TYPE_CHECKING:
     from potluck.inference.loader import Loader
-    from potluck.inference.scheduler import Request
+    from potluck.inference.request import Request
 
 _MAX_PROMPT_BYTES = 8 * MIB
 

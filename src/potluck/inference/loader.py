@@ -16,7 +16,8 @@ from potluck.inference.backlog import Backlog, Job
 from potluck.inference.decoding import Decoder
 from potluck.inference.defaults import read_defaults
 from potluck.inference.prefix_cache import PrefixCache
-from potluck.inference.scheduler import Request, Scheduler
+from potluck.inference.request import Request
+from potluck.inference.scheduler import Scheduler
 from potluck.inference.speculative import candidates
 from potluck.inference.speculative.candidates import DRAFT_QUANT, SELF_DRAFT_QUANT
 from potluck.inference.speculative.drafters import Drafter, ModelDrafter, NgramDrafter, SelfDrafter

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from potluck.errors import Abandoned
-from potluck.inference.scheduler import Output, Request, Scheduler
+from potluck.inference.request import Output, Request
+from potluck.inference.scheduler import Scheduler
 from potluck.server.monitor import Monitor
 
 _MOST_WAITING, _MOST_WAITING_TOKENS = 64, 500_000

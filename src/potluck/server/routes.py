@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from potluck.errors import ContextLengthError, PotluckError, UsageError, first_line
-from potluck.inference.scheduler import Output
+from potluck.inference.request import Output
 from potluck.memory.process import resident_bytes
 from potluck.server.dialects.openai.convert import Converter
 from potluck.server.dialects.openai.requests import Body, ChatBody, CompletionBody

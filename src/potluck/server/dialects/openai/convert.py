@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from potluck.errors import UsageError
 from potluck.inference.loader import Loader
-from potluck.inference.scheduler import Request
+from potluck.inference.request import Request
 from potluck.options import GenerationOptions
 from potluck.server.dialects.openai.requests import MOST_CHOICES, Body, ChatBody
 from potluck.server.dialects.openai.responses import Reply

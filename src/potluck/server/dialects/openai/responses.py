@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from potluck.inference.request import Output, Request
 from potluck.inference.sampling import Score
-from potluck.inference.scheduler import Output, Request
 from potluck.server.dialects.openai.requests import Body, ChatBody
 from potluck.server.dialects.openai.tool_calls import CallFinder
 

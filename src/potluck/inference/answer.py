@@ -1,0 +1,65 @@
+"""A running request's output: its new tokens as text, and the conditions that end it."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from potluck.data.detokenizer import Detokenizer
+from potluck.inference.decoding import RequestState
+from potluck.inference.prefix_cache import CachedSequence
+from potluck.inference.request import Completion, Output, Request
+from potluck.memory.process import peak_resident_bytes
+
+Decode = Callable[[Sequence[int]], str]
+_SPACING_TOKENS = 8  # of a raw prompt, enough to decide how its continuation is spelled
+
+
+class Answer:
+    def __init__(self, request: Request, cached: CachedSequence, decode: Decode) -> None:
+        pipeline, prompt = cached.pipeline, request.tokens
+        limit = min(len(prompt) + (request.max_tokens or sys.maxsize), pipeline.context or sys.maxsize)
+        self.state = RequestState(cached, list(prompt), request.sampling, limit, request.top_scores)
+        self._request, self._text = request, ""
+        self._tokens: list[int] = []
+        self._detokenizer = Detokenizer(decode, request.stops, prompt[-_SPACING_TOKENS:] if request.continues else ())
+        self._started = self._first = self._last = time.perf_counter()
+        self._passes, self._bytes_read = pipeline.passes, pipeline.reader.bytes_read
+
+    def take_new(self, load_s: float) -> Output:
+        """Turn the tokens that the last pass added into text."""
+        self._last = time.perf_counter()
+        if not self._tokens:
+            self._first = self._last
+        request, detokenizer = self._request, self._detokenizer
+        piece, before = "", len(self._tokens)
+        reason: Literal["stop", "length"] | None = None
+        for token in self.state.tokens[len(request.tokens) + before :]:
+            self._tokens.append(token)
+            if token not in request.end_tokens:
+                piece += detokenizer.push(token)
+            is_full = len(request.tokens) + len(self._tokens) == self.state.limit
+            if token in request.end_tokens or detokenizer.stopped or is_full:
+                piece += detokenizer.finish()
+                reason = "stop" if token in request.end_tokens or detokenizer.stopped else "length"
+                break
+        self._text += piece
+        new = self._tokens[before:]
+        scores = [score for score in self.state.scores[: len(new)] if score.token not in request.end_tokens]
+        self.state.scores.clear()
+        return Output(piece, scores, self._completion(reason, load_s) if reason else None, len(new))
+
+    def _completion(self, reason: Literal["stop", "length"], load_s: float) -> Completion:
+        pipeline, decoding_s = self.state.cached.pipeline, self._last - self._first
+        return Completion(
+            text=self._text,
+            token_ids=self._tokens,
+            finish_reason=reason,
+            prompt_tokens=len(self._request.tokens),
+            load_s=load_s,
+            first_token_s=self._first - self._started,
+            decode_tokens_per_s=(len(self._tokens) - 1) / decoding_s if decoding_s else None,
+            passes=pipeline.passes - self._passes,
+            bytes_read=pipeline.reader.bytes_read - self._bytes_read,
+            peak_ram_bytes=peak_resident_bytes(),
+        )

@@ -1,0 +1,54 @@
+"""What a scheduler is asked, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from potluck.inference.sampling import Score
+from potluck.options import Sampling
+from potluck.planner.decide import Workload
+
+_LONG_ANSWER_TOKENS = 1024  # max_tokens is a ceiling, and few answers go past this
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt and its options, checked and ready to run."""
+
+    tokens: list[int]
+    continues: bool  # whether the answer carries on the prompt's own text
+    sampling: Sampling
+    max_tokens: int | None
+    stops: tuple[str, ...]
+    end_tokens: frozenset[int]
+    top_scores: int | None = None  # the alternatives to give with each token's log-probability, if that is wanted
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(len(self.tokens), min(self.max_tokens or Workload.new_tokens, _LONG_ANSWER_TOKENS))
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A finished answer and what it cost. In a batch, the passes and the bytes were shared with other answers."""
+
+    text: str
+    token_ids: list[int]  # the new ones, with the end token if one came
+    finish_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    load_s: float
+    first_token_s: float
+    decode_tokens_per_s: float | None  # None if there was only one token
+    passes: int
+    bytes_read: int  # of weights, from the disk
+    peak_ram_bytes: int
+
+
+@dataclass(frozen=True)
+class Output:
+    """What one step added to an answer."""
+
+    text: str
+    scores: Sequence[Score]
+    completion: Completion | None
+    tokens: int = 0
