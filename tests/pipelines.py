@@ -27,6 +27,8 @@ TILE_BYTES = 4 * KIB  # 16 tokens of a tiny model's keys and values, and a fract
 class LazyCard(Accelerator):
     """A card whose copies happen as late as the marks allow, and which notices a slot that is refilled too early."""
 
+    has_bf16 = False  # so that it computes in float32, where a tree or another processor cannot break a near tie
+
     def __init__(self, name="card", size_bytes=GIB):
         super().__init__(torch.device("cpu"))
         self.name, self.size_bytes = name, size_bytes

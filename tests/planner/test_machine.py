@@ -14,7 +14,7 @@ from potluck.formats import BF16, F16, F32, Q4_0, Q4_K
 from potluck.memory import process
 from potluck.options import Resources
 from potluck.planner import machine, measure
-from potluck.planner.cards import compute_dtype
+from potluck.planner.cards import compute_dtype, counts_as_resident
 from potluck.planner.cost import Processor
 from potluck.planner.decide import Workload
 from potluck.planner.measure_card import measure_card
@@ -155,7 +155,6 @@ def test_the_copy_is_chosen_for_a_slow_card_and_stays_wholly_on_it(tiny, monkeyp
 
     with_rates(monkeypatch, card := LazyCard())
     monkeypatch.setattr(machine, "measure_card", measured)
-    card.has_bf16 = False  # so that it computes in float32, where a tree cannot break a near tie
     with potluck.load(tiny("llama"), draft="none", device="cuda") as model:
         expected = model.generate("Hi", **GREEDY).token_ids
     with potluck.load(tiny("llama"), device="cuda") as model:
@@ -218,6 +217,16 @@ def test_a_macs_gpu_counts_once_towards_ram(monkeypatch, device):
     tensor = card.allocate(128 * MIB).fill_(1)
     card.held_bytes = len(tensor)
     assert before - mac.room_bytes() == pytest.approx((300 + 128) * MIB, abs=32 * MIB)
+
+
+def test_a_gpus_tensors_are_seen_to_be_resident_when_they_come_from_a_hole_in_the_heap():
+    process.reuse_heap(True)
+    try:
+        pieces = [torch.ones(MIB, dtype=torch.uint8) for _ in range(200)]
+        del pieces[:-1]
+        assert counts_as_resident(SharedCard())
+    finally:
+        process.reuse_heap(False)
 
 
 def test_a_budget_that_cannot_hold_metals_slack_is_for_the_cpu(monkeypatch):

@@ -188,7 +188,7 @@ def test_float16_on_an_old_card_scales_the_loss_down_until_it_fits_and_up_again(
     folder = write_checkpoint(tmp_path / "model", *FAMILIES["llama"][:2], torch.float16)
     expected = train(folder, chats, tmp_path / "cpu", lr=3e-3)
     card = LazyCard()
-    card.has_bf16, card.shares_ram = False, True
+    card.shares_ram = True
     monkeypatch.setattr(machine, "find_accelerators", lambda _: [card])
     monkeypatch.setattr("potluck.training.learner._LOSS_SCALE", 2.0**22)
     scales = []

@@ -66,7 +66,7 @@ def run(tiny, chats):
 
     def train(out):
         card = LazyCard()
-        card.has_bf16, card.shares_ram = False, True
+        card.shares_ram = True
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(machine, "find_accelerators", lambda _: [card])
             options = {"steps": 4, "batch_size": 2, "holdout": 0, "save_every": 2, "device": "mps"}

@@ -48,7 +48,9 @@ def counts_as_resident(card: Accelerator) -> bool:
     for start in range(0, _PROBE_BYTES, MIB):
         probe[start : start + MIB].copy_(source)
     card.synchronize()
+    process.trim_heap()  # so that the fall is the probe's alone
     before = process.resident_bytes()
     del probe
     card.release()
+    process.trim_heap()  # it may have come from the heap, which keeps what is freed
     return before - process.resident_bytes() > _PROBE_BYTES // 2
