@@ -101,6 +101,8 @@ class GenerationOptions:
     stop: str | Sequence[str] | None = None
     seed: int | None = None
     tools: Sequence[Mapping[str, Any]] = ()
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if "" in self.stops:
@@ -108,6 +110,12 @@ class GenerationOptions:
         if self.max_tokens is not None and self.max_tokens < 1:
             raise UsageError(f"max-tokens must be 1 or more, not {self.max_tokens}.")
         Sampling(**self.sampling)
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        """The variables to give the chat template."""
+        effort = {} if self.reasoning_effort is None else {"reasoning_effort": self.reasoning_effort}
+        return effort | dict(self.chat_template_kwargs or {})
 
     @property
     def stops(self) -> tuple[str, ...]:

@@ -8,11 +8,15 @@ class Detokenizer:
         self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], before: Sequence[int] = ()
     ) -> None:
         """`before` is the end of the text being continued, which decides whether the first token has a space."""
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that was found
         self._decode, self._stops = decode, stops
         self._tokens = list(before)  # those whose text is out, for context, and then those whose text is not
         self._known = len(before)
         self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token: int) -> str:
         """The text that is now certain. Nothing more comes once `stopped` is set."""
@@ -34,9 +38,9 @@ class Detokenizer:
         if self.stopped:
             return ""
         text = self._held + text
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped = True
-            return text[: min(found)]
+        if found := [stop for stop in self._stops if stop in text]:
+            self.stop_string = min(found, key=text.index)
+            return text[: text.index(self.stop_string)]
         starts = () if final else range(len(text))
         end = next((start for start in starts if any(stop.startswith(text[start:]) for stop in self._stops)), len(text))
         self._held = text[end:]

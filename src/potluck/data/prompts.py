@@ -13,6 +13,7 @@ from potluck.errors import ContextLengthError, UsageError, first_line
 
 Prompt = str | Sequence[Mapping[str, str]]
 Tools = Sequence[Mapping[str, Any]]
+Variables = Mapping[str, Any]  # of a chat template
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken", "tekken.json")
 _PIECE_CHARACTERS = 20_000
@@ -43,7 +44,14 @@ class Prompter:
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
-    def encode(self, prompt: Prompt, system: str | None = None, raw: bool = False, tools: Tools = ()) -> list[int]:
+    def encode(
+        self,
+        prompt: Prompt,
+        system: str | None = None,
+        raw: bool = False,
+        tools: Tools = (),
+        options: Variables | None = None,
+    ) -> list[int]:
         """A string is one user turn, unless `raw` is set or the model has no template; then it is text to continue."""
         if isinstance(prompt, str) and system is None and (raw or not self.has_template):
             tokens = self._tokenize(prompt, add_special_tokens=True)
@@ -52,7 +60,7 @@ class Prompter:
         elif raw:
             raise UsageError("a raw prompt skips the chat template, so it cannot have a system prompt or messages.")
         else:
-            tokens = self._tokenize(self._render(prompt, system, tools), add_special_tokens=False)
+            tokens = self._tokenize(self._render(prompt, system, tools, options or {}), add_special_tokens=False)
         if not tokens:
             raise UsageError("the prompt is empty.")
         self.check_known(max(tokens), "the prompt")
@@ -145,17 +153,19 @@ class Prompter:
     def _word(self) -> list[int]:
         return self._tokens("a", False)
 
-    def render(self, messages: Sequence[Mapping[str, Any]], cue: bool = False, tools: Tools = ()) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], cue: bool = False, tools: Tools = (), **options: Any
+    ) -> str:
         """With `cue`, the text ends with what asks for the assistant's turn."""
         try:
             return self.tokenizer.apply_chat_template(
-                messages, list(tools) or None, add_generation_prompt=cue, tokenize=False
+                messages, list(tools) or None, add_generation_prompt=cue, tokenize=False, **options
             )
         except Exception as error:
             what = "prompt" if cue else "chat"
             raise UsageError(f"the chat template of {self._name} refused the {what}: {first_line(error)}.") from error
 
-    def _render(self, prompt: Prompt, system: str | None, tools: Tools) -> str:
+    def _render(self, prompt: Prompt, system: str | None, tools: Tools, options: Variables) -> str:
         if not self.has_template:
             raise UsageError(
                 f"{self._name} has no chat template, so it cannot take a system prompt or hold a conversation. "
@@ -165,8 +175,8 @@ class Prompter:
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise UsageError('a prompt is a string, or a list of messages like {"role": "user", "content": "Hello"}.')
         opening = [] if system is None else [{"role": "system", "content": system}]
-        text = self.render(opening + messages, True, tools)
-        if tools and text == self.render(opening + messages, True):
+        text = self.render(opening + messages, True, tools, **options)
+        if tools and text == self.render(opening + messages, True, **options):
             raise UsageError(f"the chat template of {self._name} has no place for tools. Leave them out.")
         return text
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from potluck.data.detokenizer import Detokenizer
+from potluck.data.replies.parser import CallFinder
+from potluck.data.replies.parts import Content, Part
 from potluck.inference.decoding import RequestState
 from potluck.inference.prefix_cache import CachedSequence
 from potluck.inference.request import Completion, Output, Request
@@ -23,6 +25,7 @@ class Answer:
         self._request, self._text = request, ""
         self._tokens: list[int] = []
         self._detokenizer = Detokenizer(decode, request.stops, prompt[-_SPACING_TOKENS:] if request.continues else ())
+        self._finder = CallFinder(request.tool_names)
         self._started = self._first = self._last = time.perf_counter()
         self._passes, self._bytes_read = pipeline.passes, pipeline.reader.bytes_read
 
@@ -47,7 +50,13 @@ class Answer:
         new = self._tokens[before:]
         scores = [score for score in self.state.scores[: len(new)] if score.token not in request.end_tokens]
         self.state.scores.clear()
-        return Output(piece, scores, self._completion(reason, load_s) if reason else None, len(new))
+        completion = self._completion(reason, load_s) if reason else None
+        return Output(piece, scores, completion, len(new), parts=self._parse(piece, is_last=bool(reason)))
+
+    def _parse(self, piece: str, is_last: bool) -> list[Part]:
+        text = self._finder.push(piece)
+        rest, calls = self._finder.finish() if is_last else ("", [])
+        return [Content(text + rest), *calls] if text or rest else [*calls]
 
     def _completion(self, reason: Literal["stop", "length"], load_s: float) -> Completion:
         pipeline, decoding_s = self.state.cached.pipeline, self._last - self._first
@@ -62,4 +71,5 @@ class Answer:
             passes=pipeline.passes - self._passes,
             bytes_read=pipeline.reader.bytes_read - self._bytes_read,
             peak_ram_bytes=peak_resident_bytes(),
+            stop_string=self._detokenizer.stop_string,
         )

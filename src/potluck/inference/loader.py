@@ -81,11 +81,12 @@ class Loader:
         self._check_budget()
 
     def request(self, prompt: Prompt, options: GenerationOptions) -> Request:
-        tokens = self.prompter.encode(prompt, options.system, options.raw, options.tools)
+        tokens = self.prompter.encode(prompt, options.system, options.raw, options.tools, options.template_options)
         continues = options.raw or not self.prompter.has_template
         sampling = self._defaults.resolve(options.sampling)
         end_tokens = frozenset() if options.ignore_eos else self._defaults.end_tokens
-        return Request(tokens, continues, sampling, options.max_tokens, options.stops, end_tokens)
+        names = frozenset(tool.get("function", tool)["name"] for tool in options.tools)
+        return Request(tokens, continues, sampling, options.max_tokens, options.stops, end_tokens, tool_names=names)
 
     def load(self, workload: Workload | None = None, kept_prefixes: int = 1) -> Loaded:
         workload = workload or Workload()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from potluck.data.replies.parts import Part
 from potluck.inference.sampling import Score
 from potluck.options import Sampling
 from potluck.planner.decide import Workload
@@ -22,6 +23,7 @@ class Request:
     stops: tuple[str, ...]
     end_tokens: frozenset[int]
     top_scores: int | None = None  # the alternatives to give with each token's log-probability, if that is wanted
+    tool_names: frozenset[str] = frozenset()
 
     @property
     def workload(self) -> Workload:
@@ -42,6 +44,8 @@ class Completion:
     passes: int
     bytes_read: int  # of weights, from the disk
     peak_ram_bytes: int
+    reasoning_tokens: int = 0  # of `token_ids`
+    stop_string: str | None = None  # the one that ended the answer
 
 
 @dataclass(frozen=True)
@@ -52,3 +56,4 @@ class Output:
     scores: Sequence[Score]
     completion: Completion | None
     tokens: int = 0
+    parts: Sequence[Part] = ()  # the same text, parsed

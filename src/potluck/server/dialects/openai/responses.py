@@ -7,22 +7,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from potluck.data.replies.parts import Content, ToolCall
 from potluck.inference.request import Output, Request
 from potluck.inference.sampling import Score
 from potluck.server.dialects.openai.requests import Body, ChatBody
-from potluck.server.dialects.openai.tool_calls import CallFinder
 
 Json = dict[str, Any]
 
 
 @dataclass
 class _Choice:
-    finder: CallFinder
     text: str = ""
     offset: int = 0  # of the next token in the text, for a stream's log-probabilities
     scores: list[Score] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     finish_reason: str | None = None
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}  # Mistral wants nine
 
 
 class Reply:
@@ -37,8 +41,7 @@ class Reply:
         self._tokens = self.kept_scores = 0
         id = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head: Json = {"id": id, "model": model, "created": int(time.time())}
-        tools = {tool.function.name for tool in body.tools} if isinstance(body, ChatBody) else set()
-        self._choices = [_Choice(CallFinder(tools)) for _ in requests]
+        self._choices = [_Choice() for _ in requests]
 
     @property
     def finished(self) -> bool:
@@ -51,11 +54,10 @@ class Reply:
     def take(self, index: int, event: Output) -> Json | None:
         """Add a choice's output. Return the chunk to stream, if there is one."""
         choice = self._choices[index]
-        text = choice.finder.push(event.text)
+        text = "".join(part.text for part in event.parts if isinstance(part, Content))
+        choice.calls += [_call(part) for part in event.parts if isinstance(part, ToolCall)]
         if event.completion:
-            rest, calls_found = choice.finder.finish()
-            choice.calls = calls_found[: self._most_calls]
-            text += rest
+            choice.calls = choice.calls[: self._most_calls]
             self._tokens += len(event.completion.token_ids)
             choice.finish_reason = "tool_calls" if choice.calls else event.completion.finish_reason
         if not self.streams:
@@ -66,7 +68,7 @@ class Reply:
         if not (text or event.scores or event.completion):
             return None
         delta: Json = {"content": text} if text else {}
-        if choice.calls:
+        if choice.calls and event.completion:
             delta["tool_calls"] = [{"index": at} | call for at, call in enumerate(choice.calls)]
         body = {"delta": delta} if self._chat else {"text": text}
         chunk = self._chunk([self._entry(index, event.scores, choice.offset) | body])

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from potluck.server.dialects.openai.tool_calls import CallFinder
+from potluck.data.replies.parser import CallFinder
 
 CALL = '{"name": "add", "arguments": {"a": "é"}}'
 
@@ -13,7 +13,7 @@ def find(text, size):
     finder = CallFinder({"add"})
     early = "".join(finder.push(text[start : start + size]) for start in range(0, len(text), size))
     rest, calls = finder.finish()
-    return early, rest, [json.loads(call["function"]["arguments"]) for call in calls]
+    return early, rest, [json.loads(call.arguments) for call in calls]
 
 
 @pytest.mark.parametrize("size", [1, 4, 999])

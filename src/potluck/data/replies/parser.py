@@ -2,9 +2,10 @@
 
 import json
 import re
-import secrets
 from collections.abc import Collection
 from typing import Any
+
+from potluck.data.replies.parts import ToolCall
 
 _TAG = "<tool_call>"
 _TAGGED = re.compile(rf"{_TAG}(.*?)(?:</tool_call>|$)", re.DOTALL)
@@ -28,7 +29,7 @@ class CallFinder:
         self._begun |= cut > 0
         return text[:cut]
 
-    def finish(self) -> tuple[str, list[dict[str, Any]]]:
+    def finish(self) -> tuple[str, list[ToolCall]]:
         """The rest of the text, and the calls. What is not a whole call to a known tool stays text."""
         tagged = _TAGGED.findall(self._held)
         try:
@@ -40,11 +41,10 @@ class CallFinder:
             return self._held, []
         return _TAGGED.sub("", self._held).strip() if tagged else "", calls
 
-    def _call(self, found: Any) -> dict[str, Any]:
+    def _call(self, found: Any) -> ToolCall:
         match found:
             case {"name": str(name), "arguments": dict(given)} | {"name": str(name), "parameters": dict(given)}:
                 if name not in self._names:
                     raise ValueError("not a known tool")
-                function = {"name": name, "arguments": json.dumps(given, ensure_ascii=False)}
-                return {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}  # Mistral wants nine
+                return ToolCall(name, json.dumps(given, ensure_ascii=False))
         raise ValueError("not a call")

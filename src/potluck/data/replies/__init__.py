@@ -1,0 +1,1 @@
+"""Parsing a reply into reasoning, content and tool calls."""
