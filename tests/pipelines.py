@@ -9,6 +9,7 @@ from potluck.checkpoint.locate import Checkpoint
 from potluck.formats import BF16
 from potluck.inference.decoding import Decoder, RequestState
 from potluck.inference.prefix_cache import CachedSequence
+from potluck.inference.sampler import Sampler
 from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
 from potluck.model.assemble import assemble, load_weights
@@ -68,7 +69,7 @@ class LazyCard(Accelerator):
 
 
 def greedy(pipeline, prompt):
-    text, decoder = RequestState(CachedSequence(pipeline), list(prompt), Sampling(), 256), Decoder(pipeline)
+    text, decoder = RequestState(CachedSequence(pipeline), list(prompt), Sampler(Sampling()), 256), Decoder(pipeline)
     while True:
         decoder.advance([text])
         yield text.tokens[-1]

@@ -3,8 +3,8 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from potluck.errors import UsageError
 from potluck.formats import QUANT_FORMATS
@@ -12,6 +12,7 @@ from potluck.units import parse_option, parse_size
 
 Size = str | int  # an integer is a number of bytes
 _MAX_THREADS = 256
+_MAX_BIAS = 100
 _DEVICE = re.compile(r"auto|cpu|mps|cuda|cuda:[0-9]{1,3}(,cuda:[0-9]{1,3})*")
 
 
@@ -73,6 +74,9 @@ class Sampling:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     seed: int = 0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # tokens, and what is added to their logits
 
     def __post_init__(self) -> None:
         for name, valid, expected in (
@@ -81,10 +85,22 @@ class Sampling:
             ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("min_p", 0 <= self.min_p <= 1, "between 0 and 1"),
             ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0"),
+            ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "between -2 and 2"),
+            ("presence_penalty", -2 <= self.presence_penalty <= 2, "between -2 and 2"),
             ("seed", self.seed >= 0, "0 or more"),
         ):
             if not valid:
                 raise UsageError(f"{name.replace('_', '-')} must be {expected}, not {getattr(self, name)}.")
+
+
+@dataclass(frozen=True)
+class NamedTool:
+    """As a `tool_choice`: the answer is one call of this function."""
+
+    name: str
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
 @dataclass(frozen=True)
@@ -103,8 +119,18 @@ class GenerationOptions:
     tools: Sequence[Mapping[str, Any]] = ()
     reasoning_effort: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None = None  # by token id, which JSON has as a string
+    schema: Mapping[str, Any] | None = None  # a JSON schema that the answer's content follows
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
 
     def __post_init__(self) -> None:
+        if self.tool_choice not in ("auto", "none", "required") and not isinstance(self.tool_choice, NamedTool):
+            raise UsageError(f"tool_choice must be auto, none or required, not {self.tool_choice!r}.")
         if "" in self.stops:
             raise UsageError("a stop string cannot be empty.")
         if self.max_tokens is not None and self.max_tokens < 1:
@@ -124,13 +150,23 @@ class GenerationOptions:
     @property
     def sampling(self) -> dict[str, Any]:
         """The fields of `Sampling` that were given."""
-        values = {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k, "seed": self.seed}
+        values = {field.name: getattr(self, field.name) for field in fields(Sampling)}
+        if self.logit_bias is not None:
+            values["logit_bias"] = tuple(_bias(token, bias) for token, bias in self.logit_bias.items())
         return {name: value for name, value in values.items() if value is not None}
 
 
 def check_quant(quant: str | None) -> None:
     if quant is not None and quant not in QUANT_FORMATS:
         raise UsageError(f"--quant must be int8 or int4, not {quant!r}.")
+
+
+def _bias(token: int | str, bias: float) -> tuple[int, float]:
+    if not re.fullmatch("[0-9]{1,9}", str(token)):
+        raise UsageError(f"logit-bias takes token ids, such as 504, not {token!r}.")
+    if not -_MAX_BIAS <= bias <= _MAX_BIAS:
+        raise UsageError(f"logit-bias must be between -{_MAX_BIAS} and {_MAX_BIAS}, not {bias}.")
+    return int(token), float(bias)
 
 
 def _bytes(option: str, size: Size) -> int:

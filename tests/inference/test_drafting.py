@@ -11,6 +11,7 @@ import potluck
 from families import FAMILIES, random_tokens, stock_greedy, write_checkpoint
 from pipelines import open_pipeline
 from potluck.checkpoint import hub
+from potluck.inference.sampler import Sampler
 from potluck.inference.speculative import candidates
 from potluck.inference.speculative.controller import DraftController
 from potluck.inference.speculative.drafters import DraftRequest, ModelDrafter, NgramDrafter, SelfDrafter
@@ -77,7 +78,9 @@ def test_ngrams_continue_the_longest_match():
     def propose(tokens):
         return [
             node.token
-            for node in NgramDrafter().propose(DraftRequest(None, tokens, Sampling(), 4, DraftController(16))).nodes
+            for node in NgramDrafter()
+            .propose(DraftRequest(None, tokens, Sampler(Sampling()), 4, DraftController(16)))
+            .nodes
         ]
 
     assert propose([1, 2, 3, 4, 9, 2, 7, 1, 2]) == [3, 4, 9, 2]

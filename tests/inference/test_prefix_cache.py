@@ -1,6 +1,7 @@
 from pipelines import open_pipeline
 from potluck.inference.decoding import Decoder, RequestState
 from potluck.inference.prefix_cache import PrefixCache
+from potluck.inference.sampler import Sampler
 from potluck.options import Sampling
 
 
@@ -10,6 +11,6 @@ def test_only_the_newest_sequences_are_kept(tiny):
         prefixes = PrefixCache(pipeline, kept=2)
         for prompt in prompts:
             cached = prefixes.take(prompt)
-            Decoder(pipeline).advance([RequestState(cached, list(prompt), Sampling(), 256)])
+            Decoder(pipeline).advance([RequestState(cached, list(prompt), Sampler(Sampling()), 256)])
             prefixes.put(cached)
         assert [len(prefixes.take(prompt)) for prompt in prompts] == [0, 12, 12]

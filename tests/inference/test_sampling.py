@@ -5,12 +5,17 @@ import torch
 from transformers import generation
 
 from potluck.errors import PotluckError, UsageError
+from potluck.inference import sampling
 from potluck.inference.defaults import read_defaults
-from potluck.inference.sampling import sample
+from potluck.inference.logits_processors import processors
 from potluck.options import Sampling
 
 LOGITS = torch.tensor([1.0, -0.5, 2.0, 0.3, 1.6, -2.0, 0.9, 0.0])
 HISTORY = [2, 1, 2]
+
+
+def sample(logits, settings, history, prompt_length=0):
+    return sampling.sample(logits, processors(settings, prompt_length, None), history)
 
 
 @pytest.mark.parametrize(

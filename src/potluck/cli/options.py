@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument
 
 from potluck.cli.groups import Group, option, panel
+from potluck.errors import UsageError
 from potluck.options import GenerationOptions, ModelSpec, Resources
 
 _memory, _answer = panel("Memory and devices"), panel("The answer")
@@ -48,6 +49,11 @@ class GenerationFlags:
     temperature: Annotated[float | None, _answer("T", "0 picks the likeliest token. Default: the model's own.")] = None
     top_p: Annotated[float | None, _answer("P", "Sample from the likeliest tokens that add up to P.")] = None
     top_k: Annotated[int | None, _answer("K", "Sample from the K likeliest; 0 is all.")] = None
+    min_p: Annotated[float | None, _answer("P", "Leave out tokens under P times as likely as the likeliest.")] = None
+    repetition_penalty: Annotated[float | None, _answer("X", "Above 1, avoid the prompt's and answer's tokens.")] = None
+    frequency_penalty: Annotated[float | None, _answer("X", "Lower a logit by X for each use in the answer.")] = None
+    presence_penalty: Annotated[float | None, _answer("X", "Lower a logit by X if the answer has the token.")] = None
+    logit_bias: Annotated[list[str] | None, _answer("ID=X", "Add X to a token's logit. Repeatable.")] = None
     stop: Annotated[list[str] | None, _answer("TEXT", "Stop before this text. Repeatable.")] = None
     seed: Annotated[int | None, _answer("N", "The same seed gives the same text.")] = None
 
@@ -56,7 +62,19 @@ def _resources(**flags: Any) -> Resources:
     return replace(Resources.parse(**flags), own_process=True)
 
 
+def generation_options(logit_bias: list[str] | None, **flags: Any) -> GenerationOptions:
+    return GenerationOptions(logit_bias=dict(map(_bias, logit_bias)) if logit_bias else None, **flags)
+
+
+def _bias(flag: str) -> tuple[str, float]:
+    token, _, bias = flag.partition("=")
+    try:
+        return token.strip(), float(bias)
+    except ValueError:
+        raise UsageError(f"--logit-bias takes a token id and a number, such as 504=-5, not {flag!r}.") from None
+
+
 Model = Annotated[ModelSpec, Group(ModelFlags, ModelSpec)]
 Budget = Annotated[Resources, Group(_ResourceFlags, _resources)]
-Generation = Annotated[GenerationOptions, Group(GenerationFlags, GenerationOptions)]
-ChatGeneration = Annotated[GenerationOptions, Group(GenerationFlags, GenerationOptions, without=("raw",))]
+Generation = Annotated[GenerationOptions, Group(GenerationFlags, generation_options)]
+ChatGeneration = Annotated[GenerationOptions, Group(GenerationFlags, generation_options, without=("raw",))]

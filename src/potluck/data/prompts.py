@@ -28,7 +28,7 @@ _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
 
 class Prompter:
     def __init__(self, folder: Path, name: str, context: int | None, vocabulary: int, trust_remote_code: bool) -> None:
-        self._name, self.context, self._vocabulary = name, context, vocabulary
+        self._name, self.context, self.vocabulary = name, context, vocabulary
         self.borrow: Callable[[int], AbstractContextManager[object]] = nullcontext  # makes room for so many bytes
         # Without these files transformers makes an empty tokenizer, and says nothing.
         if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
@@ -67,7 +67,7 @@ class Prompter:
         return tokens
 
     def check_known(self, token: int, source: str) -> None:
-        if token >= self._vocabulary:
+        if token >= self.vocabulary:
             word = self.tokenizer.convert_ids_to_tokens(token)
             raise UsageError(f"{source} holds the token {word!r}, which {self._name} has no embedding for.")
 

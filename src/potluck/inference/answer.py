@@ -21,7 +21,7 @@ class Answer:
     def __init__(self, request: Request, cached: CachedSequence, decode: Decode) -> None:
         pipeline, prompt = cached.pipeline, request.tokens
         limit = min(len(prompt) + (request.max_tokens or sys.maxsize), pipeline.context or sys.maxsize)
-        self.state = RequestState(cached, list(prompt), request.sampling, limit, request.top_scores)
+        self.state = RequestState(cached, list(prompt), request.new_sampler(), limit)
         self._request, self._text = request, ""
         self._tokens: list[int] = []
         self._detokenizer = Detokenizer(decode, request.stops, prompt[-_SPACING_TOKENS:] if request.continues else ())

@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from potluck.errors import StateLostError
 from potluck.inference.backlog import Backlog
 from potluck.inference.prefix_cache import CachedSequence
-from potluck.inference.sampler import Choice, Draw, choose, sampling_card
+from potluck.inference.sampler import Choice, Draw, Sampler, choose, sampling_card
 from potluck.inference.sampling import Score
 from potluck.inference.speculative.controller import DraftController
 from potluck.inference.speculative.drafters import Drafter, DraftRequest
 from potluck.inference.speculative.tree import ROOT, Tree
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.pipeline import Pipeline
-from potluck.options import Sampling
 from potluck.progress import Progress, silent
 
 
@@ -24,14 +23,13 @@ class RequestState:
 
     cached: CachedSequence
     tokens: list[int]
-    sampling: Sampling
+    sampler: Sampler
     limit: int  # the most tokens that it may come to
-    top_scores: int | None = None
-    scores: list[Score] = field(default_factory=list)  # of its newest tokens, if `top_scores` is set
+    scores: list[Score] = field(default_factory=list)  # of its newest tokens, if those are wanted
 
     def draw(self, path: list[int]) -> Draw:
         """How to sample the token that follows its own and then a drafted `path`."""
-        return Draw(self.sampling, self.tokens, path, self.top_scores)
+        return self.sampler.draw(self.tokens, path)
 
     def take(self, choice: Choice) -> int:
         """A choice's token. Its score is kept."""
@@ -56,6 +54,8 @@ class Decoder:
                 self.backlog.take_turn(self._step_s)
         start = time.perf_counter()
         self._advance(states, progress)
+        for state in states:
+            state.tokens += state.sampler.forced(state.tokens)[: state.limit - len(state.tokens)]
         self._step_s = time.perf_counter() - start
 
     def _advance(self, states: Sequence[RequestState], progress: Progress) -> None:
@@ -108,7 +108,7 @@ class Decoder:
         if not self.drafter or not controller.known or depth < 1 or not controller.most_nodes:
             return Tree()
         start = time.perf_counter()
-        tree = self.drafter.propose(DraftRequest(state.cached, state.tokens, state.sampling, depth, controller))
+        tree = self.drafter.propose(DraftRequest(state.cached, state.tokens, state.sampler, depth, controller))
         # A first draft may have had to read the prompt, which says nothing about the next ones.
         spent_s = min(time.perf_counter() - start, 2 * controller.seconds(1))
         count, _ = controller.choose([tree.nodes[index].path_prob for index in tree.ranked()], spent_s)

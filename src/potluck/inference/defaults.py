@@ -10,6 +10,8 @@ from potluck.checkpoint.safetensors import read_json
 from potluck.errors import UsageError
 from potluck.options import Sampling
 
+_RANDOM = {"temperature", "top_k", "top_p", "min_p"}  # the settings that mean nothing to greedy decoding
+
 
 @dataclass(frozen=True)
 class Defaults:
@@ -18,11 +20,11 @@ class Defaults:
     end_tokens: frozenset[int]
 
     def resolve(self, given: Mapping[str, Any]) -> Sampling:
-        """The user's settings over the model's. Asking for top-p or top-k turns sampling on."""
+        """The user's settings over the model's. Asking for top-p, top-k or min-p turns sampling on."""
         if given.get("temperature") == 0:
-            return Sampling()
+            return Sampling(**{name: given[name] for name in given.keys() - _RANDOM - {"seed"}})
         sampling = replace(self.sampling, **{"seed": secrets.randbits(63), **given})
-        return sampling if self.samples or given.keys() - {"seed"} else replace(sampling, temperature=0.0)
+        return sampling if self.samples or given.keys() & _RANDOM else replace(sampling, temperature=0.0)
 
 
 def read_defaults(folder: Path, other_end_tokens: list[Any]) -> Defaults:

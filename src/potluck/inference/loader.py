@@ -28,7 +28,7 @@ from potluck.model.pipeline import Pipeline
 from potluck.model.quantised import QuantisedCopy
 from potluck.model.stage import LocalStage, Stage
 from potluck.model.weight_map import Source
-from potluck.options import GenerationOptions
+from potluck.options import GenerationOptions, Sampling
 from potluck.planner.decide import Workload
 from potluck.planner.machine import Machine
 from potluck.planner.model_info import ModelInfo
@@ -84,6 +84,9 @@ class Loader:
         tokens = self.prompter.encode(prompt, options.system, options.raw, options.tools, options.template_options)
         continues = options.raw or not self.prompter.has_template
         sampling = self._defaults.resolve(options.sampling)
+        self._check_bias(sampling)
+        if options.schema is not None or options.tool_choice not in ("auto", "none"):
+            raise UsageError("structured output is not supported.")
         end_tokens = frozenset() if options.ignore_eos else self._defaults.end_tokens
         names = frozenset(tool.get("function", tool)["name"] for tool in options.tools)
         return Request(tokens, continues, sampling, options.max_tokens, options.stops, end_tokens, tool_names=names)
@@ -165,6 +168,11 @@ class Loader:
             return False
         decoder.drafter = SelfDrafter()
         return True
+
+    def _check_bias(self, sampling: Sampling) -> None:
+        for token, _ in sampling.logit_bias:
+            if token >= self.prompter.vocabulary:
+                raise UsageError(f"logit-bias has the token {token}, and the last is {self.prompter.vocabulary - 1}.")
 
     def _check_budget(self) -> ModelInfo:
         self.files.compile(self.spec.quant)

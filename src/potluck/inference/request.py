@@ -1,10 +1,12 @@
 """What a scheduler is asked, and what it gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from potluck.data.replies.parts import Part
+from potluck.inference.logits_processors import Constraint
+from potluck.inference.sampler import Sampler
 from potluck.inference.sampling import Score
 from potluck.options import Sampling
 from potluck.planner.decide import Workload
@@ -24,6 +26,11 @@ class Request:
     end_tokens: frozenset[int]
     top_scores: int | None = None  # the alternatives to give with each token's log-probability, if that is wanted
     tool_names: frozenset[str] = frozenset()
+    grammar: Callable[[], Constraint] | None = None  # compiled, it starts a constraint for each answer
+
+    def new_sampler(self) -> Sampler:
+        constraint = self.grammar() if self.grammar else None
+        return Sampler(self.sampling, len(self.tokens), constraint, self.top_scores)
 
     @property
     def workload(self) -> Workload:

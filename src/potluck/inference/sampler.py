@@ -11,7 +11,8 @@ import torch
 from potluck.backends.accelerator import Accelerator
 from potluck.backends.backend import Backend
 from potluck.backends.verdicts import Trial
-from potluck.inference.sampling import LEAST_LOGPROB, Score, check_peak, noise_source, noisy_scores, sample, score
+from potluck.inference.logits_processors import Constraint, LogitsProcessor, noise_source, processors
+from potluck.inference.sampling import LEAST_LOGPROB, Score, check_peak, noisy_scores, sample, score
 from potluck.options import Sampling
 
 Choice = tuple[int, Score | None]
@@ -33,23 +34,63 @@ class Draw:
     text: list[int]
     path: list[int] = field(default_factory=list)
     top_scores: int | None = None
+    prompt_length: int = 0
+    constraint: Constraint | None = None
 
     @property
     def history(self) -> list[int]:
         return self.text + self.path if self.path else self.text
 
+    @property
+    def processors(self) -> list[LogitsProcessor]:
+        return processors(self.sampling, self.prompt_length, self.constraint)
+
+    @property
+    def needs_cpu(self) -> bool:
+        """Whether it has a processor that a card's kernels lack."""
+        sampling = self.sampling
+        return bool(self.constraint or sampling.logit_bias or sampling.frequency_penalty or sampling.presence_penalty)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """How one running request chooses its tokens. In each method, `text` is its prompt and its answer so far."""
+
+    sampling: Sampling
+    prompt_length: int = 0
+    constraint: Constraint | None = None
+    top_scores: int | None = None
+
+    def draw(self, text: list[int], path: list[int]) -> Draw:
+        """How to sample the token that follows `text` and then a drafted `path`."""
+        return Draw(self.sampling, text, path, self.top_scores, self.prompt_length, self.constraint)
+
+    def forced(self, text: list[int], path: Sequence[int] = ()) -> list[int]:
+        """The next tokens that are known without logits. There are none if their scores are wanted."""
+        if not self.constraint or self.top_scores is not None:
+            return []
+        return self.constraint.forced([*text[self.prompt_length :], *path])
+
+    def allowed(self, text: list[int], path: Sequence[int]) -> int:
+        """How many of a drafted path's tokens could be sampled."""
+        return self.constraint.allowed(text[self.prompt_length :], path) if self.constraint else len(path)
+
 
 def choose(backend: Backend, logits: torch.Tensor, draws: Sequence[Draw]) -> Callable[[int], Choice]:
     """A function from a row's number to its token, and its score if that is wanted."""
-    if card := sampling_card(backend, logits.shape[1]):
+    cpu_rows = [row for row, draw in enumerate(draws) if draw.needs_cpu]
+    if len(cpu_rows) < len(draws) and (card := sampling_card(backend, logits.shape[1])):
         with _unless_full(card):
-            return _choose_on_card(card, logits, draws)
-    return functools.partial(_choose_on_cpu, logits.cpu(), draws)
+            on_card = _choose_on_card(card, logits, draws)
+            copies = dict(zip(cpu_rows, logits[cpu_rows].cpu(), strict=True)) if cpu_rows else {}
+            return lambda row: _choose_on_cpu(copies[row], draws[row]) if row in copies else on_card(row)
+    in_ram = logits.cpu()
+    return lambda row: _choose_on_cpu(in_ram[row], draws[row])
 
 
 def shortlist(backend: Backend, logits: torch.Tensor, draws: Sequence[Draw], count: int) -> list[Shortlist]:
     """The `count` tokens of each row that come nearest to being sampled."""
-    if card := sampling_card(backend, logits.shape[1]):
+    if not any(draw.needs_cpu for draw in draws) and (card := sampling_card(backend, logits.shape[1])):
         with _unless_full(card):
             return _shortlist_on_card(card, logits, draws, count)
     return _shortlist_on_cpu(logits.cpu(), draws, count)
@@ -74,14 +115,13 @@ def _unless_full(card: Accelerator) -> Iterator[None]:
             raise
 
 
-def _choose_on_cpu(logits: torch.Tensor, draws: Sequence[Draw], row: int) -> Choice:
-    draw = draws[row]
-    token = sample(logits[row], draw.sampling, draw.history)
-    return token, None if draw.top_scores is None else score(logits[row], token, draw.top_scores)
+def _choose_on_cpu(logits: torch.Tensor, draw: Draw) -> Choice:
+    token = sample(logits, draw.processors, draw.history)
+    return token, None if draw.top_scores is None else score(logits, token, draw.top_scores)
 
 
 def _shortlist_on_cpu(logits: torch.Tensor, draws: Sequence[Draw], count: int) -> list[Shortlist]:
-    scores = (noisy_scores(row, draw.sampling, draw.history) for row, draw in zip(logits, draws, strict=True))
+    scores = (noisy_scores(row, draw.processors, draw.history) for row, draw in zip(logits, draws, strict=True))
     best = [torch.from_numpy(row).topk(count) for row in scores]
     return [(row.indices.tolist(), row.values) for row in best]
 

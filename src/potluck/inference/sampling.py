@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from potluck.errors import PotluckError
-from potluck.options import Sampling
+from potluck.inference.logits_processors import LogitsProcessor
 
 LEAST_LOGPROB = -9999  # JSON has no infinity
 
@@ -28,46 +28,23 @@ def score(logits: torch.Tensor, token: int, count: int) -> Score:
     return Score(token, float(values[token]), list(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
 
 
-def sample(logits: torch.Tensor, sampling: Sampling, history: Sequence[int]) -> int:
+def sample(logits: torch.Tensor, steps: Sequence[LogitsProcessor], history: Sequence[int]) -> int:
     """The token that follows `history`."""
-    if sampling.temperature == 0 and sampling.repetition_penalty == 1:
+    if not steps:
         values = logits.numpy()
         token = int(values.argmax())  # which finds a NaN too
         check_peak(values[token])
         return token
-    return int(noisy_scores(logits, sampling, history).argmax())
+    return int(noisy_scores(logits, steps, history).argmax())
 
 
-def noisy_scores(logits: torch.Tensor, sampling: Sampling, history: Sequence[int]) -> np.ndarray:
-    """Scores whose argmax is the sample, by the Gumbel-max trick. The filters apply in transformers' order."""
+def noisy_scores(logits: torch.Tensor, steps: Sequence[LogitsProcessor], history: Sequence[int]) -> np.ndarray:
+    """Scores whose argmax is the sample."""
     scores = logits.numpy().astype(np.float64)
     check_peak(scores.max())
-    if sampling.repetition_penalty != 1:
-        seen = np.unique(history)
-        penalty = np.where(scores[seen] < 0, sampling.repetition_penalty, 1 / sampling.repetition_penalty)
-        scores[seen] *= penalty
-    if sampling.temperature == 0:
-        return scores
-
-    with np.errstate(over="ignore"):
-        scores = (scores - scores.max()) / sampling.temperature
-    floor = math.log(sampling.min_p) if sampling.min_p else -math.inf
-    kept = np.partition(scores, -sampling.top_k)[-sampling.top_k :] if 0 < sampling.top_k < len(scores) else scores
-    if sampling.top_p < 1:
-        kept = np.sort(kept)[::-1]
-        mass = np.exp(kept).cumsum()
-        kept = kept[: np.searchsorted(mass, sampling.top_p * mass[-1]) + 1]
-    candidates = np.flatnonzero(scores >= max(floor, kept.min()))
-    # The largest of score plus Gumbel noise is a sample of the softmax. Each token's noise is fixed by its id.
-    uniform = noise_source(sampling, len(history)).random(len(scores))[candidates]
-    noisy = np.full_like(scores, -np.inf)
-    with np.errstate(divide="ignore"):
-        noisy[candidates] = scores[candidates] - np.log(-np.log(uniform))
-    return noisy
-
-
-def noise_source(sampling: Sampling, position: int) -> np.random.Generator:
-    return np.random.default_rng([sampling.seed, position])
+    for step in steps:
+        scores = step(history, scores)
+    return scores
 
 
 def check_peak(largest_logit: float) -> None:

@@ -24,7 +24,7 @@ _TOKENS = "1M"
 _SIZE = re.compile(r"[0-9.]+ ?[mbt]", re.IGNORECASE)
 _training = panel("Training")
 # These change no speed, and only go into the command that is advised.
-_PassedOn = Annotated[GenerationOptions, Group(options.GenerationFlags, GenerationOptions, hidden=True)]
+_PassedOn = Annotated[GenerationOptions, Group(options.GenerationFlags, options.generation_options, hidden=True)]
 
 
 class _TrainFlags:
@@ -88,7 +88,7 @@ def main(
         else:
             answer = RunningAdvisor(subject, testbed, context).answer()
             given = {"draft": None if spec.draft == "auto" else spec.draft, "adapter": spec.adapter}
-            given |= {name: value for name, value in asdict(generation).items() if name != "tools"}
+            given |= {name: flags[name] for name in options.GenerationFlags.__annotations__}
     terminal.close()
     given |= {name: flags[name] for name in ("ram", "vram", "device", "threads", "pool", "trust_remote_code")}
     if given["device"] == "auto":

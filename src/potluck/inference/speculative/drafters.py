@@ -8,12 +8,11 @@ from typing import Protocol
 import numpy as np
 
 from potluck.inference.prefix_cache import CachedSequence
-from potluck.inference.sampler import Draw, shortlist
+from potluck.inference.sampler import Sampler, shortlist
 from potluck.inference.speculative.controller import DraftController, Timing
 from potluck.inference.speculative.tree import ROOT, Tree
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.pipeline import Pipeline
-from potluck.options import Sampling
 
 # How often a token repeats after a match of each length. These are priors: the controller rescales them.
 _REPEATS = (0.0, 0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85)
@@ -29,7 +28,7 @@ class DraftRequest:
 
     cached: CachedSequence
     tokens: list[int]
-    sampling: Sampling
+    sampler: Sampler
     depth: int  # the most tokens on a path
     controller: DraftController
 
@@ -51,8 +50,10 @@ class NgramDrafter:
             ends, matched = longer, matched + 1
         if matched:
             period, node = request.tokens[ends[-1] + 1 :], ROOT
-            for depth in range(min(request.depth, request.controller.most_nodes)):
-                node = tree.add(period[depth % len(period)], node, _REPEATS[min(matched + depth, len(_REPEATS) - 1)])
+            count = min(request.depth, request.controller.most_nodes)
+            guesses = [period[depth % len(period)] for depth in range(count)]
+            for depth in range(request.sampler.allowed(request.tokens, guesses)):
+                node = tree.add(guesses[depth], node, _REPEATS[min(matched + depth, len(_REPEATS) - 1)])
         return tree
 
 
@@ -81,7 +82,7 @@ class _TreeBuilder:
             wanted = range(len(fresh) - len(leaves), len(fresh))
             logits = pipeline.forward(fresh, replace(batch, stand_in=self._self_draft), wanted)
             # The noise is that of the target model, so the draft can predict even a random choice.
-            draws = [Draw(request.sampling, request.tokens, tree.path(leaf)) for leaf in leaves]
+            draws = [request.sampler.draw(request.tokens, tree.path(leaf)) for leaf in leaves]
             best = shortlist(pipeline.head_backend, logits[:, :vocabulary], draws, min(8, vocabulary))
             for leaf, (tokens, scores) in zip(leaves, best, strict=True):
                 draft_probs = (scores * self._sharpness).softmax(0).tolist()
