@@ -78,7 +78,7 @@ def test_only_the_families_tested_here_skip_the_self_check():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_half_precision_stays_near_stock(tiny, stock, family, card, dtype):
     card = {"lazy": LazyCard, "cuda": lambda: Cuda(0), "mps": Metal}[card]()
-    if dtype == torch.bfloat16 and not card.has_bf16:
+    if dtype == torch.bfloat16 and not card.has_bf16 and not isinstance(card, LazyCard):
         pytest.skip("this card has no bf16")
     expected = stock_logits(stock(family), LONG)
     with open_pipeline(tiny(family), cards=(card,), dtype=dtype) as pipeline:
