@@ -28,11 +28,11 @@ def main(
     name = shown_name(spec.model)
     with start.starting(spec, resources, terminal) as (machine, new_loader):
         from potluck.server import routes, server
-        from potluck.server.dialects.openai.convert import Converter
+        from potluck.server.converter import Converter
         from potluck.server.engine import Engine
 
         api = routes.Routes(name)
-        server.start_server(port.listening, api.app, access.api_key, port.names)
+        server.start_server(port.listening, api, access.api_key, port.names, routes.refuse)
         machine.reserved_bytes = server.SERVING_BYTES
         loader = new_loader()
     loader.request("Hello", generation)  # fails before the download
@@ -40,7 +40,7 @@ def main(
     engine = Engine(loaded.new_scheduler())
     about = {"chats": loader.prompter.has_template, "model_bytes": loaded.model_bytes}
     drafts_from = loaded.drafts_from and shown_name(loaded.drafts_from)
-    api.open(Converter(loader, name, generation), engine, about | {"drafts_from": drafts_from})
+    api.open(Converter(loader, generation), engine, about | {"drafts_from": drafts_from})
     note(f"Serving {name}. Chat with it at {port.url}/, or give apps this as their base URL:")
     print(f"{port.url}/v1", flush=True)
     debug = terminal.flags["debug"]

@@ -7,14 +7,20 @@ from collections.abc import Collection
 import uvicorn
 from starlette.types import ASGIApp
 
-from potluck.server.guard import Guard
+from potluck.server.guard import Guard, Refuse
 from potluck.units import MIB
 
 SERVING_BYTES = 48 * MIB  # for requests as they are read, and as they wait
 
 
-def start_server(listening: socket.socket, app: ASGIApp, api_key: str | None, names: Collection[str]) -> None:
-    guarded = Guard(app, api_key, names)
+def start_server(
+    listening: socket.socket,
+    app: ASGIApp,
+    api_key: str | None,
+    names: Collection[str],
+    refuse: Refuse = lambda _, error: error.response(),
+) -> None:
+    guarded = Guard(app, api_key, names, refuse)
     config = uvicorn.Config(
         guarded, lifespan="off", ws="none", log_level="error", proxy_headers=False, server_header=False
     )

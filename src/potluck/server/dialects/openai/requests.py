@@ -1,11 +1,17 @@
 """The bodies of OpenAI's requests, as far as potluck can honour them. Anything else is refused, never ignored."""
 
-import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from potluck.errors import UsageError
+from potluck.server.dialects.dialect import Body, Start, Writer
+from potluck.server.dialects.events import Call
+from potluck.server.dialects.openai.responses import ChatWriter, CompletionWriter, Wanted
+from potluck.server.dialects.query import Message, Query
+
 MOST_CHOICES = 16
+_COMPLETION_TOKENS = 16  # OpenAI's default
 _Stop = Annotated[str, Field(max_length=256)]
 _LABELS = ("user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")  # change no answer
 
@@ -14,7 +20,7 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class _Body(BaseModel):
+class _Body(Body):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     _neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
         "frequency_penalty": (0,),
@@ -61,10 +67,28 @@ class _Body(BaseModel):
             given |= {"top_p": None, "temperature": 0}
         return {name: value for name, value in given.items() if value is not None}
 
+    def _wanted(self, scores: bool) -> Wanted:
+        return Wanted(self.n, scores, bool(self.stream_options.get("include_usage")))
+
 
 class CompletionBody(_Body):
     prompt: Annotated[list[str], Field(min_length=1, max_length=MOST_CHOICES), BeforeValidator(_listed)]
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+
+    def query(self) -> Query:
+        if len(self.prompt) * self.n > MOST_CHOICES:
+            raise UsageError(f"a request can have up to {MOST_CHOICES} choices, over all its prompts.")
+        return Query(
+            texts=self.prompt,
+            options=self.settings(),
+            stream=self.stream,
+            choices=self.n,
+            top_scores=self.logprobs,
+            default_max_tokens=_COMPLETION_TOKENS,
+        )
+
+    def writer(self, start: Start) -> Writer:
+        return CompletionWriter(start, self._wanted(self.logprobs is not None))
 
 
 class _TextPart(BaseModel):
@@ -96,22 +120,10 @@ class _Message(BaseModel):
             return message | {"content": [{"type": "text", "text": message.get("content") or ""}]}
         return message
 
-    def for_template(self) -> dict[str, Any]:
-        """The message for a chat template, which takes text as one string, and a call's arguments as an object."""
-        fields = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-        fields["role"] = "system" if self.role == "developer" else self.role
-        fields["content"] = "\n".join(part.text for part in self.content)
-        for call in self.tool_calls or ():
-            function = {"name": call.function.name, "arguments": _parsed(call)}
-            fields.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
-        return fields
-
-
-def _parsed(call: _Call) -> Any:
-    try:
-        return json.loads(call.function.arguments)
-    except (ValueError, RecursionError):
-        return call.function.arguments
+    def convert(self) -> Message:
+        calls = [Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()]
+        role = "system" if self.role == "developer" else self.role
+        return Message(role, "\n".join(part.text for part in self.content), "", calls, self.tool_call_id, self.name)
 
 
 class _Signature(BaseModel):
@@ -141,5 +153,15 @@ class ChatBody(_Body):
         self.tools = self.tools if self.tool_choice == "auto" else []
         return self
 
+    def query(self) -> Query:
+        tools = [tool.model_dump(exclude_none=True) for tool in self.tools]
+        return Query(
+            messages=[message.convert() for message in self.messages],
+            options=self.settings() | {"tools": tools, "parallel_tool_calls": self.parallel_tool_calls},
+            stream=self.stream,
+            choices=self.n,
+            top_scores=self.top_logprobs if self.logprobs else None,
+        )
 
-Body = ChatBody | CompletionBody
+    def writer(self, start: Start) -> Writer:
+        return ChatWriter(start, self._wanted(self.logprobs))

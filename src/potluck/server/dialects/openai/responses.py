@@ -1,119 +1,150 @@
-"""Answers in OpenAI's shapes. A whole one is the sum of what would have been streamed."""
+"""The replies of OpenAI's chat and completions."""
 
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
-from potluck.data.replies.parts import Content, ToolCall
-from potluck.inference.request import Output, Request
-from potluck.inference.sampling import Score
-from potluck.server.dialects.openai.requests import Body, ChatBody
-
-Json = dict[str, Any]
-
-
-@dataclass
-class _Choice:
-    text: str = ""
-    offset: int = 0  # of the next token in the text, for a stream's log-probabilities
-    scores: list[Score] = field(default_factory=list)
-    calls: list[Json] = field(default_factory=list)
-    finish_reason: str | None = None
+from potluck.server.api_error import ApiError
+from potluck.server.dialects.dialect import Start, Writer, sse
+from potluck.server.dialects.events import Call, End, Event, Json, TokenScore
 
 
-def _call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}  # Mistral wants nine
+@dataclass(frozen=True)
+class Wanted:
+    """What a body asks of its reply's form."""
+
+    choices: int  # for each prompt
+    scores: bool
+    streamed_usage: bool
 
 
-class Reply:
-    """The answer to one body, with a choice for each of `requests`. `spell` gives one token's text."""
+class _Writer(Writer):
+    _id_prefix: ClassVar[str]
+    _whole_kind: ClassVar[str]
+    _chunk_kind: ClassVar[str]
 
-    def __init__(self, model: str, body: Body, requests: Sequence[Request], spell: Callable[[int], str]) -> None:
-        self._chat, self._spell = isinstance(body, ChatBody), spell  # the body is large, and is not kept
-        self.streams, self.with_usage = body.stream, body.stream_options.get("include_usage")
-        self._scored = requests[0].top_scores is not None
-        self._most_calls = None if body.parallel_tool_calls else 1
-        self._prompt_tokens = sum(len(one.tokens) for one in requests[:: body.n])
-        self._tokens = self.kept_scores = 0
-        id = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
-        self._head: Json = {"id": id, "model": model, "created": int(time.time())}
-        self._choices = [_Choice() for _ in requests]
+    def __init__(self, start: Start, wanted: Wanted) -> None:
+        self._head = {
+            "id": f"{self._id_prefix}-{secrets.token_hex(12)}",
+            "model": start.model,
+            "created": int(time.time()),
+        }
+        self._start, self._wanted = start, wanted
+        self._ends: dict[int, End] = {}
 
-    @property
-    def finished(self) -> bool:
-        return all(choice.finish_reason for choice in self._choices)
+    def write(self, event: Event) -> Iterator[str]:
+        yield self._chunk([self._choice(event) | self._delta(event)])
 
-    def opening(self) -> list[Json]:
-        start = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-        return [self._chunk([{"index": index} | start]) for index in range(len(self._choices))] if self._chat else []
+    def closing(self) -> Iterator[str]:
+        if self._wanted.streamed_usage:
+            yield self._chunk([], usage=self._usage())
+        yield "data: [DONE]\n\n"
 
-    def take(self, index: int, event: Output) -> Json | None:
-        """Add a choice's output. Return the chunk to stream, if there is one."""
-        choice = self._choices[index]
-        text = "".join(part.text for part in event.parts if isinstance(part, Content))
-        choice.calls += [_call(part) for part in event.parts if isinstance(part, ToolCall)]
-        if event.completion:
-            choice.calls = choice.calls[: self._most_calls]
-            self._tokens += len(event.completion.token_ids)
-            choice.finish_reason = "tool_calls" if choice.calls else event.completion.finish_reason
-        if not self.streams:
-            choice.text += text
-            choice.scores += event.scores
-            self.kept_scores += sum(1 + len(score.top) for score in event.scores)
-            return None
-        if not (text or event.scores or event.completion):
-            return None
-        delta: Json = {"content": text} if text else {}
-        if choice.calls and event.completion:
-            delta["tool_calls"] = [{"index": at} | call for at, call in enumerate(choice.calls)]
-        body = {"delta": delta} if self._chat else {"text": text}
-        chunk = self._chunk([self._entry(index, event.scores, choice.offset) | body])
-        choice.offset += sum(len(self._spell(score.token)) for score in event.scores)
-        return chunk
+    def failure(self, error: ApiError) -> Iterator[str]:
+        yield sse(error.body)
 
-    def usage_chunk(self) -> Json:
-        return self._chunk([]) | {"usage": self._usage()}
+    def whole(self, answers: Sequence[Event]) -> Json:
+        choices = [self._choice(answer) | self._answer(answer) for answer in answers]
+        return self._head | {"object": self._whole_kind, "choices": choices, "usage": self._usage()}
 
-    def whole(self) -> Json:
-        choices = []
-        for index, choice in enumerate(self._choices):
-            message: Json = {"role": "assistant", "content": choice.text}
-            if choice.calls:
-                message |= {"content": choice.text.strip() or None, "tool_calls": choice.calls}
-            body = {"message": message} if self._chat else {"text": choice.text}
-            choices.append(self._entry(index, choice.scores, 0) | body)
-        kind = "chat.completion" if self._chat else "text_completion"
-        return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
+    @abstractmethod
+    def _answer(self, answer: Event) -> Json: ...
 
-    def _chunk(self, choices: list[Json]) -> Json:
-        return self._head | {"object": "chat.completion.chunk" if self._chat else "text_completion", "choices": choices}
+    @abstractmethod
+    def _delta(self, event: Event) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, event: Event) -> Json: ...
+
+    def _chunk(self, choices: list[Json], **more: Json) -> str:
+        return sse(self._head | {"object": self._chunk_kind, "choices": choices} | more)
+
+    def _choice(self, event: Event) -> Json:
+        if event.end:
+            self._ends[event.choice] = event.end
+        logprobs = self._logprobs(event) if self._wanted.scores else None
+        return {"index": event.choice, "logprobs": logprobs, "finish_reason": event.end and event.end.reason}
 
     def _usage(self) -> Json:
-        prompt, own = self._prompt_tokens, self._tokens
-        return {"prompt_tokens": prompt, "completion_tokens": own, "total_tokens": prompt + own}
-
-    def _entry(self, index: int, scores: Sequence[Score], offset: int) -> Json:
-        logprobs = self._logprobs(scores, offset) if self._scored else None
-        return {"index": index, "logprobs": logprobs, "finish_reason": self._choices[index].finish_reason}
-
-    def _logprobs(self, scores: Sequence[Score], offset: int) -> Json:
-        if self._chat:
-            return {"content": [self._token(one.token, one.logprob) | self._alternatives(one) for one in scores]}
-        texts = [self._spell(one.token) for one in scores]
+        """A prompt counts once, however many choices it has."""
+        firsts = [end for choice, end in self._ends.items() if choice % self._wanted.choices == 0]
+        prompt = sum(end.prompt_tokens for end in firsts)
+        completion = sum(len(end.token_ids) for end in self._ends.values())
         return {
-            "tokens": texts,
-            "token_logprobs": [one.logprob for one in scores],
-            "top_logprobs": [{self._spell(token): value for token, value in reversed(one.top)} for one in scores],
-            "text_offset": list(itertools.accumulate(map(len, texts), initial=offset))[:-1],
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(end.cached_tokens for end in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(end.reasoning_tokens for end in self._ends.values())},
         }
 
-    def _alternatives(self, score: Score) -> Json:
-        return {"top_logprobs": [self._token(*pair) for pair in score.top]}
 
-    def _token(self, token: int, logprob: float) -> Json:
-        text = self._spell(token)
-        return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+class ChatWriter(_Writer):
+    _id_prefix, _whole_kind, _chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, start: Start, wanted: Wanted) -> None:
+        super().__init__(start, wanted)
+        self._calls = Counter[int]()  # that each choice has streamed
+
+    def opening(self) -> Iterable[str]:
+        first = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        return [self._chunk([{"index": index} | first]) for index in range(len(self._start.prompt_tokens))]
+
+    def _answer(self, answer: Event) -> Json:
+        message: Json = {"role": "assistant", "content": answer.content}
+        if answer.reasoning:
+            message["reasoning_content"] = answer.reasoning
+        if answer.calls:
+            message["content"] = answer.content.strip() or None
+            message["tool_calls"] = [_call(call) for call in answer.calls]
+        return {"message": message}
+
+    def _delta(self, event: Event) -> Json:
+        numbered = enumerate(event.calls, self._calls[event.choice])
+        calls = [{"index": index} | _call(call) for index, call in numbered]
+        self._calls[event.choice] += len(calls)
+        delta = {"reasoning_content": event.reasoning, "content": event.content, "tool_calls": calls}
+        return {"delta": {key: value for key, value in delta.items() if value}}
+
+    def _logprobs(self, event: Event) -> Json:
+        return {"content": chat_logprobs(event.scores)}
+
+
+class CompletionWriter(_Writer):
+    _id_prefix, _whole_kind, _chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, start: Start, wanted: Wanted) -> None:
+        super().__init__(start, wanted)
+        self._offsets = Counter[int]()  # of each choice's next token in its text
+
+    def _answer(self, answer: Event) -> Json:
+        return {"text": answer.content}
+
+    def _delta(self, event: Event) -> Json:
+        return {"text": event.content}
+
+    def _logprobs(self, event: Event) -> Json:
+        texts = [score.text for score in event.scores]
+        offsets = list(itertools.accumulate(map(len, texts), initial=self._offsets[event.choice]))
+        self._offsets[event.choice] = offsets.pop()
+        # Tokens that are parts of characters are spelled alike, and the likeliest of them is kept.
+        tops = [None if score.logprob is None else dict(reversed(score.top)) for score in event.scores]
+        logprobs = [score.logprob for score in event.scores]
+        return {"tokens": texts, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
+
+
+def chat_logprobs(scores: Sequence[TokenScore]) -> list[Json]:
+    return [_token(one.text, one.logprob) | {"top_logprobs": [_token(*pair) for pair in one.top]} for one in scores]
+
+
+def _token(text: str, logprob: float | None) -> Json:
+    return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+
+
+def _call(call: Call) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
