@@ -25,6 +25,7 @@ class Request:
     stops: tuple[str, ...]
     end_tokens: frozenset[int]
     top_scores: int | None = None  # the alternatives to give with each token's log-probability, if that is wanted
+    prompt_scores: bool = False  # whether the prompt's own log-probabilities are wanted too
     tool_names: frozenset[str] = frozenset()
     grammar: Callable[[], Constraint] | None = None  # compiled, it starts a constraint for each answer
 
@@ -64,3 +65,4 @@ class Output:
     completion: Completion | None
     tokens: int = 0
     parts: Sequence[Part] = ()  # the same text, parsed
+    prompt_scores: Sequence[Score] = ()  # in the first output: for each of the prompt's tokens but the first
