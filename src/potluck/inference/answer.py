@@ -71,5 +71,6 @@ class Answer:
             passes=pipeline.passes - self._passes,
             bytes_read=pipeline.reader.bytes_read - self._bytes_read,
             peak_ram_bytes=peak_resident_bytes(),
+            cached_tokens=self.state.cached.cached_tokens,
             stop_string=self._detokenizer.stop_string,
         )

@@ -52,6 +52,7 @@ class Completion:
     passes: int
     bytes_read: int  # of weights, from the disk
     peak_ram_bytes: int
+    cached_tokens: int = 0  # of the prompt's, those that came from the prefix cache
     reasoning_tokens: int = 0  # of `token_ids`
     stop_string: str | None = None  # the one that ended the answer
 

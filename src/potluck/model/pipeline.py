@@ -40,6 +40,7 @@ class Pipeline:
         self.stages, self.hooks = stages, hooks
         self.context, self.rope_switch = meta.context, meta.rope_switch
         self.vocabulary, self.takes_trees = info.vocabulary, not any(meta.recurrent) and not info.scored_bytes
+        self.is_recurrent = any(meta.recurrent)
         self.passes = 0  # forward passes, not counting the self-draft's
         self.stage_seconds = dict.fromkeys(stages, 0.0)
         self.epoch = 0  # counts the times that every sequence was dropped
