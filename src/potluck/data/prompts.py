@@ -26,6 +26,10 @@ _PLAIN_TEMPLATE = (
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
 
 
+class TokenIds(list[int]):
+    """A prompt that is tokenised already."""
+
+
 class Prompter:
     def __init__(self, folder: Path, name: str, context: int | None, vocabulary: int, trust_remote_code: bool) -> None:
         self._name, self.context, self.vocabulary = name, context, vocabulary
@@ -46,14 +50,16 @@ class Prompter:
 
     def encode(
         self,
-        prompt: Prompt,
+        prompt: Prompt | TokenIds,
         system: str | None = None,
         raw: bool = False,
         tools: Tools = (),
         options: Variables | None = None,
     ) -> list[int]:
         """A string is one user turn, unless `raw` is set or the model has no template; then it is text to continue."""
-        if isinstance(prompt, str) and system is None and (raw or not self.has_template):
+        if isinstance(prompt, TokenIds):
+            tokens = self._checked_ids(prompt)
+        elif isinstance(prompt, str) and system is None and (raw or not self.has_template):
             tokens = self._tokenize(prompt, add_special_tokens=True)
             if not tokens and self.tokenizer.bos_token_id is not None:
                 return [self.tokenizer.bos_token_id]
@@ -65,6 +71,12 @@ class Prompter:
             raise UsageError("the prompt is empty.")
         self.check_known(max(tokens), "the prompt")
         return tokens
+
+    def count(self, prompt: Prompt, system: str | None, tools: Tools, options: Variables) -> int:
+        """The tokens of a chat, which may be too long for the context."""
+        text = self._render(prompt, system, tools, options)
+        pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
+        return sum(1 for _ in self.encode_pieces(pieces))
 
     def check_known(self, token: int, source: str) -> None:
         if token >= self.vocabulary:
@@ -197,6 +209,15 @@ class Prompter:
         if self.context and len(tokens) >= self.context:
             raise self._too_long(f"{len(tokens):,}")
         return tokens
+
+    def _checked_ids(self, tokens: TokenIds) -> list[int]:
+        known = min(self.vocabulary, len(self.tokenizer))
+        for token in tokens:
+            if not 0 <= token < known:
+                raise UsageError(f"the prompt has the token {token}, and those of {self._name} are 0 to {known - 1}.")
+        if self.context and len(tokens) >= self.context:
+            raise self._too_long(f"{len(tokens):,}")
+        return list(tokens)
 
     def _continuation(self, before: str, text: str) -> list[int]:
         """Some tokenizers put a space before a text, which a word in front takes up."""

@@ -48,7 +48,9 @@ class Answer:
                 break
         self._text += piece
         new = self._tokens[before:]
-        scores = [score for score in self.state.scores[: len(new)] if score.token not in request.end_tokens]
+        scores = self.state.scores[: len(new)]
+        if not request.prompt_scores:  # evaluation harnesses cut off the last score, and take it to be the answer's
+            scores = [score for score in scores if score.token not in request.end_tokens]
         self.state.scores.clear()
         completion = self._completion(reason, load_s) if reason else None
         return Output(piece, scores, completion, len(new), parts=self._parse(piece, is_last=bool(reason)))

@@ -10,7 +10,7 @@ from typing import Protocol
 from potluck.backends.accelerator import explaining_full
 from potluck.checkpoint.adapter import Adapter
 from potluck.checkpoint.locate import Checkpoint, LocatedModel, local_copy
-from potluck.data.prompts import Prompt
+from potluck.data.prompts import Prompt, TokenIds
 from potluck.errors import PotluckError, UsageError
 from potluck.inference.backlog import Backlog, Job
 from potluck.inference.decoding import Decoder
@@ -80,7 +80,7 @@ class Loader:
         self._unmade: QuantisedCopy | None = None  # the self-draft's weights, if they are still to be made
         self._check_budget()
 
-    def request(self, prompt: Prompt, options: GenerationOptions) -> Request:
+    def request(self, prompt: Prompt | TokenIds, options: GenerationOptions) -> Request:
         tokens = self.prompter.encode(prompt, options.system, options.raw, options.tools, options.template_options)
         continues = options.raw or not self.prompter.has_template
         sampling = self._defaults.resolve(options.sampling)

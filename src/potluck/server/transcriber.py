@@ -41,7 +41,7 @@ class Transcriber:
             reason="tool_calls" if self._has_called else completion.finish_reason,
             stop_string=completion.stop_string,
             prompt_tokens=completion.prompt_tokens,
-            cached_tokens=0,
+            cached_tokens=completion.cached_tokens,
             token_ids=completion.token_ids,
             reasoning_tokens=completion.reasoning_tokens,
             prompt_s=completion.first_token_s,
