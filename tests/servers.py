@@ -18,11 +18,17 @@ WITH_TOOLS = (
 
 
 def watched(folder):
-    """Log each pass, and hold passes while a file is there. A script stands in for a model that calls tools."""
+    """Log each pass. While their files are there: hold passes, follow a script, and send keep-alives at once."""
     from potluck.inference import sampler
     from potluck.model.pipeline import Pipeline
+    from potluck.server import exchange
 
-    forward, sample = Pipeline.forward, sampler.sample
+    forward, sample, submit = Pipeline.forward, sampler.sample, exchange.Exchange.__init__
+    waits = exchange._QUIET_S, exchange._STATUS_S
+
+    def timed(self, *arguments):
+        exchange._QUIET_S, exchange._STATUS_S = (0.01, 0.01) if (folder / "impatient").exists() else waits
+        submit(self, *arguments)
 
     def logged(self, tokens, step, *rest):
         until(lambda: not (folder / "hold").exists())
@@ -34,7 +40,7 @@ def watched(folder):
         script = json.loads(path.read_text()) if (path := folder / "script").exists() else {}
         return script.get(str(len(history)), sample(logits, sampling, history))
 
-    Pipeline.forward, sampler.sample = logged, scripted
+    Pipeline.forward, sampler.sample, exchange.Exchange.__init__ = logged, scripted, timed
 
 
 class Server:

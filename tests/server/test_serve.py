@@ -26,7 +26,8 @@ def test_a_chat_is_that_of_stock_transformers_and_of_run(server, stock, tiny):
     run = json.loads(forked("run", tiny("llama"), "Hello", "--temperature", 0, "--max-tokens", 12, "--json")[1])
     streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     assert whole.choices[0].message.content == streamed == run["text"] == server.text(expected)
-    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens, last.usage) == (len(prompt), 12, whole.usage)
+    for usage in (whole.usage, last.usage):
+        assert (usage.prompt_tokens, usage.completion_tokens) == (len(prompt), 12)
     assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == ("assistant", "length")
 
     truth = stock_logits(stock("llama"), prompt + expected)[len(prompt) - 1 : -1].log_softmax(1).topk(3).values
@@ -123,10 +124,10 @@ def test_a_full_queue_says_so_and_those_who_hang_up_cost_nothing(server, stream)
         ({"messages": [{"role": "user", "content": "a" * 999}]}, {}, 400, "the context of"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, {}, 400, "Invalid JSON"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, {}, 400, "'text'"),
-        ({"presence_penalty": 1}, {}, 400, "presence_penalty: potluck does not support"),
-        ({"response_format": {"type": "json_object"}}, {}, 400, "response_format"),
+        ({"presence_penalty": 3}, {}, 400, "presence-penalty must be"),
+        ({"response_format": {"type": "json_schema"}}, {}, 400, "response_format"),
         ({"temperature": -1}, {}, 400, "temperature must be"),
-        ({"tool_choice": "required"}, {}, 400, "tool_choice"),
+        ({"tool_choice": "any"}, {}, 400, "tool_choice"),
         ({"tools": [{"type": "function", "function": {"name": "x"}}]}, {}, 400, "no place for tools"),
         ({}, {"Authorization": "Bearer é"}, 401, "API key"),
         ({}, {"Host": "rebound.example:80"}, 403, "--allow-host"),

@@ -1,28 +1,29 @@
 """From a query to the requests that the engine runs."""
 
-import threading
 from dataclasses import replace
 from functools import lru_cache
 
-from potluck.errors import UsageError
+from potluck.data.prompts import Prompt, TokenIds
+from potluck.errors import ContextLengthError, UsageError
 from potluck.inference.loader import Loader
 from potluck.inference.request import Request
 from potluck.options import GenerationOptions
 from potluck.server.dialects.dialect import ModelFacts
 from potluck.server.dialects.query import Query, tool
-from potluck.server.transcriber import Transcriber
+from potluck.server.transcriber import Echo, Transcriber
+
+_SOME_TOOL = tool("look", "Looks.", {"type": "object", "properties": {}})
 
 
 class Converter:
     """`defaults` are the command's own options, for what a query leaves out."""
 
     def __init__(self, loader: Loader, defaults: GenerationOptions) -> None:
-        self._loader, self._defaults = loader, defaults
-        self._lock = threading.Lock()  # one prompt at a time, as a long text takes memory to tokenise
+        self._loader, self._prompter, self._defaults = loader, loader.prompter, defaults
         self._spell = lru_cache(4096)(loader.prompter.spell)
 
     def facts(self, name: str, size_bytes: int) -> ModelFacts:
-        prompter = self._loader.prompter
+        prompter = self._prompter
         template = prompter.tokenizer.get_chat_template() if prompter.has_template else None
         family = self._loader.files.meta.config.model_type
         reasons = any(word in (template or "") for word in ("think", "THINK", "analysis"))
@@ -31,43 +32,57 @@ class Converter:
     def prepare(self, query: Query) -> tuple[list[Request], list[Transcriber]]:
         """A request for each choice, and what turns its outputs into events."""
         options = self._options(query)
-        with self._lock:
-            firsts = self._requests(query, options)
-        requests = [
-            replace(one, top_scores=query.top_scores, sampling=replace(one.sampling, seed=one.sampling.seed + number))
-            for one in firsts
-            for number in range(query.choices)
-        ]
-        return requests, [
-            Transcriber(choice, self._spell, options.parallel_tool_calls) for choice in range(len(requests))
-        ]
+        scores_prompt = query.echo and query.top_scores is not None
+        requests: list[Request] = []
+        transcribers = []
+        for prompt in _prompts(query):
+            first = self._loader.request(prompt, options)
+            first = replace(first, top_scores=query.top_scores, prompt_scores=scores_prompt)
+            if query.options.get("max_tokens") == 0:
+                first = replace(first, max_tokens=0)
+            echo = self._echo(prompt, first) if query.echo else None
+            for number in range(query.choices):
+                transcribers.append(Transcriber(len(requests), self._spell, options.parallel_tool_calls, echo))
+                requests.append(replace(first, sampling=replace(first.sampling, seed=first.sampling.seed + number)))
+        return requests, transcribers
 
     def count(self, query: Query) -> int:
-        with self._lock:
-            return sum(len(one.tokens) for one in self._requests(query, self._options(query)))
+        """The tokens of a chat."""
+        options = self._options(query)
+        (chat,) = _prompts(query)
+        try:
+            return len(self._loader.request(chat, options).tokens)
+        except ContextLengthError:
+            assert not isinstance(chat, TokenIds)
+            return self._prompter.count(chat, options.system, options.tools, options.template_options)
 
     def _options(self, query: Query) -> GenerationOptions:
-        options = replace(self._defaults, **{name: value for name, value in query.options.items() if value is not None})
-        options = replace(options, max_tokens=options.max_tokens or query.default_max_tokens)
-        if not query.messages:
-            return replace(options, system=None, raw=True)
-        if options.tool_choice == "none":
-            options = replace(options, tools=())
-        return replace(options, system=None) if query.messages[0].role == "system" else options
-
-    def _requests(self, query: Query, options: GenerationOptions) -> list[Request]:
+        given = {name: value for name, value in query.options.items() if value is not None}
+        given["max_tokens"] = given.get("max_tokens") or self._defaults.max_tokens or query.default_max_tokens
         if query.prefill:
             raise UsageError("potluck cannot continue an assistant's message. End the chat with another's.")
-        if query.messages:
-            return [self._loader.request([message.for_template() for message in query.messages], options)]
-        return [self._loader.request(text, options) for text in query.texts if isinstance(text, str)]
+        if given.get("tool_choice") == "none":
+            given["tools"] = ()
+        if not query.messages:
+            given |= {"system": None, "raw": True}
+        elif query.messages[0].role == "system":
+            given["system"] = None
+        return replace(self._defaults, **given)
+
+    def _echo(self, prompt: Prompt | TokenIds, request: Request) -> Echo:
+        if not isinstance(prompt, str):
+            prompt = self._prompter.tokenizer.decode(request.tokens, clean_up_tokenization_spaces=False)
+        return Echo(str(prompt), request.tokens[0], request.prompt_scores)
 
     def _takes_tools(self) -> bool:
         try:
-            self._loader.request("Hello", GenerationOptions(tools=[tool("look", "Looks.", _NO_PARAMETERS)]))
-        except UsageError:
-            return False
-        return self._loader.prompter.has_template
+            self._loader.request([{"role": "user", "content": "Hello"}], GenerationOptions(tools=[_SOME_TOOL]))
+        except UsageError as error:
+            return isinstance(error, ContextLengthError)
+        return True
 
 
-_NO_PARAMETERS = {"type": "object", "properties": {}}
+def _prompts(query: Query) -> list[Prompt | TokenIds]:
+    if query.messages:
+        return [[message.for_template() for message in query.messages]]
+    return [text if isinstance(text, str) else TokenIds(text) for text in query.texts]

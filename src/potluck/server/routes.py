@@ -1,10 +1,11 @@
 """The application: it finds a request's dialect, and does for that dialect's routes what is the same in all."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
@@ -14,7 +15,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from potluck.errors import ContextLengthError, UsageError
+from potluck.errors import ContextLengthError, PotluckError, UsageError, first_line
 from potluck.memory.process import resident_bytes
 from potluck.server.api_error import ApiError
 from potluck.server.bodies import parse_body, read_body
@@ -30,6 +31,7 @@ _DIALECTS = [
     OPENAI,
 ]
 _MOST_READING = 8
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Routes:
         self.page = Page("serve", name)
         self._opened: _Ready | None = None
         self._reading = asyncio.Semaphore(_MOST_READING)
+        self._converting = ThreadPoolExecutor(1, "potluck-convert")
         self._watchers: set[asyncio.Task[None]] = set()
         self._apps = {dialect: self._app(dialect) for dialect in _DIALECTS}
 
@@ -71,24 +74,29 @@ class Routes:
 
     async def count(self, request: Request, kind: type[Body]) -> int:
         converter = self._ready.converter
-        async with self._reading:
-            query = parse_body(await read_body(request), kind).query()
-            return await asyncio.to_thread(converter.count, query)
+        return await self._convert(request, kind, lambda body: converter.count(body.query()))
 
     async def answer(self, request: Request, kind: type[Body]) -> Response:
         ready = self._ready
-        async with self._reading:
-            body = parse_body(await read_body(request), kind)
+
+        def prepare(body: Body) -> tuple[Callable[[], Exchange], bool]:
             query = body.query()
-            requests, transcribers = await asyncio.to_thread(ready.converter.prepare, query)
+            requests, transcribers = ready.converter.prepare(query)
             writer = body.writer(Start(self.name, [len(one.tokens) for one in requests]))
-            streams = query.stream
-            del body, query
-        exchange = Exchange(ready.engine, requests, transcribers)
+            return partial(Exchange, ready.engine, requests, transcribers, writer), query.stream
+
+        submit, streams = await self._convert(request, kind, prepare)
+        exchange = submit()
         watcher = asyncio.create_task(exchange.watch(request))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        return exchange.stream(writer) if streams else await exchange.whole(writer)
+        return exchange.stream() if streams else await exchange.whole()
+
+    async def _convert(self, request: Request, kind: type[Body], convert: Callable[[Body], _Result]) -> _Result:
+        """One body at a time is parsed and tokenised, as that takes far more memory than its bytes."""
+        async with self._reading:
+            data = await read_body(request)
+            return await asyncio.wrap_future(self._converting.submit(lambda: convert(parse_body(data, kind))))
 
     @property
     def _ready(self) -> _Ready:
@@ -98,8 +106,8 @@ class Routes:
 
     def _app(self, dialect: Dialect) -> Starlette:
         routes = [*dialect.routes(self), Route("/health", self._health)]
-        handler = partial(_handle, routes)
-        handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, UsageError, ClientDisconnect), handler)
+        kinds = (ApiError, HTTPException, PotluckError, ClientDisconnect, Exception)  # the last is also logged
+        handlers: dict[Any, Any] = dict.fromkeys(kinds, partial(_handle, routes))
         return Starlette(routes=[*routes, *self.page.routes], exception_handlers=handlers)
 
     async def _health(self, _: Request) -> Response:
@@ -123,7 +131,17 @@ async def _handle(routes: list[Route], request: Request, error: Exception) -> Re
     if isinstance(error, HTTPException):
         names = (f"{'POST' if 'POST' in (one.methods or ()) else 'GET'} {one.path_format}" for one in routes)
         error = ApiError(error.status_code, f"{error.detail}. The routes are {', '.join(names)}.")
-    elif not isinstance(error, ApiError):
-        code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
-        error = ApiError(400, str(error), code)
-    return refuse(request.scope, error)
+    return refuse(request.scope, _as_api_error(error))
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case ContextLengthError():
+            return ApiError(400, str(error), "context_length_exceeded")
+        case UsageError() | ClientDisconnect():
+            return ApiError(400, str(error))
+        case PotluckError():
+            return ApiError(503, str(error))
+    return ApiError(500, f"{type(error).__name__}: {first_line(error)}.")

@@ -42,6 +42,7 @@ class Writer(ABC):
     """Writes one reply: as `whole`, or as the lines of `opening`, of `write` for each event, and of `closing`."""
 
     media_type: ClassVar[str] = "text/event-stream"
+    most_scores: ClassVar[int] = 30_000  # log-probabilities in one piece. Each takes up to a kilobyte to write
 
     def opening(self) -> Iterable[str]:
         return ()
@@ -67,6 +68,8 @@ class Writer(ABC):
 class Body(BaseModel):
     """A request's JSON. To refuse it, raise ValueError in a validator, or UsageError or ApiError in `query`."""
 
+    takes_token_ids: ClassVar[bool] = False  # if so, numbers in lists do not count against the limit on values
+
     @abstractmethod
     def query(self) -> Query: ...
 
@@ -88,7 +91,7 @@ class Service(Protocol):
     async def answer(self, request: Request, kind: type[Body]) -> Response: ...
 
     async def count(self, request: Request, kind: type[Body]) -> int:
-        """The tokens of a body's prompt, which is not run."""
+        """The tokens of a body's chat, which is not run, and may be too long to run."""
 
 
 @dataclass(frozen=True)

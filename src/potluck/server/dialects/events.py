@@ -28,6 +28,7 @@ class TokenScore:
     text: str
     logprob: float | None  # None only for the first token of an echoed prompt
     top: Sequence[tuple[str, float]] = ()  # the likeliest tokens, best first
+    offset: int = 0  # in characters, from the start of the text
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,10 @@ class Message:
 
 @dataclass(frozen=True)
 class Query:
-    """A chat to answer, or texts to continue. With neither, nothing runs, and the reply has no events."""
+    """A chat to answer, or texts to continue. With neither, nothing runs, and the reply has no events.
+
+    Here `max_tokens` may be 0, which only reads the prompt.
+    """
 
     messages: Sequence[Message] = ()
     texts: Sequence[str | list[int]] = ()  # each skips the chat template, and may be token ids
@@ -41,7 +44,7 @@ class Query:
     prefill: bool = False  # whether the answer continues the last message, which is the assistant's
     choices: int = 1  # answers for the chat, or for each text
     top_scores: int | None = None  # the alternatives to give with each token's log-probability, if that is wanted
-    echo: bool = False  # whether a text, with its own scores, comes before its answer. Then max_tokens may be 0
+    echo: bool = False  # whether a text, with its own scores, comes before its answer
     default_max_tokens: int | None = None  # if neither the request nor the server gives one
 
 

@@ -1,89 +1,158 @@
-"""The bodies of OpenAI's requests, as far as potluck can honour them. Anything else is refused, never ignored."""
+"""The bodies of OpenAI's chat and completions. A field that would change the answer is honoured or refused."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
-from potluck.errors import UsageError
+from potluck.options import NamedTool, ToolChoice
+from potluck.server.api_error import ApiError
 from potluck.server.dialects.dialect import Body, Start, Writer
-from potluck.server.dialects.events import Call
-from potluck.server.dialects.openai.responses import ChatWriter, CompletionWriter, Wanted
-from potluck.server.dialects.query import Message, Query
+from potluck.server.dialects.events import Json
+from potluck.server.dialects.openai.messages import ChatMessage, ChatTool
+from potluck.server.dialects.openai.writers import ChatWriter, CompletionWriter, Wanted
+from potluck.server.dialects.query import Query
 
-MOST_CHOICES = 16
+_MOST_CHOICES, _MOST_ANSWERS = 16, 64  # for a prompt, and for all of a request's prompts
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_IGNORED = {  # they label a request, or are about its speed or its price
+    "user",
+    "metadata",
+    "safety_identifier",
+    "store",
+    "service_tier",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "cache_prompt",
+}
+_NEUTRAL: dict[str, list[Any]] = {  # values that ask for nothing, of fields that one route or both refuse
+    "best_of": [1],
+    "echo": [False],
+    "suffix": [""],
+    "modalities": [["text"]],
+    "verbosity": ["medium"],
+    "functions": [[]],
+    "function_call": ["auto", "none"],
+}
+_SAME_NAME = {  # in `GenerationOptions`
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "ignore_eos",
+    "parallel_tool_calls",
+    "reasoning_effort",
+    "chat_template_kwargs",
+}
 _Stop = Annotated[str, Field(max_length=256)]
-_LABELS = ("user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")  # change no answer
+_Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _is_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(token) is int for token in value)
+
+
+def _prompts(value: Any) -> Any:
+    """Checked by hand, as pydantic would make an error for each token of a wrong one."""
+    if isinstance(value, str) or _is_token_ids(value):
+        return [value]
+    if isinstance(value, list) and value and all(isinstance(one, str) or _is_token_ids(one) for one in value):
+        return value
+    raise ValueError("it must be a text, a list of token ids, or a list of either")
+
+
+class _JsonSchema(BaseModel):
+    given: Json = Field(default={"type": "object"}, alias="schema")
+
+
+class _ResponseFormat(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("the type json_schema and the field json_schema go together")
+        return self
+
+    def convert(self) -> Json | None:
+        return None if self.type == "text" else (self.json_schema or _JsonSchema()).given
+
+
 class _Body(Body):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-    _neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "frequency_penalty": (0,),
-        "presence_penalty": (0,),
-        "logit_bias": ({},),
-        "best_of": (1,),
-        "echo": (False,),
-        "suffix": ("",),
-        "response_format": ({"type": "text"},),
-        "modalities": (["text"],),
-        "repetition_penalty": (1,),
-        "min_p": (0,),
-        "functions": ([],),
-    }
 
     model: str = ""
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     stop: Annotated[list[_Stop], Field(max_length=16), BeforeValidator(_listed)] | None = None
     ignore_eos: bool | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    response_format: _ResponseFormat | None = None
+    parallel_tool_calls: bool = True
+    n: Annotated[int, Field(ge=1, le=_MOST_CHOICES)] = 1
     stream: bool = False
     stream_options: dict[Literal["include_usage", "include_obfuscation"], bool | None] = {}
-    parallel_tool_calls: bool = True
 
     @model_validator(mode="before")
     @classmethod
-    def _without_what_is_neutral(cls, body: Any) -> Any:
+    def _without_what_changes_nothing(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        idle = {key for key, value in body.items() if value is None or value in cls._neutral.get(key, ())}
-        return {key: value for key, value in body.items() if key not in idle and key not in _LABELS}
+        idle = {key for key, value in body.items() if value is None or value in _NEUTRAL.get(key, ())}
+        return {key: value for key, value in body.items() if key not in idle and key not in _IGNORED}
 
-    def settings(self) -> dict[str, Any]:
-        """The options that were given, as `GenerationOptions` names them."""
-        given = {name: getattr(self, name) for name in ("max_tokens", "temperature", "top_p", "ignore_eos")}
-        given["seed"] = self.seed and self.seed % (1 << 64)
-        given["stop"] = self.stop and [*filter(None, self.stop)]
-        given["top_k"] = 0 if self.top_k == -1 else self.top_k
+    def _options(self) -> Json:
+        options = {name: value for name, value in self if name in _SAME_NAME}
+        options["seed"] = self.seed and self.seed % (1 << 64)
+        options["stop"] = self.stop and [*filter(None, self.stop)]
+        options["schema"] = self.response_format and self.response_format.convert()
+        if self.top_k == -1:
+            options["top_k"] = 0
         if self.top_p == 0:
-            given |= {"top_p": None, "temperature": 0}
-        return {name: value for name, value in given.items() if value is not None}
+            options |= {"top_p": None, "temperature": 0}
+        return options
 
     def _wanted(self, scores: bool) -> Wanted:
         return Wanted(self.n, scores, bool(self.stream_options.get("include_usage")))
 
 
 class CompletionBody(_Body):
-    prompt: Annotated[list[str], Field(min_length=1, max_length=MOST_CHOICES), BeforeValidator(_listed)]
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    takes_token_ids: ClassVar[bool] = True
+
+    prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    logprobs: _Alternatives | None = None
+    echo: bool = False
 
     def query(self) -> Query:
-        if len(self.prompt) * self.n > MOST_CHOICES:
-            raise UsageError(f"a request can have up to {MOST_CHOICES} choices, over all its prompts.")
+        if len(self.prompt) * self.n > _MOST_ANSWERS:
+            message = f"a request can have up to {_MOST_ANSWERS} choices, over all its prompts."
+            raise ApiError(400, message, param="prompt")
         return Query(
             texts=self.prompt,
-            options=self.settings(),
+            options=self._options(),
             stream=self.stream,
             choices=self.n,
             top_scores=self.logprobs,
+            echo=self.echo,
             default_max_tokens=_COMPLETION_TOKENS,
         )
 
@@ -91,73 +160,29 @@ class CompletionBody(_Body):
         return CompletionWriter(start, self._wanted(self.logprobs is not None))
 
 
-class _TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class _Function(BaseModel):
-    name: str
-    arguments: str = "{}"
-
-
-class _Call(BaseModel):
-    id: str = ""
-    function: _Function
-
-
-class _Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[_TextPart] = []
-    name: str | None = None
-    tool_calls: list[_Call] | None = None
-    tool_call_id: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_parts(cls, message: Any) -> Any:
-        if isinstance(message, dict) and isinstance(message.get("content"), str | None):
-            return message | {"content": [{"type": "text", "text": message.get("content") or ""}]}
-        return message
-
-    def convert(self) -> Message:
-        calls = [Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()]
-        role = "system" if self.role == "developer" else self.role
-        return Message(role, "\n".join(part.text for part in self.content), "", calls, self.tool_call_id, self.name)
-
-
-class _Signature(BaseModel):
-    model_config = ConfigDict(extra="allow")
-    name: str
-    strict: Literal[False] | None = None
-
-
-class _Tool(BaseModel):
-    type: Literal["function"]
-    function: _Signature
-
-
 class ChatBody(_Body):
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    tools: list[_Tool] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    top_logprobs: _Alternatives = 0
+    tools: list[ChatTool] = []
+    tool_choice: Any = "auto"
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: Json | None = None
 
     @model_validator(mode="after")
     def _settled(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         self.max_tokens = self.max_completion_tokens or self.max_tokens
-        self.tools = self.tools if self.tool_choice == "auto" else []
         return self
 
     def query(self) -> Query:
-        tools = [tool.model_dump(exclude_none=True) for tool in self.tools]
+        choice, tools = _choose_tools(self.tool_choice, self.tools)
         return Query(
             messages=[message.convert() for message in self.messages],
-            options=self.settings() | {"tools": tools, "parallel_tool_calls": self.parallel_tool_calls},
+            options=self._options() | {"tools": [tool.convert() for tool in tools], "tool_choice": choice},
             stream=self.stream,
             choices=self.n,
             top_scores=self.top_logprobs if self.logprobs else None,
@@ -165,3 +190,25 @@ class ChatBody(_Body):
 
     def writer(self, start: Start) -> Writer:
         return ChatWriter(start, self._wanted(self.logprobs))
+
+
+def _choose_tools(choice: Any, tools: list[ChatTool]) -> tuple[ToolChoice, list[ChatTool]]:
+    """A `tool_choice`, and the tools that the model is shown."""
+    match choice:
+        case "auto" | "none" | "required":
+            return choice, tools
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
+            names = {_offered_name(one, tools) for one in allowed}
+            return mode, [tool for tool in tools if tool.function.name in names]
+    return NamedTool(_offered_name(choice, tools)), tools
+
+
+def _offered_name(choice: Any, tools: list[ChatTool]) -> str:
+    match choice:
+        case {"type": "function", "function": {"name": str(name)}}:
+            if any(tool.function.name == name for tool in tools):
+                return name
+            reason = f"{name[:100]!r} is not among the tools"
+        case _:
+            reason = "it must be auto, none, required, a function or allowed_tools"
+    raise ApiError(400, f"tool_choice: {reason}.", param="tool_choice")

@@ -1,6 +1,5 @@
 """The replies of OpenAI's chat and completions."""
 
-import itertools
 import secrets
 import time
 from abc import abstractmethod
@@ -117,10 +116,7 @@ class ChatWriter(_Writer):
 
 class CompletionWriter(_Writer):
     _id_prefix, _whole_kind, _chunk_kind = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, start: Start, wanted: Wanted) -> None:
-        super().__init__(start, wanted)
-        self._offsets = Counter[int]()  # of each choice's next token in its text
+    most_scores = 80_000  # they take a third of a chat's memory
 
     def _answer(self, answer: Event) -> Json:
         return {"text": answer.content}
@@ -129,13 +125,17 @@ class CompletionWriter(_Writer):
         return {"text": event.content}
 
     def _logprobs(self, event: Event) -> Json:
-        texts = [score.text for score in event.scores]
-        offsets = list(itertools.accumulate(map(len, texts), initial=self._offsets[event.choice]))
-        self._offsets[event.choice] = offsets.pop()
-        # Tokens that are parts of characters are spelled alike, and the likeliest of them is kept.
-        tops = [None if score.logprob is None else dict(reversed(score.top)) for score in event.scores]
-        logprobs = [score.logprob for score in event.scores]
-        return {"tokens": texts, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
+        return {
+            "tokens": [score.text for score in event.scores],
+            "token_logprobs": [score.logprob for score in event.scores],
+            "top_logprobs": [_alternatives(score) for score in event.scores],
+            "text_offset": [score.offset for score in event.scores],
+        }
+
+
+def _alternatives(score: TokenScore) -> dict[str, float] | None:
+    """Tokens that are parts of characters are spelled alike, and the likeliest of them is kept."""
+    return None if score.logprob is None else dict(reversed(score.top))
 
 
 def chat_logprobs(scores: Sequence[TokenScore]) -> list[Json]:
