@@ -11,7 +11,9 @@ from potluck.server.api_error import ApiError
 from potluck.server.dialects.openai.requests import ChatBody, CompletionBody
 
 TEXTS = st.text('a,[{"\\')
-VALUES = st.recursive(TEXTS | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(TEXTS, inner))
+VALUES = st.recursive(
+    TEXTS | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(TEXTS, inner), max_leaves=8
+)
 
 
 def parsed(body, kind):

@@ -1,4 +1,4 @@
-"""`potluck serve`: answer the apps that speak OpenAI's API."""
+"""`potluck serve`: answer the apps that speak OpenAI's, Anthropic's or Ollama's API."""
 
 import traceback
 from typing import Annotated
@@ -22,7 +22,7 @@ def main(
     access: Annotated[Web, Group(Web, Web, without=("web", "web_listen"))],
     listen: Annotated[str, option("HOST:PORT", "Beyond this machine, it needs --api-key.")] = f"127.0.0.1:{PORT}",
 ) -> None:
-    """Serve the model through OpenAI's API, until Ctrl-C. The answer's options are defaults for requests."""
+    """Serve the model through OpenAI's, Anthropic's and Ollama's APIs. The answer's options are requests' defaults."""
     terminal.stop_on_termination()
     port = access.open_port(listen, "--listen")
     name = shown_name(spec.model)
