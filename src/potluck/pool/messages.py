@@ -42,6 +42,8 @@ class Report(Message):
     training: bool = False
     done: Annotated[float, Field(ge=0, le=1)] = 0.0  # the share of its present download or loading
     problem: Text = ""
+    resident_bytes: Count = 0  # of its loaded layers' weights, in RAM or VRAM
+    paged_bytes: Count = 0  # the rest, which it reads from its disk
 
 
 class Claim(Message):
@@ -57,6 +59,8 @@ class Hop(Message):
     key: Hex
     layers: Span
     link_rate: Annotated[float, Field(ge=1)]
+    resident_bytes: Count = 0
+    paged_bytes: Count = 0
 
 
 class Route(Message):
@@ -75,6 +79,8 @@ class Standing(Message):
     room_bytes: Count
     round_trip_s: float
     offer: Offer | None
+    resident_bytes: Count = 0
+    paged_bytes: Count = 0
 
 
 class Status(Message):

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from potluck.model.pipeline import Pipeline
 from potluck.model.stage import LocalStage
@@ -11,8 +11,13 @@ _RECENT_S, _REFRESH_EVERY_S = 5.0, 1.0
 _DISK_SHARE, _POOL_SHARE, _MANY_TOKENS = 0.25, 0.5, 8  # from which each is called the bottleneck
 
 
+@runtime_checkable
+class _Pool(Protocol):
+    def overview(self) -> dict[str, Any]: ...
+
+
 class Monitor:
-    """The scheduler's thread replaces `view` whole, so other threads may read it."""
+    """The scheduler's thread replaces its measurements whole, so other threads may read `view`."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         layers = sum(len(stage.layers) for stage in pipeline.stages)
@@ -20,6 +25,12 @@ class Monitor:
         self._passes: deque[tuple[float, ...]] = deque()
         self._homes: dict[int | None, list[dict[str, Any]]] = {index: [] for index in (*range(layers), None)}
         self.refresh()
+
+    @property
+    def view(self) -> dict[str, Any]:
+        """A pool is asked each time, as its members may die while no pass runs."""
+        pools = (stage.overview() for stage in self._pipeline.stages if isinstance(stage, _Pool))
+        return self._measured | next(pools, {})
 
     def record(self, before: tuple[float, ...], tokens: int) -> None:
         """Note a pass that decoded `tokens`. `before` is what `counters` gave at its start."""
@@ -35,7 +46,7 @@ class Monitor:
                     {"kind": kind, "name": name, "bytes": size} for (kind, name), size in homes.items()
                 ]
         *layers, head = self._homes.values()
-        self.view: dict[str, Any] = {"layers": layers, "head": head, "pace": self._pace()}
+        self._measured: dict[str, Any] = {"layers": layers, "head": head, "pace": self._pace()}
         self._refreshed_at = time.monotonic()
 
     def counters(self) -> tuple[float, ...]:

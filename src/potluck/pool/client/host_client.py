@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from potluck.errors import PotluckError, StateLostError
 from potluck.net.membership.dialer import HOST_SILENCE_S, Dialer, first_contact
@@ -76,6 +77,23 @@ class HostClient:
                 time.sleep(_RETRY_S if problem else _RETRY_S / 5)
         finally:
             self._progress("", 1, 1)
+
+    def overview(self, has_ring: bool = False) -> dict[str, Any]:
+        """For the page, from any thread: the members, and why they cannot be used now. A ring outlasts the host."""
+        route = self.route
+        sizes = {"name", "resident_bytes", "paged_bytes"}
+        members = [hop.model_dump(include=sizes) | {"layers": [*range(*hop.layers)]} for hop in route.hops]
+        if self._fatal:
+            problem = str(self._fatal).removesuffix(".")
+        elif self._host_lost and not has_ring:
+            problem = self._host_lost
+        elif route.training == "another's":
+            problem = "the pool is training"
+        elif not route.hops:
+            problem = route.problem or "a member of the pool is away, or is loading its layers"
+        else:
+            problem = ""
+        return {"members": members, "problem": problem}
 
     def lost(self, place: object, error: LinkError) -> PotluckError:
         """What to raise when a ring has broken: an error to recover from, unless that keeps happening at one place."""

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -102,6 +103,10 @@ class RemoteStage:
     def homes(self) -> Homes:
         hops = self._ring.hops if self._ring else ()
         return {layer: {("member", hop.name): 0} for hop in hops for layer in range(*hop.layers)}
+
+    def overview(self) -> dict[str, Any]:
+        ring = self._ring
+        return self._host_client.overview(has_ring=bool(ring and not ring.inbox.error))
 
     def close(self) -> None:
         if self._ring:

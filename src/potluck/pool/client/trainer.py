@@ -27,9 +27,7 @@ def pool_strategy(pool: PoolConnection, options: Options) -> Strategy:
     def take_steps(run: PreparedRun) -> Speed:
         host, folder, callbacks = pool.host_client, run.request.folder, run.request.callbacks
         host.claim()
-        callbacks.participants = lambda: {
-            "members": [{"name": hop.name, "layers": [*range(*hop.layers)]} for hop in host.route.hops]
-        }
+        callbacks.participants = host.overview
         while True:
             assert folder.saved
             path = folder.state / folder.saved.file

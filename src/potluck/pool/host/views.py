@@ -25,8 +25,17 @@ def route_of(pool: Coordinator, roster: Roster, is_trainer: bool) -> Route:
         member, name = pool.members[peer], roster.members.get(peer, "")
         shares.append(1.0 if pool.is_ready(peer) else member.report.done)
         if member.offer and pool.serves:
-            key, rate = _key(peer, roster), member.offer.link_rate
-            hops.append(Hop(peer=peer, name=name, addresses=member.addresses, key=key, layers=span, link_rate=rate))
+            hop = Hop(
+                peer=peer,
+                name=name,
+                addresses=member.addresses,
+                key=_key(peer, roster),
+                layers=span,
+                link_rate=member.offer.link_rate,
+                resident_bytes=member.report.resident_bytes,
+                paged_bytes=member.report.paged_bytes,
+            )
+            hops.append(hop)
     training: Any = "another's" if pool.training else "no"
     return Route(
         version=digest(repr((pool.active, pool.training))),
@@ -71,6 +80,8 @@ def _standing(peer: str, pool: Coordinator, roster: Roster, record: Any) -> Stan
         room_bytes=sum(size for size, _ in member.offer.rooms) if member.offer else 0,
         round_trip_s=member.offer.round_trip_s if member.offer else 0.0,
         offer=member.offer,
+        resident_bytes=member.report.resident_bytes if state == "ready" else 0,
+        paged_bytes=member.report.paged_bytes if state == "ready" else 0,
     )
 
 

@@ -68,12 +68,15 @@ class LayerManager:
 
     def report(self, mirror: Mirror) -> Report:
         reached, fetched = (one if one and one.mirror is mirror else None for one in (self._reached, self._fetched))
+        resident_bytes, paged_bytes = self._residency() if reached else (0, 0)
         return Report(
             loaded=reached.layers if reached else None,
             training=bool(reached and reached.training),
             fetched=fetched.layers if fetched else None,
             done=round(self._done, 2),
             problem="" if reached else self._problem,
+            resident_bytes=resident_bytes,
+            paged_bytes=paged_bytes,
         )
 
     def run(self) -> None:
@@ -109,6 +112,13 @@ class LayerManager:
             session.attach(stream)
         elif isinstance(first, Open):
             self._admit(stream, first)
+
+    def _residency(self) -> tuple[int, int]:
+        """The bytes of weights that were resident after loading, and those that were paged."""
+        if served := self._served:
+            paged_bytes = served.residency.get("disk", 0)
+            return sum(served.residency.values()) - paged_bytes, paged_bytes
+        return next((session.residency for session in list(self._sessions.values())), (0, 0))
 
     def _goals(self) -> tuple[_Goal, _Goal]:
         assert self._orders

@@ -53,6 +53,7 @@ class TrainingSession:
             direct = session.connect(onward)
             shard = open_shard(self._setup, silent, session.inbox.capacity_bytes)
             self._shard = call(lambda: self._resources.enter_context(shard))
+            session.residency = call(self._shard.residency)
             session.client.send(messages.Linked(direct=direct, needs_loss_scaling=self._shard.needs_loss_scaling))
             while self._take(session.receive(backward=(Back,))):
                 pass

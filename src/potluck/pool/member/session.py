@@ -24,6 +24,7 @@ class Session:
         self.inbox = Inbox()
         self.client = self.before = self.after = Link(stream, self.inbox)
         self.ended = threading.Event()  # set once its memory is freed
+        self.residency = 0, 0  # the resident and paged bytes of the weights that it has loaded for itself, to train
         self._dialer, self.worker = dialer, worker
 
     def attach(self, stream: Stream) -> None:

@@ -52,6 +52,18 @@ class Shard:
                     stage.weights.pager.reset()
         self.discard()
 
+    def residency(self) -> tuple[int, int]:
+        """The bytes of weights that are resident, and of those that are paged."""
+        resident_bytes = paged_bytes = 0
+        for stage in self.stages:
+            homes = stage.weights.pager.homes()
+            for tile in (tile for matrix in stage.weights.names for tile in matrix.tiles):
+                if tile in homes or stage.weights.is_resident(tile):
+                    resident_bytes += tile.stored.size_bytes
+                else:
+                    paged_bytes += tile.stored.size_bytes
+        return resident_bytes, paged_bytes
+
     def begin(self, tokens: int, batches: int) -> None:
         """Share out the memory for a step of this size."""
         self.parameters.state.check_whole()
