@@ -22,8 +22,9 @@ function ticks(low, high, least) {
 
 export function lossChart() {
   const element = draw("svg", { class: "chart", role: "img", "aria-label": "The loss at each step" });
+  let [curves, steps] = [{}, 1];
 
-  function update(curves, steps) {
+  function redraw() {
     const { width, height } = element.getBoundingClientRect();
     const losses = Object.values(curves).flat().map(([, loss]) => loss);
     if (!losses.length) return element.replaceChildren(draw("text", { x: "50%", y: "50%", "text-anchor": "middle" }, "No loss yet"));
@@ -44,5 +45,11 @@ export function lossChart() {
       ]),
     );
   }
+
+  function update(...latest) {
+    [curves, steps] = latest;
+    redraw();
+  }
+  new ResizeObserver(redraw).observe(element);
   return { element, update };
 }

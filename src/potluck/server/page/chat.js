@@ -1,84 +1,147 @@
 // A conversation, through the same routes that apps use. A model without a chat template continues the text instead.
 
-import { faint, make } from "./parts.js";
+import { make, write } from "./parts.js";
 import { events } from "./server.js";
+import { recall, remember } from "./storage.js";
+import { turnList } from "./turns.js";
 
 const CONTINUED_TOKENS = 256;
-const MARKED = /(`[^`\n]+`|\*\*[^*\n]+\*\*|^#{1,6} .+)/m;
+const RETURNED = "Your message is back in the box.";
 
-// The Markdown that is hard to read as it is: code, bold words and headings.
-function formatted(text) {
-  const mark = (part) =>
-    part[0] === "`" ? make("code", {}, part.slice(1, -1)) : make("b", {}, part.replace(/^#+ |\*\*/g, ""));
-  const prose = (part) => part.split(MARKED).map((piece, index) => (index % 2 ? mark(piece) : piece));
-  return text.split(/^```.*\n?/m).flatMap((part, index) => (index % 2 ? make("pre", {}, part) : prose(part)));
+const isAnswered = (exchange) => Boolean(exchange.content.trim());
+const hasReply = (exchange) => isAnswered(exchange) || Boolean(exchange.reasoning.trim());
+const joined = (...texts) => texts.filter(Boolean).join("\n\n");
+
+function messagesOf(exchanges, question) {
+  const earlier = exchanges.filter(isAnswered).flatMap((exchange) => [
+    { role: "user", content: exchange.question },
+    { role: "assistant", content: exchange.content },
+  ]);
+  return [...earlier, { role: "user", content: question }];
+}
+
+// A click changes what these buttons do, so the second of a double click would undo the first.
+function button(className, act) {
+  const element = make("button", { type: "button", className });
+  element.addEventListener("click", (event) => event.detail > 1 || act());
+  return element;
 }
 
 export function chatCard() {
-  const turns = make("div", { className: "turns", role: "log" });
+  const turns = turnList();
+  const notice = make("p", { className: "notice", role: "alert" });
   const input = make("textarea", { rows: 1, ariaLabel: "Message", placeholder: "Ask anything" });
-  const send = make("button", {}, "Send");
-  const clear = make("button", { type: "button", className: "plain" }, "Clear");
+  const send = button("", () => (running ? running.stop.abort() : submit()));
+  const clear = button("plain", () => (cleared.length ? undo() : clearAll()));
   const form = make("form", { className: "row" }, input, send, clear);
-  let messages = [];
+  const saved = recall("chat") ?? {};
+  let { exchanges = [], cleared = [] } = saved;
   let chats = true;
-  let running = null;
+  let running = null; // the exchange that is being answered, its turns, and its AbortController
 
-  async function answer(text) {
-    const earlier = messages;
-    const asked = { role: "user", content: text };
-    const [question, reply] = ["user", "assistant"].map((role) => make("div", { className: `turn ${role}` }));
-    const request = chats
-      ? ["v1/chat/completions", { messages: [...earlier, asked] }]
-      : ["v1/completions", { prompt: text, max_tokens: CONTINUED_TOKENS }];
-    let content = "";
-    question.append(text);
-    turns.append(question, reply);
-    turns.scrollTop = turns.scrollHeight;
-    running = new AbortController();
-    send.textContent = "Stop";
-    try {
-      for await (const { choices: [choice] } of events(...request, running.signal)) {
-        const follows = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 60;
-        content += choice.delta?.content ?? choice.text ?? "";
-        reply.replaceChildren(...formatted(content));
-        if (choice.finish_reason === "length" && reply.isConnected) turns.append(faint("Cut short at the limit of tokens."));
-        if (follows) turns.scrollTop = turns.scrollHeight;
-      }
-    } catch (error) {
-      if (!running.signal.aborted) {
-        turns.append(make("p", { className: "error", role: "alert" }, error.message));
-        if (!content) input.value ||= text;
-      }
-    }
-    if (content) earlier.push(asked, { role: "assistant", content });
-    else reply.remove();
-    running = null;
-    send.textContent = "Send";
+  function tell(text, isError = false) {
+    turns.changing(() => write(notice, text));
+    notice.classList.toggle("error", isError);
+    if (text) form.scrollIntoView({ block: "nearest" });
   }
 
-  form.addEventListener("submit", (event) => {
-    event.preventDefault();
-    const text = input.value;
-    if (running) return running.abort();
-    if (!text.trim()) return;
+  // An answer that is under way is saved as a reload would leave it.
+  function save() {
+    const cut = running ? [{ ...running.exchange, note: "Cut short by a reload." }] : [];
+    const draft = joined(...cut.filter((one) => !isAnswered(one)).map((one) => one.question), input.value);
+    return remember("chat", { exchanges: [...exchanges, ...cut.filter(hasReply)], cleared, draft });
+  }
+
+  function changed() {
+    write(send, running ? "Stop" : "Send");
+    write(clear, cleared.length ? "Undo" : "Clear");
+    clear.disabled = !running && !exchanges.length && !cleared.length;
+    if (!save() && !notice.textContent) tell("The browser cannot store this conversation, so a reload would lose it.");
+  }
+
+  function finish(note, error = null) {
+    const { exchange, shown, stop } = running;
+    running = null;
+    stop.abort();
+    exchange.note = note;
+    shown.update(true);
+    if (hasReply(exchange)) exchanges.push(exchange);
+    else shown.remove();
+    if (isAnswered(exchange)) {
+      if (error) tell(error, true);
+    } else {
+      turns.changing(() => (input.value = joined(exchange.question, input.value)));
+      tell(`${error ?? (note || "The answer was empty.")} ${RETURNED}`, Boolean(error));
+    }
+    changed();
+  }
+
+  async function answer(question) {
+    const request = chats
+      ? ["v1/chat/completions", { messages: messagesOf(exchanges, question) }]
+      : ["v1/completions", { prompt: question, max_tokens: CONTINUED_TOKENS }];
+    const exchange = { question, reasoning: "", content: "", note: "" };
+    const own = (running = { exchange, shown: turns.add(exchange), stop: new AbortController() });
+    own.stop.signal.addEventListener("abort", () => running === own && finish("Stopped."));
+    cleared = [];
+    changed();
+    let note = "";
+    try {
+      for await (const { choices: [choice] } of events(...request, own.stop.signal)) {
+        if (running !== own) return;
+        exchange.reasoning += choice?.delta?.reasoning_content ?? "";
+        exchange.content += choice?.delta?.content ?? choice?.text ?? "";
+        if (choice?.finish_reason === "length") note = "Cut short at the limit of tokens.";
+        own.shown.update(false);
+      }
+      if (running === own) finish(note);
+    } catch (error) {
+      const crowded = error.code === "context_length_exceeded" && exchanges.length;
+      if (running === own) finish("Cut short.", error.message + (crowded ? " Earlier messages count too, until you clear them." : ""));
+    }
+  }
+
+  function submit() {
+    const question = input.value;
+    if (!question.trim()) return;
     input.value = "";
-    answer(text);
-  });
+    tell("");
+    answer(question);
+  }
+
+  function clearAll() {
+    running?.stop.abort();
+    [cleared, exchanges] = [exchanges, []];
+    turns.show(exchanges);
+    if (cleared.length) tell("Cleared. You can undo that until you send a message.");
+    changed();
+  }
+
+  function undo() {
+    [exchanges, cleared] = [cleared, []];
+    tell("");
+    turns.show(exchanges);
+    changed();
+  }
+
   input.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    if (!running) form.requestSubmit();
+    if (!running) submit();
   });
-  clear.addEventListener("click", () => {
-    running?.abort();
-    messages = [];
-    turns.replaceChildren();
-  });
+  addEventListener("pagehide", save);
+  document.addEventListener("visibilitychange", save); // a phone may discard a hidden tab with no other event
 
   function update(hasTemplate) {
     chats = hasTemplate;
-    turns.dataset.hint = chats ? "Say something, and watch it go through the layers." : "This model continues what you write.";
+    turns.element.dataset.hint = chats ? "Say something, and watch it go through the layers." : "This model continues what you write.";
   }
-  return { element: make("section", { className: "card chat" }, turns, form), update };
+
+  // Once it is on the page, so that it can scroll.
+  function restore() {
+    input.value = saved.draft ?? "";
+    turns.show(exchanges);
+    changed();
+  }
+  return { element: make("section", { className: "card chat" }, turns.element, notice, form), update, restore };
 }

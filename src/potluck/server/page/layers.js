@@ -4,13 +4,20 @@ import { card, colourOf, dot, faint, make, size } from "./parts.js";
 
 const PLACES = { vram: "VRAM", ram: "RAM", disk: "read from disk" };
 
-const label = (home) => (home.kind === "member" ? home.name : `${PLACES[home.kind]}${home.name ? ` of ${home.name}` : ""}`);
+function label({ kind, name, bytes }) {
+  if (kind === "member") return bytes ? `memory of ${name}` : name;
+  if (kind === "disk" && name) return `read from the disk of ${name}`;
+  return name ? `${PLACES[kind]} of ${name}` : PLACES[kind];
+}
+
+// A member's disk has that member's colour, with the disk's stripes.
+const colour = ({ kind, name }) => (name && kind !== "vram" ? colourOf(name) : "");
 
 function bar(homes, name, className) {
   const parts = homes.map((home) =>
     make("div", {
       className: `${home.kind} ${home.pending ? "pending" : ""}`,
-      style: { flex: `${home.bytes || 1} 0 0`, background: home.kind === "member" ? colourOf(home.name) : "" },
+      style: { flex: `${home.bytes || 1} 0 0`, backgroundColor: colour(home) },
     }),
   );
   return make("div", { className, title: `${name}: ${homes.map(label).join(", ") || "nowhere yet"}` }, ...parts);
@@ -37,8 +44,8 @@ export function layersCard() {
       totals.set(key, { ...home, bytes: (totals.get(key)?.bytes ?? 0) + (home.bytes ?? 0) });
     }
     const entries = [...totals.values()].map((home) => {
-      const mark = home.kind === "member" ? dot("", colourOf(home.name)) : dot(home.kind);
-      return make("span", {}, mark, make("bdi", {}, label(home)), home.bytes ? `, ${size(home.bytes)}` : "");
+      const mark = dot(home.kind, colour(home));
+      return make("span", {}, mark, make("bdi", {}, label(home)), home.bytes ? `, ${size(Math.round(home.bytes))}` : "");
     });
     legend.replaceChildren(...entries);
     bars.ariaLabel = `${layers.length} layers: ${entries.map((entry) => entry.textContent).join("; ")}`;

@@ -1,57 +1,85 @@
-// Asks for the state once a second, and hands it to the view of its kind. A view returns the words for the header.
+// Asks for the state once a second, and hands it to the view of its kind.
+// A view returns the words for the header, and a `trouble` if there is one. It gets `lost` with a state that is stale.
 
+import { hasKey, keepKeys, takeKeyFromAddress, tryNextKey } from "./key.js";
+import { write } from "./parts.js";
 import { poolView } from "./pool.js";
-import { ask, hasKey, keepKey } from "./server.js";
+import { ask, GONE } from "./server.js";
 import { serveView } from "./serve.js";
 import { trainView } from "./train.js";
 
 const VIEWS = { serve: serveView, pool: poolView, train: trainView };
-const [root, lock, status, starting] = ["view", "lock", "status", "starting"].map((id) => document.getElementById(id));
-let show, timer, finished;
+const PATIENCE_MS = 4000;
+const LOSSES = {
+  gone: { status: "Not running", trouble: GONE },
+  frozen: { status: "Not responding", trouble: "The server is not responding. It may be suspended, or short of memory." },
+};
+const byId = (id) => document.getElementById(id);
+let show, last, asking;
 
-function write(element, text) {
-  if (element.textContent !== text) element.textContent = text;
+function say({ status, trouble = "" }, live = false) {
+  write(byId("status"), status);
+  byId("status").className = trouble ? "troubled" : live ? "live" : "";
+  write(byId("trouble"), trouble);
 }
 
-function say(text, live = false) {
-  write(status, text);
-  status.classList.toggle("live", live);
+function lock(locked) {
+  const opening = locked && byId("lock").hidden;
+  byId("view").hidden = locked;
+  byId("lock").hidden = !locked;
+  byId("wrong").hidden = !hasKey();
+  if (opening) byId("key").focus();
+  if (locked) say({ status: "Locked" });
 }
 
-async function poll() {
-  let response, state;
-  try {
-    response = await ask("page/state");
-    state = await response.json();
-  } catch {
-    if (!finished) say("Not running");
-  }
-  starting.hidden = !state?.loading;
-  if (state) root.hidden = response.status === 401;
-  if (state) lock.hidden = !root.hidden;
-  if (state && root.hidden) {
-    document.getElementById("wrong").hidden = !hasKey();
-    return say("Locked");
-  }
-  clearTimeout(timer);
-  timer = setTimeout(poll, 1000);
-  if (!state?.kind) return;
+function present(state) {
+  const root = byId("view");
   if (root.className !== state.kind) {
     root.className = state.kind;
     root.replaceChildren();
     show = VIEWS[state.kind](root);
   }
   const cut = state.model.lastIndexOf("/") + 1;
-  write(document.getElementById("owner"), state.model.slice(0, cut));
-  write(document.getElementById("model"), state.model.slice(cut));
+  write(byId("owner"), state.model.slice(0, cut));
+  write(byId("model"), state.model.slice(cut));
   document.title = `${state.model} · potluck`;
-  finished = state.finished;
-  say(state.loading ? "Starting" : show(state), !state.loading);
+  last = state.loading ? null : state;
+  say(last ? show(state) : { status: "Starting" }, Boolean(last));
 }
 
-lock.addEventListener("submit", (event) => {
+async function fetchState(signal) {
+  try {
+    const response = await ask("page/state", { signal });
+    if (response.status === 401) return { locked: true };
+    if (response.ok) return { state: await response.json() };
+    return { lost: response.status === 500 ? "frozen" : "gone" };
+  } catch {
+    return { lost: signal.aborted ? "frozen" : "gone" };
+  }
+}
+
+async function poll() {
+  const own = (asking = AbortSignal.timeout(PATIENCE_MS));
+  const { state, locked, lost } = await fetchState(own);
+  if (asking !== own) return; // the key has changed meanwhile
+  asking = null;
+  if (locked && tryNextKey()) return poll();
+  byId("starting").hidden = !state?.loading;
+  if (lost) return say((last && show({ ...last, lost })) || LOSSES[lost]);
+  lock(Boolean(locked));
+  if (state) present(state);
+}
+
+function start() {
+  takeKeyFromAddress();
+  poll();
+}
+
+byId("lock").addEventListener("submit", (event) => {
   event.preventDefault();
-  keepKey(document.getElementById("key").value.trim());
+  keepKeys(byId("key").value);
   poll();
 });
-poll();
+addEventListener("hashchange", start); // a new #key=… does not load the page again
+new Worker("page/ticker.js").addEventListener("message", () => asking || poll());
+start();

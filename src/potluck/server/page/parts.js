@@ -8,6 +8,11 @@ export function make(tag, properties = {}, ...children) {
   return element;
 }
 
+// Leaves a text that has not changed alone, so that it stays selected and is not read aloud again.
+export function write(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
 export const card = (title, ...children) =>
   make("section", { className: "card" }, ...(title ? [make("h2", {}, title)] : []), ...children);
 
@@ -15,7 +20,7 @@ export const faint = (text) => make("p", { className: "faint" }, text);
 
 export const figure = (value, label) => make("div", {}, make("b", {}, value), faint(label));
 
-export const dot = (className, background = "") => make("span", { className: `dot ${className}`, style: { background } });
+export const dot = (className, backgroundColor = "") => make("span", { className: `dot ${className}`, style: { backgroundColor } });
 
 export const track = (share, background = "") =>
   make("div", { className: "track" }, make("div", { style: { width: `${100 * share}%`, background } }));
@@ -31,9 +36,18 @@ export const count = (value) => value.toLocaleString("en", { notation: "compact"
 
 export const speed = (value) => value.toLocaleString("en", value < 10 ? { maximumSignificantDigits: 2 } : { maximumFractionDigits: 0 });
 
+const [KIB, MIB, GIB] = [2 ** 10, 2 ** 20, 2 ** 30];
+
+// As the terminal writes it: `format_size` in units.py.
 export function size(bytes) {
-  const power = Math.min(3, Math.floor(Math.log10(Math.max(1e3, bytes)) / 3) - 1);
-  return `${speed(bytes / 1000 ** (power + 1))}\u00a0${"KMGT"[power]}B`;
+  function written(unit, name, decimals = 0) {
+    const digits = { minimumFractionDigits: decimals, maximumFractionDigits: decimals, roundingMode: "halfEven" };
+    return `${(bytes / unit).toLocaleString("en", { ...digits, useGrouping: false })}\u00a0${name}`;
+  }
+  if (bytes < KIB) return written(1, "B");
+  if (bytes < MIB) return written(KIB, "KiB");
+  if (bytes % GIB === 0) return written(GIB, "GiB");
+  return bytes < 10 * GIB || bytes % MIB === 0 ? written(MIB, "MiB") : written(GIB, "GiB", 1);
 }
 
 export function duration(seconds) {

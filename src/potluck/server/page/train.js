@@ -3,7 +3,9 @@
 import { lossChart } from "./chart.js";
 import { layersCard } from "./layers.js";
 import { card, count, dot, duration, faint, figure, make, speed, track } from "./parts.js";
-import { homesOf, person } from "./pool.js";
+import { homesOf, notReady, person } from "./pool.js";
+
+const STOPPED = "The run has stopped, or cannot be reached. The same command goes on from its last save.";
 
 function volunteer({ name, state, tokens, updates }, total, most) {
   const words = `${Math.round((100 * tokens) / (total || 1))}% · ${count(tokens)} tokens · ${updates} update${updates === 1 ? "" : "s"}`;
@@ -27,19 +29,23 @@ export function trainView(root) {
       figure(done.toLocaleString("en"), steps ? `of ${steps.toLocaleString("en")} ${unit}${steps === 1 ? "" : "s"}` : `${unit}s`),
       figure(state.tokens_per_s ? speed(state.tokens_per_s) : "–", "tokens a second"),
       figure(count(state.tokens), "tokens so far"),
-      figure(state.step_s && steps > done ? duration((steps - done) * state.step_s) : "–", "to go"),
     ];
+    const goes = !state.finished && !state.lost;
+    if (goes) figures.push(figure(state.step_s && steps > done && !state.waiting ? duration((steps - done) * state.step_s) : "–", "to go"));
     top.replaceChildren(make("div", { className: "figures" }, ...figures), track(steps ? done / steps : 0));
     chart.update(curves, Math.max(1, steps, done));
     entries[1].hidden = !curves.held.length;
     layers.element.hidden = !members?.length;
-    if (members?.length) layers.update(homesOf(members, members.at(-1).layers.at(-1) + 1), null, !state.finished);
+    if (members?.length) layers.update(homesOf(members, members.at(-1).layers.at(-1) + 1), null, goes);
     const total = volunteers.reduce((sum, one) => sum + one.tokens, 0);
     people.replaceChildren(...volunteers.map((one) => volunteer(one, total, volunteers[0].tokens)));
     if (!volunteers.length) people.append(make("li", {}, faint("Nobody has joined yet.")));
     contributors.hidden = !state.volunteers;
-    if (state.finished) return "Finished";
-    if (state.waiting) return "Waiting";
-    return steps ? "Training" : "Starting";
+    if (state.finished) return { status: "Finished" };
+    if (state.lost === "gone") return { status: "Stopped", trouble: STOPPED };
+    if (state.lost) return null;
+    if (state.problem) return { status: "Waiting", trouble: notReady(state.problem) };
+    if (state.waiting) return { status: "Waiting" };
+    return { status: steps ? "Training" : "Starting" };
   };
 }
