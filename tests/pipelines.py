@@ -7,8 +7,9 @@ import torch
 from potluck.backends.accelerator import Accelerator
 from potluck.checkpoint.locate import Checkpoint
 from potluck.formats import BF16
-from potluck.inference.decoding import Decoder, RequestState
+from potluck.inference.decoding import Decoder
 from potluck.inference.prefix_cache import CachedSequence
+from potluck.inference.request_state import RequestState
 from potluck.inference.sampler import Sampler
 from potluck.memory.disk import Reader
 from potluck.memory.tier import Tier
@@ -71,8 +72,9 @@ class LazyCard(Accelerator):
 def greedy(pipeline, prompt):
     text, decoder = RequestState(CachedSequence(pipeline), list(prompt), Sampler(Sampling()), 256), Decoder(pipeline)
     while True:
-        decoder.advance([text])
-        yield text.tokens[-1]
+        if decoder.advance([text]):
+            assert not text.error
+            yield text.tokens[-1]
 
 
 def open_meta_model(folder):

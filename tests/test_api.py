@@ -94,6 +94,7 @@ def test_a_conversation_feeds_only_what_is_new(tiny, stock, tokenizer, family, m
 @pytest.mark.parametrize("family", ["mistral", "qwen3_moe", "qwen3_5", "longrope"])
 def test_each_answer_of_a_batch_equals_its_answer_alone(tiny, family, monkeypatch):
     monkeypatch.setattr("potluck.inference.scheduler._MOST_AT_ONCE", 3)
+    monkeypatch.setattr("potluck.inference.speculative.controller.DraftController.prompt_rows", lambda *_: 1000)
     prompts = ["a", "A much longer prompt than the others", "bcd", "Another", "ef", "x" * 250]
     options = {"raw": True, "max_tokens": 20, "temperature": 1, "seed": 5, "stop": list("aeiou")}
     with potluck.load(tiny(family), device="cpu", draft="none") as model:

@@ -37,10 +37,6 @@ class StateLostError(PotluckError):
     """A stage dropped its sequences and can carry on. Feeding their tokens again recovers them."""
 
 
-class Abandoned(Exception):
-    """Raised by whoever is told of a prompt's progress, to stop it between chunks. Other sequences are unharmed."""
-
-
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()

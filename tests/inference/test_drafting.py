@@ -11,10 +11,12 @@ import potluck
 from families import FAMILIES, random_tokens, stock_greedy, write_checkpoint
 from pipelines import open_pipeline
 from potluck.checkpoint import hub
+from potluck.inference.request_state import RequestState
 from potluck.inference.sampler import Sampler
 from potluck.inference.speculative import candidates
-from potluck.inference.speculative.controller import DraftController
+from potluck.inference.speculative.controller import DraftBudget, DraftController
 from potluck.inference.speculative.drafters import DraftRequest, ModelDrafter, NgramDrafter, SelfDrafter
+from potluck.inference.speculative.tree import Tree
 from potluck.options import Sampling
 from potluck.planner import decide
 from potluck.units import GIB
@@ -28,6 +30,13 @@ def slow_passes(monkeypatch):
     """As if each pass took a minute, so that drafts are always worth making."""
     monkeypatch.setattr(DraftController, "seconds", lambda self, rows: 60 + rows)
     monkeypatch.setattr(decide, "_RESIDENT_SHARE", float("inf"))
+
+
+def chain(chance):
+    tree = Tree()
+    for parent in range(-1, 62):
+        tree.add(0, parent, chance)
+    return tree
 
 
 @pytest.mark.parametrize("source", DRAFTERS)
@@ -76,12 +85,9 @@ def test_ngrams_save_passes_where_the_text_repeats(tiny, slow_passes, monkeypatc
 
 def test_ngrams_continue_the_longest_match():
     def propose(tokens):
-        return [
-            node.token
-            for node in NgramDrafter()
-            .propose(DraftRequest(None, tokens, Sampler(Sampling()), 4, DraftController(16)))
-            .nodes
-        ]
+        request = DraftRequest(RequestState(None, tokens, Sampler(Sampling()), 99), len(tokens) - 1, 4)
+        (tree,) = NgramDrafter().propose([request], DraftBudget(DraftController(16)))
+        return [node.token for node in tree.nodes]
 
     assert propose([1, 2, 3, 4, 9, 2, 7, 1, 2]) == [3, 4, 9, 2]
     assert propose([5, 6, 5]) == [6, 5, 6, 5]
@@ -97,7 +103,7 @@ def test_the_size_of_a_tree_follows_its_cost_and_its_chances(reading_s, chance, 
     for rows in (1, 16, 6):
         controller.record_pass(rows, math.hypot(reading_s, rows * 0.02))
     assert controller.seconds(32) == pytest.approx(math.hypot(reading_s, 32 * 0.02), rel=0.05)
-    assert controller.choose([chance**depth for depth in range(1, 64)], spent_s=0)[0] in sizes
+    assert len(DraftBudget(controller).choose([chain(chance)], spent_s=0)[0]) in sizes
 
 
 def test_a_mixture_gets_a_smaller_tree_before_any_has_been_timed(tiny):
@@ -112,8 +118,33 @@ def test_a_mixture_gets_a_smaller_tree_before_any_has_been_timed(tiny):
         controller.record_prompt(200, math.hypot(reach(200), 200 * 0.02))
         controller.record_pass(1, math.hypot(1, 0.02))
     assert mixture.seconds(6) == pytest.approx(math.hypot(reach(6), 6 * 0.02), rel=0.05)
-    chances = [0.6**depth for depth in range(1, 64)]
-    assert mixture.choose(chances, spent_s=0)[0] == 0 < dense.choose(chances, spent_s=0)[0]
+    assert not DraftBudget(mixture).choose([chain(0.6)], spent_s=0)[0]
+    assert DraftBudget(dense).choose([chain(0.6)], spent_s=0)[0]
+
+
+def test_nodes_go_to_the_sequences_that_gain_most_and_a_full_batch_gets_none():
+    controller = DraftController(64)
+    controller.record_prompt(200, math.hypot(1, 200 * 0.04))
+    controller.record_pass(1, math.hypot(1, 0.04))
+    chosen, _ = DraftBudget(controller, 3, 3).choose([chain(0.5), chain(0.9), chain(0.02)], spent_s=0)
+    counts = [sum(tree == place for tree, _ in chosen) for place in range(3)]
+    assert counts[1] > 4 * counts[0] > 0 == counts[2]
+    assert not DraftBudget(controller, 48, 48).choose([chain(0.5)] * 48, spent_s=0)[0]
+
+
+def test_a_chunk_of_a_prompt_stretches_a_step_by_a_bounded_factor():
+    def step_s(rows):
+        return math.hypot(1, rows * 0.05)  # a long context makes each row dearer than it was first measured
+
+    controller = DraftController(64)
+    controller.record_prompt(100, math.hypot(1, 100 * 0.02))
+    assert controller.prompt_rows(1, 1024) == 0
+    controller.record_pass(1, step_s(1))
+    for _ in range(3):
+        rows = 1 + controller.prompt_rows(1, 1024)
+        controller.record_prompt(rows, step_s(rows))
+    assert 2 < step_s(rows) < 3.1
+    assert controller.prompt_rows(1, 32) == 31
 
 
 def test_calibration_follows_how_drafts_have_fared():

@@ -1,6 +1,7 @@
 from pipelines import open_pipeline
-from potluck.inference.decoding import Decoder, RequestState
+from potluck.inference.decoding import Decoder
 from potluck.inference.prefix_cache import PrefixCache
+from potluck.inference.request_state import RequestState
 from potluck.inference.sampler import Sampler
 from potluck.options import Sampling
 

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from families import FAMILIES, random_tokens, stock_greedy, stock_logits, write_checkpoint
 from pipelines import LazyCard, greedy, open_meta_model, open_pipeline
 from potluck.backends.accelerator import Accelerator
-from potluck.errors import Abandoned, BudgetError, StateLostError, UnsupportedError
+from potluck.errors import BudgetError, StateLostError, UnsupportedError
 from potluck.model import cached_attention, fused
 from potluck.model.forward_batch import ForwardBatch
 from potluck.planner.budget import pass_bytes
@@ -193,20 +193,6 @@ def test_activations_stay_below_the_planners_bound(tmp_path, family):
     peak = max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
     bound = pass_bytes(open_meta_model(tmp_path)[2], 64 * KIB, 512)
     assert bound / 5 < peak < bound
-
-
-def test_an_abandoned_prompt_leaves_the_other_sequences(tiny, stock):
-    def stop(task, done, total):
-        if done:
-            raise Abandoned
-
-    with open_pipeline(tiny("llama")) as pipeline, pytest.MonkeyPatch.context() as patch:
-        pipeline.forward([1, 2, 3], ForwardBatch.text(0, 0, 3), [2])
-        patch.setattr(pipeline.stages[0], "pass_tokens", lambda: 4)
-        with pytest.raises(Abandoned):
-            pipeline.forward([5] * 9, ForwardBatch.text(1, 0, 9), [8], stop)
-        logits = pipeline.forward([4], ForwardBatch.text(0, 3, 1), [0])
-    torch.testing.assert_close(logits[0], stock_logits(stock("llama"), [1, 2, 3, 4])[-1], atol=1e-4, rtol=0)
 
 
 def test_a_batch_runs_when_the_caller_has_taken_more_than_the_whole_budget(tiny):

@@ -21,7 +21,7 @@ from potluck.data.columns import parse_columns
 from potluck.data.promptfile import open_prompts
 from potluck.data.rows import Row
 from potluck.data.text import decode_text
-from potluck.errors import UsageError
+from potluck.errors import PotluckError, UsageError
 from potluck.options import GenerationOptions
 from potluck.units import MIB, format_size
 
@@ -93,9 +93,16 @@ def _answer_all(terminal: Terminal, loader: "Loader", rows: Iterable[Row], gener
                 failures += 1
                 show_result(index, f"{place} of {path}: {error}", as_json)
 
+    def failed(index: int, error: Exception) -> None:
+        nonlocal failures
+        if not isinstance(error, PotluckError):
+            raise error
+        failures += 1
+        show_result(index, f"prompt {index} of {path}: {error}", as_json)
+
     loaded = load(terminal, loader, loader.request("Hello", generation).workload)  # which tries the options
     started = time.perf_counter()
-    for index, output in loaded.new_scheduler().run(requests(), terminal.progress):
+    for index, output in loaded.new_scheduler().run(requests(), terminal.progress, failed):
         if completion := output.completion:
             show_result(index, completion, as_json)
             answers += 1

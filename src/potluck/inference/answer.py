@@ -8,9 +8,9 @@ from typing import Literal
 from potluck.data.detokenizer import Detokenizer
 from potluck.data.replies.parser import CallFinder
 from potluck.data.replies.parts import Content, Part
-from potluck.inference.decoding import RequestState
 from potluck.inference.prefix_cache import CachedSequence
 from potluck.inference.request import Completion, Output, Request
+from potluck.inference.request_state import RequestState
 from potluck.memory.process import peak_resident_bytes
 
 Decode = Callable[[Sequence[int]], str]
@@ -20,8 +20,10 @@ _SPACING_TOKENS = 8  # of a raw prompt, enough to decide how its continuation is
 class Answer:
     def __init__(self, request: Request, cached: CachedSequence, decode: Decode) -> None:
         pipeline, prompt = cached.pipeline, request.tokens
-        limit = min(len(prompt) + (request.max_tokens or sys.maxsize), pipeline.context or sys.maxsize)
-        self.state = RequestState(cached, list(prompt), request.new_sampler(), limit)
+        most = sys.maxsize if request.max_tokens is None else request.max_tokens
+        limit = min(len(prompt) + most, pipeline.context or sys.maxsize)
+        self.state = RequestState(cached, list(prompt), request.new_sampler(), limit, request.end_tokens)
+        self.state.prompt_scores = [] if request.prompt_scores else None
         self._request, self._text = request, ""
         self._tokens: list[int] = []
         self._detokenizer = Detokenizer(decode, request.stops, prompt[-_SPACING_TOKENS:] if request.continues else ())
@@ -36,7 +38,7 @@ class Answer:
             self._first = self._last
         request, detokenizer = self._request, self._detokenizer
         piece, before = "", len(self._tokens)
-        reason: Literal["stop", "length"] | None = None
+        reason: Literal["stop", "length"] | None = "length" if request.max_tokens == 0 else None
         for token in self.state.tokens[len(request.tokens) + before :]:
             self._tokens.append(token)
             if token not in request.end_tokens:

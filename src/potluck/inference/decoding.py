@@ -1,129 +1,217 @@
-"""One decoding step: speculative for a single request, or plain for a batch."""
+"""One step: a pass that carries the newest tokens of the answers, their draft trees, and chunks of prompts."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from potluck.errors import StateLostError
+from potluck.inference import chunks
 from potluck.inference.backlog import Backlog
-from potluck.inference.prefix_cache import CachedSequence
-from potluck.inference.sampler import Choice, Draw, Sampler, choose, sampling_card
-from potluck.inference.sampling import Score
-from potluck.inference.speculative.controller import DraftController
+from potluck.inference.prompt_scores import PromptScorer
+from potluck.inference.request_state import RequestState
+from potluck.inference.sampler import Choice, choose, sampling_card
+from potluck.inference.speculative.controller import DraftBudget, DraftController
 from potluck.inference.speculative.drafters import Drafter, DraftRequest
 from potluck.inference.speculative.tree import ROOT, Tree
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.pipeline import Pipeline
-from potluck.progress import Progress, silent
 
 
 @dataclass(eq=False)
-class RequestState:
-    """A running request: its prompt and new tokens, and its KV cache."""
+class _Part:
+    """A request's rows in a pass: its text from `start` to `stop`, and then a tree."""
 
-    cached: CachedSequence
-    tokens: list[int]
-    sampler: Sampler
-    limit: int  # the most tokens that it may come to
-    scores: list[Score] = field(default_factory=list)  # of its newest tokens, if those are wanted
+    state: RequestState
+    start: int
+    stop: int
+    tree: Tree = field(default_factory=Tree)
+    slots: dict[int, int] = field(default_factory=dict)  # of the tree's nodes
+    path: list[int] = field(default_factory=list)  # the nodes that were accepted
 
-    def draw(self, path: list[int]) -> Draw:
-        """How to sample the token that follows its own and then a drafted `path`."""
-        return self.sampler.draw(self.tokens, path)
+    def __post_init__(self) -> None:
+        self.length = len(self.state.tokens)  # before the step
 
-    def take(self, choice: Choice) -> int:
-        """A choice's token. Its score is kept."""
-        token, score = choice
-        if score:
-            self.scores.append(score)
-        return token
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start + len(self.tree.nodes)
+
+    @property
+    def samples(self) -> bool:
+        return self.stop == self.length < self.state.limit
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.state.tokens[self.start : self.stop] + [node.token for node in self.tree.nodes]
+
+    def batch(self) -> ForwardBatch:
+        sequence, count = self.state.cached.sequence, self.stop - self.start
+        text = ForwardBatch.text(sequence, self.start, count, bool(self.tree.nodes), self.length)
+        if not self.tree.nodes:
+            return text
+        self.slots = {ROOT: self.length - 1}
+        return text + self.tree.batch(sequence, self.length, range(len(self.tree.nodes)), self.slots)
 
 
 class Decoder:
     def __init__(self, pipeline: Pipeline, drafter: Drafter | None = None) -> None:
         self.pipeline, self.drafter = pipeline, drafter
         self.backlog = Backlog()
-        self._step_s = 0.0  # of the last step
+        self._turn_s = 0.0  # the time of the last step, if it gave tokens: a first token does not wait for the backlog
         self._controller = DraftController(pipeline.most_rows(), pipeline.reach)
         sampling_card(pipeline.head_backend, pipeline.vocabulary)  # checked now, or it would count as a pass's time
 
-    def advance(self, states: Sequence[RequestState], progress: Progress = silent) -> None:
-        """Add at least one token to each request."""
-        if self._step_s:
-            with self.pipeline.guarded():
-                self.backlog.take_turn(self._step_s)
-        start = time.perf_counter()
-        self._advance(states, progress)
-        for state in states:
-            state.tokens += state.sampler.forced(state.tokens)[: state.limit - len(state.tokens)]
-        self._step_s = time.perf_counter() - start
+    def advance(
+        self, states: Sequence[RequestState], restore: Callable[[Sequence[RequestState]], None] | None = None
+    ) -> list[RequestState]:
+        """Run one pass. Return the requests whose text it read to the end, and which so got new tokens if they may.
 
-    def _advance(self, states: Sequence[RequestState], progress: Progress) -> None:
+        A request that has failed by itself has its `error` set. `restore` may bring back part of a lost KV cache.
+        """
+        if self._turn_s:
+            with self.pipeline.guarded():
+                self.backlog.take_turn(self._turn_s)
+        start = time.perf_counter()
         while True:
             try:
-                if len(states) == 1:
-                    return self._advance_one(states[0], progress)
-                return self._advance_all(states, progress)
+                advanced = self._advance(states)
+                break
             except StateLostError:
                 for state in states:
                     state.cached.free()
-                    state.scores.clear()
+                if restore:
+                    restore(states)
+        self._turn_s = time.perf_counter() - start if advanced else 0.0
+        return advanced
 
-    def _advance_all(self, states: Sequence[RequestState], progress: Progress) -> None:
-        tokens: list[int] = []
-        batch, wanted = ForwardBatch(), []
-        for state in states:
-            fresh, own = state.cached.catch_up(state.tokens)
-            tokens += fresh
-            batch += own
-            wanted.append(len(tokens) - 1)
-        logits = self.pipeline.forward(tokens, batch, wanted, progress)
-        choice = choose(self.pipeline.head_backend, logits, [state.draw([]) for state in states])
-        for row, state in enumerate(states):
-            state.cached.holds(state.tokens)
-            state.tokens.append(state.take(choice(row)))
-
-    def _advance_one(self, state: RequestState, progress: Progress) -> None:
-        pipeline, cached, length = self.pipeline, state.cached, len(state.tokens)
-        fresh, batch = cached.catch_up(state.tokens)
-        tree = self._draft(state) if len(fresh) == 1 and length > 1 else Tree()
+    def _advance(self, states: Sequence[RequestState]) -> list[RequestState]:
+        """Fill the token budget with the answers' newest tokens, then their drafts, then prompts."""
+        parts = [self._unfed(state) for state in states]
+        answers = [part for part in parts if part.rows <= part.state.unfed]
+        prompts = [part for part in parts if part not in answers]
+        self._draft(answers, len(prompts))
+        prompts = self._cut(prompts, sum(part.rows for part in answers))
+        parts = answers + prompts
 
         start = time.perf_counter()
-        slots = {ROOT: length - 1}
-        batch += tree.batch(cached.sequence, length, range(len(tree.nodes)), slots)
-        tokens = fresh + [node.token for node in tree.nodes]
-        logits = pipeline.forward(tokens, batch, range(len(fresh) - 1, len(tokens)), progress)
-        choice = choose(pipeline.head_backend, logits, [state.draw(path) for path in tree.paths()])
-        path, new = self._accept(state, tree, choice)
-        if tree.nodes:
-            pipeline.keep(cached.sequence, [*range(length), *(slots[node] for node in path)])
-        record = self._controller.record_pass if len(fresh) == 1 else self._controller.record_prompt
-        record(len(tokens), time.perf_counter() - start)
-        state.tokens += new
-        cached.holds(state.tokens[:-1])
+        try:
+            choice = self._forward(parts)
+        except Exception as error:
+            if isinstance(error, StateLostError) or not (answers and prompts):
+                raise
+            for part in prompts:  # they are what is new in this pass. If they were not the cause, the next fails too
+                part.state.error = error
+            return []
+        self._sample([part for part in parts if part.samples], choice)
+        self._keep(parts)
+        record = self._controller.record_prompt if prompts else self._controller.record_pass
+        record(sum(part.rows for part in parts), time.perf_counter() - start)
+        return [part.state for part in parts if part.stop == part.length]
 
-    def _draft(self, state: RequestState) -> Tree:
-        controller, length = self._controller, len(state.tokens)
-        depth = min(state.limit - length - 1, self.pipeline.room_after(length))
-        if not self.drafter or not controller.known or depth < 1 or not controller.most_nodes:
-            return Tree()
+    def _unfed(self, state: RequestState) -> _Part:
+        fresh, _ = state.cached.catch_up(state.tokens)
+        return _Part(state, len(state.tokens) - len(fresh), len(state.tokens))
+
+    def _draft(self, answers: Sequence[_Part], prompts: int) -> None:
+        """Give the answers their trees. The likeliest nodes are verified, whichever trees they are in."""
+        controller = self._controller
+        if not self.drafter or not controller.known:
+            return
+        rows = sum(part.rows for part in answers)
+        budget = DraftBudget(controller, len(answers), rows, prompts)
+        depths = {
+            part: min(part.state.limit - part.length - 1, self.pipeline.room_after(part.length)) for part in answers
+        }
+        drafted = [part for part in answers if depths[part] > 0]
+        if not drafted or budget.most_nodes < 1:
+            return
         start = time.perf_counter()
-        tree = self.drafter.propose(DraftRequest(state.cached, state.tokens, state.sampler, depth, controller))
+        trees = self.drafter.propose([DraftRequest(part.state, part.start, depths[part]) for part in drafted], budget)
         # A first draft may have had to read the prompt, which says nothing about the next ones.
-        spent_s = min(time.perf_counter() - start, 2 * controller.seconds(1))
-        count, _ = controller.choose([tree.nodes[index].path_prob for index in tree.ranked()], spent_s)
-        return tree.best(count)
+        spent_s = min(time.perf_counter() - start, 2 * controller.seconds(rows))
+        chosen, _ = budget.choose(trees, spent_s)
+        for place, part in enumerate(drafted):
+            part.tree = trees[place].only([node for tree, node in chosen if tree == place])
 
-    def _accept(self, state: RequestState, tree: Tree, choice: Callable[[int], Choice]) -> tuple[list[int], list[int]]:
-        """Verify a draft: sample as usual until a token leaves the tree. Return the accepted nodes and new tokens."""
-        path: list[int] = []
-        new, node, expected = [], ROOT, 0.0
-        while True:
-            new.append(state.take(choice(node + 1)))
-            children = tree.children(node)
-            expected += sum(tree.nodes[child].draft_prob for child in children.values())
-            if new[-1] not in children:
-                self._controller.record_acceptance(expected, len(path))
-                return path, new
-            node = children[new[-1]]
-            path.append(node)
+    def _cut(self, prompts: Sequence[_Part], taken_rows: int) -> list[_Part]:
+        """Cut prompts to their chunks, and return those that get one. The shortest go first, but not for ever."""
+        if not prompts:
+            return []
+        prompts = sorted(prompts, key=lambda part: part.rows - part.state.overtaken)
+        unread = [min(part.rows, part.state.cached.chunk_limit(part.start)) for part in prompts]
+        most = self.pipeline.pass_tokens()
+        if taken_rows:
+            counts = chunks.beside_answers(unread, self._controller.prompt_rows(taken_rows, most))
+        else:
+            counts = chunks.alone(unread, most)
+        for part, count in zip(prompts, counts, strict=True):
+            part.stop = part.start + count
+            part.state.overtaken += sum(counts) - count
+            if not count:
+                part.state.cached.holds(part.state.tokens[: part.start], part.length)
+        return [part for part in prompts if part.rows]
+
+    def _forward(self, parts: Sequence[_Part]) -> Callable[[int], Choice]:
+        """The pass. Its result samples from the rows of each part's root and nodes, which it numbers in turn."""
+        tokens: list[int] = []
+        wanted: list[int] = []
+        scorer = PromptScorer()
+        for part in parts:
+            scorer.add(part.state, len(tokens), part.start, part.stop)
+            tokens += part.tokens
+            if part.samples:
+                wanted += range(len(tokens) - len(part.tree.nodes) - 1, len(tokens))
+        batch = ForwardBatch.join([part.batch() for part in parts])
+        logits = self.pipeline.forward(tokens, batch, wanted, scorer.rows, scorer.take)
+        draws = [part.state.draw(path) for part in parts if part.samples for path in part.tree.paths()]
+        return choose(self.pipeline.head_backend, logits, draws)
+
+    def _sample(self, parts: Sequence[_Part], choice: Callable[[int], Choice]) -> None:
+        root_row, expected = 0, 0.0
+        for part in parts:
+            state = part.state
+            if not state.error:
+                new: list[int] = []
+                with state.failing_alone():
+                    expected += _verify(part, choice, root_row, new)
+                state.tokens += new
+                state.unfed = 1
+            if not state.error and state.tokens[-1] not in state.end_tokens:
+                with state.failing_alone():
+                    forced = state.sampler.forced(state.tokens)[: state.limit - len(state.tokens)]
+                    state.tokens += forced
+                    state.unfed += len(forced)
+            root_row += 1 + len(part.tree.nodes)
+        if parts:
+            self._controller.record_acceptance(expected, sum(len(part.path) for part in parts))
+
+    def _keep(self, parts: Sequence[_Part]) -> None:
+        """Drop the rejected nodes from the KV cache. The new tokens stand even if the cache is lost meanwhile."""
+        try:
+            for part in parts:
+                cached, held = part.state.cached, part.stop
+                if part.tree.nodes:
+                    held = self.pipeline.keep(
+                        cached.sequence, [*range(held), *(part.slots[node] for node in part.path)]
+                    )
+                cached.holds(part.state.tokens[:held], part.length)
+        except StateLostError:
+            for part in parts:
+                part.state.cached.free()
+
+
+def _verify(part: _Part, choice: Callable[[int], Choice], root_row: int, new: list[int]) -> float:
+    """Sample into `new` as usual, until a token leaves the tree. Return the nodes that were expected to be accepted."""
+    tree, node, expected = part.tree, ROOT, 0.0
+    while True:
+        token, score = choice(root_row + node + 1)
+        new.append(token)
+        if score:
+            part.state.scores.append(score)
+        children = tree.children(node)
+        expected += sum(tree.nodes[child].draft_prob for child in children.values())
+        if token not in children:
+            return expected
+        node = children[token]
+        part.path.append(node)
+        if token in part.state.end_tokens:
+            return expected

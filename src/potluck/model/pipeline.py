@@ -1,9 +1,10 @@
 """A pipeline: the embedding, stages that together hold every layer, and the head."""
 
+import functools
 import itertools
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ import torch
 from potluck.backends.backend import Backend
 from potluck.backends.cpu.backend import HOST
 from potluck.backends.cpu.jit import sleeping_when_idle
-from potluck.errors import Abandoned, UsageError
+from potluck.errors import UsageError
 from potluck.memory.disk import Reader
 from potluck.memory.process import trim_heap
 from potluck.memory.tier import Tier
@@ -26,7 +27,6 @@ from potluck.model.weights import self_draft_in_use
 from potluck.planner import budget
 from potluck.planner.model_info import ModelInfo
 from potluck.planner.threads import ThreadChooser
-from potluck.progress import Progress, silent
 
 _STREAMING_SHARE = 0.02  # of a token's weights: a pass that reads less hardly waits for the disk
 
@@ -55,6 +55,9 @@ class Pipeline:
         self._closed = self._streams = False
         self._streaming_bytes = info.touched_bytes(1) * _STREAMING_SHARE
         self._last_tokens = 0
+        # Each of these is a sum over the layers, and the scheduler asks at every step.
+        self._touched_bytes = functools.cache(info.touched_bytes)
+        self._paged_bytes, self._token_kv_bytes = info.paged_bytes, sum(map(info.kv_bytes_of, info.layers))
 
     @property
     def head_backend(self) -> Backend:
@@ -83,18 +86,16 @@ class Pipeline:
 
     def reach(self, tokens: int) -> float:
         """The weights that a pass of this many tokens reads, against one token's. More tokens choose more experts."""
-        info = self._info
-        if not info.touched_bytes(1, dense=False):
+        touched = self._touched_bytes
+        if not touched(1, False):
             return 1.0
         # If only experts wait on the disk, they alone set the pace.
-        room_bytes = self.ram.flexible_bytes
-        dense = not info.touched_bytes(0) <= room_bytes < info.paged_bytes
-        return info.touched_bytes(tokens, dense) / info.touched_bytes(1, dense)
+        dense = not touched(0, True) <= self.ram.flexible_bytes < self._paged_bytes
+        return touched(tokens, dense) / touched(1, dense)
 
     def most_held_tokens(self) -> int:
         """The tokens that a batch should hold. Past this, a pass reads more KV cache from disk than weights."""
-        info = self._info
-        return (max(0, self.ram.flexible_bytes) + info.paged_bytes) // max(1, sum(map(info.kv_bytes_of, info.layers)))
+        return (max(0, self.ram.flexible_bytes) + self._paged_bytes) // max(1, self._token_kv_bytes)
 
     @contextmanager
     def lend(self, size_bytes: int) -> Iterator[None]:
@@ -113,32 +114,48 @@ class Pipeline:
         limits = (self.context, self.rope_switch if self.rope_switch and length <= self.rope_switch else None)
         return min((limit for limit in limits if limit), default=sys.maxsize) - length
 
+    def pass_tokens(self) -> int:
+        """The most tokens in one pass. The embedding needs RAM for each, even if every stage is on a card."""
+        most = max(budget.LEAST_PASS_TOKENS, self.ram.flexible_bytes // (32 * self._width))
+        return min(most, *(stage.pass_tokens() for stage in self.stages))
+
     def forward(
-        self, tokens: Sequence[int], batch: ForwardBatch, wanted: Sequence[int], progress: Progress = silent
+        self,
+        tokens: Sequence[int],
+        batch: ForwardBatch,
+        wanted: Sequence[int],
+        scored: Sequence[int] = (),
+        score: Callable[[Sequence[int], torch.Tensor], None] | None = None,
     ) -> torch.Tensor:
-        """Feed a batch, in as few passes as the budget allows. Return logits for the ascending indices `wanted`."""
-        logits = []
+        """Feed a batch, in as few passes as the budget allows. Return logits for the ascending indices `wanted`.
+
+        The logits of the indices `scored` may be too many to keep. `score` gets a few at a time, with their indices.
+        """
+        logits, most = [], self.most_rows() if scored else 1
         with self.guarded(batch.stand_in), self._sharing_cores(batch):
             for span in self._spans(len(batch)):
-                progress("Reading the prompt", span.start, len(batch))
-                hidden = self._pass(tokens[span], batch[span], len(wanted))
-                if rows := [index - span.start for index in wanted if span.start <= index < span.stop]:
+                hidden = self._pass(tokens[span], batch[span], len(wanted) + min(most, len(scored)))
+                rows = _within(scored, span)
+                for first in range(0, len(rows), most):
+                    assert score
+                    some = rows[first : first + most]
+                    score([span.start + row for row in some], self._head(_select(hidden, some)))
+                if rows := _within(wanted, span):
                     logits.append(self._head(_select(hidden, rows)))
                 del hidden
-            progress("Reading the prompt", len(batch), len(batch))
         if not logits:
             return torch.empty(0, self.vocabulary)
         return logits[0] if len(logits) == 1 else torch.cat(logits)
 
     def log_probabilities(self, tokens: Sequence[int], batch: ForwardBatch, targets: Sequence[int]) -> torch.Tensor:
         """Feed a batch, and return the log-probability of each token's target."""
-        results, rows = [], self.most_rows()
-        with self.guarded():
-            for span in self._spans(len(batch)):
-                hidden = self._pass(tokens[span], batch[span], rows)
-                for part, own in zip(hidden.split(rows), torch.tensor(targets[span]).split(rows), strict=True):
-                    indices = own[:, None].to(self.head_backend.device)
-                    results.append(self._head(part).log_softmax(1).gather(1, indices)[:, 0].cpu())
+        results = []
+
+        def score(rows: Sequence[int], logits: torch.Tensor) -> None:
+            indices = torch.tensor([targets[row] for row in rows])[:, None].to(logits.device)
+            results.append(logits.log_softmax(1).gather(1, indices)[:, 0].cpu())
+
+        self.forward(tokens, batch, [], range(len(batch)), score)
         return torch.cat(results)
 
     def carry(self, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
@@ -188,9 +205,8 @@ class Pipeline:
             self.reader.close()
 
     def _spans(self, tokens: int) -> list[slice]:
-        """A batch's chunks, one for each pass. The embedding needs RAM for each, even if every stage is on a card."""
-        most = max(budget.LEAST_PASS_TOKENS, self.ram.flexible_bytes // (32 * self._width))
-        passes = -(-tokens // min(most, *(stage.pass_tokens() for stage in self.stages)))
+        """A batch's chunks, one for each pass."""
+        passes = -(-tokens // self.pass_tokens())
         size = -(-tokens // passes)
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
@@ -262,8 +278,6 @@ class Pipeline:
             self._running = None
             try:
                 yield
-            except Abandoned:
-                raise
             except BaseException as error:
                 self.epoch += 1
                 for stage in self.stages:
@@ -274,6 +288,11 @@ class Pipeline:
                 raise
             finally:
                 self_draft_in_use.set(False)
+
+
+def _within(indices: Sequence[int], span: slice) -> list[int]:
+    """Those of the indices that are in a span, counted from its start."""
+    return [index - span.start for index in indices if span.start <= index < span.stop]
 
 
 def _select(hidden: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:

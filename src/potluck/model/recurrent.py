@@ -6,7 +6,7 @@ before and after the state still take the whole batch at once: a pass reads them
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -43,6 +43,11 @@ class _Inputs:
 
         named = {name: cut(value) for name, value in self.named.items()}
         return _Inputs(cut(self.hidden), named, {linear: cut(value) for linear, value in self.projected.items()})
+
+    def detached(self) -> "_Inputs":
+        """A copy, where views would keep a whole batch's activations alive."""
+        projected = {linear: value.clone() for linear, value in self.projected.items()}
+        return _Inputs(self.hidden.clone(), self.named, projected)
 
 
 class _Mixer:
@@ -139,7 +144,7 @@ class Recurrence:
         snapshots = [state.snapshot_length for state in states if state.snapshot is not None]
         return [state.length for state in states] + snapshots
 
-    def advance(self, runs: Sequence[Run], tentative: bool) -> None:
+    def advance(self, runs: Sequence[Run], tentative: Container[int]) -> None:
         """Count a pass's tokens, and take the snapshots that it needs."""
         for run in runs if self._modules else ():
             if run.ancestry:
@@ -147,7 +152,7 @@ class Recurrence:
             if run.sequence not in self._states:
                 self._states[run.sequence] = _State(self._meta.new_cache())
             state = self._states[run.sequence]
-            if not tentative:
+            if run.sequence not in tentative:
                 state.settle()
             elif state.snapshot is None:
                 state.snapshot, state.snapshot_length = copy.deepcopy(state.cache), state.length
@@ -199,5 +204,6 @@ class Recurrence:
         results = mixer.mix(inputs, [(run.span, state.cache) for run, state in states])
         for run, state in states:
             if state.snapshot is not None:
-                state.calls.append((mixer, run.start, inputs[run.span]))
+                own = inputs[run.span]
+                state.calls.append((mixer, run.start, own if len(states) == 1 else own.detached()))
         return mixer.finish(results)

@@ -116,7 +116,7 @@ class LocalStage:
             if any(run.ancestry for run in runs):
                 raise UnsupportedError("layers with indexers cannot check a tree of tokens, only a chain.")
             self._tier.reserve((self, "indexer"), self._info.scored_bytes * max(run.stop for run in runs))
-        self._recurrence.advance(runs, batch.tentative)
+        self._recurrence.advance(runs, batch.tentative_sequences())
         self._read_further(len(runs) >= _BATCH_SEQUENCES and self._tier.idle_bytes < 0)
         self._reserve(len(batch))
         if (out := self._run_fused(runs, hidden, batch)) is not None:

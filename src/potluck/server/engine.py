@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from potluck.errors import Abandoned
 from potluck.inference.request import Output, Request
 from potluck.inference.scheduler import Scheduler
 from potluck.server.monitor import Monitor
@@ -59,16 +58,14 @@ class Engine:
     def run(self, complain: Callable[[Exception], None]) -> NoReturn:
         while True:
             try:
-                self._step()
-            except Abandoned:
-                pass
+                self._step(complain)
             except Exception as error:  # it ends the answers that shared the pass, and the server goes on
                 complain(error)
                 for number, (ticket, place) in list(self._active.items()):
                     self._drop(number)
                     ticket.emit(place, error)
 
-    def _step(self) -> None:
+    def _step(self, complain: Callable[[Exception], None]) -> None:
         for number in [number for number, (ticket, _) in self._active.items() if ticket.cancelled]:
             self._drop(number)
         if not self._active and not self._waiting:
@@ -76,23 +73,23 @@ class Engine:
         with self._changed:
             while not self._active and not self._waiting:
                 self._changed.wait(_WAKE_S)
-            earlier = len(self._active)
             while self._waiting and self._scheduler.has_room():
                 ticket, place, request = self._waiting.popleft()
                 number = next(self._numbers)
                 self._active[number] = ticket, place
                 self._scheduler.add(number, request)
         before = self.monitor.counters()
-        events = self._scheduler.step(self._between_chunks)
-        only_decoded = len(events) == earlier  # a pass with a prefill in it would understate the speed
-        self.monitor.record(before, sum(event.tokens for _, event in events) if only_decoded else 0)
+        only_decodes = not self._scheduler.is_reading  # a pass with a prompt in it would understate the speed
+        events = self._scheduler.step()
+        tokens = sum(event.tokens for _, event in events if isinstance(event, Output))
+        self.monitor.record(before, tokens if only_decodes else 0)
         for number, event in events:
-            ticket, place = self._active.pop(number) if event.completion else self._active[number]
+            ticket, place = self._active[number]
+            if isinstance(event, Exception):
+                complain(event)
+            if isinstance(event, Exception) or event.completion:
+                del self._active[number]
             ticket.emit(place, event)
-
-    def _between_chunks(self, task: str, done: int, total: int) -> None:
-        if 0 < done < total and all(ticket.cancelled for ticket, _ in self._active.values()):
-            raise Abandoned
 
     def _drop(self, number: int) -> None:
         del self._active[number]

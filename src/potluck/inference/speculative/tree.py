@@ -29,13 +29,10 @@ class Tree:
         self.nodes.append(Node(token, parent, depth + 1, draft_prob, path_prob))
         return len(self.nodes) - 1
 
-    def ranked(self) -> list[int]:
-        """The nodes from the likeliest down. Parents come before their children."""
-        return sorted(range(len(self.nodes)), key=lambda index: -self.nodes[index].path_prob)
-
-    def best(self, count: int) -> "Tree":
+    def only(self, indices: Sequence[int]) -> "Tree":
+        """A tree of some of the nodes, among which parents come before their children."""
         tree, places = Tree(self.calibration), {ROOT: ROOT}
-        for index in self.ranked()[:count]:
+        for index in indices:
             node = self.nodes[index]
             places[index] = tree.add(node.token, places[node.parent], node.draft_prob)
         return tree

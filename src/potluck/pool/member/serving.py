@@ -134,7 +134,8 @@ class InferenceSession:
 
     def _forward(self, hidden: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
         pipeline = self._pipeline
-        own = replace(step, sequences=tuple(map(self._number, step.sequences)))
+        firm = tuple(map(self._number, set(step.firm).intersection(step.sequences)))
+        own = replace(step, sequences=tuple(map(self._number, step.sequences)), firm=firm)
         vocabulary = range(pipeline.vocabulary)
         if pipeline.hooks.needs_tokens and not (step.tokens and all(token in vocabulary for token in step.tokens)):
             raise ProtocolError("it sent a step without the token ids that these layers need")
