@@ -13,6 +13,9 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when transformers first imports it
 
+# A test must not find what another has computed. Those of the prefix cache give its size themselves.
+os.environ["POTLUCK_PREFIX_CACHE"] = "off"
+
 from attention_families import write_family
 from families import FAMILIES, load_stock, write_checkpoint
 from unsupported import LEFT_OUT, reason_to_skip

@@ -7,8 +7,8 @@ import torch
 from potluck.backends.accelerator import Accelerator
 from potluck.checkpoint.locate import Checkpoint
 from potluck.formats import BF16
+from potluck.inference.cached_sequence import CachedSequence
 from potluck.inference.decoding import Decoder
-from potluck.inference.prefix_cache import CachedSequence
 from potluck.inference.request_state import RequestState
 from potluck.inference.sampler import Sampler
 from potluck.memory.disk import Reader

@@ -17,10 +17,12 @@ from potluck.errors import UsageError
 
 RECORD_VERSION = 1
 PARTIAL = ".partial"
-QUANTISED, POOLED, DERIVED, MANIFEST = "quantised", "pooled", "derived", "manifest.json"
+QUANTISED, POOLED, DERIVED, PREFIXES = "quantised", "pooled", "derived", "prefixes"
+MANIFEST = "manifest.json"
 _PAUSES_S = (0.001, 0.01, 0.1, 0.5, 1.0, 2.0)
 KINDS = {  # its folders
     QUANTISED: "quantised copies",
+    PREFIXES: "prefixes: the prompts and answers of past conversations",
     "kernels": "compiled kernels",
     "rates": "measurements of this machine",
     "checks": "families that passed their check",

@@ -1,6 +1,7 @@
 """What the user asks for: the model, the resources and the answer. Each is checked without importing torch."""
 
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -8,10 +9,11 @@ from typing import Any, Literal
 
 from potluck.errors import UsageError
 from potluck.formats import QUANT_FORMATS
-from potluck.units import parse_option, parse_size
+from potluck.units import GIB, parse_option, parse_size
 
 Size = str | int  # an integer is a number of bytes
 _MAX_THREADS = 256
+_PREFIX_CACHE_BYTES = 8 * GIB
 _MAX_BIAS = 100
 _DEVICE = re.compile(r"auto|cpu|mps|cuda|cuda:[0-9]{1,3}(,cuda:[0-9]{1,3})*")
 
@@ -26,9 +28,25 @@ class ModelSpec:
     draft: str = "auto"  # or "none", or a model
     pool: str | None = None  # an invite
     trust_remote_code: bool = False
+    prefix_cache: Size | None = None  # on disk, or "off". None is what POTLUCK_PREFIX_CACHE says, or else the default
 
     def __post_init__(self) -> None:
         check_quant(self.quant)
+        if self.prefix_cache is not None:
+            self.prefix_cache_bytes()
+
+    def prefix_cache_bytes(self) -> int:
+        """0 if it is off."""
+        option, size = "--prefix-cache", self.prefix_cache
+        if size is None:
+            option, size = "POTLUCK_PREFIX_CACHE", os.environ.get("POTLUCK_PREFIX_CACHE") or _PREFIX_CACHE_BYTES
+        if size is True:
+            return _PREFIX_CACHE_BYTES
+        if str(size).strip().lower() in ("off", "0"):
+            return 0
+        if (size_bytes := _bytes(f"{option} (a size, or off)", size)) < 0:
+            raise UsageError(f"{option} must be a size or off, not {size}.")
+        return size_bytes
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`potluck cache`: list or remove what potluck has cached."""
 
 import contextlib
+import errno
 import json
 import shutil
 from collections import Counter
@@ -14,20 +15,20 @@ from potluck.cli.running import Terminal
 from potluck.errors import PotluckError
 from potluck.units import format_size
 
+_TRIES = 5
 _Action = Annotated[Literal["clear"] | None, Argument(help="Remove it all.")]
+_Part = Annotated[Literal["prefixes"] | None, Argument(help="After clear: remove only the past conversations.")]
 
 
-def main(terminal: Terminal, action: _Action = None) -> None:
+def main(terminal: Terminal, action: _Action = None, part: _Part = None) -> None:
     """List what is cached, or remove it. Downloaded models are in Hugging Face's cache, which this leaves alone."""
     # Only potluck's own folders, as POTLUCK_CACHE may name one that holds other things too.
-    folders = {cache_folder() / kind: label for kind, label in KINDS.items() if (cache_folder() / kind).is_dir()}
+    kinds = [part] if part else KINDS
+    folders = {cache_folder() / kind: KINDS[kind] for kind in kinds if (cache_folder() / kind).is_dir()}
     total = format_size(sum(map(_size_bytes, folders)))
     if action:
         for folder in folders:
-            try:
-                shutil.rmtree(folder)
-            except OSError as error:
-                raise PotluckError(f"cannot remove {error.filename}: {error.strerror}.") from error
+            _remove(folder)
         print(f"Removed {total} from {cache_folder()}.")
         return
     sizes: Counter[str] = Counter()  # a pool's quantised copy has an entry for each layer
@@ -42,8 +43,23 @@ def main(terminal: Terminal, action: _Action = None) -> None:
     print(f"{total:>10}  in {cache_folder()}")
 
 
+def _remove(folder: Path) -> None:
+    """A running model may add files meanwhile, or evict them."""
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            shutil.rmtree(folder)
+            return
+        except OSError as error:
+            if not tries_left or error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+                raise PotluckError(f"cannot remove {error.filename}: {error.strerror}.") from error
+
+
 def _size_bytes(folder: Path) -> int:
-    return sum(disk_bytes(path) for path in folder.rglob("*") if path.is_file())
+    total_bytes = 0
+    for path in folder.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            total_bytes += disk_bytes(path) if path.is_file() else 0
+    return total_bytes
 
 
 def _describe(entry: Path) -> str:

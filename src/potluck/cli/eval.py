@@ -28,7 +28,7 @@ _USUAL_SEQ_LEN = 1024
 
 def main(
     terminal: Terminal,
-    spec: Annotated[ModelSpec, Group(options.ModelFlags, ModelSpec, without=("draft",))],
+    spec: Annotated[ModelSpec, Group(options.ModelFlags, ModelSpec, without=("draft", "prefix_cache"))],
     resources: options.Budget,
     data: Annotated[Path, option("FILE", "Text, or any data that `potluck train` takes.")],
     seq_len: Annotated[int | None, option("N", "Tokens in a window. Default: 1024.", min=2)] = None,

@@ -31,6 +31,9 @@ class ModelFlags:
     pool: Annotated[str | None, option("INVITE", "Run the layers on a pool's members. See `potluck host`.")] = None
     quant: Quant = None
     draft: Annotated[str, _memory("auto|none|MODEL", "The draft model for speculative decoding.")] = "auto"
+    prefix_cache: Annotated[
+        str | None, _memory("SIZE|off", "Keep conversations on disk, so that they are read only once. Default: 8GiB.")
+    ] = None
     trust_remote_code: TrustRemoteCode = False
 
 

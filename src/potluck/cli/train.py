@@ -24,7 +24,9 @@ _DryRun = Annotated[bool, option(None, "Only show the counts, an example and the
 
 def main(
     terminal: Terminal,
-    spec: Annotated[ModelSpec, Group(options.ModelFlags, ModelSpec, without=("adapter", "quant", "draft"))],
+    spec: Annotated[
+        ModelSpec, Group(options.ModelFlags, ModelSpec, without=("adapter", "quant", "draft", "prefix_cache"))
+    ],
     data: Annotated[Path, option("FILE", "Text, JSON Lines, JSON, CSV, Parquet, Excel, or a folder of them.")],
     out: Annotated[Path, option("DIR", "A new folder, or that of a run to go on with.")],
     chosen: Annotated[Options, Group(TrainFlags, train_options)],

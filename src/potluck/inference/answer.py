@@ -8,7 +8,7 @@ from typing import Literal
 from potluck.data.detokenizer import Detokenizer
 from potluck.data.replies.parser import CallFinder
 from potluck.data.replies.parts import Content, Part
-from potluck.inference.prefix_cache import CachedSequence
+from potluck.inference.cached_sequence import CachedSequence
 from potluck.inference.request import Completion, Output, Request
 from potluck.inference.request_state import RequestState
 from potluck.memory.process import peak_resident_bytes

@@ -16,6 +16,8 @@ from potluck.inference.backlog import Backlog, Job
 from potluck.inference.decoding import Decoder
 from potluck.inference.defaults import read_defaults
 from potluck.inference.prefix_cache import PrefixCache
+from potluck.inference.prefix_disk.disk import PrefixDisk
+from potluck.inference.prefix_disk.key import weights_key
 from potluck.inference.request import Request
 from potluck.inference.scheduler import Scheduler
 from potluck.inference.speculative import candidates
@@ -68,6 +70,7 @@ class Loader:
         self._started = time.perf_counter()
         self.spec, self._reporter, self._remote = model.spec, reporter, remote
         self.machine = machine
+        self._prefix_bytes = model.spec.prefix_cache_bytes()
         if remote:
             self.files = remote.open_files(model.adapter)
         else:
@@ -98,6 +101,7 @@ class Loader:
             if self._remote:
                 resources.callback(self._remote.close)
             files.fetch()
+            key = self._prefix_key()
             files.warn_if_slow(self.spec.quant)
             info = self._check_budget()
             files.check_family(machine.room_bytes() - machine.preload.held_bytes)
@@ -140,11 +144,25 @@ class Loader:
                 backlog = [partial(self._make_self_draft, self._unmade, stages, decoder)]
                 self._reporter.note("Answers are slower until the copy for drafts is made. That is done only once.")
             decoder.backlog = Backlog(backlog)
-            prefixes = PrefixCache(pipeline, kept_prefixes)
+            disk = PrefixDisk(pipeline, stages, key, self._prefix_bytes, self._reporter.warn) if key else None
+            if disk:
+                resources.callback(disk.close)
+            prefixes = PrefixCache(pipeline, kept_prefixes, disk)
             load_s = time.perf_counter() - self._started
             new_scheduler = partial(Scheduler, decoder, prefixes, self.prompter.decode, load_s)
             residency = residency_of(stages)
             return Loaded(pipeline, drafter, drafts_from, residency, model_bytes, new_scheduler, resources.pop_all())
+
+    def _prefix_key(self) -> str | None:
+        """The key of this model's prefixes on disk, if they are to be kept there and can be."""
+        if not self._prefix_bytes:
+            return None
+        if not self._remote and not self.files.meta.is_whole:
+            return weights_key(self.files, self.spec.quant)
+        if self.spec.prefix_cache is not None:
+            reason = "a pool's members hold the KV cache" if self._remote else "this family takes the general path"
+            self._reporter.warn(f"--prefix-cache keeps nothing on disk, as {reason}.")
+        return None
 
     def _load_early(self, stages: list[LocalStage], accelerated: bool) -> list[Job]:
         """Read what may be read before the first pass, and return the job of reading the rest."""

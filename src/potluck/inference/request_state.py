@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from potluck.inference.prefix_cache import CachedSequence
+from potluck.inference.cached_sequence import CachedSequence
 from potluck.inference.sampler import Draw, Sampler
 from potluck.inference.sampling import Score
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from potluck.errors import UsageError
 from potluck.inference.answer import Answer, Decode
+from potluck.inference.cached_sequence import CachedSequence
 from potluck.inference.decoding import Decoder
-from potluck.inference.prefix_cache import CachedSequence, PrefixCache
+from potluck.inference.prefix_cache import PrefixCache
 from potluck.inference.request import Output, Request
 from potluck.inference.request_state import RequestState
 from potluck.progress import Progress

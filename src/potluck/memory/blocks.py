@@ -1,5 +1,6 @@
 """Growing blocks of bytes, each in the fastest tier that has room for it, or else on disk."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,7 @@ class Block:
     extent: int | None = None
     owners: int = 1
     address: int = 0  # of its memory, while it is a page of a card's slab
+    fetch: Callable[[torch.Tensor], None] | None = None  # fills a buffer with its bytes, if they lie in another's file
 
 
 class BlockStore:
@@ -57,12 +59,27 @@ class BlockStore:
             self._vacate(block)
             del self._blocks[block]
 
-    def read(self, block: Block) -> torch.Tensor:
+    def read(self, block: Block, start: int = 0, stop: int | None = None) -> torch.Tensor:
         """A block's bytes, wherever they are. They are valid until the next call on this store."""
+        stop = block.size_bytes if stop is None else stop
         if block.memory is not None:
-            return block.memory[: block.size_bytes]
+            return block.memory[start:stop]
+        if block.fetch:
+            return self._fetched(block.fetch, block.size_bytes)[start:stop]
         assert self._spill and block.extent is not None
-        return self._spill.read(block.extent, block.size_bytes)
+        return self._spill.read(block.extent, stop, start)
+
+    def fill(self, block: Block, size_bytes: int, fetch: Callable[[torch.Tensor], None]) -> None:
+        """Give a new block bytes from a file. If no tier has room they stay there, and are fetched for each read."""
+        block.size_bytes = size_bytes
+        while block.level < len(self._levels) and not self._allocate(block, self._capacity_for(size_bytes)):
+            block.level += 1
+        if block.memory is None:
+            block.fetch = fetch
+        elif block.memory.is_cpu:
+            fetch(block.memory[:size_bytes])
+        else:
+            self._put(block, 0, self._fetched(fetch, size_bytes))
 
     def write(self, block: Block, offset: int, data: torch.Tensor) -> Block:
         """Replace everything from `offset` on with `data`. A shared block is copied first, and the copy returned."""
@@ -73,7 +90,7 @@ class BlockStore:
     def extend(self, block: Block, offset: int, end: int) -> Block:
         """`write`, for bytes that the caller will put there itself."""
         kept = None
-        if block.owners > 1:
+        if block.owners > 1 or block.fetch:
             kept = self.read(block)[:offset].clone()
             self.free(block)
             block = self.new()
@@ -92,6 +109,11 @@ class BlockStore:
         if self._spill:
             self._spill.close()
             self._spill = None
+
+    def _fetched(self, fetch: Callable[[torch.Tensor], None], size_bytes: int) -> torch.Tensor:
+        self._spill = self._spill or SpillFile(self.block_bytes)
+        fetch(self._spill.buffer[:size_bytes])
+        return self._spill.buffer[:size_bytes]
 
     @torch.inference_mode()  # the buffers that it writes to may have been made in a pass
     def _put(self, block: Block, offset: int, data: torch.Tensor) -> None:
@@ -140,4 +162,4 @@ class BlockStore:
             self._release(block)
         if block.extent is not None and self._spill:
             self._spill.free(block.extent)
-        block.memory = block.extent = None
+        block.memory = block.extent = block.fetch = None

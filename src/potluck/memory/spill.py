@@ -24,7 +24,7 @@ class SpillFile:
     def __init__(self, extent_bytes: int) -> None:
         self._extent_bytes = round_up(extent_bytes, ALIGNMENT)
         self._file = open_spill()
-        self._buffer = allocate(self._extent_bytes)
+        self.buffer = allocate(self._extent_bytes)
         self._free: list[int] = []
         self._count = 0
 
@@ -37,26 +37,26 @@ class SpillFile:
     def free(self, extent: int) -> None:
         self._free.append(extent)
 
-    def read(self, extent: int, size_bytes: int) -> torch.Tensor:
-        """The start of an extent. It is valid until the next read or write."""
-        self._load(extent, 0, round_up(size_bytes, ALIGNMENT))
-        return self._buffer[:size_bytes]
+    def read(self, extent: int, stop: int, start: int = 0) -> torch.Tensor:
+        """Some of an extent's bytes. They are valid until the next read or write."""
+        self._load(extent, start - start % ALIGNMENT, round_up(stop, ALIGNMENT))
+        return self.buffer[start:stop]
 
     def write(self, extent: int, offset: int, data: torch.Tensor) -> None:
         """Write bytes from any device at `offset`. What follows them in the extent is lost."""
         start, end = offset - offset % ALIGNMENT, offset + len(data)
         if start < offset:
             self._load(extent, start, start + ALIGNMENT)
-        self._buffer[offset:end] = data
+        self.buffer[offset:end] = data
         with explained():
-            self._file.write(extent * self._extent_bytes + start, self._buffer[start : round_up(end, ALIGNMENT)])
+            self._file.write(extent * self._extent_bytes + start, self.buffer[start : round_up(end, ALIGNMENT)])
 
     def close(self) -> None:
         self._file.close()
 
     def _load(self, extent: int, start: int, end: int) -> None:
         with explained():
-            if self._file.read(extent * self._extent_bytes + start, self._buffer[start:end], end - start) < end - start:
+            if self._file.read(extent * self._extent_bytes + start, self.buffer[start:end], end - start) < end - start:
                 raise OSError(errno.EIO, "the file is shorter than what was written")
 
 

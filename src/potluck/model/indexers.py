@@ -7,7 +7,7 @@ at a time, with a stand-in for its cache. Its linear layers still run once, on t
 import contextlib
 import inspect
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,25 +16,16 @@ from torch.nn import functional
 from potluck.model.attention import Selection
 from potluck.model.kv_cache import KVCache, Run
 from potluck.model.paged import PagedLinear
+from potluck.model.snapshots import dtype_name
 from potluck.model.structure import index_heads
 
 _COMPRESSOR = "compressor"  # transformers' name for compressed keys that are attended to, and not only scored
-
-
-@dataclass(frozen=True)
-class _Pooling:
-    """How an indexer pools tokens into one key."""
-
-    size: int
-    history: int  # the tokens that go into a key, if groups overlap
-    dtype: torch.dtype
 
 
 @dataclass
 class Indexer:
     module: Any
     stock_forward: Callable[..., Any]
-    poolings: dict[str, _Pooling] = field(default_factory=dict)  # by the name of the keys, once they are seen
 
     def __call__(
         self, store: KVCache, runs: list[Run], layer: Hashable, *positional: Any, **named: Any
@@ -47,7 +38,7 @@ class Indexer:
         with self._projected(bound) if len(pieces) > 1 else contextlib.nullcontext(lambda span: None) as show:
             for piece in pieces:
                 show(piece.span)
-                cache = _Keys(store, piece, layer, self.poolings, hidden)
+                cache = _Keys(store, piece, layer, hidden)
                 outputs.append(_reduced(self._call(bound, piece.span, piece.stop, cache)))
         slots = _joined([slots for slots, _ in outputs])
         stock = outputs[0][1]
@@ -129,7 +120,6 @@ class _Keys:
     store: KVCache
     run: Run
     layer: Hashable
-    poolings: dict[str, _Pooling]
     like: torch.Tensor  # for the device, and the dtype of stored rows
 
     def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> torch.Tensor | None:
@@ -137,11 +127,12 @@ class _Keys:
         start = self.run.start
         if not start:
             return None
-        pooling = self.poolings[name]
-        stop = start - start % pooling.size + pooling.size
-        first = stop - pooling.history
-        rows = self._read((self.layer, name, "inputs"), max(0, first), start)
-        return functional.pad(rows, (0, 0, max(0, -first), stop - start))[None].to(pooling.dtype)
+        table = self.layer, name, "inputs"
+        group_size, history, dtype = self.store.note(self.run, table)
+        stop = start - start % group_size + group_size
+        first = stop - history
+        rows = self._read(table, max(0, first), start)
+        return functional.pad(rows, (0, 0, max(0, -first), stop - start))[None].to(getattr(torch, dtype))
 
     def update_compressed_states(
         self,
@@ -157,9 +148,10 @@ class _Keys:
         """Store the keys of the groups that the run completes. Return all keys, (1, groups, size)."""
         run, table = self.run, (self.layer, name)
         if tail is not None and groups is not None:
-            self.poolings[name] = _Pooling(group_size, tail.shape[1], tail.dtype)
+            history = tail.shape[1]  # the tokens that go into a key, if groups overlap
             inputs = torch.cat([groups[0, :, -group_size:].flatten(0, 1), tail[0, -group_size:]])
-            self.store.append(run, (*table, "inputs"), self._stored(inputs[run.start % group_size :][: run.tokens]))
+            rows = self._stored(inputs[run.start % group_size :][: run.tokens])
+            self.store.append(run, (*table, "inputs"), rows, note=(group_size, history, dtype_name(tail.dtype)))
         before, after = run.start // group_size, run.stop // group_size
         self.store.append(run, table, self._stored(states[0, : after - before]), group_size)
         if name == _COMPRESSOR:  # of which the stock module uses only the number

@@ -1,7 +1,9 @@
 """The KV cache: each sequence's keys and values, in blocks that are never padded and can spill."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -40,6 +42,26 @@ class BlockTable:
     block_rows: int
     blocks: list[Block] = field(default_factory=list)
     stride: int = 1
+    note: tuple[Any, ...] = ()  # plain data, which its layer needs to make sense of the rows
+
+
+@dataclass(frozen=True)
+class TableShape:
+    """What is stored of a table beside its rows."""
+
+    key: Hashable
+    row_bytes: int
+    stride: int
+    note: tuple[Any, ...]
+
+    @classmethod
+    def parse(cls, fields: Sequence[Any]) -> "TableShape":
+        """From JSON, which has made lists of the tuples."""
+        key, row_bytes, stride, note = fields
+        return cls(tuple(key), row_bytes, stride, tuple(note))
+
+
+Fetch = Callable[[range, torch.Tensor], None]  # puts those rows of a table into a buffer of their size
 
 
 @dataclass
@@ -83,15 +105,20 @@ class KVCache:
             runs.append(Run(number, span, start, _ancestry(sequence, start) if sequence.branches else None))
         return runs
 
-    def append(self, run: Run, layer: Hashable, rows: torch.Tensor, stride: int = 1) -> None:
+    def append(
+        self, run: Run, layer: Hashable, rows: torch.Tensor, stride: int = 1, note: tuple[Any, ...] = ()
+    ) -> None:
         """Store a run's rows for one layer: one for each token, or for each group of `stride` that it completes."""
         table = self._table(run, layer, rows.shape[1] * rows.itemsize)
-        table.stride = stride
+        table.stride, table.note = stride, note
         if len(rows):
             self._write(table, run.start // stride, rows.view(torch.uint8))
 
     def row_bytes(self, run: Run, layer: Hashable) -> int:
         return self._sequences[run.sequence].tables[layer].row_bytes
+
+    def note(self, run: Run, layer: Hashable) -> tuple[Any, ...]:
+        return self._sequences[run.sequence].tables[layer].note
 
     def rows(self, run: Run, layer: Hashable, first: int, stop: int) -> torch.Tensor:
         """A copy of some rows' bytes, on this cache's processor."""
@@ -159,6 +186,36 @@ class KVCache:
             for block in table.blocks:
                 block.owners += 1
         self._sequences[target] = _Sequence(original.trunk, list(original.branches), tables)
+
+    def shapes(self, number: int) -> list[TableShape]:
+        """A sequence's tables, in an order that does not depend on how they were computed."""
+        tables = sorted(self._sequences[number].tables.items(), key=lambda item: repr(item[0]))
+        return [TableShape(key, table.row_bytes, table.stride, table.note) for key, table in tables]
+
+    def copy_rows(self, number: int, key: Hashable, first: int, into: torch.Tensor) -> None:
+        """Fill a buffer in RAM with a table's rows from `first` on. Any thread may, and it starts no others."""
+        table, target = self._sequences[number].tables[key], into.numpy()
+        block_bytes, offset = table.block_rows * table.row_bytes, first * table.row_bytes
+        while len(target):
+            index, start = divmod(offset, block_bytes)
+            size_bytes = min(len(target), block_bytes - start)
+            target[:size_bytes] = self.blocks.read(table.blocks[index], start, start + size_bytes).cpu().numpy()
+            target, offset = target[size_bytes:], offset + size_bytes
+
+    def restore(self, number: int, length: int, tables: Mapping[TableShape, Fetch]) -> None:
+        """Lengthen a sequence of plain text with stored rows. It keeps those of its blocks that are full."""
+        sequence = self._sequences.setdefault(number, _Sequence())
+        for shape, fetch in tables.items():
+            new = BlockTable(shape.row_bytes, self.block_rows(shape.row_bytes), [], shape.stride, shape.note)
+            table = sequence.tables.setdefault(shape.key, new)
+            held, wanted = sequence.trunk // table.stride, length // table.stride
+            kept = held - held % table.block_rows
+            self._truncate(table, kept)
+            for first in range(kept, wanted, table.block_rows):
+                rows = range(first, min(first + table.block_rows, wanted))
+                table.blocks.append(self.blocks.new())
+                self.blocks.fill(table.blocks[-1], len(rows) * table.row_bytes, partial(fetch, rows))
+        sequence.trunk = length
 
     def free(self, number: int) -> None:
         for table in self._sequences.pop(number, _Sequence()).tables.values():

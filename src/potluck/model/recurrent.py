@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from potluck.errors import UnsupportedError
+from potluck.errors import StateLostError, UnsupportedError
 from potluck.model.kv_cache import Run
 from potluck.model.meta_model import MetaModel
 from potluck.model.mixers import CACHE_NAMES, is_stepwise, parameter_names
@@ -188,6 +188,18 @@ class Recurrence:
         if state := self._states.get(source):
             cache, snapshot = copy.deepcopy((state.cache, state.snapshot))
             self._states[target] = _State(cache, state.length, snapshot, state.snapshot_length, list(state.calls))
+
+    def cache_of(self, sequence: int, length: int) -> Any:
+        """The state after `length` tokens, or None if these layers have no mixers."""
+        state = self._states.get(sequence)
+        if self._modules and (state is None or state.length != length):
+            raise StateLostError(f"sequence {sequence} has no state after {length} tokens.")
+        return state.cache if state else None
+
+    def restart(self, sequence: int, length: int) -> Any:
+        """An empty cache, which the caller fills with the state after `length` tokens."""
+        self._states[sequence] = _State(self._meta.new_cache(), length)
+        return self._states[sequence].cache
 
     def free(self, sequence: int) -> None:
         self._states.pop(sequence, None)

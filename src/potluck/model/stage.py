@@ -1,8 +1,8 @@
 """A stage: a range of a model's layers, with the state that they keep for each sequence."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 
@@ -141,6 +141,15 @@ class LocalStage:
         if self._state_bytes:
             self._recurrence.fork(source, target)
             self._reserve(0)
+
+    def recurrent_state(self, sequence: int, length: int) -> Any:
+        return self._recurrence.cache_of(sequence, length)
+
+    def restore_state(self, sequence: int, length: int, fill: Callable[[Any], Any]) -> None:
+        """Give a sequence a stored state. Its room is made first."""
+        cache = self._recurrence.restart(sequence, length)
+        self._reserve(0)
+        fill(cache)
 
     def free(self, sequence: int) -> None:
         self.store.free(sequence)

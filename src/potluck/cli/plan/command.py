@@ -88,7 +88,7 @@ def main(
         else:
             answer = RunningAdvisor(subject, testbed, context).answer()
             given = {"draft": None if spec.draft == "auto" else spec.draft, "adapter": spec.adapter}
-            given |= {name: flags[name] for name in options.GenerationFlags.__annotations__}
+            given |= {name: flags[name] for name in (*options.GenerationFlags.__annotations__, "prefix_cache")}
     terminal.close()
     given |= {name: flags[name] for name in ("ram", "vram", "device", "threads", "pool", "trust_remote_code")}
     if given["device"] == "auto":

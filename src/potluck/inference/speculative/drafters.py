@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from potluck.inference.prefix_cache import CachedSequence
+from potluck.inference.cached_sequence import CachedSequence
 from potluck.inference.request_state import RequestState
 from potluck.inference.speculative.builder import Growth, TreeBuilder
 from potluck.inference.speculative.controller import DraftBudget

@@ -1,0 +1,1 @@
+"""The prefix cache on disk: KV rows and recurrent states, found by their tokens after a restart."""
