@@ -13,7 +13,7 @@ WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoT
 PACKERS := autoawq==0.2.9 auto-gptq==0.7.1 gptqmodel==7.7.0 compressed-tensors==0.21.0 loguru nvidia-modelopt==0.49.0
 PACKERS += mlx==0.32.5 mlx-cpu==0.32.5 mlx-lm==0.32.2
 
-.PHONY: demo test families test-kernels test-packers test-processors test-arm test-wine test-nat test-gguf bench counts gpu gpu-wheels
+.PHONY: demo test families test-kernels test-packers test-processors test-arm test-wine test-nat test-gguf test-clients bench counts gpu gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --draft $(DRAFT) --ram 1GiB --device cpu --max-tokens 96
@@ -69,6 +69,15 @@ test-nat: .venv/installed-dev
 # Every GGUF family and tokenizer against llama.cpp's converter and server. ARGS chooses: make test-gguf ARGS="-k gemma"
 test-gguf: .venv/installed-dev $(LLAMA_CPP)/build/bin/llama-server
 	$(BIN)/pytest -q tests/llama_cpp $(ARGS)
+
+# The openai, anthropic and ollama clients and lm-eval, against a server of MODEL. ARGS chooses: ARGS="-k lm_eval"
+test-clients: .venv/installed-dev build/lm-eval/installed
+	MODEL=$(MODEL) LM_EVAL=build/lm-eval $(BIN)/pytest -q tests/clients $(ARGS)
+
+# It has many dependencies that nothing else needs, so it goes into a folder of its own.
+build/lm-eval/installed: | .venv/installed-dev
+	$(BIN)/python $(INSTALL) --upgrade --target build/lm-eval 'lm-eval[api]==0.4.13'
+	touch $@
 
 # ARGS chooses benchmarks and their options: make bench ARGS="decode --rounds 1"
 bench: .venv/installed-dev .venv-peers/installed $(LLAMA_CPP)/build/bin/llama-server

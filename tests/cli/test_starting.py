@@ -90,7 +90,7 @@ def test_a_second_start_imports_only_what_it_needs(tiny, cache):
     answer(tiny("llama"))
     code, said, imported = profiled("run", tiny("llama"), *OPTIONS)
     assert (code, str(truth(tiny("llama"))) in said) == (0, True)
-    assert imported & {"torch", "numba", "scipy", "hivemind", "fastapi", "pyarrow", "chardet"} == {"torch"}
+    assert imported & {"torch", "numba", "scipy", "hivemind", "starlette", "pyarrow", "chardet"} == {"torch"}
 
 
 def test_the_server_starts_in_the_budget_that_it_asks_for(tiny):

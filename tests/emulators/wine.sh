@@ -14,8 +14,8 @@ if ! cmp -s constraints.txt "$prefix/constraints.txt"; then
     install=("${PYTHON:-python3}" -m pip install --quiet --no-compile --only-binary :all: --python-version 3.11
         --platform win_amd64 --target "$prefix/Lib/site-packages" --constraint constraints.txt)
     "${install[@]}" --no-deps accelerate peft torch
-    "${install[@]}" chardet colorama fastapi gguf hypothesis jinja2 networkx numba openai openpyxl platformdirs psutil \
-        pyarrow pytest sympy transformers tzdata uvicorn
+    "${install[@]}" chardet colorama gguf hypothesis jinja2 networkx numba openai openpyxl platformdirs psutil \
+        pyarrow pydantic pytest starlette sympy transformers tzdata uvicorn
     # tokenizers asks for random bytes from a library that wine 8 lacks. An older function does the same.
     printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$prefix/random.def"
     ld -m i386pep -shared -e 0 "$prefix/random.def" -o "$prefix/bcryptprimitives.dll"

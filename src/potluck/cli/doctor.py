@@ -15,7 +15,7 @@ from pathlib import Path
 from potluck.errors import PotluckError, UsageError, first_line
 from potluck.units import format_roughly, format_size
 
-_LIBRARIES = "torch transformers tokenizers huggingface-hub numba llvmlite numpy psutil pydantic fastapi typer"
+_LIBRARIES = "torch transformers tokenizers huggingface-hub numba llvmlite numpy psutil pydantic starlette typer"
 _NET_LIBRARIES = "hivemind cryptography protobuf"
 _TRITONS = ("triton", "triton-windows", "triton-rocm")
 _FEATURES = ("avx2", "avx512bw", "f16c", "fma", "neon", "dotprod")

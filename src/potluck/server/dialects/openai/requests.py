@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, model_validator
 
 from potluck.options import NamedTool, ToolChoice
 from potluck.server.api_error import ApiError
 from potluck.server.dialects.dialect import Body, Start, Writer
 from potluck.server.dialects.events import Json
+from potluck.server.dialects.fields import Closed, Stops, TopScores
 from potluck.server.dialects.openai.messages import ChatMessage, ChatTool
 from potluck.server.dialects.openai.writers import ChatWriter, CompletionWriter, Wanted
 from potluck.server.dialects.query import Query
@@ -50,8 +51,6 @@ _SAME_NAME = {  # in `GenerationOptions`
     "reasoning_effort",
     "chat_template_kwargs",
 }
-_Stop = Annotated[str, Field(max_length=256)]
-_Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
 def _listed(value: Any) -> Any:
@@ -75,8 +74,7 @@ class _JsonSchema(BaseModel):
     given: Json = Field(default={"type": "object"}, alias="schema")
 
 
-class _ResponseFormat(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class _ResponseFormat(Closed):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
 
@@ -90,8 +88,9 @@ class _ResponseFormat(BaseModel):
         return None if self.type == "text" else (self.json_schema or _JsonSchema()).given
 
 
-class _Body(Body):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+class _Body(Body, Closed):
+    ignored = _IGNORED
+    neutral = _NEUTRAL
 
     model: str = ""
     temperature: float | None = None
@@ -103,21 +102,13 @@ class _Body(Body):
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
-    stop: Annotated[list[_Stop], Field(max_length=16), BeforeValidator(_listed)] | None = None
+    stop: Annotated[Stops, BeforeValidator(_listed)] | None = None
     ignore_eos: bool | None = None
     response_format: _ResponseFormat | None = None
     parallel_tool_calls: bool = True
     n: Annotated[int, Field(ge=1, le=_MOST_CHOICES)] = 1
     stream: bool = False
     stream_options: dict[Literal["include_usage", "include_obfuscation"], bool | None] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_what_changes_nothing(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        idle = {key for key, value in body.items() if value is None or value in _NEUTRAL.get(key, ())}
-        return {key: value for key, value in body.items() if key not in idle and key not in _IGNORED}
 
     def _options(self) -> Json:
         options = {name: value for name, value in self if name in _SAME_NAME}
@@ -139,7 +130,7 @@ class CompletionBody(_Body):
 
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
     max_tokens: Annotated[int, Field(ge=0)] | None = None
-    logprobs: _Alternatives | None = None
+    logprobs: TopScores | None = None
     echo: bool = False
 
     def query(self) -> Query:
@@ -165,7 +156,7 @@ class ChatBody(_Body):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
-    top_logprobs: _Alternatives = 0
+    top_logprobs: TopScores = 0
     tools: list[ChatTool] = []
     tool_choice: Any = "auto"
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
