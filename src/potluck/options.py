@@ -12,6 +12,8 @@ from potluck.formats import QUANT_FORMATS
 from potluck.units import GIB, parse_option, parse_size
 
 Size = str | int  # an integer is a number of bytes
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates' two names for one variable
 _MAX_THREADS = 256
 _PREFIX_CACHE_BYTES = 8 * GIB
 _MAX_BIAS = 100
@@ -145,6 +147,7 @@ class GenerationOptions:
     schema: Mapping[str, Any] | None = None  # a JSON schema that the answer's content follows
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    prefill: bool = False  # whether the answer continues the last message, if that is the assistant's
 
     def __post_init__(self) -> None:
         if self.tool_choice not in ("auto", "none", "required") and not isinstance(self.tool_choice, NamedTool):
@@ -153,13 +156,19 @@ class GenerationOptions:
             raise UsageError("a stop string cannot be empty.")
         if self.max_tokens is not None and self.max_tokens < 1:
             raise UsageError(f"max-tokens must be 1 or more, not {self.max_tokens}.")
+        if self.reasoning_effort not in (None, *EFFORTS):
+            raise UsageError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {self.reasoning_effort!r}.")
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise UsageError('chat_template_kwargs must be a JSON object, such as {"enable_thinking": false}.')
         Sampling(**self.sampling)
 
-    @property
-    def template_options(self) -> dict[str, Any]:
-        """The variables to give the chat template."""
-        effort = {} if self.reasoning_effort is None else {"reasoning_effort": self.reasoning_effort}
-        return effort | dict(self.chat_template_kwargs or {})
+    def template_kwargs_under(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        """These template variables as defaults for a request, whose own word on reasoning prevails."""
+        own = request.get("chat_template_kwargs") or {}
+        decides = request.get("reasoning_effort") or any(name in own for name in THINKING_SWITCHES)
+        overruled = (*THINKING_SWITCHES, "reasoning_effort") if decides else ()
+        kept = {name: value for name, value in (self.chat_template_kwargs or {}).items() if name not in overruled}
+        return kept | dict(own)
 
     @property
     def stops(self) -> tuple[str, ...]:

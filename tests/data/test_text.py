@@ -64,14 +64,14 @@ def test_one_short_line_comes_from_a_pipe_that_is_still_open(encoding):
 @given(st.text("ab é🍲", max_size=30), st.lists(st.text("ab é🍲", min_size=1, max_size=3), max_size=2))
 def test_a_stream_of_bytes_gives_the_text_up_to_the_first_stop(text, stops):
     stream = Detokenizer(lambda tokens: bytes(tokens).decode(errors="replace"), stops)
-    pieces = [stream.push(byte) for byte in text.encode()] + [stream.finish()]
+    pieces = [piece for byte in text.encode() for piece in stream.push(byte)] + stream.finish()
     shortest = next((text[:end] for end in range(len(text) + 1) if any(stop in text[:end] for stop in stops)), None)
     expected = text if shortest is None else text[: min(shortest.index(stop) for stop in stops if stop in shortest)]
-    assert ("".join(pieces), stream.stopped) == (expected, shortest is not None)
+    assert ("".join(piece.text for piece in pieces), stream.stopped) == (expected, shortest is not None)
 
 
 @pytest.mark.parametrize(("before", "expected"), [((), "one two one"), ((1,), " one two one")])
 def test_spaces_survive_a_decoder_that_strips_the_first(before, expected):
     words = ["▁one", "▁two", None]  # the last is a special token
     stream = Detokenizer(lambda tokens: decoders.Metaspace().decode([words[t] for t in tokens if words[t]]), (), before)
-    assert "".join(stream.push(token) for token in [0, 1, 2, 0]) == expected
+    assert "".join(piece.text for token in [0, 1, 2, 0] for piece in stream.push(token)) == expected

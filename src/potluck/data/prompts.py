@@ -3,17 +3,22 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import transformers
 
+from potluck.data.replies.formats import ReplyFormat
+from potluck.data.replies.reply import Reply
+from potluck.data.templates.conversation import ask
+from potluck.data.templates.probes import Probes
+from potluck.data.templates.template import Message, Template, Tools
 from potluck.errors import ContextLengthError, UsageError, first_line
+from potluck.options import GenerationOptions
 
-Prompt = str | Sequence[Mapping[str, str]]
-Tools = Sequence[Mapping[str, Any]]
-Variables = Mapping[str, Any]  # of a chat template
+Prompt = str | Sequence[Message]
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken", "tekken.json")
 _PIECE_CHARACTERS = 20_000
@@ -30,10 +35,18 @@ class TokenIds(list[int]):
     """A prompt that is tokenised already."""
 
 
+@dataclass(frozen=True)
+class Prepared:
+    tokens: list[int]
+    reply: Reply
+    continues: bool  # whether the reply carries on the prompt's own text
+
+
 class Prompter:
     def __init__(self, folder: Path, name: str, context: int | None, vocabulary: int, trust_remote_code: bool) -> None:
         self._name, self.context, self.vocabulary = name, context, vocabulary
         self.borrow: Callable[[int], AbstractContextManager[object]] = nullcontext  # makes room for so many bytes
+        self._probed: dict[str, Probes] = {}  # by their template's source
         # Without these files transformers makes an empty tokenizer, and says nothing.
         if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
             raise UsageError(f"{name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into its folder.")
@@ -48,35 +61,47 @@ class Prompter:
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
-    def encode(
-        self,
-        prompt: Prompt | TokenIds,
-        system: str | None = None,
-        raw: bool = False,
-        tools: Tools = (),
-        options: Variables | None = None,
-    ) -> list[int]:
+    def encode(self, prompt: Prompt, system: str | None = None, raw: bool = False, tools: Tools = ()) -> list[int]:
+        return self.prepare(prompt, GenerationOptions(system, raw, tools=tools)).tokens
+
+    def prepare(self, prompt: Prompt | TokenIds, options: GenerationOptions) -> Prepared:
         """A string is one user turn, unless `raw` is set or the model has no template; then it is text to continue."""
+        reply, continues = Reply(), True
         if isinstance(prompt, TokenIds):
             tokens = self._checked_ids(prompt)
-        elif isinstance(prompt, str) and system is None and (raw or not self.has_template):
+        elif isinstance(prompt, str) and options.system is None and (options.raw or not self.has_template):
+            if options.chat_template_kwargs:
+                raise UsageError("this prompt has no chat template, so it cannot have chat_template_kwargs.")
             tokens = self._tokenize(prompt, add_special_tokens=True)
             if not tokens and self.tokenizer.bos_token_id is not None:
-                return [self.tokenizer.bos_token_id]
-        elif raw:
+                tokens = [self.tokenizer.bos_token_id]
+        elif options.raw:
             raise UsageError("a raw prompt skips the chat template, so it cannot have a system prompt or messages.")
         else:
-            tokens = self._tokenize(self._render(prompt, system, tools, options or {}), add_special_tokens=False)
+            text, reply = self._ask(prompt, options)
+            tokens = self._tokenize(text, add_special_tokens=False)
+            continues = options.prefill and reply.phase != "start"
         if not tokens:
             raise UsageError("the prompt is empty.")
         self.check_known(max(tokens), "the prompt")
-        return tokens
+        return Prepared(tokens, replace(reply, special=self._special), continues)
 
-    def count(self, prompt: Prompt, system: str | None, tools: Tools, options: Variables) -> int:
+    def count(self, prompt: Prompt, options: GenerationOptions) -> int:
         """The tokens of a chat, which may be too long for the context."""
-        text = self._render(prompt, system, tools, options)
+        text, _ = self._ask(prompt, options)
         pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
         return sum(1 for _ in self.encode_pieces(pieces))
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        """That of a reply to a chat with tools."""
+        return self._probes(with_tools=True).format if self.has_template else ReplyFormat()
+
+    def turn_ends(self, options: GenerationOptions, listed: frozenset[int]) -> frozenset[int]:
+        """The `listed` end tokens, and for a chat those of its template, which many fine-tunes do not list."""
+        if options.raw or not self.has_template:
+            return listed
+        return listed | self._probes(bool(options.tools)).turn_ends(listed)
 
     def check_known(self, token: int, source: str) -> None:
         if token >= self.vocabulary:
@@ -121,7 +146,7 @@ class Prompter:
     @cached_property
     def marks(self) -> frozenset[int]:
         """The tokens that stand for no text, such as those that end a turn."""
-        return frozenset(index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special)
+        return frozenset(self._special)
 
     @cached_property
     def opening(self) -> list[int]:
@@ -165,19 +190,11 @@ class Prompter:
     def _word(self) -> list[int]:
         return self._tokens("a", False)
 
-    def render(
-        self, messages: Sequence[Mapping[str, Any]], cue: bool = False, tools: Tools = (), **options: Any
-    ) -> str:
-        """With `cue`, the text ends with what asks for the assistant's turn."""
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, list(tools) or None, add_generation_prompt=cue, tokenize=False, **options
-            )
-        except Exception as error:
-            what = "prompt" if cue else "chat"
-            raise UsageError(f"the chat template of {self._name} refused the {what}: {first_line(error)}.") from error
+    def render(self, messages: Sequence[Message], cue: bool = False) -> str:
+        """The messages just as they are. With `cue`, the text ends with what asks for the assistant's turn."""
+        return self._probes(with_tools=False).template.render(messages, cue)
 
-    def _render(self, prompt: Prompt, system: str | None, tools: Tools, options: Variables) -> str:
+    def _ask(self, prompt: Prompt, options: GenerationOptions) -> tuple[str, Reply]:
         if not self.has_template:
             raise UsageError(
                 f"{self._name} has no chat template, so it cannot take a system prompt or hold a conversation. "
@@ -186,11 +203,22 @@ class Prompter:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise UsageError('a prompt is a string, or a list of messages like {"role": "user", "content": "Hello"}.')
-        opening = [] if system is None else [{"role": "system", "content": system}]
-        text = self.render(opening + messages, True, tools, **options)
-        if tools and text == self.render(opening + messages, True, **options):
-            raise UsageError(f"the chat template of {self._name} has no place for tools. Leave them out.")
-        return text
+        opening = [] if options.system is None else [{"role": "system", "content": options.system}]
+        return ask(self._probes(bool(options.tools)), opening + messages, options)
+
+    def _probes(self, with_tools: bool) -> Probes:
+        """Those of the template in use. A tokenizer may have another one for chats with tools."""
+        try:
+            source = self.tokenizer.get_chat_template(tools=[] if with_tools else None)
+        except ValueError as error:
+            raise UsageError(f"{self._name} has no default chat template: {first_line(error)}.") from error
+        if source not in self._probed:
+            self._probed[source] = Probes(Template(self.tokenizer, source, self._name))
+        return self._probed[source]
+
+    @cached_property
+    def _special(self) -> dict[int, str]:
+        return {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         try:

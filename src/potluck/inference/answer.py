@@ -5,9 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from potluck.data.detokenizer import Detokenizer
-from potluck.data.replies.parser import CallFinder
-from potluck.data.replies.parts import Content, Part
+from potluck.data.replies.reader import ReplyReader
 from potluck.inference.cached_sequence import CachedSequence
 from potluck.inference.request import Completion, Output, Request
 from potluck.inference.request_state import RequestState
@@ -24,10 +22,10 @@ class Answer:
         limit = min(len(prompt) + most, pipeline.context or sys.maxsize)
         self.state = RequestState(cached, list(prompt), request.new_sampler(), limit, request.end_tokens)
         self.state.prompt_scores = [] if request.prompt_scores else None
-        self._request, self._text = request, ""
+        self._request = request
         self._tokens: list[int] = []
-        self._detokenizer = Detokenizer(decode, request.stops, prompt[-_SPACING_TOKENS:] if request.continues else ())
-        self._finder = CallFinder(request.tool_names)
+        before = prompt[-_SPACING_TOKENS:] if request.continues else ()
+        self._reader = ReplyReader(request.reply, decode, request.stops, before)
         self._started = self._first = self._last = time.perf_counter()
         self._passes, self._bytes_read = pipeline.passes, pipeline.reader.bytes_read
 
@@ -36,36 +34,31 @@ class Answer:
         self._last = time.perf_counter()
         if not self._tokens:
             self._first = self._last
-        request, detokenizer = self._request, self._detokenizer
-        piece, before = "", len(self._tokens)
+        request, reader, detokenizer = self._request, self._reader, self._reader.detokenizer
+        before = len(self._tokens)
         reason: Literal["stop", "length"] | None = "length" if request.max_tokens == 0 else None
         for token in self.state.tokens[len(request.tokens) + before :]:
             self._tokens.append(token)
             if token not in request.end_tokens:
-                piece += detokenizer.push(token)
+                reader.push(token)
             is_full = len(request.tokens) + len(self._tokens) == self.state.limit
             if token in request.end_tokens or detokenizer.stopped or is_full:
-                piece += detokenizer.finish()
+                reader.finish()
                 reason = "stop" if token in request.end_tokens or detokenizer.stopped else "length"
                 break
-        self._text += piece
+        text, parts = reader.take_new()
         new = self._tokens[before:]
         scores = self.state.scores[: len(new)]
         if not request.prompt_scores:  # evaluation harnesses cut off the last score, and take it to be the answer's
             scores = [score for score in scores if score.token not in request.end_tokens]
         self.state.scores.clear()
         completion = self._completion(reason, load_s) if reason else None
-        return Output(piece, scores, completion, len(new), parts=self._parse(piece, is_last=bool(reason)))
-
-    def _parse(self, piece: str, is_last: bool) -> list[Part]:
-        text = self._finder.push(piece)
-        rest, calls = self._finder.finish() if is_last else ("", [])
-        return [Content(text + rest), *calls] if text or rest else [*calls]
+        return Output(text, scores, completion, len(new), parts=parts)
 
     def _completion(self, reason: Literal["stop", "length"], load_s: float) -> Completion:
         pipeline, decoding_s = self.state.cached.pipeline, self._last - self._first
         return Completion(
-            text=self._text,
+            text=self._reader.text,
             token_ids=self._tokens,
             finish_reason=reason,
             prompt_tokens=len(self._request.tokens),
@@ -76,5 +69,9 @@ class Answer:
             bytes_read=pipeline.reader.bytes_read - self._bytes_read,
             peak_ram_bytes=peak_resident_bytes(),
             cached_tokens=self.state.cached.cached_tokens,
-            stop_string=self._detokenizer.stop_string,
+            reasoning_tokens=self._reader.reasoning_tokens,
+            stop_string=self._reader.detokenizer.stop_string,
+            reasoning=self._reader.reasoning,
+            content=self._reader.content,
+            tool_calls=tuple(self._reader.calls),
         )

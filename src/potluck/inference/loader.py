@@ -84,15 +84,14 @@ class Loader:
         self._check_budget()
 
     def request(self, prompt: Prompt | TokenIds, options: GenerationOptions) -> Request:
-        tokens = self.prompter.encode(prompt, options.system, options.raw, options.tools, options.template_options)
-        continues = options.raw or not self.prompter.has_template
+        prepared = self.prompter.prepare(prompt, options)
+        tokens, continues, reply = prepared.tokens, prepared.continues, prepared.reply
         sampling = self._defaults.resolve(options.sampling)
         self._check_bias(sampling)
         if options.schema is not None or options.tool_choice not in ("auto", "none"):
             raise UsageError("structured output is not supported.")
-        end_tokens = frozenset() if options.ignore_eos else self._defaults.end_tokens
-        names = frozenset(tool.get("function", tool)["name"] for tool in options.tools)
-        return Request(tokens, continues, sampling, options.max_tokens, options.stops, end_tokens, tool_names=names)
+        end_tokens = frozenset() if options.ignore_eos else self.prompter.turn_ends(options, self._defaults.end_tokens)
+        return Request(tokens, continues, sampling, options.max_tokens, options.stops, end_tokens, reply=reply)
 
     def load(self, workload: Workload | None = None, kept_prefixes: int = 1) -> Loaded:
         workload = workload or Workload()

@@ -1,10 +1,11 @@
 """What a scheduler is asked, and what it gives back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from potluck.data.replies.parts import Part
+from potluck.data.replies.parts import Part, ToolCall
+from potluck.data.replies.reply import Reply
 from potluck.inference.logits_processors import Constraint
 from potluck.inference.sampler import Sampler
 from potluck.inference.sampling import Score
@@ -26,7 +27,7 @@ class Request:
     end_tokens: frozenset[int]
     top_scores: int | None = None  # the alternatives to give with each token's log-probability, if that is wanted
     prompt_scores: bool = False  # whether the prompt's own log-probabilities are wanted too
-    tool_names: frozenset[str] = frozenset()
+    reply: Reply = field(default_factory=Reply)  # how to parse the answer
     grammar: Callable[[], Constraint] | None = None  # compiled, it starts a constraint for each answer
 
     def new_sampler(self) -> Sampler:
@@ -55,6 +56,9 @@ class Completion:
     cached_tokens: int = 0  # of the prompt's, those that came from the prefix cache
     reasoning_tokens: int = 0  # of `token_ids`
     stop_string: str | None = None  # the one that ended the answer
+    reasoning: str = ""
+    content: str = ""  # the answer without its reasoning and calls
+    tool_calls: Sequence[ToolCall] = ()
 
 
 @dataclass(frozen=True)

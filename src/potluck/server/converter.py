@@ -26,7 +26,7 @@ class Converter:
         prompter = self._prompter
         template = prompter.tokenizer.get_chat_template() if prompter.has_template else None
         family = self._loader.files.meta.config.model_type
-        reasons = any(word in (template or "") for word in ("think", "THINK", "analysis"))
+        reasons = prompter.reply_format.reasoning is not None
         return ModelFacts(name, family, prompter.context, size_bytes, template, self._takes_tools(), reasons)
 
     def prepare(self, query: Query) -> tuple[list[Request], list[Transcriber]]:
@@ -54,17 +54,17 @@ class Converter:
             return len(self._loader.request(chat, options).tokens)
         except ContextLengthError:
             assert not isinstance(chat, TokenIds)
-            return self._prompter.count(chat, options.system, options.tools, options.template_options)
+            return self._prompter.count(chat, options)
 
     def _options(self, query: Query) -> GenerationOptions:
         given = {name: value for name, value in query.options.items() if value is not None}
         given["max_tokens"] = given.get("max_tokens") or self._defaults.max_tokens or query.default_max_tokens
-        if query.prefill:
-            raise UsageError("potluck cannot continue an assistant's message. End the chat with another's.")
+        given["prefill"] = query.prefill
+        given["chat_template_kwargs"] = self._defaults.template_kwargs_under(given)
         if given.get("tool_choice") == "none":
             given["tools"] = ()
         if not query.messages:
-            given |= {"system": None, "raw": True}
+            given |= {"system": None, "raw": True, "chat_template_kwargs": None}
         elif query.messages[0].role == "system":
             given["system"] = None
         return replace(self._defaults, **given)

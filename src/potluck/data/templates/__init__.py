@@ -1,0 +1,1 @@
+"""From messages to a prompt, in the form that a model's own chat template expects."""
