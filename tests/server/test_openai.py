@@ -186,3 +186,29 @@ def test_a_whole_reply_that_fails_after_its_status_is_cut_off(server):
         with pytest.raises(http.client.IncompleteRead) as cut:
             response.read()
     assert b"JSONDecodeError" in cut.value.partial
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_echo_has_the_log_probabilities_of_stock_transformers(server, stock, stream):
+    text = "Café au lait"
+    tokens = server.tokenizer.encode(text)
+    truth = stock_logits(stock("llama"), tokens)[:-1].log_softmax(1)
+    for _ in range(2):  # the second time, the prefix cache has the prompt
+        reply = server.complete(prompt=text, echo=True, logprobs=1, max_tokens=0, stream=stream, **GREEDY)
+        (choice,) = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+        first, *own = choice.logprobs.token_logprobs
+        no_top, *tops = choice.logprobs.top_logprobs
+        assert (choice.text, choice.finish_reason, first, no_top) == (text, "length", None, None)
+        expected = truth[range(len(truth)), tokens[1:]], truth.amax(1)
+        found = torch.tensor(own), torch.tensor([max(top.values()) for top in tops])
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+        assert choice.logprobs.text_offset == [0, 1, 2, 3, 3, *range(4, 12)]
+
+
+def test_an_echo_scores_the_end_token_as_lm_eval_drops_the_last_score(server):
+    prompts = [server.tokenizer.encode(f"{number:03}") for number in range(40)]
+    with server.saying("<|end|>", 3):
+        reply = server.complete(prompt=prompts, echo=True, logprobs=1, max_tokens=1, **GREEDY)
+    assert [one.logprobs.tokens for one in reply.choices] == [[*f"{number:03}", "<|end|>"] for number in range(40)]
+    with pytest.raises(openai.BadRequestError, match="fewer prompts"):
+        server.complete(prompt=[[1] * 200] * 20, echo=True, logprobs=20, **GREEDY)
