@@ -6,10 +6,11 @@ import json
 
 import openai
 import pytest
+import torch
 from openai.types import completion_create_params as completion_params
 from openai.types.chat import completion_create_params as chat_params
 
-from families import stock_greedy
+from families import stock_greedy, stock_logits
 from potluck.options import NamedTool
 from potluck.server.api_error import ApiError
 from potluck.server.bodies import parse_body
