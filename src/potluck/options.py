@@ -97,6 +97,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # tokens, and what is added to their logits
+    penalty_window: int | None = None  # the last tokens that the three penalties see. None is all
 
     def __post_init__(self) -> None:
         for name, valid, expected in (
@@ -143,6 +144,7 @@ class GenerationOptions:
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
+    penalty_window: int | None = None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None = None  # by token id, which JSON has as a string
     schema: Mapping[str, Any] | None = None  # a JSON schema that the answer's content follows
     tool_choice: ToolChoice = "auto"

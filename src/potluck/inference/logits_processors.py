@@ -34,7 +34,7 @@ def processors(sampling: Sampling, prompt_length: int, constraint: Constraint | 
     if sampling.logit_bias:
         steps.append(partial(_bias, sampling.logit_bias))
     if sampling.repetition_penalty != 1:
-        steps.append(partial(_penalise_repetition, sampling.repetition_penalty))
+        steps.append(partial(_penalise_repetition, sampling))
     if sampling.frequency_penalty or sampling.presence_penalty:
         steps.append(partial(_penalise_counts, sampling, prompt_length))
     if constraint:
@@ -56,16 +56,24 @@ def _bias(biases: Sequence[tuple[int, float]], history: Sequence[int], scores: n
     return scores
 
 
-def _penalise_repetition(penalty: float, history: Sequence[int], scores: np.ndarray) -> np.ndarray:
+def _in_window(sampling: Sampling, history: Sequence[int], start: int = 0) -> np.ndarray:
+    """The tokens from `start` on that a penalty sees."""
+    if sampling.penalty_window is not None:
+        start = max(start, len(history) - sampling.penalty_window)
+    return np.array(history[start:], dtype=np.int64)
+
+
+def _penalise_repetition(sampling: Sampling, history: Sequence[int], scores: np.ndarray) -> np.ndarray:
     """transformers' penalty, on the prompt's tokens too."""
-    seen, scores = np.unique(history), scores.copy()
+    penalty = sampling.repetition_penalty
+    seen, scores = np.unique(_in_window(sampling, history)), scores.copy()
     scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
     return scores
 
 
 def _penalise_counts(sampling: Sampling, prompt_length: int, history: Sequence[int], scores: np.ndarray) -> np.ndarray:
     """OpenAI's two penalties, on the answer's tokens alone."""
-    seen, counts = np.unique(np.array(history[prompt_length:], dtype=np.int64), return_counts=True)
+    seen, counts = np.unique(_in_window(sampling, history, prompt_length), return_counts=True)
     scores = scores.copy()
     scores[seen] -= counts * sampling.frequency_penalty + sampling.presence_penalty
     return scores

@@ -49,6 +49,8 @@ class Draw:
     def needs_cpu(self) -> bool:
         """Whether it has a processor that a card's kernels lack."""
         sampling = self.sampling
+        if sampling.penalty_window is not None and sampling.repetition_penalty != 1:
+            return True
         return bool(self.constraint or sampling.logit_bias or sampling.frequency_penalty or sampling.presence_penalty)
 
 
