@@ -20,7 +20,9 @@ from potluck.memory.process import resident_bytes
 from potluck.server.api_error import ApiError
 from potluck.server.bodies import parse_body, read_body
 from potluck.server.converter import Converter
+from potluck.server.dialects.anthropic.routes import ANTHROPIC
 from potluck.server.dialects.dialect import Body, Dialect, ModelFacts, Parsed, Start
+from potluck.server.dialects.ollama.routes import OLLAMA
 from potluck.server.dialects.openai.routes import OPENAI
 from potluck.server.engine import Engine
 from potluck.server.exchange import Exchange
@@ -28,6 +30,8 @@ from potluck.server.pages import Page
 
 # The first that claims a request takes it. OpenAI's claims all.
 _DIALECTS = [
+    ANTHROPIC,
+    OLLAMA,
     OPENAI,
 ]
 _MOST_READING = 8

@@ -48,9 +48,9 @@ class Query:
     default_max_tokens: int | None = None  # if neither the request nor the server gives one
 
 
-def tool(name: str, description: str | None, parameters: Mapping[str, Any] | None) -> Json:
-    """An entry of the option `tools`. `parameters` is a JSON schema."""
-    function = {"name": name, "description": description, "parameters": parameters}
+def tool(name: str, description: str | None, parameters: Mapping[str, Any] | None, strict: bool = False) -> Json:
+    """An entry of the option `tools`. `parameters` is a JSON schema, which `strict` enforces."""
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 

@@ -10,12 +10,14 @@ from potluck.server.api_error import ApiError
 from potluck.server.dialects.dialect import Dialect, Service
 from potluck.server.dialects.events import Json
 from potluck.server.dialects.openai.requests import ChatBody, CompletionBody
+from potluck.server.dialects.openai_responses.routes import response_routes
 
 
 def _routes(service: Service) -> list[Route]:
     return [
         Route("/v1/chat/completions", partial(service.answer, kind=ChatBody), methods=["POST"]),
         Route("/v1/completions", partial(service.answer, kind=CompletionBody), methods=["POST"]),
+        *response_routes(service),
         Route("/v1/models", partial(_models, service)),
         Route("/v1/models/{name:path}", partial(_one_model, service)),
     ]
