@@ -13,7 +13,7 @@ WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoT
 PACKERS := autoawq==0.2.9 auto-gptq==0.7.1 gptqmodel==7.7.0 compressed-tensors==0.21.0 loguru nvidia-modelopt==0.49.0
 PACKERS += mlx==0.32.5 mlx-cpu==0.32.5 mlx-lm==0.32.2
 
-.PHONY: demo test families test-kernels test-packers test-processors test-arm test-wine test-nat test-gguf test-clients bench counts gpu gpu-wheels
+.PHONY: demo test test-sweeps families test-kernels test-packers test-processors test-arm test-wine test-nat test-gguf test-clients bench counts gpu gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --draft $(DRAFT) --ram 1GiB --device cpu --max-tokens 96
@@ -24,7 +24,11 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/python $(WARM) & $(BIN)/mypy && wait
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 3 --dist loadgroup
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 3 --dist loadgroup -m "not sweep"
+
+# The rest of the long lists of families and formats, of which `make test` takes a sample.
+test-sweeps: .venv/installed-dev
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadgroup -m sweep
 
 # Every causal family of transformers against stock, which rewrites the tables in docs/models.md. ARGS may name some
 # families, or be --tables to rewrite only what does not need the sweep.

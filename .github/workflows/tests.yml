@@ -25,6 +25,7 @@ jobs:
       - name: Make room for torch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: make test
+      - run: make test-sweeps
       - run: make test-kernels
         if: ${{ !cancelled() }}
 

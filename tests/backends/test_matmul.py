@@ -86,6 +86,7 @@ def test_the_team_that_stops_the_spinning_outnumbers_the_processors_and_then_lea
         time.sleep(0.01)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "features", "needed"), [("generic", "", None), ("haswell", "+avx2,+fma,+f16c", "avx512bw")]
 )

@@ -1,5 +1,7 @@
 """Block formats against the `gguf` package."""
 
+import itertools
+
 import gguf
 import numpy as np
 import pytest
@@ -12,10 +14,12 @@ from potluck.backends.cpu.matmul import CpuMatmul
 from potluck.backends.cpu.target import rounds_activations
 from potluck.backends.generic.quantise import dequantise, quantise
 from potluck.formats import FUSED_FORMATS, GGML_FORMATS, Q4_0, Q4_K, Q8_0
+from sweeps import sampled
 
 # Compiling is slow, and these differ from formats that are here only in the length of a block.
 _ALIKE = ("affine4_64", "affine8_32")
 ALL = [*(format for format in FUSED_FORMATS if format.quantised and format.name not in _ALIKE), IQ1_S]
+TRAINED = ("q8_0", "q4_0", "q4_k", "q5_k", "nf4", IQ1_S.name)  # the transposed kernel reads the others in the same way
 
 
 def each(formats):
@@ -45,8 +49,11 @@ def rounded(x):
     return ((blocks * (torch.tensor(127.0) / largest)).round() * largest / 127).view(x.shape)
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-@each(ALL)
+@pytest.mark.parametrize(
+    ("format", "transposed"),
+    sampled(itertools.product(ALL, [False, True]), lambda format, transposed: not transposed or format.name in TRAINED),
+    ids=lambda value: getattr(value, "name", None),
+)
 @settings(max_examples=10)
 @example(tokens=1, rows=71, blocks=1)
 @example(tokens=8, rows=71, blocks=3)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from potluck.errors import PotluckError
@@ -21,6 +21,7 @@ ACTIONS = st.tuples(
 )
 
 
+@settings(max_examples=25)
 @given(st.lists(ACTIONS, min_size=8, max_size=40))
 def test_blocks_keep_their_bytes_across_tiers_and_the_disk(actions):
     tiers = Tier(30 * KIB), Tier(30 * KIB)

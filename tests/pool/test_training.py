@@ -52,7 +52,10 @@ def assert_alike(pooled, alone):
 
 @pytest.mark.parametrize(
     "options",
-    [{"lora_dropout": 0.1, "quant": "int8"}, {"from_scratch": True, "optimizer": "muon"}],
+    [
+        {"lora_dropout": 0.1, "quant": "int8"},
+        pytest.param({"from_scratch": True, "optimizer": "muon"}, marks=pytest.mark.sweep),
+    ],
     ids=["lora", "muon"],
 )
 def test_the_result_is_that_of_training_alone(pool, train, options):

@@ -13,6 +13,7 @@ pytest.importorskip("triton")
 
 from potluck.backends.cuda import matmul
 from potluck.backends.cuda.matmul_trial import make_trial
+from sweeps import sampled
 
 # All products read a format by the same code, so that a few formats serve for most: one for each way of reading.
 SAMPLE = (F32, BF16, Q8_0, Q4_0, Q4_K, Q6_K, Q3_K, IQ4_XS, IQ2_S, MXFP4, NF4, FP8)
@@ -76,7 +77,11 @@ def test_parts_are_written_to_their_own_columns(card, format, tokens, dtype):
     assert_close(out, expected, dtype)
 
 
-@cases(*((format, 65, DTYPE) for format in AFFORDABLE), (Q4_0, 1, DTYPE), (Q4_0, 17, torch.float32))
+@cases(
+    *sampled([(format, 65, DTYPE) for format in AFFORDABLE], lambda format, *_: format in (BF16, Q4_0, Q4_K, NF4)),
+    (Q4_0, 1, DTYPE),
+    (Q4_0, 17, torch.float32),
+)
 def test_a_transposed_product_is_added(card, format, tokens, dtype):
     data, values = tile(card, format, 70, width(format))
     x, out = normal(card, tokens, 75, dtype=dtype), normal(card, tokens, width(format), dtype=dtype)

@@ -1,6 +1,7 @@
 """Losses and gradients against stock transformers and peft, in float32."""
 
 import functools
+import itertools
 import shutil
 
 import pytest
@@ -13,9 +14,11 @@ from potluck.backends.cuda.backend import Cuda
 from potluck.formats import Q4_0, Q8_0
 from potluck.planner.train_memory import Chunking
 from potluck.units import GIB, MIB
+from sweeps import sampled
 
 # With no memory every tile streams and everything spills. Then a micro-batch is one or two examples, in two groups.
 SMALLEST = {"ram_bytes": 0, "chunking": Chunking(4 * TILE_BYTES, 19, 38), "cuts": (1,)}
+ADAPTED = ("llama", "qwen3_moe", "gemma3", "phi3", "gpt2", "qwen3_5")  # each has a kind of linear layer of its own
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +34,11 @@ def quiet(tiny, tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "full"),
+    sampled(itertools.product(FAMILIES, [False, True]), lambda family, full: full or family in ADAPTED),
+    ids=lambda value: {False: "lora", True: "full"}.get(value),
+)
 def test_losses_and_gradients_equal_stock(quiet, family, full):
     loss, expected = stock_gradients(quiet(family), full, examples())
     for settings in ({"chunking": Chunking(GIB, 1024, 1024)}, SMALLEST):
