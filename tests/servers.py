@@ -14,6 +14,7 @@ from processes import Command, until
 WITH_TOOLS = (
     "{% if tools and tools[0].function.name == 'add' %}{{ tools | tojson }}{% endif %}"
     "{% for m in messages if m.tool_calls %}{{ m.tool_calls[0].function.arguments.a }}{% endfor %}"
+    "{% if mood %}{{ mood }}{{ enable_thinking }}{% endif %}{# It may reason between <think> and </think>. #}"
 )
 
 

@@ -213,3 +213,35 @@ def test_an_echo_scores_the_end_token_as_lm_eval_drops_the_last_score(server):
     assert [one.logprobs.tokens for one in reply.choices] == [[*f"{number:03}", "<|end|>"] for number in range(40)]
     with pytest.raises(openai.BadRequestError, match="fewer prompts"):
         server.complete(prompt=[[1] * 200] * 20, echo=True, logprobs=20, **GREEDY)
+
+
+def test_reasoning_and_calls_are_kept_apart_whole_and_streamed(server):
+    calls = "".join(f'<tool_call>{{"name":"add","arguments":{{"a":{a}}}}}</tool_call>' for a in (1, 2))
+    asked = {"messages": [{"role": "user", "content": "?"}], "tools": [ADD]} | GREEDY
+    with server.saying(f"<think>Hm</think>So{calls}<|end|>", len(server.tokens(asked["messages"], tools=[ADD]))):
+        whole = server.chat(**asked)
+        with server.client.chat.completions.stream(stream_options={"include_usage": True}, **asked) as stream:
+            streamed = stream.get_final_completion()
+        single = server.chat(parallel_tool_calls=False, **asked)
+    for reply, numbers in ((whole, [1, 2]), (streamed, [1, 2]), (single, [1])):
+        message = reply.choices[0].message
+        assert (message.reasoning_content, message.content, reply.choices[0].finish_reason) == (
+            "Hm",
+            "So",
+            "tool_calls",
+        )
+        assert [json.loads(call.function.arguments)["a"] for call in message.tool_calls] == numbers
+        assert len({call.id for call in message.tool_calls}) == len(numbers)
+        assert len("Hm") <= reply.usage.completion_tokens_details.reasoning_tokens <= len("<think>Hm</think>")
+
+
+def test_a_completion_is_not_parsed(server):
+    with server.saying("<think>Hm</think>So<|end|>", 2):
+        assert server.complete(prompt="Hi", max_tokens=30, **GREEDY).choices[0].text == "<think>Hm</think>So"
+
+
+@pytest.mark.parametrize(("effort", "thinks"), [("none", False), ("high", True)])
+def test_the_template_gets_the_effort_and_its_own_variables(server, effort, thinks):
+    extra = {"chat_template_kwargs": {"mood": "glad"}}
+    usage = server.chat(messages=HELLO, max_tokens=1, reasoning_effort=effort, extra_body=extra, **GREEDY).usage
+    assert usage.prompt_tokens == len(server.tokens(HELLO, mood="glad", enable_thinking=thinks))
