@@ -31,6 +31,7 @@ from bench import (
     repacking,
     resident,
     scaling,
+    schemas,
     serving,
     soak,
     starting,
@@ -39,7 +40,7 @@ from bench import (
 
 MODULES = (decode, prompt, large, drafting, memory, resident, files, perplexity, batch, experts, lora, full, scaling)
 MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight, serving, planning, starting)
-MODULES += (formats, divergence, first_token, repacking, policies)
+MODULES += (formats, divergence, first_token, repacking, policies, schemas)
 BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
 CAPS = {"1024": 1024, "2560": 2560, "none": None}
 PEERS = ("llama.cpp", "accelerate")
@@ -70,6 +71,8 @@ parser.add_argument(
     "--text", type=Path, help="the text for prompts, perplexity and training (default: the licence, repeated)"
 )
 parser.add_argument("--prompt-tokens", type=int, default=4000)
+parser.add_argument("--replies", type=int, default=100, help="for schemas")
+parser.add_argument("--at-once", type=int, nargs="+", default=[25, 1], help="replies in a batch, for schemas")
 options = parser.parse_args()
 options.caps = [CAPS[cap] for cap in options.caps]
 if unknown := set(options.names) - set(BENCHMARKS):

@@ -51,7 +51,8 @@ class Model:
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Answer a string (one user turn) or a list of chat messages, piece by piece.
 
-        Options: `system`, `raw`, `max_tokens`, `ignore_eos`, `temperature`, `top_p`, `top_k`, `stop` and `seed`.
+        Options: `system`, `raw`, `max_tokens`, `ignore_eos`, `temperature`, `top_p`, `top_k`, `min_p`,
+        `repetition_penalty`, `frequency_penalty`, `presence_penalty`, `logit_bias`, `schema`, `stop` and `seed`.
         What a prompt shares with the previous one and its answer is not computed again.
         """
         request = self._loader.request(prompt, GenerationOptions(**options))

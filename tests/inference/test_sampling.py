@@ -8,7 +8,7 @@ from potluck.errors import PotluckError, UsageError
 from potluck.inference import sampling
 from potluck.inference.defaults import read_defaults
 from potluck.inference.logits_processors import processors
-from potluck.options import Sampling
+from potluck.options import GenerationOptions, Sampling
 
 LOGITS = torch.tensor([1.0, -0.5, 2.0, 0.3, 1.6, -2.0, 0.9, 0.0])
 HISTORY = [2, 1, 2]
@@ -44,6 +44,47 @@ def test_the_distribution_is_that_of_transformers(settings):
     shares = draws.bincount(minlength=len(LOGITS)) / len(draws)
     assert torch.equal(shares > 0, expected > 0)
     torch.testing.assert_close(shares, expected, atol=0.02, rtol=0)
+
+
+def test_bias_and_repetition_are_those_of_transformers():
+    expected = generation.SequenceBiasLogitsProcessor([[[1], 3.0], [[4], -100.0]])(
+        torch.tensor([HISTORY]), LOGITS[None]
+    )
+    expected = generation.RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([HISTORY]), expected)
+    steps = processors(Sampling(repetition_penalty=1.5, logit_bias=((1, 3.0), (4, -100.0))), 0, None)
+    assert sampling.noisy_scores(LOGITS, steps, HISTORY) == pytest.approx(expected[0].tolist())
+
+
+def test_frequency_and_presence_count_the_answer_alone():
+    steps = processors(Sampling(frequency_penalty=0.5, presence_penalty=0.25), 2, None)
+    lowered = LOGITS.numpy() - sampling.noisy_scores(LOGITS, steps, [0, 2, 2, 1, 2])
+    assert lowered.tolist() == [0, 0.75, 1.25, 0, 0, 0, 0, 0]
+
+
+def test_processors_leave_their_input_alone():
+    settings = Sampling(0.5, 3, 0.9, 0.1, 1.2, 1, frequency_penalty=1, logit_bias=((0, 1.0),))
+    for step in processors(settings, 0, None):
+        scores = (LOGITS.double() - 2).numpy()
+        scores.flags.writeable = False
+        assert step(HISTORY, scores).tolist() != scores.tolist()
+
+
+def test_penalties_and_biases_do_not_turn_sampling_on(tmp_path):
+    (tmp_path / "generation_config.json").write_text("{}")
+    defaults = read_defaults(tmp_path, [])
+    for temperature in (None, 0):
+        options = GenerationOptions(temperature=temperature, presence_penalty=1, logit_bias={"3": 2})
+        found = defaults.resolve(options.sampling)
+        assert (found.temperature, found.presence_penalty, found.logit_bias) == (0, 1, ((3, 2.0),))
+    assert defaults.resolve({"min_p": 0.1}).temperature == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{"presence_penalty": 3}, {"logit_bias": {"word": 1}}, {"logit_bias": {-1: 1}}, {"logit_bias": {1: 101}}]
+)
+def test_bad_options(options):
+    with pytest.raises(UsageError, match=r"presence-penalty must|logit-bias"):
+        GenerationOptions(**options)
 
 
 def test_noise_depends_on_the_seed_and_the_position_alone():

@@ -1,11 +1,13 @@
 """The flags that several commands take."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument
 
 from potluck.cli.groups import Group, option, panel
+from potluck.data.schemas import read_schema
 from potluck.errors import UsageError
 from potluck.options import GenerationOptions, ModelSpec, Resources
 
@@ -58,6 +60,7 @@ class GenerationFlags:
     presence_penalty: Annotated[float | None, _answer("X", "Lower a logit by X if the answer has the token.")] = None
     logit_bias: Annotated[list[str] | None, _answer("ID=X", "Add X to a token's logit. Repeatable.")] = None
     stop: Annotated[list[str] | None, _answer("TEXT", "Stop before this text. Repeatable.")] = None
+    schema: Annotated[Path | None, _answer("FILE", "Answer in JSON that follows this JSON schema.")] = None
     seed: Annotated[int | None, _answer("N", "The same seed gives the same text.")] = None
 
 
@@ -65,8 +68,9 @@ def _resources(**flags: Any) -> Resources:
     return replace(Resources.parse(**flags), own_process=True)
 
 
-def generation_options(logit_bias: list[str] | None, **flags: Any) -> GenerationOptions:
-    return GenerationOptions(logit_bias=dict(map(_bias, logit_bias)) if logit_bias else None, **flags)
+def generation_options(logit_bias: list[str] | None, schema: Path | None, **flags: Any) -> GenerationOptions:
+    biases = dict(map(_bias, logit_bias)) if logit_bias else None
+    return GenerationOptions(logit_bias=biases, schema=read_schema(schema) if schema else None, **flags)
 
 
 def _bias(flag: str) -> tuple[str, float]:
@@ -80,4 +84,4 @@ def _bias(flag: str) -> tuple[str, float]:
 Model = Annotated[ModelSpec, Group(ModelFlags, ModelSpec)]
 Budget = Annotated[Resources, Group(_ResourceFlags, _resources)]
 Generation = Annotated[GenerationOptions, Group(GenerationFlags, generation_options)]
-ChatGeneration = Annotated[GenerationOptions, Group(GenerationFlags, generation_options, without=("raw",))]
+ChatGeneration = Annotated[GenerationOptions, Group(GenerationFlags, generation_options, without=("raw", "schema"))]

@@ -22,6 +22,8 @@ class Answer:
         limit = min(len(prompt) + most, pipeline.context or sys.maxsize)
         self.state = RequestState(cached, list(prompt), request.new_sampler(), limit, request.end_tokens)
         self.state.prompt_scores = [] if request.prompt_scores else None
+        with self.state.failing_alone():  # the tokens that a grammar forces first are read with the prompt
+            self.state.tokens += self.state.sampler.forced(prompt)[: max(0, limit - len(prompt) - 1)]
         self._request = request
         self._tokens: list[int] = []
         before = prompt[-_SPACING_TOKENS:] if request.continues else ()

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -15,6 +15,7 @@ from potluck.errors import PotluckError, UsageError
 from potluck.inference.backlog import Backlog, Job
 from potluck.inference.decoding import Decoder
 from potluck.inference.defaults import read_defaults
+from potluck.inference.grammar.compiler import GrammarCompiler
 from potluck.inference.prefix_cache import PrefixCache
 from potluck.inference.prefix_disk.disk import PrefixDisk
 from potluck.inference.prefix_disk.key import weights_key
@@ -79,6 +80,7 @@ class Loader:
         self.prompter = self.files.prompter
         ends = [getattr(self.files.meta.config, "eos_token_id", None), self.prompter.end_token]
         self._defaults = read_defaults(self.files.settings_folder, ends)
+        self._grammars = GrammarCompiler(self.prompter, machine.room_bytes)
         self._draft = candidates.open_draft(model.draft, self.files) if model.draft else None
         self._unmade: QuantisedCopy | None = None  # the self-draft's weights, if they are still to be made
         self._check_budget()
@@ -88,10 +90,9 @@ class Loader:
         tokens, continues, reply = prepared.tokens, prepared.continues, prepared.reply
         sampling = self._defaults.resolve(options.sampling)
         self._check_bias(sampling)
-        if options.schema is not None or options.tool_choice not in ("auto", "none"):
-            raise UsageError("structured output is not supported.")
         end_tokens = frozenset() if options.ignore_eos else self.prompter.turn_ends(options, self._defaults.end_tokens)
-        return Request(tokens, continues, sampling, options.max_tokens, options.stops, end_tokens, reply=reply)
+        request = Request(tokens, continues, sampling, options.max_tokens, options.stops, end_tokens, reply=reply)
+        return replace(request, grammar=self._grammars.compile(options, prepared, end_tokens))
 
     def load(self, workload: Workload | None = None, kept_prefixes: int = 1) -> Loaded:
         workload = workload or Workload()
@@ -123,6 +124,7 @@ class Loader:
             pipeline, stages = assemble(files.meta, sources, info, allocation, reader, self_draft, remote)
             resources.callback(pipeline.close)
             self.prompter.borrow = pipeline.lend
+            self._grammars.room_bytes = lambda: pipeline.ram.flexible_bytes
 
             drafter: Drafter | None = None if self.spec.draft == "none" else NgramDrafter()
             drafts_from = None

@@ -124,6 +124,16 @@ def test_only_a_row_that_is_used_must_be_numbers(card, setting, damage):
         shortlist(card, card.upload(logits), draws, 8)
 
 
+def test_rows_that_the_kernels_cannot_do_are_sampled_on_the_cpu(card):
+    logits = random_logits(1, 30).expand(3, -1).contiguous()
+    first, second = logits[0].topk(2).indices.tolist()
+    settings = [Sampling(), Sampling(logit_bias=((second, 50.0),)), Sampling(frequency_penalty=2)]
+    draws = [Draw(one, [first] * 9) for one in settings]
+    choice = choose(card, card.upload(logits), draws)
+    assert [choice(row)[0] for row in range(3)] == [first, second, second]
+    assert [tokens for tokens, _ in shortlist(card, card.upload(logits), draws, 1)] == [[first], [second], [second]]
+
+
 def test_a_card_with_no_room_leaves_sampling_to_the_cpu(card, monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
