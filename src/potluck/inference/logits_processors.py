@@ -86,11 +86,15 @@ def _constrain(constraint: Constraint, prompt_length: int, history: Sequence[int
 
 def _scale(temperature: float, history: Sequence[int], scores: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
-        return (scores - scores.max()) / temperature
+        scaled = scores - scores.max()
+        scaled /= temperature  # in place, as page faults on a new row take longer than the arithmetic
+    return scaled
 
 
 def _truncate(sampling: Sampling, history: Sequence[int], scores: np.ndarray) -> np.ndarray:
     """Top-k, top-p and min-p, on scores whose largest is 0. They are one step, as top-p counts exactly k tokens."""
+    if not sampling.min_p and not sampling.top_k and sampling.top_p >= 1:
+        return scores
     floor = math.log(sampling.min_p) if sampling.min_p else -math.inf
     kept = np.partition(scores, -sampling.top_k)[-sampling.top_k :] if 0 < sampling.top_k < len(scores) else scores
     if sampling.top_p < 1:
@@ -102,8 +106,14 @@ def _truncate(sampling: Sampling, history: Sequence[int], scores: np.ndarray) ->
 
 def _add_noise(sampling: Sampling, history: Sequence[int], scores: np.ndarray) -> np.ndarray:
     """The largest of score plus Gumbel noise is a sample of the softmax. Each token's noise is fixed by its id."""
-    candidates, noisy = np.flatnonzero(scores > -np.inf), scores.copy()
-    uniform = noise_source(sampling, len(history)).random(len(scores))[candidates]
+    is_candidate = scores > -np.inf
+    candidates = slice(None) if is_candidate.all() else np.flatnonzero(is_candidate)
+    noise = noise_source(sampling, len(history)).random(len(scores))[candidates]
     with np.errstate(divide="ignore"):
-        noisy[candidates] -= np.log(-np.log(uniform))
+        for step in np.log, np.negative, np.log:
+            step(noise, out=noise)
+    if len(noise) == len(scores):
+        return np.subtract(scores, noise, out=noise)
+    noisy = scores.copy()
+    noisy[candidates] -= noise
     return noisy
