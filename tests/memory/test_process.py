@@ -26,6 +26,15 @@ def test_cgroup_v1_in_a_container_that_sees_its_group_as_the_root(tmp_path):
     assert cgroup_limits(tmp_path / "member", tmp_path) == [(1000, 250)]
 
 
+def test_a_reservation_that_is_in_use_counts_once():
+    used = [100]
+    tier = Tier(1000, lambda: used[0])
+    tier.reserve("fixed", 300, taken_bytes=200)
+    used[0] += 200 + 50
+    tier.observe()
+    assert tier.room_for("another") == 1000 - 100 - 50 - 300
+
+
 def test_a_tier_gives_way_to_memory_that_others_take():
     used = [100]
     tier = Tier(1000, lambda: used[0])

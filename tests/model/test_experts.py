@@ -23,10 +23,10 @@ def test_logits_have_the_same_bits_whichever_experts_are_resident(tmp_path):
 def test_a_rank_is_prefetched_only_while_its_guesses_are_mostly_right():
     router = torch.nn.Linear(3, 3, bias=False).requires_grad_(False)
     router.weight.copy_(torch.eye(3))
-    guesser, hidden = Guesser(router), torch.tensor([[1.0, 3.0, 2.0]])
+    guesser, hidden = Guesser(router), torch.tensor([[1.0, 3.0, 2.0]]).numpy()
     for chosen, expected in ({0, 1}, [1, 0]), ({1, 2}, [1, 2]):
         for _ in range(40):
             guesser.guess(hidden)
             guesser.check(chosen)
         assert guesser.guess(hidden) == expected
-    assert guesser.guess(torch.ones(1, 2)) == []
+    assert guesser.guess(torch.ones(1, 2).numpy()) == []

@@ -70,6 +70,29 @@ class Reader:
             return self.read_into(stored, torch.frombuffer(buffer, dtype=torch.uint8)).numpy().data
         return self._read_plain(stored, buffer)
 
+    def direct_file(self, tensors: Sequence[StoredTensor]) -> DiskFile | None:
+        """The one file from which a caller may read these tensors' aligned spans itself, if they need nothing else."""
+        path = tensors[0].path
+        for stored in tensors:
+            if stored.recipe or stored.offset % stored.format.alignment:
+                return None
+            if stored.path is not path and stored.path != path:  # comparing paths is slow
+                return None
+        try:
+            file = self._open(path, self.direct)
+        except OSError:
+            return None  # an ordinary read reports it
+        return file if file.direct else None
+
+    def count(self, file: DiskFile, path: Path, size_bytes: int) -> None:
+        """Take note of a read that has ended."""
+        if self._stamps is not None:
+            stamp = file.stamp()
+            if self._stamps.setdefault(path, stamp) != stamp:
+                raise ReadError(f"{path} changed while it was in use. Start again.")
+        with self._lock:
+            self.bytes_read += size_bytes
+
     def read_small(self, stored: StoredTensor) -> torch.Tensor:
         """A tensor of a few KB, such as a norm or one row of an embedding. These go through the page cache."""
         data = self.read_small_bytes(stored)
@@ -156,9 +179,9 @@ class Reader:
 
     def _open(self, path: Path, direct: bool) -> DiskFile:
         with self._lock:
-            if (path, direct) not in self._files:
-                self._files[path, direct] = DiskFile(path.open("rb", buffering=0), direct)
-            return self._files[path, direct]
+            if not (file := self._files.get((path, direct))):
+                file = self._files[path, direct] = DiskFile(path.open("rb", buffering=0), direct)
+            return file
 
     def _read(self, stored: StoredTensor, direct: bool, offset: int, into: _Buffer, needed_bytes: int) -> DiskFile:
         try:
@@ -168,12 +191,7 @@ class Reader:
             raise ReadError(f"cannot read {stored.path}: {error.strerror}.") from error
         if count < needed_bytes:
             raise ReadError(f"{stored.path} became shorter while it was in use. Restore it and start again.")
-        if self._stamps is not None:
-            stamp = file.stamp()
-            if self._stamps.setdefault(stored.path, stamp) != stamp:
-                raise ReadError(f"{stored.path} changed while it was in use. Start again.")
-        with self._lock:
-            self.bytes_read += count
+        self.count(file, stored.path, count)
         return file
 
 

@@ -52,6 +52,9 @@ class DiskFile:
         if sys.platform == "linux":
             os.posix_fadvise(self._file.fileno(), offset, size_bytes, os.POSIX_FADV_DONTNEED)
 
+    def fileno(self) -> int:
+        return self._file.fileno()
+
     def stamp(self) -> list[int]:
         return file_stamp(self._file.fileno())
 

@@ -1,32 +1,33 @@
 """The experts that are in RAM, and reads of the others.
 
 An absent expert is read straight into the slot of the one that is expected to wait longest for its next use. All of a
-layer's reads are queued at once, and behind them those of the next layer's likely experts.
+layer's reads are queued at once, and when they have arrived, those of the next layer's likely experts.
 """
 
 import bisect
-import ctypes
+import contextlib
 import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from potluck.cache import file_stamp
+from potluck.errors import PotluckError
 from potluck.memory.buffers import ALIGNMENT, span_bytes
 from potluck.memory.disk import Reader
 from potluck.memory.expert_slots import Slots
 from potluck.memory.expert_use import ExpertUse
+from potluck.memory.read_queue import Read, ReadQueue, address_of, spans
 from potluck.memory.readahead import DEPTH
 from potluck.memory.tiles import Matrix, Tile, group_experts, is_paged_whole, spread
 
-_THREADS = 3  # so that the disk has a request while some wait for Python's lock
 _WINDOW = 16  # entries that are being read at once. Each has evicted another, so a small cache has fewer
 _EXPECTED_TILES = 256  # of a long list, at a time
+_LEAST_GUESSES = 2
 _EMPTY = -1
 _FREE = 1e9  # the wait of an empty slot, which is above any expert's
 
@@ -43,10 +44,10 @@ class Entry:
     data: dict[Tile, memoryview] = field(default_factory=dict)  # the tiles that are here
     addresses: tuple[int, ...] = ()  # of its tiles, once they all are
 
-    def add(self, data: dict[Tile, memoryview]) -> None:
-        self.data |= data
+    def add(self, tile: Tile, data: memoryview) -> None:
+        self.data[tile] = data
         if len(self.data) == len(self.tiles):
-            self.addresses = tuple(ctypes.addressof(ctypes.c_char.from_buffer(self.data[tile])) for tile in self.tiles)
+            self.addresses = tuple(address_of(self.data[one]) for one in self.tiles)
 
 
 class ExpertCache:
@@ -88,8 +89,11 @@ class ExpertCache:
         return self._entries[-1]
 
     def _start(self) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS, "potluck-read")
-        self._reads: dict[Entry, Future[dict[Tile, memoryview]]] = {}
+        self._disk = ReadQueue(self._reader)
+        self._reads: dict[Entry, Read] = {}
+        self._chosen: set[Entry] = set()  # the expected ones that are not guesses
+        self._guesses: list[Entry] = []  # the absent ones, likeliest first
+        self._guess_limit = float(_LEAST_GUESSES)  # how many of them may begin
         self._expected: dict[Entry, None] = {}  # in order. They keep their slots until they have been served
         self._waiting: dict[Entry, None] = {}  # those of them whose reads are not queued yet
         self._served: list[Entry] = []  # in the caller's use
@@ -105,6 +109,10 @@ class ExpertCache:
     @property
     def held_bytes(self) -> int:
         return self._slots.held_bytes
+
+    @property
+    def empty_bytes(self) -> int:
+        return self.held_bytes - int(self._slots.sizes[self._occupants != _EMPTY].sum())
 
     @property
     def has_room_for_all(self) -> bool:
@@ -150,9 +158,9 @@ class ExpertCache:
             if len(free):
                 self._place(entry, spare + int(free[0]))
         if entry.slot is not None and tile not in entry.data and entry not in self._reads:
-            home = self._buffers(entry)[tile][: len(data)]
+            home = spans(entry.tiles, self._slots.memory(entry.slot))[tile][: len(data)]
             _as_tensor(home).copy_(data)
-            entry.add({tile: home})
+            entry.add(tile, home)
 
     def trade(self, pairs: Iterable[tuple[Tile, Tile]]) -> None:
         """A faster tier has taken the first tile of each pair, in place of the second."""
@@ -175,7 +183,8 @@ class ExpertCache:
         """Start on the matrices that will be read next, in this order. Each has its share of the pass's tokens."""
         entries = {self._entry_of[tile]: share for matrix, share in shares.items() for tile in matrix.tiles}
         self._record(entries, tokens)
-        self._follow(entry for entry in entries if not all(map(self._above, entry.tiles)))
+        here = [entry for entry in entries if not all(map(self._above, entry.tiles))]
+        self._follow([entry for entry in here if entries[entry]], [entry for entry in here if not entries[entry]])
 
     def read(self, tiles: Sequence[Tile]) -> Iterator[tuple[Tile, torch.Tensor]]:
         """Each tile that no faster tier has, with its bytes, which are valid until the next is asked for."""
@@ -186,7 +195,7 @@ class ExpertCache:
             if self._served != [entry]:
                 if entry not in self._expected and not entry.addresses:
                     coming = tiles[index : index + _EXPECTED_TILES]
-                    self._follow(self._entry_of[later] for later in coming if not self._above(later))
+                    self._follow([self._entry_of[later] for later in coming if not self._above(later)])
                 self._serve([entry])
             if tile not in entry.data:
                 self._fetch(entry)
@@ -199,10 +208,9 @@ class ExpertCache:
         A group is valid until the next is asked for. `guesses` are read after them, unless the next call comes first.
         """
         self._record(shares, tokens)
-        self._follow([*shares, *guesses])
+        self._follow(list(shares), guesses)
         left = list(shares)
         while left:
-            self._collect()
             if not any(entry.addresses for entry in left):
                 self._serve([next((entry for entry in self._reads if entry in left), left[0])])
                 self._fetch(self._served[0])
@@ -210,10 +218,12 @@ class ExpertCache:
             wave, left = [one for one in left if one.addresses], [one for one in left if not one.addresses]
             self._serve(wave)
             yield wave
+            if left:
+                self._collect()
 
     def reset(self) -> None:
         """Abandon the reads in flight, and free the spare slots. This is safe after an exception at any point."""
-        self._threads.shutdown(cancel_futures=True)
+        self._disk.close()
         self._start()
         for entry in self._entries:
             if entry.slot is not None and (not entry.addresses or entry.slot < self._slots.spare):
@@ -249,15 +259,25 @@ class ExpertCache:
                 chosen.append(entry)
         return chosen
 
-    def _follow(self, entries: Iterable[Entry]) -> None:
+    def _follow(self, chosen: Sequence[Entry], guesses: Sequence[Entry] = ()) -> None:
         """Forget what was expected, and expect these."""
-        self._expected, self._served = dict.fromkeys(entries), []
-        for entry, future in self._reads.items():
-            if entry not in self._expected:
-                future.cancel()
         self._collect()
+        self._fit_guess_limit()
+        self._expected, self._served, self._chosen = dict.fromkeys([*chosen, *guesses]), [], set(chosen)
+        self._guesses = [entry for entry in guesses if not entry.addresses]
+        for entry in [entry for entry, read in self._reads.items() if entry not in self._expected and read.cancel()]:
+            del self._reads[entry]
+            self._evict(entry)
         self._waiting = {entry: None for entry in self._expected if not entry.addresses and entry not in self._reads}
         self._top_up()
+
+    def _fit_guess_limit(self) -> None:
+        """Guesses should just fill the time until the router has chosen. More would only risk wrong reads."""
+        limit = int(self._guess_limit)
+        if any(entry in self._reads for entry in self._guesses[:limit]):
+            self._guess_limit = max(_LEAST_GUESSES, self._guess_limit - 1 / 8)
+        elif len(self._guesses) > limit:
+            self._guess_limit += 1
 
     def _serve(self, entries: list[Entry]) -> None:
         """Hand these to the caller, who is done with the last ones."""
@@ -276,7 +296,18 @@ class ExpertCache:
             for entry, slot in zip(entries, slots, strict=False):
                 self._queue(entry, slot)
             if len(slots) < len(entries):
-                return
+                break
+        self._begin_reads()
+
+    def _begin_reads(self) -> None:
+        """Guesses wait until the chosen have arrived, as some disks report no read until their whole queue is done."""
+        chosen = [read for entry, read in self._reads.items() if entry in self._chosen]
+        self._disk.start(chosen)
+        if all(read.done() for read in chosen):
+            likeliest = self._guesses[: int(self._guess_limit)]
+            reads = [self._reads[entry] for entry in likeliest if entry in self._reads]
+            self._disk.start(reads[:1])  # alone, so that the idle disk works while the kernel prepares the others
+            self._disk.start(reads[1:])
 
     def _slot_size(self, entry: Entry) -> int:
         """That of the slots which it may have, beside the spare ones."""
@@ -286,14 +317,21 @@ class ExpertCache:
         """The slots that would stay unused longest. Only if it is `urgent` may they be needed for this layer."""
         slots = self._slots
         occupants = self._occupants[: slots.usable.stop]
-        waits = np.where(occupants == _EMPTY, _FREE, self.use.waits(occupants))
-        waits[: slots.spare] -= occupants[: slots.spare] == _EMPTY  # an empty slot that lasts is better
-        needed = itertools.chain(self._expected, self._served, self._reads)
-        waits[[entry.slot for entry in needed if entry.slot is not None]] = 0 if urgent else -1
+        waits = self.use.waits(occupants)
+        if occupants[occupants.argmin()] == _EMPTY:
+            is_empty = occupants == _EMPTY
+            waits[is_empty] = _FREE
+            waits[: slots.spare][is_empty[: slots.spare]] = _FREE - 1  # an empty slot that lasts is better
+        for entry in itertools.chain(self._expected, self._served, self._reads):
+            if entry.slot is not None:
+                waits[entry.slot] = 0 if urgent else -1
         waits[: slots.usable.start] = -1
         waits[slots.spare :][slots.sizes[slots.spare : len(waits)] != size_bytes] = -1
-        longest = np.argpartition(waits, -min(count, len(waits)))[-count:].tolist()
-        return [slot for slot in sorted(longest, key=waits.item, reverse=True) if waits[slot] >= 0]
+        longest: list[int] = []
+        while len(longest) < count and waits[slot := int(waits.argmax())] >= 0:
+            longest.append(slot)
+            waits[slot] = -1
+        return longest
 
     def _place(self, entry: Entry, slot: int) -> None:
         self._evict(entry)
@@ -302,37 +340,29 @@ class ExpertCache:
         entry.slot = slot
         self._occupants[slot] = entry.number
 
-    def _buffers(self, entry: Entry) -> dict[Tile, memoryview]:
-        assert entry.slot is not None
-        memory = self._slots.memory(entry.slot)
-        starts = itertools.accumulate((tile.span_bytes for tile in entry.tiles), initial=0)
-        return {tile: memory[start : start + tile.span_bytes] for tile, start in zip(entry.tiles, starts, strict=False)}
-
     def _queue(self, entry: Entry, slot: int) -> None:
         self._waiting.pop(entry, None)
         self._place(entry, slot)
-        self._reads[entry] = self._threads.submit(self._read_tiles, self._buffers(entry))
-
-    def _read_tiles(self, buffers: dict[Tile, memoryview]) -> dict[Tile, memoryview]:
-        return {tile: self._reader.read_view(tile.stored, buffer) for tile, buffer in buffers.items()}
+        self._reads[entry] = self._disk.add(entry.tiles, self._slots.memory(slot))
 
     def _fetch(self, entry: Entry) -> None:
         """Wait for an entry. If every slot is needed, it takes one all the same."""
         if entry not in self._reads:
             self._queue(entry, self._victims(self._slot_size(entry), 1, urgent=True)[0])
         start = time.perf_counter()
-        entry.add(self._reads[entry].result())
+        entry.data, entry.addresses = self._reads[entry].result()
         self._reader.waited_s += time.perf_counter() - start
         del self._reads[entry]
+        self._begin_reads()
 
     def _collect(self) -> None:
         """Take the reads that have ended. One that failed is left to whoever needs it, who then gets the error."""
-        for entry in [entry for entry, future in self._reads.items() if future.done()]:
-            future = self._reads.pop(entry)
-            if future.cancelled() or future.exception():
+        self._disk.poll()
+        for entry in [entry for entry, read in self._reads.items() if read.done()]:
+            try:
+                entry.data, entry.addresses = self._reads.pop(entry).result()
+            except PotluckError:
                 self._evict(entry)
-            else:
-                entry.add(future.result())
 
     def _evict(self, entry: Entry) -> None:
         if entry.slot is None:
@@ -340,8 +370,9 @@ class ExpertCache:
         self.moves += 1
         entry.addresses = ()
         entry.data.clear()
-        if (future := self._reads.pop(entry, None)) and not future.cancel():
-            wait([future])
+        if (read := self._reads.pop(entry, None)) and not read.cancel():
+            with contextlib.suppress(PotluckError):
+                read.result()
         self._occupants[entry.slot] = _EMPTY
         entry.slot = None
 

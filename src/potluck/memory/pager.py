@@ -88,6 +88,11 @@ class Pager:
         return self._slab_bytes + self._cycle.held_bytes + self.experts.held_bytes
 
     @property
+    def untouched_bytes(self) -> int:
+        """Of those, the homes that have not been read into yet."""
+        return self._slab_bytes - sum(tile.span_bytes for tile in self._loaded) + self.experts.empty_bytes
+
+    @property
     def moves(self) -> int:
         """A count that grows whenever a resident tile leaves its place."""
         return self._moves + self.experts.moves

@@ -42,6 +42,7 @@ class Tier:
         self.lock = threading.RLock()  # for all that use what it holds, as a reservation may move any of that
         self._gauge = gauge
         self._reserved: dict[object, int] = {}
+        self._taken: dict[object, int] = {}  # the part of a reservation that stays in use, which the gauge sees too
         self._base_bytes = self._overhead_bytes = gauge() if gauge else 0
 
     @property
@@ -67,13 +68,15 @@ class Tier:
         """The most that `owner` can reserve without moving any state out."""
         return self._spare_bytes() + self._reserved.get(owner, 0)
 
-    def observe(self, reserved_bytes: int = 0) -> None:
+    def observe(self, reserved_bytes: int = 0, untouched_bytes: int = 0) -> None:
         """Notice memory that others took: the interpreter, libraries, the caller. Call it between passes.
 
-        `reserved_bytes` are in use now, and belong to a reservation.
+        `reserved_bytes` are in use now, and belong to a reservation. `untouched_bytes` are held by caches, but have
+        never been written to, so the gauge does not see them yet.
         """
         if self._gauge:
-            known = reserved_bytes + self.state_bytes + sum(cache.held_bytes for cache in self.caches)
+            known = reserved_bytes + sum(self._taken.values()) + self.state_bytes
+            known += sum(cache.held_bytes for cache in self.caches) - untouched_bytes
             self._overhead_bytes = max(self._base_bytes, self._gauge() - known)
 
     def shrink(self) -> None:
@@ -84,13 +87,17 @@ class Tier:
         """Whether less than this is really free."""
         return self._gauge is not None and self._gauge() + size_bytes > self.capacity_bytes
 
-    def reserve(self, owner: object, size_bytes: int) -> None:
-        """Set aside `size_bytes` for `owner`, in place of what it had, whatever has to move out."""
-        self._reserved[owner] = size_bytes
+    def reserve(self, owner: object, size_bytes: int, taken_bytes: int = 0) -> None:
+        """Set aside `size_bytes` for `owner`, in place of what it had, whatever has to move out.
+
+        `taken_bytes` of them are in use already, and stay so.
+        """
+        self._reserved[owner], self._taken[owner] = size_bytes, min(taken_bytes, size_bytes)
         self.rebalance()
 
     def release(self, owner: object) -> None:
         self._reserved.pop(owner, None)
+        self._taken.pop(owner, None)
         self.rebalance()
 
     def make_room(self, size_bytes: int) -> bool:

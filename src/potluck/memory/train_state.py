@@ -8,7 +8,7 @@ exchange roles. So a kill at any moment leaves the saved file whole, and a paged
 import errno
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
@@ -96,6 +96,9 @@ class TrainState(Reader):
 
     def read_view(self, stored: StoredTensor, buffer: memoryview) -> memoryview:
         return self.read_into(stored, torch.frombuffer(buffer, dtype=torch.uint8)).numpy().data
+
+    def direct_file(self, tensors: Sequence[StoredTensor]) -> None:
+        """Its tensors may be in memory, or be written while they are read ahead."""
 
     def read_small(self, stored: StoredTensor) -> torch.Tensor:
         """A small tensor's values, only before the first update. Afterwards use `read_row`."""

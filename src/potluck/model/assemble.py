@@ -71,7 +71,9 @@ def page_model(
         layers = weights.placement.layers
         for index in layers:
             page(meta, meta.layers[index], meta.layer_prefix(index), sources, weights, reader)
-        weights.placement.tier.reserve((weights, "fixed"), sum(info.layers[index].fixed_bytes for index in layers))
+        fixed_bytes = sum(info.layers[index].fixed_bytes for index in layers)
+        taken_bytes = sum(_unpaged_bytes(meta.layers[index]) for index in layers)
+        weights.placement.tier.reserve((weights, "fixed"), fixed_bytes, taken_bytes)
     # What is outside the layers runs on the CPU, but the head's matrix is the end of the last stage's cycle.
     # A machine that holds only layers runs what comes before them for their arguments, and never the head.
     outside = placed[-1] if info.head.paged_bytes else Weights(Placement(range(0), ram), ram, MIB)
@@ -84,6 +86,11 @@ def page_model(
             return LayerHooks(meta)
     except Exception as error:
         raise meta.refusal(str(error) if isinstance(error, UnsupportedError) else first_line(error)) from error
+
+
+def _unpaged_bytes(layer: torch.nn.Module) -> int:
+    """A paged weight's placeholder has a shape, and storage for one value."""
+    return sum(weight.untyped_storage().nbytes() for weight in layer.parameters() if weight.is_cpu)
 
 
 def give_pagers(weights: Weights, ram: Tier, reader: Reader, keeping: bool = True) -> None:

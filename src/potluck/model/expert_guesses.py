@@ -1,13 +1,12 @@
 """Predicting a layer's experts, by running its router on the previous layer's input, which is close to its own."""
 
 from collections.abc import Container, Sequence
+from functools import cached_property
 from typing import Any
 
-import torch
-from torch import nn
+import numpy as np
 
-from potluck.backends.limits import FEW_TOKENS
-
+_TOKENS = 4  # the last ones of a pass, for which it guesses
 _RANKS = 8
 _MIN_ACCURACY = 0.6  # the share of a rank's guesses that must be right for prefetching to pay
 _DECAY = 0.95  # of an accuracy's moving average
@@ -21,13 +20,15 @@ class Guesser:
         self._accuracies = [_MIN_ACCURACY] * _RANKS
         self._ranking: Sequence[int] = ()
 
-    def guess(self, earlier: torch.Tensor) -> list[int]:
+    def guess(self, earlier: np.ndarray) -> list[int]:
         """The experts worth prefetching, likeliest first."""
-        weight = self._router.weight
+        weight, bias = self._parameters
         if earlier.shape[1] != weight.shape[1]:  # latent experts have a narrower input than their router
             return []
-        logits = nn.functional.linear(earlier[-FEW_TOKENS:].to(weight), weight, getattr(self._router, "bias", None))
-        self._ranking = logits.amax(0).topk(min(_RANKS, len(weight))).indices.tolist()
+        # torch's calls take several times as long with cold caches, and numpy's matmul would wake its own threads.
+        logits = np.einsum("tc,ec->te", earlier[-_TOKENS:], weight)
+        best = logits[0] if len(logits) == 1 else logits.max(0)
+        self._ranking = (best if bias is None else best + bias).argsort()[: -_RANKS - 1 : -1].tolist()
         pairs = zip(self._ranking, self._accuracies, strict=False)
         return [expert for expert, accuracy in pairs if accuracy >= _MIN_ACCURACY]
 
@@ -37,3 +38,8 @@ class Guesser:
             outcome = 1.0 if expert in chosen else 0.0
             self._accuracies[rank] += (1 - _DECAY) * (outcome - self._accuracies[rank])
         self._ranking = ()
+
+    @cached_property
+    def _parameters(self) -> tuple[np.ndarray, np.ndarray | None]:
+        weight, bias = self._router.weight, getattr(self._router, "bias", None)
+        return weight.detach().float().numpy(), None if bias is None else bias.detach().float().numpy()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -73,9 +74,7 @@ class PagedExperts:
             out.index_add_(0, picks[expert], early[expert] if early else compute(expert))
         return out
 
-    def waves(
-        self, counts: Mapping[int, int], tokens: int, hidden: torch.Tensor
-    ) -> Iterator[dict[int, tuple[int, ...]]]:
+    def waves(self, counts: Mapping[int, int], tokens: int, hidden: np.ndarray) -> Iterator[dict[int, tuple[int, ...]]]:
         """The chosen experts with the addresses of their tiles: first the resident ones, then others as they arrive.
 
         `counts` has the tokens that chose each. A wave is valid until the next is asked for. The next layer's experts
@@ -97,13 +96,13 @@ class PagedExperts:
             order.sort(key=lambda expert: (not entries[expert].addresses, entries[expert].slot is None))
         shares = {matrix: counts[expert] / tokens for expert in order for matrix in self.matrices[expert]}
         if is_paged_here:
-            guesses = {matrix: 0.0 for pair in self._guess_next(counts, hidden) for matrix in pair}
+            guesses = {matrix: 0.0 for pair in self._guess_next(counts, hidden.numpy()) for matrix in pair}
             self._cache.expect(shares | guesses, tokens)
         else:
             self._weights.expect(shares)
         return order
 
-    def _guess_next(self, chosen: Container[int], hidden: torch.Tensor) -> list[tuple[Matrix, Matrix]]:
+    def _guess_next(self, chosen: Container[int], hidden: np.ndarray) -> list[tuple[Matrix, Matrix]]:
         """The next layer's likely experts, which should stay resident or be prefetched."""
         cache, following = self._cache, self._following
         if self._guesser:

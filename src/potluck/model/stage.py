@@ -85,7 +85,9 @@ class LocalStage:
     def load(self) -> Iterator[int]:
         """Read the resident weights, and yield the size of each tile."""
         if not self.accelerator:
-            self._tier.observe()  # building the stage took memory, and may have compiled a kernel
+            # Building the stage took memory, may have compiled a kernel, and read a few tiles for a self-check.
+            pagers = [pager for pager in self.weights.pagers if isinstance(pager, Pager)]
+            self._tier.observe(untouched_bytes=sum(pager.untouched_bytes for pager in pagers))
         self._reserve(1)
         for pager in self.weights.pagers:
             yield from pager.load()

@@ -83,7 +83,7 @@ class FusedExperts:
         counts = (ctypes.c_int64 * len(table.addresses)).from_address(script.address(written.counts))[:]
         used = {expert: count for expert, count in enumerate(counts) if count}
         table.empty()
-        for wave in self._paged.waves(used, script.tokens, script.tensor(x, self._width)):
+        for wave in self._paged.waves(used, script.tokens, script.array(x, self._width)):
             for expert, addresses in wave.items():
                 table.addresses[expert, : len(addresses)] = addresses
             script.program.repeat(written.step)

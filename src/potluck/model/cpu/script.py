@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from potluck.backends.cpu import steps
@@ -56,10 +57,13 @@ class Script(Builder):
     def address(self, variable: Variable) -> int:
         return self._variables[variable.number - 1] + variable.offset
 
-    def tensor(self, variable: Variable, width: int) -> torch.Tensor:
+    def array(self, variable: Variable, width: int) -> np.ndarray:
         """A view of (tokens, width) float32, during a run."""
         values = (ctypes.c_float * (self.tokens * width)).from_address(self.address(variable))
-        return torch.frombuffer(values, dtype=torch.float32).view(self.tokens, width)
+        return np.ndarray((self.tokens, width), np.float32, memoryview(values))
+
+    def tensor(self, variable: Variable, width: int) -> torch.Tensor:
+        return torch.from_numpy(self.array(variable, width))
 
     def project(self, x: Variable, linears: Sequence[Any], out: Variable) -> None:
         """Write paged linear layers' outputs side by side."""
