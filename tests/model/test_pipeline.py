@@ -9,6 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from families import FAMILIES, random_tokens, stock_greedy, stock_logits, write_checkpoint
 from pipelines import LazyCard, greedy, open_meta_model, open_pipeline
 from potluck.backends.accelerator import Accelerator
+from potluck.backends.cpu.matmul import gemm_is_faster
 from potluck.errors import BudgetError, StateLostError, UnsupportedError
 from potluck.model import cached_attention, fused
 from potluck.model.forward_batch import ForwardBatch
@@ -185,6 +186,7 @@ def test_activations_stay_below_the_planners_bound(tmp_path, family):
     proportions = {"intermediate_size": 256, "max_position_embeddings": 1024}
     proportions |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64} if "linear_key_head_dim" in settings else {}
     write_checkpoint(tmp_path, model_type, settings | proportions, dtype)
+    gemm_is_faster()  # the loader runs this race before any pass
     with open_pipeline(tmp_path, tile_bytes=64 * KIB) as pipeline:
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
             feed(pipeline, 0, 0, random_tokens(512, seed=0))
