@@ -24,13 +24,14 @@ from potluck.checkpoint.packed.index import unpack
 from potluck.checkpoint.packed.schemes import MODELOPT_FILE
 from potluck.checkpoint.safetensors import index_file, index_header, read_json
 from potluck.checkpoint.shards import entry_among, files_behind, is_pickled, no_weights
+from potluck.checkpoint.templates import TEMPLATES_FOLDER
 from potluck.checkpoint.tensors import Read, StoredTensor
 from potluck.errors import PotluckError, UsageError, first_line
 from potluck.progress import Progress
 from potluck.units import format_size
 
 _SETTINGS = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+_TEMPLATES = ("chat_template.jinja", "chat_template.json", f"{TEMPLATES_FOLDER}/*.jinja")
 _OLDER_TOKENIZERS = ("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 _TIMEOUT_S, _AT_ONCE = 15, 8
 
@@ -68,7 +69,7 @@ class Repository:
             if with_code:
                 patterns.append("*.py")
             for file in files:
-                if "/" not in file and any(fnmatch(file, pattern) for pattern in patterns):
+                if any(fnmatch(file, one) and file.count("/") == one.count("/") for one in patterns):
                     self._download(file, tqdm_class=self._bar())
             self.weight_files = files_behind(self.folder / entry)
 

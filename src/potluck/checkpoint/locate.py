@@ -16,6 +16,7 @@ from potluck.checkpoint.adapter import CONFIG_FILE, Adapter
 from potluck.checkpoint.gguf import sets
 from potluck.checkpoint.safetensors import read_json
 from potluck.checkpoint.shards import entry_among, index_folder, weight_files
+from potluck.checkpoint.templates import TEMPLATES_FOLDER
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.errors import UsageError
 from potluck.options import ModelSpec
@@ -25,7 +26,7 @@ if TYPE_CHECKING:  # these import numpy, which --help and a mistyped name need n
     from potluck.checkpoint.gguf.model import GgufModel
     from potluck.checkpoint.hub import Repository
 
-GENERATION_FILE, TEMPLATE_FILE = "generation_config.json", "chat_template.jinja"
+GENERATION_FILE = "generation_config.json"
 TOKENIZER_FILES = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
     *("*.model", "*.tiktoken", "tekken.json", "chat_template.*"),
@@ -76,16 +77,19 @@ class Checkpoint:
         if self.gguf and with_tokenizer:
             self.gguf.make_tokenizer()
         files = [path for path in self.folder.iterdir() if path.suffix in _SETTINGS and path.is_file()]
+        files += self.folder.glob(f"{TEMPLATES_FOLDER}/*.jinja")
         marked = {path: encoding for path in files if (encoding := _marked_encoding(path))}
         if not marked:
             yield self.folder
             return
         with tempfile.TemporaryDirectory() as name:
             for path in files:
+                copy = name / path.relative_to(self.folder)
+                copy.parent.mkdir(exist_ok=True)
                 if path in marked:
-                    Path(name, path.name).write_text(path.read_text(marked[path], "replace"), "utf-8")
+                    copy.write_text(path.read_text(marked[path], "replace"), "utf-8")
                 else:
-                    shutil.copyfile(path, Path(name, path.name))
+                    shutil.copyfile(path, copy)
             yield Path(name)
 
     def tensors(self) -> dict[str, StoredTensor]:

@@ -5,8 +5,9 @@ import json
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
-from potluck.cli.display import complain, harmless, note
+from potluck.cli.display import complain, harmless, note, show_reasoning
 from potluck.cli.running import Terminal
+from potluck.data.replies.parts import Content, Reasoning
 from potluck.units import format_size
 
 if TYPE_CHECKING:
@@ -38,25 +39,37 @@ def show_result(index: int, result: "Completion | str", as_json: bool) -> None:
         fields = {"error": result} if isinstance(result, str) else dataclasses.asdict(result)
         print(json.dumps({"index": index, **fields}), flush=True)
     elif not isinstance(result, str):
-        print(f"[{index}] {harmless(result.text)}\n", flush=True)
+        if result.reasoning:
+            show_reasoning(f"[{index}] {result.reasoning}\n")
+        print(f"[{index}] {harmless(result.content)}\n", flush=True)
 
 
 def show_answer(outputs: "Generator[tuple[int, Output]]", as_json: bool) -> "Completion":
     """Print one answer as it comes, and then its speed."""
-    last, completion = "", None
+    last, is_reasoning, completion = "", False, None
     try:
         for index, output in outputs:
             completion = output.completion
             if as_json and completion:
                 show_result(index, completion, as_json)
-            elif not as_json and output.text:
-                last = output.text
-                print(harmless(last), end="", flush=True)
+            for part in () if as_json else output.parts:
+                if isinstance(part, Reasoning):
+                    show_reasoning(part.text)
+                elif isinstance(part, Content):
+                    if is_reasoning:
+                        show_reasoning("\n\n")
+                    last = part.text
+                    print(harmless(last), end="", flush=True)
+                is_reasoning = isinstance(part, Reasoning)
     finally:
         outputs.close()
+        if is_reasoning:
+            show_reasoning("\n")
         if not as_json and not last.endswith("\n") and (last or completion):
             print(flush=True)
     assert completion
+    if completion.reasoning and not completion.content and completion.finish_reason == "length":
+        complain("warning", "the reasoning took all the tokens. Raise --max-tokens, or use --reasoning-effort none.")
     count, speed = len(completion.token_ids), "1 token"
     if rate := completion.decode_tokens_per_s:
         speed = f"{count} tokens at {rate:.3g} tokens/s and {count / completion.passes:.1f} tokens a pass, the first"

@@ -44,7 +44,10 @@ def main(
             try:
                 request = loader.request(asked, generation)
                 answer = show_answer(scheduler.run([(next(numbers), request)], terminal.progress), as_json)
-                messages = [*asked, {"role": "assistant", "content": answer.text}]
+                messages = [
+                    *asked,
+                    {"role": "assistant", "content": answer.content, "reasoning_content": answer.reasoning},
+                ]
             except (UsageError, KeyboardInterrupt) as error:
                 if not interactive:
                     raise

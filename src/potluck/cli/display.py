@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 import sys
+from typing import TextIO
 
 from rich import progress as bars
 from rich.console import Console
@@ -66,6 +67,11 @@ def note(text: str) -> None:
     console.print(text, style="dim")
 
 
+def show_reasoning(text: str) -> None:
+    """It goes with the notes, so that standard output has the answer alone."""
+    console.print(harmless(text, sys.stderr), style="dim italic", end="")
+
+
 def command(*words: str) -> str:
     """As this system's shell takes it."""
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
@@ -75,8 +81,8 @@ def complain(kind: str, text: str) -> None:
     console.print(f"{kind}: {text}", style="red" if kind == "error" else "yellow")
 
 
-def harmless(text: str) -> str:
+def harmless(text: str, file: TextIO | None = None) -> str:
     """A model's text must not be able to send commands to a terminal."""
-    if not sys.stdout.isatty():
+    if not (file or sys.stdout).isatty():
         return text
     return "".join("\ufffd" if (c < " " and c not in "\n\t\r") or "\x7f" <= c <= "\x9f" else c for c in text)

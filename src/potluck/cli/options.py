@@ -1,5 +1,6 @@
 """The flags that several commands take."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -62,15 +63,30 @@ class GenerationFlags:
     stop: Annotated[list[str] | None, _answer("TEXT", "Stop before this text. Repeatable.")] = None
     schema: Annotated[Path | None, _answer("FILE", "Answer in JSON that follows this JSON schema.")] = None
     seed: Annotated[int | None, _answer("N", "The same seed gives the same text.")] = None
+    reasoning_effort: Annotated[str | None, _answer("LEVEL", "none, low, medium or high, if the model reasons.")] = None
+    chat_template_kwargs: Annotated[str | None, _answer("JSON", "Variables for the model's chat template.")] = None
 
 
 def _resources(**flags: Any) -> Resources:
     return replace(Resources.parse(**flags), own_process=True)
 
 
-def generation_options(logit_bias: list[str] | None, schema: Path | None, **flags: Any) -> GenerationOptions:
-    biases = dict(map(_bias, logit_bias)) if logit_bias else None
-    return GenerationOptions(logit_bias=biases, schema=read_schema(schema) if schema else None, **flags)
+def generation_options(
+    logit_bias: list[str] | None, schema: Path | None, chat_template_kwargs: str | None, **flags: Any
+) -> GenerationOptions:
+    return GenerationOptions(
+        logit_bias=dict(map(_bias, logit_bias)) if logit_bias else None,
+        schema=read_schema(schema) if schema else None,
+        chat_template_kwargs=None if chat_template_kwargs is None else _variables(chat_template_kwargs),
+        **flags,
+    )
+
+
+def _variables(flag: str) -> Any:
+    try:
+        return json.loads(flag)
+    except (ValueError, RecursionError):
+        raise UsageError('--chat-template-kwargs takes a JSON object, such as {"enable_thinking": false}.') from None
 
 
 def _bias(flag: str) -> tuple[str, float]:

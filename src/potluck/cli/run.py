@@ -58,6 +58,8 @@ def main(
     if not text or not (generation.raw or text.strip()):
         raise UsageError("the prompt is empty. Give it after MODEL, or on standard input.")
     loader = start.open_loader(spec, resources, terminal)
+    if prompt in (None, "-") and loader.prompter.has_template and not generation.raw:
+        text = text.rstrip("\n")  # blank lines matter only in a text to continue
     request = loader.request(text, generation)  # a bad prompt is refused before the download
     loaded = load(terminal, loader, request.workload)
     show_answer(loaded.new_scheduler().run([(0, request)], terminal.progress), as_json)

@@ -10,9 +10,11 @@ from typing import Any
 
 import transformers
 
+from potluck.checkpoint.safetensors import read_json
 from potluck.data.replies.formats import ReplyFormat
 from potluck.data.replies.reply import Reply
 from potluck.data.templates.conversation import ask
+from potluck.data.templates.files import read_templates
 from potluck.data.templates.probes import Probes
 from potluck.data.templates.template import Message, Template, Tools
 from potluck.errors import ContextLengthError, UsageError, first_line
@@ -46,6 +48,7 @@ class Prompter:
     def __init__(self, folder: Path, name: str, context: int | None, vocabulary: int, trust_remote_code: bool) -> None:
         self._name, self.context, self.vocabulary = name, context, vocabulary
         self.borrow: Callable[[int], AbstractContextManager[object]] = nullcontext  # makes room for so many bytes
+        self.context_note = ""  # for the error about a prompt that is too long
         self._probed: dict[str, Probes] = {}  # by their template's source
         # Without these files transformers makes an empty tokenizer, and says nothing.
         if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
@@ -56,6 +59,8 @@ class Prompter:
             )
         except Exception as error:
             raise UsageError(f"cannot load the tokenizer of {name}: {first_line(error)}.") from error
+        if not self.has_template:  # a multimodal model may keep it with its processor
+            self._take_templates(folder)
 
     @property
     def has_template(self) -> bool:
@@ -114,12 +119,11 @@ class Prompter:
                 f"--seq-len is {seq_len:,}, and the context of {self._name} holds {self.context:,}. Lower it."
             )
 
-    def adopt(self, settings: Mapping[str, Any]) -> None:
-        """Take the template and the end token from the tokenizer's config that came with an adapter."""
-        template = settings.get("chat_template")
-        if isinstance(template, str):
-            self.tokenizer.chat_template = template
-        end = settings.get("eos_token")
+    def adopt(self, folder: Path) -> None:
+        """Take the templates and the end token that came with an adapter."""
+        self._take_templates(folder)
+        settings = folder / "tokenizer_config.json"
+        end = read_json(settings).get("eos_token") if settings.is_file() else None
         if isinstance(end, str) and self.tokenizer.convert_tokens_to_ids(end) in self.marks:
             self.tokenizer.eos_token = end
 
@@ -194,6 +198,10 @@ class Prompter:
         """The messages just as they are. With `cue`, the text ends with what asks for the assistant's turn."""
         return self._probes(with_tools=False).template.render(messages, cue)
 
+    def _take_templates(self, folder: Path) -> None:
+        if templates := read_templates(folder):
+            self.tokenizer.chat_template = templates["default"] if list(templates) == ["default"] else templates
+
     def _ask(self, prompt: Prompt, options: GenerationOptions) -> tuple[str, Reply]:
         if not self.has_template:
             raise UsageError(
@@ -257,5 +265,5 @@ class Prompter:
     def _too_long(self, count: str) -> ContextLengthError:
         return ContextLengthError(
             f"the prompt has {count} tokens, and the context of {self._name} holds {self.context:,}, "
-            "the answer included. Shorten the prompt."
+            f"the answer included.{self.context_note} Shorten the prompt."
         )

@@ -16,9 +16,9 @@ _ENDLESS = 10  # times the limit: the end of such a line is not looked for
 
 
 def decode_text(data: bytes, source: str) -> str:
-    """The text of a prompt, without its final line endings."""
+    """The text of a prompt, without the last line ending, which an editor or a shell may have added."""
     with text_stream(io.BytesIO(data), source) as file:
-        return checked(file.read(), source).rstrip("\n")
+        return checked(file.read(), source).removesuffix("\n")
 
 
 @contextmanager

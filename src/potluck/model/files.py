@@ -15,12 +15,10 @@ from potluck.backends.cpu.jit import load_kernels
 from potluck.backends.cpu.matmul import compile_kernels
 from potluck.cache import remember
 from potluck.checkpoint.adapter import Adapter
-from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE, Checkpoint, local_copy
+from potluck.checkpoint.locate import GENERATION_FILE, Checkpoint, local_copy
 from potluck.checkpoint.packed.repacking import costly_scales, whole_bytes
-from potluck.checkpoint.safetensors import MAX_JSON_BYTES, read_json
 from potluck.checkpoint.tensors import StoredTensor
 from potluck.data.prompts import Prompter
-from potluck.data.text import checked, open_text
 from potluck.errors import UnsupportedError, UsageError
 from potluck.formats import BF16, F16, FLOAT_FORMATS, FUSED_FORMATS, QUANT_FORMATS, Format
 from potluck.memory.process import allow_many_files, drop_library_code
@@ -78,11 +76,10 @@ class ModelFiles:
         meta, adapter = self.meta, self.adapter
         with self.checkpoint.settings() as folder:
             prompter = Prompter(folder, self.name, meta.context, meta.config.vocab_size, self.checkpoint.trusted)
-        if adapter and (settings := adapter.folder / "tokenizer_config.json").is_file():
-            prompter.adopt(read_json(settings))
-        if adapter and (template := adapter.folder / TEMPLATE_FILE).is_file():
-            with open_text(template) as file:
-                prompter.tokenizer.chat_template = checked(file.read(MAX_JSON_BYTES), str(template))
+        if adapter:
+            prompter.adopt(adapter.folder)
+        if meta.rope_type == "dynamic":
+            prompter.context_note = " potluck does not stretch it by the model's dynamic rope scaling."
         return prompter
 
     def info(self, quant: str | None, format: Format | None = None) -> ModelInfo:

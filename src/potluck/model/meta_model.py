@@ -123,11 +123,15 @@ class MetaModel:
         return UnsupportedError(f"potluck cannot run the {self.family} family: {reason}.")
 
     @property
+    def rope_type(self) -> str | None:
+        return (getattr(self.config, "rope_parameters", None) or {}).get("rope_type")
+
+    @property
     def context(self) -> int | None:
         """The most tokens in a sequence, if the model has a limit."""
         context = getattr(self.config, "max_position_embeddings", None) or None
         rope = getattr(self.config, "rope_parameters", None) or {}
-        if context and rope.get("rope_type") == "yarn" and rope.get("factor"):
+        if context and self.rope_type in ("yarn", "linear") and rope.get("factor"):
             return max(context, int(rope["factor"] * rope.get("original_max_position_embeddings", context)))
         return context if context and context > 0 else None
 

@@ -6,7 +6,9 @@ from typing import Any
 
 from potluck.checkpoint.gguf import layout, spelling, vocabulary
 from potluck.checkpoint.gguf.settings import require
+from potluck.checkpoint.templates import template_key
 from potluck.data.modelfile import modelfile
+from potluck.data.templates.files import by_name
 from potluck.errors import UnsupportedError
 from potluck.formats import Format
 from potluck.inference.defaults import Defaults, read_defaults
@@ -60,8 +62,7 @@ class GgufExport:
         fields = spelling.fields_of(backend, size, self._plan.family.architecture)
         fields["tokenizer.ggml.add_bos_token"] = bool(prompter.opening)
         fields |= {f"tokenizer.ggml.{key}_token_id": one for key, one in ids.items() if one is not None and one < size}
-        if prompter.has_template:
-            fields["tokenizer.chat_template"] = prompter.tokenizer.get_chat_template()
+        fields |= {template_key(name): source for name, source in by_name(prompter.tokenizer.chat_template).items()}
         if self._sampling["temperature"]:
             names = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
             fields |= {f"general.sampling.{names.get(key, key)}": value for key, value in self._sampling.items()}

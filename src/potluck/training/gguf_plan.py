@@ -116,7 +116,8 @@ def _as_data(meta: MetaModel) -> Config:
     config["num_hidden_layers"] = meta.config.num_hidden_layers
     if config.get("block_auto_adjust_ff_dim"):  # LFM2 works its width out
         config["intermediate_size"] = meta.layers[0].feed_forward.w1.out_features
-    config["max_position_embeddings"] = meta.context or 4096
+    if meta.rope_type != "linear":  # GGUF has no place for the length before that scaling
+        config["max_position_embeddings"] = meta.context or 4096
     config["head_dim"] = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     return config
 

@@ -11,9 +11,10 @@ from typing import Any
 
 from potluck.backends.generic.quantise import dtype_of
 from potluck.checkpoint import adapter
-from potluck.checkpoint.locate import GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_FILES
+from potluck.checkpoint.locate import GENERATION_FILE, TOKENIZER_FILES
 from potluck.checkpoint.safetensors import read_json
 from potluck.checkpoint.writer import create_file, create_model
+from potluck.data.templates.files import write_templates
 from potluck.errors import UnsupportedError
 from potluck.formats import F32, FLOAT_FORMATS, Format
 from potluck.model.lora import is_transposed
@@ -111,8 +112,7 @@ def write_text_settings(
     for path in base.iterdir():
         if path.is_file() and any(fnmatch(path.name, pattern) for pattern in (*TOKENIZER_FILES, "*.py")):
             shutil.copyfile(path, folder / path.name)
-    if isinstance(template, str):
-        (folder / TEMPLATE_FILE).write_bytes(template.encode())
+    write_templates(folder, template)
     if (generation_folder / GENERATION_FILE).exists():
         settings = read_json(generation_folder / GENERATION_FILE)
     else:

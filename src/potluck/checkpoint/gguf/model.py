@@ -15,6 +15,7 @@ from potluck.checkpoint.gguf.families import ARCHITECTURES
 from potluck.checkpoint.gguf.header import Header, read_header
 from potluck.checkpoint.gguf.names import GgufTensors, refusal
 from potluck.checkpoint.recipes import as_floats
+from potluck.checkpoint.templates import TEMPLATE_KEY, template_path
 from potluck.checkpoint.tensors import Read, StoredTensor
 from potluck.errors import PotluckError, UnsupportedError, UsageError, first_line
 
@@ -101,9 +102,9 @@ class GgufModel:
         if fields.get("tokenizer.ggml.suppress_tokens"):
             warnings.warn(f"{self.paths[0]} lists tokens to suppress, and potluck may choose them.", stacklevel=1)
         named, ends = vocabulary.special_tokens(fields)
-        template = fields.get("tokenizer.chat_template")
-        if isinstance(template, str):
-            self._write("chat_template.jinja", template)
+        for key, template in fields.items():
+            if f"{key}.".startswith(f"{TEMPLATE_KEY}.") and isinstance(template, str):
+                self._write(template_path(key[len(TEMPLATE_KEY) + 1 :] or "default"), template)
         settings = named | {"tokenizer_class": "TokenizersBackend", "clean_up_tokenization_spaces": False}
         self._write("tokenizer_config.json", json.dumps(settings, indent=2))
         sampling = {name: fields.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}

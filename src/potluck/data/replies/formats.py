@@ -82,6 +82,7 @@ def _dsml(section: str) -> CallFormat:
 
 
 HERMES = _objects("<tool_call>\n", "\n</tool_call>")  # also Qwen 2.5 and 3, SmolLM3 and Granite 4
+HERMES_LIST = _list_of_objects("<tool_call>", "</tool_call>")  # SmolLM2, and any model with no format of its own
 QWEN_XML = CallFormat(
     "<tool_call>\n<function=",
     ">\n",

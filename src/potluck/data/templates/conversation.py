@@ -16,7 +16,11 @@ from potluck.errors import UsageError
 from potluck.options import THINKING_SWITCHES, GenerationOptions
 
 _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-_OFFER = "## Tools\nYou can use these tools:\n\n{tools}\n\nTo call one, write exactly:\n{call}"
+_OFFER = (
+    "You have access to the following tools:\n<tools>{tools}</tools>\n\n"
+    "To call a tool, answer in exactly this format, with no other text:\n{call}\n"
+    "When no tool is needed, or you have its response, answer in plain words."
+)
 _OWN_VARIABLES = ("messages", "conversations", "bos_token", "eos_token")
 
 
@@ -52,13 +56,10 @@ def _render(probes: Probes, messages: Sequence[Message], tools: Tools, variables
             return text
     except UsageError:  # it is only for chats with tools
         return text
-    calls = probes.written_calls
-    if calls is None or calls.arguments:
-        raise UsageError(f"{template.title} has no place for tools. Leave them out.")
-    # DeepSeek's templates write calls, and leave it to the system prompt to offer the tools.
+    # The template has no place for tools, so the system prompt offers them.
     offer = _OFFER.format(
-        tools="\n".join(json.dumps(function_of(tool), ensure_ascii=False, default=str) for tool in tools),
-        call=write_calls([ToolCall("TOOL_NAME", '{"PARAMETER": "VALUE"}')], calls),
+        tools=json.dumps(list(tools), ensure_ascii=False, default=str),
+        call=write_calls([ToolCall("func_name", '{"argument": "value"}')], probes.json_calls),
     )
     if turns[0]["role"] == "system":
         offer, messages = f"{text_of(messages[0])}\n\n{offer}", messages[1:]

@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from potluck.data.replies import formats
 from potluck.data.replies.calls import write_calls
 from potluck.data.replies.parts import ToolCall
 from potluck.data.templates.probes import Probes, with_reasoning
@@ -127,7 +126,9 @@ def _paired(calls: Sequence[Any], results: list[Turn], probes: Probes) -> list[t
 
 
 def _as_user(result: Turn) -> Turn:
-    return {"role": "user", "content": f"<tool_response>\n{text_of(result)}\n</tool_response>"}
+    """In plain words, as small models copy tags that are new to them."""
+    tool = f"The tool {result['name']}" if "name" in result else "A tool"
+    return {"role": "user", "content": f"{tool} returned:\n{text_of(result)}"}
 
 
 def _join_repeats(turns: list[Turn], probes: Probes) -> list[Turn]:
@@ -164,9 +165,8 @@ def _fit_calls(turn: Turn, probes: Probes) -> None:
         for call, arguments in zip(turn["tool_calls"], texts if shape.arguments_as_text else objects, strict=True):
             call["function"] = {"name": call["function"]["name"], "arguments": arguments}
     else:  # the template expects them in the content, as the model wrote them
-        own = probes.format.calls
         calls = [ToolCall(function["name"], text) for function, text in zip(functions, texts, strict=True)]
-        written = write_calls(calls, own if own and not own.arguments else formats.HERMES)
+        written = write_calls(calls, probes.json_calls)
         turn["content"] = "\n".join(filter(None, [text_of(turn), written]))
         del turn["tool_calls"]
 

@@ -78,9 +78,10 @@ class Probes:
         return next(iter([shape for shape in shown if _format_in(texts[shape])] or shown), None)
 
     @property
-    def written_calls(self) -> CallFormat | None:
-        """The format in which the template itself writes calls, if it is a known one."""
-        return self._written_call[0] if self._written_call else None
+    def json_calls(self) -> CallFormat:
+        """The format for calls that potluck writes into a prompt itself."""
+        own = self.format.calls
+        return own if own and not own.arguments else formats.HERMES
 
     @cached_property
     def takes_parallel_calls(self) -> bool:
@@ -97,7 +98,9 @@ class Probes:
 
     @cached_property
     def takes_results(self) -> bool:
-        return self._shows([_RESULT], _USER, self._any_call, _result())
+        """A template that knows nothing of tools may print any role, but its model has never seen this one."""
+        knows_tools = self.call_shape or "tools" in self.template.variables
+        return bool(knows_tools) and self._shows([_RESULT], _USER, self._any_call, _result())
 
     @cached_property
     def takes_results_without_calls(self) -> bool:
@@ -170,12 +173,12 @@ class Probes:
         starts = [token for token in self.template.added_tokens if token.strip() and text.lstrip().startswith(token)]
         return max(starts, key=len, default=None)
 
-    def _call_format(self) -> CallFormat | None:
+    def _call_format(self) -> CallFormat:
         template = self.template
-        if self.written_calls:
-            return self.written_calls
+        if self._written_call:
+            return self._written_call[0]
         if "tools" not in template.variables:
-            return None
+            return formats.HERMES_LIST
         named = (one for one in formats.CALL_FORMATS if one.trigger and one.trigger in template.source)
         return next(named, formats.HERMES)  # some templates only ask for calls, and cannot write them
 

@@ -21,6 +21,7 @@ from potluck.checkpoint.locate import GENERATION_FILE, TOKENIZER_FILES, Checkpoi
 from potluck.checkpoint.packed.schemes import settings_of, stated_config
 from potluck.checkpoint.safetensors import INDEX_FILE, MAX_JSON_BYTES, SINGLE_FILE, index_file
 from potluck.checkpoint.shards import is_pickled
+from potluck.checkpoint.templates import TEMPLATES_FOLDER
 from potluck.errors import PotluckError, RemoteCodeError, UsageError
 from potluck.formats import FLOAT_FORMATS
 from potluck.memory.process import available_bytes
@@ -161,4 +162,6 @@ def _settings_files(files: ModelFiles, shards: Collection[str]) -> dict[str, Pat
     if shards and SINGLE_FILE not in shards:
         patterns.append(INDEX_FILE)
     small = [path for path in sorted(files.folder.iterdir()) if path.is_file() and path.suffix in SETTINGS_KINDS]
-    return {path.name: path for path in small if any(fnmatch(path.name, pattern) for pattern in patterns)}
+    chosen = [path for path in small if any(fnmatch(path.name, pattern) for pattern in patterns)]
+    chosen += sorted(files.folder.glob(f"{TEMPLATES_FOLDER}/*.jinja"))
+    return {path.relative_to(files.folder).as_posix(): path for path in chosen}
