@@ -53,13 +53,14 @@ SCHEMAS = {
 
 def run(options: Namespace) -> None:
     questions = [(text.format(city), schema) for city in CITIES for text, schema in SCHEMAS.items()]
-    jobs = [(text, replace(_OPTIONS, schema=schema)) for text, schema in questions[: options.replies]]
+    all_jobs = [(text, replace(_OPTIONS, schema=schema)) for text, schema in questions[: options.replies]]
     loader = start.open_loader(ModelSpec(options.model, draft="none"), Resources(device="cpu"), Reporter())
     loaded = loader.load()
     with contextlib.closing(loaded.resources):
         _answer(loader, loaded, [("Hi", replace(_OPTIONS, max_tokens=2))])
         rows = []
         for at_once in options.at_once:
+            jobs = all_jobs if at_once > 1 else all_jobs[: len(SCHEMAS)]
             answers, schema_s, free_s = [], 0.0, 0.0
             for first in range(0, len(jobs), at_once):  # the two take turns, as the machine's speed drifts
                 own, own_s = _answer(loader, loaded, jobs[first : first + at_once])
@@ -74,7 +75,7 @@ def run(options: Namespace) -> None:
             row += [f"{tokens / sum(answer.passes for answer in answers):.2f}", f"{schema_s:.1f}", f"{free_s:.1f}"]
             rows.append([*row, report.against(free_s / schema_s, 1, "{:.2f}x")])
     header = ["At once", "Valid", "Tokens", "Tokens a pass", "Under schemas, s", "Free text, s", "Speed"]
-    report.table(f"{len(jobs)} replies under {len(SCHEMAS)} schemas, with prompts and compiling", header, rows)
+    report.table(f"Replies under {len(SCHEMAS)} schemas, with prompts and compiling", header, rows)
 
 
 def _answer(loader: Loader, loaded: Loaded, jobs: Sequence[Job]) -> tuple[list[Completion], float]:

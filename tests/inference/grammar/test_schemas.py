@@ -103,6 +103,20 @@ def test_no_space_is_free(walker):
         assert not walker.accepts(constraint, text)
 
 
+@pytest.mark.parametrize(
+    ("schema", "start", "ends"),
+    [
+        ({"type": "integer"}, "", True),
+        ({"type": "object"}, '{"a": [0.', True),
+        ({"type": "string"}, '"', False),
+        ({"type": "string", "pattern": "^[0-9]{30}$"}, '"', False),
+    ],
+)
+def test_a_number_ends_after_twenty_digits(walker, schema, start, ends):
+    constraint, (digit,) = walker.start(schema=schema), walker.encode("7")
+    assert [constraint.mask(walker.encode(start + "7" * count))[digit] for count in (19, 20)] == [True, not ends]
+
+
 def test_other_properties_are_written_only_if_the_schema_asks(walker):
     text, schema = '{"a": null, "b": 1}', record(a={"type": "null"})
     assert not walker.accepts(walker.start(schema=schema), text)

@@ -11,6 +11,7 @@ from potluck.inference.grammar.vocabulary import Vocabulary
 
 Result = TypeVar("Result")
 
+_MOST_DIGITS = 20  # in a row, unless the schema needs more. It is enough for any 64-bit number
 _MOST_FORCED_TOKENS = 64  # at a time
 _MOST_FORCED_BYTES = 8192  # in a row. A schema that requires itself forces them without end
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=10_000, verbose_errors=False)  # four for each optional property
@@ -50,7 +51,7 @@ class GrammarConstraint:
         bits = np.frombuffer(self._ask(answer, llguidance.LLMatcher.compute_bitmask), np.uint8)
         mask = np.unpackbits(bits, bitorder="little").view(bool)
         mask[self._end_tokens] = mask[self._size]
-        return mask[: self._size]
+        return self._ending_number(answer, mask[: self._size])
 
     def forced(self, answer: Sequence[int]) -> list[int]:
         longer = list(answer)
@@ -65,6 +66,16 @@ class GrammarConstraint:
         if self._has_ended(answer):
             return 0
         return self._ask(answer, lambda matcher: matcher.validate_tokens(list(guesses)))
+
+    def _ending_number(self, answer: Sequence[int], mask: np.ndarray) -> np.ndarray:
+        """JSON puts no limit on digits, and a model can get stuck in them. If no letter may follow, it is a number."""
+        vocabulary = self._grammar.vocabulary
+        tail = vocabulary.tokenizer.decode_bytes(list(answer[-_MOST_DIGITS:]))[-_MOST_DIGITS:]
+        if len(tail) < _MOST_DIGITS or not tail.isdigit() or mask[vocabulary.letters].any():
+            return mask
+        others = mask.copy()
+        others[vocabulary.digits] = False
+        return others if others.any() else mask
 
     def _has_ended(self, answer: Sequence[int]) -> bool:
         return bool(answer) and answer[-1] in self._end_tokens

@@ -37,6 +37,8 @@ class Vocabulary:
         tokens = [*self._spellings(prompter), _SPECIAL + b"<[end]>"]
         for name, token in self.special.items():
             tokens[token] = _SPECIAL + name.encode()
+        self.digits = [token for token, spelling in enumerate(tokens) if spelling[:1].isdigit()]  # or start with one
+        self.letters = [token for token, spelling in enumerate(tokens) if spelling == b"a"]
         # The garbage collector cannot see into llguidance, so a strong reference back would last for ever.
         source = _Source(weakref.proxy(self), tokens, self.size)
         wrapper = llguidance.TokenizerWrapper(source)
