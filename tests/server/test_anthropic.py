@@ -168,6 +168,7 @@ def test_a_coding_agents_request_is_converted():
         "max_tokens": 32000,
         "stream": True,
         "metadata": {"user_id": "me"},
+        "safeguards": [{"type": "dangerous_tool_use", "classifier_context": {}}],
         "system": [text_block("x-anthropic-billing-header: cch=1fdf3;"), text_block("You code.") | CACHED],
         "thinking": {"type": "enabled", "budget_tokens": 31999},
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
@@ -185,7 +186,7 @@ def test_a_coding_agents_request_is_converted():
         Message("system", "You code."),
         Message("user", "Hello\nNotes\nx"),
         Message("assistant", "", "Hm.", (Call("toolu_1", "add", '{"a": 1}'),)),
-        Message("tool", "Error: no", call_id="toolu_1", name="add"),
+        Message("tool", "Error: no", call_id="toolu_1"),
         Message("user", "Again"),
     ]
     function = {"name": "add", "description": 'Adds.\nExample: {"a": 1}', "parameters": {"type": "object"}}

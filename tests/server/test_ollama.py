@@ -141,14 +141,12 @@ def test_a_failure_ends_a_stream(replay):
         list(replay.client.chat("any", HELLO, stream=True))
 
 
-def test_results_are_matched_to_their_calls_by_name_or_by_order():
-    calls = [{"function": {"name": name, "arguments": {}}} for name in "abc"]
-    results = [{"role": "tool", "tool_name": "b"}, {"role": "tool"}, {"role": "tool", "images": []}]
-    chat = [{"role": "assistant", "thinking": "Hm.", "tool_calls": calls}, *results, {"role": "assistant"}]
-    first, *rest = query_of(ChatBody, {"messages": chat}).messages
-    ids = {call.name: call.id for call in first.calls}
-    assert (first.reasoning, len(set(ids.values()))) == ("Hm.", 3)
-    assert rest == [Message("tool", call_id=ids[name], name=name) for name in "bac"]
+def test_a_chat_is_converted_without_an_empty_last_turn():
+    said = {"role": "assistant", "thinking": "Hm.", "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}
+    result = {"role": "tool", "content": "8", "tool_name": "add", "images": [], "timestamp": 1}
+    query = query_of(ChatBody, {"messages": [said, result, {"role": "assistant"}], "num_predict": 1000, "metadata": {}})
+    assert query.messages == [Message("assistant", "", "Hm.", (Call("", "add", "{}"),)), Message("tool", "8", name="add")]
+    assert not query.prefill
 
 
 def test_a_front_ends_defaults_are_accepted():

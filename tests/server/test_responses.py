@@ -149,7 +149,7 @@ def test_a_coding_agents_request_is_converted():
         Message("system", "You code.\nAsk first."),
         Message("user", "Hello"),
         Message("assistant", "", "Hm.", (Call("1", "agents__spawn", "{}"),)),
-        Message("tool", "done", call_id="1", name="agents__spawn"),
+        Message("tool", "done", call_id="1"),
     ]
     offered = [(one["function"]["name"], one["function"]["description"]) for one in query.options["tools"]]
     assert offered == [("add", ""), ("agents__spawn", "Helpers.")]

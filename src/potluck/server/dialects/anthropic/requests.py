@@ -15,7 +15,7 @@ from potluck.server.dialects.dialect import Body, Start, Writer
 from potluck.server.dialects.events import Json
 from potluck.server.dialects.fields import Closed, Stops, of_type
 from potluck.server.dialects.query import Message, Query, tool
-from potluck.server.dialects.turns import join_turns, link_results, split_prefill
+from potluck.server.dialects.turns import join_turns, split_prefill
 
 _MEDIUM_BUDGET_TOKENS, _HIGH_BUDGET_TOKENS = 4096, 16384
 
@@ -111,6 +111,7 @@ class CountBody(Closed, Body):
     ignored = (
         *("model", "metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"),
         *("billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes", "anthropic_version"),
+        "safeguards",  # Claude Code asks for a review of each call, and makes its own if a reply has none
     )
     neutral = {"mcp_servers": ([],), "resumption": ({"type": "disabled"},)}
 
@@ -133,7 +134,7 @@ class CountBody(Closed, Body):
         turns = convert_turns(self.messages)
         if not turns:
             raise UsageError("messages: there is no content in them.")
-        messages, prefill = split_prefill(link_results(join_turns(system_messages(self.system) + turns)))
+        messages, prefill = split_prefill(join_turns(system_messages(self.system) + turns))
         for edit in self.context_management.edits:
             messages = edit.apply(messages)
         output_format = self.output_config.format or self.output_format

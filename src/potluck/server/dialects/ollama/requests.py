@@ -1,7 +1,7 @@
 """The bodies of Ollama's requests."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, field_validator
 
@@ -12,7 +12,7 @@ from potluck.server.dialects.fields import Closed, TopScores, of_type
 from potluck.server.dialects.ollama.options import Options
 from potluck.server.dialects.ollama.writers import ChatWriter, GenerateWriter
 from potluck.server.dialects.query import Message, Query, tool
-from potluck.server.dialects.turns import link_results, split_prefill
+from potluck.server.dialects.turns import split_prefill
 
 _BARE_TEMPLATES = ("{{ .Prompt }}", "{{.Prompt}}")  # a common way to ask for a raw prompt
 
@@ -30,7 +30,7 @@ def _as_effort(think: Any) -> Any:
 
 
 class _Body(Closed, Body):
-    ignored = ("model", "keep_alive", "truncate", "shift")
+    ignored: ClassVar[tuple[str, ...]] = ("model", "keep_alive", "truncate", "shift")
     neutral = {"format": ("",), "images": ([],)}
 
     options: Options = Options()
@@ -73,11 +73,10 @@ class _Message(BaseModel):
         if images:
             raise ValueError("potluck does not support images")
 
-    def convert(self, number: int) -> Message:
-        """A call with no id is named by its place, so that the next request has the same prefix."""
+    def convert(self) -> Message:
         calls = tuple(
-            Call(call.id or f"{number:05}{index:04}", call.function.name, json.dumps(call.function.arguments or {}))
-            for index, call in enumerate(self.tool_calls or ())
+            Call(call.id or "", call.function.name, json.dumps(call.function.arguments or {}))
+            for call in self.tool_calls or ()
         )
         return Message(self.role, self.content or "", self.thinking or "", calls, self.tool_call_id, self.tool_name)
 
@@ -93,12 +92,13 @@ class _Tool(BaseModel):
 
 
 class ChatBody(_Body):
+    ignored = (*_Body.ignored, "metadata", "num_predict", "system")  # Open WebUI adds these, which Ollama does not read
+
     messages: list[_Message] = []
     tools: list[Annotated[_Tool, of_type("function")]] = []
 
     def query(self) -> Query:
-        given = link_results(message.convert(number) for number, message in enumerate(self.messages))
-        messages, prefill = split_prefill(given)
+        messages, prefill = split_prefill([message.convert() for message in self.messages])
         tools = [tool(one.function.name, one.function.description, one.function.parameters) for one in self.tools]
         return self._query(messages=messages, prefill=prefill, more={"tools": tools})
 

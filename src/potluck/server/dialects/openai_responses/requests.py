@@ -12,7 +12,7 @@ from potluck.server.dialects.openai_responses.items import Input
 from potluck.server.dialects.openai_responses.tools import AUTO, Choice, Tools, allowed, echo_choice, namespaced
 from potluck.server.dialects.openai_responses.writers import ResponseWriter
 from potluck.server.dialects.query import Message, Query
-from potluck.server.dialects.turns import join_turns, link_results
+from potluck.server.dialects.turns import join_turns
 
 _Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
@@ -90,7 +90,7 @@ class ResponseBody(Closed, Body):
         if not self.input:
             raise UsageError("input: it cannot be empty.")
         system = [Message("system", self.instructions)] if self.instructions else []
-        messages = link_results(join_turns(system + [item.convert() for item in self.input]))
+        messages = join_turns(system + [item.convert() for item in self.input])
         options = {
             "max_tokens": self.max_output_tokens,
             "temperature": self.temperature,
