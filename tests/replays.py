@@ -4,6 +4,7 @@ import json
 
 from hypothesis import strategies as st
 
+from potluck.errors import UsageError
 from potluck.server.api_error import ApiError
 from potluck.server.bodies import parse_body
 from potluck.server.dialects.dialect import Start
@@ -39,6 +40,29 @@ def joined(events):
 
 def query_of(kind, body):
     return parse_body(bytearray(json.dumps(body).encode()), kind).query()
+
+
+def statuses_when_damaged(kind, body):
+    """What comes of the body when each of its values in turn is of a wrong kind. Only a refusal is caught."""
+    statuses = set()
+    for damaged in _damaged(body):
+        try:
+            parsed = parse_body(bytearray(json.dumps(damaged).encode()), kind)
+            parsed.query(), parsed.writer(Start("tiny", [30]))
+            statuses.add(200)
+        except ApiError as error:
+            statuses.add(error.status)
+        except UsageError:
+            statuses.add(400)
+    return statuses
+
+
+def _damaged(value):
+    yield from (None, -1, "", [], {}, [[]], {"type": []}, {"type": None})
+    if isinstance(value, dict):
+        yield from (value | {key: one} for key in value for one in _damaged(value[key]))
+    elif isinstance(value, list):
+        yield from ([*value[:at], one, *value[at + 1 :]] for at in range(len(value)) for one in _damaged(value[at]))
 
 
 class Replay:

@@ -14,7 +14,7 @@ from potluck.server.api_error import ApiError
 from potluck.server.dialects.anthropic.requests import MessagesBody
 from potluck.server.dialects.events import Call, Content, Event, Reasoning
 from potluck.server.dialects.query import Message
-from replays import FAILURE, URL, Replay, answers, ended, joined, query_of
+from replays import FAILURE, URL, Replay, answers, ended, joined, query_of, statuses_when_damaged
 
 pytestmark = pytest.mark.xdist_group("serve")
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -86,6 +86,21 @@ def test_a_tool_makes_a_round_trip(server, client):
     assert (blocks(message), message.stop_reason) == ([text_block("It is 8.")], "end_turn")
 
 
+def test_thinking_comes_before_the_text(server, client):
+    ask = {"model": "any", "messages": HELLO, "thinking": {"type": "adaptive"}}
+    with server.saying("<think>Hm</think>So<|end|>", client.messages.count_tokens(**ask).input_tokens):
+        thought, said = streamed(client, **ask, max_tokens=99).content
+    assert (thought.thinking, said.text) == ("Hm", "So")
+
+
+def test_an_answer_follows_a_schema_or_continues_a_message(server, client, stock):
+    config = {"format": {"type": "json_schema", "schema": {"enum": [17, 71]}}}
+    assert client.messages.create(**ASK, output_config=config).content[0].text in ("17", "71")
+    prompt = server.tokens(HELLO) + server.tokenizer.encode("Well")
+    message = client.messages.create(**GREEDY | {"messages": [*HELLO, {"role": "assistant", "content": "Well"}]})
+    assert message.content[0].text == server.text(stock_greedy(stock("llama"), prompt, message.usage.output_tokens))
+
+
 def test_a_silence_gets_pings(server, client):
     with server.having("impatient"), server.having("hold"):
         lines = client.messages.create(**ASK, stream=True).response.iter_lines()
@@ -117,7 +132,7 @@ def test_errors_have_anthropics_form(client):
         (lambda: client.models.retrieve("other"), 404, "not_found_error", "only tiny"),
         (client.messages.batches.list, 404, "not_found_error", "POST /v1/messages"),
         (lambda: streamed(client, **ASK | {"messages": long}), 400, "invalid_request_error", "prompt is too long"),
-        (lambda: streamed(client, **ASK, output_config=bad_schema), 400, "invalid_request_error", ""),
+        (lambda: streamed(client, **ASK, output_config=bad_schema), 400, "invalid_request_error", "colour"),
     ]:
         with pytest.raises(anthropic.APIStatusError) as caught:
             call()
@@ -181,6 +196,7 @@ def test_a_coding_agents_request_is_converted():
             {"role": "user", "content": [text_block("Again"), result | CACHED]},
         ],
     }
+    assert statuses_when_damaged(MessagesBody, body) == {200, 400}
     query = query_of(MessagesBody, body)
     assert query.messages == [
         Message("system", "You code."),

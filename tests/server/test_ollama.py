@@ -13,11 +13,11 @@ from hypothesis import given, settings
 
 from families import stock_greedy, stock_logits
 from potluck.server.api_error import ApiError
-from potluck.server.dialects.events import Content, Event
+from potluck.server.dialects.events import Call, Content, Event
 from potluck.server.dialects.ollama.options import Options
 from potluck.server.dialects.ollama.requests import ChatBody, GenerateBody, RawGenerateBody
 from potluck.server.dialects.query import Message
-from replays import FAILURE, URL, Replay, answers, joined, query_of
+from replays import FAILURE, URL, Replay, answers, joined, query_of, statuses_when_damaged
 
 pytestmark = pytest.mark.xdist_group("serve")
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -77,12 +77,16 @@ def test_a_tool_makes_a_round_trip(server, client):
     assert client.chat("any", chat, tools=[ADD], options={"num_predict": 1}).prompt_eval_count == expected
 
 
+def test_an_answer_follows_a_schema(client):
+    assert client.generate("any", "Hello", format={"enum": [17, 71]}, think=False).response in ("17", "71")
+
+
 def test_front_ends_can_list_show_and_load_the_model(server, client):
     (listed,), (running,), shown = client.list().models, client.ps().models, client.show("tiny:latest")
     assert listed.model == running.model == "tiny:latest"
     assert listed.size > 0
     assert shown.modelinfo[f"{shown.modelinfo['general.architecture']}.context_length"] == running.context_length == 256
-    assert ({*shown.capabilities} - {"tools"}, shown.details.family) == ({"completion"}, "llama")
+    assert (shown.capabilities, shown.details.family) == (["completion", "tools", "thinking"], "llama")
     assert re.fullmatch(r"\d+\.\d+\.\d+", server.ask("/api/version")[1]["version"])
     server.passes()
     loads = [client.generate("tiny"), *client.chat("tiny", [], stream=True, keep_alive=-1)]
@@ -113,7 +117,7 @@ def test_errors_have_ollamas_form(server, client):
             (stranger.ps, 401, "key"),
             (lambda: client.embed("any", "Hello"), 404, "POST /api/chat"),
             (lambda: client.generate("any", "Hello", system="Hi", raw=True), 400, "system"),
-            (lambda: list(client.chat("any", HELLO, format={"type": "colour"}, stream=True)), 400, ""),
+            (lambda: list(client.chat("any", HELLO, format={"type": "colour"}, stream=True)), 400, "colour"),
         ]:
             with pytest.raises(ollama.ResponseError) as caught:
                 call()
@@ -145,14 +149,19 @@ def test_a_chat_is_converted_without_an_empty_last_turn():
     said = {"role": "assistant", "thinking": "Hm.", "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}
     result = {"role": "tool", "content": "8", "tool_name": "add", "images": [], "timestamp": 1}
     query = query_of(ChatBody, {"messages": [said, result, {"role": "assistant"}], "num_predict": 1000, "metadata": {}})
-    assert query.messages == [Message("assistant", "", "Hm.", (Call("", "add", "{}"),)), Message("tool", "8", name="add")]
+    assert query.messages == [
+        Message("assistant", "", "Hm.", (Call("", "add", "{}"),)),
+        Message("tool", "8", name="add"),
+    ]
     assert not query.prefill
+    assert statuses_when_damaged(ChatBody, {"messages": [said, result], "tools": [ADD], "think": True}) == {200, 400}
 
 
 def test_a_front_ends_defaults_are_accepted():
     options = {"mirostat": 0, "mirostat_eta": 0.1, "mirostat_tau": 5, "num_ctx": 2048, "num_gpu": -1, "tfs_z": 1}
     options |= {"num_predict": -1, "seed": -1, "stop": [""], "temperature": None, "top_k": 40, "repeat_penalty": 1.1}
     body = {"model": "any", "prompt": "Hi", "options": options, "keep_alive": "5m", "format": "", "images": []}
+    assert statuses_when_damaged(GenerateBody, body) == {200, 400}
     query = query_of(GenerateBody, body | {"suffix": "", "template": "", "system": "", "context": None})
     given = {name: value for name, value in query.options.items() if value is not None}
     assert given == {"top_k": 40, "repetition_penalty": 1.1, "penalty_window": 64}

@@ -15,7 +15,7 @@ from potluck.server.api_error import ApiError
 from potluck.server.dialects.events import Call, Content, Event, Reasoning
 from potluck.server.dialects.openai_responses.requests import ResponseBody
 from potluck.server.dialects.query import Message
-from replays import FAILURE, URL, Replay, answers, ended, joined, query_of
+from replays import FAILURE, URL, Replay, answers, ended, joined, query_of, statuses_when_damaged
 
 pytestmark = pytest.mark.xdist_group("serve")
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -71,6 +71,11 @@ def test_a_tool_makes_a_round_trip(server):
     assert (response.output_text, response.status) == ("It is 8.", "completed")
 
 
+def test_an_answer_follows_a_schema(server):
+    text = {"format": {"type": "json_schema", "name": "number", "schema": {"enum": [17, 71]}}}
+    assert streamed(server.client.responses, **ASK, text=text, reasoning={"effort": "none"}).output_text in ("17", "71")
+
+
 def test_errors_have_openais_form(server):
     stranger, responses = server.client.with_options(api_key="wrong").responses, server.client.responses
     bad_schema = {"format": {"type": "json_schema", "name": "bad", "schema": {"type": "colour"}}}
@@ -80,7 +85,7 @@ def test_errors_have_openais_form(server):
         (lambda: responses.create(**ASK, previous_response_id="resp_1"), 400, "previous_response_id: .*whole"),
         (lambda: responses.create(model="any", input=[]), 400, "input"),
         (lambda: responses.retrieve("resp_1"), 404, "POST /v1/responses"),
-        (lambda: streamed(responses, **ASK, text=bad_schema), 400, ""),
+        (lambda: streamed(responses, **ASK, text=bad_schema), 400, "colour"),
     ]:
         with pytest.raises(openai.APIStatusError) as caught:
             call()
@@ -144,6 +149,7 @@ def test_a_coding_agents_request_is_converted():
         "prompt_cache_key": "thread",
         "client_metadata": {"thread_id": "thread"},
     }
+    assert statuses_when_damaged(ResponseBody, body) == {200, 400}
     query = query_of(ResponseBody, body)
     assert query.messages == [
         Message("system", "You code.\nAsk first."),
