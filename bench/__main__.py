@@ -26,6 +26,7 @@ from bench import (
     planning,
     policies,
     pooled,
+    prefix,
     prompt,
     rates,
     repacking,
@@ -40,7 +41,7 @@ from bench import (
 
 MODULES = (decode, prompt, large, drafting, memory, resident, files, perplexity, batch, experts, lora, full, scaling)
 MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight, serving, planning, starting)
-MODULES += (formats, divergence, first_token, repacking, policies, schemas)
+MODULES += (formats, divergence, first_token, repacking, policies, schemas, prefix)
 BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
 CAPS = {"1024": 1024, "2560": 2560, "none": None}
 PEERS = ("llama.cpp", "accelerate")

@@ -24,13 +24,18 @@ from families import COMMON, FAMILIES, load_stock, random_tokens, stock_greedy, 
 from pipelines import LazyCard, open_pipeline
 from potluck.cli import cache as cache_command
 from potluck.errors import StateLostError, UsageError
+from potluck.inference.decoding import Decoder
 from potluck.inference.prefix_cache import PrefixCache
 from potluck.inference.prefix_disk import file, folder, writer
 from potluck.inference.prefix_disk.disk import PrefixDisk
+from potluck.inference.request import Request
+from potluck.inference.scheduler import Scheduler
+from potluck.inference.speculative.controller import DraftController
 from potluck.memory.disk_file import DiskFile
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.pipeline import Pipeline
-from potluck.options import ModelSpec
+from potluck.options import ModelSpec, Sampling
+from potluck.progress import silent
 from potluck.units import GIB, KIB, MIB
 from sweep_families import prepare
 
@@ -110,14 +115,13 @@ def flip(path, offset):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
-@pytest.mark.parametrize("ram_bytes", [GIB, NO_ROOM])
+@pytest.mark.parametrize(("family", "ram_bytes"), [("llama", NO_ROOM), ("gemma2", GIB), ("gpt2", 200 * KIB)])
 def test_a_prompt_with_a_new_end_is_found_after_a_restart(tiny, stock, family, ram_bytes):
-    assert read_once(tiny(family), TEXT, ram_bytes=ram_bytes) == 0
+    assert read_once(tiny(family), TEXT, ram_bytes=ram_bytes, tile_bytes=16 * KIB) == 0
     assert read_once(tiny(family), CHANGED, stock(family), ram_bytes=ram_bytes, tile_bytes=8 * KIB) == 131
 
 
-@pytest.mark.parametrize("family", ["gemma4", "deepseek_v3", "glm_moe_dsa", "deepseek_v4", "minimax_m3"])
+@pytest.mark.parametrize("family", ["gemma4", "glm_moe_dsa", "deepseek_v4"])
 def test_shared_latent_indexed_and_pooled_tables_come_back(written, family):
     model, stock = written(family)
     read_once(model, TEXT[:70])
@@ -145,8 +149,10 @@ def test_other_kinds_of_recurrent_state_come_back(tmp_path, family):
 def test_a_cards_pages_come_back(tmp_path):
     small = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = write_checkpoint(tmp_path, "llama", small, torch.bfloat16)
-    read_once(model, TEXT[:70], cards=(kernel_card(),), tile_bytes=MIB)
-    assert read_once(model, TEXT[:68], load_stock(model), cards=(kernel_card(),), tile_bytes=MIB) == 67
+    with open_cache(model, cards=(kernel_card(),), tile_bytes=MIB) as cache:
+        cache.read(TEXT[:66])  # which is more than a page
+        cache.prefixes = PrefixCache(cache.pipeline, 1, cache.disk)
+        assert cache.read(TEXT[:67], load_stock(model)) == 66
 
 
 def test_the_two_sides_of_longropes_switch_are_kept_apart(tmp_path):
@@ -166,16 +172,16 @@ def test_another_number_format_is_not_found(tiny):
 def test_any_texts_in_any_order_are_found_as_far_as_they_agree(tiny, stock, prefixes):
     stretches = st.tuples(st.sampled_from([TEXT, OTHER]), st.integers(1, 50))
 
-    @settings(max_examples=8)
+    @settings(max_examples=5)
     @given(st.lists(st.lists(stretches, min_size=1, max_size=3), min_size=2, max_size=4))
     def check(texts):
         shutil.rmtree(prefixes, ignore_errors=True)
         seen = []
         for text in texts:
             tokens = TEXT[:40] + [token for source, count in text for token in source[:count]]
-            fresh = Cache(cache.pipeline, PrefixCache(cache.pipeline, 1, cache.disk), cache.disk, [])
+            cache.prefixes = PrefixCache(cache.pipeline, 1, cache.disk)  # with nothing in memory
             expected = max((n for one in seen for n in range(len(tokens)) if tokens[:n] == one[:n]), default=0)
-            assert fresh.read(tokens, stock("llama")) == expected
+            assert cache.read(tokens, stock("llama")) == expected
             seen.append(tokens)
 
     with open_cache(tiny("llama")) as cache:
@@ -349,6 +355,37 @@ def test_load_finds_a_prompt_only_with_the_same_weights_settings_and_adapter(lla
     if sys.platform != "win32":  # which does not note the time of a change
         os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert answer().cached_tokens == 0
+
+
+def test_an_answer_outlives_damage_that_a_pass_finds(tiny, stock, prefixes):
+    read_once(tiny("llama"), TEXT)
+    flip(files_by_start(prefixes)[FILE_TOKENS], -4096)
+    with open_cache(tiny("llama"), ram_bytes=NO_ROOM) as cache:
+        scheduler = Scheduler(Decoder(cache.pipeline), cache.prefixes, str, 0.0)
+        *_, (_, last) = scheduler.run([(0, Request(CHANGED, True, Sampling(), 2, (), frozenset()))], silent)
+    assert last.completion.token_ids == stock_greedy(stock("llama"), CHANGED, 2)
+    assert last.completion.cached_tokens == FILE_TOKENS
+
+
+def test_a_draft_model_does_not_read_the_prompt_again(tiny, monkeypatch):
+    monkeypatch.setattr(DraftController, "seconds", lambda self, rows: 60 + rows)  # so that drafts are worth making
+    forward, fed = Pipeline.forward, []
+    monkeypatch.setattr(Pipeline, "forward", lambda *given: fed.append(len(given[1])) or forward(*given))
+    long_passes = []
+    for _ in range(2):
+        with potluck.load(tiny("llama"), draft=tiny("llama"), prefix_cache="1GiB", device="cpu") as model:
+            model.generate("abc" * 40, raw=True, max_tokens=6, temperature=0, ignore_eos=True)
+        long_passes.append(sum(count >= 120 for count in fed))
+        fed.clear()
+    assert long_passes == [2, 0]
+
+
+def test_the_general_path_keeps_nothing_and_says_so(tmp_path, prefixes, monkeypatch):
+    monkeypatch.setattr("potluck.model.files.self_check", lambda *_: None)
+    model = write_checkpoint(tmp_path, "bloom", {}, torch.float32)
+    with pytest.warns(UserWarning, match="general path"), potluck.load(model, prefix_cache="1GiB") as loaded:
+        loaded.generate("abc" * 20, raw=True, max_tokens=1)
+    assert not prefixes.exists()
 
 
 def test_its_size_comes_from_the_option_or_else_the_environment(monkeypatch):

@@ -72,13 +72,13 @@ def check_rates(device: str, folder: Path) -> Iterator[Finding]:
 def check_running(device: str, family: str, folder: Path) -> Iterator[Finding]:
     stock = write_model(folder, family)
     for quant in (None, "int4"):
-        spec = ModelSpec(str(folder), quant=quant, draft=str(folder) if quant else "none")
+        spec = ModelSpec(str(folder), quant=quant, draft=str(folder) if quant else "none", prefix_cache="off")
         yield from _run(f"{family} in {quant or 'bf16'}", spec, Resources(device=device), stock)
 
 
 def check_paging(device: str, family: str, folder: Path) -> Iterator[Finding]:
     """In the smallest --vram that potluck quotes, an accelerator shares the model with the CPU."""
-    stock, spec = write_model(folder, family), ModelSpec(str(folder), draft="none")
+    stock, spec = write_model(folder, family), ModelSpec(str(folder), draft="none", prefix_cache="off")
     try:
         start.open_loader(spec, Resources(vram_bytes=(1,), device=device), Reporter())
     except BudgetError as error:

@@ -28,7 +28,7 @@ class Answer:
         self._tokens: list[int] = []
         before = prompt[-_SPACING_TOKENS:] if request.continues else ()
         self._reader = ReplyReader(request.reply, decode, request.stops, before)
-        self._started = self._first = self._last = time.perf_counter()
+        self._started = self._first = self._last = time.perf_counter() - cached.finding_s
         self._passes, self._bytes_read = pipeline.passes, pipeline.reader.bytes_read
 
     def take_new(self, load_s: float) -> Output:

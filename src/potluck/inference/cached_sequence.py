@@ -18,6 +18,7 @@ class CachedSequence:
         self.text_length = 0  # of the text that the tokens were computed as a part of
         self.prompt_tokens = 0
         self.cached_tokens = 0  # of its prompt, those that were not computed for it
+        self.finding_s = 0.0  # the time that it took to find them, and to read them from the disk
         self.marks: Sequence[int] = ()  # the lengths at which its recurrent state is worth a snapshot, ascending
         self.before_cut: Callable[[CachedSequence], None] | None = None  # for one who is still reading it
         self._epoch = pipeline.epoch

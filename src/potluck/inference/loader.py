@@ -82,6 +82,7 @@ class Loader:
         self._defaults = read_defaults(self.files.settings_folder, ends)
         self._grammars = GrammarCompiler(self.prompter, machine.room_bytes)
         self._draft = candidates.open_draft(model.draft, self.files) if model.draft else None
+        self._draft_key: str | None = None  # of the draft model's prefixes on disk
         self._unmade: QuantisedCopy | None = None  # the self-draft's weights, if they are still to be made
         self._check_budget()
 
@@ -101,7 +102,8 @@ class Loader:
             if self._remote:
                 resources.callback(self._remote.close)
             files.fetch()
-            key = self._prefix_key()
+            key = self._prefix_key(files, self.spec.quant)
+            self._warn_if_no_prefixes()
             files.warn_if_slow(self.spec.quant)
             info = self._check_budget()
             files.check_family(machine.room_bytes() - machine.preload.held_bytes)
@@ -133,7 +135,8 @@ class Loader:
                 pinned = allocation.for_draft(plan, draft.info)
                 small, small_stages = assemble(self._draft.meta, draft_sources, draft.info, pinned, Reader())
                 resources.callback(small.close)
-                drafter, drafts_from = ModelDrafter(small), draft.name
+                disk = self._open_disk(self._draft_key, small, small_stages, resources)
+                drafter, drafts_from = ModelDrafter(small, disk), draft.name
             elif self_draft:
                 homes = dict.fromkeys("RAM" if span.card is None else "VRAM" for span in plan.spans)
                 drafter, drafts_from = SelfDrafter(), f"a 4-bit copy in {' and '.join(homes)}"
@@ -145,25 +148,28 @@ class Loader:
                 backlog = [partial(self._make_self_draft, self._unmade, stages, decoder)]
                 self._reporter.note("Answers are slower until the copy for drafts is made. That is done only once.")
             decoder.backlog = Backlog(backlog)
-            disk = PrefixDisk(pipeline, stages, key, self._prefix_bytes, self._reporter.warn) if key else None
-            if disk:
-                resources.callback(disk.close)
-            prefixes = PrefixCache(pipeline, kept_prefixes, disk)
+            prefixes = PrefixCache(pipeline, kept_prefixes, self._open_disk(key, pipeline, stages, resources))
             load_s = time.perf_counter() - self._started
             new_scheduler = partial(Scheduler, decoder, prefixes, self.prompter.decode, load_s)
             residency = residency_of(stages)
             return Loaded(pipeline, drafter, drafts_from, residency, model_bytes, new_scheduler, resources.pop_all())
 
-    def _prefix_key(self) -> str | None:
-        """The key of this model's prefixes on disk, if they are to be kept there and can be."""
-        if not self._prefix_bytes:
-            return None
-        if not self._remote and not self.files.meta.is_whole:
-            return weights_key(self.files, self.spec.quant)
-        if self.spec.prefix_cache is not None:
+    def _prefix_key(self, files: ModelFiles, quant: str | None) -> str | None:
+        """The key of a model's prefixes on disk, if they are to be kept there and can be."""
+        return weights_key(files, quant) if self._prefix_bytes and not (self._remote or files.meta.is_whole) else None
+
+    def _warn_if_no_prefixes(self) -> None:
+        if self.spec.prefix_cache is not None and self._prefix_bytes and (self._remote or self.files.meta.is_whole):
             reason = "a pool's members hold the KV cache" if self._remote else "this family takes the general path"
             self._reporter.warn(f"--prefix-cache keeps nothing on disk, as {reason}.")
-        return None
+
+    def _open_disk(
+        self, key: str | None, pipeline: Pipeline, stages: list[LocalStage], resources: contextlib.ExitStack
+    ) -> PrefixDisk | None:
+        if key is None:
+            return None
+        disk = PrefixDisk(pipeline, stages, key, self._prefix_bytes, self._reporter.warn)
+        return resources.enter_context(contextlib.closing(disk))
 
     def _load_early(self, stages: list[LocalStage], accelerated: bool) -> list[Job]:
         """Read what may be read before the first pass, and return the job of reading the rest."""
@@ -237,6 +243,7 @@ class Loader:
 
     def _prepare_model(self, draft: ModelFiles) -> tuple[Draft, Mapping[str, Source]]:
         draft.fetch()
+        self._draft_key = self._prefix_key(draft, DRAFT_QUANT)
         draft.compile(DRAFT_QUANT)
         draft.check_family(self.machine.room_bytes() - self.machine.preload.held_bytes)
         sources, self._draft = draft.sources(DRAFT_QUANT), draft

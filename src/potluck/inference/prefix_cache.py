@@ -1,5 +1,6 @@
 """The prefix cache: a prompt reuses what another text with the same start has computed, from memory or the disk."""
 
+import time
 from collections.abc import Sequence
 
 from potluck.inference.cached_sequence import CachedSequence
@@ -25,6 +26,7 @@ class PrefixCache:
 
     def take(self, tokens: Sequence[int]) -> CachedSequence:
         """A sequence for a prompt, which holds as much of it as could be found."""
+        started = time.perf_counter()
         with self._lock:
             held = [*self._idle, *self._running, *(self._disk.writer.forks if self._disk else ())]
             known = max((cached.shared(tokens) for cached in held), default=0)
@@ -33,6 +35,7 @@ class PrefixCache:
                 known = max(known, self._disk.restore(taken, tokens))
             taken.prompt_tokens, taken.cached_tokens = len(tokens), taken.reusable(tokens)
             taken.marks = self._marks(taken.cached_tokens, known, len(tokens))
+        taken.finding_s = time.perf_counter() - started
         return taken
 
     def share(self, cached: CachedSequence) -> None:

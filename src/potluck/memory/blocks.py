@@ -69,10 +69,10 @@ class BlockStore:
         assert self._spill and block.extent is not None
         return self._spill.read(block.extent, stop, start)
 
-    def fill(self, block: Block, size_bytes: int, fetch: Callable[[torch.Tensor], None]) -> None:
+    def fill(self, block: Block, size_bytes: int, room_bytes: int, fetch: Callable[[torch.Tensor], None]) -> None:
         """Give a new block bytes from a file. If no tier has room they stay there, and are fetched for each read."""
         block.size_bytes = size_bytes
-        while block.level < len(self._levels) and not self._allocate(block, self._capacity_for(size_bytes)):
+        while block.level < len(self._levels) and not self._allocate(block, self._capacity_for(room_bytes)):
             block.level += 1
         if block.memory is None:
             block.fetch = fetch

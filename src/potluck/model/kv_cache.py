@@ -202,9 +202,13 @@ class KVCache:
             target[:size_bytes] = self.blocks.read(table.blocks[index], start, start + size_bytes).cpu().numpy()
             target, offset = target[size_bytes:], offset + size_bytes
 
-    def restore(self, number: int, length: int, tables: Mapping[TableShape, Fetch]) -> None:
-        """Lengthen a sequence of plain text with stored rows. It keeps those of its blocks that are full."""
+    def restore(self, number: int, length: int, tables: Mapping[TableShape, Fetch], room: int) -> None:
+        """Lengthen a sequence of plain text with stored rows, and leave `room` for that many tokens in all.
+
+        It keeps those of its blocks that are full.
+        """
         sequence = self._sequences.setdefault(number, _Sequence())
+        missing = []
         for shape, fetch in tables.items():
             new = BlockTable(shape.row_bytes, self.block_rows(shape.row_bytes), [], shape.stride, shape.note)
             table = sequence.tables.setdefault(shape.key, new)
@@ -212,9 +216,12 @@ class KVCache:
             kept = held - held % table.block_rows
             self._truncate(table, kept)
             for first in range(kept, wanted, table.block_rows):
-                rows = range(first, min(first + table.block_rows, wanted))
-                table.blocks.append(self.blocks.new())
-                self.blocks.fill(table.blocks[-1], len(rows) * table.row_bytes, partial(fetch, rows))
+                missing.append((table, range(first, min(first + table.block_rows, wanted)), fetch))
+        # Those that are not full will be written to, so they get memory first.
+        for table, rows, fetch in sorted(missing, key=lambda entry: len(entry[1]) == entry[0].block_rows):
+            block, room_rows = self.blocks.new(), min(table.block_rows, room // table.stride - rows.start)
+            table.blocks.insert(rows.start // table.block_rows, block)
+            self.blocks.fill(block, len(rows) * table.row_bytes, room_rows * table.row_bytes, partial(fetch, rows))
         sequence.trunk = length
 
     def free(self, number: int) -> None:

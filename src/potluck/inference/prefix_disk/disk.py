@@ -38,9 +38,9 @@ class PrefixDisk:
 
     def restore(self, cached: CachedSequence, tokens: Sequence[int]) -> int:
         """Give a sequence more of a prompt, if the disk has enough more. Return how many of its tokens it knows."""
-        key, start = with_rope(self._key, self._pipeline.rope_switch, len(tokens)), tokens[:-1]
-        while len(start) - cached.reusable(tokens) >= MIN_TOKENS:
-            found = self._folder.find(key, start)
+        key = with_rope(self._key, self._pipeline.rope_switch, len(tokens))
+        while len(tokens) - cached.reusable(tokens) > MIN_TOKENS:
+            found = self._folder.find(key, tokens[:-1])
             if self._try(cached, tokens, found):
                 return found.length
         return 0
@@ -68,7 +68,7 @@ class PrefixDisk:
             try:
                 if state:  # first, as it cannot spill
                     self._reader.restore_state(cached.sequence, state, length)
-                self._reader.restore_rows(cached.sequence, pieces, length)
+                self._reader.restore_rows(cached.sequence, pieces, length, len(tokens))
             except (PotluckError, RuntimeError) as error:
                 cards = [stage.accelerator for stage in self._stages if stage.accelerator]
                 if not isinstance(error, PotluckError) and not any(card.is_full(error) for card in cards):

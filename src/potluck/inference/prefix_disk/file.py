@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from potluck.errors import StateLostError
@@ -74,7 +75,7 @@ class NewFile:
         checksums = []
         for chunk in self._chunks:
             fill(chunk, buffer[: chunk.size_bytes])
-            checksums.append(zlib.crc32(buffer.numpy().data[: chunk.size_bytes]))
+            checksums.append(_checksum(buffer.numpy().data[: chunk.padded_bytes]))
             _write(file, self._header_bytes + chunk.offset, buffer[: chunk.padded_bytes])
         body = self._json + struct.pack(f"<{len(checksums)}I", *checksums)
         header = _PREAMBLE.pack(_MAGIC, VERSION, len(self._json), len(checksums), zlib.crc32(body)) + body
@@ -112,9 +113,9 @@ class StoredFile:
 
     def read(self, chunk: Chunk, into: memoryview) -> None:
         """`into` is aligned, and has room for the chunk's padding too."""
-        self._read(self._header_bytes + chunk.offset, into[: chunk.padded_bytes], chunk.size_bytes)
+        self._read(self._header_bytes + chunk.offset, into[: chunk.padded_bytes], chunk.padded_bytes)
         if chunk.number not in self._verified:
-            if zlib.crc32(into[: chunk.size_bytes]) != self._checksums[chunk.number]:
+            if _checksum(into[: chunk.padded_bytes]) != self._checksums[chunk.number]:
                 raise self._damaged()
             self._verified.add(chunk.number)
 
@@ -148,6 +149,12 @@ class StoredFile:
     def _damaged(self) -> StateLostError:
         self._on_damage(self.path)
         return StateLostError(f"{self.path} is damaged.")
+
+
+def _checksum(data: memoryview) -> int:
+    """A CRC-32 of the words' sums, along each page and across the pages. One of the bytes would halve a read's rate."""
+    words = np.frombuffer(data, "<u8").reshape(-1, ALIGNMENT // 8)
+    return zlib.crc32(words.sum(axis=1).tobytes() + words.sum(axis=0).tobytes())
 
 
 def _header_bytes(json_bytes: int, chunks: int) -> int:

@@ -41,8 +41,8 @@ class PrefixReader:
         self._buffered: tuple[str, int] | None = None
         self._buffer = memoryview(b"")
 
-    def restore_rows(self, sequence: int, pieces: Sequence[Piece], length: int) -> None:
-        """Bring a sequence that holds a text's first tokens, or none, to `length` of them."""
+    def restore_rows(self, sequence: int, pieces: Sequence[Piece], length: int, room: int) -> None:
+        """Bring a sequence that holds a text's first tokens, or none, to `length` of them, with `room` for more."""
         tables = [(stage, TableShape.parse(shape)) for stage, shape in pieces[0].file.facts["tables"]]
         for number, stage in enumerate(self._stages):
             own = {
@@ -50,7 +50,7 @@ class PrefixReader:
                 for section, (index, shape) in enumerate(tables)
                 if index == number
             }
-            stage.store.restore(sequence, length, own)
+            stage.store.restore(sequence, length, own, room)
 
     def restore_state(self, sequence: int, file: StoredFile, length: int) -> None:
         for stage, record in zip(self._stages, file.facts["states"], strict=True):

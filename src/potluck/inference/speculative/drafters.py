@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from potluck.inference.cached_sequence import CachedSequence
+from potluck.inference.prefix_disk.disk import MIN_TOKENS, PrefixDisk
 from potluck.inference.request_state import RequestState
 from potluck.inference.speculative.builder import Growth, TreeBuilder
 from potluck.inference.speculative.controller import DraftBudget
@@ -59,8 +60,8 @@ class NgramDrafter:
 class ModelDrafter:
     """A small model with the same vocabulary, in a pipeline of its own, with a sequence for each request."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, disk: PrefixDisk | None = None) -> None:
+        self.pipeline, self._disk = pipeline, disk
         self._sequences: dict[RequestState, CachedSequence] = {}
         self._builder = TreeBuilder(sharpness=1.5, self_draft=False)
 
@@ -74,14 +75,19 @@ class ModelDrafter:
             state, cached = request.state, self._sequences[request.state]
             depth = min(request.depth, pipeline.room_after(len(state.tokens)))
             if depth > 0 and max(state.tokens) < pipeline.vocabulary:
+                if self._disk:
+                    self._disk.restore(cached, state.tokens)
                 growths.append(Growth(state, depth, tree, *cached.catch_up(state.tokens)))
                 if len(growths[-1].fresh) > _READ_TOKENS and budget.sequences > 1:
                     lagging.append(growths.pop())
         self._read_on(lagging)
+        with_prompts = {growth.state for growth in growths if len(growth.fresh) >= MIN_TOKENS}
         self._builder.grow(pipeline, growths, budget)
         for growth in growths:
             cached, tokens = self._sequences[growth.state], growth.state.tokens
             cached.holds(tokens[: pipeline.keep(cached.sequence, range(len(tokens)))], len(tokens))
+            if self._disk and growth.state in with_prompts:
+                self._disk.save(cached)
         return trees
 
     def _assign(self, states: Sequence[RequestState]) -> None:
