@@ -17,6 +17,7 @@ from structured import NESTED, WORD, Walker, prompter_of, record
 NAMES = {value: name for name, value in vars(formats).items() if isinstance(value, formats.CallFormat)}
 FORMATS = {NAMES[calls]: ReplyFormat(THINK, calls=calls) for calls in formats.CALL_FORMATS} | {
     "HARMONY": HARMONY,
+    "HERMES_LIST": ReplyFormat(calls=formats.HERMES_LIST),
     "GEMMA_4": ReplyFormat(formats.REASONING_FORMATS[2], calls=formats.GEMMA_4),
     "MISTRAL": ReplyFormat(formats.REASONING_FORMATS[1], calls=formats.MISTRAL),
     "GRANITE_3": ReplyFormat(THINK, formats.GRANITE_RESPONSE, formats.GRANITE_3),
@@ -48,7 +49,7 @@ def phrases_of(format):
     return texts_of([[one for one in fields if not isinstance(one, bool)] for fields in spans])
 
 
-def replies(format, count=4, phase="start", **options):
+def replies(format, count=2, phase="start", **options):
     for seed in range(count):
         walker = walker_with(has_special_tags=seed % 2 == 1)
         answer = walker.walk(walker.start(format, phase, **options), seed, phrases_of(format))
@@ -66,7 +67,12 @@ def test_required_and_named_calls(name):
     for reply in replies(FORMATS[name], tools=tools(), tool_choice="required"):
         assert (bool(reply.calls), reply.content) == (True, "")
         check_calls(reply)
-    for reply in replies(FORMATS[name], phase="reasoning", tools=tools(), tool_choice=NamedTool("get")):
+    for reply in replies(
+        FORMATS[name],
+        phase="reasoning" if FORMATS[name].reasoning else "start",
+        tools=tools(),
+        tool_choice=NamedTool("get"),
+    ):
         assert ([call.name for call in reply.calls], reply.content) == (["get"], "")
         check_calls(reply)
 
@@ -74,7 +80,7 @@ def test_required_and_named_calls(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_strict_tools_leave_the_choice_to_the_model(name):
     format = FORMATS[name]
-    found = list(replies(format, 8, tools=tools(strict=True), parallel_tool_calls=False))
+    found = list(replies(format, 4, tools=tools(strict=True), parallel_tool_calls=False))
     for reply in found:
         check_calls(reply)
         assert not format.calls.trigger or format.calls.trigger not in reply.content

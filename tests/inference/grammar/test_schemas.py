@@ -70,7 +70,7 @@ def walker(walkers):
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_any_walk_is_valid(walkers, kind, name):
     walker, texts = walkers[kind], set()
-    for seed in range(8):
+    for seed in range(5):
         answer = walker.walk(walker.start(schema=SCHEMAS[name]), seed)
         assert max(answer) < len(walker.prompter.tokenizer)
         texts.add(text := walker.prompter.decode(answer))

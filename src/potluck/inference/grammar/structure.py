@@ -8,6 +8,7 @@ from typing import Any
 from potluck.data.replies.formats import HARMONY
 from potluck.data.replies.reply import Reply
 from potluck.data.schemas import MOST_CHARACTERS, Schema, plain_schema
+from potluck.data.templates.history import function_of
 from potluck.errors import UsageError
 from potluck.options import GenerationOptions, NamedTool
 
@@ -36,7 +37,7 @@ class Structure:
 def structure_of(options: GenerationOptions, reply: Reply, cue: str) -> Structure | None:
     """None if the reply is free. `cue` is the end of the prompt."""
     choice, calls = options.tool_choice, reply.format.calls
-    functions = {} if choice == "none" else {one["name"]: one for one in map(_function, options.tools)}
+    functions = {} if choice == "none" else {one["name"]: one for one in map(function_of, options.tools)}
     must_call = choice not in ("auto", "none")
     if isinstance(choice, NamedTool):
         if choice.name not in functions:
@@ -69,10 +70,6 @@ def _may_reason(reply: Reply, cue: str) -> bool:
     if not span or reply.phase == "content":
         return False
     return reply.format == HARMONY or not cue.rstrip().endswith(span.closing)
-
-
-def _function(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    return tool.get("function", tool)
 
 
 def _parameters(function: Mapping[str, Any]) -> Schema:
