@@ -73,7 +73,7 @@ parser.add_argument(
 )
 parser.add_argument("--prompt-tokens", type=int, default=4000)
 parser.add_argument("--replies", type=int, default=100, help="for schemas")
-parser.add_argument("--at-once", type=int, nargs="+", default=[25, 1], help="replies in a batch, for schemas")
+parser.add_argument("--at-once", type=int, nargs="+", default=[50, 1], help="replies asked for together, for schemas")
 options = parser.parse_args()
 options.caps = [CAPS[cap] for cap in options.caps]
 if unknown := set(options.names) - set(BENCHMARKS):

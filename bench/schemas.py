@@ -74,7 +74,7 @@ def run(options: Namespace) -> None:
             row = [str(at_once), report.against(valid, len(jobs), "{}"), str(tokens)]
             row += [f"{tokens / sum(answer.passes for answer in answers):.2f}", f"{schema_s:.1f}", f"{free_s:.1f}"]
             rows.append([*row, report.against(free_s / schema_s, 1, "{:.2f}x")])
-    header = ["At once", "Valid", "Tokens", "Tokens a pass", "Under schemas, s", "Free text, s", "Speed"]
+    header = ["Asked at once", "Valid", "Tokens", "Tokens a pass", "Under schemas, s", "Free text, s", "Speed"]
     report.table(f"Replies under {len(SCHEMAS)} schemas, with prompts and compiling", header, rows)
 
 
