@@ -335,3 +335,17 @@ def test_a_damaged_matrix_is_refused_or_can_be_read(tmp_path_factory, name, data
             assert read_whole(Source.of(stored)).shape == stored.shape
     except UsageError:
         pass
+
+
+@pytest.mark.parametrize(
+    ("scheme", "cause"),
+    [
+        ({"quant_method": "awq", "bits": "4"}, "'4' as its bits"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128.0}, "128.0 as its group size"),
+        ({"bits": None}, "None as its bits"),
+        ({"quant_method": "fp8", "weight_block_size": [float("nan"), 128]}, "nan as its block size"),
+    ],
+)
+def test_a_size_that_is_not_an_integer_is_named(scheme, cause):
+    with pytest.raises(UsageError, match=f"config.json of it has {cause}"):
+        check_scheme({"model_type": "llama", "quantization_config": scheme}, "it")

@@ -28,6 +28,10 @@ _SCALED_ACTIVATIONS = ("bloom", "falcon", "gpt_bigcode", "gpt_neox", "gptj", "mp
 _INPUTS_FIRST = ("gpt2", "openai-gpt", "gpt_oss", "llama4", "llama4_text")  # whose matrices are (inputs, outputs)
 
 
+class _NotWhole(Exception):
+    """Its text is a value and what that stands for."""
+
+
 def stated_config(folder: Path) -> Settings:
     """A folder's config.json, with the settings that older versions of ModelOpt kept in a file of their own."""
     config = read_json(folder / "config.json")
@@ -59,6 +63,11 @@ def check_scheme(config: Settings, name: str) -> None:
         raise _refusal(name, method)
     try:
         obstacle = _OBSTACLES[method](settings, str(config.get("model_type")))
+    except _NotWhole as error:
+        raise UsageError(
+            f"the config.json of {name} has {error}, which must be a plain integer. "
+            "Mend it, or download the model again."
+        ) from error
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise UsageError(
             f"the config.json of {name} has {method} settings that make no sense. Download the model again."
@@ -136,6 +145,8 @@ def _compressed_tensors(settings: Settings, family: str) -> str | None:
             continue
         if format not in _COMPRESSED_FORMATS:
             return f"({format})"
+        for size in weights.get("block_structure") or ():
+            _require_whole(size, "block size")
         if weights.get("type", "int") == "int":
             if weights.get("strategy") == "block":
                 return "with integers in blocks"
@@ -171,9 +182,21 @@ def _mlx(settings: Settings, family: str) -> str | None:
 
 def _levels(bits: int, known_bits: tuple[int, ...], group: int | None) -> str | None:
     """A group of None or -1 is a whole row."""
+    _require_whole(bits, "bits")
+    _require_whole(group or -1, "group size")
     if bits not in known_bits:
         return f"in {bits} bits"
     return f"in groups of {group}" if group and group > 0 and group % 32 else None
+
+
+def _fp8(settings: Settings, family: str) -> None:
+    for size in settings.get("weight_block_size") or ():
+        _require_whole(size, "block size")
+
+
+def _require_whole(value: object, meaning: str) -> None:
+    if type(value) is not int:
+        raise _NotWhole(f"{repr(value)[:40]} as its {meaning}")
 
 
 def _family(family: str) -> str | None:
@@ -182,7 +205,9 @@ def _family(family: str) -> str | None:
 
 # Each says, in words that follow the method's name, what stands in the way of running these settings in a family.
 _OBSTACLES: dict[str, Callable[[Settings, str], str | None]] = {
-    **dict.fromkeys(("mxfp4", "fp8", "fbgemm_fp8"), lambda settings, family: None),
+    "mxfp4": lambda settings, family: None,
+    "fp8": _fp8,
+    "fbgemm_fp8": _fp8,
     "bitsandbytes": _bitsandbytes,
     "gptq": _gptq,
     "awq": _awq,
