@@ -12,6 +12,7 @@ import pytest
 import transformers
 from playwright.sync_api import expect, sync_playwright
 
+from families import TEMPLATE
 from pools import open_pool
 from potluck.net.transport.invite import read_invite
 from potluck.server.curves import Curves
@@ -28,39 +29,52 @@ KEY = "clé+1&a b"
 TRAINING = {"curves": {"trained": [[1, 3.0], [4, 2.0]], "held": []}, "done": 4, "steps": 5, "finished": False}
 TRAINING |= {"tokens": 400, "tokens_per_s": 10, "step_s": 10}
 pytestmark = pytest.mark.xdist_group("page")
-expect.set_options(timeout=90_000)
+PATIENCE_MS = 90_000
+expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
-def browser():
+def context():
     if not CHROMIUM:
         pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
+        made = browser.new_context(viewport=PHONE, reduced_motion="reduce")
+        made.set_default_timeout(PATIENCE_MS)
+        yield made
 
 
 @pytest.fixture
-def visit(browser):
-    """Opens a server's page on a phone. In the end none may be too wide, have failed, or have asked another host."""
-    problems, servers = [], []
+def visit(context):
+    """Opens a server's page on a phone. In the end none may be too wide, have failed, or have asked another host.
 
-    def opened(server, fragment="", script=""):
-        servers.append(server)
+    A new tab is a new process, so tests use the same ones again.
+    """
+    problems, visits = [], []
+
+    def opened(server, fragment=""):
         url = server.url if isinstance(server, PageServer) else url_of(server)
-        page = context.new_page()
-        page.on("pageerror", problems.append)
-        page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
-        page.on("request", lambda request: request.url.startswith(url) or problems.append(request.url))
-        if script:
-            page.add_init_script(script)
+        page = context.pages[len(visits)] if len(visits) < len(context.pages) else context.new_page()
+        visits.append((server, page))
+        listeners = {
+            "pageerror": lambda error: problems.append(error),
+            "console": lambda message: "Content Security" in message.text and problems.append(message.text),
+            "request": lambda request: request.url.startswith(url) or problems.append(request.url),
+        }
+        cleanup.callback(page.set_viewport_size, PHONE)
+        cleanup.callback(page.goto, "about:blank")
+        cleanup.callback(page.evaluate, "addEventListener('pagehide', () => sessionStorage.clear())")
+        for event, listener in listeners.items():
+            page.on(event, listener)
+            cleanup.callback(page.remove_listener, event, listener)
         page.goto(url + fragment)
         return page
 
-    with contextlib.closing(browser.new_context(viewport=PHONE, reduced_motion="reduce")) as context:
+    with contextlib.ExitStack() as cleanup:
         yield opened
-        for server in servers:
+        for server, _ in visits:
             server.kill()
-        for page in context.pages:
+        for _, page in visits:
             assert (page.evaluate("document.documentElement.scrollWidth"), page.locator("main img").count()) == (360, 0)
     assert not problems
 
@@ -132,11 +146,10 @@ def test_a_conversation_outlasts_a_reload_and_clear_can_be_undone(visit):
     assert server.asked[2:] == [["One?", "First.", "Two?", "Half", "Three?"], ["Four?"]]
 
 
-@pytest.mark.parametrize("script", ["", "delete Navigator.prototype.clipboard"], ids=["loopback", "plain HTTP"])
-def test_a_reply_is_drawn_and_copied_with_its_reasoning_folded(visit, script):
+def test_a_reply_is_drawn_and_copied_with_its_reasoning_folded(visit):
     code = "z = x**2 + `y`**2"
     answer = f"So x**2 + y**2 is **big**.\n\n    {code}\n\n- a\n- b\n\n|{'Wide|' * 20}\n|{'-:|' * 20}\n|1|"
-    page = visit(server := PageServer("serve", SERVING), script=script)
+    page = visit(server := PageServer("serve", SERVING))
     server.reply({"reasoning_content": "Let me "}, {"reasoning_content": "think."}, {"content": answer[:3]})
     say(page, "Why?")
     expect(page.locator(".markdown p")).to_have_text("So")
@@ -153,6 +166,7 @@ def test_a_reply_is_drawn_and_copied_with_its_reasoning_folded(visit, script):
         page.get_by_label("Message").fill("")
         page.keyboard.press("ControlOrMeta+V")
         expect(page.get_by_label("Message")).to_have_value(text)
+        page.evaluate("delete Navigator.prototype.clipboard")  # as over plain HTTP from another machine
 
 
 def test_no_message_is_dropped_silently(visit):
@@ -199,8 +213,8 @@ def test_a_key_is_taken_from_any_address(visit):
 
 @pytest.mark.parametrize("status", ["Finished", "Stopped"])
 def test_a_run_that_has_ended_has_no_time_to_go_and_a_whole_chart(visit, status):
-    as_if_hidden = "window.setTimeout = window.setInterval = () => {}"
-    page = visit(server := PageServer("train", TRAINING), script=as_if_hidden)
+    page = visit(server := PageServer("train", TRAINING))
+    page.evaluate("window.setTimeout = window.setInterval = () => {}")  # as in a tab that has long been hidden
     page.set_viewport_size(DESKTOP)
     expect(page.locator(".figures")).to_contain_text("10 sto go")
     if status == "Finished":
@@ -221,11 +235,13 @@ def test_sizes_are_written_as_in_the_terminal(visit):
     assert [one.replace("\xa0", " ") for one in written] == list(map(format_size, sizes))
 
 
-def test_a_chat_behind_a_key_with_markup_as_text(visit, tiny):
+def test_a_chat_behind_a_key_with_markup_as_text(visit, tiny, tmp_path):
+    model = shutil.copytree(tiny("llama"), tmp_path / "model")
+    (model / "chat_template.jinja").write_text(TEMPLATE + "{% if false %}<think></think>{% endif %}")
     answer = f"**{MARKUP}** `é`\n```\nx<y\n```"
-    tokens = transformers.AutoTokenizer.from_pretrained(tiny("llama"))(f"{answer}<|end|>")["input_ids"]
+    tokens = transformers.AutoTokenizer.from_pretrained(model)(f"<think>Hm</think>{answer}<|end|>")["input_ids"]
     options = ["--listen", "127.0.0.1:0", "--api-key", KEY, "--draft", "none", *SMALL]
-    page = visit(server := Command("serve", tiny("llama"), *options, prepare=functools.partial(saying, tokens)))
+    page = visit(server := Command("serve", model, *options, prepare=functools.partial(saying, tokens)))
     for key in ("wrong", KEY):
         expect(page.locator("#status")).to_have_text("Locked")
         expect(page.locator("#wrong")).to_be_visible(visible=key != "wrong")
@@ -234,14 +250,14 @@ def test_a_chat_behind_a_key_with_markup_as_text(visit, tiny):
     expect(page.locator(".layer")).to_have_count(4 + 1)
     expect(page.locator(".legend")).to_have_text(re.compile(r"(?=.*RAM, \d+\sKiB)(?=.*read from disk, \d+\sKiB)"))
 
-    sent = []
-    page.on("request", lambda request: "chat" in request.url and sent.append(request.post_data_json["messages"]))
     for count, text in enumerate((MARKUP, "More"), 1):
-        say(page, text)
+        with page.expect_request("**/v1/chat/completions") as sent:
+            say(page, text)
         expect(page.locator(".turn.assistant pre")).to_have_text(["x<y"] * count)
         expect(page.get_by_role("button", name="Send")).to_be_visible()
     assert page.locator(".turn.user, .markdown p").all_text_contents()[:2] == [MARKUP, f"{MARKUP} é"]
-    assert [one["content"] for one in sent[1]] == [MARKUP, answer, "More"]
+    assert page.locator("details p").all_text_contents() == ["Hm", "Hm"]
+    assert [one["content"] for one in sent.value.post_data_json["messages"]] == [MARKUP, answer, "More"]
     expect(page.locator(".figures b").first).to_have_text(re.compile(r"^[\d.,]+$"))
 
     say(page, "x" * 300)
