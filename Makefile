@@ -13,7 +13,7 @@ WARM := -c 'import potluck.api, potluck.cli.main; from transformers import AutoT
 PACKERS := autoawq==0.2.9 auto-gptq==0.7.1 gptqmodel==7.7.0 compressed-tensors==0.21.0 loguru nvidia-modelopt==0.49.0
 PACKERS += mlx==0.32.5 mlx-cpu==0.32.5 mlx-lm==0.32.2
 
-.PHONY: demo test test-sweeps families test-kernels test-packers test-processors test-arm test-wine test-nat test-gguf test-clients bench counts gpu gpu-wheels
+.PHONY: demo test test-sweeps families test-kernels test-packers test-processors test-arm test-wine test-nat test-gguf test-templates test-clients bench counts gpu gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/potluck run $(MODEL) "Why is the sky blue? Answer in two sentences." --draft $(DRAFT) --ram 1GiB --device cpu --max-tokens 96
@@ -34,6 +34,10 @@ test-sweeps: .venv/installed-dev
 # families, or be --tables to rewrite only what does not need the sweep.
 families: .venv/installed-dev
 	$(BIN)/python tests/sweep_families.py $(ARGS)
+
+# Round trips through the real chat templates that come with llama.cpp.
+test-templates: .venv/installed-dev $(LLAMA_CPP)/build/bin/llama-server
+	$(BIN)/python tests/sweep_templates.py $(LLAMA_CPP)/models/templates
 
 # Every variant of every Triton kernel, compiled for five kinds of card. It needs no card.
 test-kernels: .venv/installed-dev

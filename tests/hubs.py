@@ -15,7 +15,7 @@ class _Handler(BaseHTTPRequestHandler):
         if path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in files]
             return self.reply(200, json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).encode())
-        data = files[name := path.rpartition("/")[2]]
+        data = files[name := path.split("/", 5)[-1]]
         if not (wanted := self.headers.get("Range")):
             self.server.whole += [name] * (self.command == "GET")
             return self.reply(200, data)

@@ -80,7 +80,7 @@ class Walker:
 
     def start(self, format=None, phase="start", cue="a", **options):
         """A constraint, or None if the reply is free."""
-        prompt = Prepared(self.encode(cue), self.reply(format, phase, options.get("tools", ())), False)
+        prompt = Prepared(self.encode(cue), self.reply(format, phase, options.get("tools", ())))
         grammar = self._compiler.compile(GenerationOptions(**options), prompt, frozenset({self.prompter.end_token}))
         return grammar and grammar()
 

@@ -1,12 +1,13 @@
-"""Round trips through real chat templates, such as those in llama.cpp's models/templates.
+"""Round trips through the real chat templates in llama.cpp's models/templates.
 
-    python tests/sweep_templates.py FILE...
+    python tests/sweep_templates.py FOLDER [PATTERN]
 
-A template in a format that potluck knows must give back its reasoning, answer and calls, and must show all of a
-long conversation. The others are listed.
+Each must give back its reasoning, answer and calls, and must show all of a long conversation. PATTERN chooses files by
+their names. The default is the families whose formats potluck knows.
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from chat_templates import (
 from potluck.data.replies import formats
 from potluck.errors import UsageError
 
+_KNOWN = r"qwen(?!3-asr)|qwq|meta-llama|mistral|google-gemma|glm|deepseek-ai|smollm|granite|gpt-oss|hermes|minimax-m2"
 _HISTORY = [
     {"role": "developer", "content": "first rule"},
     {"role": "system", "content": "second rule"},
@@ -40,17 +42,16 @@ _HISTORY = [
 _SHOWN = ("first rule", "second rule", "Cork", "Cobh", "result 0", "result 1", "and then?", "low water", "third rule")
 
 
-def faults(prompter, tools):
+def faults(prompter):
     try:
-        text = prompt_text(prompter, _HISTORY, tools=tools)
+        text = prompt_text(prompter, _HISTORY, tools=TOOLS)
         yield from (f"the prompt lacks {words!r}" for words in _SHOWN if words not in text)
         messages = [{"role": "assistant", "content": ANSWER, "reasoning_content": THOUGHT}]
-        if tools:
-            is_parallel = prompter.reply_format.calls.parallel
-            groups = [ARGUMENTS] if is_parallel else [[one] for one in ARGUMENTS]
-            messages += [calling(group, reasoning_content=THOUGHT) for group in groups]
+        is_parallel = prompter.reply_format.calls.parallel
+        groups = [ARGUMENTS] if is_parallel else [[one] for one in ARGUMENTS]
+        messages += [calling(group, reasoning_content=THOUGHT) for group in groups]
         for message in messages:
-            written, reader = round_trip(prompter, message, tools)
+            written, reader = round_trip(prompter, message)
             calls = [json.loads(call["function"]["arguments"]) for call in message.get("tool_calls", ())]
             wanted = (THOUGHT if THOUGHT in written else "", message["content"] or "", calls)
             got = (reader.reasoning, reader.content.strip(), [json.loads(call.arguments) for call in reader.calls])
@@ -60,23 +61,20 @@ def faults(prompter, tools):
         yield str(error)
 
 
-def main(paths):
+def main(folder, pattern=_KNOWN):
     names = {value: name for name, value in vars(formats).items() if isinstance(value, formats.CallFormat)}
     names[formats.HARMONY.calls] = "HARMONY"
     failures = 0
-    for path in map(Path, paths):
+    paths = [path for path in sorted(Path(folder).glob("*.jinja")) if re.search(pattern, path.stem, re.IGNORECASE)]
+    assert paths, "there are no templates"
+    for path in paths:
         prompter = prompter_with(path.read_text())
-        try:
-            prompt_text(prompter, [QUESTION], tools=TOOLS)
-            tools = TOOLS
-        except UsageError:
-            tools = ()
-        found = list(faults(prompter, tools))
+        found = list(faults(prompter))
         failures += bool(found)
-        calls = names[prompter.reply_format.calls] if tools else "no tools"
+        calls = names[prompter.reply_format.calls]
         print("FAIL" if found else "ok  ", path.stem, f"({calls})", *(f"\n       {fault[:420]}" for fault in found))
     return failures
 
 
 if __name__ == "__main__":
-    sys.exit(bool(main(sys.argv[1:])))
+    sys.exit(bool(main(*sys.argv[1:])))

@@ -52,7 +52,8 @@ class Model:
         """Answer a string (one user turn) or a list of chat messages, piece by piece.
 
         Options: `system`, `raw`, `max_tokens`, `ignore_eos`, `temperature`, `top_p`, `top_k`, `min_p`,
-        `repetition_penalty`, `frequency_penalty`, `presence_penalty`, `logit_bias`, `schema`, `stop` and `seed`.
+        `repetition_penalty`, `frequency_penalty`, `presence_penalty`, `logit_bias`, `schema`, `stop`, `seed`,
+        `reasoning_effort`, `chat_template_kwargs` and `tools`.
         What a prompt shares with the previous one and its answer is not computed again.
         """
         request = self._loader.request(prompt, GenerationOptions(**options))

@@ -41,7 +41,6 @@ class TokenIds(list[int]):
 class Prepared:
     tokens: list[int]
     reply: Reply
-    continues: bool  # whether the reply carries on the prompt's own text
 
 
 class Prompter:
@@ -71,7 +70,7 @@ class Prompter:
 
     def prepare(self, prompt: Prompt | TokenIds, options: GenerationOptions) -> Prepared:
         """A string is one user turn, unless `raw` is set or the model has no template; then it is text to continue."""
-        reply, continues = Reply(), True
+        reply = Reply(continues=True)
         if isinstance(prompt, TokenIds):
             tokens = self._checked_ids(prompt)
         elif isinstance(prompt, str) and options.system is None and (options.raw or not self.has_template):
@@ -85,11 +84,10 @@ class Prompter:
         else:
             text, reply = self._ask(prompt, options)
             tokens = self._tokenize(text, add_special_tokens=False)
-            continues = options.prefill and reply.phase != "start"
         if not tokens:
             raise UsageError("the prompt is empty.")
         self.check_known(max(tokens), "the prompt")
-        return Prepared(tokens, replace(reply, special=self._special), continues)
+        return Prepared(tokens, replace(reply, special=self._special))
 
     def count(self, prompt: Prompt, options: GenerationOptions) -> int:
         """The tokens of a chat, which may be too long for the context."""

@@ -26,7 +26,7 @@ class Answer:
             self.state.tokens += self.state.sampler.forced(prompt)[: max(0, limit - len(prompt) - 1)]
         self._request = request
         self._tokens: list[int] = []
-        before = prompt[-_SPACING_TOKENS:] if request.continues else ()
+        before = prompt[-_SPACING_TOKENS:] if request.reply.continues else ()
         self._reader = ReplyReader(request.reply, decode, request.stops, before)
         self._started = self._first = self._last = time.perf_counter() - cached.finding_s
         self._passes, self._bytes_read = pipeline.passes, pipeline.reader.bytes_read

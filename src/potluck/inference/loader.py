@@ -88,11 +88,12 @@ class Loader:
 
     def request(self, prompt: Prompt | TokenIds, options: GenerationOptions) -> Request:
         prepared = self.prompter.prepare(prompt, options)
-        tokens, continues, reply = prepared.tokens, prepared.continues, prepared.reply
         sampling = self._defaults.resolve(options.sampling)
         self._check_bias(sampling)
         end_tokens = frozenset() if options.ignore_eos else self.prompter.turn_ends(options, self._defaults.end_tokens)
-        request = Request(tokens, continues, sampling, options.max_tokens, options.stops, end_tokens, reply=reply)
+        request = Request(
+            prepared.tokens, sampling, options.max_tokens, options.stops, end_tokens, reply=prepared.reply
+        )
         return replace(request, grammar=self._grammars.compile(options, prepared, end_tokens))
 
     def load(self, workload: Workload | None = None, kept_prefixes: int = 1) -> Loaded:

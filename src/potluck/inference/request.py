@@ -20,7 +20,6 @@ class Request:
     """A prompt and its options, checked and ready to run."""
 
     tokens: list[int]
-    continues: bool  # whether the answer carries on the prompt's own text
     sampling: Sampling
     max_tokens: int | None
     stops: tuple[str, ...]

@@ -167,8 +167,10 @@ class RunFolder:
 
 def move_in(staging: Path, folder: Path) -> list[str]:
     """Move the staged files into `folder`, and return their names."""
-    names = sorted((path.name for path in staging.iterdir()), key=lambda name: (name in _LAST, name))
+    names = [path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()]
+    names.sort(key=lambda name: (name in _LAST, name))
     for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
         replace_file(staging / name, folder / name)
     sync_folder(folder)
     return names

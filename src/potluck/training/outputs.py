@@ -123,7 +123,7 @@ def write_text_settings(
     if added := [token for token in dict.fromkeys(end_tokens) if token is not None and token not in listed]:
         settings["eos_token_id"] = listed + added
     _write_json(folder / GENERATION_FILE, settings)
-    for path in folder.iterdir():
+    for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("ab") as file:
             os.fsync(file.fileno())
 

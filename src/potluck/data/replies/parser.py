@@ -20,7 +20,7 @@ class MarkerParser:
         self._phase = reply.phase if reply.format.reasoning or self._calls else "content"
         self._held = ""
         self._parts: list[Part] = []
-        self._follows_marker = reply.is_reasoning
+        self._follows_marker = reply.is_reasoning and not reply.continues
         self._closing = reply.format.content.closing if reply.format.content and reply.phase == "content" else ""
 
     @property

@@ -17,6 +17,7 @@ class Reply:
     format: ReplyFormat = field(default_factory=ReplyFormat)
     tools: Schemas = field(default_factory=dict)  # those that may be called
     phase: Phase = "start"  # where the prompt has left it
+    continues: bool = False  # whether it carries on words that are in the prompt
     special: Mapping[int, str] = field(default_factory=dict)  # the tokens that decoding leaves out, spelt out
 
     @property

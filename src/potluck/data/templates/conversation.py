@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from potluck.data.replies.calls import write_calls
-from potluck.data.replies.formats import ReplyFormat
+from potluck.data.replies.formats import HARMONY, ReplyFormat
 from potluck.data.replies.parts import ToolCall
 from potluck.data.replies.reply import Phase, Reply
 from potluck.data.templates.history import fit_messages, fit_tools, function_of, text_of
@@ -36,7 +36,8 @@ def ask(probes: Probes, messages: Sequence[Message], options: GenerationOptions)
     format = probes.format
     is_open = bool(format.reasoning and text.rstrip().endswith(format.reasoning.opening))
     phase: Phase = "reasoning" if is_open else "start"
-    if text_of(begun) or begun.get("reasoning_content"):
+    continues = bool(text_of(begun) or begun.get("reasoning_content"))
+    if continues:
         start, phase = _prefill(begun, format, is_open)
         text += start
     elif _thinks(options) is False and format.reasoning:
@@ -45,7 +46,7 @@ def ask(probes: Probes, messages: Sequence[Message], options: GenerationOptions)
         elif _cannot_switch(template, text, format):
             text += format.reasoning.opening + format.reasoning.closing
     functions = [] if options.tool_choice == "none" else [function_of(tool) for tool in options.tools]
-    return text, Reply(format, {one["name"]: one.get("parameters") or {} for one in functions}, phase)
+    return text, Reply(format, {one["name"]: one.get("parameters") or {} for one in functions}, phase, continues)
 
 
 def _render(probes: Probes, messages: Sequence[Message], tools: Tools, variables: dict[str, Any]) -> str:
@@ -99,7 +100,7 @@ def _cannot_switch(template: Template, text: str, format: ReplyFormat) -> bool:
     """Whether the model may reason, and only an empty reasoning in the prompt will keep it from that."""
     assert format.reasoning
     has_switch = not template.variables.isdisjoint(THINKING_SWITCHES)
-    is_closed = text.rstrip().endswith(format.reasoning.closing)
+    is_closed = format != HARMONY and text.rstrip().endswith(format.reasoning.closing)  # whose cue reads the same
     return format.reasoning.opening in template.source and not has_switch and not is_closed
 
 
