@@ -1,20 +1,13 @@
 import json
 
 import openai
-import pydantic
 import pytest
 import transformers
 
+from questions import AS_JSON, CAPITAL, HIGH_WATER, PARIS, TIDE, TIDE_TOOL, Capital
+
 BRIEF = {"model": "any", "temperature": 0, "max_tokens": 60, "reasoning_effort": "none"}
-CAPITAL = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
-TIDE = [{"role": "user", "content": "When is high water in Cork today? Use the tool."}]
-TOWN = {"type": "object", "properties": {"town": {"type": "string"}}, "required": ["town"]}
-TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Looks up high water.", "parameters": TOWN}}]
-
-
-class Capital(pydantic.BaseModel):
-    city: str
-    is_in_europe: bool
+TOOLS = [{"type": "function", "function": TIDE_TOOL}]
 
 
 @pytest.fixture(scope="module")
@@ -39,15 +32,14 @@ def test_a_tools_round_trip(chat, choice):
     assert asked.finish_reason == "tool_calls", asked.message
     (call,) = asked.message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("tide", {"town": "Cork"})
-    result = {"role": "tool", "tool_call_id": call.id, "content": "High water in Cork is at 11:47."}
+    result = {"role": "tool", "tool_call_id": call.id, "content": HIGH_WATER}
     (answered,) = chat.create(messages=[*TIDE, asked.message, result], tools=TOOLS, **BRIEF).choices
     assert "11:47" in (answered.message.content or ""), answered.message
 
 
 def test_a_schema(chat):
-    asked = [{"role": "user", "content": "Give the capital of France as JSON, with the keys city and is_in_europe."}]
-    (choice,) = chat.parse(messages=asked, response_format=Capital, **BRIEF).choices
-    assert choice.message.parsed == Capital(city="Paris", is_in_europe=True)
+    (choice,) = chat.parse(messages=AS_JSON, response_format=Capital, **BRIEF).choices
+    assert choice.message.parsed == PARIS
 
 
 def test_reasoning_is_kept_apart(chat, model):

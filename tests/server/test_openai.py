@@ -245,3 +245,18 @@ def test_the_template_gets_the_effort_and_its_own_variables(server, effort, thin
     extra = {"chat_template_kwargs": {"mood": "glad"}}
     usage = server.chat(messages=HELLO, max_tokens=1, reasoning_effort=effort, extra_body=extra, **GREEDY).usage
     assert usage.prompt_tokens == len(server.tokens(HELLO, mood="glad", enable_thinking=thinks))
+
+
+def test_a_schema_and_a_named_tool_bind_a_model_that_knows_neither(server):
+    schema = {"type": "object", "properties": {"a": {"enum": [7]}}, "required": ["a"], "additionalProperties": False}
+    asked = {"messages": HELLO, "reasoning_effort": "none"} | GREEDY
+    described = {"type": "json_schema", "json_schema": {"name": "seven", "schema": schema}}
+    assert json.loads(server.chat(response_format=described, **asked).choices[0].message.content) == {"a": 7}
+
+    tool = {"type": "function", "function": {"name": "add", "parameters": {"const": {"a": 7}}}}
+    (call,) = server.chat(tools=[tool], tool_choice=ADD, **asked).choices[0].message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("add", {"a": 7})
+
+    described["json_schema"]["schema"] = {"type": "no such type"}
+    with pytest.raises(openai.BadRequestError, match="schema"):
+        server.chat(response_format=described, **asked)

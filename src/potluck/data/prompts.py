@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 
 from potluck.checkpoint.safetensors import read_json
+from potluck.data.cuts import cut_text
 from potluck.data.replies.formats import ReplyFormat
 from potluck.data.replies.reply import Reply
 from potluck.data.templates.conversation import ask
@@ -92,8 +93,7 @@ class Prompter:
     def count(self, prompt: Prompt, options: GenerationOptions) -> int:
         """The tokens of a chat, which may be too long for the context."""
         text, _ = self._ask(prompt, options)
-        pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
-        return sum(1 for _ in self.encode_pieces(pieces))
+        return sum(1 for _ in self._tokens_by_pieces(text))
 
     @property
     def reply_format(self) -> ReplyFormat:
@@ -231,18 +231,25 @@ class Prompter:
             text.encode()
         except UnicodeEncodeError as error:
             raise UsageError("the prompt is not valid UTF-8 text.") from error
-        long = len(text) > _PIECE_CHARACTERS
-        if self.context and long:  # a text that is far too long is refused in pieces, which take little memory
+        if self.context and len(text) > _PIECE_CHARACTERS:  # one that is far too long is refused in little memory
             count = 0
             for start in range(0, len(text), _PIECE_CHARACTERS):
                 count += len(self._tokens(text[start : start + _PIECE_CHARACTERS], False))
                 if count > 2 * self.context:
                     raise self._too_long(f"more than {2 * self.context:,}")
-        with self.borrow(len(text) * _BYTES_A_CHARACTER) if long else nullcontext():
-            tokens = self._tokens(text, add_special_tokens)
+        tokens = self._tokens_in_room(text, True) if add_special_tokens else list(self._tokens_by_pieces(text))
         if self.context and len(tokens) >= self.context:
             raise self._too_long(f"{len(tokens):,}")
         return tokens
+
+    def _tokens_by_pieces(self, text: str) -> Iterator[int]:
+        for before, piece in cut_text(text, lambda near: self._tokens(near, False), _PIECE_CHARACTERS):
+            yield from self._tokens_in_room(before + piece, False)[len(self._tokens(before, False)) :]
+
+    def _tokens_in_room(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Making room waits for the end of a pass, and pushes out weights."""
+        with self.borrow(len(text) * _BYTES_A_CHARACTER) if len(text) > 2 * _PIECE_CHARACTERS else nullcontext():
+            return self._tokens(text, add_special_tokens)
 
     def _checked_ids(self, tokens: TokenIds) -> list[int]:
         known = min(self.vocabulary, len(self.tokenizer))
