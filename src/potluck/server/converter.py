@@ -4,15 +4,13 @@ from dataclasses import replace
 from functools import lru_cache
 
 from potluck.data.prompts import Prompt, TokenIds
-from potluck.errors import ContextLengthError, UsageError
+from potluck.errors import ContextLengthError
 from potluck.inference.loader import Loader
 from potluck.inference.request import Request
 from potluck.options import GenerationOptions
 from potluck.server.dialects.dialect import ModelFacts
-from potluck.server.dialects.query import Query, tool
+from potluck.server.dialects.query import Query
 from potluck.server.transcriber import Echo, Transcriber
-
-_SOME_TOOL = tool("look", "Looks.", {"type": "object", "properties": {}})
 
 
 class Converter:
@@ -27,7 +25,7 @@ class Converter:
         template = prompter.tokenizer.get_chat_template() if prompter.has_template else None
         family = self._loader.files.meta.config.model_type
         reasons = prompter.reply_format.reasoning is not None
-        return ModelFacts(name, family, prompter.context, size_bytes, template, self._takes_tools(), reasons)
+        return ModelFacts(name, family, prompter.context, size_bytes, template, prompter.has_template, reasons)
 
     def prepare(self, query: Query) -> tuple[list[Request], list[Transcriber]]:
         """A request for each choice, and what turns its outputs into events."""
@@ -73,13 +71,6 @@ class Converter:
         if not isinstance(prompt, str):
             prompt = self._prompter.tokenizer.decode(request.tokens, clean_up_tokenization_spaces=False)
         return Echo(str(prompt), request.tokens[0], request.prompt_scores)
-
-    def _takes_tools(self) -> bool:
-        try:
-            self._loader.request([{"role": "user", "content": "Hello"}], GenerationOptions(tools=[_SOME_TOOL]))
-        except UsageError as error:
-            return isinstance(error, ContextLengthError)
-        return True
 
 
 def _prompts(query: Query) -> list[Prompt | TokenIds]:
