@@ -216,22 +216,22 @@ def test_an_echo_scores_the_end_token_as_lm_eval_drops_the_last_score(server):
 
 
 def test_reasoning_and_calls_are_kept_apart_whole_and_streamed(server):
-    calls = "".join(f'<tool_call>{{"name":"add","arguments":{{"a":{a}}}}}</tool_call>' for a in (1, 2))
+    one, two = (f'<tool_call>\n{{"name": "add", "arguments": {{"a": {a}}}}}\n</tool_call>' for a in (1, 2))
     asked = {"messages": [{"role": "user", "content": "?"}], "tools": [ADD]} | GREEDY
-    with server.saying(f"<think>Hm</think>So{calls}<|end|>", len(server.tokens(asked["messages"], tools=[ADD]))):
+    start = len(server.tokens(asked["messages"], tools=[ADD]))
+    with server.saying(f"<think>Hm</think>So{one}{two}<|end|>", start):
         whole = server.chat(**asked)
         with server.client.chat.completions.stream(stream_options={"include_usage": True}, **asked) as stream:
             streamed = stream.get_final_completion()
-        single = server.chat(parallel_tool_calls=False, **asked)
-    for reply, numbers in ((whole, [1, 2]), (streamed, [1, 2]), (single, [1])):
+    for reply in (whole, streamed):
         message = reply.choices[0].message
         assert (message.reasoning_content, message.content, reply.choices[0].finish_reason) == (
             "Hm",
             "So",
             "tool_calls",
         )
-        assert [json.loads(call.function.arguments)["a"] for call in message.tool_calls] == numbers
-        assert len({call.id for call in message.tool_calls}) == len(numbers)
+        assert [json.loads(call.function.arguments)["a"] for call in message.tool_calls] == [1, 2]
+        assert len({call.id for call in message.tool_calls}) == 2
         assert len("Hm") <= reply.usage.completion_tokens_details.reasoning_tokens <= len("<think>Hm</think>")
 
 
@@ -249,13 +249,15 @@ def test_the_template_gets_the_effort_and_its_own_variables(server, effort, thin
 
 def test_a_schema_and_a_named_tool_bind_a_model_that_knows_neither(server):
     schema = {"type": "object", "properties": {"a": {"enum": [7]}}, "required": ["a"], "additionalProperties": False}
-    asked = {"messages": HELLO, "reasoning_effort": "none"} | GREEDY
+    (never,) = server.tokenizer.encode("h")  # or random weights may open a reasoning that has no end
+    asked = {"messages": HELLO, "logit_bias": {str(never): -100}} | GREEDY
     described = {"type": "json_schema", "json_schema": {"name": "seven", "schema": schema}}
     assert json.loads(server.chat(response_format=described, **asked).choices[0].message.content) == {"a": 7}
 
-    tool = {"type": "function", "function": {"name": "add", "parameters": {"const": {"a": 7}}}}
-    (call,) = server.chat(tools=[tool], tool_choice=ADD, **asked).choices[0].message.tool_calls
-    assert (call.function.name, json.loads(call.function.arguments)) == ("add", {"a": 7})
+    for choice in (ADD, "required"):
+        reply = server.chat(tools=[ADD], tool_choice=choice, parallel_tool_calls=False, **asked)
+        calls = reply.choices[0].message.tool_calls or ()
+        assert [(call.function.name, call.function.arguments) for call in calls] == [("add", "{}")], reply
 
     described["json_schema"]["schema"] = {"type": "no such type"}
     with pytest.raises(openai.BadRequestError, match="schema"):

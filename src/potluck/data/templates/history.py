@@ -14,6 +14,8 @@ from potluck.errors import UsageError
 Turn = dict[str, Any]
 
 _ID_CHARACTERS = 9  # Mistral's templates take no other length
+# Without this, a small model whose template has no place for results tends to make the same call again.
+_AFTER_RESULTS = "That is the tool's response. Use it to answer in plain words, unless you need another call."
 
 
 def fit_messages(messages: Sequence[Message], probes: Probes) -> list[Turn]:
@@ -104,6 +106,8 @@ def _fit_exchange(first: Turn, results: list[Turn], probes: Probes) -> Iterator[
         yield first | {"tool_calls": [call for call, _ in group]}
         first = {"role": "assistant", "content": ""}
         yield from (one if probes.takes_results else _as_user(one) for _, own in group for one in own)
+    if results and not probes.takes_results:
+        yield {"role": "user", "content": _AFTER_RESULTS}
 
 
 def _paired(calls: Sequence[Any], results: list[Turn], probes: Probes) -> list[tuple[Turn, list[Turn]]]:
