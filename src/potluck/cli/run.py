@@ -5,7 +5,6 @@ import itertools
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -49,9 +48,7 @@ def main(
         raise UsageError("--columns is for a file. Give one with --prompts.")
     if prompts:
         rows = terminal.cleanup.enter_context(open_prompts(prompts, terminal.warn, parse_columns(columns)))
-        first = list(itertools.islice(rows, 2))
-        if len(first) > 1 and spec.draft == "auto":  # a batch makes better use of the memory
-            spec = replace(spec, draft="none")
+        first = list(itertools.islice(rows, 1))  # a file that cannot be read is refused before the download
         loader = start.open_loader(spec, resources, terminal)
         return _answer_all(terminal, loader, itertools.chain(first, rows), generation)
     text = _read_prompt(prompt)

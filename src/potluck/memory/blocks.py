@@ -28,8 +28,9 @@ class Block:
 class BlockStore:
     """Blocks of up to `block_bytes`. Like weights they are read in a cycle, so those that came first stay in memory."""
 
-    def __init__(self, levels: Levels, block_bytes: int) -> None:
+    def __init__(self, levels: Levels, block_bytes: int, displaces: bool = False) -> None:
         self.block_bytes = block_bytes
+        self._displaces = displaces  # whether other stores' blocks spill before its own
         self._levels = levels
         self._blocks: dict[Block, None] = {}  # in order of age
         self._held = [0] * len(levels)
@@ -102,6 +103,17 @@ class BlockStore:
         block.size_bytes = end
         return block
 
+    def read_spilled(self, block: Block, memory: torch.Tensor, size_bytes: int) -> None:
+        """Copy the start of a block on the disk into aligned memory. Any thread may."""
+        assert self._spill and block.extent is not None
+        self._spill.read_into(block.extent, memory, size_bytes)
+
+    def write_back(self, block: Block, memory: torch.Tensor, offset: int) -> None:
+        """Store what such a copy has gained from `offset` on, after `extend`."""
+        assert self._spill and block.extent is not None
+        if offset < block.size_bytes:
+            self._spill.write_from(block.extent, memory, offset, block.size_bytes)
+
     def clear(self) -> None:
         """Drop every block. This is safe after an exception at any point."""
         self._blocks.clear()
@@ -147,6 +159,9 @@ class BlockStore:
 
     def _take(self, level: int, size_bytes: int) -> torch.Tensor | None:
         tier, device = self._levels[level]
+        for store in tier.stores if self._displaces else ():
+            if store is not self and not tier.make_room(size_bytes):
+                store.shed(tier, size_bytes)
         if not tier.make_room(size_bytes):
             return None
         memory = allocate(size_bytes) if in_ram(device) else torch.empty(size_bytes, dtype=torch.uint8, device=device)

@@ -39,24 +39,33 @@ class SpillFile:
 
     def read(self, extent: int, stop: int, start: int = 0) -> torch.Tensor:
         """Some of an extent's bytes. They are valid until the next read or write."""
-        self._load(extent, start - start % ALIGNMENT, round_up(stop, ALIGNMENT))
+        self._load(extent, start - start % ALIGNMENT, round_up(stop, ALIGNMENT), self.buffer)
         return self.buffer[start:stop]
 
     def write(self, extent: int, offset: int, data: torch.Tensor) -> None:
         """Write bytes from any device at `offset`. What follows them in the extent is lost."""
         start, end = offset - offset % ALIGNMENT, offset + len(data)
         if start < offset:
-            self._load(extent, start, start + ALIGNMENT)
+            self._load(extent, start, start + ALIGNMENT, self.buffer)
         self.buffer[offset:end] = data
+        self.write_from(extent, self.buffer, offset, end)
+
+    def read_into(self, extent: int, memory: torch.Tensor, size_bytes: int) -> None:
+        """The start of an extent, straight into aligned memory. Any thread may."""
+        self._load(extent, 0, round_up(size_bytes, ALIGNMENT), memory)
+
+    def write_from(self, extent: int, memory: torch.Tensor, start: int, stop: int) -> None:
+        """Part of an extent, from aligned memory that holds all of it up to there. Any thread may."""
+        start -= start % ALIGNMENT
         with explained():
-            self._file.write(extent * self._extent_bytes + start, self.buffer[start : round_up(end, ALIGNMENT)])
+            self._file.write(extent * self._extent_bytes + start, memory[start : round_up(stop, ALIGNMENT)])
 
     def close(self) -> None:
         self._file.close()
 
-    def _load(self, extent: int, start: int, end: int) -> None:
+    def _load(self, extent: int, start: int, end: int, memory: torch.Tensor) -> None:
         with explained():
-            if self._file.read(extent * self._extent_bytes + start, self.buffer[start:end], end - start) < end - start:
+            if self._file.read(extent * self._extent_bytes + start, memory[start:end], end - start) < end - start:
                 raise OSError(errno.EIO, "the file is shorter than what was written")
 
 

@@ -151,6 +151,13 @@ class KVCache:
         addresses = [block.memory.data_ptr() for block in found if block.memory is not None]
         return addresses if len(addresses) == len(found) else None
 
+    def blocks_of(self, run: Run, layer: Hashable) -> list[tuple[Block, int]]:
+        """A layer's blocks, each with the bytes that it had before this run."""
+        table = self._sequences[run.sequence].tables[layer]
+        rows = table.block_rows
+        old_rows = (min(rows, max(0, run.start - index * rows)) for index in range(len(table.blocks)))
+        return [(block, count * table.row_bytes) for block, count in zip(table.blocks, old_rows, strict=True)]
+
     def read(self, run: Run, layer: Hashable, first_slot: int) -> Iterator[tuple[int, torch.Tensor]]:
         """The blocks from the one with `first_slot` on: each one's first slot, and its bytes as (slots, row_bytes)."""
         table = self._sequences[run.sequence].tables[layer]

@@ -63,7 +63,7 @@ class LocalStage:
     ) -> None:
         layers, accelerator = weights.placement.layers, weights.placement.accelerator
         self.layers, self.weights, self.accelerator = layers, weights, accelerator
-        self.store = store or KVCache(BlockStore(weights.levels, max(weights.tile_bytes, info.kv_bytes)), HOST)
+        self.store = store or KVCache(_open_blocks(weights, info), HOST)
         self._meta, self._hooks, self._info, self._tier = meta, hooks, info, weights.placement.tier
         self._state_bytes = sum(info.layers[index].fixed_bytes for index in layers if meta.recurrent[index])
         self._recurrence = Recurrence(meta, layers)
@@ -203,3 +203,10 @@ class LocalStage:
             return self._hooks.run_layer(index, hidden, call, NoCache(call.named.get("position_ids")))
         finally:
             attention_in_use.reset(token)
+
+
+def _open_blocks(weights: Weights, info: ModelInfo) -> BlockStore:
+    """A draft model reads its small KV cache several times a step, so that grows in small steps and spills last."""
+    if weights.placement.pinned:
+        return BlockStore(weights.levels, budget.least_tile_bytes(info), displaces=True)
+    return BlockStore(weights.levels, max(weights.tile_bytes, info.kv_bytes))

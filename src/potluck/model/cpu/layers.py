@@ -20,6 +20,7 @@ from potluck.model.experts import PagedExperts
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.kv_cache import KVCache, Run
 from potluck.model.meta_model import MetaModel
+from potluck.model.spilled_layers import SpilledLayers
 from potluck.model.weights import Weights
 
 _KEPT_SCRIPTS = 16
@@ -49,16 +50,23 @@ class FusedLayers:
         self._scripts = Scripts(weights, self._write, _KEPT_SCRIPTS)
         self._runs: Sequence[Run] = ()
         self._spilled: set[int] = set()
+        self._brought = SpilledLayers(store, weights.placement.tier, self._row_bytes)
 
     def forward(self, layers: range, runs: Sequence[Run], hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         script = self._scripts.get(len(batch), layers.start, layers.stop)
         hidden = hidden.clone(memory_format=torch.contiguous_format)
         rotary, _kept = self._rotary.rows(batch)
-        tables = TokenTables(self._store, runs, layers, self._row_bytes, batch.positions, rotary)
-        self._runs, self._spilled = runs, tables.spilled
-        script.run([hidden.data_ptr(), *tables.variables], pausing=bool(tables.spilled))
+        with self._brought.running(runs):
+            brought_in = partial(self._brought_in, runs)
+            tables = TokenTables(self._store, runs, layers, self._row_bytes, batch.positions, rotary, brought_in)
+            self._runs, self._spilled = runs, tables.spilled
+            self._brought.move_on()
+            script.run([hidden.data_ptr(), *tables.variables], pausing=self._brought.has_spilled)
         self._runs = ()
         return hidden
+
+    def _brought_in(self, runs: Sequence[Run], index: int) -> list[int] | None:
+        return self._brought.addresses(runs, index, self._rules[index].window)
 
     def _write(self, script: Script, start: int, stop: int) -> None:
         """Each part leaves a change, which the step that norms the next part's input adds to the hidden state."""
@@ -92,6 +100,7 @@ class FusedLayers:
         heads = (qkv, width * 4, TABLE, self._heads, self._groups, size)
         cache = (blocks, self._store.block_rows(self._row_bytes))
         script.project(x, shape.qkv, qkv)
+        script.pause(partial(self._await_blocks, script, len(script), index))
 
         turn = self._rotary.turns[index] if shape.rotates else Turn(0, 0)
         is_whole = shape.head_norms[0] is not None and len(shape.head_norms[0].weight) > size
@@ -107,8 +116,16 @@ class FusedLayers:
         script.pause(partial(self._attend_spilled, script, len(script), index, qkv, attended))
         script.project(attended, [shape.o], out)
 
+    def _await_blocks(self, script: Script, step: int, index: int) -> None:
+        if self._brought.is_next(index):
+            script.program.run(step)
+            self._brought.wait()
+
     def _attend_spilled(self, script: Script, step: int, index: int, qkv: Variable, out: Variable) -> None:
-        """The kernels leave out a layer whose KV cache is partly on the disk."""
+        """The kernels leave out a layer whose KV cache is partly on the disk, unless it has been brought in."""
+        if self._brought.is_next(index):
+            script.program.run(step)
+            self._brought.move_on()
         if index not in self._spilled:
             return
         script.program.run(step)

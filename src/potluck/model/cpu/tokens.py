@@ -1,7 +1,7 @@
 """The tables by which kernels find a pass's tokens and their KV cache. `backends/cpu/steps` has their layout."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from potluck.backends.cpu.program import Variable
 from potluck.backends.cpu.target import PANEL
@@ -28,6 +28,7 @@ class TokenTables:
         row_bytes: int,
         positions: Sequence[int],
         rotary: Sequence[int],
+        brought_in: Callable[[int], list[int] | None],
     ) -> None:
         block_rows, blocks = store.block_rows(row_bytes), 0
         table: list[int] = []
@@ -45,11 +46,11 @@ class TokenTables:
                     panels += (first, count)
             blocks += -(-run.stop // block_rows)
 
-        self.spilled: set[int] = set()  # the layers that have a block on the disk
+        self.spilled: set[int] = set()  # the layers that attend to blocks on the disk
         words = table + singles + panels
         first_list = len(words)
         for index in layers:
-            addresses = store.rows_in_place(runs, (index, 0), row_bytes)
+            addresses = store.rows_in_place(runs, (index, 0), row_bytes) or brought_in(index)
             words += addresses or [0] * blocks
             if not addresses:
                 self.spilled.add(index)
