@@ -7,6 +7,8 @@ import torch
 from bench import (
     adapting,
     batch,
+    clients,
+    gap,
     decode,
     distant,
     divergence,
@@ -41,7 +43,7 @@ from bench import (
 
 MODULES = (decode, prompt, large, drafting, memory, resident, files, perplexity, batch, experts, lora, full, scaling)
 MODULES += (pooled, distant, jointly, soak, merging, volunteering, adapting, fortnight, serving, planning, starting)
-MODULES += (formats, divergence, first_token, repacking, policies, schemas, prefix)
+MODULES += (formats, divergence, first_token, repacking, policies, schemas, prefix, clients, gap)
 BENCHMARKS = {module.__name__.removeprefix("bench."): module for module in MODULES}
 CAPS = {"1024": 1024, "2560": 2560, "none": None}
 PEERS = ("llama.cpp", "accelerate")
@@ -58,8 +60,8 @@ parser.add_argument("--windows", type=int, default=2, help=f"of {divergence.WIND
 parser.add_argument("--shapes", nargs="+", choices=first_token.SHAPES, default=first_token.SHAPES)
 parser.add_argument("--containers", nargs="+", choices=first_token.CONTAINERS, default=first_token.CONTAINERS)
 parser.add_argument("--caps", nargs="+", choices=CAPS, default=CAPS, help="in MiB, for decode and drafting")
-parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="for decode, drafting and memory")
-parser.add_argument("--baseline", type=Path, help="for memory: another checkout of potluck, which takes turns too")
+parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="for decode, drafting, memory and clients")
+parser.add_argument("--baseline", type=Path, help="for memory, clients and gap: another checkout of potluck, which takes turns too")
 parser.add_argument("--eval-tokens", type=int, default=8192, help="of the text, for perplexity")
 parser.add_argument("--rounds", type=int, default=3, help="turns that each tool gets, or seeds for merging")
 parser.add_argument("--attack-seeds", type=int, help="of those seeds, for each attack in merging (default: all)")

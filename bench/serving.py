@@ -6,16 +6,17 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 
 from bench import report
 from bench.cap import capped, drop_from_page_cache
 from bench.pools import POTLUCK, Party
-from bench.tools import Tools
+from bench.tools import WORK, Tools
 
 _CLIENTS, _CAP_MIB, _SMALL_CAP_MIB, _REQUESTS = 8, 1536, 1024, 1000
-_GREEDY = {"model": "", "temperature": 0, "extra_body": {"ignore_eos": True}}
+GREEDY = {"model": "", "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 
 def run(options: Namespace) -> None:
@@ -24,11 +25,15 @@ def run(options: Namespace) -> None:
 
 
 @contextlib.contextmanager
-def _served(tools: Tools, cap_mib: int) -> Iterator[tuple[openai.OpenAI, Party]]:
+def served(
+    tools: Tools, cap_mib: int, draft: str = "none", checkout: Path | None = None
+) -> Iterator[tuple[openai.OpenAI, Party]]:
+    """With a `checkout` it is that one's potluck, with its own cache."""
+    variables = [f"PYTHONPATH={checkout / 'src'}", f"POTLUCK_CACHE={WORK / 'baseline-cache'}"] if checkout else []
     drop_from_page_cache(tools.files)
     with capped(cap_mib) as prefix:
-        command = [*prefix, *POTLUCK, "serve", tools.folder, "--listen", "127.0.0.1:0", "--ram", f"{cap_mib}MiB"]
-        server = Party([*command, "--draft", "none", "--device", "cpu"])
+        command = [*prefix, "env", *variables, *POTLUCK, "serve", tools.folder, "--listen", "127.0.0.1:0"]
+        server = Party([*command, "--ram", f"{cap_mib}MiB", "--draft", draft, "--device", "cpu"])
         try:
             while not server.said("/v1"):
                 assert server.process.poll() is None, server.lines
@@ -40,12 +45,12 @@ def _served(tools: Tools, cap_mib: int) -> Iterator[tuple[openai.OpenAI, Party]]
 
 def _share(tools: Tools, tokens: int) -> None:
     rates = []
-    with _served(tools, _CAP_MIB) as (client, server), ThreadPoolExecutor(_CLIENTS) as threads:
+    with served(tools, _CAP_MIB) as (client, server), ThreadPoolExecutor(_CLIENTS) as threads:
 
         def ask(number: int) -> int:
             messages = [{"role": "user", "content": f"Tell me about the number {number}."}]
             return client.chat.completions.create(
-                messages=messages, max_tokens=tokens, **_GREEDY
+                messages=messages, max_tokens=tokens, **GREEDY
             ).usage.completion_tokens
 
         for numbers in ([_CLIENTS], range(_CLIENTS)):
@@ -58,12 +63,12 @@ def _share(tools: Tools, tokens: int) -> None:
 
 
 def _endure(tools: Tools) -> None:
-    with _served(tools, _SMALL_CAP_MIB) as (client, server), ThreadPoolExecutor(_CLIENTS) as threads:
+    with served(tools, _SMALL_CAP_MIB) as (client, server), ThreadPoolExecutor(_CLIENTS) as threads:
 
         def is_lost(number: int) -> bool:
             chance = random.Random(number)
             text, count, abandoned = f"{number} is", chance.randint(1, 8), not number % 10
-            named = _GREEDY | {"max_tokens": 999 if abandoned else count, "stream": abandoned or chance.random() < 0.5}
+            named = GREEDY | {"max_tokens": 999 if abandoned else count, "stream": abandoned or chance.random() < 0.5}
             named |= {"stream_options": {"include_usage": True}} if named["stream"] else {}
             if chance.random() < 0.3:
                 answer = client.chat.completions.create(messages=[{"role": "user", "content": text}], **named)
