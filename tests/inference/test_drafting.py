@@ -132,6 +132,13 @@ def test_nodes_go_to_the_sequences_that_gain_most_and_a_full_batch_gets_none():
     assert not DraftBudget(controller, 48, 48).choose([chain(0.5)] * 48, spent_s=0)[0]
 
 
+def test_a_trees_likeliest_path_comes_first():
+    tree = Tree()
+    for token, (parent, chance) in enumerate([(-1, 0.6), (-1, 0.4), (0, 0.5), (1, 0.5), (2, 0.5), (2, 0.1)]):
+        tree.add(token, parent, chance)
+    assert tree.only([0, 1, 2, 3, 4]).paths() == [[], [0], [0, 2], [0, 2, 4], [1], [1, 3]]
+
+
 def test_a_chunk_of_a_prompt_stretches_a_step_by_a_bounded_factor():
     def step_s(rows):
         return math.hypot(1, rows * 0.05)  # a long context makes each row dearer than it was first measured

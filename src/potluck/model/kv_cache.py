@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -43,6 +44,9 @@ class BlockTable:
     blocks: list[Block] = field(default_factory=list)
     stride: int = 1
     note: tuple[Any, ...] = ()  # plain data, which its layer needs to make sense of the rows
+
+    def block_of(self, row: int) -> int:
+        return row // self.block_rows
 
 
 @dataclass(frozen=True)
@@ -248,14 +252,17 @@ class KVCache:
     def _compact(self, tables: Sequence[BlockTable], unmoved: int, moved: Sequence[int]) -> None:
         """Leave the first `unmoved` rows, followed by those in the slots `moved`."""
         for table in tables:
-            rows = [self._row(table, slot) for slot in moved]
+            rows = [self._slot_rows(table, list(slots)) for _, slots in groupby(moved, table.block_of)]
             self._truncate(table, unmoved // table.stride)
             if rows:
-                self._write(table, unmoved, torch.stack(rows))
+                self._write(table, unmoved, torch.cat(rows))
 
-    def _row(self, table: BlockTable, slot: int) -> torch.Tensor:
-        index, row = divmod(slot, table.block_rows)
-        return self.blocks.read(table.blocks[index]).view(-1, table.row_bytes)[row].to(self.backend.device, copy=True)
+    def _slot_rows(self, table: BlockTable, slots: Sequence[int]) -> torch.Tensor:
+        """A copy of some rows of one block, ascending. If it is on the disk, only their span is read."""
+        start = slots[0] % table.block_rows * table.row_bytes
+        stop = start + (slots[-1] - slots[0] + 1) * table.row_bytes
+        span = self.blocks.read(table.blocks[table.block_of(slots[0])], start, stop).view(-1, table.row_bytes)
+        return torch.stack([span[slot - slots[0]] for slot in slots]).to(self.backend.device)
 
     def _truncate(self, table: BlockTable, length: int) -> None:
         """Free the blocks past `length`. Stale rows in the last one are replaced by the next write."""

@@ -30,9 +30,15 @@ class Tree:
         return len(self.nodes) - 1
 
     def only(self, indices: Sequence[int]) -> "Tree":
-        """A tree of some of the nodes, among which parents come before their children."""
+        """A tree of some of the nodes, which are given from the likeliest down.
+
+        It is numbered depth first, so its likeliest path lies in the KV cache as text does, and need not be moved.
+        """
+        ranks: dict[int, tuple[int, ...]] = {ROOT: ()}  # of each node's ancestors and itself
+        for rank, index in enumerate(indices):
+            ranks[index] = (*ranks[self.nodes[index].parent], rank)
         tree, places = Tree(self.calibration), {ROOT: ROOT}
-        for index in indices:
+        for index in sorted(indices, key=ranks.__getitem__):
             node = self.nodes[index]
             places[index] = tree.add(node.token, places[node.parent], node.draft_prob)
         return tree
