@@ -8,7 +8,6 @@ from bench import (
     adapting,
     batch,
     clients,
-    gap,
     decode,
     distant,
     divergence,
@@ -19,6 +18,7 @@ from bench import (
     formats,
     fortnight,
     full,
+    gap,
     jointly,
     large,
     lora,
@@ -61,7 +61,9 @@ parser.add_argument("--shapes", nargs="+", choices=first_token.SHAPES, default=f
 parser.add_argument("--containers", nargs="+", choices=first_token.CONTAINERS, default=first_token.CONTAINERS)
 parser.add_argument("--caps", nargs="+", choices=CAPS, default=CAPS, help="in MiB, for decode and drafting")
 parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="for decode, drafting, memory and clients")
-parser.add_argument("--baseline", type=Path, help="for memory, clients and gap: another checkout of potluck, which takes turns too")
+parser.add_argument(
+    "--baseline", type=Path, help="for memory, clients and gap: another checkout of potluck, which takes turns too"
+)
 parser.add_argument("--eval-tokens", type=int, default=8192, help="of the text, for perplexity")
 parser.add_argument("--rounds", type=int, default=3, help="turns that each tool gets, or seeds for merging")
 parser.add_argument("--attack-seeds", type=int, help="of those seeds, for each attack in merging (default: all)")

@@ -34,5 +34,7 @@ def run(options: Namespace) -> None:
 def in_all(results: list[dict]) -> float:
     """Tokens a second, from the earliest first token to the last token of all. With drafts, some answers end sooner."""
     counts = [len(result["token_ids"]) - 1 for result in results]
-    ends = [one["first_token_s"] + count / one["decode_tokens_per_s"] for one, count in zip(results, counts, strict=True)]
+    ends = [
+        one["first_token_s"] + count / one["decode_tokens_per_s"] for one, count in zip(results, counts, strict=True)
+    ]
     return sum(counts) / (max(ends) - min(result["first_token_s"] for result in results))

@@ -38,7 +38,10 @@ def beside_an_answer(client: openai.OpenAI, text: str) -> tuple[float, float, in
     messages = [{"role": "user", "content": PROMPTS["story"]}]
     times: list[float] = []
     reading: Future[tuple[float, float]] | None = None
-    with ThreadPoolExecutor(1) as thread, client.chat.completions.create(messages=messages, stream=True, **GREEDY) as pieces:
+    with (
+        ThreadPoolExecutor(1) as thread,
+        client.chat.completions.create(messages=messages, stream=True, **GREEDY) as pieces,
+    ):
         for _ in pieces:
             times.append(time.perf_counter())
             if len(times) == _PIECES_BEFORE:

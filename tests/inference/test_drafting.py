@@ -139,18 +139,17 @@ def test_a_trees_likeliest_path_comes_first():
     assert tree.only([0, 1, 2, 3, 4]).paths() == [[], [0], [0, 2], [0, 2, 4], [1], [1, 3]]
 
 
-def test_a_chunk_of_a_prompt_stretches_a_step_by_a_bounded_factor():
-    def step_s(rows):
-        return math.hypot(1, rows * 0.05)  # a long context makes each row dearer than it was first measured
-
+def test_a_chunk_stretches_a_step_by_a_bounded_factor_and_does_not_shrink_with_its_context():
     controller = DraftController(64)
-    controller.record_prompt(100, math.hypot(1, 100 * 0.02))
+    controller.record_prompt(20, math.hypot(1, 20 * 0.02))
     assert controller.prompt_rows(1, 1024) == 0
-    controller.record_pass(1, step_s(1))
+    controller.record_pass(1, 1)
     for _ in range(3):
         rows = 1 + controller.prompt_rows(1, 1024)
-        controller.record_prompt(rows, step_s(rows))
-    assert 2 < step_s(rows) < 3.1
+        controller.record_prompt(rows, math.hypot(1, rows * 0.02))
+    assert 3 < math.hypot(1, rows * 0.02) < 4.1
+    controller.record_prompt(rows, 10)
+    assert 1 + controller.prompt_rows(1, 1024) >= rows
     assert controller.prompt_rows(1, 32) == 31
 
 

@@ -13,7 +13,7 @@ from potluck.units import round_up
 # Rows in a pass. Kernels work on 3 or 16 tokens at a time, so sizes between these cost as much as the next one.
 _SIZES = (1, 2, 3, 6, 9, 12, 16, 32, 48, 64)
 _PANEL = 16
-_STRETCH = 3  # a pass with prompts may last this many times as long as the answers' own, which hides its reading
+_STRETCH = 4  # the arithmetic of a pass with prompts may last this many times the answers' own pass
 _UNNOTICED_S = 0.25  # or this long
 _REMEMBERED_PASSES = 24
 _DECAY = 0.95  # of the counts of expected and accepted tokens, in each pass
@@ -31,7 +31,7 @@ class Timing:
         # Rows and seconds are kept divided by the reach, so that one straight line fits their squares.
         self._passes: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED_PASSES)
         self._prompt: tuple[float, float] | None = None
-        self._reading_s = self._row_s = self._prompt_row_s = 0.0
+        self._reading_s = self._row_s = self._least_row_s = 0.0
 
     @property
     def known(self) -> bool:
@@ -45,7 +45,7 @@ class Timing:
         if rows >= 8:
             self._prompt = rows / self._reach(rows), seconds / self._reach(rows)
         if rows >= _PANEL:
-            self._prompt_row_s = seconds / rows
+            self._least_row_s = min(self._least_row_s or math.inf, seconds / rows)
 
     def record_pass(self, rows: int, seconds: float) -> None:
         """Record a pass and refit: least squares on relative errors, for seconds squared against rows squared."""
@@ -85,13 +85,13 @@ class DraftController(Timing):
         """The tokens of prompts that a pass of at most `most_rows` should add to the answers' rows.
 
         There are none until the answers' own time is known. A mixture's chunk reads nearly all the experts, so it must
-        be long enough to pay for those.
+        be long enough to pay for those. Nor does a chunk shrink as its context grows, since each one reads that again.
         """
         if not self.known:
             return 0
         plain_s = max(self.seconds(taken_rows), self._reach(most_rows) * self._reading_s)
         step_s = max(_STRETCH * plain_s, _UNNOTICED_S)
-        rows = min(int(step_s / (self._prompt_row_s or self._row_s)), most_rows) // _PANEL * _PANEL
+        rows = min(int(step_s / (self._least_row_s or self._row_s)), most_rows) // _PANEL * _PANEL
         return max(rows, _padded(taken_rows + _PANEL // 2)) - taken_rows
 
 
