@@ -38,7 +38,8 @@ class GrammarCompiler:
         self, options: GenerationOptions, prompt: Prepared, end_tokens: frozenset[int]
     ) -> Callable[[], Constraint] | None:
         """What starts the constraint of each answer, unless the answer is free."""
-        structure = structure_of(options, prompt.reply, self._prompter.tokenizer.decode(prompt.tokens[-_CUE_TOKENS:]))
+        cue = self._prompter.tokenizer.decode(prompt.tokens[-_CUE_TOKENS:], clean_up_tokenization_spaces=False)
+        structure = structure_of(options, prompt.reply, cue)
         if not structure:
             return None
         ends = [token for token in end_tokens if 0 <= token < self._prompter.vocabulary]
