@@ -166,6 +166,19 @@ def test_a_template_with_no_field_for_reasoning_gets_it_in_the_content():
     assert "assistant:<think>\nHm.\n</think>\nYes.<|over|>" in prompt
 
 
+def test_a_system_message_that_only_a_last_question_carries_is_not_lost_after_a_result():
+    body = "{{ messages[0].content if loop.last and m.role == 'user' }}{{ m.content if m.role != 'system' }}"
+    own = prompter_with(turns(f"<tool_call>{OBJECT}</tool_call>", body=body))
+    asked = [{"role": "system", "content": "first rule"}, QUESTION]
+    assert prompt_text(own, asked) == own.render(asked, cue=True)
+    assert "first rule" in prompt_text(own, [*asked, calling([{"town": "Cork"}]), result(0)], tools=TOOLS)
+
+
+def test_a_raw_prompt_cannot_have_tools():
+    with pytest.raises(UsageError, match="cannot have tools"):
+        prompter("HERMES").prepare("Hi", GenerationOptions(raw=True, tools=TOOLS))
+
+
 def test_a_template_that_needs_tools_takes_them():
     own = prompter_with(turns(head="{% for tool in tools %}{{ tool.function.name }}{% endfor %}"))
     assert prompt_text(own, [QUESTION], tools=TOOLS).startswith("tide<|turn|>user")

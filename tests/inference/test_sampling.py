@@ -76,7 +76,7 @@ def test_penalties_and_biases_do_not_turn_sampling_on(tmp_path):
         options = GenerationOptions(temperature=temperature, presence_penalty=1, logit_bias={"3": 2})
         found = defaults.resolve(options.sampling)
         assert (found.temperature, found.presence_penalty, found.logit_bias) == (0, 1, ((3, 2.0),))
-    assert defaults.resolve({"min_p": 0.1}).temperature == 1
+    assert [defaults.resolve({"min_p": min_p}).temperature for min_p in (0, 0.1)] == [0, 1]
 
 
 @pytest.mark.parametrize(

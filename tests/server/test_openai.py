@@ -117,6 +117,12 @@ def test_choices_of_tools_and_formats_become_options():
     assert [options(response_format=one)["schema"] for one in formats] == [None, {"type": "object"}, {"type": "string"}]
 
 
+def test_a_schema_in_the_place_of_its_wrapper_is_refused():
+    with pytest.raises(ApiError) as refusal:
+        chat_query(response_format={"type": "json_schema", "json_schema": {"name": "a", "required": ["a"]}})
+    assert refusal.value.param == "response_format.json_schema.required"
+
+
 def test_a_message_keeps_its_reasoning_and_calls_and_loses_nothing_unsaid():
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
     messages = [
@@ -129,7 +135,7 @@ def test_a_message_keeps_its_reasoning_and_calls_and_loses_nothing_unsaid():
         Message("assistant", "No", "So", []),
         Message("assistant", "Never", "", []),
     ]
-    for key, value in (("function_call", {"name": "add", "arguments": "{}"}), ("audio", {"id": "1"})):
+    for key, value in (("function_call", {"name": "add"}), ("audio", {"id": "1"}), ("images", ["a"])):
         with pytest.raises(ApiError) as refusal:
             chat_query(messages=[{"role": "assistant", key: value}])
         assert key in refusal.value.message
@@ -233,6 +239,16 @@ def test_reasoning_and_calls_are_kept_apart_whole_and_streamed(server):
         assert [json.loads(call.function.arguments)["a"] for call in message.tool_calls] == [1, 2]
         assert len({call.id for call in message.tool_calls}) == 2
         assert len("Hm") <= reply.usage.completion_tokens_details.reasoning_tokens <= len("<think>Hm</think>")
+
+
+def test_an_answer_that_is_cut_after_a_call_says_so_and_keeps_its_spaces(server):
+    said = ' So<tool_call>{"name":"add","arguments":{}}</tool_call><tool_call>{"name"'
+    asked = {"messages": HELLO, "tools": [ADD], "max_tokens": len(server.tokenizer.encode(said))} | GREEDY
+    with server.saying(said, len(server.tokens(HELLO, tools=[ADD]))):
+        (whole,) = server.chat(**asked).choices
+        streamed = [chunk.choices[0] for chunk in server.chat(**asked, stream=True)]
+    assert (whole.finish_reason, streamed[-1].finish_reason, len(whole.message.tool_calls)) == ("length", "length", 1)
+    assert whole.message.content == "".join(one.delta.content or "" for one in streamed) == ' So<tool_call>{"name"'
 
 
 def test_a_completion_is_not_parsed(server):

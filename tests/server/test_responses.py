@@ -203,6 +203,27 @@ def test_what_cannot_be_honoured_is_refused_by_name(fields, words):
     assert re.search(words, caught.value.message)
 
 
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"tools": [ADD | {"parameters": {"maximum": float("inf")}}]}, "NaN or infinite"),
+        ({"tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "add"}]}}, "'add' is not"),
+    ],
+)
+def test_tools_that_make_no_sense_are_refused(server, fields, words):
+    status, reply = server.ask("/v1/responses", ASK | fields | {"max_output_tokens": 1})
+    assert status == 400
+    assert words in reply["error"]["message"]
+
+
+def test_a_top_p_of_zero_is_greedy(server):
+    greedy, narrow = (
+        server.client.responses.create(**ASK, max_output_tokens=4, **one).output_text
+        for one in ({"temperature": 0}, {"temperature": 2, "top_p": 0})
+    )
+    assert narrow == greedy
+
+
 def test_each_of_the_clients_fields_has_been_considered():
     known = {*ResponseBody.model_fields, *ResponseBody.ignored, *ResponseBody.neutral}
     theirs = types.response_create_params.ResponseCreateParamsStreaming.__annotations__

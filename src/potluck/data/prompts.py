@@ -75,8 +75,9 @@ class Prompter:
         if isinstance(prompt, TokenIds):
             tokens = self._checked_ids(prompt)
         elif isinstance(prompt, str) and options.system is None and (options.raw or not self.has_template):
-            if options.chat_template_kwargs:
-                raise UsageError("this prompt has no chat template, so it cannot have chat_template_kwargs.")
+            if options.chat_template_kwargs or options.tools:
+                given = "tools" if options.tools else "chat_template_kwargs"
+                raise UsageError(f"this prompt has no chat template, so it cannot have {given}.")
             tokens = self._tokenize(prompt, add_special_tokens=True)
             if not tokens and self.tokenizer.bos_token_id is not None:
                 tokens = [self.tokenizer.bos_token_id]

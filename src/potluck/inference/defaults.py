@@ -24,7 +24,8 @@ class Defaults:
         if given.get("temperature") == 0:
             return Sampling(**{name: given[name] for name in given.keys() - _RANDOM - {"seed"}})
         sampling = replace(self.sampling, **{"seed": secrets.randbits(63), **given})
-        return sampling if self.samples or given.keys() & _RANDOM else replace(sampling, temperature=0.0)
+        asked = {name for name, value in given.items() if value or name != "min_p"}  # clients send 0 for no min-p
+        return sampling if self.samples or asked & _RANDOM else replace(sampling, temperature=0.0)
 
 
 def read_defaults(folder: Path, other_end_tokens: list[Any]) -> Defaults:

@@ -59,6 +59,8 @@ class Converter:
         given["max_tokens"] = given.get("max_tokens") or self._defaults.max_tokens or query.default_max_tokens
         given["prefill"] = query.prefill
         given["chat_template_kwargs"] = self._defaults.template_kwargs_under(given)
+        if given.get("top_p") == 0:  # which leaves only the likeliest token
+            given |= {"top_p": None, "temperature": 0}
         if given.get("tool_choice") == "none":
             given["tools"] = ()
         if not query.messages:

@@ -62,8 +62,9 @@ class Transcriber:
 
     def _end(self, completion: Completion) -> End:
         speed = completion.decode_tokens_per_s
+        is_cut = completion.finish_reason == "length"  # then more calls may have been coming
         return End(
-            reason="tool_calls" if self._has_called else completion.finish_reason,
+            reason="tool_calls" if self._has_called and not is_cut else completion.finish_reason,
             stop_string=completion.stop_string,
             prompt_tokens=completion.prompt_tokens,
             cached_tokens=completion.cached_tokens,

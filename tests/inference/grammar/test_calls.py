@@ -138,6 +138,8 @@ def test_tools_that_demand_nothing_need_no_grammar():
     ("name", "options", "message"),
     [
         ("HERMES", {"tool_choice": "required"}, "no tools"),
+        ("HERMES", {"tools": tools(name='a"b'), "tool_choice": "required"}, "cannot be written"),
+        ("HERMES", {"tools": tools(name=""), "tool_choice": "required"}, "cannot be written"),
         ("HERMES", {"tools": tools(), "tool_choice": NamedTool("other")}, "'other', which is not one"),
         ("HERMES", {"tools": tools(parameters={"type": "array"}, strict=True)}, "'get' must have the type object"),
         ("HERMES", {"tools": tools(parameters={"if": {}}), "tool_choice": "required"}, "'get' has the keyword 'if'"),

@@ -73,13 +73,17 @@ def _place_system(turns: list[Turn], probes: Probes) -> list[Turn]:
     """A system message that the template has no place for stays where it is, as the user's."""
     placed: list[Turn] = []
     for turn in turns:
-        if turn["role"] != "system" or (probes.takes_later_system if placed else probes.takes_system):
+        if turn["role"] != "system" or (probes.takes_later_system if placed else _takes_first_system(turns, probes)):
             placed.append(turn)
         elif len(placed) == 1 and placed[0]["role"] == "system":
             placed[0] = _joined(placed[0], turn)
         else:
             placed.append(turn | {"role": "user"})
     return placed
+
+
+def _takes_first_system(turns: list[Turn], probes: Probes) -> bool:
+    return probes.takes_system and (turns[-1]["role"] != "tool" or probes.takes_system_before_results)
 
 
 def _exchanges(turns: list[Turn]) -> list[tuple[Turn, list[Turn]]]:

@@ -119,6 +119,12 @@ class Probes:
         return self._shows([_OTHER], {"role": "system", "content": _OTHER}, _USER, tools=())
 
     @cached_property
+    def takes_system_before_results(self) -> bool:
+        """Mistral Nemo's template shows it only if the user has spoken last."""
+        system = {"role": "system", "content": _OTHER}
+        return not self.takes_results or self._shows([_OTHER], system, _USER, self._any_call, _result())
+
+    @cached_property
     def takes_later_system(self) -> bool:
         first, later = ({"role": "system", "content": text} for text in (_OTHER, _VALUE))
         return self._shows([_OTHER, _VALUE], first, _USER, _ASSISTANT, later, _USER)

@@ -14,6 +14,7 @@ from potluck.options import GenerationOptions, NamedTool
 
 _ANY_OBJECT = {"type": "object"}
 _MOST_TOOLS = 256
+_MARKUP = frozenset('"\\<>')  # a call has its name as it is, in JSON or among tags
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,9 @@ def structure_of(options: GenerationOptions, reply: Reply, cue: str) -> Structur
 
     if functions and not calls:
         raise UsageError("this model's way of calling tools is not known, so calls cannot be enforced.")
+    for name in functions:
+        if not (name.strip() and name.isprintable() and _MARKUP.isdisjoint(name)):
+            raise UsageError(f"the name {name[:80]!r} cannot be written in a call. Give the tool a plain name.")
     if options.ignore_eos:
         raise UsageError("structured output ends with an end token, so it cannot be used with ignore-eos.")
     if options.prefill and reply.phase != "start":

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from potluck.server.dialects.events import Call, Json
 from potluck.server.dialects.query import Message
 
-_REFUSED = ("audio", "function_call", "prefix", "partial")  # the last two are other servers' words for a prefill
+_REFUSED = ("audio", "images", "function_call", "prefix", "partial")  # the last two ask other servers for a prefill
 
 
 class _TextPart(BaseModel):

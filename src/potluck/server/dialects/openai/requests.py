@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from potluck.options import NamedTool, ToolChoice
 from potluck.server.api_error import ApiError
@@ -70,7 +70,9 @@ def _prompts(value: Any) -> Any:
     raise ValueError("it must be a text, a list of token ids, or a list of either")
 
 
-class _JsonSchema(BaseModel):
+class _JsonSchema(Closed):
+    ignored = ("name", "description", "strict")  # a schema is always enforced, and is not shown to the model
+
     given: Json = Field(default={"type": "object"}, alias="schema")
 
 
@@ -117,8 +119,6 @@ class _Body(Body, Closed):
         options["schema"] = self.response_format and self.response_format.convert()
         if self.top_k == -1:
             options["top_k"] = 0
-        if self.top_p == 0:
-            options |= {"top_p": None, "temperature": 0}
         return options
 
     def _wanted(self, scores: bool) -> Wanted:

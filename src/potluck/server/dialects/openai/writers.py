@@ -99,7 +99,7 @@ class ChatWriter(_Writer):
         if answer.reasoning:
             message["reasoning_content"] = answer.reasoning
         if answer.calls:
-            message["content"] = answer.content.strip() or None
+            message["content"] = answer.content or None
             message["tool_calls"] = [_call(call) for call in answer.calls]
         return {"message": message}
 

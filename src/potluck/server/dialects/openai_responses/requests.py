@@ -110,4 +110,8 @@ class ResponseBody(Closed, Body):
         settings = self.model_dump(include={*echoed, "metadata", "reasoning"})
         settings |= self.model_dump(include={"tools", "text"}, by_alias=True, exclude_none=True)
         settings["tool_choice"] = echo_choice(self.tool_choice)
-        return ResponseWriter(start, json.dumps(settings), namespaced(self.tools))
+        try:
+            as_json = json.dumps(settings, allow_nan=False)
+        except ValueError:
+            raise UsageError("tools: a number in them is NaN or infinite, which JSON does not allow.") from None
+        return ResponseWriter(start, as_json, namespaced(self.tools))

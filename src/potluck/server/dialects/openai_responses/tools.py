@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator
 
+from potluck.errors import UsageError
 from potluck.options import NamedTool, ToolChoice
 from potluck.server.dialects.events import Json
 from potluck.server.dialects.fields import Closed, of_type
@@ -102,7 +103,10 @@ def allowed(tools: Sequence[_Tool], choice: Choice) -> list[Json]:
     if isinstance(choice, _Named) or choice.tools is None:
         return list(flatten(tools))
     names = {qualified(one.namespace, one.name) for one in choice.tools}
-    return [one for one in flatten(tools) if one["function"]["name"] in names]
+    kept = [one for one in flatten(tools) if one["function"]["name"] in names]
+    if unknown := names - {one["function"]["name"] for one in kept}:
+        raise UsageError(f"tool_choice: {min(unknown)[:100]!r} is not among the tools.")
+    return kept
 
 
 def echo_choice(choice: Choice) -> Json | str:
