@@ -76,7 +76,7 @@ class Walker:
 
     def reply(self, format=None, phase="start", tools=()):
         schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
-        return Reply(format, schemas, phase, self._special) if format else Reply(special=self._special)
+        return Reply(format, schemas, phase, special=self._special) if format else Reply(special=self._special)
 
     def start(self, format=None, phase="start", cue="a", **options):
         """A constraint, or None if the reply is free."""
