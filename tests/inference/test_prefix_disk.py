@@ -33,6 +33,7 @@ from potluck.inference.scheduler import Scheduler
 from potluck.inference.speculative.controller import DraftController
 from potluck.memory.disk_file import DiskFile
 from potluck.model.forward_batch import ForwardBatch
+from potluck.model.kv_cache import KVCache
 from potluck.model.pipeline import Pipeline
 from potluck.options import ModelSpec, Sampling
 from potluck.progress import silent
@@ -216,6 +217,55 @@ def test_a_pass_does_not_wait_for_a_slow_disk(tiny, stock, monkeypatch):
         cache.pipeline.ram.lock.release()
 
 
+@pytest.mark.parametrize("hindrance", ["exit", "no threads", "Ctrl-C"])
+def test_a_thread_that_cannot_start_stops_nothing(tiny, monkeypatch, hindrance):
+    """At exit, when a stream that was left open is closed, Python 3.11 would wait for the thread for ever."""
+
+    def start(thread):
+        assert hindrance != "exit"
+        raise KeyboardInterrupt if hindrance == "Ctrl-C" else RuntimeError("can't start new thread")
+
+    with open_cache(tiny("llama")) as cache:
+        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+            patch.setattr(sys, "is_finalizing", lambda: hindrance == "exit")
+            patch.setattr(threading.Thread, "start", start)
+            cache.read(TEXT)
+        cache.disk.writer.wait()
+        cache.read(OTHER)
+    assert read_once(tiny("llama"), OTHER) == len(OTHER) - 1
+
+
+def test_a_thread_that_is_ending_leaves_the_next_ones_turn_alone(tiny, monkeypatch):
+    ending, in_turn, failures = threading.Event(), threading.Event(), []
+    next_job, shapes = writer.PrefixWriter._next_job, KVCache.shapes
+
+    def linger(self):
+        job = next_job(self)
+        if not job and not ending.is_set():
+            first.append(threading.current_thread())
+            ending.set()
+            in_turn.wait(60)
+        return job
+
+    def outlast(*given):
+        if ending.is_set():
+            in_turn.set()
+            first[0].join()
+        return shapes(*given)
+
+    first = []
+    monkeypatch.setattr("potluck.inference.prefix_disk.turns._SHARE", 0)
+    monkeypatch.setattr(threading, "excepthook", failures.append)
+    monkeypatch.setattr(writer.PrefixWriter, "_next_job", linger)
+    monkeypatch.setattr(KVCache, "shapes", outlast)
+    with open_cache(tiny("llama")) as cache:
+        cache.start(TEXT)
+        assert ending.wait(60)
+        cache.start(OTHER)
+    assert in_turn.is_set()
+    assert not failures
+
+
 DAMAGE = {
     "a bit of its rows": lambda path, _: flip(path, -4096),
     "a bit of its header": lambda path, _: flip(path, 100),
@@ -247,6 +297,16 @@ def test_blocks_with_no_room_stay_in_their_files_and_are_checked_in_the_pass(tin
         with pytest.raises(StateLostError, match="damaged"):
             cache.pipeline.forward(TEXT[-1:], ForwardBatch.text(cached.sequence, len(cached), 1), [0])
         assert cache.read(TEXT, stock("llama")) == FILE_TOKENS
+
+
+def test_what_a_failed_restore_leaves_is_not_written(tiny, stock, prefixes):
+    with open_cache(tiny("llama")) as cache, cache.pipeline.ram.lock:  # which keeps the writer waiting
+        cache.prefixes.put(cache.start(TEXT[:40])[0])
+        read_once(tiny("llama"), TEXT)
+        first = files_by_start(prefixes)[0]
+        first.write_bytes(first.read_bytes()[:-4096] + bytes(4096))  # the last layer's rows from 32 on
+        cache.prefixes.take(TEXT)
+    assert read_once(tiny("llama"), TEXT, stock("llama")) == 40
 
 
 def test_a_damaged_state_is_passed_over(tiny, stock, prefixes):
@@ -362,7 +422,7 @@ def test_an_answer_outlives_damage_that_a_pass_finds(tiny, stock, prefixes):
     flip(files_by_start(prefixes)[FILE_TOKENS], -4096)
     with open_cache(tiny("llama"), ram_bytes=NO_ROOM) as cache:
         scheduler = Scheduler(Decoder(cache.pipeline), cache.prefixes, str, 0.0)
-        *_, (_, last) = scheduler.run([(0, Request(CHANGED, True, Sampling(), 2, (), frozenset()))], silent)
+        *_, (_, last) = scheduler.run([(0, Request(CHANGED, Sampling(), 2, (), frozenset()))], silent)
     assert last.completion.token_ids == stock_greedy(stock("llama"), CHANGED, 2)
     assert last.completion.cached_tokens == FILE_TOKENS
 

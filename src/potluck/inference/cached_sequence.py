@@ -58,12 +58,12 @@ class CachedSequence:
     def cut(self, length: int) -> None:
         """Keep only its first tokens, or none if a recurrent state cannot go back that far."""
         if length < len(self.tokens) or not length:
-            self._warn_reader()
+            self.warn_reader()
             tokens, self.tokens = self.tokens, []
             self.tokens = tokens[: self.pipeline.keep(self.sequence, range(length))]
 
     def free(self) -> None:
-        self._warn_reader()
+        self.warn_reader()
         self.tokens = []
         self.pipeline.free(self.sequence)
 
@@ -79,6 +79,7 @@ class CachedSequence:
         shared = self.shared(tokens)
         return 0 if shared < len(self) and self.pipeline.is_recurrent else shared
 
-    def _warn_reader(self) -> None:
+    def warn_reader(self) -> None:
+        """Call it before any of its rows change."""
         if self.before_cut:
             self.before_cut(self)

@@ -63,6 +63,7 @@ class PrefixDisk:
         pieces = [piece for piece in found.pieces if piece.start < length]
         self._folder.touch([piece.file.path for piece in pieces] + ([state.path] if state else []))
         with self._pipeline.guarded():
+            cached.warn_reader()  # its last blocks are replaced, and that may fail halfway
             cached.cut(cached.reusable(tokens))
             self._pipeline.ram.observe()
             try:

@@ -3,14 +3,17 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from threading import RLock
+from threading import RLock, local
 
 _SHARE = 1 / 16  # of the time that it waited, which is that of the passes
 _LONGEST_TURN_S = 0.5
 
 
-class Turns:
-    """After a long pass the lock is kept for several blocks, or the thread would fall behind a long prompt."""
+class Turns(local):
+    """After a long pass the lock is kept for several blocks, or the thread would fall behind a long prompt.
+
+    Each thread has turns of its own, as one may still be ending when the next begins.
+    """
 
     def __init__(self, lock: RLock) -> None:
         self._lock = lock

@@ -1,6 +1,7 @@
 """Saving sequences to the prefix cache's files, on a thread that takes turns with the passes."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass
@@ -61,22 +62,23 @@ class PrefixWriter:
     def save(self, cached: CachedSequence, key: str) -> None:
         """Write what a sequence holds now. If the disk cannot keep up, what has waited longest is left out."""
         with self._lock:
-            if self._is_closed:
+            if self._is_closed or sys.is_finalizing():  # when Python would wait for a new thread for ever
                 return
+            cached.before_cut = self._fork
             job = _Job(cached, key, cached.tokens, self._pipeline.epoch)
             self._jobs[1:] = [other for other in self._jobs[1:] if other.cached is not cached]
             self._jobs.append(job)
-            cached.before_cut = self._fork
             if self._pipeline.is_recurrent:  # whose state moves on with every token
                 self._fork(cached)
             if len(self._jobs) > self._most_jobs:
                 self._drop(self._jobs[1])
-            if self._thread is None:
+            if not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(target=self._work, name="potluck-prefix-writer", daemon=False)
-                self._thread.start()
+                with contextlib.suppress(RuntimeError):  # there are too many threads: the next call tries again
+                    self._thread.start()
 
     def wait(self) -> None:
-        while thread := self._thread:
+        while (thread := self._thread) and thread.is_alive():
             thread.join()
 
     def close(self) -> None:
@@ -109,6 +111,8 @@ class PrefixWriter:
 
     def _next_job(self) -> _Job | None:
         with self._turns.locked():
+            if self._thread is not threading.current_thread():  # Ctrl-C came as it started, and it was replaced
+                return None
             if self._jobs:
                 return self._jobs[0]
             self._thread = None
