@@ -15,7 +15,7 @@ TEXT, OTHER = random_tokens(150, seed=1), random_tokens(10, seed=2)
 
 
 def request(tokens, count):
-    return Request(tokens, True, Sampling(), count, (), frozenset())
+    return Request(tokens, Sampling(), count, (), frozenset())
 
 
 def complete(scheduler, tokens):
@@ -53,6 +53,13 @@ def test_without_a_disk_a_recurrent_state_is_kept_from_before_a_prompts_end(tiny
         second = complete(scheduler, TEXT[:100] + OTHER)
     assert second.cached_tokens == len(TEXT) - 64
     assert second.token_ids == stock_greedy(stock("qwen3_5"), TEXT[:100] + OTHER, 2)
+
+
+def test_prompts_do_not_wait_for_a_recurrent_state_that_will_not_be_kept(tiny):
+    with open_pipeline(tiny("qwen3_5")) as pipeline:
+        scheduler = Scheduler(Decoder(pipeline), PrefixCache(pipeline, kept=1), str, 0.0)
+        list(scheduler.run(enumerate(request([*TEXT[:66], token], 1) for token in range(3)), silent))
+        assert pipeline.passes == 1
 
 
 def test_the_time_to_the_first_token_includes_finding_the_prefix(tiny, monkeypatch):

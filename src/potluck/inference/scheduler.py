@@ -156,5 +156,7 @@ class Scheduler:
 
 def _leads(state: RequestState, tokens: list[int]) -> bool:
     """Whether a prompt that is being read has still to read a long stretch that `tokens` start with too."""
+    if state.cached.pipeline.is_recurrent and not state.cached.marks:
+        return False  # no snapshot of its state will be kept
     stop = state.cached.reusable(state.tokens) + _SHARED_TOKENS
     return len(tokens) > stop and state.tokens[:stop] == tokens[:stop]
