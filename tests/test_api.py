@@ -1,4 +1,5 @@
 import json
+import threading
 import time
 from dataclasses import replace
 
@@ -143,6 +144,19 @@ def test_streams_that_overlap_do_not_disturb_each_other(model):
     while [piece for stream in streams if (piece := next(stream, None))]:
         pass
     assert [stream.completion.token_ids for stream in streams] == alone
+
+
+def test_a_stream_can_be_freed_by_a_thread_that_a_pass_waits_for(model):
+    """The garbage collector runs on any thread, such as one that reads weights."""
+    streams = [model.stream("Another prompt, " * 2, **GREEDY)]
+    next(streams[0])
+    freeing = threading.Thread(target=streams.clear)
+    with model._loaded.pipeline.ram.lock:
+        freeing.start()
+        freeing.join(20)
+        assert not freeing.is_alive()
+    again = model.generate("Another prompt, " * 2, **GREEDY)
+    assert again.cached_tokens == again.prompt_tokens - 1
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType, TracebackType
@@ -10,7 +12,7 @@ from typing import Any, Self, overload
 from potluck import start
 from potluck.data.prompts import Prompt
 from potluck.inference.loader import Loader
-from potluck.inference.request import Completion, Output
+from potluck.inference.request import Completion, Output, Request
 from potluck.options import GenerationOptions, ModelSpec, Resources, Size
 from potluck.planner.decide import Workload
 from potluck.progress import Progress, Reporter, silent
@@ -46,6 +48,8 @@ class Model:
     def __init__(self, loader: Loader, workload: Workload, progress: Progress) -> None:
         self._loader, self._progress = loader, progress
         self._loaded = loader.load(workload)
+        # The garbage collector may free a stream inside a pass, or on a thread that one waits for. It is ended later.
+        self._abandoned: deque[Generator[tuple[int, Output]]] = deque()
         self.placement = MappingProxyType(self._loaded.residency)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
@@ -57,7 +61,10 @@ class Model:
         What a prompt shares with the previous one and its answer is not computed again.
         """
         request = self._loader.request(prompt, GenerationOptions(**options))
-        return Stream(self._loaded.new_scheduler().run([(0, request)], self._progress))
+        events = self._run([request])
+        stream = Stream(events)
+        weakref.finalize(stream, self._abandoned.append, events)
+        return stream
 
     @overload
     def generate(self, prompt: Prompt, **options: Any) -> Completion: ...
@@ -70,18 +77,31 @@ class Model:
         single = isinstance(prompt, str) or any(isinstance(item, Mapping) for item in prompt)
         chosen = GenerationOptions(**options)
         requests = [self._loader.request(one, chosen) for one in ([prompt] if single else prompt)]
-        outputs = self._loaded.new_scheduler().run(enumerate(requests), self._progress)
-        completions = {index: output.completion for index, output in outputs if output.completion}
+        with contextlib.closing(self._run(requests)) as outputs:
+            completions = {index: output.completion for index, output in outputs if output.completion}
         return completions[0] if single else [completions[index] for index in range(len(requests))]
 
     def close(self) -> None:
-        self._loaded.resources.close()
+        with self._loaded.resources:
+            self._end_abandoned()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
+
+    def _run(self, requests: Sequence[Request]) -> Generator[tuple[int, Output]]:
+        self._end_abandoned()
+        return self._loaded.new_scheduler().run(enumerate(requests), self._progress)
+
+    def _end_abandoned(self) -> None:
+        while True:
+            try:
+                events = self._abandoned.popleft()
+            except IndexError:
+                return
+            events.close()
 
 
 def load(
