@@ -67,11 +67,11 @@ class Sampler:
         """How to sample the token that follows `text` and then a drafted `path`."""
         return Draw(self.sampling, text, path, self.top_scores, self.prompt_length, self.constraint)
 
-    def forced(self, text: list[int], path: Sequence[int] = ()) -> list[int]:
+    def forced(self, text: list[int]) -> list[int]:
         """The next tokens that are known without logits. There are none if their scores are wanted."""
         if not self.constraint or self.top_scores is not None:
             return []
-        return self.constraint.forced([*text[self.prompt_length :], *path])
+        return self.constraint.forced(text[self.prompt_length :])
 
     def allowed(self, text: list[int], path: Sequence[int]) -> int:
         """How many of a drafted path's tokens could be sampled."""
