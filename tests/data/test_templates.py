@@ -291,3 +291,10 @@ def test_the_tokens_that_end_a_turn_are_found(template, added):
         sorted(own.tokenizer.convert_ids_to_tokens(list(own.turn_ends(GenerationOptions(), listed) - listed))) == added
     )
     assert own.turn_ends(GenerationOptions(raw=True), listed) == listed
+
+
+@pytest.mark.parametrize("name", ["HERMES", "DEEPSEEK_3_1", "HERMES_LIST"])
+def test_an_earlier_call_whose_arguments_are_not_json_is_shown_as_it_was(name):
+    turn = calling([{}])
+    turn["tool_calls"][0]["function"]["arguments"] = "port=Brest"
+    assert "port=Brest" in text(name, QUESTION, turn, result(0), tools=TOOLS)

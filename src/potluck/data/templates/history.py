@@ -167,7 +167,7 @@ def _fit_assistant(turn: Turn, probes: Probes) -> Turn:
 def _fit_calls(turn: Turn, probes: Probes) -> None:
     shape, functions = probes.call_shape, [call["function"] for call in turn["tool_calls"]]
     objects = [_arguments(function) for function in functions]
-    texts = [json.dumps(one, ensure_ascii=False, default=str) for one in objects]
+    texts = [one if isinstance(one, str) else json.dumps(one, ensure_ascii=False, default=str) for one in objects]
     if shape:
         turn["content"] = turn["content"] or shape.no_content
         for call, arguments in zip(turn["tool_calls"], texts if shape.arguments_as_text else objects, strict=True):
@@ -179,12 +179,10 @@ def _fit_calls(turn: Turn, probes: Probes) -> None:
         del turn["tool_calls"]
 
 
-def _arguments(function: Mapping[str, Any]) -> Mapping[str, Any]:
+def _arguments(function: Mapping[str, Any]) -> Any:
+    """An object, or the text itself if a model wrote something that is not JSON."""
     arguments = function.get("arguments") or {}
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        return json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, Mapping):
-        raise UsageError(f"the arguments of an earlier call of {function['name'][:80]!r} are not a JSON object.")
-    return arguments
+        return arguments
