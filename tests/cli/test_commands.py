@@ -76,6 +76,7 @@ def test_the_smallest_budget_works_on_a_first_run_and_is_exact(folder, least_mib
     assert set(result) == {
         *("index", "text", "token_ids", "finish_reason", "prompt_tokens", "load_s", "first_token_s"),
         *("decode_tokens_per_s", "passes", "bytes_read", "peak_ram_bytes"),
+        *("cached_tokens", "reasoning", "reasoning_tokens", "content", "tool_calls", "stop_string"),
     }
     assert re.fullmatch(
         r"Weights: .* from disk as needed.\n12 tokens at .* tokens/s and .* tokens a pass.* Peak RAM: \d+ MiB.\n",

@@ -128,7 +128,7 @@ def test_a_full_queue_says_so_and_those_who_hang_up_cost_nothing(server, stream)
         ({"response_format": {"type": "json_schema"}}, {}, 400, "response_format"),
         ({"temperature": -1}, {}, 400, "temperature must be"),
         ({"tool_choice": "any"}, {}, 400, "tool_choice"),
-        ({"chat_template_kwargs": {"mood": "calm"}}, {}, 400, "'mood'"),
+        ({"chat_template_kwargs": {"tone": "calm"}}, {}, 400, "'tone'"),
         ({}, {"Authorization": "Bearer é"}, 401, "API key"),
         ({}, {"Host": "rebound.example:80"}, 403, "--allow-host"),
         ({}, {"Origin": "http://elsewhere.example"}, 403, "other sites"),

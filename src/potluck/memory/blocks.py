@@ -77,7 +77,7 @@ class BlockStore:
             block.level += 1
         if block.memory is None:
             block.fetch = fetch
-        elif block.memory.is_cpu:
+        elif in_ram(block.memory.device):
             fetch(block.memory[:size_bytes])
         else:
             self._put(block, 0, self._fetched(fetch, size_bytes))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from potluck.backends.backend import in_ram
 from potluck.cache import file_stamp, remember
 from potluck.errors import UnsupportedError, first_line
 from potluck.memory.device_pager import DevicePager
@@ -90,7 +91,7 @@ def page_model(
 
 def _unpaged_bytes(layer: torch.nn.Module) -> int:
     """A paged weight's placeholder has a shape, and storage for one value."""
-    return sum(weight.untyped_storage().nbytes() for weight in layer.parameters() if weight.is_cpu)
+    return sum(weight.untyped_storage().nbytes() for weight in layer.parameters() if in_ram(weight.device))
 
 
 def give_pagers(weights: Weights, ram: Tier, reader: Reader, keeping: bool = True) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from potluck.backends.backend import in_ram
 from potluck.errors import UnsupportedError
 
 Fill = Callable[[int, torch.Tensor], None]  # puts the bytes of the tensor with that number into a buffer
@@ -20,11 +21,11 @@ def describe(value: Any, tensors: list[torch.Tensor]) -> Any:
             return value
         case torch.Tensor():
             tensors.append(value.contiguous().view(-1).view(torch.uint8))
-            return ["tensor", len(tensors) - 1, list(value.shape), dtype_name(value.dtype), value.is_cpu]
+            return ["tensor", len(tensors) - 1, list(value.shape), dtype_name(value.dtype), in_ram(value.device)]
         case torch.dtype():
             return ["dtype", dtype_name(value)]
         case torch.device():
-            return ["device", value.type == "cpu"]
+            return ["device", in_ram(value)]
         case list() | tuple():
             return ["list" if isinstance(value, list) else "tuple", [describe(item, tensors) for item in value]]
         case dict():
@@ -39,14 +40,14 @@ def describe(value: Any, tensors: list[torch.Tensor]) -> Any:
 def rebuild(record: Any, device: torch.device, fill: Fill, empty: Any) -> Any:
     """The value that `describe` was given. `empty` is the same part of a new state, if that has one."""
     match record:
-        case ["tensor", number, shape, dtype, is_cpu]:
+        case ["tensor", number, shape, dtype, is_in_ram]:
             tensor = torch.empty(shape, dtype=getattr(torch, dtype))
             fill(number, tensor.view(-1).view(torch.uint8))
-            return tensor if is_cpu else tensor.to(device)
+            return tensor if is_in_ram else tensor.to(device)
         case ["dtype", name]:
             return getattr(torch, name)
-        case ["device", is_cpu]:
-            return torch.device("cpu") if is_cpu else device
+        case ["device", is_in_ram]:
+            return torch.device("cpu") if is_in_ram else device
         case ["list" | "tuple" as kind, items]:
             known = dict(enumerate(empty)) if isinstance(empty, list | tuple) else {}
             values = [rebuild(item, device, fill, known.get(index)) for index, item in enumerate(items)]
