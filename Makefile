@@ -26,7 +26,7 @@ test: .venv/installed-dev
 	$(BIN)/python $(WARM) & $(BIN)/mypy && wait
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 3 --dist loadgroup -m "not sweep"
 
-# The rest of the long lists of families and formats, of which `make test` takes a sample.
+# The rest of the long lists of families and formats, of which `make test` takes a sample, and some slow scenarios.
 test-sweeps: .venv/installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadgroup -m sweep
 

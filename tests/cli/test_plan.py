@@ -56,6 +56,7 @@ def test_only_headers_are_fetched_and_the_advised_command_runs(tmp_path):
         assert "The download" not in forked(*command, env=env, prepare=any_download_is_large)[2]
 
 
+@pytest.mark.sweep
 def test_400b_on_one_pc_or_on_400_devices():
     devices = ["--machines", 400, "--member-ram", "4GB", "--link", "100Mbit/s"]
     found = plan("400B", *PC, "--vram", "12GB", *devices, "--quant", "int4")
@@ -79,6 +80,7 @@ def test_a_card_that_is_slower_than_the_cpu_is_used_only_if_it_is_named():
     assert any("--device cuda" in note for note in raced["notes"])
 
 
+@pytest.mark.sweep
 def test_a_pools_members_and_a_slow_answer_are_spelled_out():
     code, out, _ = forked("plan", "70B", *PC[2:], "--ram", "16GB", "--machines", 4)
     out = " ".join(out.split())

@@ -20,6 +20,7 @@ from potluck.inference.speculative.tree import Tree
 from potluck.options import Sampling
 from potluck.planner import decide
 from potluck.units import GIB
+from sweeps import sampled
 
 PROMPT = "abcabcabd"
 DRAFTERS = {"model": ModelDrafter, "self-draft": SelfDrafter, "n-grams": NgramDrafter}
@@ -40,7 +41,13 @@ def chain(chance):
 
 
 @pytest.mark.parametrize("source", DRAFTERS)
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "longrope", "gpt_oss", "qwen3_next", "qwen3_5"])
+@pytest.mark.parametrize(
+    "family",
+    sampled(
+        ["llama", "mistral", "gemma2", "longrope", "gpt_oss", "qwen3_next", "qwen3_5"],
+        lambda family: family not in ("mistral", "qwen3_next"),
+    ),
+)
 def test_greedy_and_seeded_tokens_do_not_change(tiny, stock, slow_passes, monkeypatch, family, source):
     options = {"raw": True, "max_tokens": 30, "ignore_eos": True}
     sampled = options | {"temperature": 0.8, "top_k": 20, "seed": 7}

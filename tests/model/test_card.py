@@ -159,7 +159,7 @@ def test_a_card_that_runs_out_again_while_it_recovers_shrinks_further(tiny, stoc
         check(pipeline, stock("llama"), TEXT[:3], 0)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("gpt_oss", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("make_card", [kernel_card, LazyCard])
 def test_the_cpu_computes_the_experts_that_the_card_lacks(small, family, make_card, monkeypatch):
     (folder, model), card = small(family), make_card()

@@ -13,6 +13,7 @@ from potluck.model.cpu import shapes
 from potluck.model.forward_batch import ForwardBatch
 from potluck.model.selfcheck import TESTED_FAMILIES
 from potluck.units import KIB, MIB
+from sweeps import sampled
 
 LONG, SHORT = random_tokens(41, seed=1), random_tokens(11, seed=2)
 assert WINDOW < len(SHORT) < LONGROPE_SWITCH < len(LONG)
@@ -30,19 +31,24 @@ ARRANGEMENTS = {
 }
 
 
-def needs(arrangement):
+def skip_without_device(arrangement):
     absent = "cuda" in arrangement and not torch.cuda.is_available()
     absent |= "mps" in arrangement and not torch.backends.mps.is_available()
-    return pytest.param(arrangement, marks=pytest.mark.skipif(absent, reason="no such device here"))
+    if absent:
+        pytest.skip("no such device here")
 
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected, atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("arrangement", [needs(name) for name in ARRANGEMENTS])
-@pytest.mark.parametrize("family", FAMILIES)
+def is_quick(family, arrangement):
+    return arrangement == "resident" or family in ("llama", "qwen3_moe", "gemma3", "longrope", "gpt_oss", "qwen3_5")
+
+
+@pytest.mark.parametrize(("family", "arrangement"), sampled(itertools.product(FAMILIES, ARRANGEMENTS), is_quick))
 def test_logits_and_greedy_tokens_equal_stock(tiny, stock, family, arrangement):
+    skip_without_device(arrangement)
     long, short = stock_logits(stock(family), LONG), stock_logits(stock(family), SHORT)
     with open_pipeline(tiny(family), **ARRANGEMENTS[arrangement]()) as pipeline:
         assert_close(pipeline.forward(LONG, ForwardBatch.text(10, 0, len(LONG)), range(len(LONG))), long)
@@ -74,9 +80,10 @@ def test_only_the_families_tested_here_skip_the_self_check():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("card", [needs("lazy"), needs("cuda"), needs("mps")])
+@pytest.mark.parametrize("card", ["lazy", "cuda", "mps"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_half_precision_stays_near_stock(tiny, stock, family, card, dtype):
+    skip_without_device(card)
     card = {"lazy": LazyCard, "cuda": lambda: Cuda(0), "mps": Metal}[card]()
     if dtype == torch.bfloat16 and not card.has_bf16 and not isinstance(card, LazyCard):
         pytest.skip("this card has no bf16")

@@ -54,6 +54,7 @@ def is_alive(process):
     return False
 
 
+@pytest.mark.sweep
 def test_leaving_removing_and_a_new_invite_with_recurrent_layers(tiny, stock):
     folder = tiny("qwen3_5")
     with open_pool(folder) as pool:

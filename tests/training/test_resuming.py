@@ -48,6 +48,7 @@ def contents(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.sweep
 def test_a_copy_of_the_folder_at_any_moment_ends_as_the_unbroken_run(run, tmp_path, unbroken, monkeypatch):
     """A kill leaves just such a copy. They are taken before each rename that matters, and amid a paged update."""
     out, copies, puts = tmp_path / "out", [], itertools.count()

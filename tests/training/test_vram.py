@@ -22,7 +22,9 @@ from potluck.units import GIB, KIB, MIB
 BACKPROP = "potluck.training.backprop"
 
 
-@pytest.mark.parametrize(("method", "layers", "triton"), [("lora", 18, True), ("full", 1, False)])
+@pytest.mark.parametrize(
+    ("method", "layers", "triton"), [pytest.param("lora", 18, True, marks=pytest.mark.sweep), ("full", 1, False)]
+)
 def test_tensors_stay_in_the_budget_and_use_it(tmp_path, method, layers, triton):
     """Not all of the weights, the state and the tape fit beside a step's activations."""
     if triton:

@@ -78,6 +78,7 @@ def assert_mean(result, *runs):
     torch.testing.assert_close(weights(result), mean, atol=2e-6, rtol=0)
 
 
+@pytest.mark.sweep
 @settings(max_examples=3)
 @given(st.permutations("abc"), st.lists(st.sampled_from(["out", "u.safetensors"]), min_size=2, max_size=2))
 def test_order_grouping_and_repeats_change_nothing(run, merged, order, forms):

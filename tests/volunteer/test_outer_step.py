@@ -166,6 +166,7 @@ def test_a_replica_keeps_its_later_steps_and_its_rounding_error_over_a_new_base(
     replica.close()
 
 
+@pytest.mark.sweep
 def test_volunteers_with_saboteurs_learn_more_than_one_machine():
     text = (Path(__file__).parents[2] / "LICENSE").read_text() * 8
     result = replicas.together(text, 0, count=7, attack="reversed", steps=42, sync_every=3)

@@ -144,6 +144,7 @@ def test_from_scratch_through_a_killed_host_a_killed_volunteer_and_a_newcomer(ti
     assert "--volunteers was given" in forked(*run.command[:6], "--from-scratch")[2]
 
 
+@pytest.mark.sweep
 def test_an_adapter_for_an_epoch_beside_a_volunteer_who_lies(tiny, tmp_path):
     model = tiny("gpt2")
     with contextlib.closing(
