@@ -17,6 +17,7 @@ from potluck.updates.update_file import Header, write_update
 from potluck.volunteer.chain import Chain
 from potluck.volunteer.host.disk import Footprint, disk_bytes
 from potluck.volunteer.jury import Entry
+from potluck.volunteer.outer_rules import DampedNesterov
 from potluck.volunteer.outer_step import BASE, OuterStep
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS, SpanValues, shapes_of
 from potluck.volunteer.store import Store
@@ -74,7 +75,7 @@ def _time_stages(folder: Path) -> dict[str, float]:
 
     def close(entries: list[Entry], version: int) -> None:
         old, new = folder / str(version), folder / str(version + 1)
-        outer_step.close_round(entries, ledger, old, new, "base", 0.5, chain=chain)
+        outer_step.close_round(entries, ledger, old, new, "base", DampedNesterov(0.5), chain=chain)
         store.add(new / BASE)
 
     (folder / "0").mkdir()

@@ -44,12 +44,10 @@ def write_slice(path, values, ranges=None, base="base", bits=2):
 
 
 class Bowl:
-    """Where `slopes` is zero, the loss does not depend on a value."""
-
     sizes = moving = SIZES
 
-    def __init__(self, slopes=1.0):
-        self.values, self._slopes = torch.zeros(TOTAL), slopes
+    def __init__(self):
+        self.values = torch.zeros(TOTAL)
 
     def edit(self):
         return self._spans(self.values)
@@ -57,19 +55,23 @@ class Bowl:
     show = edit
 
     def measure(self):
-        return float((self._slopes * self.values.square()).mean()), self._spans(self._slopes * self.values)
+        return float(self.values.square().mean()), self._spans(self.values)
 
     def _spans(self, values):
         return ((Span(name, 0, size), values[STARTS[name] :][:size]) for name, size in SIZES.items())
 
 
 class Table:
-    def __init__(self, folder, slopes=1.0):
+    def __init__(self, folder):
         torch.manual_seed(0)
         write_base(folder / "0" / BASE, torch.randn(TOTAL))
         self.folder, self.version, self.ledger = folder, 0, defaultdict(Account)
-        self.outer_step = OuterStep(Bowl(slopes), folder, folder / "0", 0)
+        self.outer_step = OuterStep(Bowl(), folder, folder / "0", 0)
         self.decoded = {}
+
+    def restart(self):
+        """Forget all that a host does not store."""
+        self.outer_step = OuterStep(Bowl(), self.folder, self.folder / str(self.version), 0, self.outer_step.state)
 
     def base(self, back=0):
         return read_base(self.folder / str(self.version - back) / BASE)

@@ -9,7 +9,8 @@ from bench.crowd.setting import Setting
 from bench.crowd.tiny_llama import POSITIONS
 from potluck.updates.flat_params import Span
 from potluck.volunteer.outer_rules import DampedNesterov, is_much_worse
-from potluck.volunteer.update_filter import Account, UpdateStats, Verdict, filter_updates
+from potluck.volunteer.update_filter import Account, UpdateStats, Verdict
+from potluck.volunteer.vote import Vote
 from potluck.volunteer.weighting import Weighting
 
 
@@ -18,7 +19,7 @@ class StackedHost:
         self._setting, self.base = setting, setting.model.initial(setting.seed)
         self._velocity, self._unsent, self._gradient = torch.zeros(3, len(self.base))
         self._loss = setting.model.loss(self.base, setting.probed, self._gradient)
-        self._earlier: list[UpdateStats] = []
+        self._vote = Vote(setting.model.sizes)
         self.ledger: dict[str, Account] = defaultdict(Account)
 
     def close_round(self, round: int, updates: torch.Tensor, rounded: torch.Tensor, late: int) -> None:
@@ -43,14 +44,14 @@ class StackedHost:
         norms = updates.norm(dim=1)
         scores = -(updates @ self._gradient) / (norms * (setting.masks @ self._gradient.square()).sqrt())
         work = setting.sync_every * setting.batch * POSITIONS, setting.sync_every
-        measured = zip(norms.tolist(), scores.tolist(), setting.masks.mean(1).tolist(), strict=True)
         stats = [
-            UpdateStats(str(n), *work, late, norm, score, ranges=setting.slices[n], share=share)
-            for n, (norm, score, share) in enumerate(measured)
+            UpdateStats(str(n), *work, late, norm, score, id=str(n), ranges=setting.slices[n])
+            for n, (norm, score) in enumerate(zip(norms.tolist(), scores.tolist(), strict=True))
             if not self.ledger[str(n)].dropped
         ]
-        judged = filter_updates(stats, self._earlier, self.ledger)
-        self._earlier = [one for one, verdict in zip(stats, judged, strict=True) if verdict.weight]
+        judged = self._vote.weigh(stats, self.ledger)
+        for one, verdict in zip(stats, judged, strict=True):
+            self.ledger[one.peer].note(verdict)
         verdicts = {one.peer: verdict for one, verdict in zip(stats, judged, strict=True)}
         return [verdicts.get(str(n), Verdict(refusal="dropped")) for n in range(setting.volunteers)]
 
@@ -66,7 +67,9 @@ class StackedHost:
 
     def _try(self, base: torch.Tensor) -> None:
         model, probed = self._setting.model, self._setting.probed
-        if is_much_worse(model.loss(base, probed), self._loss):
+        is_undone = is_much_worse(model.loss(base, probed), self._loss)
+        self._vote.end_round(is_undone)
+        if is_undone:
             self._velocity.zero_()
             self._unsent.zero_()
         else:

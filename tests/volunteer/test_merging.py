@@ -1,6 +1,7 @@
 """Merging updates of different slices, a few at a time, and in groups."""
 
 import itertools
+import math
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ from bowls import SIZES, TOTAL, Table, assert_near, places, write_slice
 from potluck.updates.flat_params import FlatParams, Span
 from potluck.updates.narrow_params import NarrowParams
 from potluck.volunteer.outer_step import MOMENTUM, UNSENT
-from potluck.volunteer.update_filter import UpdateStats
+from potluck.volunteer.update_filter import MOST_STRIKES, UpdateStats
 
 FIRST, SECOND = {"first": range(3000)}, {"second": range(3000)}
 LOW, HIGH = {"experts": range(2000)}, {"experts": range(2000, 4000)}  # they share a block of codes
@@ -21,6 +22,17 @@ LOW, HIGH = {"experts": range(2000)}, {"experts": range(2000, 4000)}  # they sha
 @pytest.fixture
 def table(tmp_path):
     return Table(tmp_path)
+
+
+def stats_of(table, entry):
+    """What an audit would measure, as the bowl's gradient is its base."""
+    own, gradient = (values[places(entry.ranges)] for values in (table.decoded[entry.peer], table.base()))
+    score = -float(torch.cosine_similarity(own, gradient, 0))
+    return UpdateStats(entry.peer, 100, 1, 0, float(own.norm()), score, id=entry.id, ranges=entry.ranges)
+
+
+def of_score(table, score):
+    return 0.014 * (math.sqrt(1 - score**2) * torch.randn(TOTAL) - score * table.base())
 
 
 @pytest.mark.parametrize("at_once", [None, 1])
@@ -105,10 +117,65 @@ def test_a_hostile_quarter_that_always_comes_first_is_kept_out_and_dropped(table
         entries = [table.entry(f"bad{index}", ATTACKS[attack](table.honest())) for index in range(4)]
         entries += [table.entry(f"good{index}") for index in range(12)]
         refusals = table.close(entries, at_once=4)
-        if number:  # in the first round there is nothing to compare them with
-            assert [bool(refusal) for refusal in refusals] == [True] * 4 + [False] * 12
+        assert all(refusals[:4]) and not any(refusals[4 if number else 8 :])
     assert {peer for peer, own in table.ledger.items() if own.strikes} == {f"bad{index}" for index in range(4)}
     assert table.ledger["bad0"].dropped
+
+
+@pytest.mark.parametrize(
+    ("attack", "before"),
+    [
+        ("huge", "nothing"),
+        ("noise", "a restart"),
+        ("reversed", "a round of one"),
+        ("huge", "a restart among them"),
+    ],
+)
+def test_a_sum_that_hostile_volunteers_began_with_few_to_judge_them_is_thrown_away(table, attack, before):
+    names = [f"v{index}" for index in range(16)]
+    if before in ("a restart", "a round of one"):
+        table.close([table.entry(name) for name in (names if before == "a restart" else ["lone"])])
+    if before == "a restart":
+        table.restart()
+    entries = [table.entry(name, ATTACKS[attack](table.honest())) for name in names[:4]]
+    entries += [table.entry(name) for name in names[4:]]
+    if before == "a restart among them":
+        table.outer_step.fold(entries[:4], table.ledger, 16)
+        table.restart()
+    refusals = table.close(entries, at_once=4)
+    assert set(refusals[:4]) == {"huge" if attack == "huge" else "harmful"}
+    assert set(refusals[4:8]) <= {"", "spoiled"} and not any(refusals[8:])
+    used = [table.decoded[name] for name, refusal in zip(names, refusals, strict=True) if not refusal]
+    assert_near(table.moved(), sum(used) / len(used), 0.2)  # with the error of the round before
+    assert [table.ledger[name].strikes for name in names] == [1] * 4 + [0] * 12
+
+
+def test_one_poor_update_that_got_into_a_large_sum_does_not_cost_the_rest(table):
+    """It passes among weak ones. The strong ones that come last raise the bar."""
+    scales = [0.18] + [0.5] * 11 + [1] * 24
+    entries = [table.entry(f"v{index}", of_score(table, 0.7 * scale)) for index, scale in enumerate(scales)]
+    table.outer_step.fold(entries[:12], table.ledger, 36)
+    assert (table.close(entries), table.ledger["v0"].strikes) == ([""] * 36, 1)
+
+
+def test_a_group_of_hostile_volunteers_that_was_weighed_first_is_refused(table):
+    members = [table.entry(f"m{index}", (100 if index < 3 else 1) * table.honest()) for index in range(4)]
+    verdicts = table.outer_step.weigh([stats_of(table, one) for one in members], table.ledger, 12)
+    assert all(verdict.weight for verdict in verdicts)
+    write_slice(table.folder / "sum", sum(table.decoded.values()) / 4, bits=4)
+    members = [replace(one, path=table.folder / "sum", verdict=own) for one, own in zip(members, verdicts, strict=True)]
+    table.restart()
+    refusals = table.close([*members, *(table.entry(f"v{index}") for index in range(8))])
+    assert refusals == ["huge"] * 3 + ["spoiled"] + [""] * 8
+    assert_near(table.moved(), sum(table.decoded[f"v{index}"] for index in range(8)) / 8)
+
+
+def test_a_volunteer_that_is_removed_after_a_good_update_stays_out(table):
+    entries = [table.entry(name) for name in "abc"]
+    table.outer_step.fold(entries, table.ledger, 3)
+    table.ledger["a"].strikes = MOST_STRIKES
+    table.close(entries)
+    assert table.ledger["a"].dropped
 
 
 def test_trusted_volunteers_that_turn_hostile_count_little_and_get_a_strike(table):
@@ -129,12 +196,7 @@ def test_a_round_in_which_all_score_less_costs_nobody_a_strike(table):
 @pytest.mark.parametrize("at_once", [None, 5])
 def test_a_groups_mean_counts_as_its_members_would(table, at_once):
     members = [table.entry(f"m{index}", -table.honest() if index == 3 else None, FIRST) for index in range(4)]
-    gradient, stats = table.outer_step.scorer.gradient_at([Span("first", 0, 3000)])[0], []
-    assert float(gradient.norm()) == pytest.approx(table.outer_step.scorer.gradient_norm(FIRST))
-    for one in members:
-        own = table.decoded[one.peer][:3000]
-        score = -float(torch.cosine_similarity(own, gradient, 0))
-        stats.append(UpdateStats(one.peer, 100, 1, 0, float(own.norm()), score, id=one.id, ranges=FIRST))
+    stats = [stats_of(table, one) for one in members]
     verdicts = table.outer_step.weigh(stats, table.ledger, 6)
     assert (table.outer_step.weigh(stats, table.ledger, 6), table.ledger["m3"].strikes) == (verdicts, 0)
     mean = sum(table.decoded[f"m{index}"] for index in range(3)) / 3

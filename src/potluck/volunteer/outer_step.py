@@ -69,7 +69,7 @@ class OuterStep:
         self._drop_sums()
         with contextlib.ExitStack() as files:
             verdicts, more = self._jury.take(entries, state.verdicts, ledger, expected, files)
-            total = self._total(more, files)
+            total = self._total(more, verdicts, files)
             weighting = _weighting(self._moving, entries, verdicts)
             with NarrowParams(self._sum(state.folds + 1), self._moving, new=True) as new:
                 for span in spans({name: size for name, size in self._moving.items() if weighting.has(name)}):
@@ -100,7 +100,7 @@ class OuterStep:
             with contextlib.ExitStack() as files:
                 verdicts, more = self._jury.take(entries, verdicts, ledger, None, files)
                 if parts := {entry.id: entry.tokens for entry in entries if verdicts[entry.id].weight}:
-                    total, weighting = self._total(more, files), _weighting(self._moving, entries, verdicts)
+                    total, weighting = self._total(more, verdicts, files), _weighting(self._moving, entries, verdicts)
                     self._step(total, weighting, Header(base, parts), old, new, rule, down_bits)
             if parts:
                 sync_folder(new)
@@ -117,8 +117,8 @@ class OuterStep:
         self._jury.end_round(is_undone)
         return [_entered(entry, verdicts[entry.id], ledger[entry.peer], is_undone) for entry in entries]
 
-    def _total(self, more: Read, files: contextlib.ExitStack) -> Read:
-        if not self.state.folds:
+    def _total(self, more: Read, verdicts: Mapping[str, Verdict], files: contextlib.ExitStack) -> Read:
+        if not any(verdicts[id].weight for id in self.state.verdicts):  # there is no sum yet, or it is thrown away
             return more
         before = files.enter_context(NarrowParams(self._sum(self.state.folds), self._moving))
         return lambda span: more(span).add_(before.read(span))

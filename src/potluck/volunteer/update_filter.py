@@ -32,6 +32,8 @@ class Verdict:
     clip: float = 1.0
     refusal: str = ""
     mark: int = 0  # 1 for a good update, and -1 for one that earns a strike
+    norm: float = 0.0  # and the score that it was judged by, which are stored with it. 0 if it had no vote
+    score: float = 0.0
 
 
 @dataclass
@@ -57,7 +59,8 @@ class Account:
             self.refused += 1
         if verdict.mark > 0:
             self.proven = True
-        self.strikes = max(0, self.strikes - verdict.mark)
+        if not self.dropped:
+            self.strikes = max(0, self.strikes - verdict.mark)
 
 
 @dataclass(frozen=True)
@@ -94,16 +97,6 @@ class _Limits:
     strikes_poor: bool
 
 
-def filter_updates(
-    stats: Sequence[UpdateStats], earlier: Sequence[UpdateStats], ledger: Mapping[str, Account]
-) -> list[Verdict]:
-    """Judge a whole round, and update the ledger."""
-    verdicts = judge(stats, earlier, ledger)
-    for update, verdict in zip(stats, verdicts, strict=True):
-        ledger[update.peer].note(verdict)
-    return verdicts
-
-
 def judge(
     stats: Sequence[UpdateStats], earlier: Sequence[UpdateStats], ledger: Mapping[str, Account], expected: int = 0
 ) -> list[Verdict]:
@@ -124,6 +117,7 @@ def judge(
             verdict = Verdict(refusal=refusal, mark=-1 if refusal == "malformed" else 0)
         else:
             verdict = _weigh(update, limits[key_of(update.ranges)], account, is_early)
+            verdict = replace(verdict, norm=update.norm, score=update.score)
         account.note(verdict)
         verdicts.append(verdict)
     return verdicts
