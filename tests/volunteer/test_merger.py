@@ -106,7 +106,8 @@ class Host:
             write_slice(path, values, base=self.state.generations[-1].base.name, bits=4 if tasks[1:] else 2)
             with self.lock:
                 if tasks[1:]:
-                    self.incoming.keep_sum(path, {task.id: Verdict(100, mark=1) for task in tasks}, 1.0)
+                    verdicts = {task.id: Verdict(100, mark=1) for task in tasks}
+                    self.incoming.keep_sum(path, verdicts, 1.0, tasks[0].round)
                 else:
                     self.incoming.keep(path, tasks[0])
                 for task in tasks:

@@ -157,7 +157,7 @@ class Rounds:
         task.finished = now if task.finished is None else task.finished
 
     def due(self, now: float) -> list[Task] | None:
-        """Call a round if it is time. Return the updates to merge, in the order of their arrival, if one closes."""
+        """Call a round if it is time. Return the updates to merge, if one closes."""
         if (round := self.planned.get(self.called)) and self._is_over(self.called, round, now):
             if following := self.planned.get(self.called + 1):
                 following.started = now
@@ -174,6 +174,10 @@ class Rounds:
         stalled = (delivered or self._others(live)) and now > round.called + max(_STALLED_S, 2 * taken_s)
         if delivered < len(live) and now < (round.deadline or math.inf) and not stalled:
             return None
+        return self.arrived()
+
+    def arrived(self) -> list[Task]:
+        """The tasks whose updates can go into the present round, in the order of their arrival."""
         tasks = [task for task in self.tasks.values() if task.round <= self.version and task.delivered is not None]
         return sorted(tasks, key=lambda task: task.delivered or 0.0)
 

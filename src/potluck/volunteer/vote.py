@@ -12,7 +12,7 @@ from potluck.updates.flat_params import Sizes
 from potluck.volunteer.slices import sizes_in
 from potluck.volunteer.update_filter import Account, UpdateStats, Verdict, judge
 
-_MOST_WRONG = 1 / 8  # of a sum's size. One stray update must not cost a large sum
+_MOST_WRONG = 1 / 8  # of a sum, by weighted norms. Less does less harm than losing the rest would
 _CLIPS_DIFFER = 4.0  # the factor by which honest updates may move the median norm within a round
 
 
@@ -50,9 +50,9 @@ class Vote:
         """
         used = {id: verdict for id, verdict in summed.items() if verdict.weight}
         with self._lock:
-            sizes = {id: verdict.clip * self._seen[id].step_norm for id, verdict in used.items() if id in judged}
-            wrong = [id for id in sizes if self._is_wrong(self._seen[id], used[id], judged[id])]
-        if sum(sizes[id] for id in wrong) <= _MOST_WRONG * sum(sizes.values()):
+            sizes = {id: own.weight * own.clip * self._seen[id].step_norm for id, own in used.items() if id in judged}
+        wrong = (size for id, size in sizes.items() if _is_wrong(used[id], judged[id]))
+        if sum(wrong) <= _MOST_WRONG * sum(sizes.values()):
             return {}
         refusals = {id: judged[id].refusal for id in sizes}
         return {id: replace(own, weight=0.0, refusal=refusals.get(id) or "spoiled") for id, own in used.items()}
@@ -68,7 +68,6 @@ class Vote:
         verdicts = judge(list(self._seen.values()), self._earlier, self._accounts, expected)
         return dict(zip(self._seen, verdicts, strict=True))
 
-    def _is_wrong(self, update: UpdateStats, then: Verdict, now: Verdict) -> bool:
-        if now.refusal == "harmful":  # last round's vote has already lowered a trusted volunteer's weight
-            return not (self._earlier and self._accounts[update.peer].trusted)
-        return now.refusal == "huge" or _CLIPS_DIFFER * now.clip < then.clip
+
+def _is_wrong(then: Verdict, now: Verdict) -> bool:
+    return now.refusal in ("huge", "harmful") or _CLIPS_DIFFER * now.clip < then.clip

@@ -38,7 +38,7 @@ class GroupSum:
     file: str
     verdict: Verdict
     gain: float
-    round: int | None = None  # that the verdict was for. In a later one, the update is staler
+    round: int  # that the verdict was for. In a later one, the update is staler
 
 
 @dataclass

@@ -70,7 +70,7 @@ class Incoming:
         """Keep a task's update. The caller holds the lock, delivers the task under it, and then calls `commit`."""
         self._keep(path, task.id)
 
-    def keep_sum(self, path: Path, verdicts: Mapping[str, Verdict], gain: float, round: int | None = None) -> None:
+    def keep_sum(self, path: Path, verdicts: Mapping[str, Verdict], gain: float, round: int) -> None:
         """The same for a group's weighted mean, with the verdict on each of its tasks, by id."""
         name = f"sum-{secrets.token_hex(8)}"
         self._keep(path, name)

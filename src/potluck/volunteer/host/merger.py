@@ -87,8 +87,8 @@ class Merger:
             if coordinator.failures:
                 raise coordinator.failures[0]
             with coordinator.lock:
-                if rounds.due(coordinator.now) is not None:
-                    return self._arrived()
+                if (tasks := rounds.due(coordinator.now)) is not None:
+                    return tasks
             if self._incoming.needs_room(max(_LEAST_PATIENCE_S, self._fold_s)):
                 self._fold()
             time.sleep(_TICK_S)
@@ -96,17 +96,11 @@ class Merger:
     def _fold(self) -> None:
         began = self._coordinator.now
         with self._coordinator.lock:
-            tasks = self._arrived()
+            tasks = self._host_state.rounds.arrived()
             ledger = self._accounts(tasks)
         self._drop_old_model()
         self._outer_step.fold([self._entry(task) for task in tasks], ledger, self._incoming.expected())
         self._fold_s = self._coordinator.now - began
-
-    def _arrived(self) -> list[Task]:
-        """In order of arrival."""
-        rounds = self._host_state.rounds
-        tasks = [task for task in rounds.tasks.values() if task.round <= rounds.version and task.delivered is not None]
-        return sorted(tasks, key=lambda task: task.delivered or 0.0)
 
     def _accounts(self, tasks: Sequence[Task]) -> dict[str, Account]:
         return {task.peer: copy.copy(self._host_state.rounds.ledger[task.peer]) for task in tasks}
@@ -142,7 +136,7 @@ class Merger:
         ranges = self._terms.units.ranges(task.slice)
         entry = Entry(path, task.id, task.peer, base, tokens, len(task.batches), late, ranges)
         if group := host_state.sums.get(task.id):
-            later = 0 if group.round is None else host_state.rounds.version - group.round
+            later = host_state.rounds.version - group.round
             verdict = replace(group.verdict, weight=group.verdict.weight * LATE_WEIGHT**later)
             return replace(entry, verdict=verdict, gain=group.gain)
         return entry
