@@ -38,14 +38,14 @@ class _Probe:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def edit(self) -> SpanValues:
+    def edit(self, only: object = None) -> SpanValues:
         with FlatParams(self._path, _SIZES, new=True) as file:
             for span in spans(_SIZES):
                 values = torch.empty(span.size)
                 yield span, values
                 file.write(span, values)
 
-    def show(self) -> SpanValues:
+    def show(self, only: object = None) -> SpanValues:
         with FlatParams(self._path, _SIZES) as file:
             yield from ((span, file.read(span)) for span in spans(_SIZES))
 

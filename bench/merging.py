@@ -13,7 +13,7 @@ from bench import report
 from bench.crowd.averaging import RECIPES, averaged_loss, worth
 from bench.crowd.real_host import ATTACKS, RealHost
 from bench.crowd.replicas import train_together
-from bench.crowd.setting import LATE, STEPS, Setting
+from bench.crowd.setting import STEPS, STREAMED, UNSTREAMED, Setting
 from bench.crowd.stacked_host import StackedHost
 from bench.crowd.tiny_llama import Corpus
 from bench.tools import log, sample_text
@@ -66,13 +66,13 @@ def _crowd_loss(setting: Setting) -> float:
 
 def _whole(runs: Runs, yardstick: Mapping[int, float]) -> None:
     rows = []
-    for late in (LATE, 1.0):
+    for timing in (STREAMED, UNSTREAMED):
         for count, (travel, target) in _CROWDS.items():
-            losses = runs.crowd(count, late=late, **travel)
+            losses = runs.crowd(count, timing=timing, **travel)
             share = (yardstick[1] - mean(losses)) / (yardstick[1] - yardstick[count])
             notes = report.against(share, target, "{:.0%}"), f"{worth(mean(losses), yardstick):.1f}"
-            rows.append([str(count), str(late), *_cells(losses), *notes])
-    header = ["Volunteers", "Rounds late", "Seeds", "Mean", "Share of averaging's gain", "Worth in machines"]
+            rows.append([str(count), str(timing.fragments), *_cells(losses), *notes])
+    header = ["Volunteers", "Fragments", "Seeds", "Mean", "Share of averaging's gain", "Worth in machines"]
     report.table("Volunteers that train the whole model", header, rows)
 
 

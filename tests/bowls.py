@@ -49,8 +49,8 @@ class Bowl:
     def __init__(self):
         self.values = torch.zeros(TOTAL)
 
-    def edit(self):
-        return self._spans(self.values)
+    def edit(self, only=None):
+        return ((span, values) for span, values in self._spans(self.values) if only is None or span.name in only)
 
     show = edit
 
@@ -86,7 +86,7 @@ class Table:
         self.decoded[peer] = write_slice(self.folder / peer, self.honest() if values is None else values, ranges)
         return Entry(self.folder / peer, f"{peer}-{self.version}", peer, "base", tokens, 1, 0, ranges)
 
-    def close(self, entries, momentum=0.0, at_once=None):
+    def close(self, entries, momentum=0.0, at_once=None, **named):
         """With `at_once`, no more files than that are ever there to be read."""
         for stop in range(at_once, len(entries), at_once) if at_once else ():
             self.outer_step.fold(entries[:stop], self.ledger, len(entries))
@@ -94,7 +94,7 @@ class Table:
                 entry.path.unlink(missing_ok=True)
         old, new = (self.folder / str(self.version + more) for more in (0, 1))
         self.version += 1
-        self.verdicts = self.outer_step.close_round(entries, self.ledger, old, new, "base", Nesterov(momentum))
+        self.verdicts = self.outer_step.close_round(entries, self.ledger, old, new, "base", Nesterov(momentum), **named)
         return [verdict.refusal for verdict in self.verdicts]
 
 

@@ -3,7 +3,7 @@
 import random
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,6 @@ from potluck.volunteer.groups.audit import Audit, FalseMergerError
 from potluck.volunteer.groups.leaves import Leaves, root_of
 from potluck.volunteer.groups.summing import listing_of, write_openings, write_sum
 from potluck.volunteer.jury import Entry
-from potluck.volunteer.outer_rules import DampedNesterov
 from potluck.volunteer.outer_step import BASE, OuterStep
 from potluck.volunteer.replica import UP_BITS, SpanValues, shapes_of
 from potluck.volunteer.slices import Ranges, sizes_in
@@ -34,8 +33,8 @@ class FlatWeights:
         self._setting, self._values = setting, values
         self.sizes = self.moving = setting.model.sizes
 
-    def edit(self) -> SpanValues:
-        return self._spans(self._values)
+    def edit(self, only: Collection[str] | None = None) -> SpanValues:
+        return ((span, values) for span, values in self._spans(self._values) if only is None or span.name in only)
 
     show = edit
 
@@ -54,28 +53,31 @@ class RealHost:
         self.base = setting.model.initial(setting.seed)
         (folder / "0").mkdir()
         self.base.numpy().tofile(folder / "0" / BASE)
-        self._outer_step = OuterStep(FlatWeights(setting, self.base.clone()), folder, folder / "0", setting.seed)
+        probe, fragments = FlatWeights(setting, self.base.clone()), setting.timing.fragments
+        self._outer_step = OuterStep(probe, folder, folder / "0", setting.seed, fragments=fragments)
         self.attacks = dict(enumerate(setting.attacks, setting.volunteers - len(setting.attacks)))
         self.ledger: dict[str, Account] = defaultdict(Account)
         self.lies = 0
         self.false_mergers: set[int | None] = set()
 
-    def close_round(self, round: int, updates: torch.Tensor, rounded: torch.Tensor, late: int) -> None:
+    def close_round(self, round: int, updates: torch.Tensor, rounded: torch.Tensor) -> None:
         entries = []
         for group in self._setting.groups(round):
             members = [n for n in group if not self.ledger[str(n)].dropped]
-            own = [self._delivered(n, self._forged(n, updates), round, late) for n in members]
+            own = [self._delivered(n, self._forged(n, updates), round) for n in members]
             entries += self._through_a_merger(own) if len(own) > 1 else own
         old, new = (self._folder / str(round + more) for more in (0, 1))
-        rule, bits = DampedNesterov.for_round(round, self._setting.rounds), self._setting.down_bits
-        self._outer_step.close_round(entries, self.ledger, old, new, _BASE_NAME, rule, bits)
+        setting = self._setting
+        rule, due = setting.rule_for(round), setting.fragments.sizes(setting.fragment_of(round))
+        self._outer_step.close_round(entries, self.ledger, old, new, _BASE_NAME, rule, setting.down_bits, fragment=due)
         self.base = torch.frombuffer(bytearray((new / BASE).read_bytes()), dtype=torch.float32)
         shutil.rmtree(old)
 
-    def _entry(self, volunteer: int, round: int, late: int) -> Entry:
+    def _entry(self, volunteer: int, round: int) -> Entry:
         setting, path = self._setting, self._folder / f"update-{volunteer}"
-        work = setting.sync_every * setting.batch * POSITIONS, setting.sync_every
-        return Entry(path, f"{round}-{volunteer}", str(volunteer), _BASE_NAME, *work, late, setting.slices[volunteer])
+        steps, ranges, sent = setting.steps_in(round), setting.slices[volunteer], setting.cargo(round).sent[volunteer]
+        work = steps * setting.batch * POSITIONS, steps
+        return Entry(path, f"{round}-{volunteer}", str(volunteer), _BASE_NAME, *work, 0, ranges, fragment=sent)
 
     def _forged(self, volunteer: int, updates: torch.Tensor) -> torch.Tensor:
         """Hostile volunteers train too, so that their updates have the right size and the worst direction."""
@@ -91,15 +93,15 @@ class RealHost:
                 return 1.01 * updates[slices.index(slices[volunteer])]
         return own
 
-    def _delivered(self, volunteer: int, values: torch.Tensor, round: int, late: int) -> Entry:
-        entry, named = self._entry(volunteer, round, late), self._setting.model.named(values)
-        shapes, header = shapes_of(self._sizes(entry.ranges)), Header(_BASE_NAME, {entry.id: entry.tokens})
+    def _delivered(self, volunteer: int, values: torch.Tensor, round: int) -> Entry:
+        entry, named = self._entry(volunteer, round), self._setting.cargo(round).named(values)
+        shapes, header = shapes_of(self._sizes(entry.sent)), Header(_BASE_NAME, {entry.id: entry.tokens})
         write_update(entry.path, header, shapes, UP_BITS, lambda span: named[span.name])
         return entry
 
     def _through_a_merger(self, members: Sequence[Entry]) -> Sequence[Entry]:
         """What `Supervisor` does, without sockets. If the merger is caught lying, its members deliver to the host."""
-        leaves, bits = Leaves(self._sizes(members[0].ranges)), self._setting.sum_bits
+        leaves, bits = Leaves(self._sizes(members[0].sent)), self._setting.sum_bits
         listings = [one.path.with_suffix(".listing") for one in members]
         for one, path in zip(members, listings, strict=True):
             path.write_bytes(listing_of(one.path, leaves, _BASE_NAME))
@@ -126,7 +128,7 @@ class RealHost:
         scorer = self._outer_step.scorer
         measured = audit.measure(*self._opened(members, leaves), lambda span: scorer.gradient_at([span])[0])
         stats = [
-            UpdateStats(one.peer, one.tokens, one.steps, one.late, own.norm, own.score, id=one.id, ranges=one.ranges)
+            UpdateStats(one.peer, one.tokens, one.steps, one.late, own.norm, own.score, id=one.id, ranges=one.sent)
             for one, own in zip(members, measured, strict=True)
             if not own.is_copy
         ]

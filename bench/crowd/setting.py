@@ -2,18 +2,28 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
+from bench.crowd.cargo import Cargo
 from bench.crowd.tiny_llama import Corpus, TinyLlama
-from potluck.updates import codec
 from potluck.volunteer.dealing import deal_slices
+from potluck.volunteer.fragments import Fragments
+from potluck.volunteer.outer_rules import DampedNesterov
 from potluck.volunteer.slices import Ranges, Unit, Units
 
-STEPS, SYNC_EVERY, BATCH = 1080, 15, 4  # 72 rounds, as in the simulated fortnight
-LATE = 0.6  # of a round, as in the simulated fortnight
+STEPS, BATCH = 1080, 4
 _PROBED_BATCHES = 4  # as on a real host
+
+
+class Timing(NamedTuple):
+    fragments: int
+    rounds: int
+    late: float  # the rounds from sending an update to having its result
+
+
+STREAMED, UNSTREAMED = Timing(4, 494, 1.5), Timing(1, 72, 0.6)  # as in the simulated fortnight
 
 
 @dataclass(frozen=True)
@@ -21,22 +31,36 @@ class Setting:
     corpus: Corpus
     seed: int
     volunteers: int
-    late: float = LATE  # the share of the next round that passes before a round's result comes
+    timing: Timing = STREAMED
     share: float = 1.0  # of the model, that each volunteer trains
     group_size: int = 1
     down_bits: int = 4
     attacks: tuple[str, ...] = ()  # of the last few volunteers, who also lie when they merge for a group
     steps: int = STEPS
-    sync_every: int = SYNC_EVERY
     batch: int = BATCH
 
     @cached_property
     def model(self) -> TinyLlama:
         return TinyLlama(self.corpus.vocabulary)
 
-    @property
-    def rounds(self) -> int:
-        return self.steps // self.sync_every
+    @cached_property
+    def fragments(self) -> Fragments:
+        return Fragments(self.model.sizes, self.timing.fragments)
+
+    def step_at(self, rounds: float) -> int:
+        """The nearest whole step to this moment."""
+        return round(rounds * self.steps / self.timing.rounds)
+
+    def steps_in(self, round: int) -> int:
+        return self.step_at(round + 1) - self.step_at(round)
+
+    def fragment_of(self, round: int) -> int | None:
+        is_whole = self.timing.fragments == 1 or round == self.timing.rounds - 1
+        return None if is_whole else round % self.timing.fragments
+
+    def rule_for(self, round: int) -> DampedNesterov:
+        fragments = self.timing.fragments
+        return DampedNesterov.for_cycle(round / fragments, self.timing.rounds / fragments)
 
     @property
     def probed(self) -> np.ndarray:
@@ -56,15 +80,15 @@ class Setting:
         units = Units(sizes, (ends, *layers))
         return [units.ranges(one) for one in deal_slices(units.sizes, [self.share] * self.volunteers, seed=self.seed)]
 
+    def cargo(self, round: int) -> Cargo:
+        return self._cargoes[self.fragment_of(round)]
+
     @cached_property
-    def masks(self) -> torch.Tensor:
-        """(volunteers, parameters): 1 where a volunteer trains."""
-        masks = torch.zeros(self.volunteers, sum(self.model.sizes.values()))
-        for mask, ranges in zip(masks, self.slices, strict=True):
-            for name, values in self.model.named(mask).items():
-                if ranges is None or name in ranges:
-                    values.fill_(1)
-        return masks
+    def _cargoes(self) -> dict[int | None, Cargo]:
+        return {
+            number: Cargo(self.model, [self.fragments.sent(ranges, number) for ranges in self.slices])
+            for number in (None, *range(self.timing.fragments))
+        }
 
     @property
     def sum_bits(self) -> int:
@@ -78,20 +102,3 @@ class Setting:
             by_slice.setdefault(tuple(self.slices[volunteer] or ()), []).append(volunteer)
         size = self.group_size
         return [own[first : first + size] for own in by_slice.values() for first in range(0, len(own), size)]
-
-    def rounded(self, values: torch.Tensor, bits: int) -> torch.Tensor:
-        """(rows, parameters) after the real codec, in which each parameter starts a block."""
-        places, padded_size = self._padding
-        results = []
-        for rows in values.split(16):  # which stay in the processor's cache
-            padded = torch.zeros(len(rows), padded_size).index_copy_(1, places, rows)
-            results.append(codec.decode(codec.encode(padded.view(-1), bits), bits).view_as(padded)[:, places])
-        return torch.cat(results)
-
-    @cached_property
-    def _padding(self) -> tuple[torch.Tensor, int]:
-        places, start = [], 0
-        for size in self.model.sizes.values():
-            places.append(torch.arange(start, start + size))
-            start += size + -size % codec.BLOCK
-        return torch.cat(places), start

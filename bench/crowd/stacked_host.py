@@ -1,4 +1,4 @@
-"""A host for honest volunteers, in memory: the real filter, outer rule and codec, without `OuterStep`'s files."""
+"""A host for honest volunteers, in memory: the real vote, outer rule and codec, without `OuterStep`'s files."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import torch
 from bench.crowd.setting import Setting
 from bench.crowd.tiny_llama import POSITIONS
 from potluck.updates.flat_params import Span
-from potluck.volunteer.outer_rules import DampedNesterov, is_much_worse
+from potluck.volunteer.outer_rules import is_much_worse, slice_factor
 from potluck.volunteer.update_filter import Account, UpdateStats, Verdict
 from potluck.volunteer.vote import Vote
 from potluck.volunteer.weighting import Weighting
@@ -19,40 +19,42 @@ class StackedHost:
         self._setting, self.base = setting, setting.model.initial(setting.seed)
         self._velocity, self._unsent, self._gradient = torch.zeros(3, len(self.base))
         self._loss = setting.model.loss(self.base, setting.probed, self._gradient)
-        self._vote = Vote(setting.model.sizes)
+        self._vote = Vote(setting.model.sizes, setting.timing.fragments)
         self.ledger: dict[str, Account] = defaultdict(Account)
 
-    def close_round(self, round: int, updates: torch.Tensor, rounded: torch.Tensor, late: int) -> None:
-        setting, model = self._setting, self._setting.model
-        verdicts = self._judge(rounded, late)
-        total = self._sum(round, rounded, verdicts)
+    def close_round(self, round: int, updates: torch.Tensor, rounded: torch.Tensor) -> None:
+        setting, model, cargo = self._setting, self._setting.model, self._setting.cargo(round)
+        verdicts = self._judge(round, rounded)
+        totals = cargo.named(self._sum(round, rounded, verdicts))
         dealt = zip(setting.slices, verdicts, strict=True)
-        weighting = Weighting(model.sizes, [(ranges, one.weight, late) for ranges, one in dealt])
-        rule, sent = DampedNesterov.for_round(round, setting.rounds), torch.zeros_like(total)
-        totals, velocities, unsent, sending = map(model.named, (total, self._velocity, self._unsent, sent))
-        for name, size in model.sizes.items():
+        weighting = Weighting(model.sizes, [(ranges, one.weight, 0) for ranges, one in dealt])
+        rule, due = setting.rule_for(round), setting.fragments.sizes(setting.fragment_of(round))
+        sent = torch.zeros(len(cargo.columns))
+        velocities, unsent, sending = model.named(self._velocity), model.named(self._unsent), cargo.named(sent)
+        for name, size in cargo.sizes.items():
             [(_, cover)] = weighting.at(Span(name, 0, size))
-            if cover:
+            if cover and name in due:
                 unsent[name] += rule.step(totals[name] / cover.weight, velocities[name], cover)
                 sending[name].copy_(unsent[name])
-        [merged] = setting.rounded(sent[None], setting.down_bits)
-        self._unsent -= merged
-        self._try(self.base + merged)
+            elif cover:
+                unsent[name] += totals[name] * slice_factor(cover) / cover.weight
+        [merged] = cargo.rounded(sent[None], setting.down_bits)
+        self._unsent[cargo.columns] -= merged
+        self._try(self.base.index_add(0, cargo.columns, merged))
 
-    def _judge(self, updates: torch.Tensor, late: int) -> list[Verdict]:
-        setting = self._setting
-        norms = updates.norm(dim=1)
-        scores = -(updates @ self._gradient) / (norms * (setting.masks @ self._gradient.square()).sqrt())
-        work = setting.sync_every * setting.batch * POSITIONS, setting.sync_every
+    def _judge(self, round: int, updates: torch.Tensor) -> list[Verdict]:
+        setting, cargo = self._setting, self._setting.cargo(round)
+        norms, gradient = updates.norm(dim=1), self._gradient[cargo.columns]
+        scores = -(updates @ gradient) / (norms * (cargo.masks @ gradient.square()).sqrt())
+        steps = setting.steps_in(round)
         stats = [
-            UpdateStats(str(n), *work, late, norm, score, id=str(n), ranges=setting.slices[n])
-            for n, (norm, score) in enumerate(zip(norms.tolist(), scores.tolist(), strict=True))
+            UpdateStats(str(n), steps * setting.batch * POSITIONS, steps, 0, norm, score, None, str(n), ranges)
+            for n, (norm, score, ranges) in enumerate(zip(norms.tolist(), scores.tolist(), cargo.sent, strict=True))
             if not self.ledger[str(n)].dropped
         ]
-        judged = self._vote.weigh(stats, self.ledger)
-        for one, verdict in zip(stats, judged, strict=True):
-            self.ledger[one.peer].note(verdict)
-        verdicts = {one.peer: verdict for one, verdict in zip(stats, judged, strict=True)}
+        verdicts = self._vote.cast(stats, self.ledger, 0)
+        for peer, verdict in verdicts.items():
+            self.ledger[peer].note(verdict)
         return [verdicts.get(str(n), Verdict(refusal="dropped")) for n in range(setting.volunteers)]
 
     def _sum(self, round: int, updates: torch.Tensor, verdicts: Sequence[Verdict]) -> torch.Tensor:
@@ -61,7 +63,7 @@ class StackedHost:
         if setting.group_size == 1:
             return factors @ updates
         true = torch.stack([factors[members] @ updates[members] for members in setting.groups(round)])
-        sums = setting.rounded(true, setting.sum_bits)
+        sums = setting.cargo(round).rounded(true, setting.sum_bits)
         gains = true.square().sum(1) / (true * sums).sum(1)
         return gains.nan_to_num_() @ sums
 

@@ -58,6 +58,11 @@ class TinyLlama:
         """Views of the parameters, which lie along the last dimension."""
         return dict(zip(self.sizes, flat.split(list(self.sizes.values()), dim=-1), strict=True))
 
+    def places(self, names: Collection[str]) -> torch.Tensor:
+        """Where these parameters' values are in the flat tensor."""
+        named = self.named(torch.arange(sum(self.sizes.values())))
+        return torch.cat([places for name, places in named.items() if name in names])
+
     def initial(self, seed: int) -> torch.Tensor:
         weights = 0.02 * torch.randn(sum(self.sizes.values()), generator=torch.Generator().manual_seed(seed))
         for name, values in self.named(weights).items():

@@ -4,6 +4,7 @@ Machines, links and churn are models, in which no packet is lost. `Arithmetic` i
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -47,6 +48,7 @@ class Simulation:
         self._uploads, self._downloads = Uploads(self._world), Downloads(self._world)
         self._ids, self.totals = map(str, itertools.count()), self._world.totals
         self._step_s: dict[str, float] = {}  # of everyone who has taken part
+        self._accepted: dict[str, list[int]] = defaultdict(list)  # the steps of each one's updates
         self._host = self._merge_rounds()
         for machine in self.machines:
             machine.fetched = 0
@@ -60,6 +62,7 @@ class Simulation:
         """It leaves without a word, and one like it joins."""
         world, machine.gone = self._world, True
         self.rounds.lose(machine.name)
+        self._take_back_unsent(machine.name)
         world.seeders[:] = [one for one in world.seeders if one is not machine]
         self._uploads.grouping.offers.pop(machine.name, None)
         for owner, process in world.processes:
@@ -96,14 +99,30 @@ class Simulation:
         self._uploads.grouping.able.add(machine.name)
         self._world.processes.append((machine, self._downloads.follow(machine)))
 
+    def _take_back_unsent(self, name: str) -> None:
+        """The steps of its last few rounds have reached only some of the fragments."""
+        fragments = self.traffic.fragments
+        for sent, steps in zip(range(1, fragments), reversed(self._accepted.pop(name, [])), strict=False):
+            self._accept(name, -steps * (1 - sent / fragments))
+
+    def _accept(self, name: str, steps: float) -> None:
+        self.totals["accepted_steps"] += steps
+        self.totals["accepted_s"] += steps * self._step_s[name]
+
+    def _rebase(self, machine: Machine) -> None:
+        machine.version = machine.fetched
+        self.arithmetic.rebase(machine)
+        for round in [one for one in machine.sent_at if one < machine.version]:
+            self.totals["results"] += 1
+            self.totals["result_wait_s"] += self.now - machine.sent_at.pop(round)
+
     def _work(self, machine: Machine, called: int) -> bool:
         """One thing that a volunteer does between steps. Return whether there was any."""
         task, round = machine.task, machine.round
         if not machine.started or not machine.has_data:
             return False
         if machine.fetched > machine.version:
-            machine.version = machine.fetched
-            self.arithmetic.rebase(machine)
+            self._rebase(machine)
         elif not task or not round:
             return self._ask(machine)
         elif machine.done == len(task.batches) or called > task.round:
@@ -112,6 +131,7 @@ class Simulation:
             if machine.done:
                 self.arithmetic.send(machine, task)
                 machine.sending, machine.busy_s = task, machine.busy_s + machine.exchange_s
+                machine.sent_at[task.round] = self.now
                 delivery = self._uploads.deliver(machine, task, machine.done, machine.version)
                 self._world.processes.append((machine, delivery))
             machine.task = None
@@ -119,8 +139,6 @@ class Simulation:
             self.arithmetic.step(machine, task.batches[machine.done], round.first + machine.done * round.stride)
             machine.done, machine.busy_s = machine.done + 1, machine.busy_s + machine.step_s
             self.totals["steps"] += 1
-            if machine.version < task.round:
-                self.totals["steps_ahead"] += 1
         else:
             return False
         return True
@@ -160,9 +178,8 @@ class Simulation:
         rounds, world = self.rounds, self._world
         used = self.arithmetic.merge(rounds, tasks)
         for task in itertools.compress(tasks, used):
-            self.totals["accepted_steps"] += len(task.batches)
-            self.totals["accepted_s"] += len(task.batches) * self._step_s[task.peer]
-            self.totals["late_steps"] += len(task.batches) * (rounds.version - task.version)
+            self._accept(task.peer, len(task.batches))
+            self._accepted[task.peer].append(len(task.batches))
             self.totals["updates"] += 1
             rounds.ledger[task.peer].proven = True
         rounds.close(tasks, used)

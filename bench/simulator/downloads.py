@@ -16,6 +16,7 @@ Held = Callable[[Machine], float | None]  # the bytes of a file that a seeder ha
 class Downloads:
     def __init__(self, world: World) -> None:
         self._world, self._rounds, self._chance = world, world.rounds, random.Random(0)
+        self._every = SNAPSHOT_EVERY * world.traffic.fragments
         self.merged_bytes: dict[int, int] = {}  # by version
         self._free = {True: SEEDING, False: SENDING}  # the host's slots, for seeders and for others
         self._waiting: dict[bool, list[tuple[int, float, str]]] = {True: [], False: []}
@@ -33,11 +34,11 @@ class Downloads:
 
     def _snapshot(self, machine: Machine) -> Process:
         """The first base is made from the model's files, which only the host has here."""
-        version = self._rounds.version - self._rounds.version % SNAPSHOT_EVERY
-        transfer = Transfer(self._world.traffic.down_bytes * _SNAPSHOT_UPDATES)
+        version = self._rounds.version - self._rounds.version % self._every
+        transfer = Transfer(self._world.traffic.down_bytes * self._world.traffic.fragments * _SNAPSHOT_UPDATES)
 
         def held(seeder: Machine) -> float | None:
-            return transfer.size_bytes if seeder.first <= version <= seeder.fetched < version + SNAPSHOT_EVERY else None
+            return transfer.size_bytes if seeder.first <= version <= seeder.fetched < version + self._every else None
 
         yield from self._download(machine, transfer, version, self._any_seeders() if version else (), held)
         machine.fetched = machine.first = version
@@ -47,7 +48,7 @@ class Downloads:
 
         def held(seeder: Machine) -> float | None:
             if seeder.fetched >= version:
-                return transfer.size_bytes if max(seeder.first, seeder.fetched - SNAPSHOT_EVERY) < version else None
+                return transfer.size_bytes if max(seeder.first, seeder.fetched - self._every) < version else None
             if seeder.fetching and seeder.fetching[0] == version:  # less the pieces that are on their way
                 return max(0.0, seeder.fetching[1].moved_bytes - swarm.LANES * CHUNK_BYTES)
             return 0.0 if is_new else None

@@ -28,6 +28,7 @@ class Machine:
     busy_s: float = 0.0
     has_data: bool = True
     sending: Task | None = None
+    sent_at: dict[int, float] = field(default_factory=dict)  # by round, of the updates whose results it lacks
     fetching: tuple[int, Transfer] | None = None  # a merged update, by its version
 
 

@@ -10,7 +10,7 @@ import transformers
 from bench.crowd.averaging import Recipe, averaged_loss, worth
 from bench.crowd.real_host import FlatWeights, RealHost
 from bench.crowd.replicas import Replicas, step_rates, train_together
-from bench.crowd.setting import Setting
+from bench.crowd.setting import Setting, Timing
 from bench.crowd.stacked_host import StackedHost
 from bench.crowd.tiny_llama import HEAD_WIDTH, Corpus, TinyLlama
 from potluck.training.optim import optimizers
@@ -64,9 +64,9 @@ def test_the_tiny_llama_steps_as_transformers_does_with_our_optimisers(corpus):
     assert distance(state[0], expected, start) < 1e-3
 
 
-@pytest.mark.parametrize("lacks_sent", [False, True])
-def test_stacked_replicas_are_real_ones(corpus, tmp_path, lacks_sent):
-    setting = Setting(corpus, 0, volunteers=3, steps=6, sync_every=2)
+@pytest.mark.parametrize("fragments", [1, 2])
+def test_stacked_replicas_are_real_ones(corpus, tmp_path, fragments):
+    setting = Setting(corpus, 0, volunteers=3, steps=10, timing=Timing(fragments, 5, 0.5))
     start, rates = setting.model.initial(0), step_rates(setting)
     stacked, state = Replicas(setting, start), torch.stack([start, 0 * start, 0 * start])
     real = Replica(tmp_path, FlatWeights(setting, state[0]))
@@ -75,34 +75,35 @@ def test_stacked_replicas_are_real_ones(corpus, tmp_path, lacks_sent):
         return lambda span: setting.model.named(flat)[span.name].clone()
 
     real.rebase(reader(start))
+    momentum = inner_rules.muon_momentum(2 * fragments, 3)
     for step in range(setting.steps):
         stacked.train_to(step + 1)
         first = corpus.draws(step * setting.volunteers * setting.batch, setting.batch)
-        setting.model.train(state, first, rates[step : step + 1], step, None, inner_rules.muon_momentum(2, 3))
+        setting.model.train(state, first, rates[step : step + 1], step, None, momentum)
         real.has_progress = True
         if step % 2:
-            stacked.send()
-            real.send(tmp_path / "update", Header("base", {"id": 1}))
+            stacked.send(cargo := setting.cargo(step // 2))
+            real.send(tmp_path / "update", Header("base", {"id": 1}), cargo.sizes)
             real.keep(tmp_path / "update", inner_rules.kept_share(3))
         elif step:
-            stacked.rebase(start * (1 + step / 100), lacks_sent)
-            real.rebase(reader(start * (1 + step / 100)), lacks_sent)
+            stacked.rebase(start * (1 + step / 100), cargo.columns)
+            real.rebase(reader(start * (1 + step / 100)), only=cargo.sizes)
     real.close()
     assert distance(stacked.weights[0], state[0], start) < 0.02
 
 
 @pytest.mark.parametrize("crowd", [{}, {"share": 0.25}, {"group_size": 8}], ids=["whole", "slices", "a group"])
 def test_the_stacked_host_is_the_real_one(corpus, tmp_path, crowd):
-    setting = Setting(corpus, 0, volunteers=8, steps=144, sync_every=2, **crowd)
+    setting = Setting(corpus, 0, volunteers=8, steps=288, timing=Timing(4, 144, 0), **crowd)
     stacked, real = StackedHost(setting), RealHost(setting, tmp_path)
     start = real.base
     replicas = Replicas(setting, start)
-    for number in range(3):
+    for number in range(6):
         replicas.train_to(2 * number + 2)
-        updates = replicas.send()
+        updates = replicas.send(setting.cargo(number))
         for host in (stacked, real):
-            host.close_round(number, *updates, late=0)
-        replicas.rebase(real.base, lacks_sent=False)
+            host.close_round(number, *updates)
+        replicas.rebase(real.base, setting.cargo(number).columns)
     assert distance(stacked.base, real.base, start) < 0.1
 
 
@@ -112,7 +113,7 @@ def test_worth_is_interpolated_in_the_logarithm():
 
 @pytest.mark.sweep
 def test_volunteers_with_saboteurs_learn_more_than_one_machine(corpus, tmp_path):
-    setting = Setting(corpus, 0, volunteers=10, group_size=5, attacks=("reversed", "huge"), steps=300)
+    setting = Setting(corpus, 0, 10, Timing(4, 100, 1.5), group_size=5, attacks=("reversed", "huge"), steps=300)
     host = RealHost(setting, tmp_path)
     alone = min(averaged_loss(corpus, 0, 1, Recipe(rate, 0.9, "linear"), 300) for rate in (0.01, 0.02))
     assert train_together(setting, host) < alone

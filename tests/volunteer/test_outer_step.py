@@ -23,7 +23,7 @@ class Bowl:
     def __init__(self):
         self.w = torch.zeros(SIZE)
 
-    def edit(self):
+    def edit(self, only=None):
         yield WHOLE, self.w
 
     show = edit

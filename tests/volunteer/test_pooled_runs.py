@@ -57,9 +57,10 @@ def weights_in(folder):
         ["--lr", 0.01],
         ["--method", "full", "--lr", 0.001],
         ["--from-scratch"],
+        ["--method", "full", "--lr", 0.001, "--fragments", 2],
         ["--dora", "--add-tokens", "squared", "--quant", "int8", "--lr", 0.01],
     ],
-    ids=["lora", "full", "from scratch", "dora and tokens"],
+    ids=["lora", "full", "from scratch", "fragments", "dora and tokens"],
 )
 def test_the_result_is_that_of_one_machine_as_the_volunteer(pool, tmp_path, options):
     pool.ready("ab")

@@ -48,7 +48,7 @@ def test_slices_are_scaled_down_by_how_much_else_was_trained():
 
 @pytest.mark.parametrize(("rounds", "first", "last"), [(1, 0, 0), (4, 0, 0), (72, 0.5, 0.86), (100_000, 0.5, 0.95)])
 def test_the_momentum_rises_to_a_peak_that_follows_the_runs_length(rounds, first, last):
-    ends = [DampedNesterov.for_round(done, rounds).momentum for done in (0, rounds - 1)]
+    ends = [DampedNesterov.for_cycle(done, rounds).momentum for done in (0, rounds - 1)]
     assert ends == pytest.approx([first, last], abs=0.005)
 
 

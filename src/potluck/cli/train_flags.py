@@ -87,6 +87,7 @@ class VolunteerFlags:
     sync_every: Annotated[int | None, _diloco("H", "Steps in a DiLoCo round. Default: by link and crowd.")] = None
     max_up: Annotated[str | None, _diloco("RATE", "The most to upload, such as 50Mbit/s.")] = None
     group_size: Annotated[int | None, _diloco("N", "Updates that one volunteer merges; 1 for none.")] = None
+    fragments: Annotated[int | None, _diloco("N", "Send 1/N of the model a round. Default: by its size.")] = None
 
     def parse(self, others: Mapping[str, Any]) -> "Volunteers | None":
         """The checked settings, or None without --volunteers. Some of the `others` flags cannot go with it."""

@@ -236,6 +236,9 @@ class Commit(Message):
     """The client has stored the last Save, so members may drop the state from before it. Or it has read a replica."""
 
 
+Numbers = Annotated[tuple[Count, ...], Field(max_length=1 << 16)]  # parameters' places in the whole model's layout
+
+
 class AskMasters(Message):
     """A request for the master weights of the member that holds `layers`, which sends them to the client in pieces.
 
@@ -244,12 +247,13 @@ class AskMasters(Message):
 
     layers: Span
     changing: bool
+    numbers: Numbers | None = None  # of the parameters that are wanted, if not all are
 
 
 class Freeze(Message):
-    """The parameters that get no gradient, by their places in the whole model's layout."""
+    """The parameters that get no gradient."""
 
-    numbers: Annotated[tuple[Count, ...], Field(max_length=1 << 16)]
+    numbers: Numbers
 
 
 class Finish(Message):

@@ -46,9 +46,9 @@ class Learner:
         if self.pipeline.needs_loss_scaling and done % _GROWTH_INTERVAL == 0:
             self.loss_scale *= 2
 
-    def parameters(self, write: bool = False) -> Iterator[Flat]:
+    def parameters(self, write: bool = False, only: Collection[str] | None = None) -> Iterator[Flat]:
         """The trained weights, a pool's too, in no set order. Take them all. With `write`, changes to them are kept."""
-        return self.pipeline.masters(changing=write)
+        return self.pipeline.masters(write, only)
 
     def freeze(self, names: Collection[str]) -> None:
         """Give these unpaged parameters no gradient."""

@@ -11,6 +11,7 @@ from potluck.volunteer.slices import Slice
 class Holder:
     slice: Slice | None  # None is the whole model
     owes: int  # the first round that has no update from it yet
+    has_unsent: bool = False  # whether its last task had it send only a fragment
 
 
 @dataclass
@@ -26,8 +27,9 @@ class Coverage:
         number: int,
         relied_on: Collection[str],
         coming: Iterable[tuple[str, int, Slice | None]],
-    ) -> Slice | None:
-        """A volunteer's slice for the round with this number.
+        fragment: int | None = None,
+    ) -> tuple[Slice | None, int | None]:
+        """A volunteer's slice for the round with this number, and its fragment. It sends all of a slice before another.
 
         Only the volunteers that are `relied_on` cover anything. `coming` are the tasks that are not merged yet: the
         volunteer, round and slice of each.
@@ -35,7 +37,7 @@ class Coverage:
         holder = self.holders.setdefault(peer, Holder(None, number))
         if shares.get(peer, 1) >= 1 or not sizes:
             holder.slice = None
-            return None
+            return None, fragment
         others = {one: self.slice_of(one) for one in relied_on if shares.get(one, 1) >= 1 or self.slice_of(one)}
         trained_at = self.trained_at or [-1] * len(sizes)
         earlier = set()
@@ -49,9 +51,18 @@ class Coverage:
         others.pop(peer, None)
         cover = cover_of(len(sizes), others.values())
         slice = deal_slice(sizes, shares[peer], cover, trained_at, holder.slice, f"{number} {peer}")
+        if slice != holder.slice and holder.has_unsent:
+            holder.has_unsent = False
+            return holder.slice, None
         if slice != holder.slice:
-            self.holders[peer] = Holder(slice, number)
-        return slice
+            holder = self.holders[peer] = Holder(slice, number)
+        holder.has_unsent = fragment is not None
+        return slice, fragment
+
+    def release(self, peer: str) -> None:
+        """A volunteer has another share now, so it cannot keep its slice for one more round."""
+        if peer in self.holders:
+            self.holders[peer].has_unsent = False
 
     def has_missed(self, peer: str, version: int) -> bool:
         """Whether the last round closed without an update that this volunteer owed."""

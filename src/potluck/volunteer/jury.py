@@ -33,12 +33,17 @@ class Entry:
     ranges: Ranges | None = None  # the slice that was dealt to it
     verdict: Verdict | None = None  # in a group, the one by which it was weighted
     gain: float = 1.0  # what the group's file is to be multiplied by
+    fragment: Ranges | None = None  # the part of its slice that was asked for, if not all
+
+    @property
+    def sent(self) -> Ranges | None:
+        return self.fragment or self.ranges
 
 
 class Jury:
-    def __init__(self, scorer: Scorer, moving: Sizes) -> None:
+    def __init__(self, scorer: Scorer, moving: Sizes, fragments: int = 1) -> None:
         self._scorer, self._moving = scorer, moving
-        self._vote = Vote(moving)
+        self._vote = Vote(moving, fragments)
         self.weigh, self.end_round = self._vote.weigh, self._vote.end_round
 
     def take(
@@ -70,7 +75,7 @@ class Jury:
             factors[entry.path] += verdict.weight * (entry.gain if entry.verdict else verdict.clip)
         if expected is None:
             verdicts |= {id: replace(verdicts[id], mark=judged[id].mark) for id in verdicts.keys() & judged.keys()}
-        ranges = {entry.path: entry.ranges for entry in fresh}
+        ranges = {entry.path: entry.sent for entry in fresh}
         terms = [(update, ranges[path], factors[path]) for path, update in updates.items() if update and factors[path]]
 
         def weighted_sum(span: Span) -> torch.Tensor:
@@ -88,10 +93,10 @@ class Jury:
         return [_stats(one, verdict.norm, verdict.score) for one, verdict in weighed if verdict and verdict.norm]
 
     def _open(self, entry: Entry, files: contextlib.ExitStack) -> UpdateFile | None:
-        """None unless it is sound, and has the very slice that was dealt."""
+        """None unless it is sound, and has the very values that were asked for."""
         with contextlib.suppress(UsageError):
             update = files.enter_context(UpdateFile(entry.path, header_bytes(self._moving)))
-            sizes = self._moving if entry.ranges is None else sizes_in(entry.ranges)
+            sizes = self._moving if entry.sent is None else sizes_in(entry.sent)
             bits = update.bits if entry.verdict else UP_BITS
             fits = update.bits == bits and update.specs == specs_of(shapes_of(sizes), bits)
             if fits and (entry.verdict or update.header.base == entry.base):
@@ -100,10 +105,10 @@ class Jury:
         return None
 
     def _inspect(self, entries: Sequence[Entry], updates: Mapping[Path, UpdateFile | None]) -> list[UpdateStats]:
-        opened = {entry.id: (update, entry.ranges) for entry in entries if (update := updates[entry.path])}
+        opened = {entry.id: (update, entry.sent) for entry in entries if (update := updates[entry.path])}
         measured = dict(zip(opened, self._scorer.inspect(list(opened.values())), strict=True))
         return [_stats(one, *measured.get(one.id, (math.inf, 0.0, None))) for one in entries]
 
 
 def _stats(one: Entry, norm: float, score: float, sketch: torch.Tensor | None = None) -> UpdateStats:
-    return UpdateStats(one.peer, one.tokens, one.steps, one.late, norm, score, sketch, one.id, one.ranges)
+    return UpdateStats(one.peer, one.tokens, one.steps, one.late, norm, score, sketch, one.id, one.sent)

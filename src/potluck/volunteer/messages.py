@@ -7,10 +7,11 @@ from pydantic import Field
 from potluck.net.membership.messages import Addresses
 from potluck.net.transport.message import Count, Hex, Message, Text
 from potluck.training.options import ChosenTokens, Options
+from potluck.volunteer.pacing import MOST_FRAGMENTS
 from potluck.volunteer.slices import Slice
 
 Positive = Annotated[int, Field(ge=1, lt=1 << 48)]
-KEPT_GENERATIONS = 17
+KEPT_GENERATIONS, LISTED_NAMES = 17, 64  # for each fragment
 
 
 class Brief(Message):
@@ -32,6 +33,7 @@ class Brief(Message):
     tokens: ChosenTokens = ChosenTokens()
     units: tuple[Positive, ...] = ()  # the values in each of the model's units, if the host deals slices
     both_factors: bool = False  # whether LoRA's A is trained too
+    fragments: Annotated[int, Field(ge=1, le=MOST_FRAGMENTS)] = 1
 
 
 class Seeding(Message):
@@ -62,7 +64,7 @@ class Generation(Message):
 
 
 class Have(Message):
-    names: Annotated[tuple[Hex, ...], Field(max_length=64)]
+    names: Annotated[tuple[Hex, ...], Field(max_length=LISTED_NAMES * MOST_FRAGMENTS)]
 
 
 class Source(Message):
@@ -75,7 +77,7 @@ class Source(Message):
 class Way(Message):
     """The answer to Have: the generations up to the latest, from a base that the volunteer has or can download."""
 
-    generations: Annotated[tuple[Generation, ...], Field(min_length=1, max_length=KEPT_GENERATIONS)]
+    generations: Annotated[tuple[Generation, ...], Field(min_length=1, max_length=KEPT_GENERATIONS * MOST_FRAGMENTS)]
     parents: tuple[Source, ...] = ()  # that pass the newest merged updates to this volunteer, if the host does not
     seeders: tuple[Source, ...] = ()  # that may have any older file
 
@@ -117,6 +119,7 @@ class Assignment(Message):
     tokens: Positive
     slice: Slice | None = None  # only for a volunteer that has asked for a share
     volunteers: Positive = 1  # that are present, which `inner_rules` go by. With 1 it steps as 0.1.0 did
+    fragment: Count | None = None  # that its update is to have. None is all that it trains
 
 
 class Delivery(Message):
@@ -128,6 +131,7 @@ class Delivery(Message):
     loss: Annotated[float, Field(ge=0, le=1e4)]
     size_bytes: Positive
     groups: bool = False  # whether it can go through a group, by the messages of `groups.messages`
+    whole: bool = False  # whether it has all that it trains in place of its fragment, as its sender is leaving
 
 
 class Contribution(Message):

@@ -8,8 +8,8 @@ import torch
 
 from potluck.volunteer.weighting import Cover
 
-_FIRST_MEMORY, _MOST_MEMORY = 2.0, 20.0  # of the momentum, in rounds
-_MEMORY_FACTOR, _FEWEST_ROUNDS = 0.85, 3
+_FIRST_MEMORY, _MOST_MEMORY = 2.0, 20.0  # of the momentum, in cycles
+_MEMORY_FACTOR, _FEWEST_CYCLES = 0.85, 3
 _RISING = 2 / 3  # the share of the run over which that memory grows
 _MOST_TRUST, _AGAINST = 0.95, 0.4  # shares of Nesterov's momentum term
 _SLICE_POWER = 2 / 3
@@ -28,16 +28,15 @@ class DampedNesterov:
     momentum: float
 
     @classmethod
-    def for_round(cls, done: int, rounds: int) -> "DampedNesterov":
+    def for_cycle(cls, done: float, cycles: float) -> "DampedNesterov":
         """The memory grows to about the root of the run's length, as a short run could not undo an overshoot."""
-        most = min(_MOST_MEMORY, max(1.0, _MEMORY_FACTOR * math.sqrt(max(0, rounds - _FEWEST_ROUNDS))))
+        most = min(_MOST_MEMORY, max(1.0, _MEMORY_FACTOR * math.sqrt(max(0, cycles - _FEWEST_CYCLES))))
         first = min(_FIRST_MEMORY, most)
-        risen = min(1.0, done / (_RISING * max(1, rounds - 1)))
+        risen = min(1.0, done / (_RISING * max(1, cycles - 1)))
         return cls(1 - 1 / (first + (most - first) * risen))
 
     def step(self, mean: torch.Tensor, velocity: torch.Tensor, cover: Cover) -> torch.Tensor:
-        # Every slice corrects the same errors as if the others stood still, so together they would overshoot.
-        mean.mul_(cover.share**_SLICE_POWER)
+        mean.mul_(slice_factor(cover))
         velocity.mul_(self.momentum).add_(mean)
         # The mean of more updates is less noisy, and can be followed further. A lone update is taken as it is.
         trust = _MOST_TRUST * (1 - cover.equal_updates**-0.5) / (1 + cover.late)
@@ -52,14 +51,19 @@ class Nesterov:
     momentum: float
 
     @classmethod
-    def for_round(cls, done: int, rounds: int) -> "Nesterov":
-        peak = max(0.0, min(0.8, 1 - 3.1 / math.sqrt(max(1, rounds))))
-        return cls(peak * (1 + min(1.0, done / max(1, rounds - 1))) / 2)
+    def for_cycle(cls, done: float, cycles: float) -> "Nesterov":
+        peak = max(0.0, min(0.8, 1 - 3.1 / math.sqrt(max(1, cycles))))
+        return cls(peak * (1 + min(1.0, done / max(1, cycles - 1))) / 2)
 
     def step(self, mean: torch.Tensor, velocity: torch.Tensor, cover: Cover) -> torch.Tensor:
         momentum = self.momentum / (1 + cover.late)  # it overshoots on updates that have not seen its last steps
         velocity.mul_(momentum).add_(mean)
         return mean.add_(velocity, alpha=momentum)
+
+
+def slice_factor(cover: Cover) -> float:
+    """Every slice corrects the same errors as if the others stood still, so in full they would overshoot together."""
+    return cover.share**_SLICE_POWER
 
 
 def is_much_worse(loss: float, before: float) -> bool:

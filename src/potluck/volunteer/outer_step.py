@@ -8,7 +8,7 @@ names them, and only then deletes the old. So after a kill it is either done or 
 import contextlib
 import math
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from potluck.updates.narrow_params import NarrowParams
 from potluck.updates.update_file import Header, write_update
 from potluck.volunteer.chain import Chain, link_or_copy
 from potluck.volunteer.jury import Entry, Jury
-from potluck.volunteer.outer_rules import OuterRule, is_much_worse
+from potluck.volunteer.outer_rules import OuterRule, is_much_worse, slice_factor
 from potluck.volunteer.replica import DOWN_BITS, shapes_of
 from potluck.volunteer.scoring import Probe, Scorer
 from potluck.volunteer.update_filter import Account, Verdict
@@ -43,9 +43,33 @@ class OuterState:
     stepped: bool = False  # whether the merged update is written, so that the round takes no more
 
 
+@dataclass(frozen=True)
+class _Turn:
+    """A round's weighted sum, the tensors that it has, and those of them that are to change now."""
+
+    total: Read
+    weighting: Weighting
+    arrived: Sizes
+    due: Sizes
+
+    def mean(self, span: Span) -> torch.Tensor:
+        """Over all who train these values, as if those who have not sent them had sent zeros."""
+        sums = self.total(span)
+        for at, cover in self.weighting.at(span):
+            if cover:
+                sums[at] *= slice_factor(cover) / cover.weight
+        return sums
+
+
 class OuterStep:
     def __init__(
-        self, probe: Probe, scratch: Path, generation: Path, seed: int, state: OuterState | None = None
+        self,
+        probe: Probe,
+        scratch: Path,
+        generation: Path,
+        seed: int,
+        state: OuterState | None = None,
+        fragments: int = 1,
     ) -> None:
         """`state` is the last that was committed. `seed` must be secret."""
         self.state = state or OuterState()
@@ -53,7 +77,7 @@ class OuterStep:
         self._scratch = scratch
         self._sizes, self._moving = probe.sizes, probe.moving
         self.scorer = Scorer(probe, scratch, seed, self.state.held_out_loss is not None and not self.state.stepped)
-        self._jury = Jury(self.scorer, probe.moving)
+        self._jury = Jury(self.scorer, probe.moving, fragments)
         self.weigh = self._jury.weigh
         self._drop_sums()
         if not self.scorer.is_measured and not self.state.stepped:
@@ -70,9 +94,8 @@ class OuterStep:
         with contextlib.ExitStack() as files:
             verdicts, more = self._jury.take(entries, state.verdicts, ledger, expected, files)
             total = self._total(more, verdicts, files)
-            weighting = _weighting(self._moving, entries, verdicts)
             with NarrowParams(self._sum(state.folds + 1), self._moving, new=True) as new:
-                for span in spans({name: size for name, size in self._moving.items() if weighting.has(name)}):
+                for span in spans(_arrived(self._moving, entries, verdicts)):
                     new.write(span, total(span))
         self._reach(replace(state, verdicts=verdicts, folds=state.folds + 1))
 
@@ -86,11 +109,12 @@ class OuterStep:
         rule: OuterRule,
         down_bits: int = DOWN_BITS,
         chain: Chain | None = None,
+        fragment: Collection[str] | None = None,
     ) -> list[Verdict]:
         """Write the generation `new`. Without a usable update, or if the model gets much worse, its base is the old.
 
         `entries` are all of the round, folded or not. `chain` is the old base, if its own file may have been deleted.
-        The caller commits `state`, together with the round's end.
+        The caller commits `state`, together with the round's end. With a `fragment`, only those tensors change.
         """
         verdicts = self.state.verdicts
         self._drop_sums()
@@ -101,7 +125,10 @@ class OuterStep:
                 verdicts, more = self._jury.take(entries, verdicts, ledger, None, files)
                 if parts := {entry.id: entry.tokens for entry in entries if verdicts[entry.id].weight}:
                     total, weighting = self._total(more, verdicts, files), _weighting(self._moving, entries, verdicts)
-                    self._step(total, weighting, Header(base, parts), old, new, rule, down_bits)
+                    arrived = _arrived(self._moving, entries, verdicts)
+                    due = {name: size for name, size in arrived.items() if name in (fragment or ())} or arrived
+                    turn = _Turn(total, weighting, arrived, due)
+                    self._step(turn, Header(base, parts), old, new, rule, down_bits)
             if parts:
                 sync_folder(new)
                 sync_folder(new.parent)
@@ -123,14 +150,13 @@ class OuterStep:
         before = files.enter_context(NarrowParams(self._sum(self.state.folds), self._moving))
         return lambda span: more(span).add_(before.read(span))
 
-    def _step(
-        self, total: Read, weighting: Weighting, header: Header, old: Path, new: Path, rule: OuterRule, bits: int
-    ) -> None:
+    def _step(self, turn: _Turn, header: Header, old: Path, new: Path, rule: OuterRule, bits: int) -> None:
         """The step from each value's own mean, with error feedback: quantisation error joins the next round.
 
-        What nobody trained does not move, and its momentum and error wait as they are.
+        What nobody trained does not move, and its momentum and error wait as they are. What has come out of its
+        fragment's turn, from a volunteer that is late or leaving, waits in the error for that turn.
         """
-        trained = {name: size for name, size in self._moving.items() if weighting.has(name)}
+        total, weighting = turn.total, turn.weighting
         with contextlib.ExitStack() as files:
             old_velocity, old_unsent = (self._stored(old, name, files) for name in (MOMENTUM, UNSENT))
             velocities = files.enter_context(NarrowParams(new / MOMENTUM, self._moving, new=True))
@@ -155,10 +181,11 @@ class OuterStep:
             def keep_error(span: Span, error: torch.Tensor) -> None:
                 unsent.write(span, error.add_(withheld))
 
-            write_update(new / MERGED, header, shapes_of(trained), bits, step, keep_error)
-            for span in spans({name: size for name, size in self._moving.items() if name not in trained}):
+            write_update(new / MERGED, header, shapes_of(turn.due), bits, step, keep_error)
+            for span in spans({name: size for name, size in self._moving.items() if name not in turn.due}):
                 velocities.write(span, old_velocity(span))
-                unsent.write(span, old_unsent(span))
+                waiting = old_unsent(span)
+                unsent.write(span, waiting.add_(turn.mean(span)) if span.name in turn.arrived else waiting)
 
     def _try(self, base: Chain, old: Path, new: Path) -> tuple[float, bool]:
         """Write the next base. Return its held-out loss, and whether the step was undone."""
@@ -198,6 +225,12 @@ class OuterStep:
 
 def _weighting(moving: Sizes, entries: Sequence[Entry], verdicts: Mapping[str, Verdict]) -> Weighting:
     return Weighting(moving, [(entry.ranges, verdicts[entry.id].weight, entry.late) for entry in entries])
+
+
+def _arrived(moving: Sizes, entries: Sequence[Entry], verdicts: Mapping[str, Verdict]) -> Sizes:
+    """The tensors that any accepted update has."""
+    names = {name for entry in entries if verdicts[entry.id].weight for name in entry.sent or moving}
+    return {name: size for name, size in moving.items() if name in names}
 
 
 def _entered(entry: Entry, verdict: Verdict, account: Account, is_undone: bool) -> Verdict:

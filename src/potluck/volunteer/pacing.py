@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from potluck.volunteer.groups.sample_size import audit_bytes
 
 HOME_UP_RATE, HOME_DOWN_RATE = 20e6 / 8, 100e6 / 8  # assumed of a link that has not been measured
-LONGEST_S, _VERY_LONGEST_S = 7200.0, 43200.0  # of a round; and of one whose exchange is slow
+LONGEST_S, _VERY_LONGEST_S = 7200.0, 43200.0  # of a cycle; and of a round whose exchange is slow
 GRACE = 0.2  # the share of a round that stragglers get after a third have finished
-MOST_VOLUNTEERS, MOST_STEPS = 1024, 100_000
-_LEAST_STEPS, _LEAST_ROUNDS = 15, 20
-_EXCHANGES_A_ROUND, _MOST_CARRIED = 4, 8
+MOST_VOLUNTEERS, MOST_STEPS, MOST_FRAGMENTS = 1024, 100_000, 8
+_FRAGMENTS, _SLOW_UPDATE_S = 4, 60.0
+_LEAST_STEPS, _LEAST_CYCLES = 15, 20  # in a cycle, and in a run
+_EXCHANGES_A_CYCLE, _MOST_CARRIED = 4, 8
 _SHORT_WAIT_S = 10.0
 RECEIVING, SENDING = 64, 24  # the host's transfers at once: enough for home links to fill 1 Gbit/s
 SEEDING = 64  # and to seeders
-SNAPSHOT_EVERY = 8  # rounds, whose merged updates together are as large as one full base
+SNAPSHOT_EVERY = 8  # cycles, whose merged updates together are as large as one full base
 RATE_FACTOR = 2  # times the default learning rate of one machine, whose noise nothing averages out
 FIRST_SEEDERS = 6  # that get a merged update from the host, and pass it to the other seeders too
 _CARRYING_S = 600.0
@@ -46,18 +47,19 @@ class Traffic:
     host_rate: float = HOME_UP_RATE  # each way
     merge_s: float = 0.0
     group_size: int | None = None  # if the user has set it
+    fragments: int = 1  # of which a round's bytes are one
 
     def bytes_at(self, bits: int) -> int:
         return {2: self.up_bytes, 4: self.down_bytes}[bits]
 
     def exchange(self, volunteers: int, seeders: int) -> Exchange:
-        """The merged update has 2 bits only where 4 would stretch a round beyond LONGEST_S."""
+        """The merged update has 2 bits only where 4 would stretch a cycle's exchanges beyond half of LONGEST_S."""
         size = self._group_size(volunteers, seeders)
         sum_bits, gather_s, up_s = self._way_up(volunteers, seeders, size, self.host_rate)
         for down_bits in (4, 2):
             direct, down_s = self._way_down(volunteers, seeders, self.bytes_at(down_bits))
             seconds = up_s + self.merge_s + down_s
-            if longest_s(seconds) <= LONGEST_S:
+            if 2 * self.fragments * seconds <= LONGEST_S:
                 break
         return Exchange(size, sum_bits, gather_s, up_s, down_bits, direct, seconds)
 
@@ -102,21 +104,34 @@ class Traffic:
         return direct, max(seeding_s, size_bytes * max(1 / HOME_DOWN_RATE, direct / self.host_rate))
 
 
-def longest_s(exchange_s: float) -> float:
-    """The most time that a round's steps may take. It grows with the exchange, to keep results half a round late."""
-    return min(_VERY_LONGEST_S, max(LONGEST_S, 2 * exchange_s))
+def fragments_for(update_bytes: int) -> int:
+    """The default. Each round costs the host a held-out gradient, so fragments pay only if sending takes long."""
+    return _FRAGMENTS if update_bytes / HOME_UP_RATE > _SLOW_UPDATE_S else 1
 
 
-def round_steps(exchange_s: float, step_s: float, run_steps: int) -> int:
-    """Inner steps in a round: enough to dwarf the exchange, yet leaving enough rounds. `step_s` is 0 if unknown."""
+def longest_s(exchange_s: float, fragments: int = 1) -> float:
+    """The most time that a round's steps may take.
+
+    It grows with the exchange, so that results are at most half a cycle late, and the links keep up.
+    """
+    cycle_s = max(LONGEST_S, max(2, fragments) * exchange_s)
+    return min(_VERY_LONGEST_S, cycle_s / fragments)
+
+
+def round_steps(exchange_s: float, step_s: float, run_steps: int, fragments: int = 1) -> int:
+    """Inner steps in a round: a cycle dwarfs an exchange, yet the run has enough cycles. `step_s` is 0 if unknown."""
+    least = -(-_LEAST_STEPS // fragments)
     if not step_s:
-        return _LEAST_STEPS
-    wanted = max(_LEAST_STEPS, min(int(_EXCHANGES_A_ROUND * exchange_s / step_s), run_steps // _LEAST_ROUNDS))
-    return max(1, min(wanted, MOST_STEPS, int(longest_s(exchange_s) / step_s)))
+        return least
+    cycle_steps = min(int(max(_EXCHANGES_A_CYCLE, fragments) * exchange_s / step_s), run_steps // _LEAST_CYCLES)
+    wanted = max(least, cycle_steps // fragments)
+    return max(1, min(wanted, MOST_STEPS, int(longest_s(exchange_s, fragments) / step_s)))
 
 
-def steps_ahead(exchange_s: float, step_s: float, steps: int) -> int:
+def steps_ahead(exchange_s: float, step_s: float, steps: int, fragments: int = 1) -> int:
     """How far a volunteer trains past a round whose result it lacks. Stale steps are worth less than a short wait."""
+    if fragments > 2:  # it lacks only other fragments than the one that it sends next
+        return 2 * steps
     least = -(-steps // 5)
     if exchange_s < _SHORT_WAIT_S or not step_s:
         return least

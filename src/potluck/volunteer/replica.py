@@ -2,11 +2,12 @@
 
 The anchor is the weights as they last were when nothing was left to send. So at any moment the weights less the anchor
 are progress that the host has not been given, and which survives a change of base. Until a base has the update
-that was sent last, the weights keep a share of that update in its place.
+that was sent last, the weights keep a share of that update in its place. All of this holds for each tensor by itself,
+so fragments can be sent and rebased at different times.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -25,10 +26,10 @@ class Weights(Protocol):
     sizes: Sizes
     moving: Sizes  # those that are not frozen
 
-    def show(self) -> SpanValues:
-        """Every parameter, span by span, on the CPU."""
+    def show(self, only: Collection[str] | None = None) -> SpanValues:
+        """Every parameter or `only` some, span by span, on the CPU."""
 
-    def edit(self) -> SpanValues:
+    def edit(self, only: Collection[str] | None = None) -> SpanValues:
         """As `show`, and what is written into the spans is kept."""
 
 
@@ -57,16 +58,16 @@ class Replica:
         self.has_progress = False  # its owner sets it after a step, and clears it to make `rebase` drop the steps
         self._kept: tuple[Path, float] | None = None  # the last update, and the share of it that the weights have
 
-    def send(self, path: Path, header: Header) -> None:
-        """Write the progress as an update. Its quantisation error joins the next (error feedback)."""
-        moving, anchor, unsent = self._weights.moving, self._anchor, self._unsent
-        for span, values in self._weights.show():
-            if span.name in moving:
-                unsent.write(span, unsent.read(span).add_(values - anchor.read(span)))
-                anchor.write(span, values)
+    def send(self, path: Path, header: Header, sizes: Sizes | None = None) -> None:
+        """Write the progress, or that of some tensors, as an update. Its quantisation error joins their next."""
+        sizes, anchor, unsent = sizes or self._weights.moving, self._anchor, self._unsent
+        for span, values in self._weights.show(sizes):
+            unsent.write(span, unsent.read(span).add_(values - anchor.read(span)))
+            anchor.write(span, values)
         self._kept = None
-        write_update(path, header, shapes_of(moving), UP_BITS, unsent.read, unsent.write)
-        self.has_progress = False
+        write_update(path, header, shapes_of(sizes), UP_BITS, unsent.read, unsent.write)
+        if sizes == self._weights.moving:
+            self.has_progress = False
 
     def keep(self, path: Path, share: float) -> None:
         """Take back all but a share of the update that has just been written. Its file must stay until the next."""
@@ -74,22 +75,21 @@ class Replica:
         if share == 1:
             return
         with UpdateFile(path) as update:
-            for span, values in self._weights.edit():
-                if span.name in self._weights.moving:
-                    values.sub_(update.read(span), alpha=1 - share)
-                    self._anchor.write(span, values)
+            for span, values in self._weights.edit(update.tensors):
+                values.sub_(update.read(span), alpha=1 - share)
+                self._anchor.write(span, values)
 
-    def rebase(self, base: Path | Read, lacks_sent: bool = False) -> None:
-        """Put the progress since the last update on top of this base: a file of the weights, or a reader of them."""
+    def rebase(self, base: Path | Read, lacks_sent: bool = False, only: Collection[str] | None = None) -> None:
+        """Put the unsent progress on top of this base: a file of the weights, or a reader of them."""
         moving, anchor = self._weights.moving, self._anchor
         with contextlib.ExitStack() as files:
             read = files.enter_context(FlatParams(base, self._weights.sizes)).read if isinstance(base, Path) else base
             sent, share = None, 0.0
             if lacks_sent and self._kept:
                 sent, share = files.enter_context(UpdateFile(self._kept[0])), self._kept[1]
-            for span, values in self._weights.edit():
+            for span, values in self._weights.edit(only):
                 new = read(span)
-                if sent and span.name in moving:
+                if sent and span.name in sent.tensors:
                     new = new.add(sent.read(span), alpha=share)
                 values.copy_(values - anchor.read(span) + new if self.has_progress and span.name in moving else new)
                 if span.name in moving:

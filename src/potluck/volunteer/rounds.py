@@ -26,6 +26,7 @@ class Length:
     steps: int
     shared: bool = False
     sync_every: int | None = None
+    fragments: int = 1  # the rounds in a cycle
 
 
 @dataclass
@@ -39,6 +40,8 @@ class Round:
     deadline: float | None = None  # for its call, and then for its close
     longest_s: float = pacing.LONGEST_S
     is_timed: bool = False  # whether it ends by that time, as more steps were wanted than fit
+    fragment: int | None = None  # that it merges, or None for the whole model
+    patience_s: float = 0.0  # the least time after its call that slow updates get
 
     @property
     def end(self) -> int:
@@ -59,6 +62,7 @@ class Task:
     loss: float = 0.0
     slice: Slice | None = None  # that it trains, or None for the whole model
     cut_short: bool = False  # whether it was delivered with steps left, as by a volunteer that is leaving
+    fragment: int | None = None  # that its update has, or None for all that it trains
 
 
 def may_step(round: int, steps: int, ahead: int, done: int, version: int) -> bool:
@@ -105,6 +109,8 @@ class Rounds:
         """Mark a volunteer as ready to train."""
         self.enrol(peer)
         if share:
+            if share != self.shares.get(peer, share):
+                self.coverage.release(peer)
             self.shares[peer] = share
         self.present[peer] = max(step_s, _LEAST_STEP_S) if step_s else self.present.get(peer, 0.0)
 
@@ -135,7 +141,8 @@ class Rounds:
         batches += range(self.dealt, end)
         self.dealt = end
         if batches:
-            self.tasks[id] = Task(id, peer, number, batches, slice=self._deal_slice(peer, number))
+            slice, fragment = self._deal_slice(peer, number, round.fragment)
+            self.tasks[id] = Task(id, peer, number, batches, slice=slice, fragment=fragment)
         return self.tasks.get(id)
 
     def round_of(self, task: Task) -> Round:
@@ -143,6 +150,10 @@ class Rounds:
         round = self.planned[task.round]
         steps = max(round.steps, len(task.batches))
         return replace(round, steps=steps, ahead=round.ahead * steps // round.steps)
+
+    def cycles_since(self, version: int, now: int | None = None) -> int:
+        """An update's staleness: the results for its own fragment that a base of this version lacks."""
+        return ((self.version if now is None else now) - version) // self.length.fragments
 
     def awaited(self, peer: str, id: str) -> Task | None:
         task = self.tasks.get(id)
@@ -171,7 +182,8 @@ class Rounds:
         if round.deadline is None and 2 * delivered >= len(live):
             share = max(0.25, min(1.0, 2 / round.steps))  # a step that has begun is finished
             round.deadline = now + max(_LEAST_DEADLINE_S, now - round.called, share * taken_s)
-        stalled = (delivered or self._others(live)) and now > round.called + max(_STALLED_S, 2 * taken_s)
+        patience_s = max(_STALLED_S, 2 * taken_s, round.patience_s)
+        stalled = (delivered or self._others(live)) and now > round.called + patience_s
         if delivered < len(live) and now < (round.deadline or math.inf) and not stalled:
             return None
         return self.arrived()
@@ -214,12 +226,12 @@ class Rounds:
             return round.steps
         return max(round.steps, int(min(round.longest_s / step_s, _MOST_FASTER * round.steps)))
 
-    def _deal_slice(self, peer: str, number: int) -> Slice | None:
+    def _deal_slice(self, peer: str, number: int, fragment: int | None) -> tuple[Slice | None, int | None]:
         coverage = self.coverage
         sound = (one for one in self.present if not self.ledger[one].strikes)
         relied_on = {one for one in sound if not coverage.has_missed(one, self.version)}
         coming = ((task.peer, task.round, task.slice) for task in self.tasks.values())
-        return coverage.deal(self.units, self.shares, peer, number, relied_on, coming)
+        return coverage.deal(self.units, self.shares, peer, number, relied_on, coming, fragment)
 
     def _others(self, tasks: Sequence[Task]) -> int:
         """The number of present volunteers that have none of these tasks."""
@@ -244,12 +256,23 @@ class Rounds:
         speeds = sorted(filter(None, self.present.values())) or [0.0]
         step_s = speeds[(len(speeds) - 1) // 3]
         exchange_s = traffic.exchange_s(volunteers, seeders)
-        steps = length.sync_every or pacing.round_steps(exchange_s, step_s, length.steps // stride)
+        fragments = length.fragments
+        steps = length.sync_every or pacing.round_steps(exchange_s, step_s, length.steps // stride, fragments)
         steps = min(steps, -(-(length.steps - first) // stride))
-        ahead, longest_s = pacing.steps_ahead(exchange_s, step_s, steps), pacing.longest_s(exchange_s)
+        ahead = pacing.steps_ahead(exchange_s, step_s, steps, fragments)
+        longest_s = pacing.longest_s(exchange_s, fragments)
         is_timed = not length.sync_every and (steps + 1) * step_s > longest_s
-        self.planned[number] = Round(first, steps, stride, ahead, now, longest_s=longest_s, is_timed=is_timed)
-        return self.planned[number]
+        round = self.planned[number] = Round(first, steps, stride, ahead, now, longest_s=longest_s, is_timed=is_timed)
+        if fragments > 1 and self._may_be_last(round):
+            round.patience_s = 2 * fragments * exchange_s
+        elif fragments > 1:
+            round.fragment = number % fragments
+        return round
+
+    def _may_be_last(self, round: Round) -> bool:
+        """The last round carries the whole model. Newcomers may use up a shared length a round before it was due."""
+        spare = round.end - round.first if self.length.shared else 0
+        return round.end + spare >= self.length.steps
 
     def _live(self, number: int) -> list[Task]:
         tasks = (task for task in self.tasks.values() if task.round == number)

@@ -5,12 +5,14 @@ can vote. Last round's measurements live in memory, so after a restart only this
 """
 
 import threading
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from potluck.updates.flat_params import Sizes
 from potluck.volunteer.slices import sizes_in
 from potluck.volunteer.update_filter import Account, UpdateStats, Verdict, judge
+from potluck.volunteer.weighting import key_of
 
 _MOST_WRONG = 1 / 8  # of a sum, by weighted norms. Less does less harm than losing the rest would
 _CLIPS_DIFFER = 4.0  # the factor by which honest updates may move the median norm within a round
@@ -19,12 +21,12 @@ _CLIPS_DIFFER = 4.0  # the factor by which honest updates may move the median no
 class Vote:
     """Any thread may use it."""
 
-    def __init__(self, moving: Sizes) -> None:
+    def __init__(self, moving: Sizes, fragments: int = 1) -> None:
         self._values = sum(moving.values())
         self._lock = threading.Lock()
         self._seen: dict[str, UpdateStats] = {}
         self._accounts: dict[str, Account] = {}  # of those who were seen
-        self._earlier: list[UpdateStats] = []
+        self._cycle = deque[list[UpdateStats]](maxlen=fragments)  # those that passed in each of its rounds
 
     def weigh(self, stats: Sequence[UpdateStats], ledger: Mapping[str, Account], expected: int = 0) -> list[Verdict]:
         """Verdicts on some of `expected` updates, which from now on vote. It may be asked again."""
@@ -60,13 +62,19 @@ class Vote:
     def end_round(self, is_undone: bool) -> None:
         with self._lock:
             passed = [self._seen[id] for id, verdict in self._judge(0).items() if verdict.weight]
-            if passed and not (is_undone and self._earlier):
-                self._earlier = passed
+            if passed and not (is_undone and self._cycle):
+                self._cycle.append(passed)
             self._seen, self._accounts = {}, {}
 
     def _judge(self, expected: int) -> dict[str, Verdict]:
-        verdicts = judge(list(self._seen.values()), self._earlier, self._accounts, expected)
+        verdicts = judge(list(self._seen.values()), self._earlier(), self._accounts, expected)
         return dict(zip(self._seen, verdicts, strict=True))
+
+    def _earlier(self) -> list[UpdateStats]:
+        """Those of the last round that had any of the same values, or else of the very last."""
+        keys = {key_of(update.ranges) for update in self._seen.values()}
+        alike = (passed for passed in reversed(self._cycle) if any(key_of(one.ranges) in keys for one in passed))
+        return next(alike, self._cycle[-1] if self._cycle else [])
 
 
 def _is_wrong(then: Verdict, now: Verdict) -> bool:

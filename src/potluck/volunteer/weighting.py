@@ -55,9 +55,6 @@ class Weighting:
             covers = (Cover(1, weight, weight**2, weight * late, weight * share) for weight, late in terms[key])
             self._slices.append((ranges, _joined(covers)))
 
-    def has(self, name: str) -> bool:
-        return any(ranges is None or name in ranges for ranges, _ in self._slices)
-
     def at(self, span: Span) -> list[tuple[slice, Cover | None]]:
         """A span cut into pieces that have the same trainers throughout. None is for nobody."""
         places = [(hit[0], cover) for ranges, cover in self._slices if (hit := overlap(ranges, span))]

@@ -1,7 +1,7 @@
 """A training pipeline's parameters, as the flat spans that replicas and the outer step work on."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -51,11 +51,11 @@ class LearnerWeights:
         self.sizes, self.moving = sizes_of(learner.layout, both_factors)
         learner.freeze(self.sizes.keys() - self.moving.keys())
 
-    def show(self) -> SpanValues:
-        return _in_spans(self.learner.parameters())
+    def show(self, only: Collection[str] | None = None) -> SpanValues:
+        return _in_spans(self.learner.parameters(only=only))
 
-    def edit(self) -> SpanValues:
-        return _in_spans(self.learner.parameters(write=True))
+    def edit(self, only: Collection[str] | None = None) -> SpanValues:
+        return _in_spans(self.learner.parameters(write=True, only=only))
 
     def measure(self) -> tuple[float, SpanValues]:
         loss, norm = self.learner.learn(self._probed, 0)

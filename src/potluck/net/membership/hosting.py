@@ -77,3 +77,4 @@ class Volunteers:
     wait_for: int  # volunteers, before the first round
     sync_every: int | None  # steps in a round, if the user has set them
     group_size: int | None = None  # likewise, the volunteers whose updates one of them merges
+    fragments: int | None = None  # and the rounds that it takes to send the whole model

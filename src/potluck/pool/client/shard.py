@@ -132,18 +132,21 @@ class PoolShard:
         self._turn += 1
         self._send(messages.Discard())
 
-    def masters(self, changing: bool) -> Iterator[Flat]:
+    def masters(self, changing: bool, only: Collection[str] | None = None) -> Iterator[Flat]:
         """A replica's master weights, from one member after another."""
+        numbers = None if only is None else self._numbers(only)
         for hop, link in zip(self._ring.hops, self._ring.links, strict=True):
-            if (part := self._part(hop)).trained:
-                self._send(messages.AskMasters(layers=hop.layers, changing=changing))
+            if (part := self._part(hop).named(only)).trained:
+                self._send(messages.AskMasters(layers=hop.layers, changing=changing, numbers=numbers))
                 yield from named_parts(part, self._pieces(link, master_pieces(part), changing))
         if not changing:
             self.commit()
 
     def freeze(self, names: Collection[str]) -> None:
-        numbers = tuple(number for number, one in enumerate(self.layout.trained) if one.names[0] in names)
-        self._send(messages.Freeze(numbers=numbers))
+        self._send(messages.Freeze(numbers=self._numbers(names)))
+
+    def _numbers(self, names: Collection[str]) -> tuple[int, ...]:
+        return tuple(number for number, one in enumerate(self.layout.trained) if one.names[0] in names)
 
     def copy_state(self, path: Path) -> str:
         ring, done = self._ring, 0

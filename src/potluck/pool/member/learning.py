@@ -129,13 +129,12 @@ class TrainingSession:
                 call(shard.discard)
             case messages.AskMasters(layers=layers) if range(*layers) != self._files.layers:
                 session.pass_on(message)
-            case messages.AskMasters(changing=changing) if self._is_replica:
-                call(partial(exchange_masters, session, shard, changing))
+            case messages.AskMasters(changing=changing, numbers=numbers) if self._is_replica:
+                only = None if numbers is None else self._setup.layout.names_at(numbers)
+                call(partial(exchange_masters, session, shard, changing, only))
             case messages.Freeze(numbers=numbers):
                 session.pass_on(message)
-                chosen = set(numbers)
-                names = {one.names[0] for number, one in enumerate(self._setup.layout.trained) if number in chosen}
-                call(partial(shard.freeze, names))
+                call(partial(shard.freeze, self._setup.layout.names_at(numbers)))
             case messages.Commit() if self._is_replica:
                 session.pass_on(message)
             case messages.Save(mark=mark) if not self._copied and not self._is_replica:

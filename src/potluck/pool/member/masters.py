@@ -1,7 +1,7 @@
 """Showing a member's master weights to a volunteer, which makes its updates from them and puts new bases into them."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
@@ -16,14 +16,14 @@ from potluck.training.backprop.shard import Shard
 _PIECES_AWAY = 2  # at once. Every inbox has room for them, so neither side can block the other
 
 
-def exchange_masters(session: Session, shard: Shard, changing: bool) -> None:
+def exchange_masters(session: Session, shard: Shard, changing: bool, only: Collection[str] | None) -> None:
     """Send the weights to the client. If `changing`, put in their place what it sends back."""
-    sent = _send(session, shard)
+    sent = _send(session, shard, only)
     if not changing:
         deque(sent, maxlen=0)
         return
     returned, left = _returned(session, sent), torch.empty(0)
-    for _, _, master in shard.masters(changing=True):
+    for _, _, master in shard.masters(changing=True, only=only):
         done = 0
         while done < len(master):
             left = left if len(left) else next(returned)
@@ -33,10 +33,10 @@ def exchange_masters(session: Session, shard: Shard, changing: bool) -> None:
     session.client.send(Done())
 
 
-def _send(session: Session, shard: Shard) -> Iterator[int]:
+def _send(session: Session, shard: Shard, only: Collection[str] | None) -> Iterator[int]:
     """Send one more piece at each `next`, and give its size in bytes."""
-    masters = (values for _, _, values in shard.masters(changing=False))
-    for piece in regrouped(masters, master_pieces(shard.parameters.layout)):
+    masters = (values for _, _, values in shard.masters(changing=False, only=only))
+    for piece in regrouped(masters, master_pieces(shard.parameters.layout.named(only))):
         session.client.send(Piece(), piece.numpy().data)
         yield piece.nbytes
 

@@ -6,7 +6,7 @@ one, starts on a page.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -105,6 +105,14 @@ class Layout:
         """One machine's parameters, in the places that they have in the whole."""
         own = tuple(one for one in self.trained if (outside if one.layer is None else one.layer in layers))
         return replace(self, trained=own)
+
+    def named(self, names: Collection[str] | None) -> "Layout":
+        """These parameters, or all for None."""
+        return replace(self, trained=tuple(one for one in self.trained if names is None or one.names[0] in names))
+
+    def names_at(self, numbers: Collection[int]) -> set[str]:
+        chosen = set(numbers)
+        return {one.names[0] for number, one in enumerate(self.trained) if number in chosen}
 
     def without(self, layers: range) -> "Layout":
         return replace(self, trained=tuple(one for one in self.trained if one.layer not in layers))

@@ -93,10 +93,12 @@ class Parameters:
             if one.names[0] in names:
                 copy.requires_grad_(False)
 
-    def masters(self, changing: bool) -> Iterator[Flat]:
+    def masters(self, changing: bool, only: Collection[str] | None = None) -> Iterator[Flat]:
         """The master weights, between steps. If `changing`, writes to them are kept, and the state must be in place."""
         with self.state.updating() if changing else contextlib.nullcontext():
             for one, start, tile in self._tiles():
+                if only is not None and one.names[0] not in only:
+                    continue
                 master, stored = self._take_master(one, tile, CPU)
                 yield one.names[0], start, master.view(-1)
                 if changing and self.layout.compact:

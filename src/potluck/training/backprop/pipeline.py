@@ -48,7 +48,7 @@ class RemoteShard(TrainStage, Protocol):
     def squared_norm(self) -> float: ...
     def update(self, update: Update) -> None: ...
     def discard(self) -> None: ...
-    def masters(self, changing: bool) -> Iterator[Flat]: ...
+    def masters(self, changing: bool, only: Collection[str] | None = None) -> Iterator[Flat]: ...
     def freeze(self, names: Collection[str]) -> None: ...
 
     def copy_state(self, path: Path) -> str:
@@ -98,12 +98,12 @@ class TrainingPipeline:
         for part in self._parts:
             part.update(update)
 
-    def masters(self, changing: bool) -> Iterator[Flat]:
-        """All the master weights, in no set order. If `changing`, writes to them are kept."""
+    def masters(self, changing: bool, only: Collection[str] | None = None) -> Iterator[Flat]:
+        """The master weights, or `only` some, in no set order. If `changing`, writes to them are kept."""
         if changing:
             self.discard()
         for part in self._parts:
-            yield from part.masters(changing)
+            yield from part.masters(changing, only)
 
     def freeze(self, names: Collection[str]) -> None:
         for part in self._parts:

@@ -133,10 +133,10 @@ class Shard:
             self.reset_pagers()
             self._updater.update(update)
 
-    def masters(self, changing: bool) -> Iterator[Flat]:
+    def masters(self, changing: bool, only: Collection[str] | None = None) -> Iterator[Flat]:
         if changing:
             self.reset_pagers()
-        return self.parameters.masters(changing)
+        return self.parameters.masters(changing, only)
 
     def freeze(self, names: Collection[str]) -> None:
         self.parameters.freeze(names)

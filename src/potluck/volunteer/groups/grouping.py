@@ -17,6 +17,10 @@ _LEAST_GATHERING_S, _LEAST_WAIT_S, _LEAST_LIFE_S = 2.0, 5.0, 60.0
 _LIFE = 4  # times what is planned
 
 
+def _are_alike(one: Task, other: Task) -> bool:
+    return (one.round, one.slice, one.fragment) == (other.round, other.slice, other.fragment)
+
+
 @dataclass(eq=False)
 class Group:
     merger: str
@@ -30,8 +34,7 @@ class Group:
     deadline: float = math.inf  # for its members' uploads
 
     def suits(self, task: Task) -> bool:
-        first = self.members[0]
-        return (task.round, task.slice) == (first.round, first.slice) and task.id not in self.reports
+        return _are_alike(task, self.members[0]) and task.id not in self.reports
 
 
 @dataclass
@@ -119,7 +122,7 @@ class Grouping:
     def _coming(self, like: Task) -> int:
         """The number of updates of this round and slice that have yet to be given a group."""
         placed, rounds = self._placed(), self.rounds
-        alike = (task for task in rounds.tasks.values() if (task.round, task.slice) == (like.round, like.slice))
+        alike = (task for task in rounds.tasks.values() if _are_alike(task, like))
         awaited = (task for task in alike if task.delivered is None and task.peer in rounds.present)
         unplaced = (task for task in awaited if task.id not in placed and self._tries[task.id] < _MOST_TRIES)
         return sum(task.peer in self.able for task in unplaced)

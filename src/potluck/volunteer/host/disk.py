@@ -12,6 +12,7 @@ from potluck.volunteer.replica import DOWN_BITS, UP_BITS
 from potluck.volunteer.update_filter import MOST_LATE
 
 _LARGE_BYTES = GIB  # of a base
+_WHOLE_ROUNDS = 2
 _LEAST_ROOM_UPDATES, _LEAST_ROOM_BYTES = 14, 256 * MIB  # twelve home links fill 200 Mbit/s
 
 
@@ -41,6 +42,7 @@ class Footprint:
     result_bytes: int
     masters_bytes: int  # of the weights that the held-out gradient is measured on
     spill_bytes: int  # of that gradient, and of its activations, where they do not fit in memory
+    fragments: int = 1
 
 
 def disk_bytes(footprint: Footprint, volunteers: int) -> int:
@@ -58,5 +60,7 @@ def disk_bytes(footprint: Footprint, volunteers: int) -> int:
     else:
         merged = KEPT_GENERATIONS * update_bytes(moving, DOWN_BITS)
         bases = latest + 3 * base + max(measuring, base, folding, stepping)
+    if footprint.fragments > 1:  # the last rounds carry the whole model
+        merged += _WHOLE_ROUNDS * update_bytes(moving, DOWN_BITS)
     ending = base + masters + footprint.result_bytes
     return always + max(min(waiting, room_bytes(moving)) + merged + bases, ending)

@@ -9,7 +9,6 @@ from potluck.volunteer.chain import Chain
 from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.messages import KEPT_GENERATIONS, Generation
 from potluck.volunteer.outer_step import BASE, MERGED
-from potluck.volunteer.pacing import SNAPSHOT_EVERY
 from potluck.volunteer.store import Store
 
 _RELEASED_BASE = "base.bin"  # as version 0.1.0 named it, which must not find a base beside files that it cannot read
@@ -25,7 +24,7 @@ class Generations:
     def __init__(self, state: Path, store: Store, host_state: HostState, is_large: bool) -> None:
         self._state, self._store, self._host_state = state, store, host_state
         self.is_large = is_large
-        self.kept = SNAPSHOT_EVERY + 1 if is_large else KEPT_GENERATIONS
+        self.kept = host_state.snapshot_every + 1 if is_large else KEPT_GENERATIONS * host_state.rounds.length.fragments
 
     def open(self) -> None:
         """Take up the folder as a stop, or version 0.1.0, left it."""
@@ -60,7 +59,8 @@ class Generations:
         """Put what the outer step wrote into the store, and on the disk."""
         last, folder = self._host_state.generations[-1], self.following
         version = last.version + 1
-        base = self._store.add(folder / BASE) if has_changed or not version % SNAPSHOT_EVERY else last.base
+        is_snapshot = not version % self._host_state.snapshot_every
+        base = self._store.add(folder / BASE) if has_changed or is_snapshot else last.base
         merged = self._store.add(folder / MERGED) if has_changed else None
         for one in (folder, folder.parent, self._store.folder, self._state):
             sync_folder(one)

@@ -83,7 +83,8 @@ class Handlers:
                 schedule = {"first": round.first, "steps": round.steps, "stride": round.stride, "ahead": round.ahead}
                 counts = {"examples": ends.stat().st_size // 8, "tokens": tokens.stat().st_size // 4}
                 counts["volunteers"] = 1 if self._state.is_released else max(1, len(self._state.rounds.present))
-                link.send(Assignment(id=task.id, round=task.round, slice=task.slice, **schedule, **counts))
+                numbers = {"round": task.round, **schedule, **counts}
+                link.send(Assignment(id=task.id, slice=task.slice, fragment=task.fragment, **numbers))
                 sent = sum(send_file(link, path, deflate_all=True) for path in (ends, tokens))
             with self._lock:
                 self._state.totals.tasks += 1
@@ -116,7 +117,7 @@ class Handlers:
             too_much = delivery.steps > len(task.batches) or delivery.size_bytes > self._terms.most_update_bytes
             if too_much or delivery.version > rounds.version:
                 raise ProtocolError("it claims more than it was given")
-            if self._groups.deliver(link, task, delivery):
+            if not delivery.whole and self._groups.deliver(link, task, delivery):
                 return
             with self._incoming.receiving(delivery.size_bytes, task.round, link) as path:
                 link.send(Done())
@@ -124,6 +125,8 @@ class Handlers:
                 with self._lock:
                     if rounds.awaited(peer, delivery.task):
                         self._incoming.keep(path, task)
+                        if delivery.whole:
+                            task.fragment = None
                         rounds.deliver(task, delivery.steps, delivery.version, delivery.loss, self._coordinator.now)
                         self._state.totals.deliveries += 1
                         self._state.totals.up_bytes += received

@@ -78,6 +78,11 @@ class HostState:
         """Whether LoRA's A is trained. A run that potluck 0.1.0 began goes on with it frozen."""
         return not self.is_released
 
+    @property
+    def snapshot_every(self) -> int:
+        """In rounds."""
+        return SNAPSHOT_EVERY * self.rounds.length.fragments
+
     def write(self, state: Path) -> None:
         text = json.dumps({"version": self.version} | _SHAPE.dump_python(self, mode="json"))
         write_whole(state / _FILE, text, durable=True, private=True)
@@ -90,18 +95,18 @@ class HostState:
 
     def since_snapshot(self) -> list[Generation]:
         """The generations from the latest snapshot on."""
-        return self.generations[-1 - self.generations[-1].version % SNAPSHOT_EVERY :]
+        return self.generations[-1 - self.generations[-1].version % self.snapshot_every :]
 
     def way(self, names: tuple[str, ...]) -> tuple[Generation, ...]:
         """The generations from the latest base in `names`, or else from the first base, or else from a snapshot."""
         starts = [at for at, one in enumerate(self.generations) if one.base.name in names]
         if not starts and self.generations[0].version:  # the first base, which needs no download, is too far back
-            starts = [at for at, one in enumerate(self.generations) if not one.version % SNAPSHOT_EVERY]
+            starts = [at for at, one in enumerate(self.generations) if not one.version % self.snapshot_every]
         return tuple(self.generations[max(starts, default=0) :])
 
     def blobs(self) -> set[str]:
         """The names of the blobs that a `way` may need."""
-        snapshots = [one.base for one in self.generations if not one.version % SNAPSHOT_EVERY][-2:]
+        snapshots = [one.base for one in self.generations if not one.version % self.snapshot_every][-2:]
         merged = [one.merged for one in self.generations[1:] if one.merged]
         first = [one.base for one in self.generations if one.version == 0]
         return {blob.name for blob in (*first, *snapshots, *merged)}

@@ -19,7 +19,7 @@ from potluck.volunteer.host.probe import probe_setup
 from potluck.volunteer.host.terms import Terms
 from potluck.volunteer.messages import Brief
 from potluck.volunteer.outer_step import BASE
-from potluck.volunteer.pacing import MOST_VOLUNTEERS
+from potluck.volunteer.pacing import MOST_VOLUNTEERS, fragments_for
 from potluck.volunteer.rounds import Length
 from potluck.volunteer.slices import Units
 from potluck.volunteer.units import cut_units
@@ -33,13 +33,19 @@ class HostedRun:
     def __init__(self, run: PreparedRun, volunteers: Volunteers) -> None:
         self.run, self.hosting, self._wait_for = run, volunteers.hosting, volunteers.wait_for
         self._group_size = volunteers.group_size
-        self.length = Length(run.hyperparams.steps, not run.setup.options.steps, volunteers.sync_every)
         self._folder, self._layout = run.request.folder, run.setup.layout
         earlier = HostState.read(self._folder.state)
         self.both_factors = earlier.both_factors if earlier else True
+        fragments = earlier.rounds.length.fragments if earlier else self._first_fragments(volunteers)
+        self.length = Length(run.hyperparams.steps, not run.setup.options.steps, volunteers.sync_every, fragments)
         self.is_large = disk.is_large(sizes_of(self._layout)[0])
         dtype = run.setup.options.dtype
         self._latest_dtype = "bfloat16" if self.is_large and dtype == "float32" else dtype
+
+    def _first_fragments(self, volunteers: Volunteers) -> int:
+        """Who sets the steps in a round means whole rounds, unless they set the fragments too."""
+        usual = 1 if volunteers.sync_every else fragments_for(disk.update_bytes(sizes_of(self._layout)[1]))
+        return volunteers.fragments or usual
 
     def summarise(self, usual: RunSummary) -> RunSummary:
         footprint, spill_bytes = self._footprint(), 0
@@ -63,7 +69,9 @@ class HostedRun:
         dtypes = self._latest_dtype, setup.options.dtype
         latest_bytes, result_bytes = (outputs.format_named(dtype).size_bytes(written) for dtype in dtypes)
         masters_bytes, spill_bytes = setup.plan.job.state_bytes, setup.plan.step.writes.spill_bytes
-        return disk.Footprint(sizes, moving, 0, latest_bytes, result_bytes, masters_bytes, spill_bytes)
+        return disk.Footprint(
+            sizes, moving, 0, latest_bytes, result_bytes, masters_bytes, spill_bytes, self.length.fragments
+        )
 
     def terms(self, model_bytes: int) -> Terms:
         options, plan, hyperparams = self.run.setup.options, self.run.setup.plan, self.run.hyperparams
@@ -82,6 +90,7 @@ class HostedRun:
             daily_down_bytes=0,
             units=units.sizes,
             both_factors=self.both_factors,
+            fragments=self.length.fragments,
         )
         step_s = plan.step.cost.seconds
         return Terms(
@@ -89,10 +98,12 @@ class HostedRun:
         )
 
     def probed_count(self) -> int:
+        """A large model's cycle costs the same passes with any number of fragments."""
         count = _PROBED_BATCHES * self.run.hyperparams.batch_size
-        if self.is_large:
-            count = min(count, _MOST_PROBED_TOKENS * self.run.counts.examples // self.run.counts.tokens)
-        return max(_LEAST_PROBED, count)
+        if not self.is_large:
+            return max(_LEAST_PROBED, count)
+        count = min(count, _MOST_PROBED_TOKENS * self.run.counts.examples // self.run.counts.tokens)
+        return max(_LEAST_PROBED, count) // self.length.fragments
 
     def publish(self, version: int) -> None:
         """Make `latest` the base after so many rounds."""

@@ -52,14 +52,16 @@ class Merger:
         with coordinator.lock:
             ledger = self._accounts(tasks)
             strikes = {peer: account.strikes for peer, account in ledger.items()}
-            rule = (Nesterov if host_state.is_released else DampedNesterov).for_round(rounds.version, rounds.expected)
+            cycles = (count / rounds.length.fragments for count in (rounds.version, rounds.expected))
+            rule = (Nesterov if host_state.is_released else DampedNesterov).for_cycle(*cycles)
+            fragment = self._terms.fragments.sizes(rounds.planned[rounds.version].fragment)
             step_s = median(list(rounds.present.values()) or [0.0])
             bits = coordinator.exchange().down_bits
         began, base = coordinator.now, host_state.generations[-1].base.name
         self._make_room()
         entries = [self._entry(task) for task in tasks]
         old, new = generations.present, generations.following
-        verdicts = outer_step.close_round(entries, ledger, old, new, base, rule, bits, generations.chain())
+        verdicts = outer_step.close_round(entries, ledger, old, new, base, rule, bits, generations.chain(), fragment)
         generation = generations.add_following(any(verdict.weight for verdict in verdicts))
         line = self._line(tasks, entries, verdicts) | {"step_s": step_s, "merge_s": coordinator.now - began}
         self._metrics.add(line)
@@ -132,11 +134,13 @@ class Merger:
     def _entry(self, task: Task) -> Entry:
         host_state, tokens = self._host_state, self._tokens_in(task.batches)
         base = next((one.base.name for one in host_state.generations if one.version == task.version), None)
-        path, late = self._incoming.path_of(task), host_state.rounds.version - task.version
+        path, late = self._incoming.path_of(task), host_state.rounds.cycles_since(task.version)
         ranges = self._terms.units.ranges(task.slice)
         entry = Entry(path, task.id, task.peer, base, tokens, len(task.batches), late, ranges)
+        if task.fragment is not None:
+            entry = replace(entry, fragment=self._terms.sent_by(task))
         if group := host_state.sums.get(task.id):
-            later = host_state.rounds.version - group.round
+            later = host_state.rounds.cycles_since(group.round)
             verdict = replace(group.verdict, weight=group.verdict.weight * LATE_WEIGHT**later)
             return replace(entry, verdict=verdict, gain=group.gain)
         return entry

@@ -9,12 +9,13 @@ from potluck.net.membership.preflight import require_network
 from potluck.net.transport.invite import Invite
 from potluck.training.options import Options, flag
 from potluck.units import parse_rate
-from potluck.volunteer.pacing import MOST_MEMBERS, MOST_STEPS, MOST_VOLUNTEERS
+from potluck.volunteer.pacing import MOST_FRAGMENTS, MOST_MEMBERS, MOST_STEPS, MOST_VOLUNTEERS
 
 if TYPE_CHECKING:
     from potluck.net.membership.hosting import Volunteers
 
 _NOT_WITH_VOLUNTEERS = ("pool", "save_every", "eval_data", "eval_every", "trust_remote_code")
+_MOST = {"wait_for": MOST_VOLUNTEERS, "sync_every": MOST_STEPS, "group_size": MOST_MEMBERS, "fragments": MOST_FRAGMENTS}
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class HostOptions:
     sync_every: int | None = None
     max_up: str | None = None
     group_size: int | None = None
+    fragments: int | None = None
 
     def parse(self, others: Mapping[str, Any], show: Callable[[Invite], None]) -> "Volunteers":
         """The checked settings. `others` are the rest of the user's options, some of which cannot go with these."""
@@ -34,7 +36,7 @@ class HostOptions:
             raise UsageError(f"{flag(given[0])} cannot go with --volunteers.")
         if others.get("objective") == "dpo":
             raise UsageError("--objective dpo cannot go with --volunteers. Train alone, or with --pool.")
-        for name, most in (("wait_for", MOST_VOLUNTEERS), ("sync_every", MOST_STEPS), ("group_size", MOST_MEMBERS)):
+        for name, most in _MOST.items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and 1 <= value <= most):
                 raise UsageError(f"{flag(name)} must be from 1 to {most:,}, not {value!r}.")
@@ -43,7 +45,7 @@ class HostOptions:
 
         up_rate = None if self.max_up is None else parse_rate(self.max_up)
         hosting = Hosting.parse(self.listen, self.announce, show, up_rate)
-        return Volunteers(hosting, self.wait_for or 1, self.sync_every, self.group_size)
+        return Volunteers(hosting, self.wait_for or 1, self.sync_every, self.group_size, self.fragments)
 
 
 def with_volunteers_defaults(options: Options, given: Mapping[str, Any]) -> Options:

@@ -59,7 +59,7 @@ class Supervisor:
         self._tools, self._group, self._coordinator = tools, group, tools.coordinator
         self._lock, self._rounds = tools.coordinator.lock, tools.coordinator.state.rounds
         terms = tools.coordinator.terms
-        self._ranges = terms.units.ranges(group.members[0].slice)
+        self._ranges = terms.sent_by(group.members[0])
         self._sizes = terms.moving if self._ranges is None else sizes_in(self._ranges)
         self.merger = tools.coordinator.seeders[group.merger]
         self.members: dict[str, Member] = {}  # by task
@@ -179,7 +179,8 @@ class Supervisor:
 
     def _stats(self, member: Member, own: Measured) -> UpdateStats:
         task, steps = member.task, member.delivery.steps
-        tokens, late = self._tools.tokens_in(task.batches[:steps]), self._weighed_in - member.delivery.version
+        tokens = self._tools.tokens_in(task.batches[:steps])
+        late = self._rounds.cycles_since(member.delivery.version, self._weighed_in)
         return UpdateStats(task.peer, tokens, steps, late, own.norm, own.score, id=task.id, ranges=self._ranges)
 
     def _gradient(self, span: Span) -> torch.Tensor:

@@ -8,12 +8,13 @@ from potluck.units import counted, format_size
 from potluck.updates.flat_params import Sizes
 from potluck.updates.update_file import coded_bytes
 from potluck.volunteer import pacing
+from potluck.volunteer.fragments import Fragments
 from potluck.volunteer.host.disk import update_bytes
 from potluck.volunteer.messages import Brief
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS
-from potluck.volunteer.rounds import Length, Rounds
-from potluck.volunteer.slices import Units
+from potluck.volunteer.rounds import Length, Rounds, Task
+from potluck.volunteer.slices import Ranges, Units
 
 _DAY_S = 86400
 
@@ -38,17 +39,26 @@ class Terms:
         return update_bytes(self.moving)
 
     @cached_property
+    def fragments(self) -> Fragments:
+        return Fragments(self.moving, self.settled.fragments)
+
+    def sent_by(self, task: Task) -> Ranges | None:
+        """The values that a task's update must have."""
+        return self.fragments.sent(self.units.ranges(task.slice), task.fragment)
+
+    @cached_property
     def _update_bytes(self) -> tuple[int, int]:
-        return coded_bytes(self.moving, UP_BITS), coded_bytes(self.moving, DOWN_BITS)
+        count = self.fragments.count
+        return coded_bytes(self.moving, UP_BITS) // count, coded_bytes(self.moving, DOWN_BITS) // count
 
     def traffic(self, measured_rate: float | None = None, merge_s: float = 0.0) -> Traffic:
         rate = self.up_rate or measured_rate or pacing.HOME_UP_RATE
-        return Traffic(*self._update_bytes, rate, merge_s, self.group_size)
+        return Traffic(*self._update_bytes, rate, merge_s, self.group_size, self.fragments.count)
 
     def daily_bytes(self, traffic: Traffic, length: Length, volunteers: int, round_s: float = 0.0) -> tuple[int, int]:
         """One volunteer's traffic a day, up and down. `round_s` is what a round's steps have taken."""
         exchange_s = traffic.exchange_s(volunteers, 0)
-        steps = length.sync_every or pacing.round_steps(exchange_s, self.step_s, length.steps)
+        steps = length.sync_every or pacing.round_steps(exchange_s, self.step_s, length.steps, length.fragments)
         count = min(_DAY_S / max(round_s or steps * self.step_s, exchange_s), -(-length.steps // steps))
         data_bytes = 4 * steps * self.settled.step_tokens
         return int(count * traffic.up_bytes), int(count * (traffic.down_bytes + data_bytes))

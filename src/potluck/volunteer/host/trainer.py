@@ -64,7 +64,7 @@ def volunteer_strategy(options: Options, checkpoint: Callable[[], Checkpoint], v
         summarise=lambda run, usual: HostedRun(run, volunteers).summarise(usual),
         check=lambda: volunteers.hosting.free_address(0),
         conclude=_conclude,
-        settings={"volunteers": True, "sync_every": volunteers.sync_every},
+        settings={"volunteers": True, "sync_every": volunteers.sync_every, "fragments": volunteers.fragments},
         reserved_bytes=_RESERVED_BYTES + _DAEMON_BYTES,
         lr_factor=1.0 if options.full and not options.from_scratch else RATE_FACTOR,
         keeps_state=False,
@@ -114,7 +114,8 @@ def _take_steps(hosted: HostedRun, checkpoint: Checkpoint) -> Speed:
         scored = [examples[at] for at in probed]
         probe = resources.enter_context(open_probe(setup, scored, hosted.both_factors, callbacks.progress))
         callbacks.progress("Measuring the held-out loss", 0, 0)
-        outer_step = OuterStep(probe, state, generations.present, host_state.seed, host_state.outer)
+        fragments = hosted.length.fragments
+        outer_step = OuterStep(probe, state, generations.present, host_state.seed, host_state.outer, fragments)
         folder.holds_work = True
         if not host_state.outer.stepped:
             hosted.publish(host_state.rounds.version)
@@ -130,6 +131,8 @@ def _take_steps(hosted: HostedRun, checkpoint: Checkpoint) -> Speed:
             coordinator.require(V0_2, option)
         if hosted.both_factors and not options.full:
             coordinator.require(V0_2, "LoRA with both factors trained")
+        if fragments > 1:
+            coordinator.require(V0_2, "sending the model in fragments")
         coordinator.open(node)
         resources.callback(coordinator.close)
         callbacks.participants = coordinator.overview

@@ -11,7 +11,7 @@ from potluck.net.membership.messages import expect
 from potluck.progress import Progress, silent
 from potluck.updates.flat_params import Sizes
 from potluck.volunteer import pacing
-from potluck.volunteer.messages import Blob, Generation, Have, Way
+from potluck.volunteer.messages import LISTED_NAMES, Blob, Generation, Have, Way
 from potluck.volunteer.replica import advance
 from potluck.volunteer.store import Store
 from potluck.volunteer.transfer import PART_S
@@ -33,6 +33,7 @@ class Fetcher:
     seeds: bool  # a seeder keeps more generations, to pass on
     progress: Progress
     lean: LeanBase | None = None  # a slice volunteer's base, which is then the only one
+    fragments: int = 1
 
     def __post_init__(self) -> None:
         self._scratch = self.store.folder.parent / "next.bin"
@@ -40,6 +41,7 @@ class Fetcher:
         self._recent: list[Generation] = []
         self._shunned: dict[str, float] = {}
         self._mismatches = 0
+        self._snapshot_every = pacing.SNAPSHOT_EVERY * self.fragments
 
     @property
     def version(self) -> int:
@@ -93,7 +95,7 @@ class Fetcher:
         store, lean = self.store, self.lean
         names = [lean.name, *store.names()] if lean and lean.name else store.names()
         with self.connection.asking("blob") as link:
-            link.send(Have(names=tuple(names[:64])))
+            link.send(Have(names=tuple(names[: LISTED_NAMES * self.fragments])))
             way = expect(link.inbox.get(PART_S).message, Way)
         first, *rest = way.generations
         if lean and not self._has(first.base):
@@ -144,9 +146,9 @@ class Fetcher:
                     self._recent = []  # before anyone reads what is left of it
                     raise
             if generation not in self._recent[-1:]:
-                self._recent = [*self._recent, generation][-pacing.SNAPSHOT_EVERY if self.seeds else -1 :]
+                self._recent = [*self._recent, generation][-self._snapshot_every if self.seeds else -1 :]
             kept = [one.merged for one in self._recent if self.seeds]
-            kept += [one.base for one in self._recent if one == generation or not one.version % pacing.SNAPSHOT_EVERY]
+            kept += [one.base for one in self._recent if one == generation or not one.version % self._snapshot_every]
             self.store.keep_only({blob.name for blob in kept if blob} | upcoming)
         self.connection.wake()
 

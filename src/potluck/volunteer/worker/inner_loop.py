@@ -18,7 +18,7 @@ from potluck.updates.update_file import Header
 from potluck.volunteer import inner_rules
 from potluck.volunteer.messages import AskTask, Assignment, Brief, Delivery
 from potluck.volunteer.rounds import may_step
-from potluck.volunteer.slices import Slice
+from potluck.volunteer.slices import Slice, sizes_in
 from potluck.volunteer.transfer import receive_file
 from potluck.volunteer.worker.fetcher import Fetcher
 from potluck.volunteer.worker.group_merger import GroupMerger
@@ -52,8 +52,9 @@ class InnerLoop:
         self._sent_round = -1
         self._up_rates = [math.inf] * _TIMED_UPLOADS  # of its last updates
         self._noted_at = -math.inf
-        self._has_task = False
-        self.shift.finish_first(lambda: self._has_task or bool(self._sending))
+        self._has_task = self._has_unsent = False
+        self._merging: dict[int, int | None] = {}  # the fragment of each round whose result its weights lack
+        self.shift.finish_first(lambda: self._has_task or self._has_unsent or bool(self._sending))
 
     def run(self) -> None:
         """Train until the connection raises `Ended` or a failure."""
@@ -63,7 +64,7 @@ class InnerLoop:
                 task = self._train_slice(task)
             except StateLostError as error:  # of a pool. The host deals the unfinished task's batches again
                 self.note(f"Interrupted ({error}). Going on from the latest round when the pool is ready.")
-                task, self._has_task = None, False
+                task, self._has_task, self._has_unsent = None, False, False
 
     def _first_task(self) -> Assignment:
         self.note("Ready. Training begins with the first task from the host.")
@@ -87,7 +88,7 @@ class InnerLoop:
 
     @contextlib.contextmanager
     def _opened(self, slice: Slice | None) -> Iterator[Session]:
-        self._version, self._steps = -1, 0
+        self._version, self._steps, self._has_unsent = -1, 0, False
         if slice and not self.fetcher.lean:
             self.fetcher.go_lean(LeanBase(self.sessions.lean_layout))
         with contextlib.ExitStack() as stack:
@@ -98,14 +99,15 @@ class InnerLoop:
             yield session
 
     def _heed_uplink(self, task: Assignment) -> None:
-        share = fit_uplink(self.brief, self.share, max(self._up_rates), task.steps * self._step_s)
+        cycle_s = self.brief.fragments * task.steps * self._step_s
+        share = fit_uplink(self.brief, self.share, max(self._up_rates), cycle_s)
         if share != self.share:
             self.share = share
             self.note(f"From now on this machine trains {share} of the model, {share.reason}.")
 
     def _ask(self) -> Assignment:
         self._has_task = False
-        self._connection.wait(lambda: not self.shift.is_over)  # or else until it raises `Resting`
+        self._connection.wait(lambda: self._has_unsent or not self.shift.is_over)  # or else until it raises `Resting`
         with self._connection.asking("task") as link:
             holding = (self._sending,) if self._sending else ()
             link.send(AskTask(holding=holding, step_s=self._step_s, share=self.share.fraction))
@@ -114,11 +116,13 @@ class InnerLoop:
             task = expect(envelope.message, Assignment)
             if task.examples > task.steps * self.brief.batch_size or task.tokens > task.examples * self.brief.longest:
                 raise ProtocolError("it sent too much data")
+            if (task.fragment or 0) >= self.brief.fragments:
+                raise ProtocolError("it asked for a fragment that the run does not have")
             if not self.share.allows(self.sessions.units.sizes, task.slice):
                 raise PotluckError(f"the host has dealt a slice that is not {self.share} of the model.")
             receive_file(link, self.folder / tokenfile.ENDS, 8 * task.examples)
             receive_file(link, self.folder / tokenfile.TOKENS, 4 * task.tokens)
-        self._has_task = True
+        self._has_task, self._merging[task.round] = True, task.fragment
         return task
 
     def _train(self, session: Session, task: Assignment) -> tuple[list[float], int]:
@@ -127,7 +131,7 @@ class InnerLoop:
         losses, tokens = list[float](), 0
         for done in range(task.examples // size):
             self._connection.wait(partial(self._may_go_on, task, done))
-            if self._must_stop(task):
+            if self._must_stop(task, done):
                 break
             batch = [self._checked(examples, index) for index in range(done * size, (done + 1) * size)]
             with self._rebased(session) as has_base:
@@ -142,19 +146,22 @@ class InnerLoop:
             place = min(brief.steps - 1, task.first + done * task.stride)
             schedule = brief.options.lr_scheduler
             rate = brief.lr * inner_rules.rate_factor(schedule, place, brief.warmup_steps, brief.steps, task.volunteers)
-            learner.apply(self._steps, rate, norm, inner_rules.muon_momentum(task.steps, task.volunteers))
+            momentum = inner_rules.muon_momentum(brief.fragments * task.steps, task.volunteers)
+            learner.apply(self._steps, rate, norm, momentum)
             session.replica.has_progress = True
             losses.append(loss)
             tokens += sum(map(len, batch))
             self._step_s += (time.perf_counter() - start - self._step_s) / min(self._steps, 8)
         return losses, tokens
 
-    def _must_stop(self, task: Assignment) -> bool:
-        return self._connection.news.called > task.round or self.shift.is_over
+    def _must_stop(self, task: Assignment, done: int) -> bool:
+        """At the end of a shift, unsent fragments need one more update, and that needs a step."""
+        needs_step = self._has_unsent and not done
+        return self._connection.news.called > task.round or (self.shift.is_over and not needs_step)
 
     def _may_go_on(self, task: Assignment, done: int) -> bool:
         version = self.fetcher.version
-        over = self._must_stop(task)
+        over = self._must_stop(task, done)
         return over or (version >= 0 and may_step(task.round, task.steps, task.ahead, done, version))
 
     def _checked(self, examples: tokenfile.TokenFile, index: int) -> Example:
@@ -175,13 +182,22 @@ class InnerLoop:
             return
         with self.fetcher.latest() as generation:
             if generation and generation.version > self._version:
+                changed = self._changed_up_to(generation.version)
                 self._version, self._base = generation.version, generation.base.name
                 lacks_sent = generation.version <= self._sent_round
-                session.rebase(self.fetcher.store.folder / self._base, self.fetcher.lean, lacks_sent)
+                session.rebase(self.fetcher.store.folder / self._base, self.fetcher.lean, lacks_sent, changed)
             if session.ranges:
                 yield generation is not None
                 return
         yield self._version >= 0
+
+    def _changed_up_to(self, version: int) -> set[str] | None:
+        """The tensors in which this base may differ from the one under the weights. None is all."""
+        numbers = [self._merging.get(round) for round in range(self._version, version)]
+        self._merging = {round: number for round, number in self._merging.items() if round >= version}
+        if None in numbers:
+            return None
+        return {name for number in numbers for name in self.sessions.fragments.sizes(number)}
 
     def _start_over(self, session: Session) -> None:
         self._overflows += 1
@@ -189,22 +205,29 @@ class InnerLoop:
         if self._overflows >= _MOST_OVERFLOWS:
             raise PotluckError("the loss keeps coming out as not finite on this machine. Try --device cpu.")
         session.weights.pipeline.discard()
-        session.replica.has_progress = False
+        session.replica.has_progress = self._has_unsent = False
 
     def _send(self, session: Session, task: Assignment, losses: list[float], tokens: int) -> None:
         connection, path = self._connection, self.folder / "update.safetensors"
         connection.wait(lambda: not self._sending)
+        is_leaving = self.shift.is_over
+        ranges = self.sessions.fragments.sent(session.ranges, None if is_leaving else task.fragment)
+        sizes = sizes_in(ranges) if ranges else session.weights.moving
         with self._rebased(session):
-            session.replica.send(path, Header(self._base, {task.id: tokens}))
-        self._sending, self._sent_round = task.id, task.round
+            session.replica.send(path, Header(self._base, {task.id: tokens}), sizes)
+        self._sending, self._sent_round, self._has_unsent = task.id, task.round, session.replica.has_progress
         self._overflows = 0
         loss = min(1e4, max(0.0, sum(losses) / len(losses)))
-        size_bytes = path.stat().st_size
-        groups = not self.shift.is_over  # a group would keep it until the round ends
         delivery = Delivery(
-            task=task.id, steps=len(losses), version=self._version, loss=loss, size_bytes=size_bytes, groups=groups
+            task=task.id,
+            steps=len(losses),
+            version=self._version,
+            loss=loss,
+            size_bytes=path.stat().st_size,
+            groups=not is_leaving,  # a group would keep it until the round ends
+            whole=is_leaving,
         )
-        sender = Sender(connection, self.merger, delivery, path, session.weights.moving, self._base, self._note_up_rate)
+        sender = Sender(connection, self.merger, delivery, path, sizes, self._base, self._note_up_rate)
         connection.start(partial(self._deliver, sender))
         session.replica.keep(path, inner_rules.kept_share(task.volunteers))
         if time.monotonic() > self._noted_at + _NOTE_EVERY_S:

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from potluck.training import start
 from potluck.training.backprop.layout import Layout, lay_out
 from potluck.training.learner import Learner
 from potluck.training.setup import Setup, open_learner, set_up, set_up_as_told
+from potluck.volunteer.fragments import Fragments
 from potluck.volunteer.messages import Brief
 from potluck.volunteer.replica import Replica
 from potluck.volunteer.slices import Ranges, Slice, Units
@@ -32,14 +33,14 @@ class Session:
     replica: Replica
     ranges: Ranges | None  # of its slice
 
-    def rebase(self, base: Path, lean: LeanBase | None, lacks_sent: bool = False) -> None:
+    def rebase(self, base: Path, lean: LeanBase | None, lacks_sent: bool, only: Collection[str] | None) -> None:
         """Go on from a new base: the one in this file, or for a slice the one that `lean` is."""
         if lean and self.ranges:
             with lean.reading(self.ranges) as read:
-                self.replica.rebase(read, lacks_sent)
+                self.replica.rebase(read, lacks_sent, only)
             self.weights.pipeline.reread_frozen()
         else:
-            self.replica.rebase(base, lacks_sent)
+            self.replica.rebase(base, lacks_sent, only)
 
 
 class Sessions:
@@ -63,6 +64,7 @@ class Sessions:
         self.layout, self.vocabulary = whole.layout, whole.files.meta.config.vocab_size
         moving = sizes_of(self.layout, brief.both_factors)[1]
         self.units = Units(moving, cut_units(whole.files.meta, self.layout) if brief.units else ())
+        self.fragments = Fragments(moving, brief.fragments)
         self.lean_layout = _lean_layout(whole, brief, folder / LEAN_FILE)
 
     def clear(self, keep_lean: bool) -> None:

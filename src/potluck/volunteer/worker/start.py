@@ -144,7 +144,9 @@ def _train(model: ModelCopy, machine: Machine, guest: Guest, costs: Costs, share
     passing = folder / "model" if lean or (model.pool and brief.options.full) else None
     lacks_layers = model.pool and brief.options.dora  # DoRA starts from the layers' norms, so its first base is fetched
     write_first = None if lacks_layers else partial(model.write_first, layout, passing)
-    fetcher = Fetcher(connection, store, sizes, write_first, bool(guest.joining.listen), progress, lean)
+    fetcher = Fetcher(
+        connection, store, sizes, write_first, bool(guest.joining.listen), progress, lean, brief.fragments
+    )
     fetcher.catch_up()
     merger = serve_others(guest, fetcher, moving, needed_bytes, reporter) if fetcher.seeds else None
     connection.start(fetcher.run)

@@ -72,9 +72,9 @@ def fit_disk(brief: Brief, share: Share, disk_bytes: Callable[[float], int], fre
     return _lowered(share, _smaller(brief, share), lambda fraction: disk_bytes(fraction) <= free_bytes, reason)
 
 
-def fit_uplink(brief: Brief, share: Share, up_rate: float, round_s: float = 0.0) -> Share:
-    """`round_s` is what a round's steps take, if that is known."""
-    allowed_s = max(_SHORT_UPLOAD_S, round_s, _SLOWER * coded_size(sum(brief.units), UP_BITS) / HOME_UP_RATE)
+def fit_uplink(brief: Brief, share: Share, up_rate: float, cycle_s: float = 0.0) -> Share:
+    """`cycle_s` is what a cycle's steps take, if that is known."""
+    allowed_s = max(_SHORT_UPLOAD_S, cycle_s, _SLOWER * coded_size(sum(brief.units), UP_BITS) / HOME_UP_RATE)
 
     def fits(fraction: float) -> bool:
         return coded_size(most_values(brief.units, fraction), UP_BITS) / up_rate <= allowed_s
