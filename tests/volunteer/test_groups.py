@@ -27,7 +27,8 @@ from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.host.incoming import Incoming
 from potluck.volunteer.host.merger import Merger
 from potluck.volunteer.host.supervisor import Tools
-from potluck.volunteer.messages import Delivery, Generation, Source
+from potluck.volunteer.host.terms import Terms
+from potluck.volunteer.messages import Brief, Delivery, Generation, Source
 from potluck.volunteer.outer_step import BASE, OuterStep
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.rounds import Length, Rounds
@@ -60,8 +61,7 @@ class Run:
         self.note, self.name_of, self.links = self.notes.append, str, dict.fromkeys(NAMES)
         self.traffic = Traffic(1000, 2000, group_size=size)
         state = folder / "state"
-        self.terms = SimpleNamespace(state=state, incoming=state / "in", moving=SIZES, units=UNITS)
-        self.terms.most_update_bytes = TOTAL
+        self.terms = Terms(state, SIZES, 1, None, 1.0, Brief.model_construct(), UNITS)
         write_base(first := generation_folder(state, 0) / BASE, noise(0))
         store, self.rounds = Store(state / "store"), Rounds(Length(4, sync_every=1))
         self.state = HostState(self.rounds, [Generation(version=0, base=store.add(first), merged=None)])

@@ -7,7 +7,6 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,7 +22,8 @@ from potluck.volunteer.host.generations import Generations, generation_folder
 from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.host.incoming import Incoming
 from potluck.volunteer.host.merger import Merger
-from potluck.volunteer.messages import Generation
+from potluck.volunteer.host.terms import Terms
+from potluck.volunteer.messages import Brief, Generation
 from potluck.volunteer.outer_step import BASE, OuterStep
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.replica import advance
@@ -54,7 +54,7 @@ class Host:
     def __init__(self, out, is_large=True):
         self.lock, self.failures, self.skipped_s = threading.RLock(), [], 0.0
         folder = out / "state"
-        self.terms = SimpleNamespace(state=folder, incoming=folder / "incoming", moving=SIZES, units=Units(SIZES))
+        self.terms = Terms(folder, SIZES, 1, None, 1.0, Brief.model_construct(), Units(SIZES))
         self.store = Store(folder / "store")
         self.state = HostState.read(folder) or self._begin()
         self.rounds = self.state.rounds

@@ -40,7 +40,7 @@ def test_a_small_disk_gets_the_largest_share_that_fits(free_gb, parts):
 def test_a_slow_uplink_gets_a_share_unless_the_update_is_small_or_the_round_is_long():
     large, mbit = brief_of(LARGE), 1e6 / 8
     assert [str(fit_uplink(large, Share(), rate * mbit)) for rate in (20, 10.1, 6, 3)] == ["1", "1", "1/2", "1/4"]
-    assert fit_uplink(large, Share(), 3 * mbit, round_s=7200).is_whole
+    assert fit_uplink(large, Share(), 3 * mbit, cycle_s=7200).is_whole
     assert fit_uplink(brief_of((10**6,) * 8), Share(), mbit).is_whole
     assert fit_uplink(large, Share(1, is_fixed=True), mbit).is_whole
     assert fit_uplink(brief_of((), "lora"), Share(), 1.0).is_whole

@@ -33,7 +33,9 @@ class Session:
     replica: Replica
     ranges: Ranges | None  # of its slice
 
-    def rebase(self, base: Path, lean: LeanBase | None, lacks_sent: bool, only: Collection[str] | None) -> None:
+    def rebase(
+        self, base: Path, lean: LeanBase | None, lacks_sent: bool = False, only: Collection[str] | None = None
+    ) -> None:
         """Go on from a new base: the one in this file, or for a slice the one that `lean` is."""
         if lean and self.ranges:
             with lean.reading(self.ranges) as read:
