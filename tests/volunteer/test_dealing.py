@@ -31,14 +31,14 @@ class Crowd:
         number = self.rounds.called
         return {name: self.rounds.deal(name, f"{name}{number}", Traffic(1, 1), 0, 0) for name in self.shares}
 
-    def play(self, refused=""):
+    def play(self, refused="", undone=False):
         """Close a round, and return the slices that it had."""
         rounds, tasks = self.rounds, self.tasks
         for task in tasks.values():
             rounds.deliver(task, 2, rounds.version, 0, 1)
         due = rounds.due(1)
         self.tasks = self.deal()
-        rounds.close(due, [task.peer not in refused for task in due])
+        rounds.close(due, [task.peer not in refused for task in due], undone)
         return {name: task.slice for name, task in tasks.items()}
 
 
@@ -86,6 +86,12 @@ def test_a_slice_that_nobody_trained_is_dealt_first():
     lost = crowd.play(refused="d")["d"]
     crowd.play(refused="d")  # which was dealt before the refusal
     assert crowd.play()["a"] == lost
+
+
+def test_a_slice_whose_round_was_undone_is_dealt_before_those_trained_since():
+    crowd = Crowd({"a": 0.25})
+    history = [crowd.play(undone=number == 4)["a"] for number in range(8)]
+    assert history[4] in history[5:7]
 
 
 def test_one_who_leaves_is_replaced_by_one_whose_slice_has_two():

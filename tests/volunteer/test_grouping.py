@@ -56,7 +56,8 @@ def test_a_group_does_not_wait_long_for_members_or_for_their_uploads():
 
 
 def test_after_two_failed_groups_an_update_goes_to_the_host_and_their_mergers_rest():
-    grouping, tasks = crowd(mergers="fghi")
+    grouping, tasks = crowd(mergers="efghi")
+    grouping.rounds.ledger["e"].strikes = 1
     grouping.rounds.false_mergers.append("f")
     tried = []
     while group := grouping.place(tasks["a"], THREES, 0):

@@ -19,7 +19,7 @@ from potluck.net.transport.stream import Pulse, Stream
 from potluck.training.metrics import Metrics
 from potluck.volunteer.groups import grouping
 from potluck.volunteer.groups.grouping import Grouping
-from potluck.volunteer.groups.messages import Duty, Uploaded
+from potluck.volunteer.groups.messages import Duty, Listings, Uploaded
 from potluck.volunteer.host.generations import Generations, generation_folder
 from potluck.volunteer.host.groups import Groups
 from potluck.volunteer.host.handlers import Handlers
@@ -59,7 +59,7 @@ class Run:
     def __init__(self, folder, size=6, first_merger=GroupMerger):
         self.folder, self.lock, self.failures, self.notes = folder, threading.RLock(), [], []
         self.note, self.name_of, self.links = self.notes.append, str, dict.fromkeys(NAMES)
-        self.traffic = Traffic(1000, 2000, group_size=size)
+        self.traffic, self.skipped_s = Traffic(1000, 2000, group_size=size), 0.0
         state = folder / "state"
         self.terms = Terms(state, SIZES, 1, None, 1.0, Brief.model_construct(), UNITS)
         write_base(first := generation_folder(state, 0) / BASE, noise(0))
@@ -80,10 +80,11 @@ class Run:
             self.rounds.ledger[name].proven = name != "b"
         self.tasks = {name: self.rounds.deal(name, name * 2, self.traffic, 2, self.now) for name in NAMES}
         self.sent = {}
+        self.mergers["a"].run = self
 
     @property
     def now(self):
-        return time.monotonic()
+        return time.monotonic() + self.skipped_s
 
     def exchange(self):
         return self.traffic.exchange(6, 2)
@@ -108,7 +109,7 @@ class Run:
         threading.Thread(target=serve, daemon=True).start()
         return near
 
-    def sender(self, name, kind=Sender, sign=1):
+    def sender(self, name, kind=Sender, sign=1, like=None):
         def reach(peer, *_):
             return self.open_to(peer, name)
 
@@ -118,7 +119,7 @@ class Run:
         connection.dialer.invite = SimpleNamespace(secret="ab", identity="host")
         task, base, path = self.tasks[name], self.state.generations[0].base.name, self.folder / name
         ranges = UNITS.ranges(task.slice)
-        self.sent[name] = write_slice(path, sign * 0.01 * (noise(ord(name)) - noise(0)), ranges, base)
+        self.sent[name] = write_slice(path, sign * 0.01 * (noise(ord(like or name)) - noise(0)), ranges, base)
         delivery = Delivery(task=task.id, steps=1, version=0, loss=1.0, size_bytes=path.stat().st_size, groups=True)
         return kind(connection, self.mergers.get(name), delivery, path, sizes_in(ranges or WHOLE), base, lambda _: None)
 
@@ -167,6 +168,31 @@ def test_the_host_gets_one_sum_that_leaves_out_a_harmful_member(tmp_path):
     run.assert_mean_of("abcde", moved)
 
 
+def test_a_member_that_copies_another_counts_once(tmp_path):
+    run = Run(tmp_path)
+    line, moved = run.finish(f=run.sender("f", like="e"))
+    assert (line["updates"], line["refused"]) == (5, {"copied": 1})
+    run.assert_mean_of("abcde", moved)
+
+
+@pytest.mark.parametrize("size", [1, 6], ids=["alone", "in a group"])
+def test_an_update_is_stored_before_its_sender_may_drop_it(tmp_path, size):
+    run = Run(tmp_path, size)
+    with ThreadPoolExecutor(len(NAMES)) as pool:
+        list(pool.map(Sender.attempt, [run.sender(name) for name in NAMES[:size]]))
+    assert len(HostState.read(run.terms.state).rounds.arrived()) == size
+
+
+@pytest.mark.parametrize("claim", [{"steps": 2}, {"version": 1}])
+def test_a_volunteer_cannot_gain_weight_by_claiming_more_steps_or_a_later_base(tmp_path, claim):
+    run = Run(tmp_path, size=1)
+    sender = run.sender("a")
+    sender.delivery = sender.delivery.model_copy(update=claim)
+    with pytest.raises(LinkError):
+        sender.attempt()
+    assert not run.rounds.arrived()
+
+
 def test_each_slice_has_its_own_group(tmp_path):
     run = Run(tmp_path, size=3)
     for name, task in run.tasks.items():
@@ -193,19 +219,27 @@ class Complaining(GroupMerger):
 
 class Stalling(GroupMerger):
     def _send_sum(self, link, group, ask):
-        link.inbox.get()  # while its heartbeats go on
+        self.run.skipped_s += 1000
+        link.inbox.poll(60)  # while its heartbeats go on
+        self.run.failures.append("it was never given up")
+        link.close()
 
 
-RARER = [pytest.param(kind, marks=pytest.mark.sweep) for kind in (Complaining, Stalling)]
+class Inventing(GroupMerger):
+    def _obey(self, link, group):
+        send = link.send
+        link.send = lambda one, *rest: send(Listings(tasks=("abcd",)) if isinstance(one, Listings) else one, *rest)
+        super()._obey(link, group)
 
 
-@pytest.mark.parametrize("kind", [Selfish, Vanishing, *RARER])
-def test_a_merger_that_fails_is_noticed_and_its_members_lose_nothing(tmp_path, monkeypatch, kind):
-    if kind is Stalling:
-        monkeypatch.setattr(grouping, "_LEAST_LIFE_S", 8.0)
+RARER = pytest.param(Complaining, marks=pytest.mark.sweep)
+
+
+@pytest.mark.parametrize("kind", [Selfish, Inventing, Vanishing, Stalling, RARER])
+def test_a_merger_that_fails_is_noticed_and_its_members_lose_nothing(tmp_path, kind):
     run = Run(tmp_path, first_merger=kind)
     line, moved = run.finish()
-    lies = kind is Selfish
+    lies = kind in (Selfish, Inventing)
     assert (line["updates"], line["groups"], run.rounds.false_mergers) == (6, 1, ["a"] if lies else [])
     (note,) = run.notes
     assert note.startswith("a will merge for no more groups" if lies else "a did not merge for its group")

@@ -13,11 +13,14 @@ import torch
 
 from bowls import SIZES, TOTAL, Bowl, read_base, write_base, write_slice
 from potluck.errors import PotluckError
+from potluck.net.membership.roster import HostFolder
 from potluck.net.transport.link import Inbox
 from potluck.net.transport.message import LinkError
+from potluck.progress import Reporter
 from potluck.training.metrics import Metrics
 from potluck.updates.flat_params import Pieces
 from potluck.volunteer.host import disk
+from potluck.volunteer.host.coordinator import Coordinator
 from potluck.volunteer.host.generations import Generations, generation_folder
 from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.host.incoming import Incoming
@@ -30,7 +33,7 @@ from potluck.volunteer.replica import advance
 from potluck.volunteer.rounds import Length, Rounds
 from potluck.volunteer.slices import Units
 from potluck.volunteer.store import Store
-from potluck.volunteer.update_filter import Verdict
+from potluck.volunteer.update_filter import MOST_STRIKES, Verdict
 from processes import until
 
 UPDATE_BYTES = disk.update_bytes(SIZES)
@@ -194,6 +197,44 @@ def test_a_kill_at_any_moment_loses_no_update_and_counts_none_twice(tmp_path, mo
     assert change > 60
 
 
+def test_a_groups_sum_that_misses_its_round_counts_half_in_the_next(tmp_path):
+    host = Host(tmp_path)
+    start, (first, *late) = host.base(), host.deal(3)
+    host.deliver([first], -1e-5 * start)
+    for task in late:
+        host.rounds.lose(task.peer)
+    host.rounds.hold(first.peer, (), host.now)
+    host.merger.next_round()
+    host.deliver(late, values := 0.01 * (noise(1) - start))
+    host.deliver(host.deal(1), own := 0.01 * (noise(2) - start))
+    host.merger.next_round()
+    shares = torch.linalg.lstsq(torch.stack([values, own], 1), (host.base() - start)[:, None]).solution
+    assert float(shares[0] / shares[1]) == pytest.approx(1, abs=0.3)  # two halves against one whole
+
+
+def test_a_volunteer_that_is_removed_during_a_merge_stays_out(tmp_path):
+    host = Host(tmp_path)
+    host.deliver(host.deal(1), -0.01 * host.base())
+    add = host.generations.add_following
+
+    def remove_and_add(has_changed):
+        host.rounds.ledger["v0"].strikes = MOST_STRIKES
+        return add(has_changed)
+
+    host.generations.add_following = remove_and_add
+    host.merger.next_round()
+    assert host.rounds.ledger["v0"].dropped
+
+
+def test_a_volunteer_that_was_removed_while_the_host_was_stopped_is_dropped(tmp_path):
+    host, keys = Host(tmp_path), HostFolder(tmp_path)
+    host.deal(2)
+    with keys.claimed(), keys.changing() as roster:
+        roster.removed.append("v0")
+    Coordinator(keys, None, host.state, host.terms, Reporter())
+    assert [account.dropped for account in host.rounds.ledger.values()] == [True, False]
+
+
 def test_a_crowd_goes_through_a_small_room(tmp_path):
     host, most = Host(tmp_path), 0
     start, tasks, keep = host.base(), host.deal(12), host.incoming.keep
@@ -271,6 +312,20 @@ def test_a_newcomer_can_always_reach_the_base_from_what_is_kept(tmp_path, is_lar
 def test_a_base_that_is_cut_short_is_named(tmp_path):
     os.truncate(Host(tmp_path).generations.present / BASE, 8)
     with pytest.raises(PotluckError, match="are damaged"):
+        Host(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"dealt": 0', '"dealt": null', "at rounds.dealt"),
+        ('"generations": [{"version": 0', '"generations": [{"version": 1', "its rounds and its weights do not agree"),
+    ],
+)
+def test_damage_to_the_hosts_record_is_named(tmp_path, old, new, message):
+    path = Host(tmp_path).terms.state / "crowd.json"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(PotluckError, match=message):
         Host(tmp_path)
 
 

@@ -72,6 +72,19 @@ def test_an_update_for_another_slice_than_was_dealt_is_refused(table, sent):
     assert (table.ledger["a"].strikes, table.moved().any()) == (1, False)
 
 
+def test_an_update_for_other_experts_of_the_same_size_is_found_out_by_its_score(table):
+    entries = [table.entry(f"v{index}", ranges=HIGH) for index in range(5)]
+    assert table.close([*entries, replace(table.entry("a", ranges=LOW), ranges=HIGH)]) == [""] * 5 + ["harmful"]
+
+
+def test_an_update_that_was_damaged_on_its_way_is_refused(table):
+    entry = table.entry("a")
+    data = bytearray(entry.path.read_bytes())
+    data[-1] ^= 1
+    entry.path.write_bytes(data)
+    assert table.close([entry]) == ["malformed"]
+
+
 def test_a_slice_whose_updates_are_larger_or_score_less_is_not_held_to_the_others(table):
     entries = [table.entry(f"whole{number}") for number in range(5)]
     for number in range(3):
@@ -172,12 +185,17 @@ def test_a_group_of_hostile_volunteers_that_was_weighed_first_is_refused(table):
     assert_near(table.moved(), sum(table.decoded[f"v{index}"] for index in range(8)) / 8)
 
 
-def test_a_volunteer_that_is_removed_after_a_good_update_stays_out(table):
-    entries = [table.entry(name) for name in "abc"]
-    table.outer_step.fold(entries, table.ledger, 3)
-    table.ledger["a"].strikes = MOST_STRIKES
-    table.close(entries)
-    assert table.ledger["a"].dropped
+def test_a_volunteer_that_is_removed_adds_no_more_and_stays_out(table):
+    entries = [table.entry(name) for name in "abcd"]
+    table.outer_step.fold(entries[:3], table.ledger, 4)
+    table.ledger["a"].strikes = table.ledger["d"].strikes = MOST_STRIKES
+    assert (table.close(entries), table.ledger["a"].dropped) == (["", "", "", "dropped"], True)
+
+
+def test_a_sum_of_first_updates_that_are_just_short_of_huge_is_thrown_away(table):
+    entries = [table.entry(f"v{index}", (8 if index < 4 else 1) * table.honest()) for index in range(12)]
+    assert table.close(entries, at_once=4)[:4] == ["spoiled"] * 4
+    assert table.moved().norm() < table.decoded["v11"].norm()
 
 
 def test_trusted_volunteers_that_turn_hostile_count_little_and_get_a_strike(table):

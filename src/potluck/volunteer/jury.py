@@ -64,10 +64,12 @@ class Jury:
         stats = [*self._recall(entries, taken), *self._inspect(alone, updates)]
         judged = self._vote.cast(stats, ledger, expected or 0)
         verdicts = {**taken, **self._vote.overturn(taken, judged)}
-        for path, update in updates.items():
-            group = {entry.id: entry.verdict for entry in fresh if entry.path == path and entry.verdict}
-            lost = dict.fromkeys(group, Verdict(refusal="lost"))  # which is not the members' fault
-            verdicts |= group | self._vote.overturn(group, judged) if update else lost
+        groups: dict[Path, dict[str, Verdict]] = defaultdict(dict)
+        for entry in fresh:
+            if entry.verdict:  # a sum that is lost is not its members' fault
+                groups[entry.path][entry.id] = entry.verdict if updates[entry.path] else Verdict(refusal="lost")
+        for group in groups.values():
+            verdicts |= group | self._vote.overturn(group, judged)
         verdicts |= {entry.id: judged[entry.id] for entry in alone}
         factors: dict[Path, float] = defaultdict(float)
         for entry in fresh:

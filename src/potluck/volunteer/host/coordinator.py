@@ -50,6 +50,8 @@ class Coordinator(Admission):
         self._absent = {task.peer for task in state.rounds.tasks.values()}
         for peer in self._absent:
             state.rounds.arrive(peer)
+        for peer in self.roster.removed:  # perhaps while the host was stopped
+            self._remove(peer)
         self._closed = threading.Event()
 
     def open(self, node: Node) -> None:

@@ -12,6 +12,7 @@ from potluck.volunteer.outer_step import BASE, MERGED
 from potluck.volunteer.store import Store
 
 _RELEASED_BASE = "base.bin"  # as version 0.1.0 named it, which must not find a base beside files that it cannot read
+_ADVICE = "Start a new run from `latest`."
 
 
 def generation_folder(state: Path, version: int) -> Path:
@@ -28,13 +29,15 @@ class Generations:
 
     def open(self) -> None:
         """Take up the folder as a stop, or version 0.1.0, left it."""
+        if [one.version for one in self._host_state.generations[-1:]] != [self._host_state.rounds.version]:
+            raise PotluckError(f"{self._state} is damaged: its rounds and its weights do not agree. {_ADVICE}")
         if (released := self.present / _RELEASED_BASE).exists():
             released.replace(self.present / BASE)
         (self._state / "slope.bin").unlink(missing_ok=True)
         base, size_bytes = self.present / BASE, self._host_state.generations[-1].base.size_bytes
         has_given_way = self._host_state.outer.stepped and self.chain()
         if not has_given_way and (not base.exists() or base.stat().st_size != size_bytes):
-            raise PotluckError(f"the weights in {self._state} are damaged. Start a new run from `latest`.")
+            raise PotluckError(f"the weights in {self._state} are damaged. {_ADVICE}")
         self.tidy()
 
     @property

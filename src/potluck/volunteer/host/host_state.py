@@ -66,7 +66,8 @@ class HostState:
         try:
             return _SHAPE.validate_python(fields)
         except ValidationError as error:
-            raise UsageError(f"{path} is damaged. {_ADVICE}.") from error
+            place = ".".join(map(str, error.errors()[0]["loc"]))
+            raise UsageError(f"{path} is damaged at {place}. {_ADVICE}.") from error
 
     @property
     def is_released(self) -> bool:
