@@ -53,7 +53,7 @@ class Volunteer:
 
     def take_update(self, number, read, sizes=None):
         write_update(self.folder / "merged", Header("", {"a": 1}), shapes_of(sizes or self.units.moving), 4, read)
-        base, merged = Blob(name=f"{number:x}", size_bytes=1), self.store.add(self.folder / "merged")
+        base, merged = Blob(name=f"{number:032x}", size_bytes=1), self.store.add(self.folder / "merged")
         self.lean.reach(Generation(version=number, base=base, merged=merged), self.store)
 
     def base(self):
@@ -169,7 +169,7 @@ def test_a_lean_base_follows_updates_that_bfloat16_would_lose(based, stock, tmp_
     with FlatParams(tmp_path / "8", moving) as flat:
         exact = torch.cat([flat.read(Span(name, 0, size)) for name, size in moving.items()])
     assert (based.base() - exact).norm() < 0.02 * (exact - first).norm()
-    assert LeanBase(based.sessions.lean_layout).name == "8"
+    assert LeanBase(based.sessions.lean_layout).name == f"{8:032x}"
     assert not any(path.stat().st_size >= 4 * len(exact) for path in based.store.folder.iterdir())
 
 

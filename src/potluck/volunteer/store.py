@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import math
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -31,6 +32,10 @@ def name_of(digests: bytes) -> str:
     return hashlib.sha256(digests).hexdigest()[:32]
 
 
+def is_name(text: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{32}", text))
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -39,7 +44,7 @@ class Store:
         self._lock = threading.Lock()
 
     def names(self) -> list[str]:
-        return [path.name for path in self.folder.iterdir() if not path.suffix]
+        return [path.name for path in self.folder.iterdir() if is_name(path.name)]
 
     def has(self, blob: Blob) -> bool:
         return (path := self.folder / blob.name).exists() and path.stat().st_size == blob.size_bytes

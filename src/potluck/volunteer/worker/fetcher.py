@@ -64,10 +64,9 @@ class Fetcher:
 
     def go_lean(self, lean: LeanBase) -> None:
         """From now on keep only this base."""
-        with self._following, self._turn():
-            if self._recent:
-                lean.reach(self._recent[-1], self.store)
+        with self._following:
             self.lean = lean
+        self.catch_up()
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:

@@ -21,9 +21,9 @@ from potluck.net.transport.message import LinkError
 from potluck.training.backprop.layout import Layout, place_of
 from potluck.updates.flat_params import FlatParams, Pieces, Read, Span, spans
 from potluck.updates.update_file import UpdateFile
-from potluck.volunteer.messages import Generation
+from potluck.volunteer.messages import Blob, Generation
 from potluck.volunteer.slices import Ranges
-from potluck.volunteer.store import Store
+from potluck.volunteer.store import Store, digests_of, is_name, name_of
 
 VERSION = 1
 LEAN_BYTES = 3  # for each parameter
@@ -49,17 +49,17 @@ class LeanBase:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             record = json.loads(self._record.read_bytes())
             is_same = (record["version"], record["layout"]) == (VERSION, layout.digest)
-            if is_same and layout.path.stat().st_size == self._size_bytes:
-                self.name, self._checksum = str(record["base"]), int(record["checksum"])
+            if is_same and is_name(record["base"]) and layout.path.stat().st_size == self._size_bytes:
+                self.name, self._checksum = record["base"], record["checksum"]
 
     def reach(self, generation: Generation, store: Store) -> None:
         """Become this generation, from its base if the store has that, and else from its merged update."""
         if self.name == generation.base.name:
             return
         if store.has(generation.base):
-            self._convert(store.folder / generation.base.name)
+            self._convert(_checked(store, generation.base))
         elif generation.merged and self.name:
-            self._add(store.folder / generation.merged.name)
+            self._add(_checked(store, generation.merged))
         else:
             raise DamagedError
         record = {"version": VERSION, "layout": self.layout.digest, "base": generation.base.name}
@@ -143,6 +143,14 @@ class LeanBase:
             file.write_bytes(2 * self.layout.region_values + place, correction)
             self._checksum += _checksum_of(high, correction)
             done += count
+
+
+def _checked(store: Store, blob: Blob) -> Path:
+    """A file may have lain here since before a power cut, and nothing later would show what it had added."""
+    path = store.folder / blob.name
+    if name_of(digests_of(path)) != blob.name:
+        raise DamagedError
+    return path
 
 
 def _checksum_of(*planes: torch.Tensor) -> int:
