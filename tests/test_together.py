@@ -5,6 +5,7 @@ import inspect
 import logging
 import os
 import re
+import socket
 import subprocess
 import sys
 from functools import partial
@@ -17,6 +18,9 @@ import potluck
 from potluck.cli.join import JoinFlags
 from potluck.cli.train_flags import VolunteerFlags
 from potluck.lending import JoinOptions
+from potluck.net.membership import power
+from potluck.net.transport.address import Address
+from potluck.net.transport.invite import Invite
 from potluck.volunteer.host.options import HostOptions
 from processes import until
 
@@ -51,6 +55,8 @@ def test_the_functions_take_every_flag_of_the_commands():
     [
         (partial(potluck.join, "x", announce="a.example:1"), "--announce needs --listen"),
         (partial(potluck.join, "x", wait_for_host=60), "--wait-for-host: cannot read the time '60'"),
+        (partial(potluck.join, "x", max_up=10), "cannot read the rate '10'"),
+        (partial(potluck.join, "x", listen=("a", 1)), "--listen must be HOST:PORT"),
         (partial(potluck.join, "x", quant="int3"), "--quant must be"),
         (partial(potluck.join, "x", ram="4"), "has no unit"),
         (partial(potluck.join, "x"), "neither an invite nor a file"),
@@ -72,6 +78,21 @@ def test_a_mistake_is_raised_by_the_call(call, message, tmp_path, monkeypatch):
     with pytest.raises(potluck.UsageError, match=message):
         call()
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("is_run", "options", "message"),
+    [
+        (False, {"share": 0.5}, "--share is for a run"),
+        (False, {"pool": "x"}, "Swap them"),
+        (True, {"pool": "x"}, "--pool: 'x' is neither an invite"),
+        (True, {"when_charging": True}, "--when-charging needs a battery"),
+    ],
+)
+def test_a_join_that_cannot_work_is_refused_by_the_call(is_run, options, message, monkeypatch):
+    monkeypatch.setattr(power, "is_plugged_in", lambda: None)
+    with socket.create_server(("127.0.0.1", 0)) as host, pytest.raises(potluck.UsageError, match=message):
+        potluck.join(str(Invite("ab" * 32, "cd" * 16, (Address(*host.getsockname()),), is_run)), **options).stop()
 
 
 def test_a_job_passes_on_notes_warnings_rounds_and_its_error(caplog):

@@ -46,9 +46,9 @@ class JoinOptions:
         self.parse()
 
     def parse(self) -> "Joining":
-        up_rate = None if self.max_up is None else parse_rate(self.max_up)
-        listen = None if self.listen is None or self.listen == "none" else Address.parse(self.listen, "--listen", 0)
-        announce = None if self.announce is None else Address.parse(self.announce, "--announce", 0)
+        up_rate = None if self.max_up is None else parse_rate(str(self.max_up))
+        listen = None if self.listen in (None, "none") else Address.parse(str(self.listen), "--listen", 0)
+        announce = None if self.announce is None else Address.parse(str(self.announce), "--announce", 0)
         if announce and not listen:
             raise UsageError("--announce needs --listen, with the port that your router forwards to this machine.")
         patience_s = parse_option(parse_duration, "--wait-for-host", str(self.wait_for_host))
@@ -85,21 +85,17 @@ def lend(
 
     If it raises `Resting`, call it in a new process with `after_shift`, which first waits for the next shift.
     """
-    joining = options.parse()
+    joining, pool = replace(options.parse(), has_rested=after_shift), None
     if after_shift:
+        checked, own = wait_for_shift(invite, joining.schedule, joining.patience_s, reporter.note)
         if options.pool is not None:
             with _about_the_pool():
-                wait_for_shift(os.fspath(options.pool), joining.schedule, joining.patience_s, reporter.note)
-        checked, own = wait_for_shift(invite, joining.schedule, joining.patience_s, reporter.note)
+                pool = wait_for_shift(os.fspath(options.pool), joining.schedule, joining.patience_s, reporter.note)[0]
     else:
-        joining.schedule.check_battery()
         reporter.progress("Starting", 0, 0)
-        checked, own = check_invite(invite)
+        checked, own, pool = check_joining(invite, options)
     from potluck.net.membership.joining import open_guest
 
-    if joining.share and not checked.volunteers:
-        raise UsageError("--share is for a run with volunteers. In a pool, --ram sets how much a member holds.")
-    pool = None if options.pool is None else _check_pool(options.pool, checked)
     if checked.volunteers and not after_shift:
         os.nice(_NICENESS)  # before any thread starts, as each has its own
     if not checked.volunteers and options.listen is None:
@@ -114,13 +110,20 @@ def lend(
         _volunteer(guest, pool, resources, reporter, agrees)
 
 
-def _check_pool(given: str | os.PathLike[str], run: Invite) -> Invite:
-    if not run.volunteers:
+def check_joining(invite: str, options: JoinOptions) -> tuple[Invite, str, Invite | None]:
+    """Refuse what needs no greeting to tell. Return what `check_invite` does, and the pool's invite."""
+    options.parse().schedule.check_battery()
+    checked, own = check_invite(invite)
+    if options.share is not None and not checked.volunteers:
+        raise UsageError("--share is for a run with volunteers. In a pool, --ram sets how much a member holds.")
+    if options.pool is None:
+        return checked, own, None
+    if not checked.volunteers:
         raise UsageError(
             "the first invite is to a pool, and with --pool it must be to a run. Swap them, or leave out --pool."
         )
     with _about_the_pool():
-        return check_invite(os.fspath(given), for_a_pool=True)[0]
+        return checked, own, check_invite(os.fspath(options.pool), for_a_pool=True)[0]
 
 
 @contextlib.contextmanager
@@ -142,8 +145,9 @@ def _volunteer(
         return volunteer(guest, resources, reporter, agrees)
     from potluck.pool.client.replica import ReplicaPool
 
+    is_patient = guest.joining.has_rested or bool(guest.joining.schedule.rest())  # its members may be resting too
     with _about_the_pool():
-        layers = ReplicaPool(pool, reporter)
+        layers = ReplicaPool(pool, reporter, is_patient)
     with contextlib.closing(layers):
         return volunteer(guest, resources, reporter, agrees, layers)
 

@@ -11,8 +11,8 @@ from typing import Any
 from potluck import start
 from potluck.jobs.child import Messenger
 from potluck.jobs.job import Job
-from potluck.lending import JoinOptions, lend
-from potluck.net.membership.preflight import check_invite, require_network
+from potluck.lending import JoinOptions, check_joining, lend
+from potluck.net.membership.preflight import require_network
 from potluck.net.membership.shift import Resting
 from potluck.options import ModelSpec, Resources, Size, check_quant
 from potluck.progress import Reporter
@@ -72,7 +72,7 @@ def join(
     The options are those of `potluck join`, with `folder` for `--dir`.
     """
     resources, chosen = _own_resources(ram, vram, device, threads), JoinOptions(**options)
-    check_invite(os.fspath(invite))
+    check_joining(os.fspath(invite), chosen)
     return Job(partial(_join, os.fspath(invite), chosen, resources))
 
 

@@ -12,6 +12,7 @@ import pytest
 
 from potluck.net.membership.dialer import Dialer
 from potluck.net.membership.messages import Done, Refusal
+from potluck.net.membership.shift import Resting
 from potluck.net.transport.message import LinkError
 from potluck.net.transport.stream import Pulse, Stream
 from potluck.volunteer import store, swarm
@@ -135,6 +136,12 @@ def test_a_broken_seeder_is_shunned_and_a_busy_one_is_not(crowd, answers, shunne
     crowd.handlers["a"] = answer
     crowd.fetch(own := crowd.volunteer("b"), "a")
     assert ("a" in own.shunned) == shunned
+
+
+def test_a_seeder_that_is_leaving_still_answers(crowd):
+    crowd.volunteer("a", DATA).connection._failure.append(Resting())
+    crowd.fetch(own := crowd.volunteer("b"), "a")
+    assert (own.shunned, crowd.asked["host"]) == ({}, 0)
 
 
 def test_a_released_volunteer_gets_the_whole_file_or_the_words_that_it_knows(crowd):

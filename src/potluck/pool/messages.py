@@ -216,6 +216,7 @@ class Back(Message):
 class Norm(Message):
     turn: Count
     squared: Annotated[float, Field(ge=0)] | None  # of the members so far
+    leaving: bool = False  # whether one of them waits for the next Commit, to rest
 
 
 class Apply(Message):

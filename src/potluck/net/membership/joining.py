@@ -38,6 +38,7 @@ class Joining:
     patience_s: float = math.inf  # with a host that has gone
     share: float | None = None  # of the model, that a volunteer trains
     schedule: Schedule = field(default_factory=Schedule)
+    has_rested: bool = False  # whether this start follows a rest, and so nobody is watching it
 
     @property
     def shown_name(self) -> str:

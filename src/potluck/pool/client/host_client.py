@@ -26,9 +26,9 @@ _RETRY_S, _REFUSED_RETRY_S = 0.25, 60.0
 
 
 class HostClient:
-    """Follows the host's route through the members. The constructor refuses a pool that cannot be used."""
+    """Follows the host's route through the members. Unless it `is_patient`, it refuses a pool that cannot be used."""
 
-    def __init__(self, invite: Invite, reporter: Reporter) -> None:
+    def __init__(self, invite: Invite, reporter: Reporter, is_patient: bool = False) -> None:
         self.dialer = Dialer(invite)
         self.note, self._progress = reporter.note, reporter.progress
         self._lock = threading.Lock()
@@ -38,7 +38,7 @@ class HostClient:
         self._claims = self._closed = False
         self._replica: ReplicaWork | None = None
         self.on_wait: Callable[[], None] = lambda: None  # which may raise, to end a wait for the layers
-        self.is_patient = False  # whether to wait without limit, even for a member that cannot take its layers
+        self.is_patient = is_patient  # to wait without limit, even for a member that cannot take its layers
         self._failures: list[object] = []  # the place of each of the latest
         with first_contact(), on_error(self.close):
             stream, welcome = self.dialer.dial("use")
@@ -46,7 +46,8 @@ class HostClient:
             self._link = Link(stream, silence_s=HOST_SILENCE_S)
             self.route = expect(self._link.inbox.get(OPEN_S).message, Route)
             threading.Thread(target=self._follow, name="potluck-host-client", daemon=True).start()
-            self._check_usable()
+            if not is_patient:
+                self._check_usable()
 
     def claim(self, wanted: bool = True, replica: ReplicaWork | None = None) -> None:
         """Take the whole pool, to train. Other clients wait until it is given back."""

@@ -26,10 +26,11 @@ _HARMLESS = {"_name_or_path", "architectures", "dtype", "transformers_version", 
 
 
 class ReplicaPool:
-    """The constructor refuses a pool that cannot be used. It is taken from the first learner until `close`."""
+    """Unless it `is_patient`, it refuses a pool that cannot be used. That is taken from the first learner on."""
 
-    def __init__(self, invite: Invite, reporter: Reporter) -> None:
-        self._host, self._progress = HostClient(invite, reporter), reporter.progress
+    def __init__(self, invite: Invite, reporter: Reporter, is_patient: bool = False) -> None:
+        self._host, self._progress = HostClient(invite, reporter, is_patient), reporter.progress
+        self._remote: PoolShard | None = None
 
     def check_model(self, run: Description, from_scratch: bool) -> None:
         """From scratch only the shapes matter, as the members' own weights are never read."""
@@ -72,10 +73,14 @@ class ReplicaPool:
             replica=True,
         )
         with contextlib.closing(PoolShard(host, lesson, setup, self._progress)) as remote:
+            self._remote = remote
             host.is_patient = True  # the pool has worked once, and nobody may be watching when it next fails
             # A member may be at work on the same cores.
             with sleeping_when_idle(), open_learner(setup, self._progress, remote, in_place=True) as learner:
                 yield learner
+
+    def is_member_leaving(self) -> bool:
+        return bool(self._remote and self._remote.is_member_leaving)
 
     def close(self) -> None:
         self._host.close()

@@ -58,6 +58,8 @@ class PoolShard:
         self._group_tokens = group_tokens(setup.plan, setup.machine.room_bytes(), self._width)
         self.messages_bytes = messages_bytes(self._group_tokens, self._width)
         self.on_layer: Callable[[], None] = lambda: None
+        self.is_member_leaving = False  # at the next commit
+        self._moving = {one.names[0] for one in self.layout.trained}
         self._turn = 0
         self._slopes: tuple[float, ...] = ()
         self._early: deque[Envelope] = deque()  # gradients that came before they were awaited
@@ -122,8 +124,9 @@ class PoolShard:
 
     def squared_norm(self) -> float:
         self._send(Norm(turn=self._turn, squared=0.0))
-        squared = self._receive(Norm)[0].squared
-        return math.inf if squared is None else squared
+        norm = self._receive(Norm)[0]
+        self.is_member_leaving = norm.leaving
+        return math.inf if norm.squared is None else norm.squared
 
     def update(self, update: Update) -> None:
         self._send(messages.Apply(update=update))
@@ -140,9 +143,12 @@ class PoolShard:
                 self._send(messages.AskMasters(layers=hop.layers, changing=changing, numbers=numbers))
                 yield from named_parts(part, self._pieces(link, master_pieces(part), changing))
         if not changing:
-            self.commit()
+            self._saved = object()
+            if only is None or self._moving.issubset(only):  # a fragment leaves the others' steps with the members
+                self.commit()
 
     def freeze(self, names: Collection[str]) -> None:
+        self._moving.difference_update(names)
         self._send(messages.Freeze(numbers=self._numbers(names)))
 
     def _numbers(self, names: Collection[str]) -> tuple[int, ...]:

@@ -114,9 +114,10 @@ class TrainingSession:
                 session.pass_on(message)
                 self._turn = turn
                 call(partial(shard.persist, partial(shard.begin, tokens, batches), shard.discard))
-            case messages.Norm(turn=turn, squared=squared):
+            case messages.Norm(turn=turn, squared=squared, leaving=leaving):
                 total = call(shard.squared_norm) + (math.inf if squared is None else squared)
-                session.after.send(messages.Norm(turn=turn, squared=total if math.isfinite(total) else None))
+                squared = total if math.isfinite(total) else None
+                session.after.send(messages.Norm(turn=turn, squared=squared, leaving=leaving or session.shift.is_over))
             case messages.Routing():
                 self._add_tally(message)
             case messages.Apply(update=update) if not self._copied:

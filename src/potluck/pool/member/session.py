@@ -27,7 +27,7 @@ class Session:
         self.ended = threading.Event()  # set once its memory is freed
         self.residency = 0, 0  # the resident and paged bytes of the weights that it has loaded for itself, to train
         self.awaits_save = False  # whether steps of this shift would be lost with this member
-        self._dialer, self.worker, self._shift = dialer, worker, shift
+        self._dialer, self.worker, self.shift = dialer, worker, shift
 
     def attach(self, stream: Stream) -> None:
         """Take the stream of the member before this one, until it ends."""
@@ -64,7 +64,7 @@ class Session:
             self.after.send(message)
         if isinstance(message, Commit):
             self.awaits_save = False
-        elif isinstance(message, Apply) and not self._shift.is_over:
+        elif isinstance(message, Apply) and not self.shift.is_over:
             self.awaits_save = True
 
     def close(self) -> None:

@@ -68,6 +68,11 @@ class Fetcher:
             self.lean = lean
         self.catch_up()
 
+    def stop(self) -> None:
+        """Let a change to the base finish, and allow no other. A lean one that is half changed would be lost."""
+        with self._next:
+            self._using.acquire()
+
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         """Hold the base. Whoever waits for it is next, however soon its holder wants it again."""

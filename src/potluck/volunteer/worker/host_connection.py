@@ -54,9 +54,13 @@ class HostConnection(Attendance):
             raise self._failure[0]
 
     def wait(self, condition: Callable[[], Any], timeout_s: float | None = None) -> None:
+        self.pause(condition, timeout_s)
+        self.check()
+
+    def pause(self, condition: Callable[[], Any], timeout_s: float | None) -> None:
+        """As `wait`, for a thread that has nobody to raise to."""
         with self._changed:
             self._changed.wait_for(lambda: self.news.ended or self._failure or condition(), timeout_s)
-        self.check()
 
     def persist(self, attempt: Callable[[], _Result]) -> _Result:
         """Retry `attempt` until its link holds."""

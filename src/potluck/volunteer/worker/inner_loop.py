@@ -20,9 +20,11 @@ from potluck.volunteer.messages import AskTask, Assignment, Brief, Delivery
 from potluck.volunteer.rounds import may_step
 from potluck.volunteer.slices import Slice, sizes_in
 from potluck.volunteer.transfer import receive_file
+from potluck.volunteer.update_filter import MOST_LATE
 from potluck.volunteer.worker.fetcher import Fetcher
 from potluck.volunteer.worker.group_merger import GroupMerger
 from potluck.volunteer.worker.lean_base import LeanBase
+from potluck.volunteer.worker.remote import RemoteLayers
 from potluck.volunteer.worker.sender import Sender
 from potluck.volunteer.worker.session import Session, Sessions
 from potluck.volunteer.worker.strength import Share, fit_uplink
@@ -42,6 +44,7 @@ class InnerLoop:
     note: Callable[[str], None]
     shift: Shift
     merger: GroupMerger | None = None
+    pool: RemoteLayers | None = None
 
     def __post_init__(self) -> None:
         self._connection = self.fetcher.connection
@@ -83,6 +86,11 @@ class InnerLoop:
                 if losses:
                     self._send(session, task, losses, tokens)
                     self._heed_uplink(task)
+                elif self._connection.news.called > task.round > self.fetcher.version + 1:
+                    self._note_seldom(
+                        f"Round {task.round + 1:,} ended before this machine had caught up with the others. If that "
+                        "keeps happening, its download or its disk is too slow for this run."
+                    )
                 task = self._connection.persist(self._ask)
         return task
 
@@ -156,8 +164,12 @@ class InnerLoop:
 
     def _must_stop(self, task: Assignment, done: int) -> bool:
         """At the end of a shift, unsent fragments need one more update, and that needs a step."""
-        needs_step = self._has_unsent and not done
-        return self._connection.news.called > task.round or (self.shift.is_over and not needs_step)
+        is_leaving = self._is_leaving() if done else self.shift.is_over and not self._has_unsent
+        return is_leaving or self._connection.news.called > task.round
+
+    def _is_leaving(self) -> bool:
+        """Whether this machine is about to rest, or a member of its pool was at the last step."""
+        return self.shift.is_over or bool(self.pool and self.pool.is_member_leaving())
 
     def _may_go_on(self, task: Assignment, done: int) -> bool:
         version = self.fetcher.version
@@ -210,7 +222,7 @@ class InnerLoop:
     def _send(self, session: Session, task: Assignment, losses: list[float], tokens: int) -> None:
         connection, path = self._connection, self.folder / "update.safetensors"
         connection.wait(lambda: not self._sending)
-        is_leaving = self.shift.is_over
+        is_leaving = self._is_leaving()
         ranges = self.sessions.fragments.sent(session.ranges, None if is_leaving else task.fragment)
         sizes = sizes_in(ranges) if ranges else session.weights.moving
         with self._rebased(session):
@@ -228,17 +240,25 @@ class InnerLoop:
             whole=is_leaving,
         )
         sender = Sender(connection, self.merger, delivery, path, sizes, self._base, self._note_up_rate)
-        connection.start(partial(self._deliver, sender))
+        connection.start(partial(self._deliver, sender, task))
         session.replica.keep(path, inner_rules.kept_share(task.volunteers))
-        if time.monotonic() > self._noted_at + _NOTE_EVERY_S:
-            self._noted_at, news = time.monotonic(), connection.news
-            self.note(
-                f"Round {task.round + 1:,} of {max(news.rounds, task.round + 1):,}: {tokens:,} tokens, loss "
-                f"{loss:.3f}. Tokens accepted so far: {news.tokens:,}."
-            )
+        self._note_seldom(
+            f"Round {task.round + 1:,} of {max(connection.news.rounds, task.round + 1):,}: {tokens:,} tokens, loss "
+            f"{loss:.3f}. Tokens accepted so far: {connection.news.tokens:,}."
+        )
 
-    def _deliver(self, sender: Sender) -> None:
+    def _note_seldom(self, text: str) -> None:
+        if time.monotonic() > self._noted_at + _NOTE_EVERY_S:
+            self._noted_at = time.monotonic()
+            self.note(text)
+
+    def _deliver(self, sender: Sender, task: Assignment) -> None:
         self._connection.persist(sender.attempt)
+        if self._connection.news.version > task.round + MOST_LATE:
+            self.note(
+                f"The update for round {task.round + 1:,} came too late to be used. If that keeps happening, this "
+                f"machine's steps ({self._step_s:,.1f} s each) or its upload are too slow for this run."
+            )
         self._sending = None
         self._connection.wake()
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from potluck.net.membership.joining import Guest
-from potluck.net.membership.messages import Hello
+from potluck.net.membership.messages import Hello, Refusal
 from potluck.net.transport.message import Message
 from potluck.net.transport.stream import Stream
 from potluck.progress import Reporter
@@ -31,7 +31,10 @@ def serve_others(guest: Guest, fetcher: Fetcher, moving: Sizes, needed_bytes: in
 
     def handle(stream: Stream, first: Message) -> None:
         if isinstance(first, Duty) and stream.peer == connection.dialer.invite.identity:
-            merger.serve_host(stream)
+            if guest.shift.is_over:
+                stream.end_with(Refusal(reason="it is about to rest"))
+            else:
+                merger.serve_host(stream)
         elif isinstance(first, Hello) and first.purpose == "deliver":
             merger.serve_member(stream)
         else:

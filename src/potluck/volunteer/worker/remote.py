@@ -23,3 +23,6 @@ class RemoteLayers(Protocol):
 
     def open_learner(self, setup: Setup, terms: Terms, on_wait: Callable[[], None]) -> AbstractContextManager[Learner]:
         """Wait for the layers. After a StateLostError from the learner, another must be opened."""
+
+    def is_member_leaving(self) -> bool:
+        """Whether one was about to rest at the last step. It stays until all the learner's weights have been read."""

@@ -1,6 +1,5 @@
 """A seeder: it serves bases and merged updates to other volunteers, which spares the host's uplink."""
 
-import contextlib
 import hmac
 import threading
 
@@ -14,7 +13,6 @@ from potluck.volunteer.messages import AskBlob, NotYet
 from potluck.volunteer.pacing import HOME_UP_RATE
 from potluck.volunteer.transfer import open_link
 from potluck.volunteer.worker.fetcher import Fetcher
-from potluck.volunteer.worker.host_connection import Ended
 
 _WAIT_S = 2.0  # for a piece, or for a slot
 _STREAMS_A_SLOT = 4
@@ -49,9 +47,8 @@ class Seeder:
         def is_coming() -> bool:
             return ask.patient and self._fetcher.version < ask.version
 
-        with contextlib.suppress(Ended):
-            wait_s = _WAIT_S if ask.end else self._whole_wait_s
-            self._connection.wait(lambda: not is_coming() or self._store.can_give(ask), wait_s)
+        wait_s = _WAIT_S if ask.end else self._whole_wait_s
+        self._connection.pause(lambda: not is_coming() or self._store.can_give(ask), wait_s)
         may_come = is_coming()  # before looking, as it may come in between
         if not self._store.can_give(ask):
             return NotYet() if ask.end and may_come else _LACKING

@@ -12,6 +12,7 @@ from potluck.errors import BudgetError, PotluckError, UsageError
 from potluck.memory import process
 from potluck.net.membership.joining import Guest
 from potluck.net.membership.mirror import FETCHING_BYTES
+from potluck.net.membership.shift import Resting
 from potluck.net.transport.releases import V0_2
 from potluck.options import Resources
 from potluck.planner.machine import Machine
@@ -26,7 +27,7 @@ from potluck.volunteer.worker.costs import Costs
 from potluck.volunteer.worker.fetcher import Fetcher
 from potluck.volunteer.worker.host_connection import Ended, HostConnection
 from potluck.volunteer.worker.inner_loop import InnerLoop
-from potluck.volunteer.worker.lean_base import LeanBase
+from potluck.volunteer.worker.lean_base import LEAN_FILE, LeanBase
 from potluck.volunteer.worker.model_copy import ModelCopy
 from potluck.volunteer.worker.reachable import serve_others
 from potluck.volunteer.worker.remote import RemoteLayers
@@ -38,6 +39,7 @@ from potluck.volunteer.worker.strength import (
     fit_disk,
     fit_memory,
     fit_uplink,
+    largest_share,
     largest_slice,
 )
 
@@ -71,9 +73,9 @@ def volunteer(
         if not agrees():
             return
         write_whole(consent, agreed)
+    mirror = guest.open_mirror(description)
     guest.shift.check()  # only now, as its owner may be asleep when the first shift begins
     reporter = guest.shift.interrupting(reporter)
-    mirror = guest.open_mirror(description)
     with (
         contextlib.closing(HostConnection(dialer, joining.shown_name, guest.addresses, note)) as connection,
         contextlib.suppress(Ended),
@@ -96,7 +98,10 @@ def _first_share(guest: Guest, costs: Costs) -> Share:
         if joining.share < 1:
             guest.dialer.require(V0_2, "--share")
         return check_share(brief, joining.share)
-    share = fit_disk(brief, Share(), costs.disk_bytes, free_bytes(guest.folder) + folder_bytes(guest.folder))
+    share = Share()
+    if joining.has_rested and (guest.folder / "run" / LEAN_FILE).exists():  # the whole model would need a new base
+        share = largest_share(brief, "as it trained a slice before its rest")
+    share = fit_disk(brief, share, costs.disk_bytes, free_bytes(guest.folder) + folder_bytes(guest.folder))
     return fit_uplink(brief, share, joining.up_rate) if joining.up_rate else share
 
 
@@ -150,4 +155,8 @@ def _train(model: ModelCopy, machine: Machine, guest: Guest, costs: Costs, share
     fetcher.catch_up()
     merger = serve_others(guest, fetcher, moving, needed_bytes, reporter) if fetcher.seeds else None
     connection.start(fetcher.run)
-    InnerLoop(fetcher, sessions, share, brief, folder, reporter.note, guest.shift, merger).run()
+    try:
+        InnerLoop(fetcher, sessions, share, brief, folder, reporter.note, guest.shift, merger, model.pool).run()
+    except Resting:
+        fetcher.stop()
+        raise

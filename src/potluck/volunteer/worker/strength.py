@@ -67,6 +67,11 @@ def check_share(brief: Brief, fraction: float) -> Share:
     return share
 
 
+def largest_share(brief: Brief, reason: str) -> Share:
+    """Short of the whole model, if this run has slices."""
+    return _lowered(Share(), _smaller(brief, Share()), lambda fraction: fraction < 1, reason)
+
+
 def fit_disk(brief: Brief, share: Share, disk_bytes: Callable[[float], int], free_bytes: int) -> Share:
     reason = f"as its disk has only {format_size(free_bytes)} for the run"
     return _lowered(share, _smaller(brief, share), lambda fraction: disk_bytes(fraction) <= free_bytes, reason)
