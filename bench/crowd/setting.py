@@ -60,7 +60,8 @@ class Setting:
 
     def rule_for(self, round: int) -> DampedNesterov:
         fragments = self.timing.fragments
-        return DampedNesterov.for_cycle(round / fragments, self.timing.rounds / fragments)
+        vectors = {name for name in self.model.sizes if "norm" in name}
+        return DampedNesterov.for_cycle(round / fragments, self.timing.rounds / fragments, vectors)
 
     @property
     def probed(self) -> np.ndarray:

@@ -34,7 +34,7 @@ class StackedHost:
         for name, size in cargo.sizes.items():
             [(_, cover)] = weighting.at(Span(name, 0, size))
             if cover and name in due:
-                unsent[name] += rule.step(totals[name] / cover.weight, velocities[name], cover)
+                unsent[name] += rule.step(name, totals[name] / cover.weight, velocities[name], cover)
                 sending[name].copy_(unsent[name])
             elif cover:
                 unsent[name] += totals[name] * slice_factor(cover) / cover.weight

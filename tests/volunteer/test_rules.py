@@ -15,7 +15,7 @@ SIZES = {"a": 100, "b": 100, "experts": 200}
 def step_of(updates, velocity=0.0, momentum=0.8):
     """The step of the parameter `a`, for a mean of 1. An update is its slice, weight and staleness."""
     [(_, cover)] = Weighting(SIZES, updates).at(Span("a", 0, 100))
-    return float(DampedNesterov(momentum).step(torch.ones(1), torch.tensor([velocity]), cover))
+    return float(DampedNesterov(momentum).step("a", torch.ones(1), torch.tensor([velocity]), cover))
 
 
 def whole(count, late=0):
@@ -36,7 +36,7 @@ def test_more_and_fresher_updates_are_followed_further():
 
 def test_a_velocity_that_the_mean_points_against_is_followed_less():
     forward, backward = (step_of(whole(8), velocity) - 1 for velocity in (1.25, -3.75))  # 2 and -2, with the mean
-    assert -forward / 2 < backward < 0
+    assert -0.6 * forward < backward < 0
 
 
 def test_slices_are_scaled_down_by_how_much_else_was_trained():
@@ -46,15 +46,27 @@ def test_slices_are_scaled_down_by_how_much_else_was_trained():
     assert steps == pytest.approx([1, (1 / 2) ** (2 / 3), (1 / 4) ** (2 / 3)])
 
 
-@pytest.mark.parametrize(("rounds", "first", "last"), [(1, 0, 0), (4, 0, 0), (72, 0.5, 0.86), (100_000, 0.5, 0.95)])
+@pytest.mark.parametrize(
+    ("rounds", "first", "last"), [(1, 0, 0), (3, 0, 0), (72, 0.667, 0.907), (100_000, 0.667, 0.95)]
+)
 def test_the_momentum_rises_to_a_peak_that_follows_the_runs_length(rounds, first, last):
     ends = [DampedNesterov.for_cycle(done, rounds).momentum for done in (0, rounds - 1)]
     assert ends == pytest.approx([first, last], abs=0.005)
+
+
+def test_vectors_and_a_runs_last_rounds_follow_the_mean_alone():
+    [(_, cover)] = Weighting(SIZES, whole(64)).at(Span("a", 0, 100))
+
+    def step(name, done):
+        return float(DampedNesterov.for_cycle(done, 100, {"b"}).step(name, torch.ones(1), torch.tensor([5.0]), cover))
+
+    assert (step("b", 80), step("a", 99.75)) == pytest.approx((1, 1), abs=0.1)
+    assert step("a", 80) > 4
 
 
 def test_a_crowds_rate_falls_later_and_only_short_rounds_change_muon():
     alone, crowded = ([inner_rules.rate_factor("cosine", at, 5, 100, count) for at in (2, 70)] for count in (1, 8))
     assert crowded[0] == alone[0]
     assert alone[1] < crowded[1] < 1
-    assert inner_rules.muon_momentum(1, 200) == pytest.approx(0.8, abs=0.01)
+    assert inner_rules.muon_momentum(1, 200) == pytest.approx(0.86, abs=0.01)
     assert inner_rules.muon_momentum(475, 200) == optimizers.MUON_MOMENTUM

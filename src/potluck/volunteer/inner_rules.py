@@ -2,9 +2,9 @@
 
 from potluck.training.optim import optimizers
 
-_KEPT = 0.65
-_SCHEDULE_POWER = 0.35
-_LEAST_MOMENTUM, _MOMENTUM_ROUNDS = 0.8, 0.25  # and the share of a round that Muon's momentum may remember
+_KEPT = 0.6
+_SCHEDULE_POWER = 0.15
+_LEAST_MOMENTUM, _MOMENTUM_CYCLES = 0.86, 0.25  # and the share of a cycle that Muon's momentum may remember
 
 
 def kept_share(volunteers: int) -> float:
@@ -21,9 +21,9 @@ def rate_factor(schedule: str, step: int, warmup_steps: int, steps: int, volunte
     return factor if step < warmup_steps else factor ** _in_a_crowd(1.0, _SCHEDULE_POWER, volunteers)
 
 
-def muon_momentum(round_steps: int, volunteers: int) -> float:
-    """It is lower in short rounds, where its lag would make the outer momentum oscillate."""
-    fitting = 1 - 1 / (_MOMENTUM_ROUNDS * round_steps)
+def muon_momentum(cycle_steps: int, volunteers: int) -> float:
+    """It is lower in short cycles, where its lag would make the outer momentum oscillate."""
+    fitting = 1 - 1 / (_MOMENTUM_CYCLES * cycle_steps)
     usual = optimizers.MUON_MOMENTUM
     return _in_a_crowd(usual, min(usual, max(_LEAST_MOMENTUM, fitting)), volunteers)
 

@@ -169,7 +169,7 @@ class OuterStep:
                 pieces = weighting.at(span)
                 for at, cover in pieces:
                     if cover:
-                        withheld[at] += rule.step(sums[at].div_(cover.weight), velocity[at], cover)
+                        withheld[at] += rule.step(span.name, sums[at].div_(cover.weight), velocity[at], cover)
                 velocities.write(span, velocity)
                 sent = withheld.clone()
                 for at, cover in pieces:

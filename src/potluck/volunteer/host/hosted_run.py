@@ -92,9 +92,10 @@ class HostedRun:
             both_factors=self.both_factors,
             fragments=self.length.fragments,
         )
-        step_s = plan.step.cost.seconds
+        step_s, up_rate = plan.step.cost.seconds, self.hosting.up_rate
+        vectors = frozenset(one.names[0] for one in self._layout.trained if len(one.source.shape) < 2)
         return Terms(
-            self._folder.state, moving, self._wait_for, self.hosting.up_rate, step_s, brief, units, self._group_size
+            self._folder.state, moving, self._wait_for, up_rate, step_s, brief, units, self._group_size, vectors
         )
 
     def probed_count(self) -> int:

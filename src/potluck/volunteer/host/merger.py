@@ -15,7 +15,7 @@ from potluck.volunteer.host.coordinator import Coordinator
 from potluck.volunteer.host.generations import Generations
 from potluck.volunteer.host.incoming import Incoming
 from potluck.volunteer.jury import Entry
-from potluck.volunteer.outer_rules import DampedNesterov, Nesterov
+from potluck.volunteer.outer_rules import DampedNesterov, Nesterov, OuterRule
 from potluck.volunteer.outer_step import OuterState, OuterStep
 from potluck.volunteer.rounds import Task
 from potluck.volunteer.update_filter import LATE_WEIGHT, Account, Verdict
@@ -52,8 +52,7 @@ class Merger:
         with coordinator.lock:
             ledger = self._accounts(tasks)
             strikes = {peer: account.strikes for peer, account in ledger.items()}
-            cycles = (count / rounds.length.fragments for count in (rounds.version, rounds.expected))
-            rule = (Nesterov if host_state.is_released else DampedNesterov).for_cycle(*cycles)
+            rule = self._rule()
             fragment = self._terms.fragments.sizes(rounds.planned[rounds.version].fragment)
             step_s = median(list(rounds.present.values()) or [0.0])
             bits = coordinator.exchange().down_bits
@@ -78,6 +77,13 @@ class Merger:
             coordinator.save()  # before any volunteer hears of it
         self._tidy()
         return line
+
+    def _rule(self) -> OuterRule:
+        rounds = self._host_state.rounds
+        if self._host_state.is_released:
+            return Nesterov.for_round(rounds.version, rounds.expected)
+        done, cycles = (count / rounds.length.fragments for count in (rounds.version, rounds.expected))
+        return DampedNesterov.for_cycle(done, cycles, self._terms.vectors)
 
     def _wait_for_round(self) -> list[Task]:
         """The round's updates. Meanwhile, whenever their room is full, those that have come are merged."""

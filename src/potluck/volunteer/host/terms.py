@@ -29,6 +29,7 @@ class Terms:
     settled: Brief  # all but its daily traffic
     units: Units
     group_size: int | None = None  # if the user has set it
+    vectors: frozenset[str] = frozenset()  # the parameters that are not matrices
 
     @property
     def incoming(self) -> Path:
