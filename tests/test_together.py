@@ -63,6 +63,8 @@ def test_the_functions_take_every_flag_of_the_commands():
         (partial(potluck.host, "m", "d", "o", wait_for=0), "--wait-for must be from 1"),
         (partial(potluck.host, "m", "d", "o", sync_every=2.5), "--sync-every must be from 1"),
         (partial(potluck.host, "m", "d", "o", pool="x"), "--pool cannot go with"),
+        (partial(potluck.host, "m", "d", "o", max_up=10), "cannot read the rate '10'"),
+        (partial(potluck.host, "m", "d", "o", listen=("a", 1)), "--listen must be HOST:PORT"),
         (partial(potluck.host, "m", "d", "o", rank=0), "--rank must be"),
         (partial(potluck.host, "m", "absent.txt", "o"), "absent.txt"),
         (partial(potluck.host_pool, "m", "o", quant="int3"), "--quant must be"),

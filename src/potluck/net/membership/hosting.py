@@ -28,10 +28,10 @@ class Hosting:
     def parse(
         cls, listen: str | None, announce: str | None, show: Callable[[Invite], None], up_rate: float | None = None
     ) -> "Hosting":
-        public = None if announce is None else Address.parse(announce, "--announce", 0)
+        public = None if announce is None else Address.parse(str(announce), "--announce", 0)
         if public and public.scope == "all":
             raise UsageError("--announce needs the name or address that others dial, such as pool.example.org:7685.")
-        address = Address.parse(f":{DEFAULT_PORT}" if listen is None else listen, "--listen", DEFAULT_PORT)
+        address = Address.parse(f":{DEFAULT_PORT}" if listen is None else str(listen), "--listen", DEFAULT_PORT)
         return cls(address, public, show, up_rate)
 
     def free_address(self, earlier_port: int) -> Address:

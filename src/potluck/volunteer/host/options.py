@@ -43,7 +43,7 @@ class HostOptions:
         require_network()
         from potluck.net.membership.hosting import Hosting, Volunteers
 
-        up_rate = None if self.max_up is None else parse_rate(self.max_up)
+        up_rate = None if self.max_up is None else parse_rate(str(self.max_up))
         hosting = Hosting.parse(self.listen, self.announce, show, up_rate)
         return Volunteers(hosting, self.wait_for or 1, self.sync_every, self.group_size, self.fragments)
 
