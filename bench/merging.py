@@ -3,6 +3,7 @@
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from bench import report
-from bench.crowd.averaging import RECIPES, averaged_loss, worth
+from bench.crowd.averaging import RECIPES, SLICES_RECIPE, WIDE_RECIPES, averaged_loss, averaged_slices_loss, worth
 from bench.crowd.real_host import ATTACKS, RealHost
 from bench.crowd.replicas import train_together
 from bench.crowd.setting import STEPS, STREAMED, UNSTREAMED, Setting
@@ -33,6 +34,7 @@ def run(options: Namespace) -> None:
     yardstick = {count: mean(losses) for count, losses in averaged.items()}
     for table in (_whole, _sliced, _attacked):
         table(runs, yardstick)
+    _wide(runs)
 
 
 class Runs:
@@ -41,8 +43,15 @@ class Runs:
     def __init__(self, text: str, seeds: Sequence[int]) -> None:
         self._corpora = {seed: Corpus(text, seed) for seed in seeds}
 
-    def averaged(self, count: int) -> list[float]:
-        return self._each(f"{count} averaged", lambda corpus, seed: averaged_loss(corpus, seed, count, RECIPES[count]))
+    def averaged(self, count: int, is_wide: bool = False) -> list[float]:
+        recipe = (WIDE_RECIPES if is_wide else RECIPES)[count]
+        return self._each(f"{count} averaged", partial(averaged_loss, machines=count, recipe=recipe, is_wide=is_wide))
+
+    def averaged_slices(self, count: int, share: float) -> list[float]:
+        def loss_of(corpus: Corpus, seed: int) -> float:
+            return averaged_slices_loss(Setting(corpus, seed, count, share=share), SLICES_RECIPE)
+
+        return self._each(f"{count} averaged in slices", loss_of)
 
     def crowd(self, count: int, **named: Any) -> list[float]:
         return self._each(f"{count} {named}", lambda corpus, seed: _crowd_loss(Setting(corpus, seed, count, **named)))
@@ -78,10 +87,12 @@ def _whole(runs: Runs, yardstick: Mapping[int, float]) -> None:
 
 def _sliced(runs: Runs, yardstick: Mapping[int, float]) -> None:
     cases = {"all": runs.crowd(16), "a quarter": runs.crowd(16, share=0.25)}
+    cases["a quarter, averaged every step"] = runs.averaged_slices(16, 0.25)
     rows = [[name, *_cells(losses), f"{worth(mean(losses), yardstick):.1f}"] for name, losses in cases.items()]
     report.table("16 volunteers", ["Each trains", "Seeds", "Mean", "Worth in machines"], rows)
-    whole, sliced = (yardstick[1] - mean(losses) for losses in cases.values())
+    whole, sliced, limit = (yardstick[1] - mean(losses) for losses in cases.values())
     print(f"\nSlices keep {report.against(sliced / whole, 0.85, '{:.0%}')} of the gain over one machine.")
+    print(f"Averaged at every step they would keep {limit / whole:.0%}.")
 
 
 def _attacked(runs: Runs, yardstick: Mapping[int, float]) -> None:
@@ -92,6 +103,17 @@ def _attacked(runs: Runs, yardstick: Mapping[int, float]) -> None:
         costs = [report.at_most(mean(losses) / mean(own) - 1, 0.02, "{:+.1%}") for own in honest.values()]
         rows.append([f"48, and 16 hostile {name}", *_cells(losses), *costs])
     report.table("Quarter slices, in groups", ["", "Seeds", "Mean", "Against 48", "Against 64"], rows)
+
+
+def _wide(runs: Runs) -> None:
+    averaged = {count: runs.averaged(count, is_wide=True) for count in WIDE_RECIPES}
+    alone, rows = mean(averaged[1]), [["1", f"{mean(averaged[1]):.3f}", "", "", ""]]
+    for count in (8, 64):
+        (travel, target), best = _CROWDS[count], mean(averaged[count])
+        losses = runs.crowd(count, is_wide=True, **travel)
+        share = report.against((alone - mean(losses)) / (alone - best), target, "{:.0%}")
+        rows.append([str(count), f"{best:.3f}", *_cells(losses), share])
+    report.table("A model that the rules were not tuned on", ["Machines", "Averaged", "Seeds", "Mean", "Share"], rows)
 
 
 def _cells(losses: Sequence[float]) -> list[str]:

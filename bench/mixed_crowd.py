@@ -25,22 +25,23 @@ from potluck.units import format_size
 _MEMBERS = ("first", "second")
 _HOMES = {"a": ["host"], "b": ["whole"], "c": ["half1"], "d": ["half2"], "e": ["pooled", POOL_HOST, *_MEMBERS]}
 _ROUND_TRIP_S, _BITS_PER_S = 0.03, 200e6
-_RATES, _CROWD_RATE = (5e-5, 7e-5, 1e-4, 2e-4, 4e-4), 1.5e-4  # one machine tries all, and the crowd one
+_RATES, _CROWD_RATE = (3e-5, 5e-5, 7e-5, 1e-4), 1.2e-4  # one machine tries all, and the crowd one
 _TRAINED_LETTERS, _UNSEEN_LETTERS = 200_000, 20_000
 
 
 @dataclass(frozen=True)
 class Size:
-    rounds: int = 4
-    sync_every: int = 5
+    rounds: int = 5
+    sync_every: int = 8
     batch_size: int = 2
     seq_len: int = 128
     scored_tokens: int = 4096
+    seed: int = 0
 
     @property
     def flags(self) -> list[object]:
-        steps = self.rounds * self.sync_every
-        return ["--method", "full", "--steps", steps, "--batch-size", self.batch_size, "--seq-len", self.seq_len]
+        batches = ["--batch-size", self.batch_size, "--seq-len", self.seq_len, "--seed", self.seed]
+        return ["--method", "full", "--steps", self.rounds * self.sync_every, *batches]
 
 
 class Trial:
@@ -93,11 +94,12 @@ class Trial:
 
 
 def run(options: Namespace) -> None:
-    model, size = Tools(options.draft).folder, Size()
-    with tempfile.TemporaryDirectory(dir=WORK) as folder:
-        trial = Trial(model, sample_text(options.text), size, Path(folder))
-        alone = {rate: trial.alone(rate) for rate in _RATES}
-        show(trial.score(model), alone, trial.together(_CROWD_RATE))
+    model = Tools(options.draft).folder
+    for seed in range(1, 1 + options.rounds):
+        with tempfile.TemporaryDirectory(dir=WORK) as folder:
+            trial = Trial(model, sample_text(options.text), Size(seed=seed), Path(folder))
+            alone = {rate: trial.alone(rate) for rate in _RATES}
+            show(trial.score(model), alone, trial.together(_CROWD_RATE))
 
 
 def show(untrained: float, alone: dict[float, float], crowd: dict[str, Any]) -> None:

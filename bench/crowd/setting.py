@@ -26,6 +26,11 @@ class Timing(NamedTuple):
 STREAMED, UNSTREAMED = Timing(4, 494, 1.5), Timing(1, 72, 0.6)  # as in the simulated fortnight
 
 
+def model_for(corpus: Corpus, is_wide: bool = False) -> TinyLlama:
+    """The rules were tuned on the narrow one. The wide one has three times its parameters."""
+    return TinyLlama(corpus.vocabulary, width=32, layers=2, hidden=96) if is_wide else TinyLlama(corpus.vocabulary)
+
+
 @dataclass(frozen=True)
 class Setting:
     corpus: Corpus
@@ -38,10 +43,11 @@ class Setting:
     attacks: tuple[str, ...] = ()  # of the last few volunteers, who also lie when they merge for a group
     steps: int = STEPS
     batch: int = BATCH
+    is_wide: bool = False
 
     @cached_property
     def model(self) -> TinyLlama:
-        return TinyLlama(self.corpus.vocabulary)
+        return model_for(self.corpus, self.is_wide)
 
     @cached_property
     def fragments(self) -> Fragments:

@@ -70,6 +70,11 @@ class TinyLlama:
                 values.fill_(1)
         return weights
 
+    def state(self, seed: int) -> torch.Tensor:
+        """The first weights, and two moments."""
+        weights = self.initial(seed)
+        return torch.cat([weights[None], torch.zeros(2, len(weights))])
+
     def loss(self, weights: torch.Tensor, examples: np.ndarray, grad: torch.Tensor | None = None) -> float:
         grad_at = None if grad is None else grad.data_ptr()
         return _compiled(self).loss(weights.data_ptr(), grad_at, examples.ctypes.data, len(examples))
