@@ -31,6 +31,7 @@ from volunteer_runs import Run, eager
 
 TRAFFIC = Traffic(1000, 2000, fragments=4)
 FIRST, SECOND = ({name: WHOLE[name]} for name in ("first", "second"))
+LOW = {"experts": range(2048)}
 
 
 def llama(layers):
@@ -86,6 +87,14 @@ def test_fragments_take_turns_and_a_run_ends_with_the_whole_model(shared, last):
     assert [task.fragment for task in tasks] == [0, 1, 2, 3, 0, *last]
 
 
+def test_a_round_in_which_newcomers_use_up_the_data_carries_the_whole_model():
+    rounds, fragments = Rounds(Length(16, True, 2, fragments=4)), []
+    for name in "abcdefgh":
+        rounds.arrive(name)
+        fragments.append(rounds.deal(name, name, TRAFFIC, 0, 0).fragment)
+    assert (fragments[0], fragments[3:], rounds.planned[0].fragment) == (0, [None] * 5, None)
+
+
 def test_a_volunteer_sends_all_of_its_slice_before_it_gets_another():
     rounds = Rounds(Length(12, sync_every=1, fragments=4))
     rounds.units = (1, 1)
@@ -95,10 +104,15 @@ def test_a_volunteer_sends_all_of_its_slice_before_it_gets_another():
     assert {task.fragment for task in changes} == {None}
 
 
-def test_a_volunteer_whose_share_falls_gets_a_smaller_slice_at_once():
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_volunteer_whose_share_falls_gets_a_smaller_slice_at_once(tmp_path, restarts):
     rounds = Rounds(Length(12, sync_every=1, fragments=4))
     rounds.units = (1, 1, 1, 1)
     next(dealt_in_turn(rounds, 0.5))
+    if restarts:
+        HostState(rounds, []).write(tmp_path)
+        rounds = HostState.read(tmp_path).rounds
+        rounds.units = (1, 1, 1, 1)
     first, stop = next(dealt_in_turn(rounds, 0.25)).slice
     assert stop - first == 1
 
@@ -141,6 +155,13 @@ def test_what_comes_out_of_turn_counts_as_one_volunteers_and_waits_for_its_turn(
     left = table.decoded.pop("leaver")[places(SECOND)] / 4
     table.close([fragment_entry(table, peer, SECOND) for peer in "abc"], fragment=SECOND)
     assert_near(table.moved()[places(SECOND)], sum(table.decoded.values())[places(SECOND)] / 3 + left)
+
+
+def test_a_slice_that_all_its_volunteers_send_whole_does_not_wait_for_turns_that_may_find_nobody_on_it(tmp_path):
+    table = Table(tmp_path)
+    stayer = replace(table.entry("b", ranges=LOW), ranges=LOW, fragment=LOW)
+    assert table.close([table.entry("a", ranges=FIRST | SECOND), stayer], fragment=FIRST | LOW) == ["", ""]
+    assert_near(table.moved(), sum(table.decoded.values()))
 
 
 def test_an_update_of_another_fragment_is_refused(tmp_path):

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from bowls import SIZES, TOTAL, Bowl, read_base, write_base, write_slice
+from bowls import SIZES, TOTAL, Bowl, places, read_base, write_base, write_slice
 from potluck.errors import PotluckError
 from potluck.net.membership.roster import HostFolder
 from potluck.net.transport.link import Inbox
@@ -54,24 +54,24 @@ class Link:
 class Host:
     """It is its own coordinator. Making one starts it, from whatever its folder holds."""
 
-    def __init__(self, out, is_large=True):
+    def __init__(self, out, is_large=True, steps=1, fragments=1):
         self.lock, self.failures, self.skipped_s = threading.RLock(), [], 0.0
         folder = out / "state"
-        self.terms = Terms(folder, SIZES, 1, None, 1.0, Brief.model_construct(), Units(SIZES))
+        self.terms = Terms(folder, SIZES, 1, None, 1.0, Brief.model_construct(fragments=fragments), Units(SIZES))
         self.store = Store(folder / "store")
-        self.state = HostState.read(folder) or self._begin()
+        self.state = HostState.read(folder) or self._begin(Length(99 * steps, False, steps, fragments))
         self.rounds = self.state.rounds
         self.generations = Generations(folder, self.store, self.state, is_large)
         self.generations.open()
         outer_step = OuterStep(Bowl(), folder, self.generations.present, 0, self.state.outer)
         self.incoming = Incoming(self)
         metrics = Metrics(out / "metrics.jsonl", self.state.metrics_bytes)
-        self.merger = Merger(self, outer_step, self.generations, self.incoming, metrics, lambda batches: 100)
+        self.merger = Merger(self, outer_step, self.generations, self.incoming, metrics, lambda own: 100 * len(own))
 
-    def _begin(self):
+    def _begin(self, length):
         write_base(first := generation_folder(self.terms.state, 0) / BASE, noise(0))
         generation = Generation(version=0, base=self.store.add(first), merged=None)
-        (state := HostState(Rounds(Length(99, sync_every=1)), [generation])).write(self.terms.state)
+        (state := HostState(Rounds(length), [generation])).write(self.terms.state)
         return state
 
     @property
@@ -103,10 +103,11 @@ class Host:
         self.save()
         return [self.rounds.tasks[id] for id in ids]
 
-    def deliver(self, tasks, values, size_bytes=UPDATE_BYTES):
+    def deliver(self, tasks, values, steps=1):
         """Several tasks are a group."""
-        with self.incoming.receiving(size_bytes, tasks[0].round, Link()) as path:
-            write_slice(path, values, base=self.state.generations[-1].base.name, bits=4 if tasks[1:] else 2)
+        with self.incoming.receiving(UPDATE_BYTES, tasks[0].round, Link()) as path:
+            base = self.state.generations[-1].base.name
+            write_slice(path, values, self.terms.sent_by(tasks[0]), base, bits=4 if tasks[1:] else 2)
             with self.lock:
                 if tasks[1:]:
                     verdicts = {task.id: Verdict(100, mark=1) for task in tasks}
@@ -114,7 +115,7 @@ class Host:
                 else:
                     self.incoming.keep(path, tasks[0])
                 for task in tasks:
-                    self.rounds.deliver(task, 1, self.rounds.version, 1.0, self.now)
+                    self.rounds.deliver(task, steps, self.rounds.version, 1.0, self.now)
             self.incoming.commit()
 
 
@@ -210,6 +211,25 @@ def test_a_groups_sum_that_misses_its_round_counts_half_in_the_next(tmp_path):
     host.merger.next_round()
     shares = torch.linalg.lstsq(torch.stack([values, own], 1), (host.base() - start)[:, None]).solution
     assert float(shares[0] / shares[1]) == pytest.approx(1, abs=0.3)  # two halves against one whole
+
+
+@pytest.mark.parametrize(("is_leaving", "share"), [(False, 2 / 3), (True, 1 / 3)])
+def test_an_update_counts_for_all_steps_since_its_fragment_was_last_sent(tmp_path, monkeypatch, is_leaving, share):
+    """In the last round, one volunteer takes a single step. A leaver's fragments have two, one and no rounds more."""
+    monkeypatch.setattr(disk, "_LEAST_ROOM_UPDATES", 8)
+    host = Host(tmp_path, steps=400, fragments=3)
+    for number in range(3):
+        before, tasks = host.base(), host.deal(4)
+        updates = [0.01 * (noise(4 * number + seed) - before) for seed in range(1, 5)]
+        if number == 2:
+            updates[3] *= share**0.5
+            tasks[3].fragment = None if is_leaving else 2
+        for task, update in zip(tasks, updates, strict=True):
+            host.deliver([task], update, 1 if (number, task.peer) == (2, "v3") else 400)
+        assert host.merger.next_round()["refused"] == {}
+    own = places(host.terms.sent_by(tasks[0]))
+    shares = torch.linalg.lstsq(torch.stack(updates, 1)[own], (host.base() - before)[own, None]).solution
+    assert float(shares[3] / shares[:3].mean()) == pytest.approx(share, abs=0.1)
 
 
 def test_a_volunteer_that_is_removed_during_a_merge_stays_out(tmp_path):

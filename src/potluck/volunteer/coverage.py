@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from potluck.volunteer.dealing import cover_of, deal_slice
+from potluck.volunteer.dealing import cover_of, deal_slice, slices_for
 from potluck.volunteer.slices import Slice
 
 
@@ -51,18 +51,13 @@ class Coverage:
         others.pop(peer, None)
         cover = cover_of(len(sizes), others.values())
         slice = deal_slice(sizes, shares[peer], cover, trained_at, holder.slice, f"{number} {peer}")
-        if slice != holder.slice and holder.has_unsent:
+        if slice != holder.slice and holder.has_unsent and holder.slice in slices_for(sizes, shares[peer]):
             holder.has_unsent = False
             return holder.slice, None
         if slice != holder.slice:
             holder = self.holders[peer] = Holder(slice, number)
         holder.has_unsent = fragment is not None
         return slice, fragment
-
-    def release(self, peer: str) -> None:
-        """A volunteer has another share now, so it cannot keep its slice for one more round."""
-        if peer in self.holders:
-            self.holders[peer].has_unsent = False
 
     def has_missed(self, peer: str, version: int) -> bool:
         """Whether the last round closed without an update that this volunteer owed."""

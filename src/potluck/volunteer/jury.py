@@ -34,6 +34,7 @@ class Entry:
     verdict: Verdict | None = None  # in a group, the one by which it was weighted
     gain: float = 1.0  # what the group's file is to be multiplied by
     fragment: Ranges | None = None  # the part of its slice that was asked for, if not all
+    earlier_steps: int = 0  # as in `UpdateStats`
 
     @property
     def sent(self) -> Ranges | None:
@@ -113,4 +114,5 @@ class Jury:
 
 
 def _stats(one: Entry, norm: float, score: float, sketch: torch.Tensor | None = None) -> UpdateStats:
-    return UpdateStats(one.peer, one.tokens, one.steps, one.late, norm, score, sketch, one.id, one.sent)
+    stats = UpdateStats(one.peer, one.tokens, one.steps, one.late, norm, score, sketch, one.id, one.sent)
+    return replace(stats, earlier_steps=one.earlier_steps)

@@ -114,7 +114,8 @@ class OuterStep:
         """Write the generation `new`. Without a usable update, or if the model gets much worse, its base is the old.
 
         `entries` are all of the round, folded or not. `chain` is the old base, if its own file may have been deleted.
-        The caller commits `state`, together with the round's end. With a `fragment`, only those tensors change.
+        The caller commits `state`, together with the round's end. With a `fragment`, its tensors change, and others
+        only if all who train them have sent them: a slice that goes round may have nobody in their turn.
         """
         verdicts = self.state.verdicts
         self._drop_sums()
@@ -126,7 +127,8 @@ class OuterStep:
                 if parts := {entry.id: entry.tokens for entry in entries if verdicts[entry.id].weight}:
                     total, weighting = self._total(more, verdicts, files), _weighting(self._moving, entries, verdicts)
                     arrived = _arrived(self._moving, entries, verdicts)
-                    due = {name: size for name, size in arrived.items() if name in (fragment or ())} or arrived
+                    waiting = _unsent(self._moving, entries, verdicts).difference(fragment or ())
+                    due = {name: size for name, size in arrived.items() if name not in waiting} or arrived
                     turn = _Turn(total, weighting, arrived, due)
                     self._step(turn, Header(base, parts), old, new, rule, down_bits)
             if parts:
@@ -231,6 +233,12 @@ def _arrived(moving: Sizes, entries: Sequence[Entry], verdicts: Mapping[str, Ver
     """The tensors that any accepted update has."""
     names = {name for entry in entries if verdicts[entry.id].weight for name in entry.sent or moving}
     return {name: size for name, size in moving.items() if name in names}
+
+
+def _unsent(moving: Sizes, entries: Sequence[Entry], verdicts: Mapping[str, Verdict]) -> set[str]:
+    """The tensors that any accepted update lacks, although its volunteer trains them."""
+    used = (entry for entry in entries if verdicts[entry.id].weight)
+    return {name for entry in used for name in entry.ranges or moving if name not in (entry.sent or moving)}
 
 
 def _entered(entry: Entry, verdict: Verdict, account: Account, is_undone: bool) -> Verdict:

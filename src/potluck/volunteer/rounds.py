@@ -41,7 +41,7 @@ class Round:
     longest_s: float = pacing.LONGEST_S
     is_timed: bool = False  # whether it ends by that time, as more steps were wanted than fit
     fragment: int | None = None  # that it merges, or None for the whole model
-    patience_s: float = 0.0  # the least time after its call that slow updates get
+    patience_s: float = 0.0  # the least time after its call that slow updates get, if it merges the whole model
 
     @property
     def end(self) -> int:
@@ -63,6 +63,7 @@ class Task:
     slice: Slice | None = None  # that it trains, or None for the whole model
     cut_short: bool = False  # whether it was delivered with steps left, as by a volunteer that is leaving
     fragment: int | None = None  # that its update has, or None for all that it trains
+    earlier_steps: int = 0  # of the volunteer's earlier tasks, that its update has too
 
 
 def may_step(round: int, steps: int, ahead: int, done: int, version: int) -> bool:
@@ -84,6 +85,7 @@ class Rounds:
     ended: bool = False
     coverage: Coverage = field(default_factory=Coverage)
     false_mergers: list[str] = field(default_factory=list)  # that have failed an audit, and never merge again
+    recent: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # each one's last fragments, with steps
 
     def __post_init__(self) -> None:
         self.present: dict[str, float] = {}  # each ready volunteer's seconds for a step, or 0 if unknown
@@ -109,8 +111,6 @@ class Rounds:
         """Mark a volunteer as ready to train."""
         self.enrol(peer)
         if share:
-            if share != self.shares.get(peer, share):
-                self.coverage.release(peer)
             self.shares[peer] = share
         self.present[peer] = max(step_s, _LEAST_STEP_S) if step_s else self.present.get(peer, 0.0)
 
@@ -140,6 +140,8 @@ class Rounds:
         end = min(self.dealt + steps - len(batches), self.length.steps if self.length.shared else 1 << 62)
         batches += range(self.dealt, end)
         self.dealt = end
+        if self._may_be_last(round):
+            round.fragment = None
         if batches:
             slice, fragment = self._deal_slice(peer, number, round.fragment)
             self.tasks[id] = Task(id, peer, number, batches, slice=slice, fragment=fragment)
@@ -155,6 +157,14 @@ class Rounds:
         """An update's staleness: the results for its own fragment that a base of this version lacks."""
         return ((self.version if now is None else now) - version) // self.length.fragments
 
+    def earlier_steps(self, task: Task) -> int:
+        """Its volunteer's steps from when it last sent this fragment to this task; or their mean over all fragments."""
+        numbers = range(self.length.fragments) if task.fragment is None else [task.fragment]
+        unsent = dict.fromkeys(numbers, 0)
+        for sent, steps in self.recent.get(task.peer, ()):
+            unsent = {number: 0 if number == sent else own + steps for number, own in unsent.items()}
+        return sum(unsent.values()) // len(unsent)
+
     def awaited(self, peer: str, id: str) -> Task | None:
         task = self.tasks.get(id)
         return task if task and task.peer == peer and task.delivered is None else None
@@ -162,6 +172,9 @@ class Rounds:
     def deliver(self, task: Task, steps: int, version: int, loss: float, now: float) -> None:
         """Record a task's update. The batches that it did not get to are dealt again."""
         self.returned = sorted([*self.returned, *task.batches[steps:]])
+        task.earlier_steps, recent = self.earlier_steps(task), self.recent.pop(task.peer, [])
+        if task.fragment is not None:  # two cycles bound what skipping a fragment can gain
+            self.recent[task.peer] = [*recent, (task.fragment, steps)][-2 * self.length.fragments :]
         task.cut_short = steps < len(task.batches)
         task.batches = task.batches[:steps]
         task.version, task.loss, task.delivered = version, loss, now
@@ -182,7 +195,7 @@ class Rounds:
         if round.deadline is None and 2 * delivered >= len(live):
             share = max(0.25, min(1.0, 2 / round.steps))  # a step that has begun is finished
             round.deadline = now + max(_LEAST_DEADLINE_S, now - round.called, share * taken_s)
-        patience_s = max(_STALLED_S, 2 * taken_s, round.patience_s)
+        patience_s = max(_STALLED_S, 2 * taken_s, round.patience_s if round.fragment is None else 0.0)
         stalled = (delivered or self._others(live)) and now > round.called + patience_s
         if delivered < len(live) and now < (round.deadline or math.inf) and not stalled:
             return None
@@ -263,16 +276,15 @@ class Rounds:
         longest_s = pacing.longest_s(exchange_s, fragments)
         is_timed = not length.sync_every and (steps + 1) * step_s > longest_s
         round = self.planned[number] = Round(first, steps, stride, ahead, now, longest_s=longest_s, is_timed=is_timed)
-        if fragments > 1 and self._may_be_last(round):
-            round.patience_s = 2 * fragments * exchange_s
-        elif fragments > 1:
-            round.fragment = number % fragments
+        if fragments > 1:
+            round.fragment, round.patience_s = number % fragments, 2 * fragments * exchange_s
         return round
 
     def _may_be_last(self, round: Round) -> bool:
-        """The last round carries the whole model. Newcomers may use up a shared length a round before it was due."""
-        spare = round.end - round.first if self.length.shared else 0
-        return round.end + spare >= self.length.steps
+        """Newcomers may use up a shared length sooner than was planned, even within a round."""
+        if not self.length.shared:
+            return round.end >= self.length.steps
+        return self._is_all_dealt or round.first + 2 * round.steps * len(self.present) >= self.length.steps
 
     def _live(self, number: int) -> list[Task]:
         tasks = (task for task in self.tasks.values() if task.round == number)

@@ -77,11 +77,16 @@ class UpdateStats:
     id: str = ""
     ranges: Ranges | None = None  # its slice
     share: float = 1.0  # of the model's values that its slice has
+    earlier_steps: int = 0  # that it has too, as its fragment was not sent in their rounds
 
     @property
     def step_norm(self) -> float:
         """Its norm, made comparable between updates of more and fewer steps, and of more and fewer values."""
-        return self.norm / math.sqrt(self.steps * self.share)
+        return self.norm / math.sqrt((self.steps + self.earlier_steps) * self.share)
+
+    @property
+    def all_tokens(self) -> float:
+        return self.tokens * (1 + self.earlier_steps / self.steps)
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,7 @@ def _weigh(update: UpdateStats, limits: _Limits, account: Account, is_early: boo
     after = copy.copy(account)
     after.note(Verdict(mark=mark))
     trust = 1.0 if after.trusted and not is_poor else _UNPROVEN_WEIGHT
-    weight = update.tokens * trust * LATE_WEIGHT**update.late
+    weight = update.all_tokens * trust * LATE_WEIGHT**update.late
     return Verdict(weight, clip=min(1.0, limits.clip / update.step_norm), mark=mark)
 
 

@@ -143,6 +143,7 @@ class Merger:
         path, late = self._incoming.path_of(task), host_state.rounds.cycles_since(task.version)
         ranges = self._terms.units.ranges(task.slice)
         entry = Entry(path, task.id, task.peer, base, tokens, len(task.batches), late, ranges)
+        entry = replace(entry, earlier_steps=task.earlier_steps)
         if task.fragment is not None:
             entry = replace(entry, fragment=self._terms.sent_by(task))
         if group := host_state.sums.get(task.id):

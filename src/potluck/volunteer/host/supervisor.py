@@ -6,7 +6,7 @@ import random
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -181,7 +181,8 @@ class Supervisor:
         task, steps = member.task, member.delivery.steps
         tokens = self._tools.tokens_in(task.batches[:steps])
         late = self._rounds.cycles_since(member.delivery.version, self._weighed_in)
-        return UpdateStats(task.peer, tokens, steps, late, own.norm, own.score, id=task.id, ranges=self._ranges)
+        stats = UpdateStats(task.peer, tokens, steps, late, own.norm, own.score, id=task.id, ranges=self._ranges)
+        return replace(stats, earlier_steps=self._rounds.earlier_steps(task))
 
     def _gradient(self, span: Span) -> torch.Tensor:
         start = span.start + (self._ranges[span.name].start if self._ranges else 0)
