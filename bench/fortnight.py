@@ -45,9 +45,9 @@ def simulate(
         Machine(next(names), _STEP_TOKENS / speed, number < seeders, *rates, EXCHANGE_S / fragments)
         for number, speed in enumerate(speeds)
     ]
-    sizes = (coded_bytes({"": PARAMETERS // fragments}, bits) for bits in (UP_BITS, DOWN_BITS))
+    sizes = (coded_bytes({"": PARAMETERS}, bits) for bits in (UP_BITS, DOWN_BITS))
     merge_s = _FIXED_MERGE_S + (_MERGE_S - _FIXED_MERGE_S) / fragments
-    traffic = Traffic(*sizes, share * up_mbit * _MBIT, merge_s, fragments=fragments)
+    traffic = Traffic(*sizes, share * up_mbit * _MBIT, merge_s).in_fragments(fragments)
     rounds, costs = Rounds(Length(10**9, fragments=fragments)), replace(COSTS, room=fragments * COSTS.room)
     down_rate = share * down_mbit * _MBIT
     simulation = Simulation(rounds, traffic, machines, _TICK_S / fragments, host_down_rate=down_rate, costs=costs)

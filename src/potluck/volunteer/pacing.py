@@ -1,7 +1,7 @@
 """DiLoCo's schedule, as pure functions of rates: inner steps in a round, overlap, and the ways up and down."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from potluck.volunteer.groups.sample_size import audit_bytes
 
@@ -48,6 +48,9 @@ class Traffic:
     merge_s: float = 0.0
     group_size: int | None = None  # if the user has set it
     fragments: int = 1  # of which a round's bytes are one
+
+    def in_fragments(self, count: int) -> "Traffic":
+        return replace(self, up_bytes=self.up_bytes // count, down_bytes=self.down_bytes // count, fragments=count)
 
     def bytes_at(self, bits: int) -> int:
         return {2: self.up_bytes, 4: self.down_bytes}[bits]

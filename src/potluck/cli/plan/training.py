@@ -142,10 +142,11 @@ class TrainingAdvisor:
     def _diloco(self, alone: Choice, count: int) -> Choice:
         testbed, job = self._testbed, self._job(self._options)
         step = self._on_a_member(job).step.cost
-        moving = {"": sum(job.gradient_bytes) // 4 // (1 if job.full else 2)}  # an adapter's first factor is frozen
+        moving = {"": sum(job.gradient_bytes) // 4}
         traffic = pacing.Traffic(coded_bytes(moving, UP_BITS), coded_bytes(moving, DOWN_BITS), testbed.link_rate)
-        exchange_s = traffic.exchange_s(count, 0)
-        steps = pacing.round_steps(exchange_s, step.seconds, self._tokens // job.step_tokens // count)
+        traffic = traffic.in_fragments(pacing.fragments_for(traffic.up_bytes))
+        exchange_s, run_steps = traffic.exchange_s(count, 0), self._tokens // job.step_tokens // count
+        steps = pacing.round_steps(exchange_s, step.seconds, run_steps, traffic.fragments)
         whole = slowest(step * steps, Cost({"network": exchange_s})) * (1 / _ACCEPTED_SHARE)
         self._notes.append(
             f"Memory and disk are each volunteer's. In a round of {steps:,} steps, one on 100/20 Mbit/s "

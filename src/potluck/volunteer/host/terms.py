@@ -49,12 +49,11 @@ class Terms:
 
     @cached_property
     def _update_bytes(self) -> tuple[int, int]:
-        count = self.fragments.count
-        return coded_bytes(self.moving, UP_BITS) // count, coded_bytes(self.moving, DOWN_BITS) // count
+        return coded_bytes(self.moving, UP_BITS), coded_bytes(self.moving, DOWN_BITS)
 
     def traffic(self, measured_rate: float | None = None, merge_s: float = 0.0) -> Traffic:
         rate = self.up_rate or measured_rate or pacing.HOME_UP_RATE
-        return Traffic(*self._update_bytes, rate, merge_s, self.group_size, self.fragments.count)
+        return Traffic(*self._update_bytes, rate, merge_s, self.group_size).in_fragments(self.fragments.count)
 
     def daily_bytes(self, traffic: Traffic, length: Length, volunteers: int, round_s: float = 0.0) -> tuple[int, int]:
         """One volunteer's traffic a day, up and down. `round_s` is what a round's steps have taken."""
@@ -71,9 +70,10 @@ class Terms:
     def lines(self, length: Length) -> list[str]:
         traffic = self.traffic()
         up, down = (self.wait_for * size for size in self.daily_bytes(traffic, length, self.wait_for))
+        part = f", which is 1/{traffic.fragments} of the weights (--fragments)" if traffic.fragments > 1 else ""
         return [
             f"In each round a volunteer sends {format_size(traffic.up_bytes)} and gets "
-            f"{format_size(traffic.down_bytes)}.",
+            f"{format_size(traffic.down_bytes)}{part}.",
             f"The host's traffic a day, by estimate, with {counted(self.wait_for, 'volunteer')} as "
             f"fast as this machine: {format_size(up)} in and {format_size(down)} out.",
         ]
