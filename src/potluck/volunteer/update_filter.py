@@ -199,21 +199,29 @@ def _limits(voters: Sequence[UpdateStats], earlier: Sequence[UpdateStats]) -> _L
     usual_norm = median_low(norms) if len(norms) >= _QUORUM else max(norms)
     sized = [one for one in voters if one.step_norm <= _HUGE * usual_norm]
     usual_score = median_high([one.score for one in sized] or [0.0])
-    poor, good = _bounds([one.score for one in sized], usual_score)
+    poor, good = _bounds([one.score for one in sized], usual_score, [one.score for one in earlier])
     kept = [one.step_norm for one in sized if one.score >= poor]
     clip = median(kept) if len(kept) >= _QUORUM else 2 * usual_norm  # one or two cannot outvote a real change in norm
     has_quorum = len(voters) >= _QUORUM
     return _Limits(_HUGE * usual_norm, clip, usual_score, poor, good, has_quorum, has_quorum)
 
 
-def _bounds(scores: Sequence[float], usual: float) -> tuple[float, float]:
-    """The scores below which an update is harmful and above which it is good. Noisy scores say neither."""
+def _bounds(scores: Sequence[float], usual: float, earlier: Sequence[float]) -> tuple[float, float]:
+    """The scores below which an update is harmful and above which it is good. Noisy scores say neither.
+
+    A few scores often lie close together by chance, so they count as no closer than the last ones did.
+    """
     if usual <= 0:
         return -math.inf, math.inf
     if len(scores) < _QUORUM:
         return -usual / 2, _GOOD * usual
-    spread = median(abs(score - usual) for score in scores)
+    spread = max(_spread(scores), _spread(earlier or scores))
     return min(_POOR * usual, usual - _DEVIATIONS * spread), _GOOD * usual
+
+
+def _spread(scores: Sequence[float]) -> float:
+    usual = median_high(scores)
+    return median(abs(score - usual) for score in scores)
 
 
 def _bounded(own: _Limits, crowd: _Limits) -> _Limits:
