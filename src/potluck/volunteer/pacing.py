@@ -13,6 +13,7 @@ _FRAGMENTS, _SLOW_UPDATE_S = 4, 60.0
 _LEAST_STEPS, _LEAST_CYCLES = 15, 20  # in a cycle, and in a run
 _EXCHANGES_A_CYCLE, _MOST_CARRIED = 4, 8
 _SHORT_WAIT_S = 10.0
+_MOST_SLOWER, _FALLING = 4, 0.05  # times the planned exchange; and the share by which a measured one falls in a round
 RECEIVING, SENDING = 64, 24  # the host's transfers at once: enough for home links to fill 1 Gbit/s
 SEEDING = 64  # and to seeders
 SNAPSHOT_EVERY = 8  # cycles, whose merged updates together are as large as one full base
@@ -70,6 +71,16 @@ class Traffic:
         """The time from the end of a round's steps until everyone has its merged update."""
         return self.exchange(volunteers, seeders).seconds
 
+    def paced_s(self, planned_s: float, gathering_s: float) -> float:
+        """The exchange to plan a round for, given what gathering the updates has really taken.
+
+        Fragments keep the links full. If a round's updates came before the last had closed, they would find the mergers
+        busy and swamp the host, and it would never catch up.
+        """
+        if self.fragments == 1:
+            return planned_s
+        return min(max(planned_s, gathering_s + self.merge_s), _MOST_SLOWER * planned_s)
+
     def _group_size(self, volunteers: int, seeders: int) -> int:
         """Groups must save much time, even if the host's downlink is faster than its uplink, as it is in most homes."""
         if not seeders:
@@ -110,6 +121,11 @@ class Traffic:
 def fragments_for(update_bytes: int) -> int:
     """The default. Each round costs the host a held-out gradient, so fragments pay only if sending takes long."""
     return _FRAGMENTS if update_bytes / HOME_UP_RATE > _SLOW_UPDATE_S else 1
+
+
+def lately_s(before_s: float, measured_s: float) -> float:
+    """A time that rises at once and falls slowly."""
+    return max(measured_s, before_s + _FALLING * (measured_s - before_s))
 
 
 def longest_s(exchange_s: float, fragments: int = 1) -> float:

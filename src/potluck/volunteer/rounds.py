@@ -41,6 +41,7 @@ class Round:
     longest_s: float = pacing.LONGEST_S
     is_timed: bool = False  # whether it ends by that time, as more steps were wanted than fit
     fragment: int | None = None  # that it merges, or None for the whole model
+    is_due: bool = False  # whether it has its updates, or has waited long enough
     patience_s: float = 0.0  # the least time after its call that slow updates get, if it merges the whole model
 
     @property
@@ -82,6 +83,7 @@ class Rounds:
     returned: list[int] = field(default_factory=list)  # batches to be dealt again
     position: int = 0  # the end of the last round that changed the model
     last_s: float = 0.0  # what the last round's steps took
+    gathering_s: float = 0.0  # what rounds have lately taken from their call until they were due
     ended: bool = False
     coverage: Coverage = field(default_factory=Coverage)
     false_mergers: list[str] = field(default_factory=list)  # that have failed an audit, and never merge again
@@ -199,6 +201,8 @@ class Rounds:
         stalled = (delivered or self._others(live)) and now > round.called + patience_s
         if delivered < len(live) and now < (round.deadline or math.inf) and not stalled:
             return None
+        if not round.is_due:
+            round.is_due, self.gathering_s = True, pacing.lately_s(self.gathering_s, now - round.called)
         return self.arrived()
 
     def arrived(self) -> list[Task]:
@@ -268,7 +272,7 @@ class Rounds:
         stride = volunteers if length.shared else 1
         speeds = sorted(filter(None, self.present.values())) or [0.0]
         step_s = speeds[(len(speeds) - 1) // 3]
-        exchange_s = traffic.exchange_s(volunteers, seeders)
+        exchange_s = traffic.paced_s(traffic.exchange_s(volunteers, seeders), self.gathering_s)
         fragments = length.fragments
         steps = length.sync_every or pacing.round_steps(exchange_s, step_s, length.steps // stride, fragments)
         steps = min(steps, -(-(length.steps - first) // stride))
