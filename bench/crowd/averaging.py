@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bench.crowd.setting import BATCH, STEPS, Setting, model_for
+from bench.crowd.setting import BATCH, STEPS, WARMUP, Setting, model_for
 from bench.crowd.tiny_llama import Corpus
 from potluck.training.optim.optimizers import rate_factor
 
@@ -16,9 +16,10 @@ class Recipe(NamedTuple):
     rate: float
     momentum: float  # Muon's
     schedule: str
+    warmup: float = WARMUP
 
     def rates(self, steps: int) -> list[float]:
-        return [self.rate * rate_factor(self.schedule, step, steps // 20, steps) for step in range(steps)]
+        return [self.rate * rate_factor(self.schedule, step, int(self.warmup * steps), steps) for step in range(steps)]
 
 
 # The best of those tried for each number of machines, on seed 0.
@@ -29,7 +30,7 @@ RECIPES = {
     8: Recipe(0.03, 0.8, "linear"),
     16: Recipe(0.03, 0.9, "linear"),
     64: Recipe(0.03, 0.9, "linear"),
-    200: Recipe(0.04, 0.95, "linear"),
+    200: Recipe(0.04, 0.95, "linear", 0.14),
 }
 WIDE_RECIPES = {1: Recipe(0.02, 0.8, "linear"), 8: Recipe(0.02, 0.8, "linear"), 64: Recipe(0.03, 0.9, "linear")}
 SLICES_RECIPE = Recipe(0.03, 0.7, "linear")

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from bench.crowd.cargo import Cargo
-from bench.crowd.setting import Setting
+from bench.crowd.setting import WARMUP, Setting
 from potluck.training.options import Options, default_rate
 from potluck.volunteer import inner_rules, pacing
 from potluck.volunteer.replica import UP_BITS
@@ -25,7 +25,7 @@ def step_rates(setting: Setting) -> list[float]:
     options = Options(from_scratch=True, optimizer="muon")
     peak, steps = pacing.RATE_FACTOR * default_rate(options, setting.model.width), setting.steps
     return [
-        peak * inner_rules.rate_factor(options.lr_scheduler, step, steps // 20, steps, setting.volunteers)
+        peak * inner_rules.rate_factor(options.lr_scheduler, step, int(WARMUP * steps), steps, setting.volunteers)
         for step in range(steps)
     ]
 

@@ -10,10 +10,11 @@ from bench.crowd.cargo import Cargo
 from bench.crowd.tiny_llama import Corpus, TinyLlama
 from potluck.volunteer.dealing import deal_slices
 from potluck.volunteer.fragments import Fragments
-from potluck.volunteer.outer_rules import DampedNesterov
+from potluck.volunteer.outer_rules import DampedNesterov, momentum_share
 from potluck.volunteer.slices import Ranges, Unit, Units
 
 STEPS, BATCH = 1080, 4
+WARMUP = 0.015  # of the steps, as the default of 500 would be in the fortnight
 _PROBED_BATCHES = 4  # as on a real host
 
 
@@ -23,7 +24,7 @@ class Timing(NamedTuple):
     late: float  # the rounds from sending an update to having its result
 
 
-STREAMED, UNSTREAMED = Timing(4, 494, 1.5), Timing(1, 72, 0.6)  # as in the simulated fortnight
+STREAMED, UNSTREAMED = Timing(4, 448, 1.2), Timing(1, 72, 0.6)  # as in the simulated fortnight
 
 
 def model_for(corpus: Corpus, is_wide: bool = False) -> TinyLlama:
@@ -66,8 +67,8 @@ class Setting:
 
     def rule_for(self, round: int) -> DampedNesterov:
         fragments = self.timing.fragments
-        vectors = {name for name in self.model.sizes if "norm" in name}
-        return DampedNesterov.for_cycle(round / fragments, self.timing.rounds / fragments, vectors)
+        shares = {name: momentum_share("norm" not in name, ".layers." in name) for name in self.model.sizes}
+        return DampedNesterov.for_cycle(round / fragments, self.timing.rounds / fragments, shares)
 
     @property
     def probed(self) -> np.ndarray:

@@ -272,3 +272,24 @@ def test_slices_groups_a_newcomer_and_a_killed_host_go_together(tiny, tmp_path):
     assert sum(line["groups"] for line in lines) >= 3
     assert {reason for line in lines for reason in line["refused"]} <= {"late", "harmful"}
     assert lines[-1]["held_out_loss"] < lines[0]["held_out_loss"] - 0.5
+
+
+def test_rounds_grow_when_the_links_are_slower_than_planned():
+    traffic = Traffic(10**9, 2 * 10**9, 25e6, 200).in_fragments(4)
+    machines = [Machine(str(number), 5, up_rate=pacing.HOME_UP_RATE / 10) for number in range(8)]
+    simulation = Simulation(Rounds(Length(10**6, fragments=4)), traffic, machines, 30)
+    simulation.run(200_000)
+    assert simulation.totals["accepted_s"] > 0.9 * simulation.totals["present_s"]
+
+
+def test_scores_that_lie_close_by_chance_give_no_strike():
+    vote, ledger = Vote(SIZES), {peer: Account() for peer in "abcde"}
+
+    def verdicts(*scores):
+        stats = [UpdateStats(peer, 1, 1, 0, 1.0, score, id=peer) for peer, score in zip(ledger, scores, strict=True)]
+        found = vote.weigh(stats, ledger)
+        vote.end_round(is_undone=False)
+        return [one.refusal for one in found]
+
+    assert verdicts(0.02, 0.06, 0.1, 0.14, 0.18) == [""] * 5
+    assert verdicts(0.1, 0.101, 0.102, 0.01, -0.1) == ["", "", "", "", "harmful"]

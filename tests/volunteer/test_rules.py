@@ -6,7 +6,7 @@ import torch
 from potluck.training.optim import optimizers
 from potluck.updates.flat_params import Span
 from potluck.volunteer import inner_rules
-from potluck.volunteer.outer_rules import DampedNesterov
+from potluck.volunteer.outer_rules import DampedNesterov, momentum_share
 from potluck.volunteer.weighting import Weighting
 
 SIZES = {"a": 100, "b": 100, "experts": 200}
@@ -50,18 +50,19 @@ def test_slices_are_scaled_down_by_how_much_else_was_trained():
     ("rounds", "first", "last"), [(1, 0, 0), (3, 0, 0), (72, 0.667, 0.907), (100_000, 0.667, 0.95)]
 )
 def test_the_momentum_rises_to_a_peak_that_follows_the_runs_length(rounds, first, last):
-    ends = [DampedNesterov.for_cycle(done, rounds).momentum for done in (0, rounds - 1)]
+    ends = [DampedNesterov.for_cycle(done, rounds, {}).momentum for done in (0, rounds - 1)]
     assert ends == pytest.approx([first, last], abs=0.005)
 
 
 def test_vectors_and_a_runs_last_rounds_follow_the_mean_alone():
     [(_, cover)] = Weighting(SIZES, whole(64)).at(Span("a", 0, 100))
+    shares = {"a": momentum_share(True, True), "b": momentum_share(False, True), "head": momentum_share(True, False)}
 
     def step(name, done):
-        return float(DampedNesterov.for_cycle(done, 100, {"b"}).step(name, torch.ones(1), torch.tensor([5.0]), cover))
+        return float(DampedNesterov.for_cycle(done, 100, shares).step(name, torch.ones(1), torch.tensor([5.0]), cover))
 
     assert (step("b", 80), step("a", 99.75)) == pytest.approx((1, 1), abs=0.1)
-    assert step("a", 80) > 4
+    assert step("a", 80) > step("head", 80) > 3
 
 
 def test_a_crowds_rate_falls_later_and_only_short_rounds_change_muon():

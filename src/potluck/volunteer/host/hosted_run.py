@@ -18,6 +18,7 @@ from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.host.probe import probe_setup
 from potluck.volunteer.host.terms import Terms
 from potluck.volunteer.messages import Brief
+from potluck.volunteer.outer_rules import momentum_share
 from potluck.volunteer.outer_step import BASE
 from potluck.volunteer.pacing import MOST_VOLUNTEERS, fragments_for
 from potluck.volunteer.rounds import Length
@@ -93,9 +94,12 @@ class HostedRun:
             fragments=self.length.fragments,
         )
         step_s, up_rate = plan.step.cost.seconds, self.hosting.up_rate
-        vectors = frozenset(one.names[0] for one in self._layout.trained if len(one.source.shape) < 2)
+        shares = {
+            one.names[0]: momentum_share(len(one.source.shape) > 1, one.layer is not None)
+            for one in self._layout.trained
+        }
         return Terms(
-            self._folder.state, moving, self._wait_for, up_rate, step_s, brief, units, self._group_size, vectors
+            self._folder.state, moving, self._wait_for, up_rate, step_s, brief, units, self._group_size, shares
         )
 
     def probed_count(self) -> int:

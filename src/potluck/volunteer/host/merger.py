@@ -83,7 +83,7 @@ class Merger:
         if self._host_state.is_released:
             return Nesterov.for_round(rounds.version, rounds.expected)
         done, cycles = (count / rounds.length.fragments for count in (rounds.version, rounds.expected))
-        return DampedNesterov.for_cycle(done, cycles, self._terms.vectors)
+        return DampedNesterov.for_cycle(done, cycles, self._terms.momentum_shares)
 
     def _wait_for_round(self) -> list[Task]:
         """The round's updates. Meanwhile, whenever their room is full, those that have come are merged."""

@@ -1,6 +1,7 @@
 """What a run asks of its host and of each volunteer: files, traffic and disk."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -29,7 +30,7 @@ class Terms:
     settled: Brief  # all but its daily traffic
     units: Units
     group_size: int | None = None  # if the user has set it
-    vectors: frozenset[str] = frozenset()  # the parameters that are not matrices
+    momentum_shares: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def incoming(self) -> Path:
