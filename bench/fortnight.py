@@ -67,7 +67,7 @@ def simulate(
         "Accepted tokens": f"{totals['accepted_steps'] * _STEP_TOKENS / 1e9:.0f} billion",
         "Rounds": str(len(simulation.closed_at)),
         "Hours between merges, mean and most": f"{mean(gaps) / 3600:.1f}, {max(gaps) / 3600:.1f}",
-        "Steps in an update, mean": f"{totals['accepted_steps'] / totals['updates']:.0f}",
+        "Steps in a round, mean": f"{totals['accepted_steps'] / totals['updates']:.0f}",
         "Minutes from sending an update to having its result": f"{wait_s / 60:.0f}",
         "The same, in rounds": f"{wait_s / mean(gaps):.2f}",
         "Members of a group, as planned": str(exchange.group_size),

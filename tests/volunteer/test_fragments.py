@@ -130,6 +130,10 @@ def test_fragments_bring_results_sooner_and_cost_no_training():
     assert figures[4][1] > 0.98 * figures[1][1]
 
 
+def test_nobody_waits_for_a_result_that_is_of_other_fragments():
+    assert [pacing.steps_ahead(1.0, 0.1, 10, count) for count in (1, 4)] == [2, 20]
+
+
 def test_only_a_model_that_takes_long_to_send_is_cut():
     assert [pacing.fragments_for(size) for size in (36 * 10**6, 450 * 10**6)] == [1, 4]
 
@@ -196,6 +200,8 @@ def test_a_replica_sends_and_rebases_one_fragment_and_leaves_the_others_alone(tm
     replica.rebase(tmp_path / "0" / BASE, lacks_sent=True, only=FIRST)
     expected = torch.cat([0 * sent["first"], progress[3000:6000] - sent["second"] / 2, progress[6000:]])
     torch.testing.assert_close(bowl.values, table.base() + expected)
+    replica.rebase(tmp_path / "0" / BASE)
+    torch.testing.assert_close(bowl.values[6000:], (table.base() + progress)[6000:])
     replica.close()
 
 

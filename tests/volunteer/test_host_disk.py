@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ def test_seven_billion_weights_need_under_200_gb_for_any_crowd():
     """A bfloat16 model, a float32 result, and no memory for the weights, the gradient or 16,384 tokens' activations."""
     count, sizes = 7 * 10**9, {"": 7 * 10**9}
     footprint = Footprint(sizes, sizes, 2 * count, 2 * count, 4 * count, 4 * count, 4 * count + 4 * 16384 * 4096 * 32)
+    footprint = replace(footprint, fragments=4)
     assert disk_bytes(footprint, 200) == disk_bytes(footprint, 1024) <= 200e9
 
 
@@ -76,13 +78,13 @@ def short_of_memory(out, is_large):
 
 @pytest.mark.sweep
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize("is_large", [True, False])
-def test_the_peak_of_a_run_with_two_kills_is_what_the_host_said(tmp_path, is_large):
+@pytest.mark.parametrize(("is_large", "fragments"), [(True, 1), (False, 1), (True, 2)])
+def test_the_peak_of_a_run_with_two_kills_is_what_the_host_said(tmp_path, is_large, fragments):
     shape = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 3}
     model = write_checkpoint(tmp_path / "model", "llama", shape, torch.bfloat16)
-    rounds = 10 if is_large else 18
+    rounds = 10 * fragments if is_large else 18
     options = "--method", "full", "--steps", rounds, "--sync-every", 1, "--wait-for", 3, "--seq-len", 8
-    with contextlib.closing(Run(tmp_path, model, *options)) as run:
+    with contextlib.closing(Run(tmp_path, model, *options, "--fragments", fragments)) as run:
         prepare = functools.partial(short_of_memory, run.out, is_large)
         said_bytes = json.loads(forked(*run.command, "--dry-run", prepare=prepare)[1])["disk_bytes"]
         run.started.append(host := Command(*run.command, prepare=prepare))

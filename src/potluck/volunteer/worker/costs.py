@@ -11,8 +11,8 @@ from potluck.volunteer.worker.strength import Share, coded_size, most_values
 
 _EDGE_CHUNKS = 3  # that a file's header, or a tensor's two ends, bring with them
 _REACHABLE = (
-    "With --listen it also passes files on and merges for groups. In a large crowd that takes about eight times the "
-    "upload, four times the download, and up to half of the disk that is spare."
+    "With --listen it also passes files on and merges for groups. In a large crowd that takes about seven times the "
+    "upload, five times the download, and up to half of the disk that is spare."
 )
 
 
