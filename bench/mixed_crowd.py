@@ -25,7 +25,7 @@ from potluck.units import format_size
 _MEMBERS = ("first", "second")
 _HOMES = {"a": ["host"], "b": ["whole"], "c": ["half1"], "d": ["half2"], "e": ["pooled", POOL_HOST, *_MEMBERS]}
 _ROUND_TRIP_S, _BITS_PER_S = 0.03, 200e6
-_RATES, _CROWD_RATE = (3e-5, 5e-5, 7e-5, 1e-4), 1.2e-4  # one machine tries all, and the crowd one
+_RATES = (3e-5, 5e-5, 7e-5, 1e-4)  # that one machine tries on the first seed. Its best is then everyone's
 _TRAINED_LETTERS, _UNSEEN_LETTERS = 200_000, 20_000
 
 
@@ -94,12 +94,13 @@ class Trial:
 
 
 def run(options: Namespace) -> None:
-    model = Tools(options.draft).folder
+    model, rates = Tools(options.draft).folder, list(_RATES)
     for seed in range(1, 1 + options.rounds):
         with tempfile.TemporaryDirectory(dir=WORK) as folder:
             trial = Trial(model, sample_text(options.text), Size(seed=seed), Path(folder))
-            alone = {rate: trial.alone(rate) for rate in _RATES}
-            show(trial.score(model), alone, trial.together(_CROWD_RATE))
+            alone = {rate: trial.alone(rate) for rate in rates}
+            rates = [min(alone, key=alone.__getitem__)]
+            show(trial.score(model), alone, trial.together(rates[0]))
 
 
 def show(untrained: float, alone: dict[float, float], crowd: dict[str, Any]) -> None:
