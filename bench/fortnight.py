@@ -11,7 +11,8 @@ from bench.simulator import Costs, Machine, Simulation
 from potluck.updates.update_file import coded_bytes
 from potluck.volunteer.pacing import HOME_DOWN_RATE, HOME_UP_RATE, Traffic, fragments_for
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS
-from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.rounds import Rounds
+from potluck.volunteer.tasks import Length
 
 _CROWD, _DAYS, _DAY_S, PARAMETERS = 200, 14, 86400, 7 * 10**9
 _STEP_TOKENS, _TOKENS_PER_S, _SPREAD = 16384, 460, 0.4  # the median, and the deviation of its logarithm

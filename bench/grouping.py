@@ -19,7 +19,8 @@ from bench.tools import sample_text
 from potluck.updates.update_file import coded_bytes
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS
-from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.rounds import Rounds
+from potluck.volunteer.tasks import Length
 
 _VOLUNTEERS, _REACHABLE, _GROUP_SIZE = 9, 3, 3
 _ROUNDS, _STEPS, _TOKENS = 7, 4, 16

@@ -14,7 +14,8 @@ from bench.crowds import train_together
 from bench.simulator import Machine, Simulation
 from bench.tools import sample_text
 from potluck.volunteer.pacing import Traffic
-from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.rounds import Rounds
+from potluck.volunteer.tasks import Length
 
 _LOOPBACK_RATE, _SLOW_RATE = 1e8, 1e5
 _WIDTH, _LAYERS, _HEADS, _HIDDEN = 64, 2, 4, 176

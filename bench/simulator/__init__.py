@@ -13,7 +13,8 @@ from bench.simulator.links import Process, carry, send
 from bench.simulator.uploads import Uploads
 from bench.simulator.world import Costs, Host, Machine, World
 from potluck.volunteer.pacing import MOST_MEMBERS, Traffic
-from potluck.volunteer.rounds import Rounds, Task, may_step
+from potluck.volunteer.rounds import Rounds
+from potluck.volunteer.tasks import Task, may_step
 from potluck.volunteer.update_filter import MOST_LATE
 
 __all__ = ["Arithmetic", "Costs", "Machine", "Simulation"]

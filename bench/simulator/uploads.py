@@ -8,7 +8,7 @@ from bench.simulator.world import Machine, World, until
 from potluck.volunteer.groups.grouping import Group, Grouping
 from potluck.volunteer.groups.sample_size import audit_bytes
 from potluck.volunteer.pacing import RECEIVING
-from potluck.volunteer.rounds import Task
+from potluck.volunteer.tasks import Task
 
 
 @dataclass(eq=False)

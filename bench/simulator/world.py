@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from bench.simulator.links import Process, Transfer
 from potluck.volunteer.pacing import HOME_DOWN_RATE, HOME_UP_RATE, RECEIVING, Exchange, Traffic
-from potluck.volunteer.rounds import Round, Rounds, Task
+from potluck.volunteer.rounds import Rounds
+from potluck.volunteer.tasks import Round, Task
 
 
 @dataclass(eq=False)

@@ -10,8 +10,9 @@ from potluck.updates.flat_params import Span
 from potluck.volunteer.dealing import LEEWAY, cover_of, deal_slices, slices_for
 from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.pacing import Traffic
-from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.rounds import Rounds
 from potluck.volunteer.slices import Slice, overlap
+from potluck.volunteer.tasks import Length
 
 SMOL = [49152 * 576 + 576, *[3_540_096] * 30]  # SmolLM2-135M: its tied embedding, and its layers
 EVEN = [10] * 8

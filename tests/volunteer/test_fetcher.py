@@ -24,8 +24,9 @@ from potluck.updates.update_file import Header, write_update
 from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.messages import Generation, Have, Way
 from potluck.volunteer.replica import advance, shapes_of
-from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.rounds import Rounds
 from potluck.volunteer.store import Store
+from potluck.volunteer.tasks import Length
 from potluck.volunteer.transfer import open_link
 from potluck.volunteer.weights import sizes_of, write_flat
 from potluck.volunteer.worker import fetcher as fetching

@@ -23,7 +23,8 @@ from potluck.volunteer.messages import Blob, Generation, Way
 from potluck.volunteer.outer_step import BASE, MERGED
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.replica import Replica
-from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.rounds import Rounds
+from potluck.volunteer.tasks import Length
 from potluck.volunteer.update_filter import Account, UpdateStats
 from potluck.volunteer.vote import Vote
 from processes import Command, until

@@ -7,8 +7,9 @@ import pytest
 from bench.simulator import Costs, Machine, Simulation
 from potluck.volunteer.groups.grouping import Grouping
 from potluck.volunteer.pacing import Traffic
-from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.rounds import Rounds
 from potluck.volunteer.slices import Slice
+from potluck.volunteer.tasks import Length
 
 LARGE = Traffic(1_860_000_000, 3_610_000_000, 200e6 / 8, 1800)
 THREES = replace(LARGE, group_size=3).exchange(9, 3)

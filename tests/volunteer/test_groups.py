@@ -31,9 +31,10 @@ from potluck.volunteer.host.terms import Terms
 from potluck.volunteer.messages import Brief, Delivery, Generation, Source
 from potluck.volunteer.outer_step import BASE, OuterStep
 from potluck.volunteer.pacing import Traffic
-from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.rounds import Rounds
 from potluck.volunteer.slices import Slice, Unit, Units, sizes_in
 from potluck.volunteer.store import Store
+from potluck.volunteer.tasks import Length
 from potluck.volunteer.worker.group_merger import GroupMerger
 from potluck.volunteer.worker.host_connection import HostConnection
 from potluck.volunteer.worker.sender import Sender

@@ -30,9 +30,10 @@ from potluck.volunteer.messages import Brief, Generation
 from potluck.volunteer.outer_step import BASE, OuterStep
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.replica import advance
-from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.rounds import Rounds
 from potluck.volunteer.slices import Units
 from potluck.volunteer.store import Store
+from potluck.volunteer.tasks import Length
 from potluck.volunteer.update_filter import MOST_STRIKES, Verdict
 from processes import until
 

@@ -10,7 +10,8 @@ import pytest
 from chargers import Charger, assert_rests, watchful
 from pools import open_pool
 from potluck.volunteer.pacing import Traffic
-from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.rounds import Rounds
+from potluck.volunteer.tasks import Length
 from processes import Command, until
 from volunteer_runs import Run, eager
 

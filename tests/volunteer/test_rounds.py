@@ -11,7 +11,8 @@ from potluck.volunteer import pacing
 from potluck.volunteer.host.host_state import HostState
 from potluck.volunteer.messages import KEPT_GENERATIONS, Blob, Generation
 from potluck.volunteer.pacing import Traffic
-from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.rounds import Rounds
+from potluck.volunteer.tasks import Length
 from potluck.volunteer.update_filter import MOST_STRIKES
 
 TRAFFIC = Traffic(1000, 2000)

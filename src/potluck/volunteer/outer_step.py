@@ -16,16 +16,16 @@ import torch
 
 from potluck.cache import sync_folder
 from potluck.updates.codec import BLOCK
-from potluck.updates.flat_params import FlatParams, Read, Sizes, Span, spans
+from potluck.updates.flat_params import FlatParams, Read, Span, spans
 from potluck.updates.narrow_params import NarrowParams
 from potluck.updates.update_file import Header, write_update
 from potluck.volunteer.chain import Chain, link_or_copy
 from potluck.volunteer.jury import Entry, Jury
-from potluck.volunteer.outer_rules import OuterRule, is_much_worse, slice_factor
+from potluck.volunteer.outer_rules import OuterRule, is_much_worse
 from potluck.volunteer.replica import DOWN_BITS, shapes_of
 from potluck.volunteer.scoring import Probe, Scorer
+from potluck.volunteer.turn import Turn, arrived_in
 from potluck.volunteer.update_filter import Account, Verdict
-from potluck.volunteer.weighting import Weighting
 
 BASE, MERGED = "base.f32", "merged.safetensors"
 MOMENTUM, UNSENT, SUM = "momentum.i8", "unsent.i8", "sum.i16"
@@ -41,24 +41,6 @@ class OuterState:
     verdicts: dict[str, Verdict] = field(default_factory=dict)  # by id, of the updates whose files are no longer needed
     folds: int = 0
     stepped: bool = False  # whether the merged update is written, so that the round takes no more
-
-
-@dataclass(frozen=True)
-class _Turn:
-    """A round's weighted sum, the tensors that it has, and those of them that are to change now."""
-
-    total: Read
-    weighting: Weighting
-    arrived: Sizes
-    due: Sizes
-
-    def mean(self, span: Span) -> torch.Tensor:
-        """Over all who train these values, as if those who have not sent them had sent zeros."""
-        sums = self.total(span)
-        for at, cover in self.weighting.at(span):
-            if cover:
-                sums[at] *= slice_factor(cover) / cover.weight
-        return sums
 
 
 class OuterStep:
@@ -95,7 +77,7 @@ class OuterStep:
             verdicts, more = self._jury.take(entries, state.verdicts, ledger, expected, files)
             total = self._total(more, verdicts, files)
             with NarrowParams(self._sum(state.folds + 1), self._moving, new=True) as new:
-                for span in spans(_arrived(self._moving, entries, verdicts)):
+                for span in spans(arrived_in(self._moving, entries, verdicts)):
                     new.write(span, total(span))
         self._reach(replace(state, verdicts=verdicts, folds=state.folds + 1))
 
@@ -114,8 +96,7 @@ class OuterStep:
         """Write the generation `new`. Without a usable update, or if the model gets much worse, its base is the old.
 
         `entries` are all of the round, folded or not. `chain` is the old base, if its own file may have been deleted.
-        The caller commits `state`, together with the round's end. With a `fragment`, its tensors change, and others
-        only if all who train them have sent them: a slice that goes round may have nobody in their turn.
+        The caller commits `state`, together with the round's end. `Turn` says what a `fragment` changes.
         """
         verdicts = self.state.verdicts
         self._drop_sums()
@@ -125,11 +106,7 @@ class OuterStep:
             with contextlib.ExitStack() as files:
                 verdicts, more = self._jury.take(entries, verdicts, ledger, None, files)
                 if parts := {entry.id: entry.tokens for entry in entries if verdicts[entry.id].weight}:
-                    total, weighting = self._total(more, verdicts, files), _weighting(self._moving, entries, verdicts)
-                    arrived = _arrived(self._moving, entries, verdicts)
-                    waiting = _unsent(self._moving, entries, verdicts).difference(fragment or ())
-                    due = {name: size for name, size in arrived.items() if name not in waiting} or arrived
-                    turn = _Turn(total, weighting, arrived, due)
+                    turn = Turn.of(self._moving, entries, verdicts, self._total(more, verdicts, files), fragment)
                     self._step(turn, Header(base, parts), old, new, rule, down_bits)
             if parts:
                 sync_folder(new)
@@ -152,7 +129,7 @@ class OuterStep:
         before = files.enter_context(NarrowParams(self._sum(self.state.folds), self._moving))
         return lambda span: more(span).add_(before.read(span))
 
-    def _step(self, turn: _Turn, header: Header, old: Path, new: Path, rule: OuterRule, bits: int) -> None:
+    def _step(self, turn: Turn, header: Header, old: Path, new: Path, rule: OuterRule, bits: int) -> None:
         """The step from each value's own mean, with error feedback: quantisation error joins the next round.
 
         What nobody trained does not move, and its momentum and error wait as they are. What has come out of its
@@ -223,22 +200,6 @@ class OuterStep:
         for path in self._scratch.glob(f"*.{SUM}"):
             if path != self._sum(self.state.folds):
                 path.unlink()
-
-
-def _weighting(moving: Sizes, entries: Sequence[Entry], verdicts: Mapping[str, Verdict]) -> Weighting:
-    return Weighting(moving, [(entry.ranges, verdicts[entry.id].weight, entry.late) for entry in entries])
-
-
-def _arrived(moving: Sizes, entries: Sequence[Entry], verdicts: Mapping[str, Verdict]) -> Sizes:
-    """The tensors that any accepted update has."""
-    names = {name for entry in entries if verdicts[entry.id].weight for name in entry.sent or moving}
-    return {name: size for name, size in moving.items() if name in names}
-
-
-def _unsent(moving: Sizes, entries: Sequence[Entry], verdicts: Mapping[str, Verdict]) -> set[str]:
-    """The tensors that any accepted update lacks, although its volunteer trains them."""
-    used = (entry for entry in entries if verdicts[entry.id].weight)
-    return {name for entry in used for name in entry.ranges or moving if name not in (entry.sent or moving)}
 
 
 def _entered(entry: Entry, verdict: Verdict, account: Account, is_undone: bool) -> Verdict:

@@ -9,7 +9,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from potluck.volunteer.pacing import Exchange
-from potluck.volunteer.rounds import Rounds, Task
+from potluck.volunteer.rounds import Rounds
+from potluck.volunteer.tasks import Task
 
 _MOST_TRIES = 2  # groups for one update, which then goes to the host
 _FEWEST_MEMBERS = 3  # that are worth a merger, unless the groups are to be smaller

@@ -7,7 +7,7 @@ from potluck.volunteer.groups.grouping import Group
 from potluck.volunteer.groups.messages import AskRoot, Root, Seat, Uploaded, Via
 from potluck.volunteer.host.supervisor import TICK_S, Member, Supervisor, Tools
 from potluck.volunteer.messages import Delivery
-from potluck.volunteer.rounds import Task
+from potluck.volunteer.tasks import Task
 
 
 class Groups:

@@ -19,8 +19,8 @@ from potluck.volunteer.host.incoming import Incoming
 from potluck.volunteer.host.uplink import UploadQueue
 from potluck.volunteer.messages import AskBlob, AskTask, Assignment, Delivery, Have
 from potluck.volunteer.pacing import SEEDING, SENDING
-from potluck.volunteer.rounds import Round, Task
 from potluck.volunteer.store import Store
+from potluck.volunteer.tasks import Round, Task
 from potluck.volunteer.transfer import open_link, receive_file, send_file
 
 

@@ -21,8 +21,8 @@ from potluck.volunteer.messages import Brief
 from potluck.volunteer.outer_rules import momentum_share
 from potluck.volunteer.outer_step import BASE
 from potluck.volunteer.pacing import MOST_VOLUNTEERS, fragments_for
-from potluck.volunteer.rounds import Length
 from potluck.volunteer.slices import Units
+from potluck.volunteer.tasks import Length
 from potluck.volunteer.units import cut_units
 from potluck.volunteer.weights import sizes_of, sources_in
 

@@ -17,7 +17,7 @@ from potluck.volunteer.host.coordinator import Coordinator
 from potluck.volunteer.host.disk import room_bytes
 from potluck.volunteer.host.host_state import GroupSum
 from potluck.volunteer.pacing import LONGEST_S, RECEIVING
-from potluck.volunteer.rounds import Task
+from potluck.volunteer.tasks import Task
 from potluck.volunteer.update_filter import Verdict
 
 _SLOW, _LEAST_PATIENCE_S = 8, 60.0  # transfers that take this many times the usual may keep half of the room

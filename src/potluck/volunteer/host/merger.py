@@ -17,7 +17,7 @@ from potluck.volunteer.host.incoming import Incoming
 from potluck.volunteer.jury import Entry
 from potluck.volunteer.outer_rules import DampedNesterov, Nesterov, OuterRule
 from potluck.volunteer.outer_step import OuterState, OuterStep
-from potluck.volunteer.rounds import Task
+from potluck.volunteer.tasks import Task
 from potluck.volunteer.update_filter import LATE_WEIGHT, Account, Verdict
 
 _TICK_S = 0.01

@@ -27,8 +27,8 @@ from potluck.volunteer.host.coordinator import Coordinator
 from potluck.volunteer.host.incoming import Incoming
 from potluck.volunteer.messages import Delivery
 from potluck.volunteer.outer_step import OuterStep
-from potluck.volunteer.rounds import Task
 from potluck.volunteer.slices import sizes_in
+from potluck.volunteer.tasks import Task
 from potluck.volunteer.transfer import open_link, receive_file
 from potluck.volunteer.update_filter import UpdateStats, Verdict
 

@@ -14,8 +14,9 @@ from potluck.volunteer.host.disk import update_bytes
 from potluck.volunteer.messages import Brief
 from potluck.volunteer.pacing import Traffic
 from potluck.volunteer.replica import DOWN_BITS, UP_BITS
-from potluck.volunteer.rounds import Length, Rounds, Task
+from potluck.volunteer.rounds import Rounds
 from potluck.volunteer.slices import Ranges, Units
+from potluck.volunteer.tasks import Length, Task
 
 _DAY_S = 86400
 

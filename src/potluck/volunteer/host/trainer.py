@@ -48,8 +48,9 @@ from potluck.volunteer.host.supervisor import Tools
 from potluck.volunteer.messages import Generation
 from potluck.volunteer.outer_step import BASE, OuterStep
 from potluck.volunteer.pacing import RATE_FACTOR, RECEIVING, SENDING
-from potluck.volunteer.rounds import Length, Rounds
+from potluck.volunteer.rounds import Rounds
 from potluck.volunteer.store import Store
+from potluck.volunteer.tasks import Length
 from potluck.volunteer.transfer import PART_BYTES
 from potluck.volunteer.weights import sources_in, write_flat
 

@@ -17,8 +17,8 @@ from potluck.net.transport.message import ProtocolError
 from potluck.updates.update_file import Header
 from potluck.volunteer import inner_rules
 from potluck.volunteer.messages import AskTask, Assignment, Brief, Delivery
-from potluck.volunteer.rounds import may_step
 from potluck.volunteer.slices import Slice, sizes_in
+from potluck.volunteer.tasks import may_step
 from potluck.volunteer.transfer import receive_file
 from potluck.volunteer.update_filter import MOST_LATE
 from potluck.volunteer.worker.fetcher import Fetcher
