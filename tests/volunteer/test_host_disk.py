@@ -45,7 +45,7 @@ def short_of_memory(out, is_large):
     put, close, commit, most = StepStore.put, StepStore.close, Merger._commit, 0
     StepStore.put = lambda self, key, tensor, levels, *args, **kwargs: put(self, key, tensor, (), *args, **kwargs)
     StepStore.close = lambda self: (measure(), close(self))
-    disk.Footprint = lambda *fields: Footprint(*fields[:-1], spill_bytes=4 * sum(fields[0].values()))  # unplanned
+    disk.Footprint = lambda *own: replace(Footprint(*own), spill_bytes=4 * sum(own[0].values()))  # unplanned
 
     def measure():
         nonlocal most
