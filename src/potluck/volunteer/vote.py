@@ -71,7 +71,7 @@ class Vote:
         return dict(zip(self._seen, verdicts, strict=True))
 
     def _earlier(self) -> list[UpdateStats]:
-        """Those of the last round that had any of the same values, or else of the very last."""
+        """Those of the last round that had one of these slices and fragments, or else of the very last."""
         keys = {key_of(update.ranges) for update in self._seen.values()}
         alike = (passed for passed in reversed(self._cycle) if any(key_of(one.ranges) in keys for one in passed))
         return next(alike, self._cycle[-1] if self._cycle else [])
